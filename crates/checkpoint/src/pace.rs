@@ -16,9 +16,9 @@ impl Pace {
         Pace { wave: wave.max(1), per_wave: f64::INFINITY }
     }
 
-    /// At least one wave, so that every quantum makes progress.
+    /// The waves that start within the quantum, and so at least one.
     pub fn blocks(&self, quantum: Duration) -> u64 {
-        ((quantum.as_secs_f64() / self.per_wave) as u64).max(1).saturating_mul(self.wave)
+        ((quantum.as_secs_f64() / self.per_wave).ceil() as u64).max(1).saturating_mul(self.wave)
     }
 
     pub fn note(&mut self, blocks: u64, took: Duration) {
@@ -31,12 +31,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slice_is_the_whole_waves_that_fit_and_at_least_one() {
+    fn a_slice_is_the_waves_that_start_within_the_quantum() {
         let (mut pace, quantum) = (Pace::new(100), Duration::from_millis(1));
         assert_eq!(pace.blocks(quantum), 100);
         pace.note(150, Duration::from_micros(300));
-        assert_eq!(pace.blocks(quantum), 600);
-        pace.note(600, Duration::from_secs(1));
+        assert_eq!(pace.blocks(quantum), 700);
+        pace.note(700, Duration::from_secs(1));
         assert_eq!([pace.blocks(quantum), pace.blocks(Duration::ZERO)], [100, 100]);
     }
 }

@@ -58,14 +58,22 @@ fn sample() -> bool {
 
 /// Each policy's time over that of one copy, as modelled and as measured. Neither has a vote.
 fn model() -> bool {
-    const SIDE: &str = "2048";
     const KERNELS: [&str; 5] = ["conv2d", "relu", "wavelet", "maxpool", "matmul"];
-    let timer = program("crates/cli/benches/protection.cu", &["-O2"]);
-    let measure = |flags: &str| printed_times(flags, &timer, &[&[SIDE][..], &KERNELS].concat());
-    let modelled = KERNELS.map(|kernel| {
+    // The model has no caches, so the images are larger than those.
+    let side = |kernel: &str| if kernel == "matmul" { "1024" } else { "4096" };
+    let timer = &program("crates/cli/benches/protection.cu", &["-O2"]);
+    let measure = |flags: &str| {
+        let times = |own: &[&str]| printed_times(flags, timer, &[&[side(own[0])], own].concat());
+        Vec::from_iter(KERNELS.chunk_by(|a, b| side(a) == side(b)).flat_map(times))
+    };
+    let simulate = |kernel: &str| {
         let mut command =
             warpguard(&["simulate", "--json", "--gpu", "h100", "--launch", "1", "--"]);
-        answer(command.arg(&timer).args([SIDE, kernel]), |_| false)
+        answer(command.arg(timer).args([side(kernel), kernel]), |_| false)
+    };
+    let modelled = std::thread::scope(|scope| {
+        let all = KERNELS.map(|kernel| scope.spawn(move || simulate(kernel)));
+        all.map(|own| own.join().expect("it has been modelled"))
     });
     let (plain, mut met) = (measure(""), true);
     let time = |at: usize, policy: &str| {

@@ -1,5 +1,6 @@
 /* Runs an example's cases in this process, as fast as a host can: PROGRAM is its source.
- * Arguments: the cases, their size and the number of threads. It prints the seconds. */
+ * Arguments: the cases, their size and the number of threads. It prints the seconds for all cases, as
+ * scaled from the first SAMPLE for each thread. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -7,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MOST_OUTPUT = 1024 };
+enum { MOST_OUTPUT = 1024, SAMPLE = 20000 };
 static _Thread_local const char *input;
 static _Thread_local char *output;
 
@@ -35,7 +36,9 @@ static void *work(void *number) {
 int main(int argc, char **argv) {
     FILE *file = argc == 4 ? fopen(argv[1], "rb") : 0;
     if (!file || fseek(file, 0, SEEK_END)) return 2;
-    size = atol(argv[2]), threads = atol(argv[3]), cases = ftell(file) / size;
+    size = atol(argv[2]), threads = atol(argv[3]);
+    const long all = ftell(file) / size;
+    cases = all < SAMPLE * threads ? all : SAMPLE * threads;
     rewind(file);
     if (fread(inputs = malloc(cases * size), size, cases, file) != (size_t)cases) return 2;
     memset(outputs = malloc(cases * MOST_OUTPUT), 1, cases * MOST_OUTPUT);
@@ -46,6 +49,6 @@ int main(int argc, char **argv) {
     for (long at = 0; at < threads; at++) pthread_create(&workers[at], 0, work, (void *)at);
     for (long at = 0; at < threads; at++) pthread_join(workers[at], 0);
     clock_gettime(CLOCK_MONOTONIC, &end);
-    printf("%.9f\n", end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9);
+    printf("%.9f\n", (end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9) * all / cases);
     return 0;
 }

@@ -1,6 +1,7 @@
 //! `warpguard test` on the embedded examples, against the same cases inside one host process.
 //!
-//! `cargo bench --bench suites [-- CASES]`. A GPU gets a million cases, and the CPU device 20,000.
+//! `cargo bench --bench suites [-- CASES]`. A GPU gets a million cases, which take 15 GB
+//! in `TMPDIR`, and the CPU device 20,000.
 
 mod support;
 
@@ -49,18 +50,16 @@ fn main() {
     println!(
         "| Example | Device | Kernels | Transfers | 1 core | {cores} cores | Ratios | Command, cold | Cached | Block | Beats 1 core from |"
     );
+    let cases_of = |name: &str| folder.path().join(name);
+    let generate = |(name, _): &(String, String)| {
+        let file = File::create(cases_of(name)).expect("room");
+        Command::new(&generator).arg(name).arg(count.to_string()).stdout(file).spawn()
+    };
+    for child in Vec::from_iter(examples.iter().map(generate)) {
+        assert!(child.and_then(|mut own| own.wait()).expect("it starts").success());
+    }
     for (name, size) in &examples {
-        let (source, file) =
-            (format!("examples/embedded/{name}.c"), File::create(&cases).expect("room"));
-        assert!(
-            Command::new(&generator)
-                .arg(name)
-                .arg(count.to_string())
-                .stdout(file)
-                .status()
-                .expect("it starts")
-                .success()
-        );
+        let (source, cases) = (format!("examples/embedded/{name}.c"), cases_of(name));
         let module = module(program.get_program(), &[&source], &[]);
         let [(_, cold), (summary, cached)] =
             [(); 2].map(|()| run(&module, &cases, &["--record-size", size], &cache));

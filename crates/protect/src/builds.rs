@@ -16,6 +16,8 @@ pub struct Builds {
     voter: Option<Arc<Build>>,
     /// Resources are those of the plain build, so that a guard changes no decision.
     plain: Plain,
+    /// By the build, the threads of a block and its shared memory.
+    resources: HashMap<(u32, u64, u32), Resources>,
 }
 
 impl Builds {
@@ -76,6 +78,13 @@ impl Builds {
         build: &Build,
         shape: LaunchShape,
     ) -> Result<Resources> {
-        Ok(device.resources(self.plain.kernel(device, build, false)?, &build.fit(shape))?)
+        let key = (build.id, shape.block.count(), shape.shared);
+        if let Some(known) = self.resources.get(&key).filter(|_| !shape.cooperative) {
+            return Ok(*known);
+        }
+        let found =
+            device.resources(self.plain.kernel(device, build, false)?, &build.fit(shape))?;
+        self.resources.extend((!shape.cooperative).then_some((key, found)));
+        Ok(found)
     }
 }

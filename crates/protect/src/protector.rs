@@ -26,6 +26,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use warpguard_device::Device;
 use warpguard_device::layout::ORIGIN;
+use warpguard_passes::RangeReport;
 use warpguard_ptx::Module;
 use warpguard_recording::Op;
 
@@ -58,6 +59,8 @@ pub struct State {
     pub(crate) stack_limit: Option<u32>,
     /// For `range`, by kernel.
     pub(crate) learned: HashMap<u32, Learned>,
+    /// What its report holds, and the launch that may count on that.
+    pub(crate) standing_orders: Option<(u64, [u8; RangeReport::SIZE])>,
     pub(crate) suspicion: Suspicion,
     /// Each kernel's first launch. A sample always has it, so that an obstacle shows at once.
     firsts: HashMap<u32, u64>,
@@ -88,6 +91,8 @@ pub struct Protector {
     pub(crate) before_launch: Vec<Vec<u8>>,
     /// The summary's row of the latest launch.
     pub(crate) latest_row: usize,
+    /// How often `range` has changed a row in more than its launches.
+    pub(crate) range_news: u64,
     /// The mismatches of the vote that is under way.
     pub(crate) leads: Vec<Lead>,
     pub(crate) self_tested: Option<Instant>,
@@ -122,6 +127,7 @@ impl Protector {
             output: Vec::new(),
             before_launch: Vec::new(),
             latest_row: 0,
+            range_news: 0,
             leads: Vec::new(),
             self_tested: None,
             continues: false,

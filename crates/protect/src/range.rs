@@ -58,8 +58,8 @@ impl Protector {
 
         let (mut findings, mut strays) = (Vec::new(), known.is_some_and(|own| own.strays));
         let last = loop {
-            let role = Role::Replicas { launch, again: !findings.is_empty() };
-            let [peak, unbounded, strayed] = self.run_once(on, call, checked, role, orders)?;
+            let turn = (launch, !findings.is_empty());
+            let [peak, unbounded, strayed] = self.run_once(on, call, checked, turn, orders)?;
             let (found, earlier) = ([peak, unbounded], findings.last().copied());
             strays |= strayed != 0;
             findings.push(found);
@@ -94,6 +94,7 @@ impl Protector {
         let bound = confirmed.map_or(bound, |own| Bound::from(MARGIN * own));
         self.state.learned.insert(call.kernel, Learned { bound, strays });
         let row = &mut self.summary.kernels[self.latest_row];
+        self.range_news += u64::from(row.bound < Some(bound) || findings.len() > 1);
         row.bound = row.bound.max(Some(bound));
         row.repeated += u64::from(findings.len() > 1);
         Ok(())
@@ -110,15 +111,28 @@ impl Protector {
         on: &mut On,
         call: &Call,
         checked: &Checked,
-        role: Role,
+        (launch, again): (u64, bool),
         orders: RangeReport,
     ) -> Result<[u64; 3]> {
-        on.write(RANGE_REPORT, &orders.to_bytes())?;
+        let (role, orders) = (Role::Replicas { launch, again }, orders.to_bytes());
+        if self
+            .state
+            .standing_orders
+            .take()
+            .is_none_or(|own| (own.0, &own.1[..]) != (launch, &orders))
+        {
+            on.write(RANGE_REPORT, &orders)?;
+        }
         let launches = [(call.shape, call.params.to_vec())];
         on.launcher
             .run(on.device, &Batch { mirrors: 1, ..self.batch(&checked.build, role, &launches) })?;
         on.launcher.looks(&(RANGE_REPORT..RANGE_REPORT + RangeReport::SIZE as u64));
-        let found = on.words(RANGE_REPORT)?;
+        let mut report = [0; RangeReport::SIZE];
+        on.device.read(RANGE_REPORT, &mut report)?;
+        // Sending them again would add a copy's latency to each launch of a kernel that repeats.
+        self.state.standing_orders = (report[..] == orders).then_some((launch + 1, report));
+        let RangeReport { peak, unbounded, strayed, .. } = RangeReport::from_bytes(&report);
+        let found = [peak, unbounded, strayed];
         if found != [0; 3] {
             on.fill(RANGE_REPORT, size_of_val(&found) as u64, 0)?;
         }

@@ -279,11 +279,10 @@ impl Planner<'_> {
         let (info, shape) = (self.device.info(), self.call.shape);
         let (sms, blocks) = (u64::from(info.sm_count), shape.grid.count());
         let set_size = set_size(self.trusted(), sets);
-        let launched = if info.round_robin {
-            (copies * blocks).div_ceil(sets * set_size) * sms
-        } else {
-            copies * blocks + sms * most_resident(&shape)
-        };
+        // So many give each SM its share, if they are dealt out in turn.
+        let even = (copies * blocks).div_ceil(sets * set_size) * sms;
+        let held = sms * most_resident(&shape);
+        let launched = if info.round_robin { even } else { copies * blocks + held };
         // Two readings of the clock can be up to a tick further apart than the moments were.
         let tick = if info.architecture >= 90 { 32 } else { 1024 };
         let stagger = self.policy.stagger.as_nanos() as u64 + tick;
@@ -293,6 +292,7 @@ impl Planner<'_> {
             set_size,
             last_set: sets - 1,
             stagger,
+            eager: if even < held { even } else { launched },
             ..self.assignment()
         };
         Ok((LaunchShape { grid: Dim3::new(launched as u32, 1, 1), ..shape }, assignment))

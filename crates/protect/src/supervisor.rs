@@ -6,14 +6,19 @@ use warpguard_ptx::{Module, plain_name};
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{Launched, State, Stop, Supervisor};
 
+/// A tally keeps at least so many rows.
+const TALLIED_ROWS: usize = 1024;
+
 /// The supervisor of a protected run.
 pub struct Protection {
     protector: Protector,
     launcher: Box<dyn Launcher + Send>,
     report: Box<dyn FnMut(&Summary) + Send>,
     tally: Box<dyn FnMut(usize, u64) + Send>,
+    tallied_rows: usize,
     /// What was last reported, but for the numbers of launches.
-    reported: (u64, u64, u64, usize, Option<u64>, Option<Audit>),
+    reported: ([u64; 4], usize, Option<u64>, Option<Audit>),
+    /// Some launch is neither reported nor tallied.
     launched: bool,
 }
 
@@ -49,15 +54,16 @@ impl Protection {
             launcher,
             report: Box::new(report),
             tally: Box::new(|_, _| {}),
+            tallied_rows: 0,
             reported: Default::default(),
             launched: false,
         }
     }
 
     /// `tally` gets the summary's row and its launches after every launch, for a program that may end
-    /// at any moment.
+    /// at any moment. What it has got is no reason for a report.
     pub fn with_tally(self, tally: impl FnMut(usize, u64) + Send + 'static) -> Protection {
-        Protection { tally: Box::new(tally), ..self }
+        Protection { tally: Box::new(tally), tallied_rows: TALLIED_ROWS, ..self }
     }
 
     pub fn policy(&self) -> &Policy {
@@ -96,9 +102,7 @@ impl Protection {
         let summary @ Summary { detected, corrected, worst_launch_ns, audit, .. } =
             self.protector.summary();
         let news = (
-            *detected,
-            *corrected,
-            summary.self_tests,
+            [*detected, *corrected, summary.self_tests, self.protector.range_news],
             summary.kernels.len(),
             *worst_launch_ns,
             *audit,
@@ -140,9 +144,9 @@ impl Supervisor for Protection {
         launch: &Launch<&[u8]>,
     ) -> Result<Launched, Stop> {
         let call = call(prepared, launch);
-        self.launched = true;
         let verdict = self.with(state, |protector, on| protector.launch(on, &call));
         let row = self.protector.latest_row;
+        self.launched |= row >= self.tallied_rows;
         self.protector.summary().kernels.get(row).inspect(|own| (self.tally)(row, own.launches));
         let verdict = verdict?;
         if let (Verdict::Uncovered(reason), true) = (&verdict, self.protector.policy().strict) {
@@ -177,6 +181,7 @@ impl Supervisor for Protection {
 
     fn finish(&mut self, state: State) -> Result<(), Stop> {
         self.with(state, Protector::finish)?;
+        self.launched |= !self.protector.summary().kernels.is_empty();
         self.synchronized(state)
     }
 }

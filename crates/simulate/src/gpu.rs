@@ -1,12 +1,13 @@
 //! The modelled GPU, and what a launch asks of it.
 
+use crate::Policy;
 use serde::Serialize;
 
 const WARP: u64 = 32;
 /// A warp's registers are handed out in pieces of this size.
 const REGISTER_GRANULE: u64 = 256;
 
-/// All numbers are above 0, but for the two times; and it has at least two SMs.
+/// All numbers are above 0, but for the three times; and it has at least two SMs.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Gpu {
     pub name: String,
@@ -25,6 +26,8 @@ pub struct Gpu {
     /// What any block takes, and what the host takes for each launch.
     pub block_us: f64,
     pub launch_us: f64,
+    /// What a block takes to find its place under `half` and `srrs`; 0 where hardware places it.
+    pub claim_us: f64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +41,8 @@ pub struct Launch {
     /// What the warps of one block issue together, and the bytes that it moves to or from memory.
     pub instructions: f64,
     pub bytes: f64,
+    /// The program's blocks that one of its own does in turn.
+    pub rounds: f64,
     /// Its blocks can be split into smaller ones.
     pub divisible: bool,
     /// The host first waits for all earlier launches, as it does for a copy.
@@ -60,12 +65,13 @@ impl Gpu {
 
     /// The time of a block that has an SM to itself, and the share of that SM that it then uses.
     /// Each SM has an equal part of the memory's bandwidth.
-    pub(crate) fn pace(&self, launch: &Launch) -> (f64, f64) {
+    pub(crate) fn pace(&self, launch: &Launch, policy: Policy) -> (f64, f64) {
         let cycle = 1e3 / self.clock_mhz;
         let issuing = launch.instructions * cycle * WARP as f64 / self.cores as f64;
         let busy = issuing.max(launch.bytes * f64::from(self.sms) / self.bandwidth_gb_s);
         let chain = launch.instructions / launch.warps() as f64 * self.instruction_cycles * cycle;
-        let alone = (1e3 * self.block_us + chain).max(busy).max(1.0);
+        let claim = if matches!(policy, Policy::Half | Policy::Srrs) { self.claim_us } else { 0.0 };
+        let alone = (1e3 * (self.block_us * launch.rounds + claim) + chain).max(busy).max(1.0);
         (alone, busy / alone)
     }
 }
@@ -102,6 +108,7 @@ impl Launch {
         let own =
             divided.into_iter().find(|own| gpu.resident(own) >= 2).unwrap_or_else(|| self.clone());
         let half = (gpu.resident(&own) * u64::from(gpu.sms) / 2).max(1);
-        own.recut(own.blocks.div_ceil(own.blocks.div_ceil(half)), own.threads)
+        let blocks = own.blocks.div_ceil(own.blocks.div_ceil(half));
+        Launch { rounds: own.blocks as f64 / blocks as f64, ..own.recut(blocks, own.threads) }
     }
 }

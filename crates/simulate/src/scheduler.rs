@@ -152,7 +152,7 @@ impl Run<'_> {
                 let needs = self.launches[launch].needs();
                 let Some(number) = self.choose(copy, block, needs) else { break };
                 let ((left, load), sm) =
-                    (self.gpu.pace(&self.launches[launch]), &mut self.sms[number]);
+                    (self.gpu.pace(&self.launches[launch], self.policy), &mut self.sms[number]);
                 sm.advance(self.now);
                 sm.free.iter_mut().zip(needs).for_each(|(free, need)| *free -= need);
                 let ran = Ran { launch, copy, block, sm: number, start: self.now, end: self.now };

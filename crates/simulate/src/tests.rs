@@ -17,6 +17,7 @@ fn gpu(sms: u32) -> Gpu {
         clock_mhz: 1000.0,
         bandwidth_gb_s: 100.0,
         instruction_cycles: 10.0,
+        claim_us: 0.0,
         block_us: 0.0,
         launch_us: 5.0,
     }
@@ -31,6 +32,7 @@ fn launch(blocks: u64, threads: u64, instructions: f64) -> Launch {
         shared_bytes: 0,
         instructions,
         bytes: 0.0,
+        rounds: 1.0,
         divisible: true,
         waits: false,
     }

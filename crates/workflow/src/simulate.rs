@@ -90,6 +90,7 @@ fn launches(script: &Script, chosen: &[bool], profile: &Profile) -> Vec<Launch> 
             shared_bytes: (traits.shared.map_or(0, |own| own.0) + call.shape.shared).into(),
             instructions: share * row.instructions.values().sum::<u64>() as f64 / lanes,
             bytes: share * row.bytes_moved as f64,
+            rounds: 1.0,
             divisible: traits.can_divide(),
             waits: std::mem::take(&mut waits),
         });

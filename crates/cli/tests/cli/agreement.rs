@@ -18,9 +18,8 @@ fn example(name: &str) -> String {
     portable(&format!("examples/{name}.cu"))
 }
 
-/// A process on a GPU takes a hundred times as long to start.
 fn replay_agrees(desk: &Desk, flags: &str, target: &[&str]) {
-    let flags = format!("-n {} {flags}", if desk.device == "cpu" { 100 } else { 12 });
+    let flags = format!("-n {} {flags}", desk.in_processes(100));
     let (replayed, real) =
         (desk.inject(&flags, target), desk.inject(&format!("{flags} --isolate process"), target));
     assert_eq!(real.summary["process_trials"], real.summary["trials"]);

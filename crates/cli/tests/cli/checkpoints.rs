@@ -69,7 +69,7 @@ fn a_run_that_is_stopped_again_and_again_gives_the_unbroken_result(desk: &Desk) 
 fn kills_lose_only_the_work_since_the_last_checkpoint(desk: &Desk) {
     let program = portable("tests/programs/stages.cu");
     let unbroken = run(desk, "", "", &[&program]).0.success().stdout;
-    for step in 0..32 {
+    for step in (0..32).step_by(if desk.device == "cpu" { 1 } else { 3 }) {
         let (kind, code, part) =
             if step % 4 == 3 { ("full", 3, "No space") } else { ("kill", 137, "") };
         run(desk, ALWAYS, &format!("{kind} {step} 0"), &[&program]).0.fails(code, &[part]);

@@ -87,7 +87,7 @@ fn no_thread_strays_into_another_mirror(desk: &Desk) {
 
 fn replay_agrees_with_the_protected_program(desk: &Desk) {
     let target = ["--", &portable("examples/wavelet.cu"), "300"];
-    let trials = if desk.device == "cpu" { 120 } else { 6 };
+    let trials = desk.in_processes(120);
     for flags in
         ["--protect dmr", "--protect tmr --scheme rmt-block-x --guard", "--protect dmr --retries 0"]
     {

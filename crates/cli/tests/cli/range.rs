@@ -89,7 +89,10 @@ fn it_removes_the_classifier_s_misclassifications(desk: &Desk) {
     }
     let [blocks, launches, processes] = ["auto", "launch", "process"].map(|own| {
         desk.inject(
-            &format!("-n 24 --group mma --bit 14 --protect range --bound 50 --isolate {own}"),
+            &format!(
+                "-n {} --group mma --bit 14 --protect range --bound 50 --isolate {own}",
+                desk.in_processes(24)
+            ),
             &target,
         )
     });

@@ -75,6 +75,8 @@ words! {
         counters Counters,
         /// The least time between the starts of two copies of a block, in nanoseconds.
         stagger Stagger,
+        /// So many of the launch's first blocks draw a ticket at once.
+        eager Eager,
     }
 }
 

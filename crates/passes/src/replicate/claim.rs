@@ -8,6 +8,10 @@
 //! take one block after another, and none would be left for the sets that still have work. A launch
 //! therefore has as many blocks to spare as the device can hold.
 //!
+//! Hardware spreads a launch's first blocks over all SMs, but tickets go to whichever come first,
+//! and those tend to be of one SM. So where the work leaves room, spare blocks draw only what the
+//! first have left for a while.
+//!
 //! Preemption may move a block to another SM. One that stays must then draw again, or it could keep
 //! the blocks with work off their own SM for ever.
 
@@ -26,6 +30,8 @@ const IDLE: i32 = -1;
 const LOCKED: i64 = -1;
 /// How long idle blocks wait for a set in which no block has run at all.
 const PATIENCE_NS: u64 = 2_000_000_000;
+/// How long a spare block leaves the tickets to the others.
+const DEFERENCE_NS: u64 = 10_000;
 /// A stamp up to this far in the future is waited out. A later one can only be damaged.
 const SKEW_NS: u64 = 1_000_000;
 const BEGUN: i64 = 0;
@@ -49,8 +55,10 @@ pub fn emit(code: &mut Code) -> String {
     code.guarded(when(&follows), op!("bra", joined));
 
     let counters = Field::Counters.wide(code);
-    code.place(&arrived);
     let sm = word(code, op!("mov.u32", "%smid"));
+    defer(code, &counters, [&arrived, &idle]);
+    code.place(&arrived);
+    code.push(op!("mov.u32", sm, "%smid"));
     let (replica, block) = draw(code, &sm, &counters, &idle);
     let narrow = word(code, op!("cvt.u32.u64", block));
     let [x, y, z] = coordinates(code, &narrow, Field::GRID);
@@ -75,6 +83,24 @@ pub fn emit(code: &mut Code) -> String {
     let leaves = code.value(Type::Pred, op!("setp.eq.s32", replica, IDLE));
     code.guarded(when(&leaves), op!("exit"));
     replica
+}
+
+/// Goes to `draws`; or, for a spare block that sees all sets finish meanwhile, to `idle`.
+fn defer(code: &mut Code, counters: &str, [draws, idle]: [&str; 2]) {
+    let (own, eager) = (word(code, op!("mov.u32", "%ctaid.x")), Field::Eager.word(code));
+    let is_eager = code.value(Type::Pred, op!("setp.lt.u32", own, eager));
+    code.guarded(when(&is_eager), op!("bra", draws));
+    let (again, busy) = (code.label(), Field::BusySets.word(code));
+    let start = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
+    code.place(&again);
+    let finished = word(code, op!("ld.volatile.global.u32", Operand::address(counters, FINISHED)));
+    let over = code.value(Type::Pred, op!("setp.ge.u32", finished, busy));
+    code.guarded(when(&over), op!("bra", idle));
+    code.push(op!("nanosleep.u32", 256));
+    let now = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
+    let waited = code.value(Type::B64, op!("sub.s64", now, start));
+    let early = code.value(Type::Pred, op!("setp.lt.u64", waited, DEFERENCE_NS));
+    code.guarded(when(&early), op!("bra", again));
 }
 
 /// Gives the SM's number among those that aren't avoided; or goes to `idle`.

@@ -14,7 +14,7 @@ const KNOWN: [(&str, &str); 3] = [
     ("xavier-nx", include_str!("xavier-nx.toml")),
     ("h100", include_str!("h100.toml")),
 ];
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "version",
     "name",
     "sms",
@@ -28,6 +28,7 @@ const KEYS: [&str; 13] = [
     "instruction_cycles",
     "block_us",
     "launch_us",
+    "claim_us",
 ];
 
 /// `name` is that of a known GPU, or a file.
@@ -68,5 +69,6 @@ fn gpu(root: Node, file: &Path) -> Parsed<Gpu> {
         instruction_cycles: root.read("instruction_cycles", |own| number(own, 1.0))?.unwrap_or(8.0),
         block_us: root.read("block_us", |own| number(own, 0.0))?.unwrap_or(1.0),
         launch_us: number(root.require("launch_us", "6")?, 0.0)?,
+        claim_us: root.read("claim_us", |own| number(own, 0.0))?.unwrap_or(0.0),
     })
 }
