@@ -17,6 +17,7 @@ mod place;
 mod promises;
 mod refusal;
 pub mod replicate;
+mod roll_call;
 mod shared_layout;
 mod silence;
 mod slice;

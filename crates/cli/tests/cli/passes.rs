@@ -1,7 +1,8 @@
 //! `warpguard ptx`, with `ptxas` as the judge of what the passes write.
 
 use crate::support::{Desk, words};
-use warpguard_testkit::{assemble, ptx};
+use std::process::Command;
+use warpguard_testkit::{assemble, ptx, tool};
 
 #[test]
 fn ptxas_takes_the_output_of_every_pass() {
@@ -47,6 +48,21 @@ fn ptxas_takes_every_form_of_replica() {
                 assemble(&output, "sm_90").unwrap_or_else(|error| panic!("{flags}: {error}"));
             }
         }
+    }
+}
+
+/// On Hopper, lanes that meet at two such barriers get the count in the wrong register.
+#[test]
+fn barriers_that_count_are_in_one_place() {
+    let desk = Desk::new("cpu");
+    desk.write("k.ptx", ptx("tests/programs/replicated.cu", &["-lineinfo"]));
+    for flags in ["transpose --pass place --protect dmr --scheme reshape", "census --pass inject"] {
+        let output = desk.ask(&words(&format!("ptx k.ptx --kernel {flags}"))).success().stdout;
+        let folder = desk.path("");
+        desk.write("k.cubin", assemble(&output, "sm_90").unwrap());
+        let listing = Command::new(tool(&["nvdisasm"])).arg("k.cubin").current_dir(folder).output();
+        let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+        assert_eq!(listing.matches("B2R.RESULT").count(), 1, "{flags}");
     }
 }
 

@@ -182,6 +182,9 @@ pub fn instrument(prepared: &Module, options: &Options) -> Result<(Module, Inter
     if plan.waits {
         items.extend(library(include_str!("wait.ptx")));
     }
+    if plan.reduces {
+        items.extend(sync::COUNT.function());
+    }
     for function in functions.iter().filter(|function| !function.is_kernel) {
         items.push(Item::Function(Function { body: None, ..function.clone() }));
     }

@@ -7,12 +7,15 @@
 //! in software altogether. That leaves barrier 0, which is safe: every thread reaches it or exits.
 
 use super::abi::{Halt, Order};
-use super::emitter::{Emitter, HALT_LABEL, condition, state::*};
+use super::emitter::{Emitter, HALT_LABEL, state::*};
 use super::plan::Wait;
 use crate::Refusal;
 use crate::build::{Arg, op, unless, when};
 use crate::number_functions::call_operands;
-use warpguard_ptx::{Guard, Instruction, Operand, Space, Statement, Type, Variable};
+use crate::roll_call::RollCall;
+use warpguard_ptx::{Instruction, Operand, Space, Statement, Type, Variable};
+
+pub const COUNT: RollCall = RollCall("wg$count");
 
 /// The guard's shared memory, as `wait.ptx` lays it out: a mask of exited lanes for each warp, a
 /// word for each barrier, and two words for each thread.
@@ -88,15 +91,16 @@ impl Emitter<'_, '_> {
     fn block_barrier(&mut self, barrier: &Instruction) {
         let [result, _, input] = barrier.operands.as_slice() else {
             if self.plan.reduces {
-                self.code.value(Type::B32, op!("barrier.red.popc.u32", 0, BAD));
+                COUNT.emit(&mut self.code, None, 0);
             } else {
                 self.code.push(op!("barrier.sync", 0));
             }
             return;
         };
         let negated = matches!(input, Operand::Not(_)) != barrier.has("and");
-        let counted = condition(&Guard { predicate: input.names().concat(), negated });
-        let count = self.code.value(Type::B32, op!("barrier.red.popc.u32", 0, counted));
+        let [yes, no] = [!negated, negated].map(u32::from);
+        let counted = self.code.value(Type::B32, op!("selp.b32", yes, no, input.names().concat()));
+        let count = COUNT.emit(&mut self.code, None, counted);
         self.code.push(match () {
             () if barrier.has("and") => op!("setp.eq.u32", result, count, 0),
             () if barrier.has("or") => op!("setp.ne.u32", result, count, 0),

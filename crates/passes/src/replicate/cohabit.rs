@@ -6,6 +6,7 @@ use super::abi::Field;
 use super::identity::Split;
 use super::rewriter::Rewriter;
 use crate::build::{Arg, op, when};
+use crate::roll_call::RollCall;
 use warpguard_ptx::{Instruction, Opcode, Operand, Space, Type};
 
 /// The one array that holds the shared memory of all replicas in a block.
@@ -13,6 +14,8 @@ pub const SHARED_ARRAY: &str = "rep$shared";
 /// Where the replica's part of it starts, and the replica's number.
 pub const SHARED: &str = "%rep_shared";
 pub const REPLICA: &str = "%rep_replica";
+/// Counts the threads of a reshaped block that haven't finished their piece.
+pub const AT_WORK: RollCall = RollCall("rep$at_work");
 
 impl Rewriter<'_, '_> {
     /// Finds the replica's own part of a block.
@@ -85,26 +88,18 @@ impl Rewriter<'_, '_> {
                 };
                 self.code.guarded(guard, answer);
             }
-            (Form::Reshaped { looped: true, .. }, _) => _ = self.meet(guard, true),
+            (Form::Reshaped { looped: true, .. }, _) => _ = AT_WORK.emit(&mut self.code, guard, 1),
             _ => self.keep(barrier),
         }
-    }
-
-    /// A barrier that gives the number of threads that are still at work.
-    fn meet(&mut self, guard: Option<warpguard_ptx::Guard>, working: bool) -> String {
-        let working = self.code.value(Type::Pred, op!("mov.pred", i32::from(working)));
-        let count = self.code.register(Type::B32);
-        self.code.guarded(guard, op!("barrier.red.popc.u32", count, 0, working));
-        count
     }
 
     /// A thread that has finished its piece can't exit, which would release those that wait for it.
     /// So it attends their barriers until all have finished.
     pub fn wait_for_the_block(&mut self) {
-        if self.common.traits.barriers || self.common.traits.shared.is_some() {
+        if self.common.waits_between_turns() {
             let again = self.code.label();
             self.code.place(&again);
-            let working = self.meet(None, false);
+            let working = AT_WORK.emit(&mut self.code, None, 0);
             let more = self.code.value(Type::Pred, op!("setp.ne.u32", working, 0));
             self.code.guarded(when(&more), op!("bra", again));
         }

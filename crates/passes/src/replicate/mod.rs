@@ -112,6 +112,9 @@ pub fn replicate(prepared: &Module, options: &Options) -> Result<Replica, Refusa
     if common.moves_shared() {
         items.push(dynamic_array(cohabit::SHARED_ARRAY, shared.align));
     }
+    if common.waits_between_turns() {
+        items.extend(cohabit::AT_WORK.function());
+    }
     let declarations = functions.iter().filter(|function| !function.is_kernel);
     items.extend(declarations.map(|f| Item::Function(Function { body: None, ..f.clone() })));
     items.extend(functions.into_iter().map(Item::Function));

@@ -52,6 +52,11 @@ impl<'a> Common<'a> {
         matches!(self.options.form, Form::Threads(_)) && self.traits.counting_barriers
     }
 
+    pub fn waits_between_turns(&self) -> bool {
+        matches!(self.options.form, Form::Reshaped { looped: true, .. })
+            && (self.traits.barriers || self.traits.shared.is_some())
+    }
+
     /// The registers that every function has, and gets from its caller.
     fn state(&self) -> Vec<(String, Type)> {
         let mut words: Vec<String> = self.replaced.iter().map(|n| identity::stand_in(n)).collect();
