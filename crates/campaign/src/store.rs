@@ -12,6 +12,7 @@ use crate::{Error, Result, Settings, Shard, Trial};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 use warpguard_device::{DeviceKind, TensorCores};
@@ -130,6 +131,7 @@ impl Store {
         let transaction = self.connection.unchecked_transaction().map_err(self.failed())?;
         let statement = format!("INSERT INTO trials VALUES (?{})", ", ?".repeat(19));
         let mut insert = transaction.prepare_cached(&statement).map_err(self.failed())?;
+        let [mut id, mut before, mut after] = [const { String::new() }; 3];
         for (number, Trial { fault, kernel, outcome, evidence, path }) in trials {
             let (block, thread) = match fault.place {
                 Place::Thread { block, thread, .. } => (Some(block), Some(thread)),
@@ -146,7 +148,7 @@ impl Store {
             insert
                 .execute(params![
                     number,
-                    fault.to_string(),
+                    rewritten(&mut id, format_args!("{fault}")),
                     outcome.name(),
                     kernel,
                     crate::trial::launch_of(fault, evidence),
@@ -158,8 +160,8 @@ impl Store {
                     source.map(|(file, _)| file),
                     source.map(|(_, line)| line),
                     fired.map(|fired| fired.width),
-                    fired.map(|fired| format!("{:#x}", fired.before)),
-                    fired.map(|fired| format!("{:#x}", fired.after)),
+                    fired.map(|fired| rewritten(&mut before, format_args!("{:#x}", fired.before))),
+                    fired.map(|fired| rewritten(&mut after, format_args!("{:#x}", fired.after))),
                     difference.elements,
                     size(difference.max_abs),
                     size(difference.max_rel),
@@ -198,4 +200,11 @@ impl Store {
         };
         read().map_err(self.failed())
     }
+}
+
+/// A new string for each trial would take a third of the time of storing it.
+fn rewritten<'a>(buffer: &'a mut String, text: std::fmt::Arguments) -> &'a str {
+    buffer.clear();
+    buffer.write_fmt(text).expect("a string takes any text");
+    buffer
 }

@@ -17,7 +17,7 @@ use warpguard_fault::{Evidence, Fate, Fault, Follower, Outcome, Unit, Verdict};
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 /// They travel in parcels of this many. So many parcels may be on their way, and are stored together.
 const PARCEL: usize = 2048;
-const PARCELS: usize = 8;
+const PARCELS: usize = 32;
 /// A launch with fewer trials than this isn't worth a survey.
 const WORTH_A_SURVEY: usize = 4;
 /// A sweep gives its results at its end. So it starts with a parcel, and takes on more while it ends

@@ -56,7 +56,8 @@ pub struct Bench {
     jobs: Room,
     tables: Room,
     private: Room,
-    batch: Batch,
+    /// The host fills and reads one while the other runs.
+    batches: [Batch; 2],
 }
 
 impl Default for Bench {
@@ -65,7 +66,7 @@ impl Default for Bench {
             jobs: Room::at(JOBS),
             tables: Room::at(TABLES),
             private: Room::at(PRIVATE),
-            batch: Batch::default(),
+            batches: Default::default(),
         }
     }
 }
@@ -112,24 +113,34 @@ impl Bench {
             pages.fold((u64::MAX, 0), |(low, high), own| (low.min(own), high.max(own + PAGE)));
 
         let mut findings: Vec<_> = errands.iter().map(|_| None).collect();
-        let (mut batch, mut lines) = (std::mem::take(&mut self.batch), Vec::new());
-        for (number, errand) in errands.iter().enumerate() {
-            if private_lines(errand, &footprints, &contents, &mut lines).is_some() {
-                batch.add(survey, &contents, (number, errand), &lines, hot);
-            }
-            let full =
-                batch.jobs.len() >= JOBS_AT_ONCE * Job::SIZE || batch.lines.len() >= LINES_AT_ONCE;
-            if (full || number + 1 == errands.len()) && !batch.members.is_empty() {
-                self.launch(survey, guard, launch, &mut batch)?;
-                for (number, jobs, lines) in &batch.members {
-                    let fired = |control: &Control| guard.fired(control, errands[*number].fault?);
-                    findings[*number] =
-                        batch.finding(&contents, errands[*number].delta, jobs, lines, fired);
+        let ([mut batch, mut running], mut lines) = (std::mem::take(&mut self.batches), Vec::new());
+        let mut waiting = errands.iter().enumerate();
+        loop {
+            while !batch.is_full()
+                && let Some((number, errand)) = waiting.next()
+            {
+                if private_lines(errand, &footprints, &contents, &mut lines).is_some() {
+                    batch.add(survey, &contents, (number, errand), &lines, hot);
                 }
-                batch.clear();
             }
+            if !running.members.is_empty() {
+                survey.device.read(JOBS, &mut running.jobs)?;
+                survey.device.read(PRIVATE, running.data.as_flattened_mut())?;
+            } else if batch.members.is_empty() {
+                break;
+            }
+            if !batch.members.is_empty() {
+                self.launch(survey, guard, launch, &batch)?;
+            }
+            for (number, jobs, lines) in &running.members {
+                let fired = |control: &Control| guard.fired(control, errands[*number].fault?);
+                findings[*number] =
+                    running.finding(&contents, errands[*number].delta, jobs, lines, fired);
+            }
+            running.clear();
+            std::mem::swap(&mut batch, &mut running);
         }
-        self.batch = batch;
+        self.batches = [batch, running];
         Ok(findings)
     }
 
@@ -138,7 +149,7 @@ impl Bench {
         survey: &Survey,
         guard: &mut Guard,
         launch: &Guarded,
-        batch: &mut Batch,
+        batch: &Batch,
     ) -> Result<()> {
         let device = survey.device;
         self.jobs.write(device, &batch.jobs)?;
@@ -149,9 +160,7 @@ impl Bench {
         let mut launch = launch.in_mode(Mode::Jobs);
         launch.shape.grid = Dim3::new((batch.jobs.len() / Job::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
-        guard.launch(device, &launch, Strike::Blocks(survey.orders()))?;
-        device.read(JOBS, &mut batch.jobs)?;
-        device.read(PRIVATE, batch.data.as_flattened_mut())
+        guard.launch(device, &launch, Strike::Blocks(survey.orders()))
     }
 }
 
@@ -175,6 +184,10 @@ fn private_lines<'a>(
 }
 
 impl Batch {
+    fn is_full(&self) -> bool {
+        self.jobs.len() >= JOBS_AT_ONCE * Job::SIZE || self.lines.len() >= LINES_AT_ONCE
+    }
+
     fn clear(&mut self) {
         self.jobs.clear();
         self.tables.clear();
