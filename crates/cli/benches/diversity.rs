@@ -66,9 +66,10 @@ fn model() -> bool {
         let times = |own: &[&str]| printed_times(flags, timer, &[&[side(own[0])], own].concat());
         Vec::from_iter(KERNELS.chunk_by(|a, b| side(a) == side(b)).flat_map(times))
     };
+    let machine = answer(&mut warpguard(&["doctor", "--json"]), |_| false);
+    let gpu = if machine["gpus"][0].to_string().contains("H200") { "h200" } else { "h100" };
     let simulate = |kernel: &str| {
-        let mut command =
-            warpguard(&["simulate", "--json", "--gpu", "h100", "--launch", "1", "--"]);
+        let mut command = warpguard(&["simulate", "--json", "--gpu", gpu, "--launch", "1", "--"]);
         answer(command.arg(timer).args([side(kernel), kernel]), |_| false)
     };
     let modelled = std::thread::scope(|scope| {

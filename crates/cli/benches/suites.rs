@@ -7,11 +7,15 @@ mod support;
 
 use serde_json::Value;
 use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 use support::{answer, introduce_the_machine, warpguard};
 use warpguard_testkit::{embedded_examples, host_program, module};
+
+/// The cases repeat after so many.
+const DISTINCT: u64 = 1 << 17;
 
 /// The best of gcc and clang, on this many threads.
 fn host_seconds(source: &str, cases: &Path, size: &str, threads: usize) -> f64 {
@@ -51,13 +55,17 @@ fn main() {
         "| Example | Device | Kernels | Transfers | 1 core | {cores} cores | Ratios | Command, cold | Cached | Block | Beats 1 core from |"
     );
     let cases_of = |name: &str| folder.path().join(name);
-    let generate = |(name, _): &(String, String)| {
-        let file = File::create(cases_of(name)).expect("room");
-        Command::new(&generator).arg(name).arg(count.to_string()).stdout(file).spawn()
+    // Making them all would take longer than the rest, and neither side gains from a repeat.
+    let generate = |name: &str| {
+        let mut command = Command::new(&generator);
+        let made = command.arg(name).arg(count.min(DISTINCT).to_string()).output();
+        let (made, mut file) = (made.expect("it starts").stdout, File::create(cases_of(name))?);
+        (0..count.div_ceil(DISTINCT)).try_for_each(|_| file.write_all(&made))?;
+        file.set_len(made.len() as u64 / count.min(DISTINCT) * count)
     };
-    for child in Vec::from_iter(examples.iter().map(generate)) {
-        assert!(child.and_then(|mut own| own.wait()).expect("it starts").success());
-    }
+    std::thread::scope(|scope| {
+        examples.iter().for_each(|own| _ = scope.spawn(|| generate(&own.0).expect("room")));
+    });
     for (name, size) in &examples {
         let (source, cases) = (format!("examples/embedded/{name}.c"), cases_of(name));
         let module = module(program.get_program(), &[&source], &[]);

@@ -247,7 +247,7 @@ impl Profile {
 #[derive(Args)]
 #[command(mut_arg("out", |arg| arg.help("Also write simulation.json, and a report with the timeline, in this folder")))]
 pub struct Simulate {
-    /// gtx1050ti, xavier-nx, h100, or a file that describes a GPU
+    /// gtx1050ti, xavier-nx, h100, h200, or a file that describes a GPU
     #[arg(long, value_name = "GPU", default_value = "gtx1050ti")]
     pub gpu: PathBuf,
     /// How long a fault that strikes all SMs at once lasts

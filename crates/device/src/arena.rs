@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// What CUDA's own allocator gives in practice; programs rely on at least 256.
-const ALIGN: u64 = 512;
+pub const ALIGN: u64 = 512;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Allocation {

@@ -5,17 +5,20 @@
 //! infinity hides no other sum.
 //!
 //! A second run needs the memory that the first has read. The host saves only what it expects to be
-//! overwritten, so each access is also held against that expectation.
+//! overwritten, so each access is also held against that expectation. A tuned kernel has neither registers
+//! nor instructions to spare, so a thread only keeps the nearest of its loads and the furthest of its
+//! stores, in units that fit 32 bits.
 
-use crate::build::{Arg, Code, op, when};
+use crate::build::{Arg, Code, op, unless, when};
 use crate::extract::definitions_mut;
 use crate::fold_parameters::plain_move;
 use crate::replicate::{accesses, names_a_variable};
 use crate::words::words;
 use std::collections::{BTreeSet, HashMap};
-use warpguard_device::layout::RANGE_REPORT;
+use warpguard_device::ALIGN;
+use warpguard_device::layout::{BASE, END, RANGE_REPORT};
 use warpguard_ptx::analysis::Declarations;
-use warpguard_ptx::{Function, Instruction, Mma, Module, Opcode, Operand, Statement, Type};
+use warpguard_ptx::{Function, Guard, Instruction, Mma, Module, Opcode, Operand, Statement, Type};
 
 words! {
     /// What lies at `layout::RANGE_REPORT`. The kernel writes the first three.
@@ -38,11 +41,13 @@ words! {
 const INFINITY: u32 = f32::INFINITY.to_bits();
 const PEAK: &str = "%range_peak";
 const UNBOUNDED: &str = "%range_unbounded";
-const STRAYED: &str = "%range_strayed";
 const BOUND: &str = "%range_bound";
 const START: &str = "%range_start";
-const WRITTEN: &str = "%range_written";
-const UNREAD: &str = "%range_unread";
+const NEAREST: &str = "%range_nearest";
+const FURTHEST: &str = "%range_furthest";
+/// No two buffers share a unit, and the arena has no more than 32 bits count.
+const UNIT_BITS: u32 = 8;
+const _: () = assert!(ALIGN >= 1 << UNIT_BITS && END - BASE <= 1 << (32 + UNIT_BITS));
 const REPORT: &str = "%range_report";
 
 /// For a prepared kernel; `None` if it has no accumulator. With `clamp`, they are also kept in bounds.
@@ -83,16 +88,19 @@ fn accumulators(function: &Function) -> HashMap<String, Type> {
 
 fn check(function: &Function, sums: &HashMap<String, Type>, clamp: bool) -> Vec<Statement> {
     let (mut code, names) = (Code::new("range"), Declarations::of(function));
-    [PEAK, UNBOUNDED, BOUND].into_iter().for_each(|name| code.declare(Type::B32, name));
-    [REPORT, START, WRITTEN, UNREAD].into_iter().for_each(|name| code.declare(Type::B64, name));
-    code.declare(Type::Pred, STRAYED);
-    [PEAK, UNBOUNDED].into_iter().for_each(|name| code.push(op!("mov.b32", name, 0)));
-    code.push(op!("mov.pred", STRAYED, 0));
-    code.push(op!("mov.b64", REPORT, RANGE_REPORT));
-    code.push(op!("ld.global.b32", BOUND, field(Field::Bound)));
-    for (name, own) in [(START, Field::Start), (WRITTEN, Field::Written), (UNREAD, Field::Unread)] {
-        code.push(op!("ld.global.b64", name, field(own)));
+    for (name, first) in [(PEAK, 0), (UNBOUNDED, 0), (FURTHEST, 0), (NEAREST, -1)] {
+        code.declare(Type::B32, name);
+        code.push(op!("mov.b32", name, first));
     }
+    [BOUND, START].into_iter().for_each(|name| code.declare(Type::B32, name));
+    code.declare(Type::B64, REPORT);
+    code.push(op!("mov.b64", REPORT, RANGE_REPORT));
+    if clamp {
+        code.push(op!("ld.global.b32", BOUND, field(Field::Bound)));
+    }
+    let start = code.value(Type::B64, op!("ld.global.b64", field(Field::Start)));
+    let start = unit(&mut code, &start);
+    code.push(op!("neg.s32", START, start));
     for statement in function.statements() {
         if let Statement::Instruction(instruction) = statement {
             code.line = (instruction.line, instruction.source);
@@ -131,14 +139,15 @@ fn look_at(code: &mut Code, user: &Instruction, name: &str, ty: Type, clamp: boo
         None => vec![code.value(Type::B32, op!("mov.b32", name))],
     };
     for value in &values {
-        let size = code.value(Type::B32, op!("and.b32", value, i32::MAX));
-        let finite = code.value(Type::Pred, op!("setp.lt.u32", size, INFINITY));
-        let [known, other] = [op!("selp.b32", size, 0, finite), op!("selp.b32", 0, 1, finite)]
-            .map(|own| code.value(Type::B32, own));
-        code.guarded(user.guard.clone(), op!("max.u32", PEAK, PEAK, known));
-        code.guarded(user.guard.clone(), op!("add.u32", UNBOUNDED, UNBOUNDED, other));
+        let size = code.value(Type::B32, op!("abs.f32", value));
+        let limit = code.value(Type::B32, op!("mov.b32", INFINITY));
+        let finite = code.value(Type::Pred, op!("setp.lt.f32", size, limit));
+        let counts = |code: &mut Code, own| both(code, own, user.guard.clone());
+        let [known, other] = [when(&finite), unless(&finite)].map(|own| counts(code, own));
+        code.guarded(known, op!("max.f32", PEAK, PEAK, size));
+        code.guarded(other, op!("add.u32", UNBOUNDED, UNBOUNDED, 1));
         if clamp {
-            let beyond = code.value(Type::Pred, op!("setp.gt.u32", size, BOUND));
+            let beyond = code.value(Type::Pred, op!("setp.gtu.f32", size, BOUND));
             code.guarded(when(&beyond), op!("copysign.f32", value, value, BOUND));
         }
     }
@@ -159,24 +168,44 @@ fn watch(code: &mut Code, instruction: &Instruction) {
         Some(base) => code.value(Type::B64, op!("add.s64", base, *offset)),
         None => code.value(Type::B64, op!("mov.b64", *offset)),
     };
-    let within = code.value(Type::B64, op!("sub.u64", address, START));
-    let tests =
-        [(access.writes, "ge", WRITTEN), (instruction.opcode() != Opcode::St, "lt", UNREAD)];
-    for (_, relation, len) in tests.into_iter().filter(|own| own.0) {
-        let astray = code.value(Type::Pred, op!(format!("setp.{relation}.u64"), within, len));
-        if access.generic {
-            let global = code.value(Type::Pred, op!("isspacep.global", address));
-            code.push(op!("and.pred", astray, astray, global));
-        }
-        code.guarded(instruction.guard.clone(), op!("or.pred", STRAYED, STRAYED, astray));
+    let place = unit(code, &address);
+    let within = code.value(Type::B32, op!("add.u32", place, START));
+    let global = access.generic.then(|| code.value(Type::Pred, op!("isspacep.global", address)));
+    let made = both(code, global.as_deref().and_then(when), instruction.guard.clone());
+    if access.writes {
+        code.guarded(made.clone(), op!("max.u32", FURTHEST, FURTHEST, within));
+    }
+    if instruction.opcode() != Opcode::St {
+        code.guarded(made, op!("min.u32", NEAREST, NEAREST, within));
     }
 }
 
+fn unit(code: &mut Code, address: &str) -> String {
+    let shifted = code.value(Type::B64, op!("shr.u64", address, UNIT_BITS));
+    code.value(Type::B32, op!("cvt.u32.u64", shifted))
+}
+
+fn both(code: &mut Code, first: Option<Guard>, second: Option<Guard>) -> Option<Guard> {
+    let (Some(first), Some(second)) = (&first, &second) else { return first.or(second) };
+    let [first, second] = [first, second].map(|own| {
+        let copy = if own.negated { "not.pred" } else { "mov.pred" };
+        code.value(Type::Pred, op!(copy, own.predicate))
+    });
+    when(&code.value(Type::Pred, op!("and.pred", first, second)))
+}
+
 fn report(code: &mut Code) {
-    let beyond = code.value(Type::Pred, op!("setp.gt.u32", PEAK, BOUND));
+    let bound = code.value(Type::B32, op!("ld.global.b32", field(Field::Bound)));
+    let beyond = code.value(Type::Pred, op!("setp.gt.u32", PEAK, bound));
     code.guarded(when(&beyond), op!("red.global.max.u32", field(Field::Peak), PEAK));
     let any = code.value(Type::Pred, op!("setp.ne.u32", UNBOUNDED, 0));
     code.guarded(when(&any), op!("red.global.add.u32", field(Field::Unbounded), UNBOUNDED));
     code.push(op!("mov.b32", UNBOUNDED, 0));
-    code.guarded(when(STRAYED), op!("red.global.or.b32", field(Field::Strayed), 1));
+    for (place, relation, len) in [(FURTHEST, "ge", Field::Written), (NEAREST, "lt", Field::Unread)]
+    {
+        let bytes = code.value(Type::B64, op!("mul.wide.u32", place, 1 << UNIT_BITS));
+        let len = code.value(Type::B64, op!("ld.global.b64", field(len)));
+        let astray = code.value(Type::Pred, op!(format!("setp.{relation}.u64"), bytes, len));
+        code.guarded(when(&astray), op!("red.global.or.b32", field(Field::Strayed), 1));
+    }
 }

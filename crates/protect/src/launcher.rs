@@ -137,6 +137,9 @@ impl Launcher for Plain {
     fn run(&mut self, device: &dyn Device, batch: &Batch) -> Result<()> {
         let device = batch.helper.unwrap_or(device);
         let kernel = self.kernel(device, batch.build, batch.helper.is_some())?;
+        if let [(shape, params)] = batch.launches {
+            return device.launch(kernel, &batch.build.fit(*shape), params);
+        }
         let launches = batch.launches.iter();
         let launches =
             launches.map(|(shape, params)| (kernel, batch.build.fit(*shape), params.clone()));

@@ -3,6 +3,7 @@
 use crate::code::has_changed;
 use crate::memory::Layout;
 use crate::vote::Leeway;
+use crate::work::Work;
 use crate::{Choice, Kernels, Policy, Redundancy, Scheme, kernel_filter};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -36,7 +37,13 @@ pub struct Kernel {
     roots: Vec<Root>,
     /// By the roots that point into the arena.
     uses: HashMap<RootSet, Uses>,
+    /// The latest launches whose plans depend only on their shapes and on which arguments are pointers.
+    precedents: Vec<((LaunchShape, RootSet), Precedent)>,
 }
+
+/// A plan, and its row in the summary.
+pub type Precedent = (Work, usize);
+const MOST_PRECEDENTS: usize = 8;
 
 /// What a kernel does through its pointers.
 struct Uses {
@@ -99,10 +106,24 @@ impl Kernel {
             rounds: rounds && !policy.tolerance.is_exact(),
             roots: function.map(replicate::roots).unwrap_or_default(),
             uses: HashMap::new(),
+            precedents: Vec::new(),
             mangled,
             traits,
             changed,
         }
+    }
+
+    /// Planning takes the host nearly as long as the launch itself.
+    pub fn precedent(&self, call: &Call) -> Option<Precedent> {
+        let key = (call.shape, self.pointers(call));
+        let (work, row) = &self.precedents.iter().find(|own| own.0 == key)?.1;
+        Some((Work { params: call.params.to_vec(), ..work.clone() }, *row))
+    }
+
+    pub fn set_precedent(&mut self, call: &Call, work: &Work, row: usize) {
+        let work = Work { params: Vec::new(), ..work.clone() };
+        self.precedents.insert(0, ((call.shape, self.pointers(call)), (work, row)));
+        self.precedents.truncate(MOST_PRECEDENTS);
     }
 
     /// The roots that point into the arena.

@@ -140,15 +140,19 @@ impl Protector {
         })
     }
 
-    /// Starts anew on memory that is all zeros, and keeps what it has compiled and mapped. The other
+    /// Starts anew on memory that is all zeros, and keeps what it has planned and mapped. The other
     /// choice of kernels must need no more mirrors than the first.
     pub fn replan(&mut self, kernels: Kernels) {
+        let mut rows = std::mem::take(&mut self.summary.kernels);
         if kernels != self.policy.kernels {
             self.policy.kernels = kernels;
             self.kernels.clear();
+            self.rows.clear();
+            rows.clear();
         }
         (self.state, self.summary) = fresh(&self.policy);
-        self.rows.clear();
+        rows.iter_mut().for_each(|own| (own.launches, own.repeated, own.bound) = (0, 0, None));
+        self.summary.kernels = rows;
         self.output.clear();
     }
 
@@ -211,7 +215,7 @@ impl Protector {
             _ => {}
         }
         self.state.memory.follow(op);
-        if self.policy.mirrors_everything() || !self.state.stale {
+        if !self.state.stale || self.policy.mirrors_everything() {
             self.mapped.cover(on.device, &self.state.memory.extent())?;
         }
         if self.state.stale {

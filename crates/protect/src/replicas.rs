@@ -71,7 +71,7 @@ impl Protector {
         if !timed {
             return Ok(());
         }
-        for round in &work.rounds {
+        for round in &*work.rounds {
             let (role, launches) =
                 (Role::Replicas { launch, again: false }, work.launches(round, |own| *own));
             let batch = self.replicas(work, round, role, &launches);
@@ -121,7 +121,7 @@ impl Protector {
             });
             on_cpu.iter().try_for_each(|&replica| helper.load(on, replica, &carried))?;
         }
-        for round in &work.rounds {
+        for round in &*work.rounds {
             let busy_sets = round.launches[0].1.busy_sets;
             let counters =
                 if busy_sets > 0 { self.placement.counters(on.device, busy_sets)? } else { 0 };

@@ -113,11 +113,11 @@ impl Planner<'_> {
         }
         let traits = &self.kernel.traits;
         let work = Work {
-            name: self.kernel.name.clone(),
+            name: self.kernel.name.as_str().into(),
             copies,
             build: self.build(form)?,
             params: self.call.params.to_vec(),
-            rounds,
+            rounds: rounds.into(),
             blocks,
             threads,
             guarantees: form == Form::Claimed,

@@ -8,13 +8,14 @@ use warpguard_device::{self as device, LaunchShape};
 use warpguard_passes::replicate::Assignment;
 
 /// All that it takes to run the replicas of one launch, now or again.
+#[derive(Clone)]
 pub struct Work {
-    pub name: String,
+    pub name: Arc<str>,
     pub copies: u32,
     pub build: Arc<Build>,
     pub params: Vec<u8>,
     /// One after another.
-    pub rounds: Vec<Round>,
+    pub rounds: Arc<[Round]>,
     /// The blocks of each replica and their threads, as the audit and fault IDs count them.
     pub blocks: u64,
     pub threads: u64,

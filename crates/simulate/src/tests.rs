@@ -48,6 +48,16 @@ fn times(sms: u32, launches: &[Launch]) -> ([u64; 5], Class) {
 }
 
 #[test]
+fn a_claim_costs_each_wave_of_half_and_srrs() {
+    let time = |claim_us, policy| {
+        let (gpu, one_wave) = (Gpu { claim_us, ..gpu(4) }, [launch(2, 32, 1e4)]);
+        simulate(&gpu, &one_wave, 1e3).unwrap().policies[&policy].time
+    };
+    let added = Policy::ALL.map(|own| ((time(3.0, own) - time(0.0, own)) * 1e6).round());
+    assert_eq!(added, [0.0, 0.0, 6.0, 3.0, 0.0]);
+}
+
+#[test]
 fn times_are_those_worked_out_on_paper() {
     // Each copy takes 2 µs after its launch of 5.
     assert_eq!(times(4, &[launch(1, 32, 200.0)]), ([7, 12, 12, 12, 12], Class::Short));

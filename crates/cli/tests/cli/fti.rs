@@ -211,12 +211,11 @@ fn build(desk: &Desk, source: &str, more: &str) -> String {
 
 fn a_kill_inside_a_kernel_gives_the_unbroken_result(desk: &Desk) {
     let heat = build(desk, "examples/heat/heat.cu", "-ccbin mpicxx -DOMPI_SKIP_MPICXX");
-    let columns = if desk.device == "cpu" { "1100" } else { "8192" };
     let run = |protect: &str, trouble: &str| {
         let mut own = desk.command(
             &[
                 &words(&format!("run --threads 1 {protect} --"))[..],
-                &[&heat, "config.fti", columns, "2"],
+                &[&heat, "config.fti", "1100", "2"],
             ]
             .concat(),
         );

@@ -41,7 +41,9 @@ fn a_gpu_is_known_by_name_or_described_in_a_file() {
     let desk = Desk::new("cpu");
     let target = [desk.known(&["low_byte"], "3")];
     let sample = text(root().join("tests/samples/v1/gpu.toml"));
-    for (gpu, sms) in [("gtx1050ti", 6), ("Xavier-NX", 6), ("h100", 132), (&sample, 4)] {
+    for (gpu, sms) in
+        [("gtx1050ti", 6), ("Xavier-NX", 6), ("h100", 132), ("h200", 132), (&sample, 4)]
+    {
         assert_eq!(simulate(&desk, "--gpu", &[gpu, target[0]])["gpu"]["sms"], sms);
     }
     let original = std::fs::read_to_string(&sample).unwrap();

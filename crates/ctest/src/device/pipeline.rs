@@ -58,7 +58,7 @@ impl<'a> Machine<'a> {
         let prepare = |own: &Flight| {
             self.prepare(&own.batch, self.first, [own.places[1], own.places[2]], own.output_room)
         };
-        let launch = running.as_ref().map(prepare).transpose()?;
+        let launches = running.as_ref().map(prepare).transpose()?.unwrap_or_default();
         let (grouped, needs, program, limits) =
             (self.tuning.grouped, self.first, self.program, self.settings.limits);
         std::thread::scope(|scope| {
@@ -73,12 +73,11 @@ impl<'a> Machine<'a> {
             };
             let reports = unloading.as_ref().map(|own| scope.spawn(move || unload(own)));
             if self.settings.no_overlap {
-                let transfers = self.timed(|device| device.overlap(None, &copies))?;
-                let kernels = self.timed(|device| device.overlap(launch.as_ref(), &[]))?;
+                let transfers = self.timed(|device| device.overlap(&[], &copies))?;
+                let kernels = self.timed(|device| device.overlap(&launches, &[]))?;
                 self.times.add(kernels, transfers);
-            } else if launch.is_some() || !copies.is_empty() {
-                self.times.device +=
-                    self.timed(|device| device.overlap(launch.as_ref(), &copies))?;
+            } else if !launches.is_empty() || !copies.is_empty() {
+                self.times.device += self.timed(|device| device.overlap(&launches, &copies))?;
             }
             reports.map(|own| own.join().expect("it doesn't panic")).transpose()
         })

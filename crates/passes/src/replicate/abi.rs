@@ -38,6 +38,8 @@ words! {
         /// The offset again; or, where replicas lie along an axis, the length of one. A compiler can't
         /// know that, and so keeps the check that is made with it.
         witness Witness,
+        /// Where each start is recorded, by replica and block; or 0.
+        audit Audit,
         /// The launch as the program made it.
         grid_x GridX,
         grid_y GridY,
@@ -48,8 +50,6 @@ words! {
         shared Shared,
         /// The blocks of one replica; if it is reshaped, those that are launched.
         blocks Blocks,
-        /// Where each start is recorded, by replica and block; or 0.
-        audit Audit,
         /// For replicas in one block, the shared memory of each.
         shared_stride SharedStride,
         /// For a reshaped launch: the parts that a block is divided into, the part that its first
@@ -90,7 +90,8 @@ impl Assignment {
 
     /// The parameters of a replica. `bounds` has its outputs, if it shares its inputs.
     pub fn append(&self, params: &[u8], bounds: &[Range<u64>]) -> Vec<u8> {
-        let mut all = params.to_vec();
+        let mut all = Vec::with_capacity(params.len() + 8 + Self::SIZE + 16 * bounds.len());
+        all.extend(params);
         all.resize(params.len().next_multiple_of(8), 0);
         all.extend(self.to_bytes());
         all.extend(

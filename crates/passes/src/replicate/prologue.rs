@@ -94,9 +94,11 @@ impl Prologue {
                 grid = axes("%nctaid");
             }
         }
-        let (block, _) = code.linear(block, grid);
-        let (thread, threads) = code.linear(thread, threads);
-        let index = overall(code, &replica, &block);
+        let numbers = |code: &mut Code| {
+            let (block, _) = code.linear(block.clone(), grid.clone());
+            (overall(code, &replica, &block), code.linear(thread.clone(), threads.clone()))
+        };
+        let (index, (thread, threads)) = numbers(code);
         code.push(op!("mov.b32", seat::REPLICA, replica));
         let unit = match options.form {
             Form::Claimed => index.clone(),
@@ -113,8 +115,11 @@ impl Prologue {
         if options.form != Form::Claimed {
             let (audit, done) = (Field::Audit.wide(code), code.label());
             let off = code.value(Type::Pred, op!("setp.eq.u64", audit, 0));
-            let skips = code.value(Type::Pred, op!("setp.ne.or.u64", thread, 0, off));
-            code.guarded(when(&skips), op!("bra", done));
+            code.guarded(when(&off), op!("bra", done));
+            // Without a guard nothing uses the seat, so only an audit pays for these.
+            let (index, (thread, _)) = numbers(code);
+            let follows = code.value(Type::Pred, op!("setp.ne.u64", thread, 0));
+            code.guarded(when(&follows), op!("bra", done));
             let now = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
             record(code, &index, &now);
             code.place(&done);

@@ -27,6 +27,10 @@ impl Protector {
         let kernel =
             kernels.entry(call.kernel).or_insert_with(|| Kernel::new(call.prepared, policy));
         let wanted = policy.launches.as_ref().is_none_or(|range| range.contains(&number));
+        let usual = wanted && policy.sample.is_none() && state.suspicion.suspects.is_empty();
+        if let Some((work, row)) = usual.then(|| kernel.precedent(call)).flatten() {
+            return Ok(self.count(work, row, new));
+        }
         let sampled = policy.sample.is_none_or(|own| {
             wanted && *state.firsts.entry(call.kernel).or_insert(number) == number
                 || own.takes(number)
@@ -126,9 +130,16 @@ impl Protector {
                 ..named(kernel)
             })
         });
-        summary.kernels[row].launches += new;
-        summary.protected_launches += new;
+        if usual && sphere == Sphere::All && work.leeway.is_none() {
+            kernel.set_precedent(call, &work, row);
+        }
+        Ok(self.count(work, row, new))
+    }
+
+    fn count(&mut self, work: Work, row: usize, launches: u64) -> Planned {
+        self.summary.kernels[row].launches += launches;
+        self.summary.protected_launches += launches;
         self.latest_row = row;
-        Ok(Planned::Replicas(work))
+        Planned::Replicas(work)
     }
 }

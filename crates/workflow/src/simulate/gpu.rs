@@ -9,10 +9,11 @@ type Parsed<T> = std::result::Result<T, warpguard_workload::Error>;
 
 /// The format version that this release reads.
 const VERSION: u64 = 1;
-const KNOWN: [(&str, &str); 3] = [
+const KNOWN: [(&str, &str); 4] = [
     ("gtx1050ti", include_str!("gtx1050ti.toml")),
     ("xavier-nx", include_str!("xavier-nx.toml")),
     ("h100", include_str!("h100.toml")),
+    ("h200", include_str!("h200.toml")),
 ];
 const KEYS: [&str; 14] = [
     "version",
