@@ -16,7 +16,8 @@ use std::time::Instant;
 use warpguard_device::Device;
 use warpguard_wasm::Program;
 
-const BATCH_BYTES: usize = 64 << 20;
+/// It holds a wave of an H100 with 1 KiB a case.
+const BATCH_BYTES: usize = 104 << 20;
 const MAX_MODULE: u64 = 256 << 20;
 
 #[derive(Debug, Clone)]

@@ -380,37 +380,32 @@ impl Device for CudaDevice {
 
     fn overlap(
         &self,
-        launches: &[(KernelId, LaunchShape, Vec<u8>)],
+        launch: Option<&(KernelId, LaunchShape, Vec<u8>)>,
         copies: &[[u64; 3]],
     ) -> Result<()> {
         self.with(|Active { driver, info, session, kernels, space, .. }| {
             let backing =
                 |address, len| space.parts(address, len).map(|mut all| all.next().map(|own| own.1));
-            session.fork(
-                driver,
-                copies.len() + usize::from(!launches.is_empty()),
-                |index, stream| {
-                    let Some(&[to, from, len]) = copies.get(index) else {
-                        return launches.iter().try_for_each(|(kernel, shape, params)| {
-                            let kernel = find(kernels, *kernel)?;
-                            let function = kernel.fit(driver, info, shape)?;
-                            kernel.launch(driver, stream, function, shape, params)
-                        });
-                    };
-                    // SAFETY: both ends are mapped, and host-backed memory is pinned.
-                    Ok(unsafe {
-                        match (backing(to, len)?, backing(from, len)?) {
-                            (None, _) => Ok(()),
-                            (Some(Backing::Device), _) => {
-                                driver.cuMemcpyHtoDAsync_v2(to, from, len, stream)
-                            }
-                            (Some(Backing::Host), _) => {
-                                driver.cuMemcpyDtoHAsync_v2(to, from, len, stream)
-                            }
+            session.fork(driver, copies.len() + usize::from(launch.is_some()), |index, stream| {
+                let Some(&[to, from, len]) = copies.get(index) else {
+                    let (kernel, shape, params) = launch.expect("it was counted");
+                    let kernel = find(kernels, *kernel)?;
+                    let function = kernel.fit(driver, info, shape)?;
+                    return kernel.launch(driver, stream, function, shape, params);
+                };
+                // SAFETY: both ends are mapped, and host-backed memory is pinned.
+                Ok(unsafe {
+                    match (backing(to, len)?, backing(from, len)?) {
+                        (None, _) => Ok(()),
+                        (Some(Backing::Device), _) => {
+                            driver.cuMemcpyHtoDAsync_v2(to, from, len, stream)
                         }
-                    }?)
-                },
-            )
+                        (Some(Backing::Host), _) => {
+                            driver.cuMemcpyDtoHAsync_v2(to, from, len, stream)
+                        }
+                    }
+                }?)
+            })
         })
     }
 

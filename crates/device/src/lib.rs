@@ -167,16 +167,16 @@ pub trait Device: Send + Sync {
         launches.iter().try_for_each(|(kernel, shape, params)| self.launch(*kernel, shape, params))
     }
 
-    /// Copies between device and host-backed memory while kernels run, one after another. Each copy is
-    /// `[to, from, len]`, lies within one mapping at either end, and touches nothing that the others
-    /// use. Later operations wait for all of it.
+    /// Copies between device and host-backed memory while a kernel runs. Each copy is `[to, from,
+    /// len]`, lies within one mapping at either end, and touches nothing that the others use. Later
+    /// operations wait for all of it.
     fn overlap(
         &self,
-        launches: &[(KernelId, LaunchShape, Vec<u8>)],
+        launch: Option<&(KernelId, LaunchShape, Vec<u8>)>,
         copies: &[[u64; 3]],
     ) -> Result<()> {
         copies.iter().try_for_each(|&[to, from, len]| self.copy(to, from, len))?;
-        launches.iter().try_for_each(|(kernel, shape, params)| self.launch(*kernel, shape, params))
+        launch.map_or(Ok(()), |(kernel, shape, params)| self.launch(*kernel, shape, params))
     }
 
     fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> Result<Resources>;

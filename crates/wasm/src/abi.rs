@@ -83,6 +83,9 @@ impl Ticket {
     }
 }
 
+/// The threads of the kernel that an SM of a GPU holds.
+pub const CASES_PER_SM: u32 = 768;
+
 /// Why a case has stopped. `support.wat` and the C runtime use these numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stop {

@@ -145,17 +145,27 @@ fn ampere_rounds_differently_and_is_another_campaign() {
         .fails(2, &["--tensor-cores ampere"]);
 }
 
+/// `print` must give for `tiles.cu` and each GEMM what they printed on an H100, without warpguard.
+fn prints_the_recorded_bits(print: impl Fn(&[&str]) -> String) {
+    let (tiles, gemm) = (for_ampere("tests/programs/tiles.cu"), for_ampere("examples/gemm.cu"));
+    let commands = [&[&*tiles][..], &[&gemm, "f16"], &[&gemm, "bf16"], &[&gemm, "tf32"]];
+    assert_eq!(commands.map(print).concat(), include_str!("../kernels/tensor-h100.txt"));
+}
+
+#[test]
+fn the_cpu_device_has_the_recorded_bits() {
+    let desk = Desk::new("cpu");
+    prints_the_recorded_bits(|own| desk.run("", &[&["--"], own].concat()).0.success().stdout);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn the_cpu_device_has_the_bits_of_an_h100() {
-    let (cpu, gpu) = (Desk::new("cpu"), Desk::new("cuda"));
-    let (tiles, gemm) = (for_ampere("tests/programs/tiles.cu"), for_ampere("examples/gemm.cu"));
-    for command in [&[&*tiles][..], &[&gemm, "f16"], &[&gemm, "bf16"], &[&gemm, "tf32"]] {
-        let mut native = std::process::Command::new(command[0]);
-        let native =
-            Answer::of(native.args(&command[1..]).env("LD_LIBRARY_PATH", library_path())).success();
-        assert_eq!(cpu.run("", &[&["--"], command].concat()).0.success().stdout, native.stdout);
-    }
+    prints_the_recorded_bits(|own| {
+        let mut native = std::process::Command::new(own[0]);
+        Answer::of(native.args(&own[1..]).env("LD_LIBRARY_PATH", library_path())).success().stdout
+    });
+    let (cpu, gpu, gemm) = (Desk::new("cpu"), Desk::new("cuda"), for_ampere("examples/gemm.cu"));
     for (format, group) in FORMATS.into_iter().flat_map(|own| [(own, "mma"), (own, "mma-subtract")])
     {
         let [first, second] = [&cpu, &gpu]

@@ -18,7 +18,7 @@ use warpguard_wasm::abi::{Header, Launch, NARROW_STEPS, Ticket};
 use warpguard_wasm::{Build, KERNEL, MAX_MEMORY, Program, Room};
 
 /// The most output of one launch, unless it has a single case.
-const OUTPUT_BYTES: usize = 96 << 20;
+const OUTPUT_BYTES: usize = 104 << 20;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
@@ -31,8 +31,7 @@ pub struct Settings {
     pub no_overlap: bool,
 }
 
-/// Launches that run in turn.
-type Prepared = Vec<(KernelId, LaunchShape, Vec<u8>)>;
+type Prepared = (KernelId, LaunchShape, Vec<u8>);
 
 pub struct Machine<'a> {
     device: &'a dyn Device,
@@ -124,7 +123,7 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// The launches for a batch that lies at `inputs`. Global memory for it is still to be cleared.
+    /// The launch for a batch that lies at `inputs`. Global memory for it is still to be cleared.
     fn prepare(
         &mut self,
         batch: &Batch,
@@ -138,26 +137,21 @@ impl<'a> Machine<'a> {
             self.kernels.insert(build, self.device.compile(&self.program.kernel(build), KERNEL)?);
             self.times.compile += started.elapsed().as_secs_f64();
         }
-        let (total, block) = (batch.cases.len() as u32, self.tuning.block_size);
-        let crowd = self.tuning.crowd.filter(|_| build.local.is_some());
-        let at_once = crowd.map_or(u32::MAX, |own| own.max(block) * self.device.info().sm_count);
-        let part = |first: u32| {
-            let count = at_once.min(total - first);
-            let launch = Launch {
-                tickets: inputs + (packed(batch).0 + Ticket::SIZE * first as usize) as u64,
-                count,
-                inputs,
-                outputs,
-                output_room: output_room as u32,
-                max_output: self.settings.limits.output,
-                steps: self.settings.limits.steps,
-                work: self.work.start(),
-                room: needs.room,
-            };
-            let [grid, block] = [count.div_ceil(block), block].map(|own| Dim3::new(own, 1, 1));
-            (self.kernels[&build], LaunchShape::new(grid, block), launch.params())
+        let (count, block) = (batch.cases.len() as u32, self.tuning.block_size);
+        let launch = Launch {
+            tickets: inputs + packed(batch).0 as u64,
+            count,
+            inputs,
+            outputs,
+            output_room: output_room as u32,
+            max_output: self.settings.limits.output,
+            steps: self.settings.limits.steps,
+            work: self.work.start(),
+            room: needs.room,
         };
-        Ok((0..total).step_by(at_once as usize).map(part).collect())
+        let shape =
+            LaunchShape::new(Dim3::new(count.div_ceil(block), 1, 1), Dim3::new(block, 1, 1));
+        Ok((self.kernels[&build], shape, launch.params()))
     }
 
     /// The seconds that the device takes for `work`.
@@ -205,10 +199,10 @@ impl<'a> Machine<'a> {
             let started = Instant::now();
             let places = self.upload(&part, output_room)?;
             let uploading = started.elapsed().as_secs_f64();
-            let launches = self.prepare(&part, needs, places, output_room)?;
+            let (kernel, shape, params) = self.prepare(&part, needs, places, output_room)?;
             let running = self.timed(|device| {
                 device.fill(start, cleared as u64, 0)?;
-                device.overlap(&launches, &[])
+                device.launch(kernel, &shape, &params)
             })?;
             let downloading = self.timed(|device| device.read(places[1], &mut slots))?;
             self.times.add(running, uploading + downloading);

@@ -10,7 +10,7 @@ use super::{Machine, OUTPUT_BYTES, packed, tune};
 use crate::outcome::{Engine, Ran};
 use crate::{Batch, Result, Summary};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use warpguard_wasm::abi::Header;
+use warpguard_wasm::abi::{CASES_PER_SM, Header};
 
 /// The first batch is run alone. It shows how much output to expect, and fails early.
 const FIRST_BATCH: usize = 1024;
@@ -58,7 +58,7 @@ impl<'a> Machine<'a> {
         let prepare = |own: &Flight| {
             self.prepare(&own.batch, self.first, [own.places[1], own.places[2]], own.output_room)
         };
-        let launches = running.as_ref().map(prepare).transpose()?.unwrap_or_default();
+        let launch = running.as_ref().map(prepare).transpose()?;
         let (grouped, needs, program, limits) =
             (self.tuning.grouped, self.first, self.program, self.settings.limits);
         std::thread::scope(|scope| {
@@ -73,18 +73,21 @@ impl<'a> Machine<'a> {
             };
             let reports = unloading.as_ref().map(|own| scope.spawn(move || unload(own)));
             if self.settings.no_overlap {
-                let transfers = self.timed(|device| device.overlap(&[], &copies))?;
-                let kernels = self.timed(|device| device.overlap(&launches, &[]))?;
+                let transfers = self.timed(|device| device.overlap(None, &copies))?;
+                let kernels = self.timed(|device| device.overlap(launch.as_ref(), &[]))?;
                 self.times.add(kernels, transfers);
-            } else if !launches.is_empty() || !copies.is_empty() {
-                self.times.device += self.timed(|device| device.overlap(&launches, &copies))?;
+            } else if launch.is_some() || !copies.is_empty() {
+                self.times.device +=
+                    self.timed(|device| device.overlap(launch.as_ref(), &copies))?;
             }
             reports.map(|own| own.join().expect("it doesn't panic")).transpose()
         })
     }
 
+    /// A case waits for its own loads, so a wave that is part empty takes as long as a full one.
     fn full_batch(&self) -> usize {
-        let most = if self.is_gpu() { 1 << 18 } else { 1 << 12 };
+        let wave = (self.device.info().sm_count * CASES_PER_SM) as usize;
+        let most = if self.is_gpu() { wave * ((1 << 17) / wave).max(1) } else { 1 << 12 };
         (OUTPUT_BYTES / (Header::SIZE + self.output_room)).clamp(FIRST_BATCH, most)
     }
 }

@@ -1,4 +1,4 @@
-//! Chooses the block size, the number of threads at once and the order of the cases, by running one batch in each way.
+//! Chooses the block size and the order of the cases, by running one batch in each way.
 
 use super::Machine;
 use crate::{Batch, Result};
@@ -14,10 +14,7 @@ pub(super) struct Tuning {
     pub block_size: u32,
     /// Similar cases share a warp.
     pub grouped: bool,
-    /// The most cases for each SM in one launch. With few, their memory stays in its cache.
-    pub crowd: Option<u32>,
     others: &'static [u32],
-    crowds: &'static [u32],
     /// Full batches until the one that is measured. On the CPU device, where kernels are nearly all
     /// of the time, only a long suite repays it.
     wait: Option<u32>,
@@ -25,13 +22,12 @@ pub(super) struct Tuning {
 
 impl Tuning {
     pub fn new(kind: DeviceKind, fixed: Option<u32>) -> Tuning {
-        let (block_size, others, crowds, wait): (_, &[u32], &[u32], _) = match kind {
-            DeviceKind::Cuda => (64, &[32, 128, 256], &[256, 192, 128], 0),
-            DeviceKind::Cpu => (32, &[], &[], 8),
+        let (block_size, others, wait): (_, &[u32], _) = match kind {
+            DeviceKind::Cuda => (64, &[32, 128, 256], 0),
+            DeviceKind::Cpu => (32, &[], 8),
         };
         let others = if fixed.is_some() { &[] } else { others };
-        let block_size = fixed.unwrap_or(block_size);
-        Tuning { block_size, grouped: false, crowd: None, others, crowds, wait: Some(wait) }
+        Tuning { block_size: fixed.unwrap_or(block_size), grouped: false, others, wait: Some(wait) }
     }
 }
 
@@ -59,8 +55,8 @@ impl Machine<'_> {
         }
         let room = self.room_for(batch.cases.len());
         let measure = |machine: &mut Self, places| {
-            let launches = machine.prepare(batch, machine.first, places, room)?;
-            let seconds = machine.timed(|device| device.overlap(&launches, &[]))?;
+            let (kernel, shape, params) = machine.prepare(batch, machine.first, places, room)?;
+            let seconds = machine.timed(|device| device.launch(kernel, &shape, &params))?;
             machine.times.tuning += seconds;
             Ok::<_, crate::Error>(seconds)
         };
@@ -68,13 +64,6 @@ impl Machine<'_> {
         let mut best = measure(self, places)?;
         if best > PATIENCE {
             return Ok(());
-        }
-        for &crowd in self.tuning.crowds {
-            let kept = self.tuning.crowd.replace(crowd);
-            match measure(self, places)? {
-                seconds if seconds < best * (1.0 - GAIN) => best = seconds,
-                _ => self.tuning.crowd = kept,
-            }
         }
         for &size in self.tuning.others {
             let kept = std::mem::replace(&mut self.tuning.block_size, size);
