@@ -21,8 +21,14 @@ impl Pace {
         ((quantum.as_secs_f64() / self.per_wave).ceil() as u64).max(1).saturating_mul(self.wave)
     }
 
+    /// A wave that is part empty may be quicker than a full one, so it never passes for one.
     pub fn note(&mut self, blocks: u64, took: Duration) {
-        self.per_wave = took.as_secs_f64().max(1e-9) / blocks.div_ceil(self.wave).max(1) as f64;
+        let (took, waves) = (took.as_secs_f64().max(1e-9), blocks as f64 / self.wave as f64);
+        self.per_wave = match waves < 1.0 {
+            true if self.per_wave.is_finite() => self.per_wave.max(took),
+            true => took,
+            false => took / waves,
+        };
     }
 }
 
@@ -34,9 +40,11 @@ mod tests {
     fn a_slice_is_the_waves_that_start_within_the_quantum() {
         let (mut pace, quantum) = (Pace::new(100), Duration::from_millis(1));
         assert_eq!(pace.blocks(quantum), 100);
-        pace.note(150, Duration::from_micros(300));
-        assert_eq!(pace.blocks(quantum), 700);
-        pace.note(700, Duration::from_secs(1));
+        pace.note(150, Duration::from_micros(330));
+        assert_eq!(pace.blocks(quantum), 500);
+        pace.note(3, Duration::from_micros(20));
+        assert_eq!(pace.blocks(quantum), 500);
+        pace.note(500, Duration::from_secs(1));
         assert_eq!([pace.blocks(quantum), pace.blocks(Duration::ZERO)], [100, 100]);
     }
 }
