@@ -104,10 +104,7 @@ impl Search<'_> {
     fn choose(&mut self) -> Result<Plan> {
         let mut plans = self.model.frontier().plans;
         if let Some(target) = self.goal.target {
-            // Shares are compared as they were typed, whatever their last bits.
-            let serves = |plan: &Plan| {
-                self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
-            };
+            let serves = |plan: &Plan| self.serves(plan, target);
             plans.truncate(plans.iter().position(serves).map_or(plans.len(), |first| first + 1));
         }
         let Some(budget) = self.goal.budget else { return Ok(plans.pop().unwrap_or_default()) };
@@ -175,10 +172,13 @@ impl Search<'_> {
                 percent(budget)
             )),
             (_, Some(target)) if removed.estimate + 1e-12 < target => Some(format!(
-                "the best plan{} removes {}, and the target is {}",
+                "the best plan{} removes {}, and the target is {}{}",
                 budget.map_or("", |_| " within the budget"),
                 percent(removed.estimate.max(0.0)),
-                percent(target)
+                percent(target),
+                self.price(target).map_or(String::new(), |own| {
+                    format!("; the cheapest plan for that adds {}", percent(own))
+                })
             )),
             (_, Some(target)) if target > 0.0 && removed.low <= 0.0 => {
                 Some("the trials are too few to be sure of any gain; raise -n".into())
@@ -196,6 +196,18 @@ impl Search<'_> {
             format!("--max-sdc failed, since the interval reaches {high}, above {limit}")
         });
         miss.into_iter().chain(limit).reduce(|first, second| first + "; and " + &second)
+    }
+
+    /// The overhead of the plan for the target, if it was timed and is over the budget.
+    fn price(&self, target: f64) -> Option<f64> {
+        let serving = self.timed.iter().filter(|own| self.serves(&own.0, target));
+        let least = serving.map(|own| own.1).min_by(f64::total_cmp)?;
+        (least > self.goal.budget?).then_some(least)
+    }
+
+    /// Shares are compared as they were typed, whatever their last bits.
+    fn serves(&self, plan: &Plan, target: f64) -> bool {
+        self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
     /// A kernel that was left out may corrupt more than the first campaign saw.

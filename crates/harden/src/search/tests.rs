@@ -141,7 +141,9 @@ fn a_budget_goes_by_what_is_measured() {
     }
     let (plan, found) = world(1.0).search(&KERNELS, Some(0.15), Some(0.9));
     assert_eq!(plan, [true, false, false]);
-    assert!(found.miss.unwrap().contains("within the budget removes 60.0%"));
+    let miss = found.miss.unwrap();
+    assert!(miss.contains("within the budget removes 60.0%"), "{miss}");
+    assert!(miss.ends_with("the cheapest plan for that adds 30.0%"), "{miss}");
 }
 
 #[test]
