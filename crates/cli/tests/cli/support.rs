@@ -153,7 +153,7 @@ impl Desk {
         Desk { scatter: Some(1), ..Desk::new("cpu") }
     }
 
-    /// How many of these trials are to run in a process each. A GPU starts four a second, on any
+    /// How many of these trials are to run in a process each. A GPU starts only a few a second, on any
     /// number of cores.
     pub fn in_processes(&self, trials: u64) -> u64 {
         if self.device == "cpu" { trials } else { 5 }
