@@ -148,6 +148,12 @@ impl Baseline {
         let summary = shield.protector.summary().clone();
         let problem = match detected {
             Some(message) => Some(message),
+            None if let Some(row) = summary.kernels.iter().find(|row| row.clamped > 0) => {
+                Some(format!(
+                    "`{}` has a sum of its own that is above the bound or not finite, and --clamp changes it; raise the bound, or leave out --clamp",
+                    row.name
+                ))
+            }
             None if summary.detected > 0 => Some(
                 "its replicas differ; a kernel has a race, or reads uninitialised memory".into(),
             ),

@@ -155,6 +155,9 @@ fn protection(rows: &[KernelProtection]) -> String {
         if row.repeated > 0 {
             how += &format!(" ({} ran again)", row.repeated);
         }
+        if row.clamped > 0 {
+            how += &format!(" ({} clamped)", row.clamped);
+        }
         row.class.inspect(|class| how += &format!(" (it is {class})"));
         if let Some(Reshaping { coarsening, division, looped }) = row.reshaping {
             let by = if looped || coarsening == 1 { "" } else { " by launches in turn" };

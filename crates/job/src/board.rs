@@ -20,6 +20,8 @@ pub enum Word {
     Checkpoints,
     /// Those taken inside a launch.
     MidKernel,
+    /// 1 if it stopped inside a launch, of which it has run a part.
+    CutShort,
     LaunchesSkipped,
     BlocksSkipped,
     /// A launch that runs whole is one.

@@ -151,7 +151,8 @@ impl Protector {
             rows.clear();
         }
         (self.state, self.summary) = fresh(&self.policy);
-        rows.iter_mut().for_each(|own| (own.launches, own.repeated, own.bound) = (0, 0, None));
+        rows.iter_mut()
+            .for_each(|own| (own.launches, own.repeated, own.clamped, own.bound) = (0, 0, 0, None));
         self.summary.kernels = rows;
         self.output.clear();
     }

@@ -96,6 +96,7 @@ impl Protector {
         let row = &mut self.summary.kernels[self.latest_row];
         self.range_news += u64::from(row.bound < Some(bound) || findings.len() > 1);
         row.bound = row.bound.max(Some(bound));
+        row.clamped += u64::from(clamp && last != [0, 0]);
         row.repeated += u64::from(findings.len() > 1);
         Ok(())
     }

@@ -79,6 +79,9 @@ pub struct KernelProtection {
     /// For `range`, the launches that ran more than once.
     #[serde(default)]
     pub repeated: u64,
+    /// For `range` that clamps, the launches whose sums it changed.
+    #[serde(default)]
+    pub clamped: u64,
     /// Why it runs in another way than was asked, or is left out.
     pub note: Option<String>,
     /// Why it runs unprotected, although it was not left out.
@@ -132,9 +135,11 @@ impl Summary {
         other.audit.inspect(|audit| self.audit.get_or_insert_default().add(audit));
         self.worst_launch_ns = self.worst_launch_ns.max(other.worst_launch_ns);
         for row in other.kernels {
-            let at = self.row(KernelProtection { launches: 0, repeated: 0, ..row.clone() });
+            let at =
+                self.row(KernelProtection { launches: 0, repeated: 0, clamped: 0, ..row.clone() });
             self.kernels[at].launches += row.launches;
             self.kernels[at].repeated += row.repeated;
+            self.kernels[at].clamped += row.clamped;
             self.kernels[at].bound = self.kernels[at].bound.max(row.bound);
         }
     }
@@ -157,6 +162,7 @@ impl Summary {
                     name: row.name.clone(),
                     bound: row.bound,
                     repeated: row.repeated,
+                    clamped: row.clamped,
                     ..own.clone()
                 } == row
         };

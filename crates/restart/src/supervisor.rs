@@ -352,7 +352,7 @@ impl Supervisor for Checkpointer {
         let (first, mut unprotected) = (done, None);
         while done < total {
             if done > first {
-                self.attend(state, done)?;
+                self.attend(state, done).inspect_err(|_| self.board.add(Word::CutShort, 1))?;
                 self.protection.iter_mut().for_each(Protection::continue_launch);
             }
             let ran = match self.slicer.run(state, self.protection.as_mut(), prepared, launch, done)

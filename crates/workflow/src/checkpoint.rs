@@ -70,6 +70,7 @@ pub(crate) fn run(
         std::thread::sleep(Duration::from_millis(2));
     }
     finish.report = warpguard_host::report(&exchange)?;
+    finish.report.launches += board.get(Word::CutShort);
     finish.require_handled()?;
     finish.report.remarks.iter().for_each(|own| session.observer.note(own));
 

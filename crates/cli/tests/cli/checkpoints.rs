@@ -42,6 +42,8 @@ fn a_run_that_is_stopped_again_and_again_gives_the_unbroken_result(desk: &Desk) 
             let (answer, summary) =
                 run(desk, &format!("{ALWAYS} {protect}"), "term 0 0", &[&program]);
             assert_eq!(summary["resumed"], !skipped.is_empty());
+            let count = |key: &str| summary[key].as_u64().unwrap();
+            assert!(count("protected_launches") <= count("launches"), "{summary}");
             skipped.push(summary["blocks_skipped"].as_u64().unwrap());
             if answer.code != 75 {
                 assert_eq!(answer.success().stdout, unbroken);

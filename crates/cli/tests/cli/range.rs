@@ -35,7 +35,13 @@ fn the_program_s_own_values_are_never_changed(desk: &Desk) {
         assert_eq!(summary["uncovered"][0]["name"], "move");
     }
     let (clamped, summary) = desk.run("--protect range --bound 1000 --clamp", &target);
+    assert!(clamped.stderr.contains("(1 clamped)"), "{}", clamped.stderr);
     assert!(clamped.success().stdout != plain && summary["detected"] == 20);
+    let gemm = for_ampere("examples/gemm.cu");
+    desk.ask(
+        &[&words("inject --protect range --bound 1 --clamp --")[..], &[&gemm, "f16"]].concat(),
+    )
+    .fails(3, &["has a sum of its own", "raise the bound"]);
 }
 
 fn a_second_run_starts_from_the_same_memory_and_hides_no_fault(desk: &Desk) {
