@@ -61,6 +61,15 @@ pub fn unless(predicate: &str) -> Option<Guard> {
     Some(Guard { predicate: predicate.to_owned(), negated: true })
 }
 
+/// A guard as an operand.
+pub fn condition(guard: &Guard) -> Operand {
+    if guard.negated {
+        Operand::Not(guard.predicate.clone())
+    } else {
+        Operand::Name(guard.predicate.clone())
+    }
+}
+
 /// The three parts of a special register such as `%tid`.
 pub fn axes(special: &str) -> [String; 3] {
     ["x", "y", "z"].map(|axis| format!("{special}.{axis}"))
@@ -149,6 +158,16 @@ impl Code {
         instruction.operands.insert(0, register.operand());
         self.push(instruction);
         register
+    }
+
+    /// A guard that holds when both do.
+    pub fn both(&mut self, first: Option<Guard>, second: Option<Guard>) -> Option<Guard> {
+        match (first, second) {
+            (Some(a), Some(b)) => {
+                when(&self.value(Type::Pred, op!("and.pred", condition(&a), condition(&b))))
+            }
+            (first, second) => first.or(second),
+        }
     }
 
     /// Declares a register that has a name of its own.

@@ -18,7 +18,7 @@ use std::collections::{BTreeSet, HashMap};
 use warpguard_device::ALIGN;
 use warpguard_device::layout::{BASE, END, RANGE_REPORT};
 use warpguard_ptx::analysis::Declarations;
-use warpguard_ptx::{Function, Guard, Instruction, Mma, Module, Opcode, Operand, Statement, Type};
+use warpguard_ptx::{Function, Instruction, Mma, Module, Opcode, Operand, Statement, Type};
 
 words! {
     /// What lies at `layout::RANGE_REPORT`. The kernel writes the first three.
@@ -45,7 +45,7 @@ const BOUND: &str = "%range_bound";
 const START: &str = "%range_start";
 const NEAREST: &str = "%range_nearest";
 const FURTHEST: &str = "%range_furthest";
-/// No two buffers share a unit, and the arena has no more than 32 bits count.
+/// No two buffers share a unit, and 32 bits count all units of the arena.
 const UNIT_BITS: u32 = 8;
 const _: () = assert!(ALIGN >= 1 << UNIT_BITS && END - BASE <= 1 << (32 + UNIT_BITS));
 const REPORT: &str = "%range_report";
@@ -142,8 +142,8 @@ fn look_at(code: &mut Code, user: &Instruction, name: &str, ty: Type, clamp: boo
         let size = code.value(Type::B32, op!("abs.f32", value));
         let limit = code.value(Type::B32, op!("mov.b32", INFINITY));
         let finite = code.value(Type::Pred, op!("setp.lt.f32", size, limit));
-        let counts = |code: &mut Code, own| both(code, own, user.guard.clone());
-        let [known, other] = [when(&finite), unless(&finite)].map(|own| counts(code, own));
+        let [known, other] =
+            [when(&finite), unless(&finite)].map(|own| code.both(own, user.guard.clone()));
         code.guarded(known, op!("max.f32", PEAK, PEAK, size));
         code.guarded(other, op!("add.u32", UNBOUNDED, UNBOUNDED, 1));
         if clamp {
@@ -171,7 +171,7 @@ fn watch(code: &mut Code, instruction: &Instruction) {
     let place = unit(code, &address);
     let within = code.value(Type::B32, op!("add.u32", place, START));
     let global = access.generic.then(|| code.value(Type::Pred, op!("isspacep.global", address)));
-    let made = both(code, global.as_deref().and_then(when), instruction.guard.clone());
+    let made = code.both(global.as_deref().and_then(when), instruction.guard.clone());
     if access.writes {
         code.guarded(made.clone(), op!("max.u32", FURTHEST, FURTHEST, within));
     }
@@ -183,15 +183,6 @@ fn watch(code: &mut Code, instruction: &Instruction) {
 fn unit(code: &mut Code, address: &str) -> String {
     let shifted = code.value(Type::B64, op!("shr.u64", address, UNIT_BITS));
     code.value(Type::B32, op!("cvt.u32.u64", shifted))
-}
-
-fn both(code: &mut Code, first: Option<Guard>, second: Option<Guard>) -> Option<Guard> {
-    let (Some(first), Some(second)) = (&first, &second) else { return first.or(second) };
-    let [first, second] = [first, second].map(|own| {
-        let copy = if own.negated { "not.pred" } else { "mov.pred" };
-        code.value(Type::Pred, op!(copy, own.predicate))
-    });
-    when(&code.value(Type::Pred, op!("and.pred", first, second)))
 }
 
 fn report(code: &mut Code) {

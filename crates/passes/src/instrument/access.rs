@@ -1,11 +1,11 @@
 //! Checks each access to memory.
 
 use super::abi::Order;
-use super::emitter::{Emitter, condition, state::*};
+use super::emitter::{Emitter, state::*};
 use super::symbols::{LOCAL_WINDOW, SHARED_WINDOW, STACK_START};
 use super::{Group, Mode, Options, Standing, sites::Value};
 use crate::Refusal;
-use crate::build::op;
+use crate::build::{condition, op};
 use warpguard_device::layout;
 use warpguard_ptx::{Guard, Instruction, Opcode, Operand, Space, Type};
 

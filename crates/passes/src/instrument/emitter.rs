@@ -4,7 +4,7 @@ use super::abi::Slot;
 use super::plan::{Frame, Plan, Wait};
 use super::{Mode, Options, Selection, Site};
 use crate::Refusal;
-use crate::build::{Code, op, unless, when};
+use crate::build::{Code, condition, op, unless, when};
 use crate::promises::allow_divergence;
 use std::collections::HashMap;
 use warpguard_ptx::analysis::{Declarations, StoredTypes, maybe_undefined};
@@ -235,14 +235,5 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let base =
             if matches!(slot, Slot::Halt | Slot::Line) { state::HALTS } else { state::CONTROL };
         Operand::address(base, slot.offset() as i64)
-    }
-}
-
-/// A guard as an operand.
-pub fn condition(guard: &Guard) -> Operand {
-    if guard.negated {
-        Operand::Not(guard.predicate.clone())
-    } else {
-        Operand::Name(guard.predicate.clone())
     }
 }

@@ -1,10 +1,10 @@
 //! Counts fault sites, and corrupts a value at the chosen one.
 
 use super::abi::{Order, Slot};
-use super::emitter::{Emitter, condition, state::*};
+use super::emitter::{Emitter, state::*};
 use super::sites::{Site, Value};
 use crate::Refusal;
-use crate::build::{op, when};
+use crate::build::{condition, op, when};
 use warpguard_ptx::{Guard, Instruction, Type};
 
 /// The site at which this function has fired the fault, plus 1. A store at each site would take

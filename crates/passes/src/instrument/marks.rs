@@ -1,7 +1,7 @@
 //! What a store to the arena leaves behind for the host: its page's mark, and its type.
 
 use super::abi::Orders;
-use super::emitter::{Emitter, condition};
+use super::emitter::Emitter;
 use crate::build::{op, unless, when};
 use warpguard_device::ElementType;
 use warpguard_device::layout::{BASE, DIRTY_MAP, PAGE_BITS, TYPE_MAP};
@@ -17,14 +17,14 @@ impl Emitter<'_, '_> {
         good: Option<Guard>,
         not_global: Option<String>,
     ) {
-        let guard = self.both(good, not_global.and_then(|elsewhere| unless(&elsewhere)));
+        let guard = self.code.both(good, not_global.and_then(|elsewhere| unless(&elsewhere)));
         let page = self.map_entry(DIRTY_MAP, PAGE_BITS, address);
         self.code.guarded(guard.clone(), op!("st.global.u8", Operand::address(page, 0), 1));
         if !self.traced {
             return;
         }
         let wanted = self.flag(Orders::TYPES);
-        let guard = self.both(guard, when(&wanted));
+        let guard = self.code.both(guard, when(&wanted));
         let first = self.map_entry(TYPE_MAP, 1, address);
         let tags = store.ty().map_or(1, |ty| ty.bytes().div_ceil(2));
         for (element, index) in self.stored.elements(store).into_iter().zip(0..) {
@@ -40,15 +40,6 @@ impl Emitter<'_, '_> {
     fn map_entry(&mut self, map: u64, bits: u32, address: &str) -> String {
         let index = self.code.value(Type::B64, op!("shr.u64", address, bits));
         self.code.value(Type::B64, op!("add.s64", index, map - (BASE >> bits)))
-    }
-
-    fn both(&mut self, first: Option<Guard>, second: Option<Guard>) -> Option<Guard> {
-        match (first, second) {
-            (Some(a), Some(b)) => {
-                when(&self.code.value(Type::Pred, op!("and.pred", condition(&a), condition(&b))))
-            }
-            (first, second) => first.or(second),
-        }
     }
 }
 
