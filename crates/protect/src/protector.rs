@@ -151,9 +151,7 @@ impl Protector {
             rows.clear();
         }
         (self.state, self.summary) = fresh(&self.policy);
-        rows.iter_mut()
-            .for_each(|own| (own.launches, own.repeated, own.clamped, own.bound) = (0, 0, 0, None));
-        self.summary.kernels = rows;
+        self.summary.kernels = rows.iter().map(|row| row.uncounted()).collect();
         self.output.clear();
     }
 

@@ -113,6 +113,11 @@ pub struct Reshaping {
 }
 
 impl KernelProtection {
+    /// The row as it was before any launch.
+    pub(crate) fn uncounted(&self) -> KernelProtection {
+        KernelProtection { launches: 0, repeated: 0, clamped: 0, bound: None, ..self.clone() }
+    }
+
     /// `None` if it ran unprotected.
     pub fn choice(&self) -> Option<Choice> {
         Some(Choice {
@@ -135,8 +140,7 @@ impl Summary {
         other.audit.inspect(|audit| self.audit.get_or_insert_default().add(audit));
         self.worst_launch_ns = self.worst_launch_ns.max(other.worst_launch_ns);
         for row in other.kernels {
-            let at =
-                self.row(KernelProtection { launches: 0, repeated: 0, clamped: 0, ..row.clone() });
+            let at = self.row(row.uncounted());
             self.kernels[at].launches += row.launches;
             self.kernels[at].repeated += row.repeated;
             self.kernels[at].clamped += row.clamped;
@@ -146,25 +150,22 @@ impl Summary {
 
     /// Takes the launches of each row from a later count.
     pub fn catch_up(&mut self, launches: &[u64]) {
-        for (row, &later) in self.kernels.iter_mut().zip(launches) {
-            let more = later.saturating_sub(row.launches);
-            row.launches += more;
-            self.protected_launches += row.protect.map_or(0, |_| more);
+        for (row, &later) in (0..self.kernels.len()).zip(launches) {
+            self.count(row, later.saturating_sub(self.kernels[row].launches));
         }
     }
 
-    /// The index of the row that equals `row` but for its launches; a new one if there is none.
+    pub(crate) fn count(&mut self, row: usize, launches: u64) {
+        let row = &mut self.kernels[row];
+        row.launches += launches;
+        self.protected_launches += row.protect.map_or(0, |_| launches);
+    }
+
+    /// The index of the row that was `row` before any launch; a new one if there is none.
     pub(crate) fn row(&mut self, row: KernelProtection) -> usize {
         let same = |own: &KernelProtection| {
             own.mangled == row.mangled
-                && KernelProtection {
-                    launches: 0,
-                    name: row.name.clone(),
-                    bound: row.bound,
-                    repeated: row.repeated,
-                    clamped: row.clamped,
-                    ..own.clone()
-                } == row
+                && KernelProtection { name: row.name.clone(), ..own.uncounted() } == row
         };
         if let Some(known) = self.kernels.iter().position(same) {
             return known;

@@ -29,7 +29,9 @@ impl Protector {
         let wanted = policy.launches.as_ref().is_none_or(|range| range.contains(&number));
         let usual = wanted && policy.sample.is_none() && state.suspicion.suspects.is_empty();
         if let Some((work, row)) = usual.then(|| kernel.precedent(call)).flatten() {
-            return Ok(self.count(work, row, new));
+            summary.count(row, new);
+            self.latest_row = row;
+            return Ok(Planned::Replicas(work));
         }
         let sampled = policy.sample.is_none_or(|own| {
             wanted && *state.firsts.entry(call.kernel).or_insert(number) == number
@@ -75,7 +77,7 @@ impl Protector {
                     uncovered: uncovered.clone(),
                     ..named(kernel)
                 });
-                summary.kernels[row].launches += new;
+                summary.count(row, new);
                 self.latest_row = row;
                 return Ok(Planned::Plain(uncovered.map_or(Verdict::LeftOut, Verdict::Uncovered)));
             }
@@ -86,8 +88,7 @@ impl Protector {
             let (protect, scheme, sphere) = (Some(protect), Some(scheme), Some(sphere));
             self.latest_row =
                 summary.row(KernelProtection { protect, scheme, sphere, ..named(kernel) });
-            summary.kernels[self.latest_row].launches += new;
-            summary.protected_launches += new;
+            summary.count(self.latest_row, new);
             let output = kernel.sole_output(call, &state.memory);
             return Ok(Planned::Checked(Checked {
                 name: kernel.name.clone(),
@@ -133,13 +134,8 @@ impl Protector {
         if usual && sphere == Sphere::All && work.leeway.is_none() {
             kernel.set_precedent(call, &work, row);
         }
-        Ok(self.count(work, row, new))
-    }
-
-    fn count(&mut self, work: Work, row: usize, launches: u64) -> Planned {
-        self.summary.kernels[row].launches += launches;
-        self.summary.protected_launches += launches;
+        summary.count(row, new);
         self.latest_row = row;
-        Planned::Replicas(work)
+        Ok(Planned::Replicas(work))
     }
 }
