@@ -58,8 +58,10 @@ fn main() {
     // Making them all would take longer than the rest, and neither side gains from a repeat.
     let generate = |name: &str| {
         let mut command = Command::new(&generator);
-        let made = command.arg(name).arg(count.min(DISTINCT).to_string()).output();
-        let (made, mut file) = (made.expect("it starts").stdout, File::create(cases_of(name))?);
+        let made =
+            command.arg(name).arg(count.min(DISTINCT).to_string()).output().expect("it starts");
+        assert!(made.status.success(), "{name}: {}", String::from_utf8_lossy(&made.stderr));
+        let (made, mut file) = (made.stdout, File::create(cases_of(name))?);
         (0..count.div_ceil(DISTINCT)).try_for_each(|_| file.write_all(&made))?;
         file.set_len(made.len() as u64 / count.min(DISTINCT) * count)
     };
