@@ -20,7 +20,14 @@ macro_rules! words {
             pub const SIZE: usize = [$($fields::$variant),*].len() * 8;
 
             pub fn to_bytes(&self) -> Vec<u8> {
-                [$(self.$field),*].map(u64::to_le_bytes).as_flattened().to_vec()
+                let mut bytes = Vec::new();
+                self.write(&mut bytes);
+                bytes
+            }
+
+            /// Adds its bytes to `bytes`.
+            pub fn write(&self, bytes: &mut Vec<u8>) {
+                bytes.extend_from_slice([$(self.$field.to_le_bytes()),*].as_flattened());
             }
 
             pub fn from_bytes(bytes: &[u8; Self::SIZE]) -> Self {

@@ -46,23 +46,29 @@ impl Protector {
         Ok(())
     }
 
-    /// As [`settle`](Self::settle), for a launch that may reach these buffers of the host.
+    /// Runs a launch that may reach these buffers of the host, and [settles](Self::settle) at once.
     ///
     /// The first replica works in the host's own memory. If another thread of the host writes there
     /// meanwhile, that looks like a stray store, and mending it would lose the write.
-    pub(crate) fn settle_shared(&mut self, on: &mut On, shared: &[Range<u64>]) -> Result<()> {
-        let (faults, launches) = (self.summary.detected, self.launches());
+    pub(crate) fn launch_and_settle(
+        &mut self,
+        on: &mut On,
+        work: Arc<Work>,
+        number: u64,
+        shared: &[Range<u64>],
+    ) -> Result<()> {
         let read = |on: &On| {
             shared.iter().map(|own| on.bytes(own)).collect::<std::result::Result<Vec<_>, _>>()
         };
-        let seen = read(on)?;
+        let before = read(on)?;
+        self.begin(on, work, number)?;
+        let (faults, launches, seen) = (self.summary.detected, self.launches(), read(on)?);
         self.settle(on)?;
         if self.summary.detected == faults {
             return Ok(());
         }
         for (index, now) in read(on)?.iter().enumerate() {
-            let [before, seen, now] =
-                [&self.before_launch[index], &seen[index], now].map(|own| own.chunks(4));
+            let [before, seen, now] = [&before[index], &seen[index], now].map(|own| own.chunks(4));
             let undone = before
                 .zip(seen)
                 .zip(now)

@@ -1,7 +1,7 @@
 //! The way from a protector to the device.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use warpguard_device::{Device, KernelId, LaunchShape, Result};
 use warpguard_passes::replicate::Prologue;
@@ -97,7 +97,7 @@ pub struct Ballot<'a> {
 #[derive(Default)]
 pub struct Plain {
     /// By the build, and whether it is on the helper.
-    kernels: HashMap<(u32, bool), KernelId>,
+    kernels: BTreeMap<(u32, bool), KernelId>,
 }
 
 impl Plain {

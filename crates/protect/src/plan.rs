@@ -7,6 +7,7 @@ use crate::work::Work;
 use crate::{Choice, Kernels, Policy, Redundancy, Scheme, kernel_filter};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use warpguard_device::{ElementType, LaunchShape};
 use warpguard_passes::instrument::element_type;
 use warpguard_passes::replicate::{self, Traits, accesses, is_address};
@@ -42,7 +43,7 @@ pub struct Kernel {
 }
 
 /// A plan, and its row in the summary.
-pub type Precedent = (Work, usize);
+pub type Precedent = (Arc<Work>, usize);
 const MOST_PRECEDENTS: usize = 8;
 
 /// What a kernel does through its pointers.
@@ -114,15 +115,17 @@ impl Kernel {
     }
 
     /// Planning takes the host nearly as long as the launch itself.
-    pub fn precedent(&self, call: &Call) -> Option<Precedent> {
+    pub fn precedent(&mut self, call: &Call) -> Option<Precedent> {
         let key = (call.shape, self.pointers(call));
-        let (work, row) = &self.precedents.iter().find(|own| own.0 == key)?.1;
-        Some((Work { params: call.params.to_vec(), ..work.clone() }, *row))
+        let (work, row) = &mut self.precedents.iter_mut().find(|own| own.0 == key)?.1;
+        if work.params != call.params {
+            call.params.clone_into(&mut Arc::make_mut(work).params);
+        }
+        Some((work.clone(), *row))
     }
 
-    pub fn set_precedent(&mut self, call: &Call, work: &Work, row: usize) {
-        let work = Work { params: Vec::new(), ..work.clone() };
-        self.precedents.insert(0, ((call.shape, self.pointers(call)), (work, row)));
+    pub fn set_precedent(&mut self, call: &Call, precedent: Precedent) {
+        self.precedents.insert(0, ((call.shape, self.pointers(call)), precedent));
         self.precedents.truncate(MOST_PRECEDENTS);
     }
 

@@ -16,10 +16,10 @@ use crate::plan::{Call, Kernel};
 use crate::range::Learned;
 use crate::schemes::Decision;
 use crate::suspicion::Suspicion;
-use crate::work::Work;
+use crate::work::{Launch, Work};
 use crate::{Error, Kernels, On, OpenCpu, Policy, Result, Summary, Vote};
 use choose::Planned;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
@@ -87,8 +87,8 @@ pub struct Protector {
     pub(crate) helper: Option<Helper>,
     /// The text of each `printf` that the replicas have agreed on.
     pub(crate) output: Vec<Vec<u8>>,
-    /// What each buffer that the host shares with kernels held before the latest launch.
-    pub(crate) before_launch: Vec<Vec<u8>>,
+    /// The memory of the latest round's launches, for the next.
+    pub(crate) spare_launches: Vec<Launch>,
     /// The summary's row of the latest launch.
     pub(crate) latest_row: usize,
     /// How often `range` has changed a row in more than its launches.
@@ -98,7 +98,7 @@ pub struct Protector {
     pub(crate) self_tested: Option<Instant>,
     /// The next launch is a further part of the latest, and doesn't count as another.
     continues: bool,
-    kernels: HashMap<u32, Kernel>,
+    kernels: BTreeMap<u32, Kernel>,
     /// The summary's row for each way in which a kernel has been protected.
     rows: HashMap<(u32, Decision, bool), usize>,
     /// Told when the clock of a launch starts, with what to say if it is late; and when it stops.
@@ -125,13 +125,13 @@ impl Protector {
             auditor: Auditor::default(),
             helper: None,
             output: Vec::new(),
-            before_launch: Vec::new(),
+            spare_launches: Vec::new(),
             latest_row: 0,
             range_news: 0,
             leads: Vec::new(),
             self_tested: None,
             continues: false,
-            kernels: HashMap::new(),
+            kernels: BTreeMap::new(),
             rows: HashMap::new(),
             timer: Box::new(|_| {}),
             policy,
@@ -333,7 +333,7 @@ impl Protector {
         let number = self.state.launches;
         self.state.launches += 1;
         let work = match self.plan(on.device, call, number)? {
-            Planned::Replicas(work) => Arc::new(work),
+            Planned::Replicas(work) => work,
             Planned::Checked(own) => {
                 return self.run_checked(on, call, &own, number).map(|()| Verdict::Protected);
             }
@@ -356,16 +356,16 @@ impl Protector {
             || work.leeway.is_some()
             || !shared.is_empty();
         self.make_ready(on, &work, number, timed)?;
+        if !at_once {
+            return self.begin(on, work, number).map(|()| Verdict::Protected);
+        }
 
         let started = Instant::now();
         let late = deadline.map(|limit| {
             format!("launch {number} of `{}` missed its deadline of {limit:?}", work.name)
         });
         late.as_ref().inspect(|late| (self.timer)(Some((*late).clone())));
-        let outcome = self.begin(on, work, number).and_then(|()| match at_once {
-            true => self.settle_shared(on, &shared),
-            false => Ok(()),
-        });
+        let outcome = self.launch_and_settle(on, work, number, &shared);
         late.as_ref().inspect(|_| (self.timer)(None));
         let took = started.elapsed();
         if timed {
@@ -380,16 +380,10 @@ impl Protector {
     }
 
     /// Brings the mirrors up to date, and launches the replicas.
-    fn begin(&mut self, on: &mut On, work: Arc<Work>, number: u64) -> Result<()> {
+    pub(crate) fn begin(&mut self, on: &mut On, work: Arc<Work>, number: u64) -> Result<()> {
         if self.state.stale || work.outputs.is_some() {
             memory::spread(on, &self.scope(Some(&work)), 0, 1..self.mirrors)?;
         }
-        self.before_launch = self
-            .state
-            .memory
-            .shared()
-            .map(|own| on.bytes(&own))
-            .collect::<std::result::Result<_, _>>()?;
         (self.state.stale, self.state.copies) = (work.outputs.is_some(), work.copies);
         self.state.unvoted = true;
         self.state.epoch.push(Event::Launch(number, work.clone()));

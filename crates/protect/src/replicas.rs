@@ -72,8 +72,8 @@ impl Protector {
             return Ok(());
         }
         for round in &*work.rounds {
-            let (role, launches) =
-                (Role::Replicas { launch, again: false }, work.launches(round, |own| *own));
+            let role = Role::Replicas { launch, again: false };
+            let launches = work.launches(round, |own| *own, Vec::new());
             let batch = self.replicas(work, round, role, &launches);
             on.launcher.compile(on.device, &batch).map_err(|error| work.explain(round, error))?;
         }
@@ -126,9 +126,12 @@ impl Protector {
             let counters =
                 if busy_sets > 0 { self.placement.counters(on.device, busy_sets)? } else { 0 };
             let audit = if round.on_cpu { 0 } else { audit };
-            let launches = work.launches(round, |own| Assignment { counters, audit, ..*own });
+            let spare = std::mem::take(&mut self.spare_launches);
+            let launches =
+                work.launches(round, |own| Assignment { counters, audit, ..*own }, spare);
             let batch = self.replicas(work, round, role, &launches);
             on.launcher.run(on.device, &batch).map_err(|error| work.explain(round, error))?;
+            self.spare_launches = launches;
         }
         if let Some(helper) = &self.helper {
             on_cpu.iter().try_for_each(|&replica| helper.store(on, replica, &carried))?;

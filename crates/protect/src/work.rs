@@ -40,14 +40,20 @@ pub struct Round {
 pub type Launch = (LaunchShape, Vec<u8>);
 
 impl Work {
+    /// The round's launches, in the memory of `spare` ones.
     pub fn launches(
         &self,
         round: &Round,
         complete: impl Fn(&Assignment) -> Assignment,
+        mut spare: Vec<Launch>,
     ) -> Vec<Launch> {
-        let bounds = self.outputs.as_deref().unwrap_or_default();
-        let launches = round.launches.iter();
-        launches.map(|(shape, own)| (*shape, complete(own).append(&self.params, bounds))).collect()
+        spare.resize_with(round.launches.len(), || (round.launches[0].0, Vec::new()));
+        for ((shape, params), own) in spare.iter_mut().zip(&round.launches) {
+            *shape = own.0;
+            params.clone_from(&self.params);
+            complete(&own.1).append(params, self.outputs.as_deref().unwrap_or_default());
+        }
+        spare
     }
 
     /// A device that lacks what the kernel needs isn't the program's fault.

@@ -69,7 +69,8 @@ fn an_idle_block_draws_again_when_it_is_moved() {
     };
     let device = Rig::new("").device;
     device.map(PLACEMENT..PLACEMENT + GRANULE, Backing::Device).unwrap();
-    let params = assignment.append(&BUFFER.to_le_bytes(), &[]);
+    let mut params = BUFFER.to_le_bytes().to_vec();
+    assignment.append(&mut params, &[]);
     run(&device, &parse(&text).unwrap(), LaunchShape { shared: 16, ..shape(2, 1) }, &params);
     assert_eq!(words(&device, BUFFER), [7, 8]);
     assert_eq!(words(&device, placement::STUCK), [0]);

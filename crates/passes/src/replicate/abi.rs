@@ -88,16 +88,13 @@ impl Assignment {
         sms.iter().fold(0, |all, sm| all << 16 | u64::from(sm + 1))
     }
 
-    /// The parameters of a replica. `bounds` has its outputs, if it shares its inputs.
-    pub fn append(&self, params: &[u8], bounds: &[Range<u64>]) -> Vec<u8> {
-        let mut all = Vec::with_capacity(params.len() + 8 + Self::SIZE + 16 * bounds.len());
-        all.extend(params);
-        all.resize(params.len().next_multiple_of(8), 0);
-        all.extend(self.to_bytes());
-        all.extend(
-            bounds.iter().flat_map(|b| [b.start, b.end - b.start]).flat_map(u64::to_le_bytes),
-        );
-        all
+    /// Turns a kernel's parameters into a replica's. `bounds` has its outputs, if it shares its inputs.
+    pub fn append(&self, params: &mut Vec<u8>, bounds: &[Range<u64>]) {
+        params.resize(params.len().next_multiple_of(8), 0);
+        self.write(params);
+        for Range { start, end } in bounds {
+            params.extend([*start, end - start].map(u64::to_le_bytes).as_flattened());
+        }
     }
 }
 

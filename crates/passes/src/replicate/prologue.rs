@@ -116,11 +116,12 @@ impl Prologue {
             let (audit, done) = (Field::Audit.wide(code), code.label());
             let off = code.value(Type::Pred, op!("setp.eq.u64", audit, 0));
             code.guarded(when(&off), op!("bra", done));
-            // Without a guard nothing uses the seat, so only an audit pays for these.
+            // Without a guard nothing uses the seat, so only an audit pays for the numbers. `ptxas`
+            // would work them out before the branch, but can't move the look at the clock.
+            let now = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
             let (index, (thread, _)) = numbers(code);
             let follows = code.value(Type::Pred, op!("setp.ne.u64", thread, 0));
             code.guarded(when(&follows), op!("bra", done));
-            let now = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
             record(code, &index, &now);
             code.place(&done);
         }

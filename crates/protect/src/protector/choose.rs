@@ -6,10 +6,11 @@ use crate::range::Checked;
 use crate::schemes::{Decision, Planner};
 use crate::work::Work;
 use crate::{Choice, KernelProtection, Kernels, Redundancy, Result, Scheme, Sphere};
+use std::sync::Arc;
 use warpguard_device::Device;
 
 pub(super) enum Planned {
-    Replicas(Work),
+    Replicas(Arc<Work>),
     Checked(Checked),
     Plain(Verdict),
 }
@@ -108,7 +109,7 @@ impl Protector {
         let (work, decision) =
             Planner { device, builds, policy, kernel, call, choice, outputs, avoided, rotation }
                 .plan(leeway)?;
-        let shares = work.outputs.is_some();
+        let (shares, work) = (work.outputs.is_some(), Arc::new(work));
         let row = *rows.entry((call.kernel, decision, shares)).or_insert_with(|| {
             let Decision { scheme, class, reshaping, note } = decision;
             let unshared = (sphere == Sphere::Outputs && !shares).then_some(match scheme {
@@ -132,7 +133,7 @@ impl Protector {
             })
         });
         if usual && sphere == Sphere::All && work.leeway.is_none() {
-            kernel.set_precedent(call, &work, row);
+            kernel.set_precedent(call, (work.clone(), row));
         }
         summary.count(row, new);
         self.latest_row = row;
