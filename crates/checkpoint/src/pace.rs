@@ -16,9 +16,9 @@ impl Pace {
         Pace { wave: wave.max(1), per_wave: f64::INFINITY }
     }
 
-    /// The waves that start within the quantum, and so at least one.
+    /// The waves that come nearest to the quantum, and at least one.
     pub fn blocks(&self, quantum: Duration) -> u64 {
-        ((quantum.as_secs_f64() / self.per_wave).ceil() as u64).max(1).saturating_mul(self.wave)
+        ((quantum.as_secs_f64() / self.per_wave).round() as u64).max(1).saturating_mul(self.wave)
     }
 
     /// A wave that is part empty may be quicker than a full one, so it never passes for one.
@@ -37,13 +37,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slice_is_the_waves_that_start_within_the_quantum() {
+    fn a_slice_is_the_waves_that_come_nearest_to_the_quantum() {
         let (mut pace, quantum) = (Pace::new(100), Duration::from_millis(1));
         assert_eq!(pace.blocks(quantum), 100);
         pace.note(150, Duration::from_micros(330));
         assert_eq!(pace.blocks(quantum), 500);
         pace.note(3, Duration::from_micros(20));
         assert_eq!(pace.blocks(quantum), 500);
+        pace.note(100, Duration::from_micros(460));
+        assert_eq!(pace.blocks(quantum), 200);
         pace.note(500, Duration::from_secs(1));
         assert_eq!([pace.blocks(quantum), pace.blocks(Duration::ZERO)], [100, 100]);
     }

@@ -60,6 +60,8 @@ fn levels() -> bool {
 }
 
 fn slices(gpu: bool) -> bool {
+    const LARGE: [&str; 2] = ["4096", "matmul"];
+    const LAUNCHES: f64 = 6.0;
     if !gpu {
         println!("the cost of slices is not measured, since there is no GPU");
         return true;
@@ -77,21 +79,23 @@ fn slices(gpu: bool) -> bool {
     println!(
         "matmul 1024 takes {matmul:.3} times as long (at most 1.03), and a ReLU of 64M {relu:.3} (1.1)"
     );
-    for quantum in ["0s", "1ms", "10ms", "1s"] {
+    let sliced = |quantum: &str| {
         let flags = format!(" --quantum {quantum}");
         let mut command = warpguard(&["run", "--json", "--quantum", quantum, "--checkpoint"]);
-        let summary = answer(
-            command.arg(folder.path()).arg("--").arg(&timer).args(["4096", "matmul"]),
-            |_| false,
-        );
-        let [count, longest] =
-            ["slices", "longest_slice_ns"].map(|own| &summary["checkpointing"][own]);
+        let summary =
+            answer(command.arg(folder.path()).arg("--").arg(&timer).args(LARGE), |_| false);
+        let [count, longest] = ["slices", "longest_slice_ns"]
+            .map(|own| summary["checkpointing"][own].as_f64().expect("a number"));
         println!(
-            "matmul 4096,{flags}: {:.3} times as long; its six launches ran in {count} slices of up to {longest} ns",
-            ratio(&flags, &["4096", "matmul"])
+            "matmul 4096,{flags}: {:.3} times as long; its {LAUNCHES} launches ran in {count} slices of up to {longest} ns",
+            ratio(&flags, &LARGE)
         );
-    }
-    matmul <= 1.03 && relu <= 1.1
+        (count, longest)
+    };
+    let [(waves, _), (_, longest), ..] = ["0s", "1ms", "10ms", "1s"].map(sliced);
+    let wave = printed_times("", &timer, &LARGE)[0] * 1e9 * LAUNCHES / waves;
+    println!("a wave takes {wave:.0} ns, and a slice of 1ms may take that much more");
+    matmul <= 1.03 && relu <= 1.1 && longest <= 1e6 + wave
 }
 
 fn main() -> ExitCode {
