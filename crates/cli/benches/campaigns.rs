@@ -8,7 +8,7 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use support::{answer, gpu_memory_taken, introduce_the_machine, run_parts, warpguard};
+use support::{answer, gpu_memory_taken, introduce_the_machine, peak_memory, run_parts, warpguard};
 use warpguard_testkit::program;
 
 /// On a GPU: launch replay in trials a second, and over a process for each trial.
@@ -67,11 +67,6 @@ impl Measured {
     fn number(&self, key: &str) -> f64 {
         self.summary[key].as_f64().expect("a number")
     }
-}
-
-fn peak_memory(process: u32) -> Option<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
 }
 
 fn speed(gpu: bool) -> bool {

@@ -1,7 +1,7 @@
 //! `warpguard test` on the embedded examples, against the same cases inside one host process.
 //!
-//! `cargo bench --bench suites [-- CASES]`. A GPU gets a million cases, which take 15 GB
-//! in `TMPDIR`, and the CPU device 20,000.
+//! The arguments `speed`, `memory` and `compile` choose parts. For `speed`, a GPU gets a million cases,
+//! which take 15 GB in `TMPDIR`, and the CPU device 20,000. The targets are for a GPU.
 
 mod support;
 
@@ -9,13 +9,15 @@ use serde_json::Value;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
-use support::{answer, introduce_the_machine, warpguard};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+use support::{answer, introduce_the_machine, peak_memory, run_parts, warpguard};
 use warpguard_testkit::{embedded_examples, host_program, module};
 
 /// The cases repeat after so many.
 const DISTINCT: u64 = 1 << 17;
+/// The device against one core, and against 16.
+const RATIOS: [f64; 2] = [100.0, 10.0];
 
 /// The best of gcc and clang, on this many threads.
 fn host_seconds(source: &str, cases: &Path, size: &str, threads: usize) -> f64 {
@@ -38,15 +40,13 @@ fn run(module: &Path, cases: &Path, flags: &[&str], cache: &Path) -> (Value, f64
     (answer(&mut command, |_| false), started.elapsed().as_secs_f64())
 }
 
-fn main() {
-    let usual = if introduce_the_machine() { 1_000_000 } else { 20_000 };
-    let count: u64 = std::env::args().find_map(|own| own.parse().ok()).unwrap_or(usual);
+fn speed(gpu: bool) -> bool {
+    let count: u64 = if gpu { 1_000_000 } else { 20_000 };
     let (folder, cores) = (
         tempfile::tempdir().expect("a folder"),
         std::thread::available_parallelism().map_or(1, usize::from),
     );
-    let (cases, cache, program) =
-        (folder.path().join("cases"), folder.path().join("cache"), warpguard(&[]));
+    let (cache, program) = (folder.path().join("cache"), warpguard(&[]));
     let ((examples, generator), mut ratios) = (embedded_examples(), Vec::new());
     println!(
         "{count} cases; times in ms; the device's includes transfers; * is within twice its transfers"
@@ -99,20 +99,42 @@ fn main() {
         );
         ratios.push((at_limit, [one / device, all / device]));
     }
-    for (which, with_all) in [("all", true), ("those without *", false)] {
+    let [all, unlimited] = [("all", true), ("those without *", false)].map(|(which, with_all)| {
         let kept: Vec<_> = ratios.iter().filter(|(at_limit, _)| with_all || !at_limit).collect();
-        let [one, all] = [0, 1].map(|at| {
+        let [one, many] = [0, 1].map(|at| {
             (kept.iter().map(|own| own.1[at].ln()).sum::<f64>() / kept.len() as f64).exp()
         });
-        println!(
-            "geometric mean of {which} ({}): {one:.2} times 1 core, {all:.2} times {cores}",
-            kept.len()
-        );
-    }
+        if !kept.is_empty() {
+            println!("geometric mean of {which}: {one:.2} times 1 core, {many:.2} times {cores}");
+        }
+        kept.is_empty() || one >= RATIOS[0] && many * cores as f64 / 16.0 >= RATIOS[1]
+    });
+    !gpu || all || unlimited
+}
 
+/// Of the examples, `fft` has the most input and output together.
+fn memory(gpu: bool) -> bool {
+    let count: u64 = if gpu { 10_000_000 } else { 100_000 };
+    let cases = tempfile::NamedTempFile::new().expect("a file");
+    cases.as_file().set_len(count * 1024).expect("a file of zeros");
+    let (mut command, mut most) = (warpguard(&["test", "--json", "--record-size", "1024"]), 0);
+    let module = module(command.get_program(), &["examples/embedded/fft.c"], &[]);
+    let summary = answer(command.arg(module).arg("--cases").arg(cases.path()), |child| {
+        most = peak_memory(child).unwrap_or(most);
+        std::thread::sleep(Duration::from_millis(10));
+        true
+    });
+    let (passed, seconds, most) = (&summary["passed"], &summary["seconds"]["total"], most / 1024);
+    println!("{passed} cases of fft pass in {seconds} s, with {most} MiB (under 2048)");
+    summary["passed"] == count && most < 2048
+}
+
+fn compile() -> bool {
+    let folder = tempfile::tempdir().expect("a folder");
+    let [cases, cache] = ["cases", "cache"].map(|name| folder.path().join(name));
     std::fs::write(&cases, "{}").expect("room");
     let library = module(
-        program.get_program(),
+        warpguard(&[]).get_program(),
         &["tests/suites/library.c", "tests/suites/tree.c"],
         &["-Itests/suites/include", "-DSCALE=1"],
     );
@@ -120,6 +142,12 @@ fn main() {
         run(&library, &cases, &[], &cache).0["seconds"]["compile"].as_f64().expect("seconds")
     });
     println!(
-        "a module with scanf, printf, malloc and math.h compiles for the device in {cold:.1} s, and cached in {cached:.1} s"
+        "a module with scanf, printf, malloc and math.h compiles for the device in {cold:.1} s (under 20), and cached in {cached:.1} s"
     );
+    cold < 20.0
+}
+
+fn main() -> ExitCode {
+    let gpu = introduce_the_machine();
+    run_parts(&[("speed", &|| speed(gpu)), ("memory", &|| memory(gpu)), ("compile", &compile)])
 }

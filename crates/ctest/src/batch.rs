@@ -1,6 +1,7 @@
 //! Cases, with their inputs packed as the kernel reads them.
 
 use serde_json::{Map, Value};
+use std::ops::Range;
 use warpguard_wasm::abi::{INPUT_ALIGN, Ticket};
 
 /// The most input that one case can have.
@@ -39,9 +40,11 @@ pub struct Batch {
 impl Batch {
     /// An empty one with as much room as `other` has used.
     pub(crate) fn like(other: &Batch) -> Batch {
-        let (cases, inputs) =
-            (Vec::with_capacity(other.cases.len()), Vec::with_capacity(other.inputs.len()));
-        Batch { cases, inputs, ..Batch::default() }
+        Batch {
+            cases: room(other.cases.len()),
+            inputs: room(other.inputs.len()),
+            ..Batch::default()
+        }
     }
 
     /// Adds a case. Each of `args` ends with a zero.
@@ -92,6 +95,19 @@ impl Batch {
         self.push(case.id.clone(), args, stdin);
         self.describe(case.line, Expected::default(), 0);
     }
+}
+
+/// In huge pages where the system has them: faults on small ones take longer than reading does.
+fn room<T>(len: usize) -> Vec<T> {
+    const HUGE: usize = 2 << 20;
+    let mut room = Vec::with_capacity(len);
+    let Range { start, end } = room.spare_capacity_mut().as_mut_ptr_range();
+    let (first, last) = (start.addr().next_multiple_of(HUGE), end.addr() / HUGE * HUGE);
+    if first < last {
+        // SAFETY: it is only advice, about the vector's own pages.
+        unsafe { libc::madvise(start.with_addr(first).cast(), last - first, libc::MADV_HUGEPAGE) };
+    }
+    room
 }
 
 /// About the memory that a value takes.

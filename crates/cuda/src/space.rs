@@ -212,6 +212,8 @@ fn map_host(driver: &Driver, range: &Range<u64>) -> Result<()> {
     if unsafe { libc::mprotect(start, len, libc::PROT_READ | libc::PROT_WRITE) } != 0 {
         return Err(Error::OutOfMemory(format!("the host has no {len} bytes to map")));
     }
+    // SAFETY: it is only advice. Huge pages take half the time to pin.
+    unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
     register(driver, range)
 }
 

@@ -87,9 +87,11 @@
   ;; From the case's input into its memory.
   (func $fetch (param $to i32) (param $from i64) (param $len i32) (local $last i32)
     (local.set $last (i32.add (local.get $to) (local.get $len)))
-    (if (i32.eqz (i32.or (i32.and (local.get $to) (i32.const 3)) (i32.and (i32.wrap_i64 (local.get $from)) (i32.const 7)))) (then
+    (if (i32.eqz (i32.and (i32.wrap_i64 (local.get $from)) (i32.const 7))) (then
       (loop $words (if (i32.ge_u (i32.sub (local.get $last) (local.get $to)) (i32.const 8)) (then
-        (i64.store align=4 (local.get $to) (call $peek64 (local.get $from)))
+        (if (i32.and (local.get $to) (i32.const 3))
+          (then (i64.store align=1 (local.get $to) (call $peek64 (local.get $from))))
+          (else (i64.store align=4 (local.get $to) (call $peek64 (local.get $from)))))
         (local.set $to (i32.add (local.get $to) (i32.const 8)))
         (local.set $from (i64.add (local.get $from) (i64.const 8)))
         (br $words))))))
@@ -113,12 +115,13 @@
       (local.set $at (i32.sub (i32.sub (global.get $output_room) (local.get $at)) (i32.const 8)))
       (local.set $last (i32.add (local.get $from)
         (select (local.get $len) (local.get $at) (i32.lt_u (local.get $len) (local.get $at)))))
-      (if (i32.eqz (i32.and (local.get $from) (i32.const 3))) (then
-        (loop $words (if (i32.ge_u (i32.sub (local.get $last) (local.get $from)) (i32.const 8)) (then
-          (call $poke64 (local.get $to) (i64.load align=4 (local.get $from)))
-          (local.set $from (i32.add (local.get $from) (i32.const 8)))
-          (local.set $to (i64.add (local.get $to) (i64.const 8)))
-          (br $words))))))
+      (loop $words (if (i32.ge_u (i32.sub (local.get $last) (local.get $from)) (i32.const 8)) (then
+        (call $poke64 (local.get $to) (if (result i64) (i32.and (local.get $from) (i32.const 3))
+          (then (i64.load align=1 (local.get $from)))
+          (else (i64.load align=4 (local.get $from)))))
+        (local.set $from (i32.add (local.get $from) (i32.const 8)))
+        (local.set $to (i64.add (local.get $to) (i64.const 8)))
+        (br $words))))
       (loop $bytes (if (i32.ne (local.get $from) (local.get $last)) (then
         (call $poke8 (local.get $to) (i32.load8_u (local.get $from)))
         (local.set $from (i32.add (local.get $from) (i32.const 1)))

@@ -23,6 +23,11 @@ pub fn answer(command: &mut Command, mut meanwhile: impl FnMut(u32) -> bool) -> 
     serde_json::from_slice(&output.stdout).expect("a summary")
 }
 
+pub fn peak_memory(process: u32) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
+}
+
 /// In MiB, by all processes.
 fn gpu_memory_in_use() -> u64 {
     let query = Command::new("nvidia-smi")

@@ -10,6 +10,7 @@ on_both_devices!(
     the_examples_match_the_host_compiler,
     every_mishap_stays_within_its_case,
     the_c_library_works,
+    streams_take_any_alignment_and_are_buffered_as_pipes,
     a_long_suite_keeps_its_order,
 );
 
@@ -166,6 +167,21 @@ fn the_c_library_works(desk: &Desk) {
     desk.write("known", lines([json!({"args": ["0x10"], "stdin": "-19 62 -100 w-x 2.25", "stdout": expected, "exit": 3})]));
     test(desk, &program, "--cases known").0.success();
     assert_eq!((results.len(), &results[5]["stderr"]), (71, &json!("done\n")));
+}
+
+fn streams_take_any_alignment_and_are_buffered_as_pipes(desk: &Desk) {
+    let letters: String = ('0'..='z').collect();
+    let case = |at: usize| {
+        let (skip, offset, len) = (at % 9, at / 9 % 9, at / 81 * 7);
+        let stdout = format!("{}end\n", &letters[skip..skip + len]);
+        json!({"args": [skip, offset], "stdin": letters[..skip + len], "stdout": stdout, "exit": 0})
+    };
+    let unflushed = json!({"args": [0, 0, "_Exit"], "stdin": "kept", "stdout": "kept", "exit": 0});
+    desk.write("cases", lines((0..81 * 6).map(case).chain([unflushed])));
+    let source = "tests/suites/echo.c";
+    bless_natively(desk, &[source], "--cases cases");
+    let (answer, results) = test(desk, &program(desk, &[source], &[]), "--cases cases");
+    assert_eq!((answer.success().json()["passed"].as_u64(), results.len()), (Some(487), 487));
 }
 
 /// It is long enough for transfers to overlap and for tuning, and its outputs outgrow their room.

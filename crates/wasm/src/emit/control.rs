@@ -1,6 +1,6 @@
 //! Blocks and branches.
 
-use super::{Emitter, Value};
+use super::{Emitter, Value, memory};
 use crate::abi::Stop;
 use crate::load::width;
 use crate::program::Signature;
@@ -16,6 +16,7 @@ pub(super) struct Block {
     targets: Vec<Value>,
     /// The position of a loop's start.
     pub looping: Option<usize>,
+    pub is_short_loop: bool,
     /// For an `if` before its `else`: where that starts, and its parameters.
     otherwise: Option<(String, Vec<Value>)>,
     height: usize,
@@ -96,11 +97,14 @@ impl Emitter<'_> {
             self.code.place(&label);
             self.check();
         }
+        let code = &self.program.functions[self.function as usize].code;
+        let is_short_loop = looping && memory::is_short(&code[self.position..]);
         let looping = looping.then_some(self.position);
         self.blocks.push(Block {
             label,
             targets,
             looping,
+            is_short_loop,
             otherwise: None,
             height,
             branched_to: false,

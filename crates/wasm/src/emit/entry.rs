@@ -1,6 +1,6 @@
 //! The kernel: it finds the thread's case, lays out its memory, and calls the program.
 
-use super::memory::at;
+use super::memory::{AHEAD, at};
 use super::{Emitter, Value, array, function};
 use crate::abi::{CASES_PER_SM, Header, INPUT_ALIGN, Launch, Ticket};
 use crate::{KERNEL, Room};
@@ -33,8 +33,8 @@ impl Emitter<'_> {
         let calls_end = self.sum(&calls_start, calls);
         let base = match self.build.local {
             Some(room) => {
-                let bytes = array(Space::Local, "bytes", 16, layout.work_bytes(room));
-                self.code.statement(Statement::Variable(bytes));
+                let len = layout.work_bytes(room) + u64::from(AHEAD);
+                self.code.statement(Statement::Variable(array(Space::Local, "bytes", 16, len)));
                 self.compute(B64, op!("mov.u64", "bytes"))
             }
             None => Value::new(B64, self.element("work", &thread, &calls_end)),

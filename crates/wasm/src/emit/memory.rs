@@ -12,6 +12,46 @@ pub(super) fn at(register: &Operand, offset: i64) -> Operand {
     Operand::address(register.as_name().expect("addresses are in registers"), offset)
 }
 
+/// A short loop fetches this many bytes ahead of its loads, and local memory has as many to spare.
+pub(super) const AHEAD: u32 = 16;
+/// A loop with more loads than this has enough of them under way at once.
+const FEW_LOADS: usize = 8;
+
+/// Whether the loop whose body starts this code has few loads, and neither a loop nor a call in it.
+pub(super) fn is_short(code: &[Operator]) -> bool {
+    use Operator::*;
+    let (mut depth, mut loads) = (0, 0);
+    for operator in code {
+        match operator {
+            Loop { .. } | Call { .. } => return false,
+            Block { .. } | If { .. } => depth += 1,
+            End if depth == 0 => break,
+            End => depth -= 1,
+            _ => loads += usize::from(loaded(operator).is_some()),
+        }
+    }
+    loads <= FEW_LOADS
+}
+
+/// For a load: its access, the width of its result, and whether it extends a sign.
+fn loaded(operator: &Operator) -> Option<(MemArg, Type, bool)> {
+    use Operator::*;
+    let (narrow, wide) = (Type::B32, Type::B64);
+    Some(match *operator {
+        I32Load { memarg } | F32Load { memarg } => (memarg, narrow, false),
+        I64Load { memarg } | F64Load { memarg } => (memarg, wide, false),
+        I32Load8U { memarg } | I32Load16U { memarg } => (memarg, narrow, false),
+        I32Load8S { memarg } | I32Load16S { memarg } => (memarg, narrow, true),
+        I64Load8U { memarg } | I64Load16U { memarg } | I64Load32U { memarg } => {
+            (memarg, wide, false)
+        }
+        I64Load8S { memarg } | I64Load16S { memarg } | I64Load32S { memarg } => {
+            (memarg, wide, true)
+        }
+        _ => return None,
+    })
+}
+
 /// One way to reach the bytes of an access.
 struct Route {
     guard: Option<Guard>,
@@ -82,18 +122,7 @@ impl Emitter<'_> {
 
     pub(super) fn access(&mut self, operator: &Operator) -> bool {
         use Operator::*;
-        let (narrow, wide) = (Type::B32, Type::B64);
         match *operator {
-            I32Load { memarg } | F32Load { memarg } => self.load(memarg, narrow, false),
-            I64Load { memarg } | F64Load { memarg } => self.load(memarg, wide, false),
-            I32Load8U { memarg } | I32Load16U { memarg } => self.load(memarg, narrow, false),
-            I32Load8S { memarg } | I32Load16S { memarg } => self.load(memarg, narrow, true),
-            I64Load8U { memarg } | I64Load16U { memarg } | I64Load32U { memarg } => {
-                self.load(memarg, wide, false)
-            }
-            I64Load8S { memarg } | I64Load16S { memarg } | I64Load32S { memarg } => {
-                self.load(memarg, wide, true)
-            }
             I32Store { memarg }
             | I64Store { memarg }
             | F32Store { memarg }
@@ -103,7 +132,10 @@ impl Emitter<'_> {
             | I64Store8 { memarg }
             | I64Store16 { memarg }
             | I64Store32 { memarg } => self.store(memarg),
-            _ => return false,
+            _ => {
+                let Some((access, ty, signed)) = loaded(operator) else { return false };
+                self.load(access, ty, signed);
+            }
         }
         true
     }
@@ -188,9 +220,20 @@ impl Emitter<'_> {
         vec![Route { guard: when(&is_own), ..own }, shared]
     }
 
+    /// The cases of an SM outgrow its cache, and a short loop would wait for memory in each turn.
+    fn fetch_ahead(&mut self, address: &Value, Route { guard, register, offset, .. }: &Route) {
+        let may_walk = guard.is_some() && address.known != Known::Table;
+        if may_walk && self.build.local.is_some() && self.blocks.iter().any(|own| own.is_short_loop)
+        {
+            let place = at(register, offset + i64::from(AHEAD));
+            self.code.guarded(guard.clone(), op!("prefetch.local.L1", place));
+        }
+    }
+
     fn load(&mut self, access: MemArg, ty: Type, signed: bool) {
         let (address, (bytes, piece)) = (self.pop(), self.sizes(access));
         let routes = self.routes(&address, access, false);
+        self.fetch_ahead(&address, &routes[0]);
         let mut words: Vec<Value> = Vec::new();
         for offset in (0..bytes).step_by(piece as usize) {
             let ty = if piece == 8 { Type::B64 } else { Type::B32 };
