@@ -162,7 +162,7 @@ fn protection(rows: &[KernelProtection]) -> String {
         if let Some(Reshaping { coarsening, division, looped }) = row.reshaping {
             let by = if looped || coarsening == 1 { "" } else { " by launches in turn" };
             how += &format!(
-                " (threads coarsened {coarsening} times{by}, blocks divided in {division})"
+                " (threads coarsened {coarsening} to 1{by}, blocks divided in {division})"
             );
         }
         row.note.iter().chain(&row.uncovered).for_each(|why| how += &format!("; {why}"));

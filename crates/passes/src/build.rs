@@ -1,5 +1,6 @@
 //! A small builder for PTX code.
 
+use crate::number_functions::call_operands;
 use warpguard_ptx::{
     Guard, Instruction, Item, Module, Operand, SourceLine, Space, Statement, Type, Variable,
 };
@@ -197,6 +198,20 @@ impl Code {
         self.statement(Statement::Variable(Variable::scalar(Space::Param, ty, &name)));
         self.push(op!(format!("st.param.{}", ty.name()), Operand::address(&name, 0), value));
         Operand::Name(name)
+    }
+
+    /// Calls a function that returns 32 bits, and gives the address of those among the parameters.
+    pub fn call_for_word(
+        &mut self,
+        guard: Option<Guard>,
+        name: &str,
+        arguments: Vec<Operand>,
+    ) -> Operand {
+        let result = self.label();
+        self.statement(Statement::Variable(Variable::scalar(Space::Param, Type::B32, &result)));
+        let operands = call_operands(vec![result.operand()], name, arguments);
+        self.guarded(guard, Instruction::new("call", operands));
+        Operand::address(result, 0)
     }
 
     /// The place of the next statement.

@@ -7,11 +7,13 @@ use warpguard_ptx::{Instruction, Module, Opcode, Statement};
 /// The most bytes of parameters that a kernel may have before PTX 8.1.
 const FEW_PARAMETERS: u64 = 4352;
 
-/// After a branch that is marked as uniform, `ptxas` keeps one value for all lanes.
+/// After a branch or a load that is marked as uniform, `ptxas` may keep one value for all lanes.
 pub fn allow_divergence(instruction: &mut Instruction) {
     use Opcode::*;
-    if matches!(instruction.opcode(), Bra | Brx | Call | Ret) {
-        instruction.modifiers.retain(|modifier| modifier != "uni");
+    match instruction.opcode() {
+        Bra | Brx | Call | Ret => instruction.modifiers.retain(|modifier| modifier != "uni"),
+        Ldu => instruction.name = "ld".to_owned(),
+        _ => {}
     }
 }
 

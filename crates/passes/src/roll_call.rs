@@ -4,8 +4,7 @@
 //! to the wrong register for the others. A function has only one place, and `ptxas` inlines none.
 
 use crate::build::{Arg, Code, library, op};
-use crate::number_functions::call_operands;
-use warpguard_ptx::{Guard, Instruction, Item, Operand, Space, Statement, Type, Variable};
+use warpguard_ptx::{Guard, Item, Type};
 
 /// Its name is that of a pass, since one pass takes another's function for the program's.
 #[derive(Clone, Copy)]
@@ -30,10 +29,8 @@ impl RollCall {
 
     /// Waits for the block, and gives the number of its threads whose `counted` is not 0.
     pub fn emit(self, code: &mut Code, guard: Option<Guard>, counted: impl Arg) -> String {
-        let (counted, count) = (code.argument(Type::B32, counted), code.label());
-        code.statement(Statement::Variable(Variable::scalar(Space::Param, Type::B32, &count)));
-        let operands = call_operands(vec![count.operand()], self.0, vec![counted]);
-        code.guarded(guard, Instruction::new("call", operands));
-        code.value(Type::B32, op!("ld.param.b32", Operand::address(count, 0)))
+        let counted = code.argument(Type::B32, counted);
+        let count = code.call_for_word(guard, self.0, vec![counted]);
+        code.value(Type::B32, op!("ld.param.b32", count))
     }
 }

@@ -104,14 +104,16 @@ fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
 }
 
 #[test]
-fn no_branch_is_uniform_in_a_warp_of_several_replicas_or_turns() {
-    let ptx = wrap("", "mov.u32 %r, %ctaid.x; setp.eq.u32 %p, %r, 0; @%p bra.uni on; exit; on:");
+fn no_branch_or_load_is_uniform_in_a_warp_of_several_replicas_or_turns() {
+    let ptx =
+        wrap("", "ldu.global.u32 %r, [%out]; setp.eq.u32 %p, %r, 0; @%p bra.uni on; exit; on:");
     for (form, uniform) in [
         (Form::Claimed, true),
         (Form::Threads(Axis::X), false),
         (Form::Reshaped { looped: true, divided: false }, false),
     ] {
-        assert_eq!(replica(&ptx, form, false).contains(".uni"), uniform, "{form:?}");
+        let replica = replica(&ptx, form, false);
+        assert_eq!([".uni", "ldu."].map(|own| replica.contains(own)), [uniform; 2], "{form:?}");
     }
 }
 

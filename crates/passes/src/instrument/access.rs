@@ -287,9 +287,6 @@ fn simplify(instruction: &mut Instruction) {
         let needed = if instruction.opcode() == Opcode::Cp { 3 } else { 2 };
         instruction.operands.truncate((instruction.operands.len() - 1).max(needed));
     }
-    if instruction.opcode() == Opcode::Ldu {
-        instruction.name = "ld".to_owned();
-    }
     for modifier in
         instruction.modifiers.iter_mut().filter(|modifier| modifier.starts_with("param"))
     {

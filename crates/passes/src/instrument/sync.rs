@@ -11,9 +11,8 @@ use super::emitter::{Emitter, HALT_LABEL, state::*};
 use super::plan::Wait;
 use crate::Refusal;
 use crate::build::{Arg, op, unless, when};
-use crate::number_functions::call_operands;
 use crate::roll_call::RollCall;
-use warpguard_ptx::{Instruction, Operand, Space, Statement, Type, Variable};
+use warpguard_ptx::{Instruction, Operand, Type};
 
 pub const COUNT: RollCall = RollCall("wg$count");
 
@@ -153,15 +152,8 @@ impl Emitter<'_, '_> {
         for value in common.iter().map(Arg::operand).chain(specific.iter().cloned()) {
             arguments.push(self.code.argument(Type::B32, value));
         }
-        let result = self.code.label();
-        self.code.statement(Statement::Variable(Variable::scalar(
-            Space::Param,
-            Type::B32,
-            &result,
-        )));
-        self.code
-            .push(Instruction::new("call", call_operands(vec![result.operand()], name, arguments)));
-        self.code.push(op!("ld.param.b32", HALT, Operand::address(result, 0)));
+        let result = self.code.call_for_word(None, name, arguments);
+        self.code.push(op!("ld.param.b32", HALT, result));
         let failed = self.code.value(Type::Pred, op!("setp.ne.u32", HALT, 0));
         self.code.guarded(when(&failed), op!("bra", HALT_LABEL));
     }

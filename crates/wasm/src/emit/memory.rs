@@ -222,7 +222,7 @@ impl Emitter<'_> {
 
     /// The cases of an SM outgrow its cache, and a short loop would wait for memory in each turn.
     fn fetch_ahead(&mut self, address: &Value, Route { guard, register, offset, .. }: &Route) {
-        let may_walk = guard.is_some() && address.known != Known::Table;
+        let may_walk = guard.is_some() && !matches!(address.known, Known::Table | Known::Derived);
         if may_walk && self.build.local.is_some() && self.blocks.iter().any(|own| own.is_short_loop)
         {
             let place = at(register, offset + i64::from(AHEAD));

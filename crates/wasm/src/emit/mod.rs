@@ -51,6 +51,8 @@ enum Known {
     Frame(u32),
     /// It probably points to a constant.
     Table,
+    /// It is more than a sum. LLVM makes a sum of an address that walks through an array.
+    Derived,
 }
 
 impl Value {

@@ -185,7 +185,13 @@ impl Emitter<'_> {
                 i64::from(self.program.layout.readable)..self.program.layout.writable.into();
             let is_table = matches!(operator, I32Add)
                 && last.constant().is_some_and(|own| constants.contains(&own));
-            let known = if is_table { Known::Table } else { Known::Nothing };
+            let is_sum = matches!(operator, I32Add | I32Sub)
+                && [first, last].iter().all(|own| own.known != Known::Derived);
+            let known = match () {
+                () if is_table => Known::Table,
+                () if is_sum => Known::Nothing,
+                () => Known::Derived,
+            };
             return Some(Value { known, ..self.compute(ty, instruction) });
         }
         let instruction = match operator {
@@ -220,7 +226,7 @@ impl Emitter<'_> {
             }
             _ => return None,
         };
-        Some(self.compute(ty, instruction))
+        Some(Value { known: Known::Derived, ..self.compute(ty, instruction) })
     }
 
     /// A shift's count wraps around, where PTX would clamp it.
