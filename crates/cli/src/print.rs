@@ -175,6 +175,10 @@ fn protection(rows: &[KernelProtection]) -> String {
 pub fn run(summary: &RunSummary) -> String {
     let launches = counted(summary.launches, "launch", "launches");
     let mut text = format!("warpguard: {launches} on the {} device", summary.device);
+    let details = summary.checkpointed.checkpointing.as_ref();
+    if let Some(skipped) = details.map(|own| own.launches_skipped).filter(|own| *own > 0) {
+        text += &format!(", {skipped} done before the restart");
+    }
     if !summary.protection.is_empty() {
         let RunSummary { protected_launches, corrected, .. } = summary;
         let detected = counted(summary.detected, "fault", "faults");

@@ -75,7 +75,7 @@ pub fn time(text: &str) -> Result<Duration, String> {
     let seconds = units.iter().find_map(in_unit).filter(|seconds| (0.0..=1e6).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
-        .ok_or("give a time with its unit, such as 500ns, 2us, 5ms or 1.5s".into())
+        .ok_or("give a time with its unit, such as 0s, 500ns, 2us, 5ms or 1.5s".into())
 }
 
 /// Bytes, such as `4096`, `64K` or `16MiB`. Units are powers of 1024.

@@ -5,7 +5,6 @@
  * its class, so every call takes a few steps. All is weak, for programs that bring their own. */
 #include <errno.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <string.h>
 
 #define IMPORT(name) __attribute__((import_module("warpguard"), import_name(name)))
@@ -21,10 +20,11 @@ __attribute__((export_name("warpguard_fitted"))) void warpguard_fitted(void) {}
 _Noreturn void __ubsan_handle_divrem_overflow_minimal_abort(void) { warpguard_stop(DIVISION_BY_ZERO, 0); }
 
 /* The C library would flush the first line, before it finds that there is no terminal. Cases whose
- * lines differ in length would then write one at a time, and not as a warp. */
-extern WEAK FILE __stdout_FILE;
+ * lines differ in length would then write one at a time, and not as a warp. `setvbuf` may be the
+ * program's own, so this sets wasi-libc's field, if it finds that in its place. */
+extern WEAK struct { void *others[14]; int descriptor, mode, line_end; } __stdout_FILE;
 __attribute__((constructor(101))) static void buffer_output(void) {
-    if (&__stdout_FILE) setvbuf(&__stdout_FILE, 0, _IOFBF, 0);
+    if (&__stdout_FILE && __stdout_FILE.descriptor == 1 && __stdout_FILE.line_end == '\n') __stdout_FILE.line_end = -1;
 }
 
 enum { USED = 0x75736564, FREE = 0x66726565, ALIGNED = 0x616c6967 };

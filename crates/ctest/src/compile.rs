@@ -164,8 +164,10 @@ impl Toolchain {
     }
 
     fn objects(&self, units: &[Unit], folder: &Path) -> Result<Vec<PathBuf>> {
-        let object = |(at, unit)| {
-            let path = folder.join(format!("{at}.o"));
+        let object = |(at, unit): (usize, &Unit)| {
+            // The linker's errors name it.
+            let source = unit.path.file_name().unwrap_or_default().to_string_lossy();
+            let path = folder.join(format!("{at}-{source:.60}.o"));
             let action = ["-c".as_ref(), "-o".as_ref(), path.as_os_str()];
             if !self.makes_modules {
                 return self.apply(unit, &action).map(|_| path);

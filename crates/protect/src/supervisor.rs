@@ -70,6 +70,10 @@ impl Protection {
         self.protector.policy()
     }
 
+    pub fn is_unvoted(&self) -> bool {
+        self.protector.is_unvoted()
+    }
+
     pub fn skip_launch(&mut self) {
         self.protector.skip_launch();
     }

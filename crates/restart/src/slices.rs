@@ -17,6 +17,8 @@ use warpguard_runtime::{Launched, State, Stop, Supervisor};
 const SLICED: u32 = 1 << 30;
 /// Replicas may make a grid three times as wide.
 const WIDEST: u64 = 1 << 29;
+/// A slice that ends with a vote is this many times as long as the shortest such.
+const WORTH: u32 = 4;
 
 pub struct Kernel {
     pub name: String,
@@ -24,7 +26,29 @@ pub struct Kernel {
     /// Made when it is first needed; or why there is none.
     sliced: Option<Result<(Module, KernelId), String>>,
     used_params: Vec<Range<usize>>,
-    paces: HashMap<LaunchShape, Pace>,
+    paces: HashMap<LaunchShape, (Pace, Toll)>,
+}
+
+/// What a slice takes at least, where each ends with a vote on all memory. If that filled the
+/// quantum, slices would shrink to a wave, and nearly all the time would go into votes.
+#[derive(Default)]
+struct Toll {
+    /// The first slice doesn't count, since its replicas are compiled in it.
+    is_compiled: bool,
+    shortest: Option<Duration>,
+}
+
+impl Toll {
+    fn note(&mut self, took: Duration) {
+        if std::mem::replace(&mut self.is_compiled, true) {
+            self.shortest = Some(self.shortest.map_or(took, |own| own.min(took)));
+        }
+    }
+
+    /// A quantum of 0 still asks for single waves.
+    fn stretch(&self, quantum: Duration) -> Duration {
+        self.shortest.filter(|_| !quantum.is_zero()).map_or(quantum, |own| quantum.max(own * WORTH))
+    }
 }
 
 pub struct Slicer {
@@ -89,7 +113,7 @@ impl Slicer {
     pub fn run(
         &mut self,
         state: State,
-        protection: Option<&mut Protection>,
+        mut protection: Option<&mut Protection>,
         prepared: &Module,
         launch: &Launch<&[u8]>,
         start: u64,
@@ -97,17 +121,20 @@ impl Slicer {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
         let kernel = self.kernel(device, launch.kernel, prepared)?;
-        let pace = match kernel.paces.entry(shape) {
+        let (pace, toll) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Pace::new(match device.info().kind {
-                DeviceKind::Cpu => threads,
-                DeviceKind::Cuda => u64::from(
-                    device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
-                ),
-            })),
+            Entry::Vacant(entry) => {
+                let wave = match device.info().kind {
+                    DeviceKind::Cpu => threads,
+                    DeviceKind::Cuda => u64::from(
+                        device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
+                    ),
+                };
+                entry.insert((Pace::new(wave), Toll::default()))
+            }
         };
         let total = shape.grid.count();
-        let mut blocks = start..total.min(start + pace.blocks(quantum).min(WIDEST));
+        let mut blocks = start..total.min(start + pace.blocks(toll.stretch(quantum)).min(WIDEST));
         let make = || {
             let module = slice(prepared).map_err(|own| own.to_string())?;
             let compiled = device.compile(&module, &kernel.name).map_err(|own| own.to_string())?;
@@ -141,7 +168,7 @@ impl Slicer {
             params: &params[..],
             nanos: 0,
         };
-        let verdict = match (protection, sliced) {
+        let verdict = match (protection.as_deref_mut(), sliced) {
             (None, _) => Launched::No,
             (Some(own), None) => own.launch(state, prepared, launch)?,
             (Some(own), Some(sliced)) => own.launch_part(state, prepared, &sliced.0, &part)?,
@@ -152,8 +179,37 @@ impl Slicer {
         device.synchronize()?;
         let took = started.elapsed();
         pace.note(blocks.end - start, took);
+        if verdict == Launched::Yes && protection.is_some_and(|own| !own.is_unvoted()) {
+            toll.note(took);
+        }
         let unprotected =
             if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
         Ok(Ran { end: blocks.end, took, unprotected, whole })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The slices that 10,000 waves of 10 µs take, if each pays 3 ms for a vote and the first 2 s more.
+    fn slices(quantum: Duration) -> u64 {
+        let (mut pace, mut toll, mut done, mut count) = (Pace::new(1), Toll::default(), 0, 0);
+        while done < 10_000 {
+            let waves = pace.blocks(toll.stretch(quantum));
+            let compiling = if count == 0 { 2_000_000 } else { 0 };
+            let took = Duration::from_micros(compiling + 3000 + 10 * waves);
+            assert!(count == 0 || took < Duration::from_millis(13), "{took:?}");
+            pace.note(waves, took);
+            toll.note(took);
+            (done, count) = (done + waves, count + 1);
+        }
+        count
+    }
+
+    #[test]
+    fn slices_outgrow_a_vote_that_is_longer_than_the_quantum() {
+        assert!(slices(Duration::from_millis(1)) < 20);
+        assert_eq!(slices(Duration::ZERO), 10_000);
     }
 }

@@ -243,6 +243,8 @@ impl Checkpointer {
 
     /// Host memory is left out: a restart makes it as the program did.
     fn save(&mut self, state: State, blocks: u64) -> Result<()> {
+        // Protection holds back what kernels have printed, and a restart won't print it again.
+        self.synchronized(state)?;
         let buffers = state
             .memory
             .arena()

@@ -28,6 +28,8 @@
   (global $calls (export "$calls") (mut i32) (i32.const 0))
   (global $calls_end (export "$calls_end") (mut i32) (i32.const 0))
   (global $stdin_at (mut i32) (i32.const 0))
+  ;; A bit for each standard stream.
+  (global $closed (mut i32) (i32.const 0))
   (global $clock (mut i64) (i64.const 0))
 
   (func $heap_start (export "heap_start") (result i32) (global.get $stack_top))
@@ -129,10 +131,13 @@
         (br $bytes))))))
     (if (i32.gt_u (global.get $written) (global.get $max_output)) (then (call $stop (i32.const 6) (i32.const 0)))))
 
+  (func $is_closed (param $fd i32) (result i32)
+    (i32.or (i32.gt_u (local.get $fd) (i32.const 2)) (i32.and (i32.shr_u (global.get $closed) (local.get $fd)) (i32.const 1))))
+
   ;; Errors are WASI's: 8 is a bad descriptor, and 70 one that can't seek.
   (func $fd_write (export "fd_write") (param $fd i32) (param $list i32) (param $count i32) (param $done i32) (result i32)
     (local $len i32) (local $sum i32)
-    (if (i32.and (i32.gt_u (i32.sub (local.get $fd) (i32.const 1)) (i32.const 1)) (i32.ne (local.get $fd) (i32.const 255)))
+    (if (i32.and (i32.or (i32.eqz (local.get $fd)) (call $is_closed (local.get $fd))) (i32.ne (local.get $fd) (i32.const 255)))
       (then (return (i32.const 8))))
     (loop $next (if (local.get $count) (then
       (call $emit (local.get $fd) (i32.load (local.get $list)) (local.tee $len (i32.load offset=4 (local.get $list))))
@@ -145,7 +150,7 @@
 
   (func $fd_read (export "fd_read") (param $fd i32) (param $list i32) (param $count i32) (param $done i32) (result i32)
     (local $len i32) (local $left i32) (local $first i32)
-    (if (local.get $fd) (then (return (i32.const 8))))
+    (if (i32.or (local.get $fd) (call $is_closed (local.get $fd))) (then (return (i32.const 8))))
     (local.set $first (global.get $stdin_at))
     (loop $next (if (local.get $count) (then
       (local.set $len (i32.load offset=4 (local.get $list)))
@@ -162,6 +167,7 @@
 
   ;; Standard input is a file, and the others are pipes.
   (func $fd_seek (export "fd_seek") (param $fd i32) (param $to i64) (param $whence i32) (param $done i32) (result i32)
+    (if (call $is_closed (local.get $fd)) (then (return (i32.const 8))))
     (if (local.get $fd) (then (return (i32.const 70))))
     (if (local.get $whence) (then
       (local.set $to (i64.add (local.get $to) (i64.extend_i32_u
@@ -174,7 +180,10 @@
   (func $fd_tell (export "fd_tell") (param $fd i32) (param $done i32) (result i32)
     (call $fd_seek (local.get $fd) (i64.const 0) (i32.const 1) (local.get $done)))
 
-  (func $fd_close (export "fd_close") (param i32) (result i32) (i32.const 0))
+  (func $fd_close (export "fd_close") (param $fd i32) (result i32)
+    (if (call $is_closed (local.get $fd)) (then (return (i32.const 8))))
+    (global.set $closed (i32.or (global.get $closed) (i32.shl (i32.const 1) (local.get $fd))))
+    (i32.const 0))
 
   ;; Of no known type, so no terminal, and with all rights.
   (func $fd_fdstat_get (export "fd_fdstat_get") (param i32) (param $to i32) (result i32)

@@ -196,6 +196,26 @@ fn every_scheme_protects_slices_and_counts_their_launch_once() {
 }
 
 #[test]
+fn what_kernels_print_appears_once_over_all_stops() {
+    let program = portable("tests/programs/chatter.cu");
+    for protect in ["", "--protect dmr", "--protect tmr --scheme serial"] {
+        let (desk, mut blocks, mut runs) = (Desk::new("cpu"), Vec::<u32>::new(), 0);
+        loop {
+            let (answer, _) = run(&desk, &format!("{ALWAYS} {protect}"), "term 0 0", &[&program]);
+            blocks
+                .extend(answer.stdout.split_whitespace().filter_map(|own| own.parse::<u32>().ok()));
+            runs += 1;
+            if answer.code != 75 || runs == 50 {
+                answer.success();
+                break;
+            }
+        }
+        blocks.sort_unstable();
+        assert!(runs > 2 && blocks == Vec::from_iter(0..12), "{protect}: {runs} runs, {blocks:?}");
+    }
+}
+
+#[test]
 fn a_plan_knows_a_sliced_kernel() {
     let (desk, program) = (Desk::new("cpu"), portable("examples/matmul.cu"));
     desk.ask(&["harden", "-n", "200", "--out", "h", "--", &program, "40"]).success();

@@ -176,12 +176,13 @@ fn streams_take_any_alignment_and_are_buffered_as_pipes(desk: &Desk) {
         let stdout = format!("{}end\n", &letters[skip..skip + len]);
         json!({"args": [skip, offset], "stdin": letters[..skip + len], "stdout": stdout, "exit": 0})
     };
-    let unflushed = json!({"args": [0, 0, "_Exit"], "stdin": "kept", "stdout": "kept", "exit": 0});
-    desk.write("cases", lines((0..81 * 6).map(case).chain([unflushed])));
+    let unflushed = ["_Exit", "close"]
+        .map(|how| json!({"args": [0, 0, how], "stdin": "kept", "stdout": "kept", "exit": 0}));
+    desk.write("cases", lines((0..81 * 6).map(case).chain(unflushed)));
     let source = "tests/suites/echo.c";
     bless_natively(desk, &[source], "--cases cases");
     let (answer, results) = test(desk, &program(desk, &[source], &[]), "--cases cases");
-    assert_eq!((answer.success().json()["passed"].as_u64(), results.len()), (Some(487), 487));
+    assert_eq!((answer.success().json()["passed"].as_u64(), results.len()), (Some(488), 488));
 }
 
 /// It is long enough for transfers to overlap and for tuning, and its outputs outgrow their room.
