@@ -145,6 +145,15 @@ impl CudaDevice {
         self.with(|active| find(active.kernels, kernel)?.fit(active.driver, active.info, shape))
     }
 
+    fn add_kernel(&self, module: &Module, kernel: &str, linked: Option<u32>) -> Result<KernelId> {
+        // Compiling may take minutes, so other threads may compile meanwhile.
+        let _current = Current::push(&self.driver, self.context().ok_or_else(gone)?)?;
+        let compiled = Kernel::compile(&self.driver, module, kernel, linked)?;
+        let kernels = &mut self.lock().kernels;
+        kernels.push(compiled);
+        Ok(KernelId(kernels.len() as u32 - 1))
+    }
+
     fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -309,7 +318,7 @@ impl Active<'_> {
             Some(kernel) => kernel,
             empty => {
                 let (module, name) = work.kernel.source();
-                empty.insert(Kernel::compile(self.driver, &module, name)?)
+                empty.insert(Kernel::compile(self.driver, &module, name, None)?)
             }
         };
         let function = kernel.fit(self.driver, self.info, &work.shape)?;
@@ -351,12 +360,11 @@ impl Device for CudaDevice {
     }
 
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId> {
-        // Compiling may take minutes, so other threads may compile meanwhile.
-        let _current = Current::push(&self.driver, self.context().ok_or_else(gone)?)?;
-        let compiled = Kernel::compile(&self.driver, module, kernel)?;
-        let kernels = &mut self.lock().kernels;
-        kernels.push(compiled);
-        Ok(KernelId(kernels.len() as u32 - 1))
+        self.add_kernel(module, kernel, None)
+    }
+
+    fn compile_and_link(&self, module: &Module, kernel: &str, registers: u32) -> Result<KernelId> {
+        self.add_kernel(module, kernel, Some(registers))
     }
 
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()> {

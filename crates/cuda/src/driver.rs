@@ -168,6 +168,13 @@ driver! {
         module: &mut Handle, image: *const c_char, count: u32, options: *const i32,
         values: *mut usize
     );
+    cuLinkCreate_v2(count: u32, options: *const i32, values: *mut usize, linker: &mut Handle);
+    cuLinkAddData_v2(
+        linker: Handle, kind: i32, data: *const c_char, len: usize, name: *const c_char,
+        count: u32, options: *const i32, values: *mut usize
+    );
+    cuLinkComplete(linker: Handle, image: &mut *const c_char, len: &mut usize);
+    cuLinkDestroy(linker: Handle);
     cuModuleUnload(module: Handle);
     cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
     cuKernelGetFunction(function: &mut Handle, kernel: Handle);

@@ -1,13 +1,12 @@
 //! Compiling a kernel with the driver's JIT, and launching it.
 
 use crate::driver::{Driver, Failure, Handle, code, fault_kind};
+use crate::jit;
 use std::ffi::{CStr, CString, c_void};
 use warpguard_device::{DeviceInfo, Error, LaunchShape, Resources, Result};
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Directive, Item, Module};
 
-const JIT_ERROR_LOG: i32 = 5;
-const JIT_ERROR_LOG_SIZE: i32 = 6;
 const MAX_THREADS: i32 = 0;
 const STATIC_SHARED: i32 = 1;
 const REGISTERS: i32 = 4;
@@ -20,6 +19,8 @@ pub struct Kernel {
     /// Kept for builds with fewer registers, and for a new context.
     text: CString,
     layout: Layout,
+    /// As [`jit::load`] takes it.
+    linked: Option<u32>,
     /// The first has no limit on registers.
     builds: Vec<Build>,
 }
@@ -35,14 +36,19 @@ struct Build {
 }
 
 impl Kernel {
-    pub fn compile(driver: &Driver, module: &Module, name: &str) -> Result<Kernel> {
+    pub fn compile(
+        driver: &Driver,
+        module: &Module,
+        name: &str,
+        linked: Option<u32>,
+    ) -> Result<Kernel> {
         let unsupported = |problem| Error::Unsupported(format!("`{name}` {problem}"));
         let function = module.function(name).filter(|function| function.is_kernel);
         let layout = Layout::of(&function.ok_or_else(|| unsupported("is no kernel"))?.params);
         let c_string =
             |text: String| CString::new(text).map_err(|_| unsupported("has a zero byte"));
         let (name, text) = (c_string(name.to_owned())?, c_string(module.to_string())?);
-        let mut kernel = Kernel { name, text, layout, builds: Vec::new() };
+        let mut kernel = Kernel { name, text, layout, linked, builds: Vec::new() };
         kernel.build(driver, None)?;
         Ok(kernel)
     }
@@ -55,24 +61,13 @@ impl Kernel {
         let limited = registers.map(|most| limit_registers(&self.text, most)).transpose()?;
         let text = limited.as_ref().unwrap_or(&self.text);
         let mut log = vec![0u8; 4096];
-        let options = [JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE];
-        let mut values = [log.as_mut_ptr() as usize, log.len() - 1];
-        let (mut module, mut function) = (0, 0);
-        // SAFETY: the strings end in zeros, and the log has the size that the options state.
-        let loaded = unsafe {
-            driver
-                .cuModuleLoadDataEx(
-                    &mut module,
-                    text.as_ptr(),
-                    2,
-                    options.as_ptr(),
-                    values.as_mut_ptr(),
-                )
-                .and_then(|()| {
-                    driver.cuModuleGetFunction(&mut function, module, self.name.as_ptr())
-                })
-        };
-        loaded.map_err(|failure| self.explain(failure, text, &log))?;
+        let linked = self.linked.map(|most| registers.map_or(most, |own| own.min(most)));
+        let module = jit::load(driver, text, linked, &mut log)
+            .map_err(|failure| self.explain(failure, text, &log))?;
+        let mut function = 0;
+        // SAFETY: the module was just loaded, and the name ends in a zero.
+        unsafe { driver.cuModuleGetFunction(&mut function, module, self.name.as_ptr()) }
+            .map_err(|failure| self.explain(failure, text, &log))?;
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: the function was just loaded.

@@ -2,6 +2,7 @@
 
 mod device;
 pub mod driver;
+mod jit;
 mod kernel;
 mod pages;
 mod probe;

@@ -158,6 +158,12 @@ pub trait Device: Send + Sync {
     /// Compiles one kernel of a module that has no global or constant variables of its own.
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId>;
 
+    /// As [`compile`](Self::compile), but each function alone, for the kernel's limit on `registers`.
+    /// That is much quicker for a large module, and makes calls cost more.
+    fn compile_and_link(&self, module: &Module, kernel: &str, _registers: u32) -> Result<KernelId> {
+        self.compile(module, kernel)
+    }
+
     /// `params` holds the kernel's parameters as [`warpguard_ptx::analysis::Layout`] packs them.
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()>;
 

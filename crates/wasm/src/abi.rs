@@ -85,6 +85,9 @@ impl Ticket {
 
 /// The threads of the kernel that an SM of a GPU holds.
 pub const CASES_PER_SM: u32 = 768;
+/// Left alone, `ptxas` adds up the registers of the C library's deepest chain of calls, which is
+/// seldom where the time goes. With these, an SM holds [`CASES_PER_SM`].
+pub const REGISTERS: u32 = 65536 / CASES_PER_SM / 8 * 8;
 
 /// Why a case has stopped. `support.wat` and the C runtime use these numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -14,11 +14,13 @@ use std::sync::Arc;
 use std::time::Instant;
 use tune::Tuning;
 use warpguard_device::{Device, DeviceKind, Dim3, KernelId, LaunchShape};
-use warpguard_wasm::abi::{Header, Launch, NARROW_STEPS, Ticket};
+use warpguard_wasm::abi::{Header, Launch, NARROW_STEPS, REGISTERS, Ticket};
 use warpguard_wasm::{Build, KERNEL, MAX_MEMORY, Program, Room};
 
 /// The most output of one launch, unless it has a single case.
 const OUTPUT_BYTES: usize = 104 << 20;
+/// Up to this many instructions compile as a whole within seconds, to the fastest code.
+const SMALL_MODULE: usize = 10_000;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
@@ -123,6 +125,15 @@ impl<'a> Machine<'a> {
         }
     }
 
+    fn compile(&self, build: Build) -> Result<KernelId> {
+        let module = self.program.kernel(build);
+        let size: usize = module.definitions().map(|own| own.instructions().count()).sum();
+        Ok(match size > SMALL_MODULE {
+            true => self.device.compile_and_link(&module, KERNEL, REGISTERS),
+            false => self.device.compile(&module, KERNEL),
+        }?)
+    }
+
     /// The launch for a batch that lies at `inputs`. Global memory for it is still to be cleared.
     fn prepare(
         &mut self,
@@ -134,7 +145,7 @@ impl<'a> Machine<'a> {
         let build = self.build(needs);
         if !self.kernels.contains_key(&build) {
             let started = Instant::now();
-            self.kernels.insert(build, self.device.compile(&self.program.kernel(build), KERNEL)?);
+            self.kernels.insert(build, self.compile(build)?);
             self.times.compile += started.elapsed().as_secs_f64();
         }
         let (count, block) = (batch.cases.len() as u32, self.tuning.block_size);

@@ -2,16 +2,12 @@
 
 use super::memory::{AHEAD, at};
 use super::{Emitter, Value, array, function};
-use crate::abi::{CASES_PER_SM, Header, INPUT_ALIGN, Launch, Ticket};
+use crate::abi::{Header, INPUT_ALIGN, Launch, REGISTERS, Ticket};
 use crate::{KERNEL, Room};
 use warpguard_passes::build::{Arg, when};
 use warpguard_passes::op;
 use warpguard_ptx::Type::{B32, B64, Pred};
 use warpguard_ptx::{Directive, Function, Operand, Space, Statement, Type, Variable};
-
-/// Left alone, `ptxas` adds up the registers of the C library's deepest chain of calls, which is
-/// seldom where the time goes. With these, an SM holds [`CASES_PER_SM`].
-const REGISTERS: u32 = 65536 / CASES_PER_SM / 8 * 8;
 
 impl Emitter<'_> {
     pub(super) fn kernel(mut self) -> Function {
