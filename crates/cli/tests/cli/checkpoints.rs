@@ -5,6 +5,7 @@ use crate::support::{
 };
 use serde_json::{Value, json};
 use std::fs;
+use std::io::{Read, Seek, SeekFrom};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use warpguard_testkit::{assemble, program, ptx, root};
@@ -108,29 +109,40 @@ fn signals_save_and_stop_inside_a_kernel(desk: &Desk) {
     let target =
         [&*portable("examples/matmul.cu"), if desk.device == "cpu" { "640" } else { "4096" }];
     let unbroken = run(desk, "", "", &target).0.success().stdout;
-    let mut command =
-        desk.command(&[&words("run --threads 1 --checkpoint saved --")[..], &target].concat());
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    let signal = |name| {
-        Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap()
-    };
     let in_launch = || {
         let found = desk.ask(&words("checkpoint list --json saved")).json();
-        let newest =
-            found["checkpoints"].as_array().unwrap().last().map(|own| own["number"].clone());
-        let image = newest.and_then(|own| {
-            fs::read(desk.path(&format!("saved/checkpoint-{own}/rank-0.data"))).ok()
-        });
-        image.is_some_and(|own| {
-            !String::from_utf8_lossy(&own[own.len() - 64..]).contains("\"blocks\":0")
-        })
+        let newest = &found["checkpoints"].as_array().unwrap().last()?["number"];
+        let mut image =
+            fs::File::open(desk.path(&format!("saved/checkpoint-{newest}/rank-0.data"))).ok()?;
+        let mut end = [0; 64];
+        image.seek(SeekFrom::End(-64)).and_then(|_| image.read_exact(&mut end)).ok()?;
+        Some(!String::from_utf8_lossy(&end).contains("\"blocks\":0"))
     };
-    while !desk.path("saved/warpguard-calls.log").exists() {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    assert!((0..2000).any(|_| signal("USR1").success() && in_launch()));
-    signal("TERM");
-    assert_eq!(child.wait().unwrap().code(), Some(75));
+    let interrupt = || {
+        _ = fs::remove_dir_all(desk.path("saved"));
+        let mut command =
+            desk.command(&[&words("run --threads 1 --checkpoint saved --")[..], &target].concat());
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let id = child.id();
+        let signal = |name| {
+            let kill = Command::new("sh").args(["-c", &format!("kill -{name} {id}")]).status();
+            assert!(kill.unwrap().success());
+        };
+        while !desk.path("saved/warpguard-calls.log").exists() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        while child.try_wait().unwrap().is_none() {
+            signal("USR1");
+            if in_launch() == Some(true) {
+                signal("TERM");
+                break;
+            }
+        }
+        child.wait().unwrap()
+    };
+    // On a busy machine, a GPU can get through the kernel between two signals.
+    let ending = (0..5).map(|_| interrupt()).find(|own| !own.success());
+    assert_eq!(ending.map(|own| own.code()), Some(Some(75)), "{ending:?}");
     let (answer, summary) = run(desk, "--checkpoint saved", "", &target);
     assert!(answer.success().stdout == unbroken && summary["blocks_skipped"].as_u64() > Some(0));
 }
