@@ -13,6 +13,9 @@ use twox_hash::XxHash3_64;
 const BUFFER: usize = 256 << 10;
 /// The disk starts on each this many bytes while the next are made.
 const EAGER: u64 = 8 << 20;
+/// How far back an uncached file looks for pages that the disk has finished. On a slow disk, looking
+/// at all of them each time would take quadratic time.
+const BEHIND: u64 = 8 * EAGER;
 
 /// A file's length and its XXH3-64.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ pub struct NewFile {
     out: Result<BufWriter<File>>,
     hasher: XxHash3_64,
     len: u64,
+    is_cached: bool,
 }
 
 impl NewFile {
@@ -74,7 +78,14 @@ impl NewFile {
         let part = path.with_added_extension(format!("{writer}.part"));
         let file = make_folder(parent(path)).and_then(|()| step(path, || File::create(&part)));
         let out = file.map(|file| BufWriter::with_capacity(BUFFER, file));
-        NewFile { path: path.to_owned(), part, out, hasher: XxHash3_64::new(), len: 0 }
+        let hasher = XxHash3_64::new();
+        NewFile { path: path.to_owned(), part, out, hasher, len: 0, is_cached: true }
+    }
+
+    /// For a file that only a recovery reads. Its pages leave the cache once they are on the disk, so
+    /// the same few serve the whole file, and the system need not find fresh memory for it.
+    pub fn uncached(self) -> NewFile {
+        NewFile { is_cached: false, ..self }
     }
 
     pub fn position(&self) -> u64 {
@@ -94,9 +105,15 @@ impl NewFile {
         self.len += bytes.len() as u64;
         match step(&self.path, || out.write_all(bytes)) {
             Err(error) => self.fail(error),
-            // SAFETY: it only starts the writing of an open file. An error shows when that is synced.
+            // SAFETY: they only start the writing of an open file, and drop pages that are written.
+            // An error shows when the file is synced.
             Ok(()) if self.len >= before + EAGER => unsafe {
                 libc::sync_file_range(file, before as _, 0, libc::SYNC_FILE_RANGE_WRITE);
+                if !self.is_cached && before > 0 {
+                    let len = before.min(BEHIND);
+                    let (start, advice) = (before - len, libc::POSIX_FADV_DONTNEED);
+                    libc::posix_fadvise(file, start as _, len as _, advice);
+                }
             },
             Ok(()) => {}
         }
@@ -118,7 +135,7 @@ impl NewFile {
         expected: Option<Sum>,
         sync: fn(&File) -> io::Result<()>,
     ) -> Result<(Sum, Unsynced)> {
-        let NewFile { path, part, out, hasher, len } = self;
+        let NewFile { path, part, out, hasher, len, .. } = self;
         let sum = Sum { len, hash: hasher.finish() };
         let closed = out.and_then(|mut out| {
             if expected.is_some_and(|expected| expected != sum) {
@@ -219,4 +236,21 @@ pub fn names(folder: &Path) -> Result<Vec<String>> {
     };
     let entries = entries.map_err(Error::io(folder))?.into_iter();
     Ok(entries.filter_map(|own| own.file_name().into_string().ok()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_uncached_file_keeps_all_its_bytes() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, words) = (folder.path().join("file"), 0..3 * EAGER / 8);
+        let bytes: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
+        let mut file = NewFile::create(&path, 0).uncached();
+        // No part ends on a page's border.
+        bytes.chunks(100_003).for_each(|part| file.write(part));
+        check(&path, file.finish(None).unwrap()).unwrap();
+        assert!(fs::read(&path).unwrap() == bytes);
+    }
 }

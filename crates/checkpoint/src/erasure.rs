@@ -60,7 +60,8 @@ impl Group<'_> {
             .map(|own| (OldFile::open(&piece(own).within(folder), len(own)), stripe()))
             .collect();
         let mut targets: Vec<_> = (wanted.iter().copied().filter(is_mine))
-            .map(|own| (own, NewFile::create(&piece(own).within(folder), team.rank()), stripe()))
+            .map(|own| (own, NewFile::create(&piece(own).within(folder), team.rank())))
+            .map(|(own, file)| (own, file.uncached(), stripe()))
             .collect();
         let mut code = Code::new(count, slice);
 

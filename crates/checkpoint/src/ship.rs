@@ -24,7 +24,7 @@ pub fn ship(team: &dyn Team, transfers: &[Transfer]) -> Result<()> {
         .map(|own| (own, OldFile::open(&own.from.1, own.sum.len), Vec::new()))
         .collect();
     let mut receives: Vec<_> = (transfers.iter().filter(|own| own.to.0 == me))
-        .map(|own| (own, NewFile::create(&own.to.1, me), Vec::new()))
+        .map(|own| (own, NewFile::create(&own.to.1, me).uncached(), Vec::new()))
         .collect();
     let lens = sends
         .iter()
