@@ -47,11 +47,23 @@ pub fn initial_bytes(
     let mut bytes = vec![0; variable.size() as usize];
     let mut shape: Vec<u64> = variable.dims.iter().map(|dim| dim.unwrap_or(0)).collect();
     shape.extend((variable.vector > 1).then_some(u64::from(variable.vector)));
+    if has_gap(init, &shape, true) {
+        return Err(refuse(
+            "has a short row before another, which PTX pads and `ptxas` doesn't; write out its zeros",
+        ));
+    }
     let initialiser = Initialiser { ty: variable.ty, placement, functions };
     initialiser
         .write(init, &shape, &mut bytes)
         .ok_or_else(|| refuse("has an initialiser that can't be evaluated"))?;
     Ok(Some(bytes))
+}
+
+/// Whether a list is shorter than its dimension, other than at the very end of the initialiser.
+fn has_gap(init: &Init, shape: &[u64], is_last: bool) -> bool {
+    let (Init::List(values), [len, inner @ ..]) = (init, shape) else { return false };
+    !is_last && (values.len() as u64) < *len
+        || (1..).zip(values).any(|(at, own)| has_gap(own, inner, is_last && at == values.len()))
 }
 
 struct Initialiser<'a> {

@@ -1,6 +1,7 @@
 //! Unusual ways to write a kernel, which must mean what they do to `ptxas`.
 
 use crate::support::{check, wrap};
+use warpguard_passes::{Placement, initial_bytes};
 use warpguard_testkit::assemble;
 
 #[track_caller]
@@ -24,6 +25,27 @@ fn initialisers_of_another_width_have_the_bits_that_ptxas_gives_them() {
         let variables = literals.map(|own| format!(".global .{ty} value = {own};"));
         same_to_ptxas(variables.each_ref().map(|own| wrap(own, body)));
         check(&variables[0], body, 1, |_| 0x3F80_0000);
+    }
+}
+
+#[test]
+fn only_the_last_row_of_an_initialiser_may_be_short() {
+    let body = "ld.global.u32 %r, [value+16];";
+    let variable = |rows: &str| format!(".global .u32 value[2][2][2] = {{{rows}}};");
+    let last = variable("{{1, 2}, {3, 4}}, {{5}}");
+    check(&last, body, 1, |_| 5);
+    // Padding, as the PTX manual has it, would leave the 5 where the body reads it.
+    for [short, packed] in [
+        ["{{1}, {3, 4}}, {{5, 6}, {7, 8}}", "{{1, 3}, {4, 5}}, {{6, 7}, {8}}"],
+        ["{{1, 2}, {3}}, {{5, 6}, {7, 8}}", "{{1, 2}, {3, 5}}, {{6, 7}, {8}}"],
+        ["{{1, 2}}, {{5, 6}, {7, 8}}", "{{1, 2}, {5, 6}}, {{7, 8}}"],
+    ] {
+        let texts = [short, packed].map(|own| wrap(&variable(own), body));
+        let module = warpguard_ptx::parse(&texts[0]).unwrap();
+        let value = module.variables().find(|own| own.name == "value").unwrap();
+        let refusal = initial_bytes(&module, value, &Placement::default()).unwrap_err();
+        assert!(refusal.to_string().contains("write out its zeros"), "{refusal}");
+        same_to_ptxas(texts);
     }
 }
 
