@@ -101,15 +101,13 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
         let sphere =
             table.read("sphere", |own| one_of(own, Sphere::ALL, ""))?.unwrap_or(Sphere::All);
         let bound = table.read("bound", size)?.map(|own| (own as f32).into());
-        let foreign: &[&str] = match protect {
-            Some(Redundancy::Range) => &["scheme", "sphere"],
-            Some(_) => &["bound"],
-            None => &[],
+        let (foreign, owners): (&[&str], _) = match protect {
+            Some(Redundancy::Range) => (&["scheme", "sphere"], "dmr and tmr"),
+            Some(_) => (&["bound"], "range"),
+            None => (&[], ""),
         };
-        if let Some(key) = foreign.iter().find_map(|own| table.get(own)) {
-            return Err(key.error(
-                "`bound` is for range, and `scheme` and `sphere` are for dmr and tmr; remove it",
-            ));
+        if let Some((name, key)) = foreign.iter().find_map(|own| Some((own, table.get(own)?))) {
+            return Err(key.error(format!("`{name}` is for {owners} only; remove it")));
         }
         let choice = protect.map(|protect| match protect {
             Redundancy::Range => Choice::range(bound),

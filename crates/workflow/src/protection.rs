@@ -38,8 +38,13 @@ pub fn require_some(policy: &Policy, summary: &Summary, opaque: &[Uncovered]) ->
             )));
         }
     }
-    let Kernels::Matching { pattern, .. } = &policy.kernels else { return Ok(()) };
     let unprotectable = Uncovered::by_protection(summary);
+    let pattern = match &policy.kernels {
+        Kernels::Matching { pattern, .. } => pattern,
+        // A plan may ask for nothing.
+        Kernels::Plan(_) if unprotectable.is_empty() => return Ok(()),
+        Kernels::Plan(_) => &None,
+    };
     match (unprotectable.first().or(opaque.first().filter(|_| names.is_empty())), pattern) {
         _ if summary.protected_launches > 0 => Ok(()),
         (Some(Uncovered { name, reason, .. }), _) => {

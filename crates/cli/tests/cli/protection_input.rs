@@ -79,6 +79,25 @@ fn a_gate_notices_an_edited_constant_and_says_how_protection_dilutes() {
     assert!(text.contains(", 0xff;"));
     desk.write("known.ptx", text.replace(", 0xff;", ", 0x7f;"));
     desk.ask(&gate).fails(3, &["made for other code of `low_byte`"]);
+    desk.ask(&words("inject --plan h/plan.toml -n 20 --out stale known.toml")).success();
+    let report = std::fs::read_to_string(desk.path("stale/report.html")).unwrap();
+    assert!(report.contains("The plan was made for other code of"));
+}
+
+#[test]
+fn a_plan_fails_if_none_of_its_protection_can_be_given() {
+    let desk = Desk::new("cpu");
+    let target = desk.known(&["low_byte"], "2");
+    let plan = |protect: &str| {
+        format!("version = 1\n[[kernel]]\nname = 'low_byte'\nprotect = '{protect}'\n")
+    };
+    desk.write("plan.toml", plan("range"));
+    for command in ["run", "inject -n 20"] {
+        let line = format!("{command} --plan plan.toml {target}");
+        desk.ask(&words(&line)).fails(3, &["no launch was protected", "`low_byte`"]);
+    }
+    desk.write("plan.toml", plan("none"));
+    desk.ask(&["run", "--plan", "plan.toml", target]).success();
 }
 
 #[test]
