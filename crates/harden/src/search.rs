@@ -104,7 +104,7 @@ impl Search<'_> {
     fn choose(&mut self) -> Result<Plan> {
         let mut plans = self.model.frontier().plans;
         if let Some(target) = self.goal.target {
-            let serves = |plan: &Plan| self.serves(plan, target);
+            let serves = |plan: &Plan| self.serves(plan, target) && self.may_pass_gate(plan);
             plans.truncate(plans.iter().position(serves).map_or(plans.len(), |first| first + 1));
         }
         let Some(budget) = self.goal.budget else { return Ok(plans.pop().unwrap_or_default()) };
@@ -210,12 +210,16 @@ impl Search<'_> {
         self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
+    fn may_pass_gate(&self, plan: &Plan) -> bool {
+        let left = self.before.sdc_rate.high * (1.0 - self.model.removed(plan));
+        self.goal.max_sdc.is_none_or(|limit| left <= limit)
+    }
+
     /// A kernel that was left out may corrupt more than the first campaign saw.
-    fn learn(&mut self, Verified { plan, campaign, removed, .. }: &Verified) {
-        let Some(after) = campaign.as_ref().filter(|_| self.goal.target > Some(removed.estimate))
-        else {
-            return;
-        };
+    fn learn(&mut self, Verified { plan, campaign, sdc_after, removed, .. }: &Verified) {
+        let is_weak = self.goal.target > Some(removed.estimate)
+            || self.goal.max_sdc.is_some_and(|limit| sdc_after.high > limit);
+        let Some(after) = campaign.as_ref().filter(|_| is_weak) else { return };
         self.weak.push(plan.clone());
         for (kernel, _) in self.model.kernels.iter_mut().zip(&plan.0).filter(|own| own.1.is_none())
         {

@@ -103,6 +103,12 @@ pub fn harden(
     {
         notes.push("the plan's schemes don't guarantee that copies differ in SM and time; for that, add --scheme auto".into());
     }
+    let protected = names(&plan);
+    let unhit = before.kernels.iter().filter(|row| row.sites > 0 && row.trials == 0);
+    let unhit = unhit.filter_map(|row| model.kernels.iter().find(|own| own.mangled == row.mangled));
+    notes.extend(unhit.filter(|own| !protected.contains(&own.name)).map(|own| {
+        format!("no fault of the first campaign hit `{}`, so its share is unknown, and it stays unprotected; raise -n", own.name)
+    }));
     let shared = model.kernels.iter().filter(|own| !own.mangled.is_empty() && own.code.is_none());
     notes.extend(shared.map(|own| {
         format!("several kernels are named `{}`, so the plan treats them as one, and won't notice if they change", own.name)
@@ -123,7 +129,7 @@ pub fn harden(
         sdc_after,
         removed,
         overhead: timing.overhead(),
-        protected: names(&plan),
+        protected,
         plan: model.entries(&plan),
         timing,
         energy,

@@ -134,6 +134,18 @@ fn a_plan_keeps_the_options_that_it_was_verified_with(desk: &Desk) {
 }
 
 #[test]
+fn a_kernel_that_no_fault_hit_is_not_called_harmless() {
+    let desk = Desk::new("cpu");
+    let target = ["--", &portable("tests/programs/hardened.cu")];
+    let summary = harden(&desk, "-n 1", &target).json();
+    let before = stored(&desk, &summary["before"]);
+    let mut rows = before["kernels"].as_array().unwrap().iter();
+    let name = rows.find(|row| row["trials"] == 0).unwrap()["name"].as_str().unwrap();
+    let note = format!("no fault of the first campaign hit `{}", name.split('(').next().unwrap());
+    assert!(summary["notes"].to_string().contains(&note), "{}", summary["notes"]);
+}
+
+#[test]
 fn wrong_flags_and_folders_are_refused() {
     let desk = Desk::new("cpu");
     let known = desk.known(&["low_byte"], "1");

@@ -77,6 +77,10 @@ impl World {
         budget: Option<f64>,
         target: Option<f64>,
     ) -> (Vec<bool>, Verified) {
+        self.pursue(believed, Goal { budget, target, max_sdc: None })
+    }
+
+    fn pursue(&mut self, believed: &[(u64, u64)], goal: Goal) -> (Vec<bool>, Verified) {
         let choice = Choice::new(Redundancy::Dmr, Scheme::Half);
         let kernel = |(index, &(sdc, added_ns)): (usize, _)| KernelCosts {
             mangled: index.to_string(),
@@ -89,13 +93,7 @@ impl World {
             kernels: believed.iter().enumerate().map(kernel).collect(),
             borders: Vec::new(),
         };
-        let found = search(
-            &mut model,
-            Goal { budget, target, max_sdc: None },
-            &self.campaign(|_| false),
-            self,
-        )
-        .unwrap();
+        let found = search(&mut model, goal, &self.campaign(|_| false), self).unwrap();
         (found.plan.0.iter().map(Option::is_some).collect(), found)
     }
 }
@@ -151,6 +149,20 @@ fn a_kernel_that_the_first_campaign_underrated_is_added() {
     let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.9));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
     let (plan, found) = world(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
+    assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
+}
+
+#[test]
+fn a_gate_that_is_stricter_than_the_target_takes_a_stronger_plan() {
+    let goal = |limit| Goal { budget: None, target: Some(0.5), max_sdc: Some(limit) };
+    // The three plans leave 13%, 3.3% and nothing.
+    for (limit, expected) in
+        [(0.2, [true, false, false]), (0.1, [true, true, false]), (0.01, [true; 3])]
+    {
+        let (plan, found) = world(1.0).pursue(&KERNELS, goal(limit));
+        assert_eq!((&plan[..], found.rounds, found.miss), (&expected[..], 1, None));
+    }
+    let (plan, found) = world(1.0).pursue(&[(600, 100), (300, 200), (0, 400)], goal(0.01));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
