@@ -66,7 +66,7 @@ impl Summary {
         (!names.is_empty()).then(|| format!("The verdict lacks the missing shards: {names}{more}."))
     }
 
-    /// What a reader must know of the trials that the verdict doesn't have, a sentence each.
+    /// What a reader must know beside the verdict, a sentence each.
     pub fn caveats(&self) -> Vec<String> {
         let shard = self.shard.map(|own| {
             format!("This is only the shard {own}; `merge` gives the campaign's verdict.")
@@ -74,7 +74,12 @@ impl Summary {
         let none = (self.outcomes.corruptions().1 == 0)
             .then(|| "No trial counts, so the rate is unknown.".into());
         let lasting = self.duration.lasts().then(|| "A fault that lasts counts for the kernel in which it first fired; the harm may come from a later one. One that never fired is listed with the first kernel.".into());
-        [none, lasting, left_out(self.launches_left_out), shard, self.missing()]
+        let changed = self.protection.iter().filter(|row| row.changed);
+        let mut changed: Vec<&str> = changed.map(|row| &*row.name).collect();
+        changed.dedup();
+        let stale = (!changed.is_empty())
+            .then(|| format!("The plan was made for other code of `{}`.", changed.join("`, `")));
+        [none, lasting, stale, left_out(self.launches_left_out), shard, self.missing()]
             .into_iter()
             .flatten()
             .collect()
@@ -85,6 +90,20 @@ impl Summary {
         match self.outcomes.corruptions().1 {
             0 => "an unknown share".into(),
             _ => crate::percent(self.sdc_rate.estimate),
+        }
+    }
+
+    /// What the rate is of, for the end of that sentence.
+    pub fn scope(&self) -> String {
+        let covered = crate::percent(self.covered);
+        match self.launches_left_out {
+            0 => format!("with {covered} of device time covered"),
+            _ if self.covered < 1.0 => {
+                format!(
+                    "in the chosen launches; without a choice, {covered} of device time would be covered"
+                )
+            }
+            _ => "in the chosen launches".into(),
         }
     }
 

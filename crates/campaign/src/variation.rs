@@ -75,7 +75,10 @@ impl Variation {
             return Ok(Some(finding + &advice));
         }
         let remedy = match suggestion {
-            Some(flag) => format!("A tolerance would serve: add {flag}"),
+            Some(flag) => format!(
+                "If several results are right, use --judge program --check CMD. If it is rounding, \
+                 a tolerance would serve, and hide all smaller corruptions: add {flag}"
+            ),
             None => {
                 "If the data is floating-point, give its type with --dtype to get a tolerance; \
                      if several results are right, use --judge program --check CMD"

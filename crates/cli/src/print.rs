@@ -73,10 +73,10 @@ pub fn campaign(summary: &Summary) -> String {
         }
     }
     text += &format!(
-        "\nSilent data corruption (SDC): {} of faults ({}), with {} of device time covered.\n",
+        "\nSilent data corruption (SDC): {} of faults ({}), {}.\n",
         summary.estimate(),
         interval(&summary.sdc_rate),
-        percent(summary.covered)
+        summary.scope()
     );
     text.extend(summary.caveats().into_iter().map(|own| own + "\n"));
     if summary.outcomes[Unresolved] > 0 {

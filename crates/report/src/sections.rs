@@ -63,18 +63,15 @@ fn verdict(folder: &Folder) -> Vec<Block> {
     let figure = |name: &str, value: String, remark: String| [name.into(), value, remark];
     let rate = |name, own: &Rate| figure(name, percent(own.estimate), interval(own));
     let Some(Hardened { summary: own, .. }) = hardened else {
-        let Summary { sdc_rate, trials, outcomes, covered, .. } = summary;
-        let sentence = format!(
-            "{} of faults corrupt the {}program's data silently ({}), with {} of device time covered.",
-            summary.estimate(),
-            if summary.protection.is_empty() { "" } else { "protected " },
-            interval(sdc_rate),
-            percent(*covered)
-        ) + &summary
-            .caveats()
-            .iter()
-            .map(|own| format!(" {own}"))
-            .collect::<String>();
+        let Summary { sdc_rate, trials, outcomes, .. } = summary;
+        let sentence =
+            format!(
+                "{} of faults corrupt the {}program's data silently ({}), {}.",
+                summary.estimate(),
+                if summary.protection.is_empty() { "" } else { "protected " },
+                interval(sdc_rate),
+                summary.scope()
+            ) + &summary.caveats().iter().map(|own| format!(" {own}")).collect::<String>();
         let fatal =
             Rate::of(outcomes[Outcome::Crash] + outcomes[Outcome::Hang], outcomes.corruptions().1);
         let trials = figure("Trials", units::count(*trials), faults);
@@ -111,7 +108,7 @@ fn plan(folder: &Folder) -> Vec<Block> {
         Charts(vec![charts::curve(summary)]),
         Remark("Each dot is a plan that no other beats, as predicted from the first campaign and from launches timed one by one. The plan itself was timed as a whole, and verified with new faults.".into()),
         Table(figures::plan(summary)),
-        Remark("Corruptions and time are shares of the unprotected run. The cost is the device time that protecting the kernel adds, or would add, without the borders to its neighbours.".into()),
+        Remark("Corruptions and time are shares of the unprotected run. Where a verification that failed saw more corruptions in a kernel than the first campaign, those count. The cost is the device time that protecting the kernel adds, or would add, without the borders to its neighbours.".into()),
         Table(figures::overheads(summary)),
         Remark(format!("Measured on the {}. {}", summary.profile.device_name, figures::LEGEND)),
     ]

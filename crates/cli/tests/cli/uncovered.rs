@@ -59,6 +59,22 @@ fn corrupted_data_never_reaches_them(desk: &Desk) {
 }
 
 #[test]
+fn a_verdict_on_chosen_launches_claims_no_cover_of_the_rest() {
+    let desk = Desk::new("cpu");
+    let (partly, wholly) = (with_a_library_call(&desk), desk.known(&["low_byte", "low_byte"], "2"));
+    for (target, scope) in [
+        (
+            partly,
+            "in the chosen launches; without a choice, 25.0% of device time would be covered.",
+        ),
+        (wholly, "in the chosen launches.\nThat says nothing of the 1 launch"),
+    ] {
+        let said = desk.ask(&["inject", "-n", "9", "--launch", "0", target]).success().stdout;
+        assert!(said.contains(scope), "{said}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn the_real_program_stops_before_them_too_unless_asked() {
     let (desk, habits) = (Desk::new("cuda"), text(program("tests/programs/habits.cu", &[])));
