@@ -6,7 +6,7 @@ use crate::args::{
 use crate::campaign_args::{Harden, Inject};
 use crate::terminal::{Results, Terminal, printable, say};
 use crate::{checkpoint, ending, print, print_costs, ptx, suite};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, ValueHint};
 use serde::Serialize;
 use warpguard_campaign::{Rate, percent};
 use warpguard_device::{DeviceKind, TensorCores};
@@ -144,8 +144,16 @@ fn demo(Demo { common, out }: Demo) -> Result<i32> {
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<i32> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "warpguard", &mut script);
+    /// Only with this hint does bash's script keep a name with spaces whole. It offers folders too.
+    fn as_files(command: clap::Command) -> clap::Command {
+        command.mut_subcommands(as_files).mut_args(|arg| match arg.get_value_hint() {
+            ValueHint::AnyPath => arg.value_hint(ValueHint::FilePath),
+            _ => arg,
+        })
+    }
+    let (mut script, all) = (Vec::new(), Cli::command());
+    let mut command = if shell == clap_complete::Shell::Bash { as_files(all) } else { all };
+    clap_complete::generate(shell, &mut command, "warpguard", &mut script);
     Results::take(false)?.write(&String::from_utf8_lossy(&script)).map(|()| 0)
 }
 

@@ -1,5 +1,6 @@
 //! The network that `warpguard demo` hardens.
 
+use crate::out_folder::Owner;
 use crate::output::{make_folder, replace};
 use std::path::{Path, PathBuf};
 use warpguard_campaign::{Error, Result};
@@ -14,6 +15,7 @@ const FILES: [(&str, &[u8]); 3] = [
 
 /// Writes the network below `out`, and gives its workload. A file that differs is never replaced.
 pub fn unpack_demo(out: &Path) -> Result<PathBuf> {
+    Owner::Harden.require(out)?;
     let folder = out.join(FOLDER);
     make_folder(&folder)?;
     for (name, bytes) in FILES {

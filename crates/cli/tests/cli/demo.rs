@@ -25,15 +25,27 @@ fn the_demo_needs_only_the_program_and_keeps_a_users_edits() {
 }
 
 #[test]
+fn the_demo_writes_nothing_into_a_campaigns_folder() {
+    let desk = Desk::new("cpu");
+    desk.ask(&["inject", "-n", "5", "--out", "out", desk.known(&["low_byte"], "2")]).success();
+    desk.ask(&words("demo --out out")).fails(2, &["holds the results of `inject`"]);
+    assert!(!desk.path("out/examples").exists());
+}
+
+#[test]
 fn bash_completes_commands_flags_and_values() {
     let desk = Desk::new("cpu");
     desk.write("completions", desk.ask(&words("completions bash")).success().stdout);
-    for (typed, offered) in
-        [("har", "harden"), ("run --prot", "--protect"), ("run --scheme sr", "srrs")]
-    {
+    desk.write("my plan.toml", "");
+    for (typed, offered) in [
+        ("har", "harden"),
+        ("run --prot", "--protect"),
+        ("run --scheme sr", "srrs"),
+        ("run --plan my", "my plan.toml"),
+    ] {
         let script = format!(
             "source completions; COMP_WORDS=(warpguard {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
-             _warpguard warpguard ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[*]}}"
+             _warpguard warpguard ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; printf '%s\\n' \"${{COMPREPLY[@]}}\""
         );
         let answer =
             Answer::of(Command::new("bash").args(["-c", &script]).current_dir(desk.path("")));
