@@ -133,7 +133,7 @@ impl Sample {
         let others = "undefined behaviour, or what the C libraries do differently: `rand`, the last bit of `math.h`, the sign of a NaN, `long double`";
         check.explanation = narrow.as_ref().map(|narrow| match check.explained {
             _ if narrow.is_none() => format!("{sizes}. That may be the cause; to find out, install a 32-bit compiler (on Debian: gcc-multilib). Other causes are {others}."),
-            0 => format!("A 32-bit build for the host differs too, so the size of `long` is not the only cause. Look for {others}."),
+            0 => format!("A 32-bit build for the host differs too, so the size of `long` doesn't explain it. Look for {others}."),
             all if all == check.differing => format!("{sizes}. That is the cause: a 32-bit build for the host agrees with the device."),
             some => format!("{sizes}. That is the cause in {some} cases, where a 32-bit build for the host agrees with the device. In the rest, look for {others}."),
         });

@@ -50,13 +50,13 @@ impl Store {
                     self.base = (manifest.level == Level::Global).then_some(number);
                     return Ok(Some(manifest));
                 }
-                Err(error) => problems.push(format!("checkpoint {number}: {error}")),
+                Err(error) => problems.push(format!("checkpoint number {number}: {error}")),
             }
         }
         if problems.is_empty() {
             if self.next > 1 {
                 note(&format!(
-                    "checkpoint {} has no manifest, as one that was never finished, and is ignored",
+                    "checkpoint number {} has no manifest, as one that was never finished, and is ignored",
                     self.next - 1
                 ));
             }
@@ -163,14 +163,14 @@ impl Store {
             .agree(ship(self.team(), &wanted.iter().filter_map(transfer).collect::<Vec<_>>()));
         let (number, count) = (manifest.number, wanted.len());
         match shipped.and_then(|()| self.complete(manifest, |own| missing.contains(&own))) {
-            Ok(_) => {
-                note(&format!("rebuilt {count} missing or damaged files of checkpoint {number}"))
-            }
+            Ok(_) => note(&format!(
+                "rebuilt {count} missing or damaged files of checkpoint number {number}"
+            )),
             Err(error) if absent.keys().any(|own| matches!(own, Piece::Data(_))) => {
                 return Err(error);
             }
             Err(error) => note(&format!(
-                "checkpoint {number} is whole, but its protection can't be rebuilt: {error}"
+                "checkpoint number {number} is whole, but its protection can't be rebuilt: {error}"
             )),
         }
         Ok(())

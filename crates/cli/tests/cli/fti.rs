@@ -110,7 +110,8 @@ fn lost_nodes_are_rebuilt_within_the_promise_and_named_beyond_it() {
     ring(&desk, "4", "3i1", "").fails(0, &["of 5 ranks, and there are 4", "failure = 0"]);
     assert_eq!(conditions(&desk), ["3 whole", "2 whole"]);
     lose(&desk, &[0, 1]);
-    ring(&desk, "5", "3i1 1", "").fails(7, &["passed over checkpoint 2", "resumed after step 1"]);
+    ring(&desk, "5", "3i1 1", "")
+        .fails(7, &["passed over checkpoint number 2", "resumed after step 1"]);
     lose(&desk, &[0, 2, 4]);
     let refused = ring(&desk, "5", "321", "");
     refused.fails(0, &["level 3 can't rebuild 3 of its ranks", "none was removed"]);
