@@ -210,7 +210,12 @@ fn run(args: &Run) -> Result<i32> {
             .map_err(Error::input(path))?;
     }
     let (ran, results) = in_session(&args.common, |session| match args.saving.asked() {
-        Some(asked) => workflow::run_checkpointed(session, &target, &settings, &asked),
+        Some(asked) => {
+            ending::say_on_interrupt(
+                "The latest checkpoint stays, if there is one. SIGTERM saves before it stops.",
+            );
+            workflow::run_checkpointed(session, &target, &settings, &asked)
+        }
         None => {
             workflow::run(session, &target, args.fault.as_ref(), &settings, args.out.as_deref())
         }

@@ -4,6 +4,7 @@ use libc::{SIG_DFL, SIG_IGN, SIGINT, c_int};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 /// Removes `folder` once this process has ended, however it ends. Doing so any sooner, as in a
 /// signal handler, could give a running trial a wrong outcome.
@@ -25,15 +26,18 @@ pub fn die_of(signal: c_int) {
     }
 }
 
+static LAST_WORDS: OnceLock<String> = OnceLock::new();
+
 extern "C" fn on_interrupt(signal: c_int) {
-    let text = "\nInterrupted. The results so far are kept, and the same command resumes.\n";
+    let text = LAST_WORDS.get().map_or("", String::as_str);
     // SAFETY: `write` is allowed in a handler, and reads only the text.
     unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
     die_of(signal);
 }
 
-/// From here on, Ctrl-C says that nothing is lost.
-pub fn say_how_to_resume() {
+/// From here on, Ctrl-C says what is `kept`. A command's first such text stands.
+pub fn say_on_interrupt(kept: &str) {
+    LAST_WORDS.get_or_init(|| format!("\nInterrupted. {kept}\n"));
     // SAFETY: the handler makes only calls that are allowed in one.
     unsafe {
         // A job in the background is not to be interrupted.

@@ -218,6 +218,9 @@ pub fn test(args: &Test) -> Result<i32> {
     };
     let session = Session::new(device, args.threads.map(Into::into), false, &terminal)?;
     ending::remove_at_end(session.scratch());
+    ending::say_on_interrupt(
+        "The suite has no verdict, and its files are written only at its end.",
+    );
     let summary =
         workflow::test(&session, &suite, args.device == Runner::Native, &|event| match event {
             Event::Stage(text) => terminal.stage(text),

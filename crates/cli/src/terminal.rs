@@ -91,7 +91,9 @@ impl Observer for Terminal {
     }
 
     fn resumable(&self) {
-        crate::ending::say_how_to_resume();
+        crate::ending::say_on_interrupt(
+            "The results so far are kept, and the same command resumes.",
+        );
     }
 
     fn progress(&self, Progress { done, total, resumed }: Progress) {

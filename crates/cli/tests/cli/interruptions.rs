@@ -29,6 +29,14 @@ fn send(process: i32, signal: i32) {
     assert_eq!(unsafe { libc::kill(process, signal) }, 0);
 }
 
+/// Presses Ctrl-C, which must end the command, and gives its standard error.
+fn interrupt(child: Child) -> String {
+    send(-(child.id() as i32), libc::SIGINT);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.signal(), Some(libc::SIGINT));
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
 /// The processes that have this word among their arguments.
 fn processes_with(word: &str) -> usize {
     let lines = fs::read_dir("/proc")
@@ -44,13 +52,38 @@ fn ctrl_c_keeps_the_trials_and_says_so() {
     let target = desk.known(&["low_byte"], "2");
     let child = start(&desk, &["inject", "--out", "o", "-n", "100000000", target]);
     await_that(|| rows(&desk.path("o")).is_ok_and(|own| own.len() >= 500));
-    send(-(child.id() as i32), libc::SIGINT);
-    let output = child.wait_with_output().unwrap();
-    assert_eq!(output.status.signal(), Some(libc::SIGINT));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("the same command resumes"));
+    assert!(interrupt(child).contains("the same command resumes"));
     let kept = rows(&desk.path("o")).unwrap().len();
     let again = desk.ask(&["inject", "--json", "--out", "o", "-n", "500", target]).success().json();
     assert!(again["trials"] == 500 && rows(&desk.path("o")).unwrap().len() >= kept);
+}
+
+#[test]
+fn ctrl_c_keeps_the_checkpoint_and_says_so() {
+    let (desk, relu) = (Desk::new("cpu"), portable("examples/relu.cu"));
+    let script = r#""$0" 32; : > ready; while sleep 0.05; do :; done"#;
+    let flags = words("run --checkpoint saved --every 0s -- sh -c");
+    let child = start(&desk, &[&flags[..], &[script, &relu]].concat());
+    await_that(|| desk.path("ready").exists());
+    assert!(interrupt(child).contains("The latest checkpoint stays"));
+    let listed = desk.ask(&words("checkpoint verify --json saved")).success().json();
+    assert_eq!(listed["checkpoints"][0]["condition"], "whole");
+}
+
+#[test]
+fn ctrl_c_leaves_a_suites_earlier_results_and_says_so() {
+    let desk = Desk::new("cpu");
+    desk.write("endless.c", "int main(void) { for (volatile unsigned i = 0;; i++); }");
+    desk.write("cases.jsonl", "{}\n");
+    fs::create_dir(desk.path("out")).unwrap();
+    desk.write("out/results", "earlier");
+    let files = || desk.path("out").read_dir().unwrap().count();
+    let line = "test endless.c --cases cases.jsonl --max-steps 1e10 --results out/results";
+    let child = start(&desk, &words(line));
+    await_that(|| files() == 2);
+    assert!(interrupt(child).contains("The suite has no verdict"));
+    await_that(|| files() == 1);
+    assert_eq!(fs::read(desk.path("out/results")).unwrap(), b"earlier");
 }
 
 #[test]
