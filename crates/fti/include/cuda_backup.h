@@ -13,6 +13,7 @@ extern "C" {
 void warpguard_backup_track(void *address, uint64_t len);
 void *warpguard_backup_forget(void *address);
 void warpguard_backup_number(const void *bytes, size_t len);
+void warpguard_backup_struct(const void *bytes, size_t len);
 void warpguard_backup_target(const void *address);
 void warpguard_backup_kernel(int line);
 int warpguard_backup_slice(warpguard_slice *slice, warpguard_step step);
@@ -52,6 +53,7 @@ static inline cudaError_t BACKUP_cudaFree(void *address) { return cudaFree(warpg
 template <typename T> void warpguard_argument(const T &own) {
     /* A long double has padding. */
     if ((std::is_arithmetic<T>::value || std::is_enum<T>::value) && sizeof own <= 8) warpguard_backup_number(&own, sizeof own);
+    if (std::is_class<T>::value || std::is_union<T>::value) warpguard_backup_struct(&own, sizeof own);
 }
 
 template <typename T> void warpguard_argument(T *const &own) {

@@ -1,6 +1,6 @@
 //! The C functions of `fti.h`. Each pointer is as that header and FTI's manual require.
 
-use crate::memory::Region;
+use crate::memory::{Region, is_cuda_s};
 use crate::mpi::Mpi;
 use crate::say;
 use crate::session::Session;
@@ -185,7 +185,7 @@ unsafe extern "C" fn FTI_Realloc(id: c_int, address: *mut c_void) -> *mut c_void
             .variable(id.into())
             .ok_or_else(|| Error(format!("variable {id} is not in the checkpoint")))?
             .len;
-        if (Region { address: address as usize, len }).is_cuda_s() {
+        if is_cuda_s(address as usize) {
             return Err(Error(format!(
                 "variable {id} is CUDA's memory; allocate FTI_GetStoredSize bytes, and protect those"
             )));

@@ -4,7 +4,7 @@
 //! runs those again, and takes from the checkpoint only the launch that it was saved in.
 
 use crate::api::lock;
-use crate::memory::Region;
+use crate::memory::{Region, is_cuda_s};
 use crate::slices::{Progress, Slice, Slices, Step};
 use crate::{REFUSED, say};
 use serde::{Deserialize, Serialize};
@@ -43,12 +43,20 @@ struct Backup {
     launches: i64,
     slices: Slices,
     saver: Option<Saver>,
-    /// Of the next launch: the bytes of its numbers, and whether it may write memory that isn't saved.
-    numbers: Vec<u8>,
-    reaches_out: bool,
+    /// Those of the next launch.
+    arguments: Arguments,
     launch: Launch,
-    /// The lines whose launches have been warned of.
-    warned: HashSet<c_int>,
+    /// Each warning is given once for a line.
+    warned: HashSet<(c_int, &'static str)>,
+}
+
+#[derive(Default)]
+struct Arguments {
+    numbers: Vec<u8>,
+    /// The pointers that aren't to `const`.
+    targets: Vec<usize>,
+    /// The words of structs, any of which may be a pointer.
+    words: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -137,26 +145,48 @@ impl Backup {
         Ok(Saver { folder, store, quantum, every, saved: Instant::now(), pending })
     }
 
+    /// A pointer to the end of a saved allocation counts too, unless another allocation begins there.
+    fn saves(&self, address: usize) -> bool {
+        let offset = |region: &Region| address.wrapping_sub(region.address) as u64;
+        self.regions.values().any(|own| offset(own) < own.len)
+            || self.regions.values().any(|own| offset(own) == own.len) && !is_cuda_s(address)
+    }
+
+    /// Whether the launch may write memory that isn't saved. A struct only gets a warning, since nothing tells
+    /// which of its words are pointers, or which of those are to `const`.
+    fn reaches_out(&mut self, line: c_int, Arguments { targets, words, .. }: &Arguments) -> bool {
+        let unsaved = |address: &usize| *address != 0 && !self.saves(*address);
+        let reaches_out = targets.iter().any(unsaved);
+        let warning = if reaches_out {
+            "is not saved, since it may write memory that isn't from BACKUP_cudaMalloc; \
+             allocate that so, or pass it as a pointer to const"
+        } else if words.iter().any(|own| unsaved(own) && is_cuda_s(*own)) {
+            "has a struct that points to memory that isn't from BACKUP_cudaMalloc; \
+             if the kernel writes there, a restart gives wrong results, so allocate it with that"
+        } else {
+            return false;
+        };
+        if self.warned.insert((line, warning)) {
+            say(format!("the launch at line {line} {warning}"));
+        }
+        reaches_out
+    }
+
     fn begin(&mut self, line: c_int) -> Result<()> {
         if self.launches == 0 {
             let path = std::env::var_os("BACKUP_DIR").and_then(|own| std::path::absolute(own).ok());
             self.saver = path.map(Backup::start).transpose()?;
             self.saver.is_none().then(|| say("BACKUP_DIR names no folder, so nothing is saved"));
         }
-        let (number, reaches_out) = (self.launches, std::mem::take(&mut self.reaches_out));
+        let (number, arguments) = (self.launches, std::mem::take(&mut self.arguments));
         self.launches += 1;
-        if reaches_out && self.saver.is_some() && self.warned.insert(line) {
-            say(format!(
-                "the launch at line {line} is not saved, since it may write memory that isn't from BACKUP_cudaMalloc; \
-                 allocate that so, or pass it as a pointer to const"
-            ));
-        }
+        let reaches_out = self.saver.is_some() && self.reaches_out(line, &arguments);
         let resumed = self
             .saver
             .as_mut()
             .and_then(|own| own.pending.take_if(|own| own.1.progress.kernel == number));
         let may_save = !reaches_out && self.saver.as_ref().is_some_and(|own| own.pending.is_none());
-        self.launch = Launch { numbers: std::mem::take(&mut self.numbers), may_save, input: None };
+        self.launch = Launch { numbers: arguments.numbers, may_save, input: None };
         if let Some((image, State { input, progress })) = &resumed {
             if !may_save || *self.launch.input.insert(self.input()?) != *input {
                 return Err(of_another_run());
@@ -219,10 +249,7 @@ extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_void {
     with(|own| {
-        if address.is_null()
-            || own.forget(address as usize)
-            || (Region { address: address as usize, len: 1 }).is_cuda_s()
-        {
+        if address.is_null() || own.forget(address as usize) || is_cuda_s(address as usize) {
             return Ok(address);
         }
         // SAFETY: what is no allocation of CUDA's is the address of a pointer to one.
@@ -236,16 +263,20 @@ unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_voi
 unsafe extern "C" fn warpguard_backup_number(bytes: *const u8, len: usize) {
     // SAFETY: the header gives an argument's own bytes.
     let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    lock(&BACKUP).get_or_insert_default().numbers.extend(bytes);
+    lock(&BACKUP).get_or_insert_default().arguments.numbers.extend(bytes);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn warpguard_backup_struct(bytes: *const u8, len: usize) {
+    // SAFETY: the header gives an argument's own bytes.
+    let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
+    let words = bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
+    lock(&BACKUP).get_or_insert_default().arguments.words.extend(words);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_target(address: usize) {
-    with(|own| {
-        let holds = |region: &Region| address.wrapping_sub(region.address) as u64 <= region.len;
-        own.reaches_out |= address != 0 && !own.regions.values().any(holds);
-        Ok(())
-    });
+    lock(&BACKUP).get_or_insert_default().arguments.targets.push(address);
 }
 
 #[unsafe(no_mangle)]

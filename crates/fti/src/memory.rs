@@ -83,12 +83,11 @@ impl Driver {
     }
 }
 
-impl Region {
-    pub fn is_cuda_s(self) -> bool {
-        Driver::loaded()
-            .is_some_and(|own| !matches!(own.attribute(MEMORY_TYPE, self.address), Ok(0)))
-    }
+pub fn is_cuda_s(address: usize) -> bool {
+    Driver::loaded().is_some_and(|own| !matches!(own.attribute(MEMORY_TYPE, address), Ok(0)))
+}
 
+impl Region {
     /// `work` gets the way to copy so many bytes to an address from another.
     fn access(
         self,
