@@ -34,11 +34,11 @@ pub struct Found {
 
 /// Each committed checkpoint in or below `folders`, oldest first. With `verify`, it reads every byte of them.
 pub fn inspect(folders: &[PathBuf], verify: bool) -> Result<Vec<Found>> {
-    let mut roots = BTreeMap::new();
+    let (mut roots, mut unread) = (BTreeMap::new(), Vec::new());
     for folder in folders {
         let folder = folder.canonicalize().map_err(Error::io(folder))?;
         disk::names(&folder)?;
-        walk(&folder, DEPTH, &mut roots);
+        walk(&folder, DEPTH, &mut roots, &mut unread);
     }
     let mut all = Vec::new();
     for ((execution, number), roots) in roots {
@@ -60,15 +60,24 @@ pub fn inspect(folders: &[PathBuf], verify: bool) -> Result<Vec<Found>> {
             Some(own) if verify => check(own, &roots, &mut problems),
             Some(_) => Condition::Committed,
         };
+        if matches!(condition, Condition::Repairable | Condition::Broken) {
+            problems.extend(
+                unread.iter().map(|own| format!("{own}; what it lacks may be in that folder")),
+            );
+        }
         all.push(Found { execution, number, manifest, condition, problems });
     }
     Ok(all)
 }
 
-fn walk(folder: &Path, depth: u32, roots: &mut BTreeMap<(String, u64), Vec<PathBuf>>) {
-    for name in
-        disk::names(folder).unwrap_or_default().into_iter().filter(|own| folder.join(own).is_dir())
-    {
+fn walk(
+    folder: &Path,
+    depth: u32,
+    roots: &mut BTreeMap<(String, u64), Vec<PathBuf>>,
+    unread: &mut Vec<Error>,
+) {
+    let names = disk::names(folder).map_err(|error| unread.push(error)).unwrap_or_default();
+    for name in names.into_iter().filter(|own| folder.join(own).is_dir()) {
         if let Some(number) = manifest::number_of(&name) {
             let named = folder
                 .parent()
@@ -81,7 +90,7 @@ fn walk(folder: &Path, depth: u32, roots: &mut BTreeMap<(String, u64), Vec<PathB
                 known.push(folder.to_owned());
             }
         } else if depth > 0 {
-            walk(&folder.join(name), depth - 1, roots);
+            walk(&folder.join(name), depth - 1, roots, unread);
         }
     }
 }

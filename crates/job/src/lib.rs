@@ -106,6 +106,14 @@ pub fn claim(exchange: &Path) -> io::Result<bool> {
 
 /// Tells warpguard, if it has started this program, that the launches so far were those of an earlier run.
 pub fn note_restart() {
-    std::env::var_os(EXCHANGE)
-        .inspect(|own| _ = File::create(Path::new(own).join(report::RESTARTED)));
+    leave_mark(report::RESTARTED);
+}
+
+/// Tells warpguard, if it has started this program, that this rank only serves the library.
+pub fn note_head() {
+    leave_mark(report::HEAD);
+}
+
+fn leave_mark(name: &str) {
+    std::env::var_os(EXCHANGE).inspect(|own| _ = File::create(Path::new(own).join(name)));
 }

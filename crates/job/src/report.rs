@@ -16,6 +16,7 @@ use std::sync::{Mutex, PoisonError};
 
 pub const PREFIX: &str = "process-";
 pub const RESTARTED: &str = "process-restarted";
+pub const HEAD: &str = "process-head";
 const COUNTERS: usize = 1 << 16;
 /// Counts the counters in use. It lies in the mapping, which a forked process shares.
 const TAKEN: Counter = Counter(COUNTERS - 1);
@@ -33,6 +34,9 @@ pub struct Report {
     pub reached: bool,
     /// It went on from a checkpoint of the library.
     pub restarted: bool,
+    /// It was one of the library's heads, which launch nothing.
+    #[serde(default)]
+    pub head: bool,
     /// One of the program's own kernels faulted.
     pub device_fault: Option<String>,
     /// The program needs an instruction or a call that warpguard lacks, and was ended.
@@ -159,8 +163,8 @@ impl Reporter {
 impl Report {
     /// The sum over all processes of the run.
     pub fn read(exchange: &Path) -> io::Result<Report> {
-        let mut report =
-            Report { restarted: exchange.join(RESTARTED).exists(), ..Report::default() };
+        let [restarted, head] = [RESTARTED, HEAD].map(|own| exchange.join(own).exists());
+        let mut report = Report { restarted, head, ..Report::default() };
         let mut uncovered = BTreeMap::<_, u64>::new();
         for number in 0.. {
             let path = exchange.join(format!("{PREFIX}{number}.notes"));

@@ -1,11 +1,12 @@
 //! `warpguard record`.
 
 use crate::Session;
+use crate::out_folder::RECORDING;
 use serde::Serialize;
 use std::ffi::OsString;
 use std::path::Path;
-use warpguard_campaign::process::Output;
-use warpguard_campaign::{Error, Result, Script, Uncovered};
+use warpguard_campaign::process::{Output, relayed_signal};
+use warpguard_campaign::{Error, Result, Script, Store, Uncovered};
 use warpguard_device::DeviceKind;
 use warpguard_recording::Recording;
 
@@ -26,12 +27,17 @@ pub fn record(
     out: &Path,
 ) -> Result<Recorded> {
     let program = session.program(name, args)?;
-    if out.exists()
-        && !warpguard_recording::has_magic(out).map_err(Error::input(out))?
-        && out.metadata().is_ok_and(|data| data.len() > 0)
+    let is_taken = out.metadata().is_ok_and(|data| data.len() > 0);
+    if out.exists() && !warpguard_recording::has_magic(out).map_err(Error::input(out))? && is_taken
     {
         return Err(Error::Input(format!(
             "{} exists and is not a recording; choose another --out",
+            out.display()
+        )));
+    }
+    if is_taken && out.ends_with(RECORDING) && out.with_file_name(Store::FILE).exists() {
+        return Err(Error::Input(format!(
+            "{} belongs to the results beside it; choose another --out",
             out.display()
         )));
     }
@@ -44,6 +50,20 @@ pub fn record(
         .map_err(Error::input(beside))?;
     let draft = draft_folder.path().join("recording");
     session.record_to(&program, &draft, Output::Shown)?;
+    // The program has handled it, and may have left its work undone.
+    if relayed_signal().is_some() {
+        if is_taken {
+            let kept = format!(
+                "{} is kept; to record a program that a signal ends, choose a new --out",
+                out.display()
+            );
+            session.observer.note(&kept);
+            return Err(Error::Target(kept));
+        }
+        session
+            .observer
+            .note("the program ended after a signal, so the recording may lack its later launches");
+    }
 
     let recording = Recording::open(&draft)?;
     let script = Script::new(&recording)?;

@@ -291,7 +291,8 @@ fn live(
     } else {
         Ok(())
     };
-    let launched = if code == 0 { launched.and(checked) } else { Ok(()) };
+    let is_head = finish.report.head && finish.report.launches == 0;
+    let launched = if code == 0 && !is_head { launched.and(checked) } else { Ok(()) };
     let refusal = launched.and(session.require_coverage(&summary.uncovered)).err();
     Ok(Ran { refusal: refusal.filter(|_| summary.stopped.is_none()), summary, code })
 }

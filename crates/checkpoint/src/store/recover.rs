@@ -163,9 +163,12 @@ impl Store {
             .agree(ship(self.team(), &wanted.iter().filter_map(transfer).collect::<Vec<_>>()));
         let (number, count) = (manifest.number, wanted.len());
         match shipped.and_then(|()| self.complete(manifest, |own| missing.contains(&own))) {
-            Ok(_) => note(&format!(
-                "rebuilt {count} missing or damaged files of checkpoint number {number}"
-            )),
+            Ok(_) => {
+                let files = if count == 1 { "file" } else { "files" };
+                note(&format!(
+                    "rebuilt {count} missing or damaged {files} of checkpoint number {number}"
+                ))
+            }
             Err(error) if absent.keys().any(|own| matches!(own, Piece::Data(_))) => {
                 return Err(error);
             }

@@ -206,6 +206,36 @@ fn a_restart_takes_the_sample_of_version_1() {
     assert_eq!(ring(&desk, "4", "88321", "").success().stdout, unbroken("4", 5));
 }
 
+#[test]
+fn a_head_needs_no_kernel_under_run() {
+    let desk = desk_with("head = 1\nnode_size = 2");
+    let heat = build(&desk, "examples/heat/heat.cu", "-ccbin mpicxx -DOMPI_SKIP_MPICXX");
+    for protect in ["", "--protect dmr"] {
+        let flags = format!("run --threads 1 {protect} --");
+        let own = desk.command(&[&words(&flags)[..], &[&heat, "config.fti", "64", "1"]].concat());
+        assert!(!Answer::of(&mut mpirun("2", &own)).success().stdout.is_empty());
+    }
+}
+
+#[test]
+fn a_launch_that_may_write_unsaved_memory_is_named() {
+    let desk = Desk::new("cpu");
+    let program = build(&desk, "tests/programs/backup_pointers.cu", "");
+    for (way, warning) in [
+        ("neighbour", Some("is not saved")),
+        ("end", None),
+        ("plain-struct", Some("has a struct that points to memory")),
+        ("saved-struct", None),
+    ] {
+        let mut own = desk.command(&["run", "--", &program, way]);
+        let said = Answer::of(own.env("BACKUP_DIR", "saved")).success().stderr;
+        assert!(
+            warning.map_or(!said.contains("at line"), |own| said.contains(own)),
+            "{way}: {said}"
+        );
+    }
+}
+
 fn build(desk: &Desk, source: &str, more: &str) -> String {
     text(program(source, &words(&format!("-cudart shared {more} {}", flags(desk)))))
 }

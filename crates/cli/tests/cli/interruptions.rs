@@ -124,6 +124,27 @@ fn under_run_a_signal_is_the_programs_to_handle() {
 }
 
 #[test]
+fn a_program_that_ends_well_on_ctrl_c_replaces_no_recording() {
+    let (desk, relu) = (Desk::new("cpu"), portable("examples/relu.cu"));
+    let record = |size: &str| {
+        _ = fs::remove_file(desk.path("ready"));
+        let script = r#"trap 'exit 0' INT; "$0" $1; : > ready; while :; do sleep 0.05; done"#;
+        let child =
+            start(&desk, &["record", "--out", "a.wgr", "--", "sh", "-c", script, &relu, size]);
+        await_that(|| desk.path("ready").exists());
+        child
+    };
+    let first = record("32");
+    send(first.id() as i32, libc::SIGINT);
+    let output = first.wait_with_output().unwrap();
+    assert!(output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("may lack its later launches"));
+    let earlier = fs::read(desk.path("a.wgr")).unwrap();
+    assert!(interrupt(record("64")).contains("a.wgr is kept"));
+    assert_eq!(fs::read(desk.path("a.wgr")).unwrap(), earlier);
+}
+
+#[test]
 fn campaigns_that_start_together_get_a_folder_each() {
     let desk = Desk::new("cpu");
     let target = desk.known(&["low_byte"], "2");
@@ -148,6 +169,7 @@ fn a_folder_serves_one_command_and_stays_with_it() {
     ask("harden --out o known.toml").fails(2, &["another command is using o"]);
     ask("inject --out o/before known.toml").fails(2, &["another command is using o/before"]);
     ask("merge --out o shard").fails(2, &["another command is using o"]);
+    ask("record --out o/before/recording.wgr -- true").fails(2, &["belongs to the results"]);
     child.kill().unwrap();
     child.wait().unwrap();
     ask("inject --out o known.toml").fails(2, &["results of `harden`"]);

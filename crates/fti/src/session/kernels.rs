@@ -48,7 +48,11 @@ impl Session {
             if barred == 0 {
                 let state = serde_json::to_value(progress).expect("it has only plain fields");
                 self.checkpoint_if(due, state)
-                    .inspect_err(|error| self.warn(format!("error: a checkpoint failed: {error}")))
+                    .inspect_err(|error| {
+                        self.warn(format!(
+                            "error: a checkpoint failed, and the earlier ones are kept: {error}"
+                        ))
+                    })
                     .ok();
             } else if failed > 0 && due > 0 {
                 self.warn(format!(

@@ -76,7 +76,12 @@ impl Execution {
     fn mark(&self, failure: i32) -> Result<()> {
         let text = fs::read(&self.file).map_err(Error::io(&self.file))?;
         let marked = config::with_restart(&text, failure, &self.name);
-        if marked == text { Ok(()) } else { replace(&self.file, &marked, 0) }
+        let explained = |error| {
+            Error(format!(
+                "{error}; this file and its folder must be writable, since it names the execution to resume"
+            ))
+        };
+        if marked == text { Ok(()) } else { replace(&self.file, &marked, 0).map_err(explained) }
     }
 }
 

@@ -79,6 +79,7 @@ impl Session {
         let mut store = make(team, places, topology);
         store.keeps_global = config.keep_global;
         if is_head(me) {
+            warpguard_job::note_head();
             heads::serve(store, &Line { everyone, peer: neighbours[1] });
             mpi.end(0);
         }
