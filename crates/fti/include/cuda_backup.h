@@ -15,6 +15,8 @@ void *warpguard_backup_forget(void *address);
 void warpguard_backup_number(const void *bytes, size_t len);
 void warpguard_backup_struct(const void *bytes, size_t len);
 void warpguard_backup_target(const void *address);
+void warpguard_backup_source(const void *address);
+void warpguard_backup_shape(const uint32_t sizes[6]);
 void warpguard_backup_kernel(int line);
 int warpguard_backup_slice(warpguard_slice *slice, warpguard_step step);
 }
@@ -46,7 +48,7 @@ static inline cudaError_t BACKUP_cudaMalloc3D(cudaPitchedPtr *own, cudaExtent ex
     return warpguard_tracked(error, &own->ptr, error == cudaSuccess ? own->pitch * extent.height * extent.depth : 0);
 }
 
-/* It takes the pointer, or the pointer's address. */
+/* It takes the pointer, or the address of a pointer that lies in ordinary host memory. */
 static inline cudaError_t BACKUP_cudaFree(void *address) { return cudaFree(warpguard_backup_forget(address)); }
 
 /* A restart must bring the same numbers, and what the kernel can write must be saved. */
@@ -58,6 +60,12 @@ template <typename T> void warpguard_argument(const T &own) {
 
 template <typename T> void warpguard_argument(T *const &own) {
     if (std::is_object<T>::value ? !std::is_const<T>::value : std::is_same<T, void>::value) warpguard_backup_target((const void *)own);
+    else if (!std::is_function<T>::value) warpguard_backup_source((const void *)own);
+}
+
+static inline void warpguard_shape(dim3 grid, dim3 block) {
+    const uint32_t sizes[6] = {grid.x, grid.y, grid.z, block.x, block.y, block.z};
+    warpguard_backup_shape(sizes);
 }
 
 template <typename... T> void warpguard_arguments(int line, T... all) {
@@ -69,6 +77,7 @@ template <typename... T> void warpguard_arguments(int line, T... all) {
 #define BACKUP_CONTINUE WARPGUARD_CONTINUE
 #define BACKUP_KERNEL_LAUNCH(kernel, grid, block, shared, stream, ...)                                 \
     do {                                                                                               \
+        warpguard_shape(grid, block);                                                                  \
         warpguard_arguments(__LINE__, ##__VA_ARGS__);                                                  \
         WARPGUARD_SLICES(warpguard_backup_slice, 0, kernel, grid, block, shared, stream, ##__VA_ARGS__); \
     } while (0)

@@ -2,9 +2,9 @@
 
 use crate::memory::{Region, is_cuda_s};
 use crate::mpi::Mpi;
-use crate::say;
 use crate::session::Session;
 use crate::slices::{Slice, Slices, Step};
+use crate::{say, turn};
 use serde_json::Value;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -143,6 +143,9 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
         let len = len.ok_or_else(|| {
             Error(format!("variable {id} can't have {count} elements at {address:?}"))
         })?;
+        if id == NSCS && session.variables.has_missed {
+            return Err(Error("-1 is what FTI_getIDFromString gave for an unknown name; get an ID from FTI_setIDFromString".into()));
+        }
         session.variables.protect(id, Region { address: address as usize, len: len as u64 });
         Ok(SCES)
     })
@@ -162,7 +165,7 @@ unsafe extern "C" fn FTI_getIDFromString(name: *const c_char) -> c_int {
     // SAFETY: the program vouches for it.
     let name = unsafe { text(name) };
     with("FTI_getIDFromString", Voice::EachRank, NSCS, |session| {
-        Ok(session.variables.id_of(&name?.to_string_lossy()).unwrap_or(NSCS))
+        Ok(session.variables.look_up(&name?.to_string_lossy()).unwrap_or(NSCS))
     })
 }
 
@@ -300,8 +303,16 @@ extern "C" fn FTI_Finalize() -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_fti_kernel(id: c_int) -> c_int {
+    let has_waited = turn::take();
     lock(&UNPROTECTED).get_or_insert_default().begin(id.into(), 0, None);
-    with("FTI_Protect_Kernel", Voice::First, true, |session| Ok(session.begin_kernel(id))).into()
+    let runs = with("FTI_Protect_Kernel", Voice::First, true, |session| {
+        if has_waited {
+            session.abort("two host threads launch protected kernels at once, and a restart needs them in one order; launch them from one thread");
+        }
+        Ok(session.begin_kernel(id))
+    });
+    (!runs).then(turn::give_up);
+    runs.into()
 }
 
 #[unsafe(no_mangle)]
@@ -310,5 +321,6 @@ extern "C" fn warpguard_fti_slice(slice: &mut Slice, step: Step) -> c_int {
         Some(session) => session.next_slice(step),
         None => lock(&UNPROTECTED).get_or_insert_default().all_at_once(step),
     };
+    next.is_none().then(turn::give_up);
     next.map(|own| *slice = own).is_some().into()
 }

@@ -4,9 +4,10 @@
 //! runs those again, and takes from the checkpoint only the launch that it was saved in.
 
 use crate::api::lock;
-use crate::memory::{Region, is_cuda_s};
+use crate::arguments::Arguments;
+use crate::memory::{Region, allocation_id, is_cuda_s};
 use crate::slices::{Progress, Slice, Slices, Step};
-use crate::{REFUSED, say};
+use crate::{REFUSED, say, turn};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{c_int, c_void};
@@ -22,7 +23,17 @@ use warpguard_checkpoint::{CHUNK, Error, Folder, Image, Result, Store};
 struct State {
     /// A hash of the program's arguments, the launch's numbers, and the allocations as it began.
     input: u64,
+    /// A checkpoint that lacks it is resumed without this check.
+    #[serde(default)]
+    layout: Option<Layout>,
     progress: Progress,
+}
+
+/// A launch's shape, and the saved allocation and offset of each of its pointers.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Layout {
+    shape: [u32; 6],
+    pointers: Vec<Option<(i64, u64)>>,
 }
 
 struct Saver {
@@ -39,29 +50,21 @@ struct Saver {
 struct Backup {
     /// By the order of their allocation.
     regions: BTreeMap<i64, Region>,
+    /// What the driver called each of them when it was new.
+    driver_ids: BTreeMap<i64, Option<u64>>,
     allocations: i64,
     launches: i64,
     slices: Slices,
     saver: Option<Saver>,
-    /// Those of the next launch.
-    arguments: Arguments,
     launch: Launch,
     /// Each warning is given once for a line.
     warned: HashSet<(c_int, &'static str)>,
 }
 
 #[derive(Default)]
-struct Arguments {
-    numbers: Vec<u8>,
-    /// The pointers that aren't to `const`.
-    targets: Vec<usize>,
-    /// The words of structs, any of which may be a pointer.
-    words: Vec<usize>,
-}
-
-#[derive(Default)]
 struct Launch {
     numbers: Vec<u8>,
+    layout: Layout,
     may_save: bool,
     /// Only one that takes several slices needs it.
     input: Option<u64>,
@@ -146,16 +149,29 @@ impl Backup {
     }
 
     /// A pointer to the end of a saved allocation counts too, unless another allocation begins there.
-    fn saves(&self, address: usize) -> bool {
-        let offset = |region: &Region| address.wrapping_sub(region.address) as u64;
-        self.regions.values().any(|own| offset(own) < own.len)
-            || self.regions.values().any(|own| offset(own) == own.len) && !is_cuda_s(address)
+    fn place(&self, address: usize) -> Option<(i64, u64)> {
+        let find = |fits: fn(&u64, &u64) -> bool| {
+            self.regions.iter().find_map(|(id, own)| {
+                let offset = address.wrapping_sub(own.address) as u64;
+                fits(&offset, &own.len).then_some((*id, offset))
+            })
+        };
+        find(u64::lt).or_else(|| find(u64::eq).filter(|_| !is_cuda_s(address)))
+    }
+
+    /// A plain `cudaFree` or a reset leaves their addresses to memory that isn't saved.
+    fn forget_freed(&mut self) {
+        self.regions.retain(|id, own| {
+            let ids = self.driver_ids[id].zip(allocation_id(own.address));
+            ids.is_none_or(|(then, now)| then == now)
+        });
+        self.driver_ids.retain(|id, _| self.regions.contains_key(id));
     }
 
     /// Whether the launch may write memory that isn't saved. A struct only gets a warning, since nothing tells
     /// which of its words are pointers, or which of those are to `const`.
     fn reaches_out(&mut self, line: c_int, Arguments { targets, words, .. }: &Arguments) -> bool {
-        let unsaved = |address: &usize| *address != 0 && !self.saves(*address);
+        let unsaved = |address: &usize| *address != 0 && self.place(*address).is_none();
         let reaches_out = targets.iter().any(unsaved);
         let warning = if reaches_out {
             "is not saved, since it may write memory that isn't from BACKUP_cudaMalloc; \
@@ -178,17 +194,27 @@ impl Backup {
             self.saver = path.map(Backup::start).transpose()?;
             self.saver.is_none().then(|| say("BACKUP_DIR names no folder, so nothing is saved"));
         }
-        let (number, arguments) = (self.launches, std::mem::take(&mut self.arguments));
+        let (number, arguments) = (self.launches, Arguments::take());
         self.launches += 1;
-        let reaches_out = self.saver.is_some() && self.reaches_out(line, &arguments);
+        let (mut reaches_out, mut layout) = (false, Layout::default());
+        if self.saver.is_some() {
+            self.forget_freed();
+            reaches_out = self.reaches_out(line, &arguments);
+            let pointers = arguments.targets.iter().chain(&arguments.sources);
+            layout = Layout {
+                shape: arguments.shape,
+                pointers: pointers.map(|own| self.place(*own)).collect(),
+            };
+        }
         let resumed = self
             .saver
             .as_mut()
             .and_then(|own| own.pending.take_if(|own| own.1.progress.kernel == number));
         let may_save = !reaches_out && self.saver.as_ref().is_some_and(|own| own.pending.is_none());
-        self.launch = Launch { numbers: arguments.numbers, may_save, input: None };
-        if let Some((image, State { input, progress })) = &resumed {
-            if !may_save || *self.launch.input.insert(self.input()?) != *input {
+        self.launch = Launch { numbers: arguments.numbers, layout, may_save, input: None };
+        if let Some((image, State { input, layout, progress })) = &resumed {
+            let has_moved = layout.as_ref().is_some_and(|own| *own != self.launch.layout);
+            if !may_save || has_moved || *self.launch.input.insert(self.input()?) != *input {
                 return Err(of_another_run());
             }
             self.regions.iter().try_for_each(|(id, own)| own.load(image, *id))?;
@@ -216,7 +242,11 @@ impl Backup {
             let mut draft =
                 saver.store.begin_differential(self.regions.values().map(|own| own.len).sum());
             self.regions.iter().for_each(|(id, own)| own.save(&mut draft, *id, None));
-            let state = serde_json::to_value(State { input, progress: self.slices.progress() });
+            let state = serde_json::to_value(State {
+                input,
+                layout: Some(self.launch.layout.clone()),
+                progress: self.slices.progress(),
+            });
             saver.store.commit(
                 draft,
                 self.launches - 1,
@@ -231,8 +261,8 @@ impl Backup {
     }
 
     fn forget(&mut self, address: usize) -> bool {
-        let id = self.regions.iter().find(|own| own.1.address == address).map(|own| *own.0);
-        id.and_then(|own| self.regions.remove(&own)).is_some()
+        let id = self.regions.iter().rfind(|own| own.1.address == address).map(|own| *own.0);
+        id.inspect(|own| _ = (self.regions.remove(own), self.driver_ids.remove(own))).is_some()
     }
 }
 
@@ -240,6 +270,7 @@ impl Backup {
 extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
     with(|own| {
         own.regions.insert(own.allocations, Region { address: address as usize, len });
+        own.driver_ids.insert(own.allocations, allocation_id(address as usize));
         own.allocations += 1;
         Ok(())
     });
@@ -260,32 +291,14 @@ unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_voi
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn warpguard_backup_number(bytes: *const u8, len: usize) {
-    // SAFETY: the header gives an argument's own bytes.
-    let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    lock(&BACKUP).get_or_insert_default().arguments.numbers.extend(bytes);
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn warpguard_backup_struct(bytes: *const u8, len: usize) {
-    // SAFETY: the header gives an argument's own bytes.
-    let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    let words = bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
-    lock(&BACKUP).get_or_insert_default().arguments.words.extend(words);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_target(address: usize) {
-    lock(&BACKUP).get_or_insert_default().arguments.targets.push(address);
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_kernel(line: c_int) {
+    turn::take();
     with(|own| own.begin(line));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_slice(slice: &mut Slice, step: Step) -> c_int {
     let next = with(|own| own.next(step));
+    next.is_none().then(turn::give_up);
     next.map(|own| *slice = own).is_some().into()
 }

@@ -2,6 +2,7 @@
 //! first, and the second is used only if the program has loaded it.
 
 mod api;
+mod arguments;
 mod backup;
 mod config;
 mod heads;
@@ -10,6 +11,7 @@ mod mpi;
 mod schedule;
 mod session;
 mod slices;
+mod turn;
 mod variables;
 
 use std::io::Write;

@@ -7,6 +7,7 @@ use warpguard_checkpoint::{Draft, Error, Image, Result, Variable};
 /// Of `CUpointer_attribute` and `CUmemorytype`.
 const CONTEXT: c_int = 1;
 const MEMORY_TYPE: c_int = 2;
+const BUFFER_ID: c_int = 7;
 const ORDINAL: c_int = 9;
 const DEVICE: u64 = 2;
 /// The `CUresult`s of a driver that doesn't know an address: it is invalid, or the driver is not initialised, has
@@ -85,6 +86,12 @@ impl Driver {
 
 pub fn is_cuda_s(address: usize) -> bool {
     Driver::loaded().is_some_and(|own| !matches!(own.attribute(MEMORY_TYPE, address), Ok(0)))
+}
+
+/// Tells the allocation at `address` from all others that the process ever has; 0 if there is none, and `None` if
+/// the driver doesn't say.
+pub fn allocation_id(address: usize) -> Option<u64> {
+    Driver::loaded()?.attribute(BUFFER_ID, address).ok()
 }
 
 impl Region {

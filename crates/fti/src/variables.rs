@@ -8,6 +8,8 @@ use warpguard_checkpoint::{Draft, Error, Image, Result};
 pub struct Variables {
     regions: BTreeMap<i32, Region>,
     names: BTreeMap<i32, String>,
+    /// The program has asked for the ID of a name that has none.
+    pub has_missed: bool,
 }
 
 impl Variables {
@@ -37,7 +39,13 @@ impl Variables {
         );
     }
 
-    pub fn id_of(&self, name: &str) -> Option<i32> {
+    pub fn look_up(&mut self, name: &str) -> Option<i32> {
+        let id = self.id_of(name);
+        self.has_missed |= id.is_none();
+        id
+    }
+
+    fn id_of(&self, name: &str) -> Option<i32> {
         self.names.iter().find(|own| own.1 == name).map(|own| *own.0)
     }
 

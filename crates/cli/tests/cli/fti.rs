@@ -8,7 +8,10 @@ use warpguard_testkit::{cached, program, root, tool};
 
 on_both_devices!(
     a_kill_inside_a_kernel_gives_the_unbroken_result,
-    the_macros_without_mpi_resume_their_launch
+    the_macros_without_mpi_resume_their_launch,
+    a_launch_that_may_write_unsaved_memory_is_named,
+    a_restart_needs_the_same_pointers_and_blocks,
+    host_threads_take_turns_with_their_launches
 );
 
 /// `saved/local` has a folder for each node.
@@ -217,23 +220,72 @@ fn a_head_needs_no_kernel_under_run() {
     }
 }
 
-#[test]
-fn a_launch_that_may_write_unsaved_memory_is_named() {
-    let desk = Desk::new("cpu");
-    let program = build(&desk, "tests/programs/backup_pointers.cu", "");
-    for (way, warning) in [
-        ("neighbour", Some("is not saved")),
-        ("end", None),
-        ("plain-struct", Some("has a struct that points to memory")),
-        ("saved-struct", None),
-    ] {
-        let mut own = desk.command(&["run", "--", &program, way]);
-        let said = Answer::of(own.env("BACKUP_DIR", "saved")).success().stderr;
-        assert!(
-            warning.map_or(!said.contains("at line"), |own| said.contains(own)),
-            "{way}: {said}"
-        );
+/// On a GPU the program runs by itself, so that the library asks the real driver about its memory.
+fn pointers(desk: &Desk, way: &str) -> Command {
+    let program = build(desk, "tests/programs/backup_pointers.cu", "");
+    let mut own = desk.command(&["run", "--", &program, way]);
+    if desk.device == "cuda" {
+        let variables: Vec<_> = own
+            .get_envs()
+            .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
+            .collect();
+        own = Command::new(program);
+        own.arg(way).envs(variables).current_dir(desk.path(""));
     }
+    own.env("BACKUP_DIR", "saved").env("BACKUP_QUANTUM", "0");
+    own
+}
+
+fn a_launch_that_may_write_unsaved_memory_is_named(desk: &Desk) {
+    for (way, warning, distance) in [
+        ("neighbour", Some("is not saved"), "4096"),
+        ("freed", Some("is not saved"), "0"),
+        ("end", None, ""),
+        ("plain-struct", Some("has a struct that points to memory"), ""),
+        ("saved-struct", None, ""),
+    ] {
+        let Answer { stdout, stderr, .. } = Answer::of(&mut pointers(desk, way)).success();
+        assert!(
+            warning.map_or(!stderr.contains("at line"), |own| stderr.contains(own)),
+            "{way}: {stderr}"
+        );
+        // Only the CPU device promises where it puts an allocation.
+        assert!(desk.device != "cpu" || stdout.trim() == distance, "{way}: {stdout}");
+    }
+}
+
+fn a_restart_needs_the_same_pointers_and_blocks(desk: &Desk) {
+    for way in ["halves", "inputs", "blocks"] {
+        assert_ne!(Answer::of(sabotage(&mut pointers(desk, way), "after 1 0")).code, 0);
+        Answer::of(pointers(desk, way).env("OTHER", "1")).fails(3, &["other arguments or data"]);
+        let again = Answer::of(&mut pointers(desk, way)).success();
+        assert!(again.stdout == "2000\n" && again.stderr.contains("goes on from block"), "{way}");
+    }
+}
+
+fn host_threads_take_turns_with_their_launches(desk: &Desk) {
+    assert_eq!(Answer::of(&mut pointers(desk, "threads")).success().stdout, "12000\n");
+}
+
+#[test]
+fn calls_that_would_spoil_a_restart_are_refused() {
+    let desk = desk_with("");
+    let run = |body: &str| {
+        desk.write("s.c", format!("#include <fti.h>\n#include <pthread.h>
+            void *launch(void *none) {{ warpguard_fti_kernel(2); return none; }}
+            int main(void) {{ MPI_Init(0, 0); FTI_Init(\"config.fti\", MPI_COMM_WORLD); {body} FTI_Finalize(); return MPI_Finalize(); }}"));
+        Answer::of(&mut compile(&desk, &desk.path("s.c"), &desk.path("s"))).success();
+        Answer::of(&mut mpirun("1", Command::new(desk.path("s")).current_dir(desk.path(""))))
+    };
+    let unknown =
+        run(r#"int x; printf("%d", FTI_Protect(FTI_getIDFromString("x"), &x, 1, FTI_INTG));"#);
+    unknown.fails(0, &["for an unknown name"]);
+    assert_eq!(unknown.stdout, "-1");
+    // The second thread comes while the first is between the steps of its macro.
+    run("pthread_t other; struct warpguard_slice slice; struct warpguard_step step = {1, 1, 1, false};
+        warpguard_fti_kernel(1); pthread_create(&other, 0, launch, 0); sleep(2);
+        while (warpguard_fti_slice(&slice, step)) {} pthread_join(other, 0);")
+        .fails(3, &["two host threads"]);
 }
 
 fn build(desk: &Desk, source: &str, more: &str) -> String {

@@ -204,13 +204,17 @@ impl Session {
     ) -> Result<()> {
         let absent: Vec<i32> =
             self.variables.ids().filter(|own| !draft.has((*own).into())).collect();
-        for variable in absent {
-            match self.stored().is_ok_and(|own| own.0.variable(variable.into()).is_some()) {
-                true => draft.fail(Error(format!("checkpoint {id} lacks variable {variable}, which the one that it would replace has"))),
-                false => say(format!("checkpoint {id} lacks variable {variable}, so only FTI_RecoverVar can restore it")),
+        for &variable in &absent {
+            if self.stored().is_ok_and(|own| own.0.variable(variable.into()).is_some()) {
+                draft.fail(Error(format!("checkpoint {id} lacks variable {variable}, which the one that it would replace has")));
             }
         }
         let manifest = self.store.commit(draft, id.into(), state)?;
+        for variable in absent {
+            say(format!(
+                "checkpoint {id} lacks variable {variable}, so only FTI_RecoverVar can restore it"
+            ));
+        }
         let (level, size) =
             (later.unwrap_or(manifest.level) as u8, manifest.stored() as f64 / f64::from(1 << 20));
         let rest = if later.is_some() { "; the heads do the rest" } else { "" };
