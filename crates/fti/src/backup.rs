@@ -46,12 +46,16 @@ struct Saver {
     pending: Option<(Image, State)>,
 }
 
+struct Allocation {
+    region: Region,
+    /// What the driver called it when it was new.
+    driver_id: Option<u64>,
+}
+
 #[derive(Default)]
 struct Backup {
     /// By the order of their allocation.
-    regions: BTreeMap<i64, Region>,
-    /// What the driver called each of them when it was new.
-    driver_ids: BTreeMap<i64, Option<u64>>,
+    tracked: BTreeMap<i64, Allocation>,
     allocations: i64,
     launches: i64,
     slices: Slices,
@@ -117,7 +121,7 @@ impl Backup {
             .skip(1)
             .for_each(|own| hasher.write(&[own.as_encoded_bytes(), &[0]].concat()));
         hasher.write(&self.launch.numbers);
-        for region in self.regions.values() {
+        for Allocation { region, .. } in self.tracked.values() {
             hasher.write(&region.len.to_le_bytes());
             region.read(|fetch| {
                 (0..region.len).step_by(CHUNK).try_for_each(|at| {
@@ -151,9 +155,9 @@ impl Backup {
     /// A pointer to the end of a saved allocation counts too, unless another allocation begins there.
     fn place(&self, address: usize) -> Option<(i64, u64)> {
         let find = |fits: fn(&u64, &u64) -> bool| {
-            self.regions.iter().find_map(|(id, own)| {
-                let offset = address.wrapping_sub(own.address) as u64;
-                fits(&offset, &own.len).then_some((*id, offset))
+            self.tracked.iter().find_map(|(id, Allocation { region, .. })| {
+                let offset = address.wrapping_sub(region.address) as u64;
+                fits(&offset, &region.len).then_some((*id, offset))
             })
         };
         find(u64::lt).or_else(|| find(u64::eq).filter(|_| !is_cuda_s(address)))
@@ -161,11 +165,10 @@ impl Backup {
 
     /// A plain `cudaFree` or a reset leaves their addresses to memory that isn't saved.
     fn forget_freed(&mut self) {
-        self.regions.retain(|id, own| {
-            let ids = self.driver_ids[id].zip(allocation_id(own.address));
+        self.tracked.retain(|_, own| {
+            let ids = own.driver_id.zip(allocation_id(own.region.address));
             ids.is_none_or(|(then, now)| then == now)
         });
-        self.driver_ids.retain(|id, _| self.regions.contains_key(id));
     }
 
     /// Whether the launch may write memory that isn't saved. A struct only gets a warning, since nothing tells
@@ -217,7 +220,7 @@ impl Backup {
             if !may_save || has_moved || *self.launch.input.insert(self.input()?) != *input {
                 return Err(of_another_run());
             }
-            self.regions.iter().try_for_each(|(id, own)| own.load(image, *id))?;
+            self.tracked.iter().try_for_each(|(id, own)| own.region.load(image, *id))?;
             say(format!(
                 "launch {number} goes on from block {} of {}",
                 progress.done, progress.blocks
@@ -239,9 +242,10 @@ impl Backup {
         let is_due =
             has_run && !self.slices.failed && saver.saved.elapsed().as_secs_f64() >= saver.every;
         if let Some(input) = self.launch.input.filter(|_| is_due) {
-            let mut draft =
-                saver.store.begin_differential(self.regions.values().map(|own| own.len).sum());
-            self.regions.iter().for_each(|(id, own)| own.save(&mut draft, *id, None));
+            let mut draft = saver
+                .store
+                .begin_differential(self.tracked.values().map(|own| own.region.len).sum());
+            self.tracked.iter().for_each(|(id, own)| own.region.save(&mut draft, *id, None));
             let state = serde_json::to_value(State {
                 input,
                 layout: Some(self.launch.layout.clone()),
@@ -261,16 +265,17 @@ impl Backup {
     }
 
     fn forget(&mut self, address: usize) -> bool {
-        let id = self.regions.iter().rfind(|own| own.1.address == address).map(|own| *own.0);
-        id.inspect(|own| _ = (self.regions.remove(own), self.driver_ids.remove(own))).is_some()
+        let id = self.tracked.iter().rfind(|own| own.1.region.address == address).map(|own| *own.0);
+        id.and_then(|own| self.tracked.remove(&own)).is_some()
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
     with(|own| {
-        own.regions.insert(own.allocations, Region { address: address as usize, len });
-        own.driver_ids.insert(own.allocations, allocation_id(address as usize));
+        let region = Region { address: address as usize, len };
+        let driver_id = allocation_id(region.address);
+        own.tracked.insert(own.allocations, Allocation { region, driver_id });
         own.allocations += 1;
         Ok(())
     });

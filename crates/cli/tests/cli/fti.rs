@@ -1,6 +1,8 @@
 //! The C library, under Open MPI.
 
-use crate::support::{Answer, Desk, mpirun, on_both_devices, sabotage, side_by_side, text, words};
+use crate::support::{
+    Answer, Desk, in_place_of, mpirun, on_both_devices, sabotage, side_by_side, text, words,
+};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -225,12 +227,8 @@ fn pointers(desk: &Desk, way: &str) -> Command {
     let program = build(desk, "tests/programs/backup_pointers.cu", "");
     let mut own = desk.command(&["run", "--", &program, way]);
     if desk.device == "cuda" {
-        let variables: Vec<_> = own
-            .get_envs()
-            .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
-            .collect();
-        own = Command::new(program);
-        own.arg(way).envs(variables).current_dir(desk.path(""));
+        own = in_place_of(&own, program);
+        own.arg(way);
     }
     own.env("BACKUP_DIR", "saved").env("BACKUP_QUANTUM", "0");
     own
@@ -261,6 +259,16 @@ fn a_restart_needs_the_same_pointers_and_blocks(desk: &Desk) {
         let again = Answer::of(&mut pointers(desk, way)).success();
         assert!(again.stdout == "2000\n" && again.stderr.contains("goes on from block"), "{way}");
     }
+}
+
+#[test]
+fn a_restart_checks_the_pointers_in_the_sample_of_version_1() {
+    let desk = Desk::new("cpu");
+    desk.copy_in(&root().join("tests/samples/v1/checkpoints/backup-layout"), "saved");
+    Answer::of(pointers(&desk, "halves").env("OTHER", "1")).fails(3, &["other arguments or data"]);
+    let again = Answer::of(&mut pointers(&desk, "halves")).success();
+    assert_eq!(again.stdout, "2000\n");
+    assert!(again.stderr.contains("goes on from block 264"), "{}", again.stderr);
 }
 
 fn host_threads_take_turns_with_their_launches(desk: &Desk) {

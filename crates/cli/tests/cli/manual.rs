@@ -1,6 +1,8 @@
 //! The commands in the manual and in each `--help` work as they are written, and the links lead somewhere.
 
-use crate::support::{Answer, Desk, QUICK_MPI, for_ampere, portable, side_by_side, text, words};
+use crate::support::{
+    Answer, Desk, QUICK_MPI, for_ampere, in_place_of, portable, side_by_side, text, words,
+};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -124,9 +126,8 @@ fn run_all(lists: Vec<Vec<String>>) {
         let folder = Path::new(own.get_program()).parent().unwrap().display();
         for mut line in lines.into_iter().filter(|own| !names_what_exists(own)) {
             STAND_INS.iter().for_each(|(from, to)| line = line.replace(from, to));
-            let mut shell = Command::new("bash");
-            shell.args(["-c", &format!("{PRELUDE}{line}")]).current_dir(desk.path(""));
-            shell.envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            let mut shell = in_place_of(&own, "bash");
+            shell.args(["-c", &format!("{PRELUDE}{line}")]);
             shell.env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap()));
             shell.env("NVCC", nvcc()).env("CUDART", cuda_libraries()).env("FAULT", &fault);
             shell.env("HOME", desk.path("")).env("CUDA_VISIBLE_DEVICES", "");

@@ -120,19 +120,25 @@ pub const QUICK_MPI: [(&str, &str); 4] = [
     ("HWLOC_COMPONENTS", "-pci,-linux:pci,-linux:io,-opencl,-gl"),
 ];
 
+/// A command for `program` with the variables and the folder of `own`.
+pub fn in_place_of(own: &Command, program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    own.get_current_dir().inspect(|own| _ = command.current_dir(own));
+    command
+}
+
 /// Starts `own` as this many ranks.
 pub fn mpirun(ranks: &str, own: &Command) -> Command {
-    let mut command = Command::new(tool(&["mpirun"]));
+    let mut command = in_place_of(own, tool(&["mpirun"]));
     command
         .args(["--allow-run-as-root", "--oversubscribe", "-n", ranks])
         .arg(own.get_program())
         .args(own.get_args());
-    command.envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
     command.envs(QUICK_MPI);
     // Jobs that start at once would race for one temporary folder.
-    own.get_current_dir().inspect(|own| {
-        _ = command.current_dir(own).env("OMPI_MCA_orte_tmpdir_base", own.join(".."))
-    });
+    own.get_current_dir()
+        .inspect(|own| _ = command.env("OMPI_MCA_orte_tmpdir_base", own.join("..")));
     command.stdin(Stdio::null());
     command
 }
