@@ -21,6 +21,13 @@ impl Pace {
         ((quantum.as_secs_f64() / self.per_wave).round() as u64).max(1).saturating_mul(self.wave)
     }
 
+    /// The blocks that may be under way at once, where slices overlap: a wave, and the whole waves
+    /// in most of a quantum. The rest of that is for blocks that end late. `None` until it is measured.
+    pub fn under_way(&self, quantum: Duration) -> Option<u64> {
+        let more = (0.75 * quantum.as_secs_f64() / self.per_wave) as u64;
+        self.per_wave.is_finite().then_some(more.saturating_add(1).saturating_mul(self.wave))
+    }
+
     /// A wave that is part empty may be quicker than a full one, so it never passes for one.
     pub fn note(&mut self, blocks: u64, took: Duration) {
         let (took, waves) = (took.as_secs_f64().max(1e-9), blocks as f64 / self.wave as f64);

@@ -71,14 +71,19 @@ fn slices(gpu: bool) -> bool {
         tempfile::tempdir().expect("a folder"),
     );
     let saving = format!("--checkpoint {}", folder.path().display());
-    let ratio = |flags: &str, args: &[&str]| {
-        printed_times(&format!("{saving}{flags}"), &timer, args)[0]
-            / printed_times("", &timer, args)[0]
+    // One process differs from the next by half a percent, so it is the median of some pairs.
+    let ratio = |flags: &str, args: &[&str], pairs: usize| {
+        let time = |flags: &str| printed_times(flags, &timer, args)[0];
+        let mut all: Vec<f64> =
+            (0..pairs).map(|_| time(&format!("{saving}{flags}")) / time("")).collect();
+        all.sort_by(f64::total_cmp);
+        all[pairs / 2]
     };
-    let [matmul, relu] = [["1024", "matmul"], ["8192", "relu"]].map(|args| ratio("", &args));
+    let [matmul, relu] = [["1024", "matmul"], ["8192", "relu"]].map(|args| ratio("", &args, 5));
     println!(
         "matmul 1024 takes {matmul:.3} times as long (at most 1.03), and a ReLU of 64M {relu:.3} (1.1)"
     );
+    println!("500 launches of 4 µs take {:.2} times as long", ratio("", &["0", "short-chain"], 1));
     let sliced = |quantum: &str| {
         let flags = format!(" --quantum {quantum}");
         let mut command = warpguard(&["run", "--json", "--quantum", quantum, "--checkpoint"]);
@@ -88,13 +93,20 @@ fn slices(gpu: bool) -> bool {
             .map(|own| summary["checkpointing"][own].as_f64().expect("a number"));
         println!(
             "matmul 4096,{flags}: {:.3} times as long; its {LAUNCHES} launches ran in {count} slices of up to {longest} ns",
-            ratio(&flags, &LARGE)
+            ratio(&flags, &LARGE, 1)
         );
         (count, longest)
     };
     let [(waves, _), (_, longest), ..] = ["0s", "1ms", "10ms", "1s"].map(sliced);
     let wave = printed_times("", &timer, &LARGE)[0] * 1e9 * LAUNCHES / waves;
     println!("a wave takes {wave:.0} ns, and a slice of 1ms may take that much more");
+    let protected =
+        |flags: &str| printed_times(&format!("--protect dmr{flags}"), &timer, &LARGE)[0];
+    let alone = protected("");
+    for quantum in ["1ms", "10ms"] {
+        let ratio = protected(&format!(" {saving} --quantum {quantum}")) / alone;
+        println!("under dmr, --quantum {quantum}: {ratio:.3} times as long as without checkpoints");
+    }
     matmul <= 1.03 && relu <= 1.1 && longest <= 1e6 + wave
 }
 

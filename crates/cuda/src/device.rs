@@ -12,7 +12,7 @@ use std::time::Instant;
 use warpguard_device::layout::{PAGE, SNAPSHOT_OFFSET, dirty_byte};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{
-    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, Resources, Result,
+    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, Relay, Resources, Result,
 };
 use warpguard_ptx::Module;
 
@@ -162,6 +162,7 @@ impl CudaDevice {
         let Inner { session, space, kernels, builtins, .. } = &mut *self.lock();
         let session = session.as_mut().ok_or_else(gone)?;
         let _current = Current::push(&self.driver, session.context)?;
+        session.is_idle = false;
         work(Active { driver: &self.driver, info: &self.info, session, space, kernels, builtins })
     }
 }
@@ -386,6 +387,17 @@ impl Device for CudaDevice {
         })
     }
 
+    fn relay(&self, lanes: usize, next: &mut Relay) -> Result<()> {
+        self.with(|Active { driver, info, session, kernels, .. }| {
+            session.relay(driver, lanes.max(1), |running, stream| {
+                let Some((kernel, shape, params)) = next(running) else { return Ok(false) };
+                let kernel = find(kernels, kernel)?;
+                let function = kernel.fit(driver, info, &shape)?;
+                kernel.launch(driver, stream, function, &shape, &params).map(|()| true)
+            })
+        })
+    }
+
     fn overlap(
         &self,
         launch: Option<&(KernelId, LaunchShape, Vec<u8>)>,
@@ -424,7 +436,13 @@ impl Device for CudaDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.with(|active| Ok(active.session.wait(active.driver)?))
+        // The driver takes over a microsecond to find a stream empty.
+        if self.lock().session.as_ref().is_some_and(|session| session.is_idle) {
+            return Ok(());
+        }
+        self.with(|Active { driver, session, .. }| {
+            Ok(session.wait(driver).map(|()| session.is_idle = true)?)
+        })
     }
 
     fn start_timer(&self) -> Result<Instant> {

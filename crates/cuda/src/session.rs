@@ -37,6 +37,8 @@ pub struct Session {
     staging: u64,
     /// How much of it work in flight may still use.
     staged: u64,
+    /// The device's latest call was a wait for all work.
+    pub is_idle: bool,
 }
 
 impl Session {
@@ -95,6 +97,48 @@ impl Session {
         Ok((f64::from(millis) * 1e6) as u64)
     }
 
+    /// Until there are `count`.
+    fn add_sides(&mut self, driver: &Driver, count: usize) -> Result<(), Failure> {
+        while self.sides.len() < count {
+            let [mut stream, mut event] = [0; 2];
+            // SAFETY: these only write their results.
+            unsafe {
+                driver.cuStreamCreate(&mut stream, NON_BLOCKING)?;
+                driver.cuEventCreate(&mut event, NO_TIMING)?;
+            }
+            self.sides.push([stream, event]);
+        }
+        Ok(())
+    }
+
+    /// Offers `enqueue` an empty one of `lanes` streams, and tells it how many are at work. If it
+    /// declines or none is empty, the one that has worked longest is waited for. All have ended at
+    /// the return, even if a call fails.
+    pub fn relay<E: From<Failure>>(
+        &mut self,
+        driver: &Driver,
+        lanes: usize,
+        mut enqueue: impl FnMut(usize, Handle) -> Result<bool, E>,
+    ) -> Result<(), E> {
+        self.add_sides(driver, lanes)?;
+        self.wait(driver)?;
+        let stream = |turn: usize| self.sides[turn % lanes][0];
+        // SAFETY: the streams are ours.
+        let wait = |turn| unsafe { driver.cuStreamSynchronize(stream(turn)) };
+        let mut working = 0..0;
+        let mut run = || loop {
+            if working.len() < lanes && enqueue(working.len(), stream(working.end))? {
+                working.end += 1;
+            } else {
+                let Some(oldest) = working.next() else { return Ok(()) };
+                wait(oldest)?;
+            }
+        };
+        let outcome = run();
+        working.for_each(|turn| drop(wait(turn)));
+        outcome
+    }
+
     /// Calls `enqueue` with each index below `count` and a stream of its own. All of these streams
     /// start after the main one's work so far, and end before what it does next, even if a call
     /// fails.
@@ -105,14 +149,9 @@ impl Session {
         mut enqueue: impl FnMut(usize, Handle) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(others) = count.checked_sub(1) else { return Ok(()) };
+        self.add_sides(driver, others)?;
         // SAFETY: the streams and the events are ours.
         unsafe {
-            while self.sides.len() < others {
-                let [mut stream, mut event] = [0; 2];
-                driver.cuStreamCreate(&mut stream, NON_BLOCKING)?;
-                driver.cuEventCreate(&mut event, NO_TIMING)?;
-                self.sides.push([stream, event]);
-            }
             let sides = &self.sides[..others];
             for &[stream, event] in sides {
                 driver.cuEventRecord(event, self.stream)?;

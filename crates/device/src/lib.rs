@@ -136,6 +136,9 @@ pub enum Backing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KernelId(pub u32);
 
+/// Gives the launches of [`Device::relay`].
+pub type Relay<'a> = dyn FnMut(usize) -> Option<(KernelId, LaunchShape, Vec<u8>)> + 'a;
+
 /// Something that runs PTX in the address space of [`layout`].
 ///
 /// Operations take effect in the order of the calls. Those that return no data may return before
@@ -171,6 +174,17 @@ pub trait Device: Send + Sync {
     /// for all of them.
     fn launch_together(&self, launches: &[(KernelId, LaunchShape, Vec<u8>)]) -> Result<()> {
         launches.iter().try_for_each(|(kernel, shape, params)| self.launch(*kernel, shape, params))
+    }
+
+    /// Starts each launch that `next` gives, beside the latest ones, whose number it is told. If it
+    /// gives none or `lanes` are running, the oldest is waited for and it is asked again, until
+    /// nothing runs. `next` must not call the device.
+    fn relay(&self, _lanes: usize, next: &mut Relay) -> Result<()> {
+        while let Some((kernel, shape, params)) = next(0) {
+            self.launch(kernel, &shape, &params)?;
+            self.synchronize()?;
+        }
+        Ok(())
     }
 
     /// Copies between device and host-backed memory while a kernel runs. Each copy is `[to, from,

@@ -6,6 +6,7 @@
 
 mod fingerprint;
 mod log;
+mod overlap;
 mod slices;
 mod supervisor;
 

@@ -1,5 +1,6 @@
 //! Runs a launch in slices of about a quantum. One that fits into a quantum runs whole, with its own code.
 
+use crate::overlap::Overlap;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -16,7 +17,9 @@ use warpguard_runtime::{Launched, State, Stop, Supervisor};
 /// Marks the ID of a kernel's sliced build.
 const SLICED: u32 = 1 << 30;
 /// Replicas may make a grid three times as wide.
-const WIDEST: u64 = 1 << 29;
+pub const WIDEST: u64 = 1 << 29;
+/// The slices that a GPU works on at once.
+const LANES: usize = 4;
 /// A slice that ends with a vote is this many times as long as the shortest such.
 const WORTH: u32 = 4;
 
@@ -58,10 +61,13 @@ pub struct Slicer {
     threads: u64,
 }
 
-/// What came of one slice.
+/// What came of the slices up to a point at which the launch can be saved.
+#[derive(Default)]
 pub struct Ran {
     pub end: u64,
-    pub took: Duration,
+    pub slices: u64,
+    /// From the launch of a slice until it has ended, and all before it.
+    pub longest: Duration,
     pub unprotected: Option<String>,
     /// Why it ran to its end, although that is more than a slice.
     pub whole: Option<String>,
@@ -109,7 +115,8 @@ impl Slicer {
         })
     }
 
-    /// Runs blocks from `start` on, and waits for them.
+    /// Runs blocks from `start` on, and waits for them: one slice, or overlapping ones until a
+    /// checkpoint `is_due`.
     pub fn run(
         &mut self,
         state: State,
@@ -117,6 +124,7 @@ impl Slicer {
         prepared: &Module,
         launch: &Launch<&[u8]>,
         start: u64,
+        is_due: impl Fn() -> bool,
     ) -> Result<Ran, Stop> {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
@@ -157,6 +165,27 @@ impl Slicer {
             }
             Err(why) => (None, Some(why)),
         };
+        if let Some(&(_, compiled)) = sliced
+            && protection.is_none()
+            && !quantum.is_zero()
+            && pace.under_way(quantum).is_some()
+        {
+            // The CPU device ends each launch before it starts the next.
+            let lanes = if device.info().kind == DeviceKind::Cpu { 1 } else { LANES };
+            let mut overlap = Overlap::new(pace, quantum, lanes, start..total);
+            let outcome = device.relay(lanes, &mut |running| {
+                let blocks = overlap.next(running, Instant::now(), &is_due)?;
+                let (shape, params) = slice_of(&shape, launch.params, &blocks);
+                Some((compiled, shape, params))
+            });
+            return match (outcome, overlap.ran()) {
+                // To the program, a launch that is refused has changed nothing.
+                (Err(device::Error::InvalidLaunch(why)), Ran { slices: 2.., .. }) => {
+                    Err(Stop::Refused(format!("`{}` can't go on: {why}", kernel.name)))
+                }
+                (outcome, ran) => Ok(outcome.map(|()| ran)?),
+            };
+        }
         blocks.end = if sliced.is_some() { blocks.end } else { total };
         let (own_shape, params) = sliced
             .map_or((shape, launch.params.into()), |_| slice_of(&shape, launch.params, &blocks));
@@ -184,7 +213,7 @@ impl Slicer {
         }
         let unprotected =
             if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
-        Ok(Ran { end: blocks.end, took, unprotected, whole })
+        Ok(Ran { end: blocks.end, slices: 1, longest: took, unprotected, whole })
     }
 }
 

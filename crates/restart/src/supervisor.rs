@@ -219,12 +219,21 @@ impl Checkpointer {
         self.log_effects(state).and_then(|()| self.end_call())
     }
 
+    /// Whether a checkpoint or a stop is wanted by now.
+    fn due(&self) -> impl Fn() -> bool + use<> {
+        let (board, every, saved) = (self.board, self.every, self.saved.0);
+        move || {
+            board.get(Word::Stop) > 0
+                || board.get(Word::Save) > 0
+                || every.is_some_and(|own| saved.elapsed() >= own)
+        }
+    }
+
     /// Saves and stops as asked. `blocks` are done of a launch that isn't.
     fn attend(&mut self, state: State, blocks: u64) -> Result<()> {
         let stops = self.board.get(Word::Stop) > 0;
         let asked = self.board.word(Word::Save).swap(0, Relaxed) > 0;
-        let due = stops || asked || self.every.is_some_and(|own| self.saved.0.elapsed() >= own);
-        if due
+        if (asked || self.due()())
             && self.pending.is_none()
             && (self.saved.1, self.saved.2) != (self.log.position(), blocks)
         {
@@ -357,8 +366,8 @@ impl Supervisor for Checkpointer {
                 self.attend(state, done).inspect_err(|_| self.board.add(Word::CutShort, 1))?;
                 self.protection.iter_mut().for_each(Protection::continue_launch);
             }
-            let ran = match self.slicer.run(state, self.protection.as_mut(), prepared, launch, done)
-            {
+            let (is_due, protection) = (self.due(), self.protection.as_mut());
+            let ran = match self.slicer.run(state, protection, prepared, launch, done, is_due) {
                 // The program hears of a launch that is refused, and may go on.
                 Err(error @ Stop::Device(device::Error::InvalidLaunch(_))) if done == 0 => {
                     return self.log.append(Record::Refused).map_err(failed).and(Err(error));
@@ -373,8 +382,8 @@ impl Supervisor for Checkpointer {
                 }
                 other => other?,
             };
-            self.board.add(Word::Slices, 1);
-            self.board.word(Word::LongestSliceNs).fetch_max(ran.took.as_nanos() as u64, Relaxed);
+            self.board.add(Word::Slices, ran.slices);
+            self.board.word(Word::LongestSliceNs).fetch_max(ran.longest.as_nanos() as u64, Relaxed);
             if let Some(reason) = ran.whole.filter(|_| self.noted.insert(launch.kernel)) {
                 (self.note)(Note::Uninterrupted { name: name.clone(), reason });
             }

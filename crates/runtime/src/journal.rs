@@ -7,7 +7,7 @@ use std::sync::Arc;
 use warpguard_device::layout::PAGE;
 use warpguard_device::pages::{self, Reconcile};
 use warpguard_device::{
-    self as device, Backing, Device, DeviceInfo, KernelId, LaunchShape, Resources,
+    self as device, Backing, Device, DeviceInfo, KernelId, LaunchShape, Relay, Resources,
 };
 use warpguard_ptx::Module;
 use warpguard_recording::{Memory, Op};
@@ -146,6 +146,9 @@ impl Device for Logged<'_> {
     }
     fn launch_together(&self, launches: &[(KernelId, LaunchShape, Vec<u8>)]) -> device::Result<()> {
         self.device.launch_together(launches)
+    }
+    fn relay(&self, lanes: usize, next: &mut Relay) -> device::Result<()> {
+        self.device.relay(lanes, next)
     }
     fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> device::Result<Resources> {
         self.device.resources(kernel, shape)

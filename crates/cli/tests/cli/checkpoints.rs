@@ -16,6 +16,7 @@ on_both_devices!(
     another_run_s_checkpoint_is_refused_and_kept,
     signals_save_and_stop_inside_a_kernel,
     slices_change_no_result,
+    overlapping_slices_run_each_block_once,
     data_that_replicas_differ_on_is_never_saved
 );
 
@@ -188,6 +189,26 @@ fn slices_change_no_result(desk: &Desk) {
             );
         }
     }
+}
+
+fn overlapping_slices_run_each_block_once(desk: &Desk) {
+    let target =
+        [&*portable("tests/programs/waves.cu"), if desk.device == "cpu" { "24" } else { "6000" }];
+    let (answer, summary) = run(desk, "--checkpoint saved --threads 2", "", &target);
+    assert_eq!(answer.success().stdout, "each block ran once\n");
+    assert!(summary["checkpointing"]["slices"].as_u64() > Some(8), "{summary}");
+
+    // The first checkpoint of each run follows a single wave, and the second follows overlapping slices.
+    let (flags, mut skipped) = ("--checkpoint saved --every 0s --threads 2", vec![0]);
+    for _ in 0..2 {
+        let (answer, summary) = run(desk, flags, "term 24 0", &target);
+        answer.fails(75, &[]);
+        assert!(summary["checkpointing"]["mid_kernel"].as_u64() > Some(1), "{summary}");
+        skipped.extend(summary["blocks_skipped"].as_u64());
+    }
+    let (answer, summary) = run(desk, "--checkpoint saved --every 2ms --threads 2", "", &target);
+    assert_eq!(answer.success().stdout, "each block ran once\n");
+    assert!(summary["blocks_skipped"].as_u64() > skipped.last().copied(), "{summary}");
 }
 
 #[test]
