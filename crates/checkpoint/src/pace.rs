@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// For one kernel in one shape. Slices are whole waves, so that none but the last leaves SMs idle.
+/// For one kernel in one shape. It counts in whole waves, since a part of one leaves SMs idle.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace {
     /// The blocks that the device runs at once.
@@ -28,14 +28,24 @@ impl Pace {
         self.per_wave.is_finite().then_some(more.saturating_add(1).saturating_mul(self.wave))
     }
 
-    /// A wave that is part empty may be quicker than a full one, so it never passes for one.
     pub fn note(&mut self, blocks: u64, took: Duration) {
+        self.per_wave = self.implied(blocks, took);
+    }
+
+    /// Of several times that so many blocks took.
+    pub fn note_slowest(&mut self, all: impl Iterator<Item = (u64, Duration)>) {
+        let slowest = all.map(|(blocks, took)| self.implied(blocks, took)).reduce(f64::max);
+        self.per_wave = slowest.unwrap_or(self.per_wave);
+    }
+
+    /// A wave that is part empty may be quicker than a full one, so it never passes for one.
+    fn implied(&self, blocks: u64, took: Duration) -> f64 {
         let (took, waves) = (took.as_secs_f64().max(1e-9), blocks as f64 / self.wave as f64);
-        self.per_wave = match waves < 1.0 {
+        match waves < 1.0 {
             true if self.per_wave.is_finite() => self.per_wave.max(took),
             true => took,
             false => took / waves,
-        };
+        }
     }
 }
 

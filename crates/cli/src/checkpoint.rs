@@ -21,7 +21,7 @@ pub struct Saving {
     /// Also save this long after the last checkpoint, such as 500ms or 10min
     #[arg(long, value_name = "TIME", requires = "checkpoint", value_parser = values::time)]
     every: Option<Duration>,
-    /// About how long a kernel runs before it can be stopped; under protection, a longer one costs less [default: 1ms]
+    /// About how long a kernel runs before it can be stopped; a longer one may cost less [default: 1ms]
     #[arg(long, value_name = "TIME", requires = "checkpoint", value_parser = values::time)]
     quantum: Option<Duration>,
     /// Allow these launches without PTX, which keep nothing outside the program's allocations

@@ -1,6 +1,6 @@
-//! [`Device`] on a GPU. All work goes, in order, on one stream of its own.
+//! [`Device`] on a GPU. Work goes in order on a stream of its own, which others branch from and join.
 
-use crate::driver::{Driver, Handle};
+use crate::driver::{Driver, Handle, STACK_LIMIT};
 use crate::kernel::{self, Kernel};
 use crate::pages::{self, Work};
 use crate::probe;
@@ -15,8 +15,6 @@ use warpguard_device::{
     Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, Relay, Resources, Result,
 };
 use warpguard_ptx::Module;
-
-const STACK_LIMIT: i32 = 0;
 
 /// A process can have one at a time.
 pub struct CudaDevice {
@@ -322,8 +320,7 @@ impl Active<'_> {
                 empty.insert(Kernel::compile(self.driver, &module, name, None)?)
             }
         };
-        let function = kernel.fit(self.driver, self.info, &work.shape)?;
-        kernel.launch(self.driver, self.session.stream, function, &work.shape, &work.params)
+        kernel.start(self.driver, self.info, self.session.stream, &work.shape, &work.params)
     }
 }
 
@@ -370,9 +367,7 @@ impl Device for CudaDevice {
 
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()> {
         self.with(|Active { driver, info, session, kernels, .. }| {
-            let kernel = find(kernels, kernel)?;
-            let function = kernel.fit(driver, info, shape)?;
-            kernel.launch(driver, session.stream, function, shape, params)
+            find(kernels, kernel)?.start(driver, info, session.stream, shape, params)
         })
     }
 
@@ -380,9 +375,7 @@ impl Device for CudaDevice {
         self.with(|Active { driver, info, session, kernels, .. }| {
             session.fork(driver, launches.len(), |index, stream| {
                 let (kernel, shape, params) = &launches[index];
-                let kernel = find(kernels, *kernel)?;
-                let function = kernel.fit(driver, info, shape)?;
-                kernel.launch(driver, stream, function, shape, params)
+                find(kernels, *kernel)?.start(driver, info, stream, shape, params)
             })
         })
     }
@@ -391,9 +384,7 @@ impl Device for CudaDevice {
         self.with(|Active { driver, info, session, kernels, .. }| {
             session.relay(driver, lanes.max(1), |running, stream| {
                 let Some((kernel, shape, params)) = next(running) else { return Ok(false) };
-                let kernel = find(kernels, kernel)?;
-                let function = kernel.fit(driver, info, &shape)?;
-                kernel.launch(driver, stream, function, &shape, &params).map(|()| true)
+                find(kernels, kernel)?.start(driver, info, stream, &shape, &params).map(|()| true)
             })
         })
     }
@@ -409,9 +400,7 @@ impl Device for CudaDevice {
             session.fork(driver, copies.len() + usize::from(launch.is_some()), |index, stream| {
                 let Some(&[to, from, len]) = copies.get(index) else {
                     let (kernel, shape, params) = launch.expect("it was counted");
-                    let kernel = find(kernels, *kernel)?;
-                    let function = kernel.fit(driver, info, shape)?;
-                    return kernel.launch(driver, stream, function, shape, params);
+                    return find(kernels, *kernel)?.start(driver, info, stream, shape, params);
                 };
                 // SAFETY: both ends are mapped, and host-backed memory is pinned.
                 Ok(unsafe {

@@ -35,6 +35,18 @@ pub mod code {
     pub const NOT_SUPPORTED: i32 = 801;
 }
 
+/// Of `CUfunction_attribute`.
+pub mod function {
+    pub const MAX_THREADS: i32 = 0;
+    pub const STATIC_SHARED: i32 = 1;
+    pub const REGISTERS: i32 = 4;
+    pub const PTX_VERSION: i32 = 5;
+    pub const MAX_DYNAMIC_SHARED: i32 = 8;
+}
+
+/// Of `CUlimit`.
+pub const STACK_LIMIT: i32 = 0;
+
 /// The fault that a `CUresult` stands for, if it is one.
 pub fn fault_kind(result: i32) -> Option<FaultKind> {
     Some(match result {
@@ -144,9 +156,11 @@ driver! {
     cuEventCreate(event: &mut Handle, flags: u32);
     cuEventDestroy_v2(event: Handle);
     cuEventRecord(event: Handle, stream: Handle);
+    // Drivers before CUDA 12.8 lack its `_v2`.
     cuEventElapsedTime(millis: &mut f32, start: Handle, end: Handle);
     cuMemAddressReserve(address: &mut u64, len: u64, align: u64, wanted: u64, flags: u64);
     cuMemAddressFree(address: u64, len: u64);
+    cuMemGetAllocationGranularity(bytes: &mut u64, properties: &AllocationProperties, which: i32);
     cuMemCreate(memory: &mut u64, len: u64, properties: &AllocationProperties, flags: u64);
     cuMemRelease(memory: u64);
     cuMemMap(address: u64, len: u64, offset: u64, memory: u64, flags: u64);

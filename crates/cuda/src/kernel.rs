@@ -1,5 +1,6 @@
 //! Compiling a kernel with the driver's JIT, and launching it.
 
+use crate::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, REGISTERS, STATIC_SHARED};
 use crate::driver::{Driver, Failure, Handle, code, fault_kind};
 use crate::jit;
 use std::ffi::{CStr, CString, c_void};
@@ -7,10 +8,6 @@ use warpguard_device::{DeviceInfo, Error, LaunchShape, Resources, Result};
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Directive, Item, Module};
 
-const MAX_THREADS: i32 = 0;
-const STATIC_SHARED: i32 = 1;
-const REGISTERS: i32 = 4;
-const MAX_DYNAMIC_SHARED: i32 = 8;
 const REGISTERS_PER_SM: u64 = 65536;
 
 /// All methods need the device's context to be current.
@@ -136,6 +133,19 @@ impl Kernel {
             shape.block,
             self.name.to_string_lossy()
         )))
+    }
+
+    /// [`fit`](Self::fit), and then [`launch`](Self::launch).
+    pub fn start(
+        &mut self,
+        driver: &Driver,
+        gpu: &DeviceInfo,
+        stream: Handle,
+        shape: &LaunchShape,
+        params: &[u8],
+    ) -> Result<()> {
+        let function = self.fit(driver, gpu, shape)?;
+        self.launch(driver, stream, function, shape, params)
     }
 
     /// `function` is what [`fit`](Self::fit) gave for this shape.

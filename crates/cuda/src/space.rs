@@ -27,6 +27,7 @@ const LOCATION_DEVICE: i32 = 1;
 const PINNED: u32 = 1;
 const READ_WRITE: u32 = 3;
 const PORTABLE_AND_MAPPED: u32 = 3;
+const MINIMUM: i32 = 0;
 
 /// All methods need a current context of the GPU.
 pub struct Space {
@@ -50,6 +51,10 @@ fn split(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     parts.filter(|part| !part.is_empty())
 }
 
+fn memory_of(gpu: i32) -> AllocationProperties {
+    AllocationProperties { kind: PINNED, location: [LOCATION_DEVICE, gpu], ..Default::default() }
+}
+
 fn taken(range: &Range<u64>) -> Error {
     Error::Failed(format!(
         "the addresses {:#x}..{:#x} are in use, or beyond this machine's; a process can have one \
@@ -60,6 +65,15 @@ fn taken(range: &Range<u64>) -> Error {
 
 impl Space {
     pub fn new(driver: &Driver, gpu: i32) -> Result<Space> {
+        let mut unit = 0;
+        // SAFETY: it only writes the result.
+        unsafe { driver.cuMemGetAllocationGranularity(&mut unit, &memory_of(gpu), MINIMUM) }?;
+        if !GRANULE.is_multiple_of(unit) {
+            return Err(Error::Unavailable(format!(
+                "this GPU maps memory in units of {unit} bytes, and warpguard in units of \
+                 {GRANULE}; use `--device cpu`"
+            )));
+        }
         let (mappings, joined) = Default::default();
         let mut space = Space { gpus: vec![gpu], zones: Default::default(), mappings, joined };
         space.reserve(driver, zone_of(ORIGIN), Backing::Device)?;
@@ -122,11 +136,9 @@ impl Space {
 
     fn map_device(&self, driver: &Driver, range: &Range<u64>) -> Result<()> {
         let (len, mut memory) = (range.end - range.start, 0);
-        let location = [LOCATION_DEVICE, self.gpus[0]];
-        let properties = AllocationProperties { kind: PINNED, location, ..Default::default() };
         // SAFETY: the range is reserved and unmapped. The mapping keeps the released memory alive.
         unsafe {
-            driver.cuMemCreate(&mut memory, len, &properties, 0)?;
+            driver.cuMemCreate(&mut memory, len, &memory_of(self.gpus[0]), 0)?;
             let mapped = driver.cuMemMap(range.start, len, 0, memory, 0);
             driver.cuMemRelease(memory)?;
             mapped?;
@@ -222,9 +234,10 @@ fn register(driver: &Driver, range: &Range<u64>) -> Result<()> {
     // SAFETY: the range is mapped, and stays so until it is unregistered.
     unsafe {
         driver.cuMemHostRegister_v2(range.start, range.end - range.start, PORTABLE_AND_MAPPED)?;
-        driver.cuMemHostGetDevicePointer_v2(&mut seen_at, range.start, 0)?;
-        if seen_at != range.start {
+        let seen = driver.cuMemHostGetDevicePointer_v2(&mut seen_at, range.start, 0);
+        if seen.is_err() || seen_at != range.start {
             driver.cuMemHostUnregister(range.start)?;
+            seen?;
             return Err(Error::Unsupported(
                 "this GPU can't see host memory at the host's addresses, which pinned and managed \
                  memory need here; record with `--device cpu`"

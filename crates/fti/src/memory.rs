@@ -63,24 +63,30 @@ impl Driver {
         Ok(value)
     }
 
-    /// Does `work` in the context that owns `address`, while that is idle.
+    /// Does `work` in the context that owns `address`, while that and the calling thread's are idle.
     fn within(self, address: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (mut context, mut device) = (self.attribute(CONTEXT, address)? as *mut c_void, 0);
-        // Memory of a pool, or that the program has mapped itself, belongs only to a device.
-        let borrows = context.is_null();
-        if borrows {
-            let ordinal = self.attribute(ORDINAL, address)? as c_int;
-            call!(self, c"cuDeviceGet", &mut device => *mut c_int, ordinal => c_int)?;
-            call!(self, c"cuDevicePrimaryCtxRetain", &mut context => *mut *mut c_void, device => c_int)?;
+        let (owner, mut current) = (self.attribute(CONTEXT, address)? as *mut c_void, null_mut());
+        call!(self, c"cuCtxGetCurrent", &mut current => *mut *mut c_void)?;
+        if !current.is_null() && current != owner {
+            call!(self, c"cuCtxSynchronize")?;
         }
+        if !owner.is_null() {
+            return self.in_context(owner, work);
+        }
+        // Memory of a pool, or that the program has mapped itself, belongs only to a device.
+        let (ordinal, mut device, mut primary) =
+            (self.attribute(ORDINAL, address)? as c_int, 0, null_mut());
+        call!(self, c"cuDeviceGet", &mut device => *mut c_int, ordinal => c_int)?;
+        call!(self, c"cuDevicePrimaryCtxRetain", &mut primary => *mut *mut c_void, device => c_int)?;
+        let done = self.in_context(primary, work);
+        done.and(call!(self, c"cuDevicePrimaryCtxRelease_v2", device => c_int))
+    }
+
+    fn in_context(self, context: *mut c_void, work: impl FnOnce() -> Result<()>) -> Result<()> {
         call!(self, c"cuCtxPushCurrent_v2", context => *mut c_void)?;
         let idle = || call!(self, c"cuCtxSynchronize");
         let done = idle().and_then(|()| work()).and_then(|()| idle());
-        call!(self, c"cuCtxPopCurrent_v2", &mut null_mut() => *mut *mut c_void)?;
-        if borrows {
-            call!(self, c"cuDevicePrimaryCtxRelease_v2", device => c_int)?;
-        }
-        done
+        done.and(call!(self, c"cuCtxPopCurrent_v2", &mut null_mut() => *mut *mut c_void))
     }
 }
 

@@ -132,6 +132,13 @@ pub struct Choice {
     pub bound: Option<Bound>,
 }
 
+impl Scheme {
+    /// Whether the copies of a block always differ in SM and in time.
+    pub fn guarantees_diversity(self) -> bool {
+        matches!(self, Scheme::Auto | Scheme::Half | Scheme::Srrs)
+    }
+}
+
 impl Choice {
     pub fn new(protect: Redundancy, scheme: Scheme) -> Choice {
         match protect {

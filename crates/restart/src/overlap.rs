@@ -7,6 +7,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use warpguard_checkpoint::Pace;
 
+/// The pace is that of the slowest among so many slices. One alone may seem quick, since those
+/// ahead of it were nearly done.
+const REMEMBERED: usize = 8;
+
 pub struct Overlap<'a> {
     pace: &'a mut Pace,
     quantum: Duration,
@@ -15,6 +19,8 @@ pub struct Overlap<'a> {
     /// The blocks that are in no slice yet.
     left: Range<u64>,
     running: VecDeque<Slice>,
+    /// For the latest that have ended: the blocks under way at its launch, and how long they took.
+    latest: VecDeque<(u64, Duration)>,
     slices: u64,
     longest: Duration,
     is_ending: bool,
@@ -30,8 +36,8 @@ struct Slice {
 impl Overlap<'_> {
     /// The pace has been measured.
     pub fn new(pace: &mut Pace, quantum: Duration, lanes: usize, left: Range<u64>) -> Overlap<'_> {
-        let (running, slices, longest, is_ending) = Default::default();
-        Overlap { pace, quantum, lanes, left, running, slices, longest, is_ending }
+        let (running, latest, slices, longest, is_ending) = Default::default();
+        Overlap { pace, quantum, lanes, left, running, latest, slices, longest, is_ending }
     }
 
     /// The slice to launch now, when only so many of the latest ones are `running`. `is_due` is asked
@@ -43,7 +49,9 @@ impl Overlap<'_> {
         is_due: impl Fn() -> bool,
     ) -> Option<Range<u64>> {
         for ended in self.running.drain(..self.running.len() - running) {
-            self.pace.note(ended.under_way, now - ended.launched);
+            self.latest.truncate(REMEMBERED - 1);
+            self.latest.push_front((ended.under_way, now - ended.launched));
+            self.pace.note_slowest(self.latest.iter().copied());
             self.longest = self.longest.max(now - ended.launched);
             self.is_ending |= is_due();
         }
@@ -125,6 +133,15 @@ mod tests {
             ended as f64 / least
         });
         assert!(serial > 1.15 && overlapped < 1.02, "{serial} {overlapped}");
+    }
+
+    #[test]
+    fn one_quick_slice_puts_no_more_blocks_under_way() {
+        let (origin, mut pace) = (Instant::now(), Pace::new(100));
+        pace.note(100, Duration::from_micros(500));
+        let mut overlap = Overlap::new(&mut pace, Duration::from_millis(1), 1, 0..1000);
+        let mut at = |micros| overlap.next(0, origin + Duration::from_micros(micros), || false);
+        assert_eq!([0, 1000, 1600].map(&mut at), [0..200, 200..400, 400..600].map(Some));
     }
 
     #[test]

@@ -96,7 +96,8 @@ impl Journal {
     }
 }
 
-/// The device, with zeros in the hidden pages, as a replay of the log has.
+/// The device, with zeros in the hidden pages, as a replay of the log has. It has the trait's own
+/// timer, linking and overlapped copies, which no supervisor uses.
 struct Logged<'a> {
     device: &'a dyn Device,
     hidden: &'a BTreeMap<u64, u64>,

@@ -99,7 +99,7 @@ pub fn harden(
         .0
         .iter()
         .flatten()
-        .any(|own| own.choice.bound.is_none() && !plan::guarantees_diversity(own.choice.scheme))
+        .any(|own| own.choice.bound.is_none() && !own.choice.scheme.guarantees_diversity())
     {
         notes.push("the plan's schemes don't guarantee that copies differ in SM and time; for that, add --scheme auto".into());
     }

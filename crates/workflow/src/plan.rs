@@ -14,7 +14,7 @@ type Parsed<T> = std::result::Result<T, warpguard_workload::Error>;
 
 mod write;
 
-pub use write::{guarantees_diversity, write};
+pub use write::write;
 
 /// The format version that this release reads and writes.
 const VERSION: u64 = 1;

@@ -8,7 +8,7 @@ use std::path::Path;
 use warpguard_campaign::process::{Output, relayed_signal};
 use warpguard_campaign::{Error, Result, Script, Store, Uncovered};
 use warpguard_device::DeviceKind;
-use warpguard_recording::Recording;
+use warpguard_recording::{Op, Recording};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Recorded {
@@ -67,7 +67,10 @@ pub fn record(
 
     let recording = Recording::open(&draft)?;
     let script = Script::new(&recording)?;
-    script.require_covered_launch()?;
+    // A kernel that uses `wgmma` is not covered, but its accumulators take faults.
+    if !recording.ops().any(|op| matches!(op, Op::Opaque(own) if own.repeat.is_some())) {
+        script.require_covered_launch()?;
+    }
     session.require_coverage(&script.uncovered())?;
     std::fs::rename(&draft, out).map_err(Error::input(out))?;
     Ok(Recorded {

@@ -330,7 +330,7 @@ fn the_samples_of_version_1_are_whole() {
     let found =
         Desk::new("cpu").ask(&["checkpoint", "verify", "--json", &samples]).success().json();
     let all = found["checkpoints"].as_array().unwrap();
-    assert!(all.len() == 6 && all.iter().all(|own| own["condition"] == "whole"), "{found}");
+    assert!(all.len() == 7 && all.iter().all(|own| own["condition"] == "whole"), "{found}");
 }
 
 #[test]

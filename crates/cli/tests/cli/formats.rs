@@ -4,12 +4,22 @@
 use crate::support::{Desk, Results, rows, text};
 use warpguard_testkit::root;
 
+/// Between them and the next test's, they have every operation.
 #[test]
-fn a_recording_of_version_1_replays_with_its_recorded_results() {
-    let sample = text(root().join("tests/samples/v1/variables.wgr"));
-    let answer = Desk::new("cpu").ask(&["run", "--json", &sample]).success();
-    assert!(answer.json()["launches"].as_u64() > Some(0));
-    assert!(!answer.stderr.contains("differ"), "{}", answer.stderr);
+fn recordings_of_version_1_replay_with_their_recorded_results() {
+    for name in ["variables", "recordings/calls", "recordings/host_memory"] {
+        let sample = text(root().join(format!("tests/samples/v1/{name}.wgr")));
+        let answer = Desk::new("cpu").ask(&["run", "--json", &sample]).success();
+        assert!(answer.json()["launches"].as_u64() > Some(0));
+        assert!(!answer.stderr.contains("differ"), "{name}: {}", answer.stderr);
+    }
+}
+
+#[test]
+fn opaque_launches_of_version_1_take_faults_in_their_accumulators() {
+    let sample = text(root().join("tests/samples/v1/recordings/warpgroup.wgr"));
+    let results = Desk::new("cpu").inject("--group accumulator --bit 30 -n 20", &[&sample]);
+    assert_eq!((results.count("sdc"), &results.summary["sites"]), (20, &2048.into()));
 }
 
 #[test]

@@ -13,7 +13,8 @@ on_both_devices!(
     the_macros_without_mpi_resume_their_launch,
     a_launch_that_may_write_unsaved_memory_is_named,
     a_restart_needs_the_same_pointers_and_blocks,
-    host_threads_take_turns_with_their_launches
+    host_threads_take_turns_with_their_launches,
+    a_checkpoint_waits_for_the_program_s_own_context
 );
 
 /// `saved/local` has a folder for each node.
@@ -211,6 +212,36 @@ fn a_restart_takes_the_sample_of_version_1() {
     assert_eq!(ring(&desk, "4", "88321", "").success().stdout, unbroken("4", 5));
 }
 
+/// On a GPU the program runs by itself, so that the library asks the real driver about its memory.
+fn unsupervised(desk: &Desk, program: &str, args: &[&str]) -> Command {
+    let mut own = desk.command(&[&["run", "--", program], args].concat());
+    if desk.device == "cuda" {
+        own = in_place_of(&own, program);
+        own.args(args);
+    }
+    own
+}
+
+fn one_rank(desk: &Desk, args: &[&str]) -> Answer {
+    let program = build(desk, "tests/programs/fti_kernel.cu", "-ccbin mpicxx -DOMPI_SKIP_MPICXX");
+    Answer::of(&mut mpirun("1", &unsupervised(desk, &program, args))).success()
+}
+
+#[test]
+fn a_kernel_goes_on_from_the_sample_of_version_1() {
+    let desk = Desk::new("cpu");
+    desk.copy_in(&root().join("tests/samples/v1/checkpoints/fti-kernel"), "");
+    let Answer { stdout, stderr, .. } = one_rank(&desk, &[]);
+    assert_eq!(stdout, format!("{}\n", 600 * 601 / 2));
+    assert!(stderr.contains("kernel 1 goes on from block 264 of 600"), "{stderr}");
+}
+
+fn a_checkpoint_waits_for_the_program_s_own_context(desk: &Desk) {
+    desk.write("config.fti", CONFIG);
+    let steps = if desk.device == "cpu" { "1000" } else { "50000000" };
+    assert_eq!(one_rank(desk, &["context", steps]).stdout, "7\n");
+}
+
 #[test]
 fn a_head_needs_no_kernel_under_run() {
     let desk = desk_with("head = 1\nnode_size = 2");
@@ -222,14 +253,8 @@ fn a_head_needs_no_kernel_under_run() {
     }
 }
 
-/// On a GPU the program runs by itself, so that the library asks the real driver about its memory.
 fn pointers(desk: &Desk, way: &str) -> Command {
-    let program = build(desk, "tests/programs/backup_pointers.cu", "");
-    let mut own = desk.command(&["run", "--", &program, way]);
-    if desk.device == "cuda" {
-        own = in_place_of(&own, program);
-        own.arg(way);
-    }
+    let mut own = unsupervised(desk, &build(desk, "tests/programs/backup_pointers.cu", ""), &[way]);
     own.env("BACKUP_DIR", "saved").env("BACKUP_QUANTUM", "0");
     own
 }

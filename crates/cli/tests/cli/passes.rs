@@ -5,7 +5,7 @@ use std::process::Command;
 use warpguard_testkit::{assemble, ptx, tool};
 
 #[test]
-fn ptxas_takes_the_output_of_every_pass() {
+fn ptxas_takes_prepared_and_guarded_kernels() {
     let desk = Desk::new("cpu");
     desk.write("hazards.ptx", ptx("tests/programs/hazards.cu", &["-lineinfo"]));
     for pass in ["contract", "place", "guard", "inject"] {

@@ -70,7 +70,8 @@ fn accumulators_take_faults(desk: &Desk) {
     assert_eq!(summary["fault"]["outcome"], "sdc");
     let recording = text(results.folder.join("recording.wgr"));
     desk.inject("--group accumulator --bit 30 -n 150", &[&recording]).agrees_with(&results);
-    assert!(desk.inject("--group accumulator --bit 0 -n 50", &[&recording]).count("masked") > 25);
+    desk.ask(&[words("record --out own.wgr"), borrowed(&target)].concat()).success();
+    assert!(desk.inject("--group accumulator --bit 0 -n 50", &["own.wgr"]).count("masked") > 25);
 }
 
 fn other_faults_say_that_they_dont_reach(desk: &Desk) {

@@ -10,11 +10,10 @@ use crate::process;
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use warpguard_cuda::driver::Handle;
+use warpguard_cuda::driver::function::MAX_DYNAMIC_SHARED;
 use warpguard_device::LaunchShape;
 use warpguard_ptx::Space;
 use warpguard_ptx::analysis::{Layout, reachable};
-
-const MAX_DYNAMIC_SHARED: i32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Limits {

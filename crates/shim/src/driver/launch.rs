@@ -8,15 +8,13 @@ use crate::process::{self, process, real};
 use crate::serve::serve;
 use crate::{cpu, gpu};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use warpguard_cuda::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, PTX_VERSION};
 use warpguard_cuda::driver::{Driver, Handle, code, fault_kind};
 use warpguard_device::{Dim3, LaunchShape};
 use warpguard_runtime::{Error, Obstacle, Request, Signature};
 
 const COOPERATIVE: u32 = 2;
 const CLUSTER_DIMENSION: u32 = 4;
-const MAX_THREADS: i32 = 0;
-const PTX_VERSION: i32 = 5;
-const MAX_DYNAMIC_SHARED: i32 = 8;
 /// A function's attributes for the width, height and depth of its clusters.
 pub const REQUIRED_CLUSTER: [i32; 3] = [11, 12, 13];
 

@@ -9,10 +9,9 @@ use crate::process::{self, process, real};
 use crate::serve::{self, serve, serve_if_started, synchronized};
 use crate::{callbacks, cpu, gpu};
 use std::time::{Duration, Instant};
-use warpguard_cuda::driver::{Handle, code};
+use warpguard_cuda::driver::{Handle, STACK_LIMIT, code};
 use warpguard_runtime::{Error, Extent, Region, Runtime, Side};
 
-const STACK_LIMIT: i32 = 0;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// `CUstreamBatchMemOpParams`

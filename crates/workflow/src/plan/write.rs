@@ -5,7 +5,7 @@ use crate::output::replace;
 use std::path::{Path, PathBuf};
 use warpguard_campaign::{Error, Result, percent};
 use warpguard_harden::{KernelCosts, Summary};
-use warpguard_protect::{Choice, PlanEntry, Policy, Scheme, Sphere};
+use warpguard_protect::{Choice, PlanEntry, Policy, Sphere};
 
 /// A plan that is there already may have been edited, so it is kept. This gives its new path.
 pub fn write(path: &Path, summary: &Summary, policy: &Policy) -> Result<Option<PathBuf>> {
@@ -18,10 +18,6 @@ pub fn write(path: &Path, summary: &Summary, policy: &Policy) -> Result<Option<P
         kept.iter().try_for_each(|kept| std::fs::rename(path, kept)).map_err(Error::input(path))?;
     }
     replace(path, |draft| std::fs::write(draft, text)).map(|()| kept)
-}
-
-pub fn guarantees_diversity(scheme: Scheme) -> bool {
-    matches!(scheme, Scheme::Auto | Scheme::Half | Scheme::Srrs)
 }
 
 fn quoted(value: impl ToString) -> String {
@@ -93,7 +89,7 @@ fn table(
         text += &format!(
             "scheme = {}{}\n",
             quoted(scheme),
-            if guarantees_diversity(*scheme) {
+            if scheme.guarantees_diversity() {
                 ""
             } else {
                 " # \"auto\" would guarantee diversity"
