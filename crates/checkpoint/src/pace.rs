@@ -16,6 +16,10 @@ impl Pace {
         Pace { wave: wave.max(1), per_wave: f64::INFINITY }
     }
 
+    pub fn forget(&mut self) {
+        *self = Pace::new(self.wave);
+    }
+
     /// The waves that come nearest to the quantum, and at least one.
     pub fn blocks(&self, quantum: Duration) -> u64 {
         ((quantum.as_secs_f64() / self.per_wave).round() as u64).max(1).saturating_mul(self.wave)

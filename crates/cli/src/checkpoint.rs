@@ -12,6 +12,9 @@ use warpguard_workflow::{
     self as workflow, Checkpointed, Checkpointing, Condition, Listed, Result,
 };
 
+/// One that takes longer is worth a word.
+const LONG_SLICE_NS: u64 = 2_000_000_000;
+
 #[derive(Args)]
 #[command(next_help_heading = "Checkpoints")]
 pub struct Saving {
@@ -151,6 +154,12 @@ pub fn describe(own: &Checkpointed) -> String {
     );
     for kernel in &details.uninterrupted {
         text += &format!("  {} is saved only at its end: {}\n", short(&kernel.name), kernel.reason);
+    }
+    if details.longest_slice_ns > LONG_SLICE_NS && details.uninterrupted.is_empty() {
+        let seconds = details.longest_slice_ns as f64 / 1e9;
+        text += &format!(
+            "  A stop could have waited {seconds:.1} s for a slice; with --quantum 0s, each is one wave of blocks\n"
+        );
     }
     text + if details.suspended {
         "Stopped on request; the same command goes on from the latest checkpoint, if there is one\n"

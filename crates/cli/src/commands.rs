@@ -92,6 +92,9 @@ fn verdict(
 
 /// The exit code for `--max-sdc`.
 fn gate(rate: &Rate, limit: Option<f64>) -> i32 {
+    if limit == Some(1.0) {
+        say("note: --max-sdc is 100%, which no rate is above; for 1%, write the % sign");
+    }
     let Some(limit) = limit.filter(|limit| rate.high > *limit) else { return 0 };
     let hope = if rate.estimate < limit { "; more trials would narrow it" } else { "" };
     let close = percent(rate.high) == percent(limit);

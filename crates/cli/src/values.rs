@@ -72,10 +72,11 @@ pub fn time(text: &str) -> Result<Duration, String> {
     let in_unit = |(unit, size): &(&str, f64)| {
         Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size)
     };
-    let seconds = units.iter().find_map(in_unit).filter(|seconds| (0.0..=1e6).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or("give a time with its unit, such as 0s, 500ns, 2us, 5ms or 1.5s".into())
+    let seconds = units.iter().find_map(in_unit).or((text == "0").then_some(0.0));
+    let seconds = seconds.filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or(
+        "give a time with its unit, such as 500ns, 2us, 5ms, 1.5s or 10min, up to 277h".into(),
+    )
 }
 
 /// Bytes, such as `4096`, `64K` or `16MiB`. Units are powers of 1024.
@@ -134,8 +135,8 @@ mod tests {
         assert!(["3..3", "a", "7..3", "-1"].iter().all(|text| super::launches(text).is_err()));
         assert_eq!(["0.25", "25%"].map(|text| super::share(text).unwrap()), [0.25; 2]);
         let times =
-            ["500ns", "2us", "5 ms", "1.5s"].map(|text| super::time(text).unwrap().as_nanos());
-        assert_eq!(times, [500, 2000, 5_000_000, 1_500_000_000]);
+            ["500ns", "2us", "5 ms", "1.5s", "0"].map(|text| super::time(text).unwrap().as_nanos());
+        assert_eq!(times, [500, 2000, 5_000_000, 1_500_000_000, 0]);
         assert!(["5", "-1ms", "nans", "1e99s"].iter().all(|text| super::time(text).is_err()));
         assert!(["5", "nan", "-0.1"].iter().all(|text| super::share(text).is_err()));
     }

@@ -80,8 +80,13 @@ impl Auditor {
         if let Some(path) = policy.audit_log.as_ref().filter(|_| self.logged < launches) {
             self.logged += 1;
             let failed = |error| Error::Refused(format!("{}: {error}", path.display()));
-            self.write(path, number, &replicas, (work.blocks as usize).div_ceil(blocks))
-                .map_err(failed)?;
+            self.write(
+                path,
+                (number, work.first_block),
+                &replicas,
+                (work.blocks as usize).div_ceil(blocks),
+            )
+            .map_err(failed)?;
         }
         let (found, missing) = compare(&replicas);
         total.add(&found);
@@ -97,7 +102,7 @@ impl Auditor {
     fn write(
         &mut self,
         path: &std::path::Path,
-        launch: u64,
+        (launch, first_block): (u64, u64),
         replicas: &[&[Option<Start>]],
         step: usize,
     ) -> std::io::Result<()> {
@@ -109,7 +114,7 @@ impl Auditor {
             }
         };
         for (replica, starts) in replicas.iter().enumerate() {
-            for (block, start) in starts.iter().enumerate().step_by(step) {
+            for (block, start) in (first_block..).zip(*starts).step_by(step) {
                 let Some(Start { time, sm }) = start else { continue };
                 writeln!(log, "{launch},{replica},{block},{sm},{time}")?;
             }

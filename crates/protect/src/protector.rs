@@ -98,6 +98,8 @@ pub struct Protector {
     pub(crate) self_tested: Option<Instant>,
     /// The next launch is a further part of the latest, and doesn't count as another.
     continues: bool,
+    /// Where the next launch begins in the program's grid.
+    first_block: u64,
     kernels: BTreeMap<u32, Kernel>,
     /// The summary's row for each way in which a kernel has been protected.
     rows: HashMap<(u32, Decision, bool), usize>,
@@ -131,6 +133,7 @@ impl Protector {
             leads: Vec::new(),
             self_tested: None,
             continues: false,
+            first_block: 0,
             kernels: BTreeMap::new(),
             rows: HashMap::new(),
             timer: Box::new(|_| {}),
@@ -308,11 +311,6 @@ impl Protector {
         if self.state.unvoted { self.settle(on) } else { Ok(()) }
     }
 
-    /// An earlier run of the program has done the next launch.
-    pub fn skip_launch(&mut self) {
-        self.state.launches += 1;
-    }
-
     /// The next launch runs more blocks of the latest.
     pub fn continue_launch(&mut self) {
         self.state.launches -= 1;
@@ -320,7 +318,9 @@ impl Protector {
     }
 
     /// The call's kernel is a pass's version of `original`, whose code is the one that a plan knows.
-    pub fn introduce(&mut self, call: &Call, original: &Module) {
+    /// It runs the program's blocks from `first_block` on.
+    pub fn introduce(&mut self, call: &Call, original: &Module, first_block: u64) {
+        self.first_block = first_block;
         self.kernels.entry(call.kernel).or_insert_with(|| {
             let mut own = Kernel::new(call.prepared, &self.policy);
             own.changed = Kernel::new(original, &self.policy).changed;
@@ -332,13 +332,19 @@ impl Protector {
         self.self_test_if_due(on)?;
         let number = self.state.launches;
         self.state.launches += 1;
-        let work = match self.plan(on.device, call, number)? {
+        let first_block = std::mem::take(&mut self.first_block);
+        let mut work = match self.plan(on.device, call, number)? {
             Planned::Replicas(work) => work,
             Planned::Checked(own) => {
                 return self.run_checked(on, call, &own, number).map(|()| Verdict::Protected);
             }
             Planned::Plain(verdict) => return self.leave(on).map(|()| verdict),
         };
+        if first_block > 0 && self.policy.audit_log.is_some() {
+            // A scheme may divide blocks.
+            Arc::make_mut(&mut work).first_block =
+                first_block.saturating_mul(work.blocks) / call.shape.grid.count();
+        }
         let shares_inputs = work.outputs.is_some();
         if work.copies != self.state.copies
             || shares_inputs

@@ -120,6 +120,7 @@ impl Planner<'_> {
             rounds: rounds.into(),
             blocks,
             threads,
+            first_block: 0,
             guarantees: form == Form::Claimed,
             traced: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
             outputs: self.outputs,

@@ -23,6 +23,9 @@ pub struct Summary {
     /// Those that were passed. One that fails stops the program.
     #[serde(default)]
     pub self_tests: u64,
+    /// After a restart, what this run would have made of the launches before its checkpoint. They aren't counted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<KernelProtection>,
 }
 
 /// An SM that keeps running the copy that is wrong.
@@ -137,6 +140,7 @@ impl Summary {
         self.corrected += other.corrected;
         self.self_tests += other.self_tests;
         self.suspects.extend(other.suspects);
+        self.skipped.extend(other.skipped);
         other.audit.inspect(|audit| self.audit.get_or_insert_default().add(audit));
         self.worst_launch_ns = self.worst_launch_ns.max(other.worst_launch_ns);
         for row in other.kernels {
@@ -146,6 +150,16 @@ impl Summary {
             self.kernels[at].clamped += row.clamped;
             self.kernels[at].bound = self.kernels[at].bound.max(row.bound);
         }
+    }
+
+    /// With one launch for each of the skipped rows, to tell what an unbroken run would have protected.
+    pub fn unbroken(&self) -> Summary {
+        let mut whole = self.clone();
+        for row in std::mem::take(&mut whole.skipped) {
+            let at = whole.row(row);
+            whole.count(at, 1);
+        }
+        whole
     }
 
     /// Takes the launches of each row from a later count.

@@ -74,23 +74,33 @@ impl Protection {
         self.protector.is_unvoted()
     }
 
-    pub fn skip_launch(&mut self) {
-        self.protector.skip_launch();
+    /// An earlier run has done the next launch, which is `covered` unless it is opaque.
+    pub fn skip_launch(
+        &mut self,
+        state: State,
+        covered: Option<(&Module, &Launch<&[u8]>)>,
+    ) -> Result<(), Stop> {
+        let call = covered.map(|(prepared, launch)| call(prepared, launch));
+        self.with(state, |protector, _| {
+            protector.skip_launch(call.as_ref());
+            Ok(())
+        })
     }
 
     pub fn continue_launch(&mut self) {
         self.protector.continue_launch();
     }
 
-    /// Runs some blocks of `original` through `sliced`, which has a kernel ID of its own.
+    /// Runs some blocks of `original`, from `first_block` on, through `sliced`, which has a kernel ID of its own.
     pub fn launch_part(
         &mut self,
         state: State,
         original: &Module,
         sliced: &Module,
         launch: &Launch<&[u8]>,
+        first_block: u64,
     ) -> Result<Launched, Stop> {
-        self.protector.introduce(&call(sliced, launch), original);
+        self.protector.introduce(&call(sliced, launch), original, first_block);
         self.launch(state, sliced, launch)
     }
 
@@ -107,7 +117,7 @@ impl Protection {
             self.protector.summary();
         let news = (
             [*detected, *corrected, summary.self_tests, self.protector.range_news],
-            summary.kernels.len(),
+            summary.kernels.len() + summary.skipped.len(),
             *worst_launch_ns,
             *audit,
         );

@@ -19,6 +19,8 @@ pub struct Work {
     /// The blocks of each replica and their threads, as the audit and fault IDs count them.
     pub blocks: u64,
     pub threads: u64,
+    /// For the audit's log: the blocks that earlier slices of the launch have run.
+    pub first_block: u64,
     /// Its scheme promises different SMs and staggered starts.
     pub guarantees: bool,
     /// The SMs of each copy are recorded, so that a mismatch can be traced to them.

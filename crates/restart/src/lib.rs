@@ -9,6 +9,7 @@ mod log;
 mod overlap;
 mod slices;
 mod supervisor;
+mod trust;
 
 pub use supervisor::Checkpointer;
 

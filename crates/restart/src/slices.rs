@@ -1,6 +1,7 @@
 //! Runs a launch in slices of about a quantum. One that fits into a quantum runs whole, with its own code.
 
 use crate::overlap::Overlap;
+use crate::trust::Trust;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -29,7 +30,7 @@ pub struct Kernel {
     /// Made when it is first needed; or why there is none.
     sliced: Option<Result<(Module, KernelId), String>>,
     used_params: Vec<Range<usize>>,
-    paces: HashMap<LaunchShape, (Pace, Toll)>,
+    paces: HashMap<LaunchShape, (Pace, Toll, Trust)>,
 }
 
 /// What a slice takes at least, where each ends with a vote on all memory. If that filled the
@@ -129,7 +130,8 @@ impl Slicer {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
         let kernel = self.kernel(device, launch.kernel, prepared)?;
-        let (pace, toll) = match kernel.paces.entry(shape) {
+        let numbers = kernel.significant(launch.params);
+        let (pace, toll, trust) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let wave = match device.info().kind {
@@ -138,9 +140,12 @@ impl Slicer {
                         device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
                     ),
                 };
-                entry.insert((Pace::new(wave), Toll::default()))
+                entry.insert((Pace::new(wave), Toll::default(), Trust::default()))
             }
         };
+        if start == 0 && !trust.admits(numbers) {
+            pace.forget();
+        }
         let total = shape.grid.count();
         let mut blocks = start..total.min(start + pace.blocks(toll.stretch(quantum)).min(WIDEST));
         let make = || {
@@ -174,7 +179,7 @@ impl Slicer {
             let lanes = if device.info().kind == DeviceKind::Cpu { 1 } else { LANES };
             let mut overlap = Overlap::new(pace, quantum, lanes, start..total);
             let outcome = device.relay(lanes, &mut |running| {
-                let blocks = overlap.next(running, Instant::now(), &is_due)?;
+                blocks = overlap.next(running, Instant::now(), &is_due)?;
                 let (shape, params) = slice_of(&shape, launch.params, &blocks);
                 Some((compiled, shape, params))
             });
@@ -183,7 +188,8 @@ impl Slicer {
                 (Err(device::Error::InvalidLaunch(why)), Ran { slices: 2.., .. }) => {
                     Err(Stop::Refused(format!("`{}` can't go on: {why}", kernel.name)))
                 }
-                (outcome, ran) => Ok(outcome.map(|()| ran)?),
+                (Err(error), _) => Err(placed(error.into(), device, &shape, blocks.start)),
+                (Ok(()), ran) => Ok(ran),
             };
         }
         blocks.end = if sliced.is_some() { blocks.end } else { total };
@@ -197,17 +203,29 @@ impl Slicer {
             params: &params[..],
             nanos: 0,
         };
-        let verdict = match (protection.as_deref_mut(), sliced) {
-            (None, _) => Launched::No,
-            (Some(own), None) => own.launch(state, prepared, launch)?,
-            (Some(own), Some(sliced)) => own.launch_part(state, prepared, &sliced.0, &part)?,
+        let mut run = || {
+            let verdict = match (protection.as_deref_mut(), sliced) {
+                (None, _) => Launched::No,
+                (Some(own), None) => own.launch(state, prepared, launch)?,
+                (Some(own), Some(sliced)) => {
+                    own.launch_part(state, prepared, &sliced.0, &part, start)?
+                }
+            };
+            if verdict != Launched::Yes {
+                device.launch(sliced.map_or(kernel.whole, |own| own.1), &own_shape, &params)?;
+            }
+            device.synchronize()?;
+            Ok(verdict)
         };
-        if verdict != Launched::Yes {
-            device.launch(sliced.map_or(kernel.whole, |own| own.1), &own_shape, &params)?;
-        }
-        device.synchronize()?;
+        let verdict = run().map_err(|error| match sliced {
+            Some(_) => placed(error, device, &shape, start),
+            None => error,
+        })?;
         let took = started.elapsed();
         pace.note(blocks.end - start, took);
+        if sliced.is_none() {
+            trust.note(took, toll.stretch(quantum));
+        }
         if verdict == Launched::Yes && protection.is_some_and(|own| !own.is_unvoted()) {
             toll.note(took);
         }
@@ -215,6 +233,19 @@ impl Slicer {
             if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
         Ok(Ran { end: blocks.end, slices: 1, longest: took, unprotected, whole })
     }
+}
+
+/// The CPU device names a block that faults by its place in the slice, which began at `start`.
+fn placed(mut stop: Stop, device: &dyn Device, shape: &LaunchShape, start: u64) -> Stop {
+    if let Stop::Device(device::Error::Fault { message, .. }) = &mut stop
+        && device.info().kind == DeviceKind::Cpu
+    {
+        *message += &format!(
+            "; that is its block in a slice, so add {start} for the linear index in the grid of {}",
+            shape.grid
+        );
+    }
+    stop
 }
 
 #[cfg(test)]

@@ -274,10 +274,15 @@ impl Checkpointer {
         Ok(())
     }
 
-    fn skip_launch(&mut self) {
+    /// `covered` is the launch, unless it is opaque.
+    fn skip_launch(
+        &mut self,
+        state: State,
+        covered: Option<(&Module, &Launch<&[u8]>)>,
+    ) -> Result<()> {
         self.launches += 1;
         self.board.add(Word::LaunchesSkipped, 1);
-        self.protection.iter_mut().for_each(Protection::skip_launch);
+        self.inner(|own| own.skip_launch(state, covered))
     }
 }
 
@@ -354,8 +359,7 @@ impl Supervisor for Checkpointer {
                 .map_or(total, |own| own.1.blocks.min(total));
             self.board.add(Word::BlocksSkipped, done);
             if is_over {
-                self.skip_launch();
-                return Ok(Launched::Yes);
+                return self.skip_launch(state, Some((prepared, launch))).map(|()| Launched::Yes);
             }
             self.catch_up(state)?;
         }
@@ -405,7 +409,7 @@ impl Supervisor for Checkpointer {
             self.call(state, Fingerprint::of("opaque", &[], name.as_bytes()), "a launch")?;
         if logged {
             self.repeat_effects(state)?;
-            self.skip_launch();
+            self.skip_launch(state, None)?;
         }
         Ok(logged)
     }

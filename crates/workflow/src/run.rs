@@ -258,17 +258,18 @@ fn live(
     // A later slice of a launch may have run in another way than its first, which counts.
     protected.kernels.retain(|row| row.launches > 0 || row.protect.is_none());
     let suspended = checkpointed.checkpointing.as_ref().is_some_and(|own| own.suspended);
-    // The kernels that it should have protected may all lie before the checkpoint.
     let from_the_start = !checkpointed.resumed && !finish.report.restarted;
+    let unbroken = protected.unbroken();
     let mut checked =
-        policy.map_or(Ok(()), |own| protection::require_some(own, &protected, &summary.uncovered));
-    if let (Err(problem), false) = (&checked, from_the_start) {
+        policy.map_or(Ok(()), |own| protection::require_some(own, &unbroken, &summary.uncovered));
+    // A program that restarts by the library never launches the kernels before its checkpoint.
+    if let (Err(problem), true) = (&checked, finish.report.restarted) {
         if !protected.kernels.is_empty() {
             session.observer.note(&format!("since the restart: {problem}"));
         }
         checked = Ok(());
     }
-    let checked = checked.and(session.require_unchanged(&protected));
+    let checked = checked.and(session.require_unchanged(&unbroken));
     summary.add(protected);
     (summary.stopped, summary.checkpointed) = (finish.report.detected.clone(), checkpointed);
     if let Some(fault) = &finish.report.device_fault {

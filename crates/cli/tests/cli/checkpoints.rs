@@ -249,6 +249,50 @@ fn what_kernels_print_appears_once_over_all_stops() {
 }
 
 #[test]
+fn a_restart_fails_as_an_unbroken_run_would_if_nothing_is_protected() {
+    let program = portable("tests/programs/stages.cu");
+    let plan =
+        |kernel| format!("version = 1\n[[kernel]]\nname = \"{kernel}\"\nprotect = \"dmr\"\n");
+    // Both launches of `rotate` lie before the checkpoint.
+    let first = Desk::new("cpu");
+    while run(&first, ALWAYS, "term 0 0", &[&program]).1["launches"].as_u64().unwrap() < 5 {}
+    for (flags, code, part) in [
+        ("--protect dmr --kernel rotat$", 2, "matches no kernel"),
+        ("--protect dmr --launch 6..", 2, "selects no launch"),
+        ("--protect range", 3, "no launch was protected"),
+        ("--plan absent.toml", 3, "no such kernel"),
+        ("--protect dmr --kernel rotate", 0, "Resumed after"),
+        ("--protect dmr --launch 0", 0, "Resumed after"),
+        ("--plan rotate.toml", 0, "Resumed after"),
+    ] {
+        let (desk, flags) = (Desk::new("cpu"), format!("{ALWAYS} {flags}"));
+        ["absent", "rotate"].iter().for_each(|own| desk.write(&format!("{own}.toml"), plan(own)));
+        desk.copy_in(&first.path("saved"), "saved");
+        let (answer, summary) = run(&desk, &flags, "", &[&program]);
+        answer.fails(code, &[part]);
+        assert!(summary["resumed"] == true && summary["protected_launches"] == 0, "{flags}");
+        assert!(!answer.stderr.contains("since the restart"), "{}", answer.stderr);
+    }
+}
+
+#[test]
+fn a_second_launch_times_its_own_first_wave() {
+    let flags = "--checkpoint saved --quantum 100h --threads 2";
+    let summary = run(&Desk::new("cpu"), flags, "", &[&portable("tests/programs/waves.cu")]).1;
+    assert_eq!([&summary["launches"], &summary["checkpointing"]["slices"]], [2, 4]);
+}
+
+#[test]
+fn the_audit_s_log_counts_blocks_over_all_slices() {
+    let (desk, program) = (Desk::new("cpu"), portable("examples/matmul.cu"));
+    let flags = "--checkpoint saved --quantum 0s --threads 2 --protect dmr --audit-log a.csv";
+    run(&desk, flags, "", &[&program, "40"]).0.success();
+    let log = fs::read_to_string(desk.path("a.csv")).unwrap();
+    let blocks = log.lines().filter_map(|own| own.strip_prefix("0,1,")?.split(',').next());
+    assert_eq!(blocks.collect::<String>(), "012345678");
+}
+
+#[test]
 fn a_plan_knows_a_sliced_kernel() {
     let (desk, program) = (Desk::new("cpu"), portable("examples/matmul.cu"));
     desk.ask(&["harden", "-n", "200", "--out", "h", "--", &program, "40"]).success();

@@ -1,11 +1,14 @@
 //! Chooses how a launch is protected, and notes that in the summary.
 
 use super::{Protector, Verdict};
+use crate::builds::Builds;
+use crate::memory::Layout;
 use crate::plan::{Call, Kernel};
 use crate::range::Checked;
 use crate::schemes::{Decision, Planner};
+use crate::vote::Leeway;
 use crate::work::Work;
-use crate::{Choice, KernelProtection, Kernels, Redundancy, Result, Scheme, Sphere};
+use crate::{Choice, KernelProtection, Kernels, Policy, Redundancy, Result, Scheme, Sphere};
 use std::sync::Arc;
 use warpguard_device::Device;
 
@@ -15,7 +18,59 @@ pub(super) enum Planned {
     Plain(Verdict),
 }
 
+/// For a launch that the policy wants. The error is why it can't be protected, unless it is left out on purpose.
+fn choose(
+    kernel: &mut Kernel,
+    call: &Call,
+    builds: &mut Builds,
+    memory: &Layout,
+    policy: &Policy,
+) -> std::result::Result<(Choice, Option<Leeway>), Option<String>> {
+    let choice = kernel.choice.clone().map_err(Some)?.ok_or(None)?;
+    if choice.protect != Redundancy::Range {
+        return kernel.leeway(call, memory, policy).map(|own| (choice, own)).map_err(Some);
+    }
+    let obstacle = match builds.checked(call.kernel, call.prepared, policy.clamp) {
+        None => "range checks only tensor cores, and it uses none; give it dmr in a plan",
+        Some(_) if kernel.traits.prints || call.shape.cooperative => {
+            "it prints or is cooperative, so range can't run it again; use dmr"
+        }
+        Some(_) => return Ok((Choice::range(choice.bound), None)),
+    };
+    Err(Some(obstacle.into()))
+}
+
+fn named(kernel: &Kernel) -> KernelProtection {
+    KernelProtection {
+        name: kernel.name.clone(),
+        mangled: kernel.mangled.clone(),
+        changed: kernel.changed,
+        ..Default::default()
+    }
+}
+
 impl Protector {
+    /// An earlier run of the program has done the next launch. If it has a `call`, the summary notes what this
+    /// run would have made of it.
+    pub fn skip_launch(&mut self, call: Option<&Call>) {
+        let Protector { policy, state, summary, builds, kernels, .. } = self;
+        let wanted = policy.launches.as_ref().is_none_or(|range| range.contains(&state.launches));
+        state.launches += 1;
+        let Some(call) = call else { return };
+        let kernel =
+            kernels.entry(call.kernel).or_insert_with(|| Kernel::new(call.prepared, policy));
+        let chosen =
+            if wanted { choose(kernel, call, builds, &state.memory, policy) } else { Err(None) };
+        let row = KernelProtection {
+            protect: chosen.as_ref().ok().map(|own| own.0.protect),
+            uncovered: chosen.err().flatten(),
+            ..named(kernel)
+        };
+        if !summary.skipped.contains(&row) {
+            summary.skipped.push(row);
+        }
+    }
+
     /// The summary counts the launch, however it is to run.
     pub(super) fn plan(
         &mut self,
@@ -38,31 +93,10 @@ impl Protector {
             wanted && *state.firsts.entry(call.kernel).or_insert(number) == number
                 || own.takes(number)
         });
-        let chosen = match kernel.choice.clone() {
+        let chosen = match kernel.choice {
             Ok(Some(_)) if !sampled => Err(None),
-            Ok(Some(choice)) if wanted && choice.protect == Redundancy::Range => {
-                match builds.checked(call.kernel, call.prepared, policy.clamp) {
-                    None => Err(Some(
-                        "range checks only tensor cores, and it uses none; give it dmr in a plan"
-                            .into(),
-                    )),
-                    Some(_) if kernel.traits.prints || call.shape.cooperative => Err(Some(
-                        "it prints or is cooperative, so range can't run it again; use dmr".into(),
-                    )),
-                    Some(_) => Ok((Choice::range(choice.bound), None)),
-                }
-            }
-            Ok(Some(choice)) if wanted => {
-                kernel.leeway(call, &state.memory, policy).map(|own| (choice, own)).map_err(Some)
-            }
-            Err(reason) if wanted => Err(Some(reason)),
-            _ => Err(None),
-        };
-        let named = |kernel: &Kernel| KernelProtection {
-            name: kernel.name.clone(),
-            mangled: kernel.mangled.clone(),
-            changed: kernel.changed,
-            ..Default::default()
+            _ if !wanted => Err(None),
+            _ => choose(kernel, call, builds, &state.memory, policy),
         };
         let (choice @ Choice { protect, scheme, sphere, bound }, leeway) = match chosen {
             Ok(chosen) => chosen,
