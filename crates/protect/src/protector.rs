@@ -96,6 +96,7 @@ pub struct Protector {
     /// The mismatches of the vote that is under way.
     pub(crate) leads: Vec<Lead>,
     pub(crate) self_tested: Option<Instant>,
+    pub(crate) has_launched: bool,
     /// The next launch is a further part of the latest, and doesn't count as another.
     continues: bool,
     /// Where the next launch begins in the program's grid.
@@ -132,6 +133,7 @@ impl Protector {
             range_news: 0,
             leads: Vec::new(),
             self_tested: None,
+            has_launched: false,
             continues: false,
             first_block: 0,
             kernels: BTreeMap::new(),

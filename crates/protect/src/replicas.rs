@@ -45,7 +45,7 @@ impl Protector {
         }
     }
 
-    /// Maps what the launch needs, and if it is `timed`, compiles that too.
+    /// Maps what the launch needs, and if it is `timed`, compiles that too. The first compiles the voter.
     pub(crate) fn make_ready(
         &mut self,
         on: &mut On,
@@ -68,16 +68,15 @@ impl Protector {
             };
             helper.mapped.cover(&*helper.device, &extent)?;
         }
-        if !timed {
-            return Ok(());
-        }
-        for round in &*work.rounds {
+        for round in work.rounds.iter().filter(|_| timed) {
             let role = Role::Replicas { launch, again: false };
             let launches = work.launches(round, |own| *own, Vec::new());
             let batch = self.replicas(work, round, role, &launches);
             on.launcher.compile(on.device, &batch).map_err(|error| work.explain(round, error))?;
         }
-        if self.policy.vote == Vote::Device {
+        // The first vote may come as the program exits, when the driver's compiler is torn down.
+        let is_first = !std::mem::replace(&mut self.has_launched, true);
+        if self.policy.vote == Vote::Device && (timed || is_first) {
             let (voter, (launch, steps)) =
                 (self.builds.voter(), vote::comparison(on.device.info(), &extent, &[]));
             on.launcher

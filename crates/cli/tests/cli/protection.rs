@@ -1,7 +1,7 @@
 //! `run --protect` without a fault. The programs check themselves against the host.
 
 use crate::support::{
-    Desk, every_protection, on_both_devices, portable, side_by_side, text, words,
+    Answer, Desk, every_protection, on_both_devices, portable, side_by_side, text, words,
 };
 use serde_json::{Value, json};
 use std::collections::HashMap;
@@ -18,14 +18,15 @@ on_both_devices!(
     only_chosen_kernels_are_protected,
     a_kernel_that_varies_is_never_left_out_silently,
     thrust_and_other_habits_are_protected,
-    a_late_launch_exits_86
+    a_late_launch_exits_86,
+    results_that_are_never_read_are_voted_on_at_the_exit
 );
 
 /// Those that no scheme may refuse.
 pub const FEATURES: &str = "end_pointer in_place atomics pointers variables generic shared three_axes streams managed printing";
 const PRINTED: &str = "thread 70 has 21.50, 1099511627776%\nok\n";
 
-pub fn features(desk: &Desk, flags: &str, features: &str) -> (crate::support::Answer, Value) {
+pub fn features(desk: &Desk, flags: &str, features: &str) -> (Answer, Value) {
     let program = portable("tests/programs/replicated.cu");
     desk.run(flags, &[&["--", &program], &words(features)[..]].concat())
 }
@@ -35,6 +36,15 @@ fn all_protected(flags: &str, summary: &Value) {
     assert!(summary["launches"].as_u64() > Some(0), "{flags}");
     assert_eq!(summary["protected_launches"], summary["launches"], "{flags}: {summary}");
     assert_eq!((&summary["detected"], &summary["uncovered"]), (&json!(0), &json!([])), "{flags}");
+}
+
+/// Nothing comes from the driver's cache, and any use of freed memory shows.
+fn results_that_are_never_read_are_voted_on_at_the_exit(desk: &Desk) {
+    let flags = words("run --protect dmr --scheme serial --deterministic stamp --");
+    let mut command =
+        desk.command(&[&flags[..], &[&portable("tests/programs/disagrees.cu")]].concat());
+    Answer::of(command.env("CUDA_CACHE_DISABLE", "1").env("MALLOC_PERTURB_", "165"))
+        .fails(86, &["could not be corrected"]);
 }
 
 fn the_examples_are_unchanged(desk: &Desk) {
