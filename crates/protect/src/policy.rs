@@ -123,6 +123,10 @@ impl Policy {
         }
     }
 
+    pub(crate) fn wants(&self, launch: u64) -> bool {
+        self.launches.as_ref().is_none_or(|range| range.contains(&launch))
+    }
+
     pub fn choices(&self) -> Vec<Choice> {
         match &self.kernels {
             Kernels::Matching { choice, .. } => vec![*choice],

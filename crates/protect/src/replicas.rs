@@ -75,6 +75,7 @@ impl Protector {
             on.launcher.compile(on.device, &batch).map_err(|error| work.explain(round, error))?;
         }
         // The first vote may come as the program exits, when the driver's compiler is torn down.
+        // A retry then needs only the builds that have run.
         let is_first = !std::mem::replace(&mut self.has_launched, true);
         if self.policy.vote == Vote::Device && (timed || is_first) {
             let (voter, (launch, steps)) =

@@ -15,9 +15,9 @@ pub struct Overlap<'a> {
     pace: &'a mut Pace,
     quantum: Duration,
     /// The slices that share the blocks under way.
-    lanes: usize,
+    pub lanes: usize,
     /// The blocks that are in no slice yet.
-    left: Range<u64>,
+    pub left: Range<u64>,
     running: VecDeque<Slice>,
     /// For the latest that have ended: the blocks under way at its launch, and how long they took.
     latest: VecDeque<(u64, Duration)>,

@@ -130,7 +130,7 @@ impl Slicer {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
         let kernel = self.kernel(device, launch.kernel, prepared)?;
-        let numbers = kernel.significant(launch.params);
+        let numbers = (start == 0).then(|| kernel.significant(launch.params));
         let (pace, toll, trust) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -143,7 +143,7 @@ impl Slicer {
                 entry.insert((Pace::new(wave), Toll::default(), Trust::default()))
             }
         };
-        if start == 0 && !trust.admits(numbers) {
+        if numbers.is_some_and(|own| !trust.admits(own)) {
             pace.forget();
         }
         let total = shape.grid.count();
@@ -177,20 +177,8 @@ impl Slicer {
         {
             // The CPU device ends each launch before it starts the next.
             let lanes = if device.info().kind == DeviceKind::Cpu { 1 } else { LANES };
-            let mut overlap = Overlap::new(pace, quantum, lanes, start..total);
-            let outcome = device.relay(lanes, &mut |running| {
-                blocks = overlap.next(running, Instant::now(), &is_due)?;
-                let (shape, params) = slice_of(&shape, launch.params, &blocks);
-                Some((compiled, shape, params))
-            });
-            return match (outcome, overlap.ran()) {
-                // To the program, a launch that is refused has changed nothing.
-                (Err(device::Error::InvalidLaunch(why)), Ran { slices: 2.., .. }) => {
-                    Err(Stop::Refused(format!("`{}` can't go on: {why}", kernel.name)))
-                }
-                (Err(error), _) => Err(placed(error.into(), device, &shape, blocks.start)),
-                (Ok(()), ran) => Ok(ran),
-            };
+            let overlap = Overlap::new(pace, quantum, lanes, start..total);
+            return run_overlapped(device, overlap, compiled, &kernel.name, launch, is_due);
         }
         blocks.end = if sliced.is_some() { blocks.end } else { total };
         let (own_shape, params) = sliced
@@ -232,6 +220,32 @@ impl Slicer {
         let unprotected =
             if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
         Ok(Ran { end: blocks.end, slices: 1, longest: took, unprotected, whole })
+    }
+}
+
+/// `sliced` is the sliced build of the kernel `name`.
+fn run_overlapped(
+    device: &dyn Device,
+    mut overlap: Overlap,
+    sliced: KernelId,
+    name: &str,
+    launch: &Launch<&[u8]>,
+    is_due: impl Fn() -> bool,
+) -> Result<Ran, Stop> {
+    let mut latest = overlap.left.start;
+    let outcome = device.relay(overlap.lanes, &mut |running| {
+        let blocks = overlap.next(running, Instant::now(), &is_due)?;
+        latest = blocks.start;
+        let (shape, params) = slice_of(&launch.shape, launch.params, &blocks);
+        Some((sliced, shape, params))
+    });
+    match (outcome, overlap.ran()) {
+        // To the program, a launch that is refused has changed nothing.
+        (Err(device::Error::InvalidLaunch(why)), Ran { slices: 2.., .. }) => {
+            Err(Stop::Refused(format!("`{name}` can't go on: {why}")))
+        }
+        (Err(error), _) => Err(placed(error.into(), device, &launch.shape, latest)),
+        (Ok(()), ran) => Ok(ran),
     }
 }
 

@@ -54,7 +54,7 @@ impl Protector {
     /// run would have made of it.
     pub fn skip_launch(&mut self, call: Option<&Call>) {
         let Protector { policy, state, summary, builds, kernels, .. } = self;
-        let wanted = policy.launches.as_ref().is_none_or(|range| range.contains(&state.launches));
+        let wanted = policy.wants(state.launches);
         state.launches += 1;
         let Some(call) = call else { return };
         let kernel =
@@ -82,7 +82,7 @@ impl Protector {
         let Protector { policy, state, summary, builds, kernels, rows, .. } = self;
         let kernel =
             kernels.entry(call.kernel).or_insert_with(|| Kernel::new(call.prepared, policy));
-        let wanted = policy.launches.as_ref().is_none_or(|range| range.contains(&number));
+        let wanted = policy.wants(number);
         let usual = wanted && policy.sample.is_none() && state.suspicion.suspects.is_empty();
         if let Some((work, row)) = usual.then(|| kernel.precedent(call)).flatten() {
             summary.count(row, new);
