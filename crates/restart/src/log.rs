@@ -106,3 +106,28 @@ impl Log {
         Ok(Sum { len: self.len, hash: self.hasher.finish() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only a GPU refuses a launch this late, so the committed checkpoint has no such record.
+    const VERSION_1: &[u8] = b"C\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\
+        R\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+        D\0\x01\0\0\0\0\0\0\x03\0\0\0\0\0\0\0abc\
+        E\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+
+    #[test]
+    fn every_record_of_version_1_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(LOG), VERSION_1).unwrap();
+        let (mut log, mut data) =
+            (Log::open(folder.path(), VERSION_1.len() as u64).unwrap(), [0; 3]);
+        assert!(matches!(log.next(), Ok(Record::Call(Fingerprint { exact: 1, movable: 2 }))));
+        assert!(matches!(log.next(), Ok(Record::Refused)));
+        assert!(matches!(log.next(), Ok(Record::Data { address: 256, len: 3 })));
+        log.read(&mut data).unwrap();
+        assert!(matches!(log.next(), Ok(Record::End)));
+        assert_eq!((&data, log.has_past()), (b"abc", false));
+    }
+}
