@@ -16,6 +16,8 @@ const Z: f64 = 1.959_963_984_540_054;
 /// Beyond this many hits and as many misses, the beta function's series converges too slowly, and
 /// Wilson's interval with a continuity correction agrees with the exact one to many digits.
 const EXACT_UP_TO: u64 = 10_000;
+/// In units of the last digit that is shown.
+const FLOAT_ERROR: f64 = 1e-9;
 
 impl Rate {
     /// With no trials, the interval is everything.
@@ -28,14 +30,36 @@ impl Rate {
     pub fn margin(&self) -> f64 {
         (self.high - self.estimate).max(self.estimate - self.low)
     }
+
+    /// The lower end in percent, rounded down, so that the text claims no more than the trials show.
+    pub fn at_least(&self) -> String {
+        rounded(self.low, |own| (own + FLOAT_ERROR).floor())
+    }
+
+    /// The upper end, rounded up. Adding 0 takes the sign off a zero.
+    pub fn at_most(&self) -> String {
+        rounded(self.high, |own| (own - FLOAT_ERROR).ceil() + 0.0)
+    }
+
+    pub fn interval(&self) -> String {
+        format!("{} to {}", self.at_least(), self.at_most())
+    }
 }
 
 /// With enough digits that a share is never shown as 0 or 100% unless it is.
 pub fn percent(share: f64) -> String {
+    format!("{:.*}%", digits(share), share * 100.0)
+}
+
+/// `round` gets the share in units of its last digit.
+fn rounded(share: f64, round: fn(f64) -> f64) -> String {
+    let (digits, scale) = (digits(share), 10f64.powi(digits(share) as i32));
+    format!("{:.digits$}%", round(share * 100.0 * scale) / scale)
+}
+
+fn digits(share: f64) -> usize {
     let nearest_end = if share > 1.0 { 0.0 } else { share.abs().min(1.0 - share) * 100.0 };
-    let digits =
-        if nearest_end > 0.0 { (1.0 - nearest_end.log10().floor()).clamp(1.0, 9.0) } else { 1.0 };
-    format!("{:.*}%", digits as usize, share * 100.0)
+    if nearest_end > 0.0 { (1.0 - nearest_end.log10().floor()).clamp(1.0, 9.0) as usize } else { 1 }
 }
 
 fn lower(hits: u64, trials: u64) -> f64 {
@@ -110,6 +134,20 @@ mod tests {
             [0.0, 0.000_037, 0.254, 0.999_96, 1.0].map(percent),
             ["0.0%", "0.0037%", "25.4%", "99.9960%", "100.0%"]
         );
+    }
+
+    #[test]
+    fn a_printed_interval_holds_the_true_one() {
+        for (low, high, text) in [
+            (0.699_808, 0.770_1, "69.9% to 77.1%"),
+            (0.29, 0.56, "29.0% to 56.0%"),
+            (0.000_019_9, 0.000_362, "0.0019% to 0.037%"),
+            (0.999_969, 0.999_999_91, "99.9969% to 99.9999910%"),
+            (0.0, 0.0, "0.0% to 0.0%"),
+            (1.0, 1.0, "100.0% to 100.0%"),
+        ] {
+            assert_eq!(Rate { estimate: low, low, high }.interval(), text);
+        }
     }
 
     #[test]

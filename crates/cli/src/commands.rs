@@ -97,8 +97,8 @@ fn gate(rate: &Rate, limit: Option<f64>) -> i32 {
     }
     let Some(limit) = limit.filter(|limit| rate.high > *limit) else { return 0 };
     let hope = if rate.estimate < limit { "; more trials would narrow it" } else { "" };
-    let close = percent(rate.high) == percent(limit);
-    let high = if close { format!("{:.6}%", 100.0 * rate.high) } else { percent(rate.high) };
+    let close = rate.at_most() == percent(limit);
+    let high = if close { format!("{:.6}%", 100.0 * rate.high) } else { rate.at_most() };
     say(&format!("--max-sdc failed: the interval reaches {high}, above {}{hope}", percent(limit)));
     GATE_FAILED
 }

@@ -37,10 +37,6 @@ pub fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n").collect()
 }
 
-pub fn interval(rate: &Rate) -> String {
-    format!("{} to {}", percent(rate.low), percent(rate.high))
-}
-
 pub fn campaign(summary: &Summary) -> String {
     use Outcome::*;
     let usual = |outcome: &Outcome| {
@@ -54,7 +50,7 @@ pub fn campaign(summary: &Summary) -> String {
             std::iter::once(counts.total()).chain(columns.iter().map(|outcome| counts[*outcome]));
         std::iter::once(name)
             .chain(counts.map(|count| count.to_string()))
-            .chain([estimate, interval(rate)])
+            .chain([estimate, rate.interval()])
             .collect()
     };
     let heads =
@@ -75,7 +71,7 @@ pub fn campaign(summary: &Summary) -> String {
     text += &format!(
         "\nSilent data corruption (SDC): {} of faults ({}), {}.\n",
         summary.estimate(),
-        interval(&summary.sdc_rate),
+        summary.sdc_rate.interval(),
         summary.scope()
     );
     text.extend(summary.caveats().into_iter().map(|own| own + "\n"));

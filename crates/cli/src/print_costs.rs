@@ -1,6 +1,6 @@
 //! Profiles, simulations and plans as text for people.
 
-use crate::print::{counted, interval, short, table, uncovered};
+use crate::print::{counted, short, table, uncovered};
 use warpguard_campaign::percent;
 use warpguard_harden::Summary;
 use warpguard_profile::Profile;
@@ -37,9 +37,9 @@ pub fn hardened(summary: &Summary) -> String {
         plain(&figures::plan(summary)),
         plain(&figures::overheads(summary)),
         percent(before.estimate),
-        interval(before),
+        before.interval(),
         percent(after.estimate),
-        interval(after),
+        after.interval(),
         uncovered(&summary.uncovered),
         summary.verdict()
     )

@@ -192,7 +192,7 @@ impl Search<'_> {
             _ => None,
         };
         let limit = max_sdc.filter(|limit| sdc_after.high > *limit).map(|limit| {
-            let (high, limit) = (percent(sdc_after.high), percent(limit));
+            let (high, limit) = (sdc_after.at_most(), percent(limit));
             format!("--max-sdc failed, since the interval reaches {high}, above {limit}")
         });
         miss.into_iter().chain(limit).reduce(|first, second| first + "; and " + &second)

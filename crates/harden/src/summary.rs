@@ -92,7 +92,7 @@ impl Summary {
         let result = match count {
             0 if self.sdc_before.estimate == 0.0 => format!(
                 "No fault corrupted data silently (at most {}), so the plan protects nothing.",
-                percent(self.sdc_before.high)
+                self.sdc_before.at_most()
             ),
             0 => format!(
                 "The plan protects nothing, and {} of faults corrupt data silently.",
@@ -105,7 +105,7 @@ impl Summary {
                 "Protecting {count} of {all} kernel{plural} removes {} of silent corruptions ({}) for {} more {}.",
                 percent(self.removed.estimate),
                 if self.removed.low > 0.0 {
-                    format!("at least {}", percent(self.removed.low))
+                    format!("at least {}", self.removed.at_least())
                 } else {
                     "too few trials to be sure of any".into()
                 },

@@ -31,10 +31,6 @@ pub fn target(folder: &Folder) -> String {
     Cell::text(command(&folder.campaign.identity.command)).text
 }
 
-fn interval(rate: &Rate) -> String {
-    format!("{} to {}", percent(rate.low), percent(rate.high))
-}
-
 /// A row for each folder.
 pub fn comparison(folders: &[Folder]) -> table::Table {
     let row = |Folder { name, campaign: Campaign { summary, .. }, hardened, .. }: &Folder| {
@@ -61,7 +57,7 @@ fn verdict(folder: &Folder) -> Vec<Block> {
     let Folder { campaign: Campaign { summary, .. }, hardened, .. } = folder;
     let faults = format!("group {}, model {}", summary.group, summary.manner());
     let figure = |name: &str, value: String, remark: String| [name.into(), value, remark];
-    let rate = |name, own: &Rate| figure(name, percent(own.estimate), interval(own));
+    let rate = |name, own: &Rate| figure(name, percent(own.estimate), own.interval());
     let Some(Hardened { summary: own, .. }) = hardened else {
         let Summary { sdc_rate, trials, outcomes, .. } = summary;
         let sentence =
@@ -69,7 +65,7 @@ fn verdict(folder: &Folder) -> Vec<Block> {
                 "{} of faults corrupt the {}program's data silently ({}), {}.",
                 summary.estimate(),
                 if summary.protection.is_empty() { "" } else { "protected " },
-                interval(sdc_rate),
+                sdc_rate.interval(),
                 summary.scope()
             ) + &summary.caveats().iter().map(|own| format!(" {own}")).collect::<String>();
         let fatal =

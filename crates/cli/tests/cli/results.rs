@@ -119,7 +119,7 @@ fn a_margin_is_reached_and_a_gate_looks_at_the_upper_end() {
     gate("0.03").fails(1, &["3.6%", "more trials"]);
     let table = gate("4%").success().stdout;
     assert!(
-        table.lines().any(|line| words(line) == words("low_byte 100 100 0 0 0 0.0% 0.0% to 3.6%")),
+        table.lines().any(|line| words(line) == words("low_byte 100 100 0 0 0 0.0% 0.0% to 3.7%")),
         "{table}"
     );
 }
