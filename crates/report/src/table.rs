@@ -70,10 +70,11 @@ impl Cell {
     }
 
     /// The estimate, and its interval in words and drawn.
-    pub fn rate(&Rate { estimate, low, high }: &Rate, trials: u64) -> [Cell; 2] {
+    pub fn rate(rate: &Rate, trials: u64) -> [Cell; 2] {
+        let Rate { estimate, low, high } = *rate;
         let mark =
             Mark::Interval { estimate: 100.0 * estimate, low: 100.0 * low, high: 100.0 * high };
-        let interval = Cell::number(high, format!("{} to {}", percent(low), percent(high)));
+        let interval = Cell::number(high, rate.interval());
         match trials {
             0 => [Cell::absent(), Cell::absent()],
             _ => [Cell::share(estimate), Cell { mark: Some(mark), ..interval }],
@@ -117,5 +118,17 @@ impl Table {
 
     pub(crate) fn is_numeric(&self, column: &usize) -> bool {
         self.rows.first().is_some_and(|row| row[*column].value.is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_in_a_table_holds_the_true_one() {
+        // No corruption in 100 trials leaves an upper end of 3.62%.
+        let cells = Cell::rate(&Rate::of(0, 100), 100);
+        assert_eq!(cells.map(|cell| cell.text), ["0.0%", "0.0% to 3.7%"]);
     }
 }
