@@ -116,7 +116,7 @@ pub struct Common {
     /// Whose tensor cores the CPU device rounds like [default: hopper]
     #[arg(long, value_name = "GPU", value_parser = values::one_of(&TensorCores::ALL))]
     pub tensor_cores: Option<TensorCores>,
-    /// Exit 3 if any launch is not covered
+    /// Exit 3 for what is otherwise only noted: a launch that is not covered, a plan that is out of date
     #[arg(long)]
     pub strict: bool,
     /// Print the summary as JSON, alone on standard output
@@ -190,6 +190,9 @@ pub struct Run {
     /// Protect only these launches, counted from 0; B is left out
     #[arg(long, value_name = "A..B", requires = "protected", conflicts_with = "fault", value_parser = values::launches)]
     launch: Option<Range<u64>>,
+    /// Let these kernels run unprotected if they can't be protected
+    #[arg(long, value_name = "REGEX", requires = "protected")]
+    allow_uncovered: Option<String>,
     #[command(flatten)]
     pub saving: Saving,
     #[command(flatten)]
@@ -204,6 +207,7 @@ impl Run {
         let mut protection = self.protection.policy(&settings)?;
         if let Some(policy) = &mut protection {
             (policy.launches, policy.strict) = (self.launch.clone(), self.common.strict);
+            policy.allow_uncovered = self.allow_uncovered.clone().or(policy.allow_uncovered.take());
             // Each run looks at other launches; one with a fault, at those that its campaign did.
             if let Some(sample) = policy.sample.as_mut().filter(|_| self.fault.is_none()) {
                 sample.seed = RandomState::new().hash_one(());

@@ -201,17 +201,28 @@ fn report(args: &Report) -> Result<i32> {
     Ok(0)
 }
 
+/// Removes what an earlier run wrote to `path`, which must not pass for this run's if that fails.
+/// It also tries the path: finding out after a long run that it can't be written would lose the result.
+fn make_way(path: &std::path::Path) -> Result<()> {
+    let clear = || {
+        // A link, as /dev/stdout is, stays. What it leads to may be a log that is only added to.
+        let is_link = path.is_symlink();
+        let is_stream = is_link && ["/dev", "/proc"].iter().any(|folder| path.starts_with(folder));
+        let mut options = std::fs::File::options();
+        let file = options.create(true).append(true).open(path)?;
+        match (file.metadata()?.is_file() && !is_stream, is_link) {
+            (true, false) => std::fs::remove_file(path).or_else(|_| file.set_len(0)),
+            (true, true) => file.set_len(0),
+            (false, _) => Ok(()),
+        }
+    };
+    clear().map_err(Error::input(path))
+}
+
 fn run(args: &Run) -> Result<i32> {
-    let (target, settings) = (args.target.required()?, args.settings()?);
-    // Finding out after a long run that its summary has nowhere to go would lose it.
-    let audit_log = settings.protection.as_ref().and_then(|policy| policy.audit_log.as_ref());
-    for path in args.summary.iter().chain(audit_log) {
-        let is_new = path.symlink_metadata().is_err();
-        let opened = std::fs::File::options().create(true).append(true).open(path);
-        opened
-            .and_then(|_| if is_new { std::fs::remove_file(path) } else { Ok(()) })
-            .map_err(Error::input(path))?;
-    }
+    let asked = args.target.required().and_then(|target| Ok((target, args.settings()?)));
+    args.summary.iter().chain(&args.protection.audit_log).try_for_each(|path| make_way(path))?;
+    let (target, settings) = asked?;
     let (ran, results) = in_session(&args.common, |session| match args.saving.asked() {
         Some(asked) => {
             ending::say_on_interrupt(

@@ -56,6 +56,12 @@ pub enum Mode {
     },
 }
 
+impl Mode {
+    pub fn is_protected(&self) -> bool {
+        matches!(self, Mode::Protect { .. } | Mode::Checkpoint { policy: Some(_), .. })
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpointing {
     pub folder: PathBuf,

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -105,6 +106,12 @@ impl Reporter {
         Ok(Reporter { counters, notes, path, statuses, known })
     }
 
+    /// Makes [`Report::read`] wait for the end of this process, which may outlive the one that
+    /// warpguard started.
+    pub fn keep_reader_waiting(&self) {
+        lock(&self.notes, libc::F_WRLCK);
+    }
+
     pub fn note(&self, note: &Note) -> io::Result<()> {
         let mut line = serde_json::to_vec(note)?;
         line.push(b'\n');
@@ -160,6 +167,16 @@ impl Reporter {
     }
 }
 
+/// Waits for a lock on the whole file. Unlike `flock`'s, a forked process doesn't inherit it.
+fn lock(file: &File, kind: libc::c_int) {
+    // SAFETY: all-zero is a valid `flock`, which covers the whole file, and `fcntl` only reads it.
+    let try_lock = || unsafe {
+        let request = libc::flock { l_type: kind as _, ..std::mem::zeroed() };
+        libc::fcntl(file.as_raw_fd(), libc::F_SETLKW, &request)
+    };
+    while try_lock() != 0 && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted {}
+}
+
 impl Report {
     /// The sum over all processes of the run.
     pub fn read(exchange: &Path) -> io::Result<Report> {
@@ -168,6 +185,9 @@ impl Report {
         let mut uncovered = BTreeMap::<_, u64>::new();
         for number in 0.. {
             let path = exchange.join(format!("{PREFIX}{number}.notes"));
+            if let Ok(file) = File::open(&path) {
+                lock(&file, libc::F_RDLCK);
+            }
             let Some(notes) = read_if_there(&path)? else { break };
             let counters = read_if_there(&path.with_extension("counters"))?.unwrap_or_default();
             let count = |at| counters.as_chunks().0.get(at).copied().map_or(0, u64::from_ne_bytes);

@@ -36,7 +36,7 @@ pub use error::{Error, Result};
 pub use helper::OpenCpu;
 pub use launcher::{Ballot, Batch, Build, Launcher, On, Plain, Role, Stopped};
 pub use plan::{Call, obstacle};
-pub use policy::{Kernels, PlanEntry, Policy, Sample, kernel_filter};
+pub use policy::{Kernels, PlanEntry, Policy, Sample, kernel_filter, uncovered_message};
 pub use protector::{Protector, State, Verdict};
 pub use summary::{Audit, Class, KernelProtection, Reshaping, Summary, Suspect};
 pub use supervisor::Protection;

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use warpguard_device::Tolerance;
 use warpguard_device::pages::mix;
-use warpguard_ptx::spellings;
+use warpguard_ptx::{plain_name, spellings};
+use warpguard_runtime::GRAPH_LAUNCH;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlanEntry {
@@ -86,7 +87,11 @@ pub struct Policy {
     /// `range` keeps accumulators within their bound, and runs nothing again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub clamp: bool,
-    /// A live program is stopped before a kernel that should be protected and can't be.
+    /// A regular expression for kernels that may run unprotected if they can't be protected. Before
+    /// any other such kernel, a live program is stopped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow_uncovered: Option<String>,
+    /// A live program is also stopped before a kernel whose code isn't what the plan was made for.
     pub strict: bool,
 }
 
@@ -119,12 +124,40 @@ impl Policy {
             tolerance: Tolerance::default(),
             deterministic: None,
             clamp: false,
+            allow_uncovered: None,
             strict: false,
         }
     }
 
-    pub(crate) fn wants(&self, launch: u64) -> bool {
+    /// Whether `--launch` includes the launch with this number.
+    pub fn wants(&self, launch: u64) -> bool {
         self.launches.as_ref().is_none_or(|range| range.contains(&launch))
+    }
+
+    /// Whether the kernel with this mangled name may run unprotected if it can't be protected.
+    pub fn allows_uncovered(&self, kernel: &str) -> bool {
+        let pattern = self.allow_uncovered.as_deref();
+        pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(kernel))
+    }
+
+    /// Whether `--kernel`, or a plan's `none`, leaves out the kernel with this mangled name.
+    pub fn leaves_out(&self, kernel: &str) -> bool {
+        match &self.kernels {
+            Kernels::Matching { pattern, .. } => {
+                kernel_filter(pattern.as_deref()).is_ok_and(|matches| !matches(kernel))
+            }
+            Kernels::Plan(entries) => {
+                let names = spellings(kernel);
+                let entry = entries.iter().find(|entry| names.contains(&entry.name));
+                entry.is_some_and(|entry| entry.choice.is_none())
+            }
+        }
+    }
+
+    /// Whether a launch that can't be protected may run. A graph may hold the very kernels that
+    /// `--kernel` chooses, so its name being left out doesn't count.
+    pub fn admits_uncovered(&self, name: &str) -> bool {
+        self.allows_uncovered(name) || name != GRAPH_LAUNCH && self.leaves_out(name)
     }
 
     pub fn choices(&self) -> Vec<Choice> {
@@ -190,6 +223,8 @@ impl Policy {
         }
         let _ = kernel_filter(self.deterministic.as_deref())
             .map_err(|e| format!("--deterministic: {e}"))?;
+        let _ = kernel_filter(self.allow_uncovered.as_deref())
+            .map_err(|e| format!("--allow-uncovered: {e}"))?;
         let ranges: Vec<_> =
             self.choices().into_iter().filter(|own| own.protect == Redundancy::Range).collect();
         if !ranges.is_empty() && (self.guard || self.deadline.is_some()) {
@@ -223,4 +258,13 @@ pub fn kernel_filter(pattern: Option<&str>) -> Result<impl Fn(&str) -> bool + us
     Ok(move |name: &str| {
         regex.is_match(name) || spellings(name).iter().any(|own| regex.is_match(own))
     })
+}
+
+/// Why a run stops before the kernel with this mangled name, and how to go on without protecting it.
+pub fn uncovered_message(kernel: &str, reason: &str) -> String {
+    let name = plain_name(kernel);
+    let pattern = regex::escape(&name).replace('\'', ".");
+    format!(
+        "`{name}` can't be protected: {reason}. To run it unprotected, add --allow-uncovered '^{pattern}$'"
+    )
 }

@@ -1,8 +1,10 @@
 //! Protection for a live program.
 
+use crate::uncovered_message;
 use crate::{Audit, Call, Error, Launcher, On, Policy, Protector, Summary, Verdict};
+use std::collections::HashSet;
 use warpguard_device::printf;
-use warpguard_ptx::{Module, plain_name};
+use warpguard_ptx::Module;
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{Launched, State, Stop, Supervisor};
 
@@ -20,6 +22,8 @@ pub struct Protection {
     reported: ([u64; 4], usize, Option<u64>, Option<Audit>),
     /// Some launch is neither reported nor tallied.
     launched: bool,
+    /// The kernels that can't be protected, and that the policy lets run.
+    admitted: HashSet<String>,
 }
 
 impl From<Error> for Stop {
@@ -57,6 +61,7 @@ impl Protection {
             tallied_rows: 0,
             reported: Default::default(),
             launched: false,
+            admitted: HashSet::new(),
         }
     }
 
@@ -127,6 +132,17 @@ impl Protection {
         outcome.inspect_err(|_| self.print()).map_err(Stop::from)
     }
 
+    /// Fails unless the policy lets this kernel run unprotected.
+    fn admit(&mut self, kernel: &str, reason: &str) -> Result<(), Stop> {
+        if !self.admitted.contains(kernel) {
+            if !self.policy().admits_uncovered(kernel) {
+                return Err(Stop::Refused(uncovered_message(kernel, reason)));
+            }
+            self.admitted.insert(kernel.to_owned());
+        }
+        Ok(())
+    }
+
     fn print(&mut self) {
         printf::write_stdout(&self.protector.take_output().concat());
     }
@@ -163,18 +179,22 @@ impl Supervisor for Protection {
         self.launched |= row >= self.tallied_rows;
         self.protector.summary().kernels.get(row).inspect(|own| (self.tally)(row, own.launches));
         let verdict = verdict?;
-        if let (Verdict::Uncovered(reason), true) = (&verdict, self.protector.policy().strict) {
-            let name = prepared.kernels().next().map(|own| plain_name(&own.name));
-            let name = name.unwrap_or_default();
-            return Err(Stop::Refused(format!("`{name}` can't be protected: {reason}")));
-        } else if verdict != Verdict::Protected {
+        if verdict != Verdict::Protected {
             self.print();
+        }
+        if let (Verdict::Uncovered(reason), Some(kernel)) = (&verdict, prepared.kernels().next()) {
+            self.admit(&kernel.name, reason)?;
         }
         Ok(verdict.into())
     }
 
     fn lets_launches_run(&self) -> bool {
         true
+    }
+
+    fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<(), Stop> {
+        let is_wanted = self.policy().wants(self.protector.state().launches);
+        if is_wanted { self.admit(name, reason) } else { Ok(()) }
     }
 
     fn before_opaque(&mut self, state: State, _name: &str) -> Result<(), Stop> {

@@ -414,6 +414,10 @@ impl Supervisor for Checkpointer {
         Ok(logged)
     }
 
+    fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
+        self.inner(|own| own.admit_opaque(name, reason))
+    }
+
     fn before_opaque(&mut self, state: State, name: &str) -> Result<()> {
         self.inner(|own| own.before_opaque(state, name))?;
         self.look_at_shared(state).map(drop)

@@ -10,6 +10,9 @@ use warpguard_recording::{Launch, Op, Opaque, Repeat};
 /// of the device, it launches that in place of the program's own.
 pub type Native<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
 
+/// The name under which the launch of a graph is logged.
+pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
+
 pub struct Request<'a> {
     pub kernel: &'a Kernel,
     pub shape: LaunchShape,
@@ -86,6 +89,7 @@ impl Runtime {
                 other => return other,
             },
         };
+        self.admit_opaque(&kernel.name, &reason)?;
         let repeat = self.repeat(request);
         let Some(native) = native else {
             let cannot = || {
@@ -135,6 +139,11 @@ impl Runtime {
     pub fn runs_unchanged(&mut self, kernel: &Kernel) -> Result<()> {
         self.prepare(kernel)?;
         self.modules.note_use(kernel, true)
+    }
+
+    /// Fails if the supervisor refuses a kernel or a graph that isn't covered.
+    pub fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
+        self.journal.ask(|supervisor, _| supervisor.admit_opaque(name, reason))
     }
 
     /// Logs work that may read and write any memory. `run` does it, waits, and gives the device

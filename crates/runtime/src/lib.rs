@@ -17,7 +17,7 @@ mod transfer;
 
 pub use error::{Error, Result};
 pub use kernel::{Kernel, Signature};
-pub use launch::{Native, Obstacle, Request};
+pub use launch::{GRAPH_LAUNCH, Native, Obstacle, Request};
 pub use recorder::Recorder;
 pub use runtime::{Kind, Platform, Pointer, Runtime};
 pub use supervisor::{Launched, State, Stop, Supervisor};

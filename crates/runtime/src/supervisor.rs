@@ -51,6 +51,11 @@ pub trait Supervisor: Send {
         false
     }
 
+    /// May refuse a kernel or a graph that isn't covered, for this reason.
+    fn admit_opaque(&mut self, _name: &str, _reason: &str) -> Result<(), Stop> {
+        Ok(())
+    }
+
     /// Called before a launch that isn't covered, which runs only if this succeeds.
     fn before_opaque(&mut self, _state: State, _name: &str) -> Result<(), Stop> {
         Ok(())

@@ -56,14 +56,18 @@ pub fn wait() -> Status {
         return Err(Code(code::NOT_PERMITTED));
     }
     let patience = Duration::from_secs(10);
-    let waited = IDLE.wait_timeout_while(lock(&QUEUE), patience, |queue| queue.running);
-    let (queue, waited) = waited.unwrap_or_else(PoisonError::into_inner);
-    if waited.timed_out() {
+    let queue = lock(&QUEUE).wait(|queue| {
+        let waited = IDLE.wait_timeout_while(queue, patience, |queue| queue.running);
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    });
+    if queue.running {
         process::say(
             "a stream callback has run for 10 s. Later CUDA calls wait for it, so if it waits for \
              one of them, the program can't run under warpguard",
         );
-        drop(IDLE.wait_while(queue, |queue| queue.running));
+        queue.wait(|queue| {
+            IDLE.wait_while(queue, |queue| queue.running).unwrap_or_else(PoisonError::into_inner)
+        });
     }
     Ok(())
 }

@@ -13,6 +13,8 @@ pub type Status<T = ()> = Result<T, Code>;
 
 pub const INVALID: Code = Code(code::INVALID_VALUE);
 pub const BAD_HANDLE: Code = Code(code::INVALID_HANDLE);
+/// What both APIs answer once the process has begun to exit.
+const SHUTTING_DOWN: usize = 4;
 const PER_THREAD_STREAM: Handle = 2;
 
 impl From<Failure> for Code {
@@ -103,6 +105,9 @@ impl Entry {
         arguments: &dyn Fn() -> String,
         body: &dyn Fn(&Call) -> Status,
     ) -> usize {
+        if crate::locks::any_held() {
+            return SHUTTING_DOWN;
+        }
         let (process, name) = (process(), self.name);
         // The stub found this hook by a plain load, which on aarch64 doesn't order the next one.
         fence(Ordering::Acquire);

@@ -18,6 +18,7 @@ mod driver;
 mod entry;
 mod gpu;
 mod handles;
+mod locks;
 mod process;
 mod protection;
 mod serve;
@@ -25,4 +26,4 @@ mod serve;
 /// Real programs read memory from `malloc` that they never set, and get away with it while it is
 /// fresh. With a heap of our own, it stays as fresh as it is natively, and the same in every mode.
 #[global_allocator]
-static HEAP: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+static HEAP: locks::Counted<dlmalloc::GlobalDlmalloc> = locks::Counted(dlmalloc::GlobalDlmalloc);

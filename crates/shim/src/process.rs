@@ -3,9 +3,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use warpguard_cuda::driver::Driver;
 use warpguard_job::{Assignment, Counter, DETECTED, ENDED, EXCHANGE, Mode, Note, Reporter};
+
+pub use crate::locks::lock;
 
 pub struct Process {
     pub exchange: PathBuf,
@@ -58,11 +60,6 @@ pub fn real() -> Option<&'static Driver> {
     process().driver.as_deref()
 }
 
-/// No lock is ever poisoned, since a panic ends the process.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// One line on standard error, in one piece.
 pub fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("warpguard: {message}\n").as_bytes());
@@ -80,11 +77,15 @@ pub fn count(name: &str, uncovered: Option<&str>) {
     process().reporter.count(counter(name, uncovered));
 }
 
-/// Reports the first fault of the program's own kernels.
+/// Reports the first fault of the program's own kernels. It ends a protected program, which might
+/// ignore the error and go on with wrong data.
 pub fn device_fault(message: impl FnOnce() -> String) {
     static SEEN: AtomicBool = AtomicBool::new(false);
     if !SEEN.swap(true, Ordering::Relaxed) {
         report(Note::DeviceFault, message());
+        if process().assignment.job.mode.is_protected() {
+            exit(DETECTED)
+        }
     }
 }
 

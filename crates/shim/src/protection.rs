@@ -4,6 +4,7 @@ use crate::process::{self, lock, process};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use warpguard_cpu::CpuDevice;
+use warpguard_job::Reporter;
 use warpguard_protect::{OpenCpu, Policy, Protection, Protector, Summary};
 
 /// When the launch that is running will be late, and what to say then.
@@ -27,13 +28,17 @@ pub fn protection(policy: &str) -> Result<Protection, String> {
             CHANGED.notify_one();
         });
     }
-    let tally = |row, launches| process().reporter.set_tally(row, launches);
-    Ok(Protection::new(protector, launcher, report).with_tally(tally))
+    // A process that was forked shares its parent's reporter, and would overwrite its summary.
+    let reporter = Reporter::create(&process().exchange).map_err(|error| error.to_string())?;
+    let reporter: &Reporter = Box::leak(Box::new(reporter));
+    reporter.keep_reader_waiting();
+    let protection = Protection::new(protector, launcher, |summary| report(reporter, summary));
+    Ok(protection.with_tally(|row, launches| reporter.set_tally(row, launches)))
 }
 
-fn report(summary: &Summary) {
+fn report(reporter: &Reporter, summary: &Summary) {
     let json = serde_json::to_vec(summary).expect("a summary has only plain fields");
-    let kept = process().reporter.set_status(json);
+    let kept = reporter.set_status(json);
     kept.unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
 }
 
@@ -45,7 +50,9 @@ fn watch() {
         if let Some((_, message)) = due.take_if(|_| left == Some(Duration::ZERO)) {
             process::detected(message + ", and was stopped");
         }
-        let waited = CHANGED.wait_timeout(due, left.unwrap_or(Duration::from_secs(3600)));
-        due = waited.unwrap_or_else(PoisonError::into_inner).0;
+        due = due.wait(|due| {
+            let waited = CHANGED.wait_timeout(due, left.unwrap_or(Duration::from_secs(3600)));
+            waited.unwrap_or_else(PoisonError::into_inner).0
+        });
     }
 }

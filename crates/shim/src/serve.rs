@@ -2,8 +2,7 @@
 
 use crate::entry::{Code, INVALID, Status};
 use crate::process::{self, lock, process, real};
-use crate::{callbacks, checkpoint, cpu, gpu, protection};
-use std::cell::Cell;
+use crate::{callbacks, checkpoint, cpu, gpu, locks, protection};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use warpguard_cuda::driver::code;
@@ -16,11 +15,6 @@ static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
 static STARTED: AtomicBool = AtomicBool::new(false);
 /// The error that every call gives from now on, or 0.
 static STICKY: AtomicI32 = AtomicI32::new(0);
-
-thread_local! {
-    /// This thread is in a call that has the runtime.
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
-}
 
 /// Fails once a kernel has faulted, and in a forked process, as CUDA does.
 pub fn healthy() -> Status {
@@ -56,10 +50,7 @@ fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     let platform: Arc<dyn Platform> =
         if real().is_some() { gpu::attach()? } else { cpu::platform() };
     let runtime = slot.get_or_insert_with(|| start(platform));
-    INSIDE.set(true);
-    let outcome = work(runtime);
-    INSIDE.set(false);
-    outcome.map_err(translate)
+    work(runtime).map_err(translate)
 }
 
 /// The program has waited for the device.
@@ -141,8 +132,7 @@ pub fn between_calls() -> Status {
 }
 
 extern "C" fn finish() {
-    // A signal's handler may call `exit` in the middle of a call, whose lock it would wait for.
-    if !INSIDE.get() {
+    if !locks::any_held() {
         let _ = aside(Runtime::finish);
     }
 }

@@ -19,7 +19,7 @@ pub use write::write;
 /// The format version that this release reads and writes.
 const VERSION: u64 = 1;
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "version",
     "kernel",
     "vote",
@@ -32,6 +32,7 @@ const KEYS: [&str; 12] = [
     "atol",
     "dtype",
     "deterministic",
+    "allow_uncovered",
 ];
 
 pub fn read_plan(path: &Path) -> Result<Policy> {
@@ -69,6 +70,7 @@ fn policy(root: Node) -> Parsed<Policy> {
         dtype: root.read("dtype", |own| one_of(own, &ElementType::ALL, ""))?,
     };
     policy.deterministic = root.read("deterministic", pattern)?;
+    policy.allow_uncovered = root.read("allow_uncovered", pattern)?;
     Ok(policy)
 }
 

@@ -2,8 +2,9 @@
 
 use crate::Session;
 use std::collections::HashSet;
-use warpguard_campaign::{Error, Result, Settings, Uncovered};
-use warpguard_protect::{Kernels, Policy, Summary};
+use warpguard_campaign::script::Work;
+use warpguard_campaign::{Error, Result, Script, Settings, Uncovered};
+use warpguard_protect::{Kernels, Policy, Summary, uncovered_message};
 use warpguard_ptx::spellings;
 
 /// Kernels with hooks for faults are far slower than the program's, so their times mean nothing.
@@ -18,6 +19,42 @@ pub fn for_faults(session: &Session, settings: &Settings) -> Settings {
         protection: settings.protection.as_ref().map(Policy::unobserved),
         ..settings.clone()
     }
+}
+
+/// Those that `--allow-uncovered` doesn't name.
+pub fn not_allowed(policy: Option<&Policy>, uncovered: &[Uncovered]) -> Vec<Uncovered> {
+    let is_allowed = |name| policy.is_some_and(|policy| policy.allows_uncovered(name));
+    uncovered.iter().filter(|kernel| !is_allowed(&kernel.name)).cloned().collect()
+}
+
+/// Fails if a recording has a launch whose code it can't run, and which the policy would protect.
+pub fn require_coverable(policy: &Policy, script: &Script) -> Result<()> {
+    let wanted = (0..).zip(&script.launches).filter(|(number, _)| policy.wants(*number));
+    let opaque = wanted.filter_map(|(_, launch)| match &launch.work {
+        Work::Opaque(opaque) => Some(opaque),
+        Work::Kernel(_) => None,
+    });
+    let mut kernels = opaque.filter(|opaque| !opaque.name.starts_with("cuMemcpy"));
+    match kernels.find(|opaque| !policy.admits_uncovered(&opaque.name)) {
+        Some(opaque) => Err(Error::Target(uncovered_message(&opaque.name, &opaque.reason))),
+        None => Ok(()),
+    }
+}
+
+/// Fails if a replay ran a kernel unprotected that the policy doesn't let run so.
+pub fn require_admitted(policy: &Policy, summary: &Summary) -> Result<()> {
+    for row in summary.kernels.iter().filter(|row| !policy.admits_uncovered(&row.mangled)) {
+        if let Some(reason) = &row.uncovered {
+            return Err(Error::Target(uncovered_message(&row.mangled, reason)));
+        }
+    }
+    Ok(())
+}
+
+/// Why a protected run has ended at this fault of a kernel.
+pub fn kernel_faulted(policy: &Policy, fault: &str) -> String {
+    let guard = if policy.guard { "" } else { ". --guard contains a replica that faults" };
+    format!("a kernel faulted: {fault}{guard}")
 }
 
 /// Fails if a run protected nothing, or if its plan is that of another program.

@@ -21,6 +21,13 @@ pub struct Ran {
     pub refusal: Option<Error>,
 }
 
+impl Ran {
+    fn new(mut summary: RunSummary, code: i32, refusal: Option<Error>) -> Ran {
+        summary.refused = refusal.as_ref().map(Error::to_string);
+        Ran { summary, code, refusal }
+    }
+}
+
 /// The field names are its JSON.
 #[derive(Debug, Clone, Serialize)]
 pub struct RunSummary {
@@ -47,6 +54,9 @@ pub struct RunSummary {
     /// Why protection stopped the program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stopped: Option<String>,
+    /// Why the run counts as failed, although the program may have ended well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<FaultSummary>,
 }
@@ -122,9 +132,10 @@ pub fn run(
         None => Script::new(&recording)?,
     };
     script.require_covered_launch()?;
-    session.require_coverage(&script.uncovered())?;
+    session.require_coverage(&protection::not_allowed(policy, &script.uncovered()))?;
     let mut summary = RunSummary::new(session, script.launch_count(), script.uncovered());
     let Some(fault) = fault else {
+        policy.map_or(Ok(()), |policy| protection::require_coverable(policy, &script))?;
         let device = devices::open(session.device.kind, session.threads, policy)?;
         let mut keep =
             |name: &str, data: &[u8]| out.map_or(Ok(()), |folder| save(folder, name, data));
@@ -133,15 +144,16 @@ pub fn run(
         replayed.note.inspect(|note| session.observer.note(note));
         let protected = replayed.protection.unwrap_or_default();
         let checked = policy
-            .map_or(Ok(()), |own| protection::require_some(own, &protected, &summary.uncovered))
+            .map_or(Ok(()), |policy| {
+                protection::require_admitted(policy, &protected)?;
+                protection::require_some(policy, &protected, &summary.uncovered)
+            })
             .and(session.require_unchanged(&protected));
         summary.uncovered.extend(Uncovered::by_protection(&protected));
         summary.add(protected);
         summary.stopped = replayed.detected;
         let code = if summary.stopped.is_some() { DETECTED } else { 0 };
-        let refusal =
-            checked.and(session.require_coverage(&summary.uncovered)).err().filter(|_| code == 0);
-        return Ok(Ran { summary, code, refusal });
+        return Ok(Ran::new(summary, code, checked.err().filter(|_| code == 0)));
     };
     let settings = script.settings_for(fault, &protection::for_faults(session, settings))?;
     let mut campaign = session.campaign(&script, &settings, program.as_ref())?;
@@ -163,7 +175,7 @@ pub fn run(
         None if trial.evidence.halted.is_some() || trial.evidence.detected.is_some() => DETECTED,
         None => 0,
     };
-    Ok(Ran { summary, code, refusal: None })
+    Ok(Ran::new(summary, code, None))
 }
 
 /// A program's own run, which resumes from its checkpoint if it has one.
@@ -210,6 +222,7 @@ impl RunSummary {
             suspects: Vec::new(),
             self_tests: 0,
             stopped: None,
+            refused: None,
             fault: None,
         }
     }
@@ -272,11 +285,12 @@ fn live(
     let checked = checked.and(session.require_unchanged(&unbroken));
     summary.add(protected);
     (summary.stopped, summary.checkpointed) = (finish.report.detected.clone(), checkpointed);
-    if let Some(fault) = &finish.report.device_fault {
-        let remedy = policy
-            .filter(|own| !own.guard)
-            .map_or("", |_| "; --guard contains a replica that does");
-        session.observer.note(&format!("a kernel faulted: {fault}{remedy}"));
+    match (&finish.report.device_fault, policy) {
+        (Some(fault), Some(policy)) => {
+            summary.stopped.get_or_insert_with(|| protection::kernel_faulted(policy, fault));
+        }
+        (Some(fault), None) => session.observer.note(&format!("a kernel faulted: {fault}")),
+        (None, _) => {}
     }
     // A script may have gone on after one of its programs was stopped.
     let code = if summary.stopped.is_some() {
@@ -294,6 +308,8 @@ fn live(
     };
     let is_head = finish.report.head && finish.report.launches == 0;
     let launched = if code == 0 && !is_head { launched.and(checked) } else { Ok(()) };
-    let refusal = launched.and(session.require_coverage(&summary.uncovered)).err();
-    Ok(Ran { refusal: refusal.filter(|_| summary.stopped.is_none()), summary, code })
+    let uncovered = protection::not_allowed(policy, &summary.uncovered);
+    let refusal = launched.and(session.require_coverage(&uncovered)).err();
+    let refusal = refusal.filter(|_| summary.stopped.is_none());
+    Ok(Ran::new(summary, code, refusal))
 }

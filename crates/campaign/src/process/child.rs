@@ -1,6 +1,6 @@
 //! Child processes that never outlive their use.
 
-use super::relay::Relay;
+use super::relay::{self, Relay};
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -39,7 +39,7 @@ pub fn run(command: &mut Command, limit: Option<Duration>) -> io::Result<Option<
 pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
     bind(command);
     let mut child = command.spawn()?;
-    let relay = Relay::to(&child);
+    let relay = Relay::to(&child, &relay::ALL);
     await_end(&child);
     drop(relay);
     child.wait()
@@ -52,14 +52,19 @@ pub fn run_until(
 ) -> io::Result<Option<ExitStatus>> {
     bind(command);
     let mut child = command.spawn()?;
-    loop {
+    let relay = Relay::to(&child, &[libc::SIGUSR2]);
+    let is_killed = loop {
         let enough = enough();
-        match child.try_wait()? {
-            None if enough => return child.kill().and_then(|()| child.wait()).map(|_| None),
-            None => std::thread::sleep(Duration::from_millis(2)),
-            status => return Ok(status),
+        if has_ended(&child, libc::WNOHANG) {
+            break false;
+        } else if enough {
+            child.kill()?;
+            break true;
         }
-    }
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    drop(relay);
+    child.wait().map(|status| Some(status).filter(|_| !is_killed))
 }
 
 /// A process group that is killed when this is dropped, or when our process ends in any way. Its
@@ -86,12 +91,25 @@ impl Drop for Group {
     }
 }
 
-/// It is not reaped, so that its number stays its own.
 fn await_end(child: &Child) {
-    let flags = libc::WEXITED | libc::WNOWAIT;
+    while !has_ended(child, 0) {}
+}
+
+/// It is not reaped, so that its number stays its own. `flags` are those of `waitid`.
+fn has_ended(child: &Child, flags: libc::c_int) -> bool {
     // SAFETY: all-zero is a valid `siginfo_t`, and `waitid` writes only to it.
-    let wait = || unsafe { libc::waitid(libc::P_PID, child.id(), &mut std::mem::zeroed(), flags) };
-    while wait() != 0 && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted {}
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        match libc::waitid(
+            libc::P_PID,
+            child.id(),
+            &mut info,
+            flags | libc::WEXITED | libc::WNOWAIT,
+        ) {
+            0 => info.si_pid() != 0,
+            _ => io::Error::last_os_error().kind() != io::ErrorKind::Interrupted,
+        }
+    }
 }
 
 fn bind(command: &mut Command) {

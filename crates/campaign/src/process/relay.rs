@@ -1,22 +1,29 @@
-//! Passes requests to end on to the program that runs in front, which may have work to save.
+//! Passes signals on to the program that runs in front, which may have work to save.
 
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, c_void, sigaction, siginfo_t};
+use libc::{
+    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, c_void, sigaction, siginfo_t,
+};
 use std::process::Child;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 static CHILD: AtomicI32 = AtomicI32::new(0);
 static LATEST: AtomicI32 = AtomicI32::new(0);
 
-/// The latest signal that was left to a program.
+/// Requests to end, and then the signals that mean what the program says they do.
+pub(super) const ALL: [c_int; 6] = [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2];
+
+/// The latest request to end that was left to a program.
 pub fn relayed_signal() -> Option<i32> {
     Some(LATEST.load(Relaxed)).filter(|signal| *signal != 0)
 }
 
 /// Holds what the signals did before.
-pub(super) struct Relay([(c_int, sigaction); 4]);
+pub(super) struct Relay(Vec<(c_int, sigaction)>);
 
 extern "C" fn pass_on(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
-    LATEST.store(signal, Relaxed);
+    if !matches!(signal, SIGUSR1 | SIGUSR2) {
+        LATEST.store(signal, Relaxed);
+    }
     // SAFETY: the kernel gives a valid `info`, `kill` is allowed in a handler, and the child isn't
     // reaped while the handler is set.
     unsafe {
@@ -29,9 +36,9 @@ extern "C" fn pass_on(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
 
 impl Relay {
     /// It must be dropped before the child is reaped.
-    pub fn to(child: &Child) -> Relay {
+    pub fn to(child: &Child, signals: &[c_int]) -> Relay {
         CHILD.store(child.id() as i32, Relaxed);
-        Relay([SIGINT, SIGQUIT, SIGTERM, SIGHUP].map(|signal| {
+        let handle = |&signal: &c_int| {
             // SAFETY: all-zero is a valid `sigaction`, and the handler has the form that its flags say.
             unsafe {
                 let [mut new, mut old]: [sigaction; 2] = std::mem::zeroed();
@@ -40,7 +47,8 @@ impl Relay {
                 sigaction(signal, &new, &mut old);
                 (signal, old)
             }
-        }))
+        };
+        Relay(signals.iter().map(handle).collect())
     }
 }
 

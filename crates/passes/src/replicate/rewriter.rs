@@ -184,6 +184,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             }
             _ => {
                 self.translate(&mut instruction, original);
+                self.move_back(&mut instruction, original);
                 self.keep(instruction);
                 self.move_roots(original);
             }

@@ -1,7 +1,7 @@
 //! Sends each access to the replica's mirror.
 //!
 //! An argument that only ever serves as an address is moved once, where it is loaded, and its
-//! accesses cost nothing more. Any other address is translated at each access, so pointers in
+//! accesses cost nothing more; a comparison gets it moved back. Any other address is translated at each access, so pointers in
 //! memory stay the program's own. Where inputs are shared, each address is, if it lies in an output.
 
 use super::abi::{self, Assignment};
@@ -114,6 +114,22 @@ impl Rewriter<'_, '_> {
         let flag = code.value(Type::B64, op!("add.s64", OFFSET, STRAYED));
         code.guarded(when(&strays), op!("st.global.u32", Operand::address(flag, 0), 1));
         unless(&skipped)
+    }
+
+    /// Gives a comparison the values that the program has, and not the moved ones.
+    pub fn move_back(&mut self, instruction: &mut Instruction, original: &Instruction) {
+        let Some(pointers) = self.pointers().filter(|all| all.needs_true_values(original)) else {
+            return;
+        };
+        // Fault IDs count the instructions that have a line, and the comparison stands for these.
+        let line = std::mem::take(&mut self.code.line);
+        for operand in instruction.operands.iter_mut().skip(1) {
+            if pointers.origin(operand) != 0 {
+                let value = self.code.value(Type::B64, op!("sub.s64", *operand, OFFSET));
+                *operand = Operand::Name(value);
+            }
+        }
+        self.code.line = line;
     }
 
     /// Moves the roots that an instruction has just loaded.

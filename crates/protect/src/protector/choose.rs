@@ -8,7 +8,7 @@ use crate::range::Checked;
 use crate::schemes::{Decision, Planner};
 use crate::vote::Leeway;
 use crate::work::Work;
-use crate::{Choice, KernelProtection, Kernels, Policy, Redundancy, Result, Scheme, Sphere};
+use crate::{Choice, Error, KernelProtection, Kernels, Policy, Redundancy, Result, Scheme, Sphere};
 use std::sync::Arc;
 use warpguard_device::Device;
 
@@ -82,6 +82,12 @@ impl Protector {
         let Protector { policy, state, summary, builds, kernels, rows, .. } = self;
         let kernel =
             kernels.entry(call.kernel).or_insert_with(|| Kernel::new(call.prepared, policy));
+        if kernel.changed && policy.strict {
+            return Err(Error::Refused(format!(
+                "the plan was made for other code of `{}`; run `harden` again",
+                kernel.name
+            )));
+        }
         let wanted = policy.wants(number);
         let usual = wanted && policy.sample.is_none() && state.suspicion.suspects.is_empty();
         if let Some((work, row)) = usual.then(|| kernel.precedent(call)).flatten() {

@@ -1,8 +1,10 @@
 //! Which argument each of a kernel's addresses comes from.
 //!
 //! A root is followed only while adding a multiple of 2³² to it would change nothing but the
-//! addresses that the kernel accesses. One that is stored, passed on, or used as a number is
-//! dropped, and what comes from it counts as any other value.
+//! addresses that the kernel accesses, and [comparisons](Pointers::needs_true_values). One that is
+//! stored, passed on, or used as a number is dropped, and what comes from it counts as any other value.
+//!
+//! What comes from a root need not be a pointer: a root minus a pointer from memory is a length.
 
 use super::Layout;
 use crate::{Function, Instruction, Opcode, Operand, Space};
@@ -95,6 +97,19 @@ impl<'a> Pointers<'a> {
     /// The roots that a register, or the base of an address, comes from; 0 if from none.
     pub fn origin(&self, operand: &Operand) -> RootSet {
         operand.names().iter().filter_map(|name| self.origins.get(name)).fold(0, |a, b| a | b)
+    }
+
+    /// Whether an instruction's result could change if a multiple of 2³² were added to the followed
+    /// roots. Such an instruction must be given its operands as the program has them.
+    pub fn needs_true_values(&self, instruction: &Instruction) -> bool {
+        let sources = instruction.operands.iter().skip(1);
+        let followed = sources.filter(|operand| self.origin(operand) != 0).count();
+        let equality = instruction.has("eq") || instruction.has("ne");
+        match instruction.opcode() {
+            Opcode::Setp => followed == 1 || followed == 2 && !equality,
+            Opcode::Isspacep => followed == 1,
+            _ => false,
+        }
     }
 
     /// The registers that an instruction sets to a followed root, each with that root.

@@ -7,6 +7,7 @@ use crate::serve::serve;
 use crate::{gpu, handles};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use warpguard_cuda::driver::Handle;
+use warpguard_runtime::GRAPH_LAUNCH;
 
 const GRAPH: &str = "it launches a CUDA graph; launch the kernels one by one, as most frameworks \
                      do when their graphs are switched off";
@@ -50,7 +51,10 @@ fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
     if !gpu::turn_comes(stream)? {
         return call.forward();
     }
-    serve(|runtime| runtime.opaque(name, reason, || gpu::timed(stream, || call.forward())))
+    serve(|runtime| {
+        runtime.admit_opaque(name, reason)?;
+        runtime.opaque(name, reason, || gpu::timed(stream, || call.forward()))
+    })
 }
 
 fn runs_unchanged(handle: Handle) -> Status {
@@ -107,7 +111,7 @@ entries! {
     }
 
     fn cuGraphLaunch(call, _graph: Handle, stream: Handle) {
-        opaque(call, stream, call.name, GRAPH)
+        opaque(call, stream, GRAPH_LAUNCH, GRAPH)
     }
 
     fn cuGraphAddKernelNode | cuGraphAddKernelNode_v2(

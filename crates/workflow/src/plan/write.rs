@@ -48,6 +48,7 @@ fn text(summary: &Summary, policy: &Policy) -> String {
         ("atol", (tolerance.atol > 0.0).then(|| format!("{:e}", tolerance.atol))),
         ("dtype", tolerance.dtype.map(quoted)),
         ("deterministic", policy.deterministic.as_ref().map(quoted)),
+        ("allow_uncovered", policy.allow_uncovered.as_ref().map(quoted)),
     ];
     text.extend(
         options.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))),

@@ -1,0 +1,98 @@
+//! The shim's locks, and whether this thread holds one.
+//!
+//! A signal's handler may call `exit` in the middle of a CUDA call. The program's destructors then
+//! call CUDA on the same thread, and would wait for ever for a lock that the interrupted call holds.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+thread_local!(static HELD: Cell<u32> = const { Cell::new(0) });
+
+/// Whether this thread holds a lock of the shim. At the start of a call, that means that a signal
+/// has interrupted another.
+pub fn any_held() -> bool {
+    HELD.get() > 0
+}
+
+/// Counts as a lock while it lives. It is made before the lock is taken, and dropped after that.
+pub struct Holding(());
+
+impl Holding {
+    pub fn begin() -> Holding {
+        HELD.set(HELD.get() + 1);
+        compiler_fence(SeqCst);
+        Holding(())
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        compiler_fence(SeqCst);
+        HELD.set(HELD.get() - 1);
+    }
+}
+
+pub struct Locked<'a, T> {
+    guard: MutexGuard<'a, T>,
+    _holding: Holding,
+}
+
+/// No lock is ever poisoned, since a panic ends the process.
+pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
+    let _holding = Holding::begin();
+    Locked { guard: mutex.lock().unwrap_or_else(PoisonError::into_inner), _holding }
+}
+
+impl<'a, T> Locked<'a, T> {
+    /// Lends the guard to `wait`, which gives it to a condition variable.
+    pub fn wait(self, wait: impl FnOnce(MutexGuard<'a, T>) -> MutexGuard<'a, T>) -> Locked<'a, T> {
+        Locked { guard: wait(self.guard), _holding: self._holding }
+    }
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
+
+/// An allocator that has a lock of its own.
+pub struct Counted<A>(pub A);
+
+// SAFETY: each method passes its arguments on, with the caller's guarantees.
+unsafe impl<A: GlobalAlloc> GlobalAlloc for Counted<A> {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let _holding = Holding::begin();
+        // SAFETY: as above.
+        unsafe { self.0.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        let _holding = Holding::begin();
+        // SAFETY: as above.
+        unsafe { self.0.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        let _holding = Holding::begin();
+        // SAFETY: as above.
+        unsafe { self.0.realloc(block, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let _holding = Holding::begin();
+        // SAFETY: as above.
+        unsafe { self.0.dealloc(block, layout) }
+    }
+}
