@@ -1,6 +1,7 @@
 //! The runs without a fault, from which a campaign learns what is right.
 
 mod replay;
+mod unread;
 
 pub use replay::{KeepRead, replay_and_compare};
 
@@ -13,7 +14,7 @@ use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Expected, Limits, Mode, Reference, Share, Strike, Tolerance};
+use warpguard_fault::{Contents, Expected, Limits, Mode, Reference, Share, Strike, Tolerance};
 use warpguard_ptx::plain_name;
 
 /// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
@@ -36,6 +37,10 @@ pub struct Baseline {
     pub launches: Vec<Facts>,
     pub reads: Vec<Expected>,
     pub reference: Reference,
+    /// What kernels have stored in the data of all reads.
+    pub contents: Contents,
+    /// For each launch, whether nothing reads its results.
+    pub unread: Vec<bool>,
     /// For each kernel, why it depends on scheduling, if it does.
     pub scheduling: Vec<Option<&'static str>>,
     /// Memory differed between runs, so digests from one don't hold in another.
@@ -65,10 +70,11 @@ impl Baseline {
         let limits = Limits::fault_free(settings.max_steps);
         machine.build_ahead(limits, &[Mode::Whole], |_| true);
         let mut reference = Reference::create(file)?;
-        let mut reads = Vec::new();
+        let (mut reads, mut contents) = (Vec::new(), Contents::default());
         let launches = replay(machine, limits, true, |machine, _, read| {
-            reads.push(reference.keep(&*machine.device, read.address, read.len, read.dtype)?);
-            Ok(())
+            let (device, range) = (&*machine.device, (read.address, read.len, read.dtype));
+            reads.push(reference.keep(device, read.address, read.len, read.dtype)?);
+            Ok(Reference::add_contents(&mut contents, device, range, &settings.tolerance)?)
         })?;
         let scheduling: Vec<_> =
             script.kernels.iter().map(|kernel| kernel.scheduling.describe()).collect();
@@ -77,6 +83,8 @@ impl Baseline {
             launches,
             reads,
             reference,
+            contents,
+            unread: Vec::new(),
             scheduling,
             unsteady: false,
             notes: Vec::new(),
@@ -126,7 +134,8 @@ impl Baseline {
             }
         }
         baseline.note_untyped(script, &settings.tolerance);
-        machine.rewind()?;
+        baseline.unread = unread::unread(machine, &baseline)
+            .map_err(|error| error.within("the search for launches that nothing reads"))?;
         Ok(baseline)
     }
 

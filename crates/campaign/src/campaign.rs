@@ -1,27 +1,22 @@
 //! A campaign from its baseline to its verdict.
 
+mod run;
+mod sites;
 mod verdict;
 
+pub use run::{Asked, Progress};
+
 use crate::baseline::{self, Baseline};
-use crate::ledger::Ledger;
 use crate::machine::Machine;
 use crate::process::{Finish, Program, Rerun};
-use crate::sample::{self, Population};
 use crate::script::Script;
-use crate::trial;
 use crate::trials::Trials;
-use crate::workers::{self, Worker};
-use crate::{Goal, Isolation, Provenance, Result, Settings, Shard, Store, Summary, Trial, stats};
-use std::cell::RefCell;
-use std::collections::HashSet;
+use crate::workers::Worker;
+use crate::{Invalid, Isolation, Over, Population, Result, Settings, Strata, Trial, trial};
 use std::path::Path;
 use std::sync::OnceLock;
-use std::time::Instant;
 use warpguard_device::{Device, DeviceKind};
-use warpguard_fault::{Census, Fault, Group, Limits, Place};
-
-/// The trials that go through the recording together.
-const BATCH: u64 = 1 << 16;
+use warpguard_fault::{Census, Fault, Limits, Place};
 
 /// The orders in which a fault is tried again, to see whether it makes a race.
 const OTHER_ORDERS: u64 = 8;
@@ -41,24 +36,14 @@ pub struct Replayed {
     pub detected: Option<String>,
 }
 
-/// How far a campaign has come.
-#[derive(Debug, Clone, Copy)]
-pub struct Progress {
-    pub done: u64,
-    /// It may grow, where the goal is a margin.
-    pub total: u64,
-    /// Of `done`, those that an earlier command finished.
-    pub resumed: u64,
-}
-
 pub struct Campaign<'s> {
     trials: Trials<'s>,
     workers: Vec<Worker<'s>>,
-    /// The fault sites of each launch.
-    sites: Vec<u64>,
+    /// The fault sites of each launch in the unprotected program.
+    plain_sites: Vec<u64>,
+    population: Population,
+    /// The places of faults that last.
     census: Option<Census>,
-    /// By how many times protection has multiplied the sites.
-    dilution: Option<f64>,
 }
 
 impl<'s> Campaign<'s> {
@@ -103,73 +88,43 @@ impl<'s> Campaign<'s> {
             program.is_some(),
             &scratch.join(Rerun::REFERENCE),
         )?;
-        let mut dilution = None;
+        let take_census = |Machine { guard, device, .. }: &Machine| {
+            settings.duration.lasts().then(|| guard.census(&**device)).transpose()
+        };
+        let mut census = take_census(&machines[0])?;
+        let plain_sites = sites::plain(script, &settings, &baseline, census.as_ref());
         if let Some(policy) = &settings.protection {
             let sites = Some(settings.selection());
             machines.iter_mut().try_for_each(|own| own.add_protection(policy, open_cpu, sites))?;
             if settings.duration.lasts() {
                 Census::clear(&*machines[0].device)?;
             }
-            let chosen_sites = |baseline: &Baseline| {
-                let chosen = baseline.launches.iter().zip(&targets).filter(|own| *own.1);
-                chosen.map(|own| own.0.sites as f64).sum::<f64>()
-            };
-            let plain = chosen_sites(&baseline);
             baseline.protect(&mut machines[0], &settings)?;
-            let growth = match settings.group {
-                Group::Memory => settings.stored_copies().into(),
-                _ => chosen_sites(&baseline) / plain,
-            };
-            dilution = Some(growth)
-                .filter(|own| own.is_finite() && *own > 1.005 && settings.duration.is_transient());
+            census = take_census(&machines[0])?;
             let limits =
                 baseline.protection.as_ref().map(|own| own.limits.clone()).unwrap_or_default();
             for protected in machines.iter_mut().flat_map(|machine| &mut machine.protected) {
                 protected.shield.set_limits(limits.clone(), baseline.other_limits());
             }
         }
-        let all = match settings.group {
-            Group::Memory => sample::memory_sites(script, &settings),
-            _ => baseline.launches.iter().map(|facts| facts.sites).collect(),
-        };
-        let sites: Vec<u64> = all
-            .into_iter()
-            .zip(targets)
-            .map(|(sites, chosen)| if chosen { sites } else { 0 })
-            .collect();
-        Population::new(&sites, &settings)?;
-        let Machine { guard, device, .. } = &machines[0];
-        let census = settings.duration.lasts().then(|| guard.census(&**device)).transpose()?;
+        let lanes = sites::lanes(&settings, census.as_ref());
         let trials = Trials {
             script,
             settings,
             device: machines[0].device.info().kind,
             baseline,
             kernel_sites,
-            lanes: Vec::new(),
+            lanes,
             program: program.filter(|_| !script.has_confined()),
             scratch: scratch.to_owned(),
             rerun: OnceLock::new(),
         };
+        let population = sites::population(&trials, &plain_sites, None)?;
         if trials.settings.needs_program() {
             trials.rerun()?;
         }
         let workers = machines.into_iter().map(|own| trials.hire(own)).collect::<Result<_>>()?;
-        let mut campaign = Campaign { trials, workers, sites, census: None, dilution };
-        campaign.take_census(census);
-        Ok(campaign)
-    }
-
-    /// Makes its places the sites, all of the first launch, where faults that last begin.
-    fn take_census(&mut self, census: Option<Census>) {
-        let Some(census) = census else { return };
-        let Trials { script, settings, lanes, .. } = &mut self.trials;
-        *lanes = census.places(settings.group, settings.duration).collect();
-        let first = script.first_covered();
-        for (launch, sites) in self.sites.iter_mut().enumerate() {
-            *sites = if Some(launch) == first { lanes.len() as u64 } else { 0 };
-        }
-        self.census = Some(census);
+        Ok(Campaign { trials, workers, plain_sites, population, census })
     }
 
     /// Replays a script once, guarded and in silence. If that succeeds, it needs no guard.
@@ -211,8 +166,21 @@ impl<'s> Campaign<'s> {
     }
 
     /// The places from which faults are drawn.
-    pub fn sites(&self) -> u64 {
-        self.sites.iter().fold(0, |sum, own| sum.saturating_add(*own))
+    pub fn strata(&self) -> &Strata {
+        &self.population.strata
+    }
+
+    /// The share of the launches whose results nothing reads.
+    pub fn unread_launches(&self) -> f64 {
+        let unread = &self.trials.baseline.unread;
+        unread.iter().filter(|unread| **unread).count() as f64 / unread.len() as f64
+    }
+
+    /// What makes the experiment invalid, of what the runs without a fault have shown.
+    pub fn invalid(&self) -> Vec<Invalid> {
+        let is_blind = self.strata().sites(Over::Read) == 0.0 || self.unread_launches() == 1.0;
+        let nan = Invalid::of_reference(&self.trials.baseline.contents);
+        nan.into_iter().chain(is_blind.then(Invalid::nothing_is_read)).collect()
     }
 
     /// What the runs without a fault showed that the user should know.
@@ -259,93 +227,4 @@ impl<'s> Campaign<'s> {
         }
         Ok(Some(differs))
     }
-
-    /// Runs the trials that `store` lacks for `goal`; if it is that of a shard, only the shard's own.
-    pub fn run(
-        &mut self,
-        store: &Store,
-        goal: Goal,
-        mut provenance: Provenance,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Summary> {
-        // Counts vary for kernels that wait for each other, and a resumed campaign must draw as before.
-        if let Some(own) = &self.census {
-            match store.get("census")? {
-                None => store.set("census", own)?,
-                stored => self.take_census(stored),
-            }
-        }
-        match store.get::<Vec<u64>>("sites")? {
-            Some(stored) if stored.len() == self.sites.len() => self.sites = stored,
-            _ => store.set("sites", &self.sites)?,
-        }
-        let population = Population::new(&self.sites, &self.trials.settings)?;
-        store.set("summary", &None::<Summary>)?;
-        store.set("merged", &false)?;
-        let (started, earlier_seconds) = (Instant::now(), store.get("seconds")?.unwrap_or(0.0));
-        let shard = store.identity()?.and_then(|identity| identity.shard);
-        let (own, mut end) = (shard.unwrap_or(Shard::WHOLE), 0);
-        let state = Progress { done: 0, total: 0, resumed: 0 };
-        let books = RefCell::new((Ledger::new(self.trials.script), state, progress));
-        loop {
-            let (reached, total) = {
-                let (ledger, state, _) = &mut *books.borrow_mut();
-                let Some(next) = next_total(ledger, goal, end) else { break };
-                end = next;
-                (std::mem::replace(&mut state.total, own.share_of(next)), state.total)
-            };
-            let batches = (reached..total).step_by(BATCH as usize).map(|start| {
-                let (ledger, state, progress) = &mut *books.borrow_mut();
-                let (batch, mut finished) = (start..total.min(start + BATCH), HashSet::new());
-                store.rows_of(&(own.trial(start)..own.trial(batch.end - 1) + 1), |row| {
-                    finished.insert(row.trial);
-                    ledger.add_row(&row);
-                    Ok(())
-                })?;
-                state.done += finished.len() as u64;
-                state.resumed += finished.len() as u64;
-                progress(*state);
-                let missing = batch.map(|nth| own.trial(nth)).filter(|own| !finished.contains(own));
-                Ok(missing.map(|trial| population.draw(self.trials.settings.seed, trial)).collect())
-            });
-            workers::run(&self.trials, &mut self.workers, batches, |trials| {
-                let (ledger, state, progress) = &mut *books.borrow_mut();
-                store.insert(trials, earlier_seconds + started.elapsed().as_secs_f64())?;
-                trials.iter().for_each(|(_, trial)| ledger.add(trial));
-                state.done += trials.len() as u64;
-                progress(*state);
-                Ok(())
-            })?;
-        }
-        let (ledger, state, _) = books.into_inner();
-        store.set("end", &end)?;
-        provenance.add_lines(self.trials.script, &ledger, store)?;
-        store.set_provenance(&provenance)?;
-        let mut summary = Summary { shard, ..self.summarise(store, &ledger, state, &population)? };
-        if matches!(goal, Goal::Margin { margin, .. } if summary.sdc_rate.margin() > margin) {
-            summary.notes.push(format!(
-                "the interval is still wider than --margin after {} trials",
-                summary.trials
-            ));
-        }
-        if store.len()? > summary.trials {
-            summary.notes.push(
-                "the folder also holds trials of a larger -n, which this verdict leaves out".into(),
-            );
-        }
-        store.set("summary", &summary)?;
-        Ok(summary)
-    }
-}
-
-/// The number of trials to reach next, once `reached` are done; `None` at the goal.
-fn next_total(ledger: &Ledger, goal: Goal, reached: u64) -> Option<u64> {
-    let next = match goal {
-        Goal::Trials(trials) => Some(trials),
-        Goal::Margin { margin, at_most } => {
-            let (hits, counted) = ledger.total().corruptions();
-            stats::next_size(hits, counted, reached, margin).map(|next| next.min(at_most))
-        }
-    };
-    next.filter(|next| *next > reached)
 }

@@ -1,71 +1,14 @@
-//! Draws faults. Trial `n` of a seed is the same fault on any device, in any order of work.
+//! Turns draws into faults: a block, a thread and an occurrence, or a word of memory.
 
 use crate::machine::{Counted, Machine};
+use crate::population::Draw;
 use crate::script::{Script, Step, follow};
-use crate::{Error, Result, Settings};
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{RngCore, SeedableRng};
+use crate::{Result, Settings};
 use std::collections::HashSet;
 use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
 use warpguard_fault::{Corruption, Fault, Group, Limits, Place, Share, Unit};
 use warpguard_recording::Op;
-
-/// A trial whose launch is known, but not yet its thread.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Draw {
-    pub trial: u64,
-    pub launch: usize,
-    /// Among the launch's sites, which are in the order of blocks, threads and execution.
-    site: u64,
-    choices: u32,
-}
-
-/// All the places that a fault can hit, each as likely as any other.
-pub struct Population {
-    /// For each launch, the sites in it and in those before it.
-    ends: Vec<u128>,
-}
-
-impl Population {
-    pub fn new(sites: &[u64], settings: &Settings) -> Result<Population> {
-        let running = |sum: &mut u128, sites: &u64| {
-            *sum += u128::from(*sites);
-            Some(*sum)
-        };
-        let population = Population { ends: sites.iter().scan(0, running).collect() };
-        if population.total() == 0 {
-            let bit = settings
-                .selection()
-                .bit
-                .map(|bit| format!(" with a bit {bit}"))
-                .unwrap_or_default();
-            return Err(Error::Input(format!(
-                "the chosen launches have no value of the group `{}`{bit}; choose another --group{}",
-                settings.group,
-                if bit.is_empty() { "" } else { " or --bit" }
-            )));
-        }
-        Ok(population)
-    }
-
-    pub fn total(&self) -> u128 {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    pub fn draw(&self, seed: u64, trial: u64) -> Draw {
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&seed.to_le_bytes());
-        let mut random = ChaCha8Rng::from_seed(key);
-        random.set_stream(trial);
-        // Totals are so far below 2^128 that the remainder has no bias to speak of.
-        let site =
-            (u128::from(random.next_u64()) << 64 | u128::from(random.next_u64())) % self.total();
-        let launch = self.ends.partition_point(|end| *end <= site);
-        let start = launch.checked_sub(1).map_or(0, |before| self.ends[before]);
-        Draw { trial, launch, site: (site - start) as u64, choices: random.next_u32() }
-    }
-}
 
 /// Finds the faults of draws that are all of one launch. The machine is at that launch. `shares`
 /// has the sites of its replicas and its votes, if it is protected.
@@ -127,12 +70,16 @@ fn in_code(
     let whole =
         [Share { launch: launch as u64, vote: None, blocks, threads, sites: u64::MAX, fuel: 0 }];
     let (shares, copies) = if shares.is_empty() { (&whole[..], 1) } else { (shares, MIRRORS) };
-    let total = shares.iter().map(|share| share.sites).sum::<u64>().max(1);
+    // The sites of the replicas, and those of the votes, are each numbered through.
+    let mut totals = [0; 2];
+    shares.iter().for_each(|share| totals[usize::from(share.vote.is_some())] += share.sites);
     let nowhere = Place::Thread { group, block: 0, thread: 0, occurrence: 0 };
-    let (mut places, mut before) = (vec![(Unit::Replica(0), nowhere); draws.len()], 0);
+    let (mut places, mut before) = (vec![(Unit::Replica(0), nowhere); draws.len()], [0; 2]);
     for &Share { vote, blocks, threads, sites, .. } in shares {
+        let side = usize::from(vote.is_some());
         let own = |(draw, at): (&Draw, usize)| {
-            Some(((draw.site % total).checked_sub(before).filter(|own| *own < sites)?, at))
+            let site = draw.site.checked_rem(totals[side])?.checked_sub(before[side])?;
+            (draw.voter == vote.is_some() && site < sites).then_some((site, at))
         };
         let open = draws.iter().zip(0..).filter_map(own).collect();
         let all = blocks * if vote.is_some() { 1 } else { copies.into() };
@@ -148,7 +95,7 @@ fn in_code(
                     (unit, Place::Thread { group, block: block % blocks, thread, occurrence });
             },
         )?;
-        before += sites;
+        before[side] += sites;
     }
     Ok(places)
 }
@@ -253,33 +200,4 @@ fn words(
         (Unit::Replica(copy), Place::Memory { address: address + size * (word - before) })
     };
     draws.iter().map(place).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn population(sites: &[u64]) -> Population {
-        Population::new(sites, &Settings::default()).unwrap()
-    }
-
-    #[test]
-    fn launches_are_drawn_in_proportion_to_their_sites() {
-        let population = population(&[1, 0, 3, 6]);
-        let mut hits = std::collections::BTreeMap::new();
-        for draw in (0..20_000).map(|trial| population.draw(7, trial)) {
-            *hits.entry((draw.launch, draw.site)).or_insert(0) += 1;
-        }
-        let sites =
-            [(0, 0), (2, 0), (2, 1), (2, 2)].into_iter().chain((0..6).map(|site| (3, site)));
-        assert!(hits.keys().copied().eq(sites));
-        assert!(hits.values().all(|count| (1850..2150).contains(count)), "{hits:?}");
-    }
-
-    /// A stored campaign resumes with these, so they must never change.
-    #[test]
-    fn the_draws_of_a_seed_are_pinned() {
-        let draw = population(&[1 << 40, 1 << 41]).draw(1, 5);
-        assert_eq!((draw.launch, draw.site, draw.choices), (1, 711_298_047_054, 2_366_035_907));
-    }
 }

@@ -332,6 +332,11 @@ impl<'r> Script<'r> {
     }
 
     pub fn uncovered(&self) -> Vec<Uncovered> {
+        self.uncovered_except(&|_| false)
+    }
+
+    /// `allowed` is given mangled names.
+    pub fn uncovered_except(&self, allowed: &dyn Fn(&str) -> bool) -> Vec<Uncovered> {
         let mut launches: BTreeMap<(&str, &str), u64> = BTreeMap::new();
         for launch in &self.launches {
             if let Work::Opaque(opaque) = &launch.work {
@@ -343,7 +348,7 @@ impl<'r> Script<'r> {
             reason: reason.into(),
             launches,
         };
-        launches.into_iter().map(entry).collect()
+        launches.into_iter().filter(|((name, _), _)| !allowed(name)).map(entry).collect()
     }
 
     /// The share of device time in launches that are covered. It is 1 only if all are.

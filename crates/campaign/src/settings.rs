@@ -115,14 +115,3 @@ impl Isolation {
         ["block", "launch", "process"][self as usize]
     }
 }
-
-/// When to stop. A campaign can be resumed with another goal.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Goal {
-    Trials(u64),
-    /// Once the 95% interval is within this of the estimate, or after `at_most` trials.
-    Margin {
-        margin: f64,
-        at_most: u64,
-    },
-}

@@ -1,9 +1,14 @@
 //! Rates and their intervals.
 
+mod weighted;
+
+pub use weighted::{Part, Sample};
+
 use serde::{Deserialize, Serialize};
 use statrs::function::beta::beta_reg;
+use statrs::function::erf::erfc_inv;
 
-/// A share with its two-sided 95% Clopper–Pearson interval, which never covers less than it says.
+/// An estimate with its two-sided interval, which covers the truth at least 95% of the time.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Rate {
     pub estimate: f64,
@@ -11,19 +16,33 @@ pub struct Rate {
     pub high: f64,
 }
 
-const TAIL: f64 = 0.025;
-const Z: f64 = 1.959_963_984_540_054;
+/// The chance that the truth may lie beyond each end of an interval.
+pub const TAIL: f64 = 0.025;
 /// Beyond this many hits and as many misses, the beta function's series converges too slowly, and
 /// Wilson's interval with a continuity correction agrees with the exact one to many digits.
-const EXACT_UP_TO: u64 = 10_000;
+const EXACT_UP_TO: f64 = 10_000.0;
 /// In units of the last digit that is shown.
 const FLOAT_ERROR: f64 = 1e-9;
 
 impl Rate {
-    /// With no trials, the interval is everything.
+    /// What no trials show.
+    pub const UNKNOWN: Rate = Rate { estimate: 0.0, low: 0.0, high: 1.0 };
+
+    /// Clopper and Pearson's interval, for a number of trials that was fixed in advance.
     pub fn of(hits: u64, trials: u64) -> Rate {
-        let estimate = if trials == 0 { 0.0 } else { hits as f64 / trials as f64 };
-        Rate { estimate, low: lower(hits, trials), high: 1.0 - lower(trials - hits, trials) }
+        Rate::binomial(hits as f64, trials as f64, TAIL)
+    }
+
+    fn binomial(hits: f64, trials: f64, tail: f64) -> Rate {
+        if trials == 0.0 {
+            return Rate::UNKNOWN;
+        }
+        let high = 1.0 - lower(trials - hits, trials, tail);
+        Rate { estimate: hits / trials, low: lower(hits, trials, tail), high }
+    }
+
+    pub fn times(self, factor: f64) -> Rate {
+        Rate { estimate: self.estimate * factor, low: self.low * factor, high: self.high * factor }
     }
 
     /// The larger distance from the estimate to an end.
@@ -62,42 +81,46 @@ fn digits(share: f64) -> usize {
     if nearest_end > 0.0 { (1.0 - nearest_end.log10().floor()).clamp(1.0, 9.0) as usize } else { 1 }
 }
 
-fn lower(hits: u64, trials: u64) -> f64 {
-    let (k, n) = (hits as f64, trials as f64);
-    if hits == 0 {
+/// The point beyond which the standard normal distribution has this tail.
+fn normal_quantile(tail: f64) -> f64 {
+    std::f64::consts::SQRT_2 * erfc_inv(2.0 * tail)
+}
+
+/// Narrows `[below, above]` down to the point at which `is_below` stops holding.
+fn bisect(mut ends: [f64; 2], is_below: impl Fn(f64) -> bool) -> [f64; 2] {
+    for _ in 0..80 {
+        let middle = (ends[0] + ends[1]) / 2.0;
+        ends[usize::from(!is_below(middle))] = middle;
+        if ends[1] - ends[0] <= 1e-12 * ends[1] {
+            break;
+        }
+    }
+    ends
+}
+
+fn lower(k: f64, n: f64, tail: f64) -> f64 {
+    if k <= 0.0 {
         return 0.0;
     }
-    if hits.min(trials - hits) > EXACT_UP_TO {
-        let k = k - 0.5;
-        return (k + Z * Z / 2.0 - Z * (k * (n - k) / n + Z * Z / 4.0).sqrt()) / (n + Z * Z);
+    if k.min(n - k) > EXACT_UP_TO {
+        let (k, z) = (k - 0.5, normal_quantile(tail));
+        return (k + z * z / 2.0 - z * (k * (n - k) / n + z * z / 4.0).sqrt()) / (n + z * z);
     }
-    let (mut low, mut high) = (0.0, k / n);
-    for _ in 0..80 {
-        let middle = (low + high) / 2.0;
-        *if beta_reg(k, n - k + 1.0, middle) < TAIL { &mut low } else { &mut high } = middle;
-    }
-    low
+    bisect([0.0, k / n], |rate| beta_reg(k, n - k + 1.0, rate) < tail)[0]
 }
 
-/// The trials that bring the interval within `margin`, whatever the rate turns out to be.
-pub fn trials_for_any_rate(margin: f64) -> u64 {
+/// The uniform trials that bring the interval within `margin`, whatever the rate turns out to be.
+pub(crate) fn trials_for_any_rate(margin: f64) -> u64 {
     // The normal approximation at a rate of one half, and the exact interval's extra width.
-    ((Z / (2.0 * margin)).powi(2) + 1.0 / margin).ceil() as u64 + 2
+    ((normal_quantile(TAIL) / (2.0 * margin)).powi(2) + 1.0 / margin).ceil() as u64 + 2
 }
 
-/// How many trials to have next, on the way to an interval within `margin`; `None` once it is.
-/// The steps depend only on the counts, so a resumed campaign stops where a whole one would.
-pub fn next_size(hits: u64, counted: u64, trials: u64, margin: f64) -> Option<u64> {
-    let rate = Rate::of(hits, counted);
-    if trials == 0 {
-        // Even without a single hit, it takes this many.
-        return Some(((TAIL.ln() / (1.0 - margin).ln()).ceil() as u64).max(100));
-    }
-    if rate.margin() <= margin || counted == 0 {
-        return None;
-    }
-    let needed = trials as f64 * (rate.margin() / margin).powi(2);
-    Some((needed.ceil() as u64).clamp(trials + trials / 50 + 1, 4 * trials))
+/// The chance of each number of hits in `trials`, for tests that compute coverage exactly.
+#[cfg(test)]
+pub(crate) fn binomial_chances(trials: u64, rate: f64) -> impl Iterator<Item = (u64, f64)> {
+    use statrs::distribution::{Binomial, Discrete};
+    let binomial = Binomial::new(rate, trials).unwrap();
+    (0..=trials).map(move |hits| (hits, binomial.pmf(hits)))
 }
 
 #[cfg(test)]
@@ -167,14 +190,5 @@ mod tests {
         assert_eq!((rate.estimate, rate.low), (0.0, 0.0));
         assert!((rate.high - (1.0 - TAIL.powf(0.001))).abs() < 1e-9);
         assert_eq!(Rate::of(0, 0), Rate { estimate: 0.0, low: 0.0, high: 1.0 });
-    }
-
-    #[test]
-    fn the_steps_reach_a_margin_without_going_far_past_it() {
-        let mut trials = 0;
-        while let Some(next) = next_size(trials / 2, trials, trials, 0.01) {
-            trials = next;
-        }
-        assert!((9_604..10_200).contains(&trials), "{trials}");
     }
 }

@@ -1,6 +1,11 @@
 //! A campaign's verdict. The field names are its JSON.
 
-use crate::{Rate, Shard};
+mod text;
+
+pub use text::left_out;
+
+use crate::validity::BLIND_AFTER;
+use crate::{Cause, Invalid, Over, Rate, Setup, Shard, Store, Strata, TAIL};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::collections::HashMap;
@@ -9,11 +14,15 @@ use warpguard_device::DeviceKind;
 use warpguard_fault::{Duration, Group, Model, Outcome};
 use warpguard_protect::KernelProtection;
 
-/// The most runs of missing shards that are named.
-const NAMED: usize = 50;
-
+/// Results of version 1 lack the fields that have a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
+    #[serde(default)]
+    pub gate: Option<Gate>,
+    #[serde(default)]
+    pub invalid: Vec<Invalid>,
+    #[serde(flatten)]
+    pub setup: Option<Setup>,
     pub device: DeviceKind,
     pub device_name: String,
     pub seed: u64,
@@ -39,8 +48,24 @@ pub struct Summary {
     /// Covered launches that took no faults, since they are not among the chosen.
     #[serde(default)]
     pub launches_left_out: u64,
+    /// The share of the launches whose results nothing reads.
+    #[serde(default)]
+    pub unread_launches: f64,
+    /// By how many times protection has multiplied the sites.
+    #[serde(default)]
+    pub exposure: Option<f64>,
+    /// For each fault; per run; and per run over the launches that are read.
     pub sdc_rate: Rate,
+    #[serde(default)]
+    pub sdc_rate_per_run: Option<Rate>,
+    #[serde(default)]
+    pub sdc_rate_read: Option<Rate>,
+    /// What each end of the intervals leaves out. It is smaller where the campaign has stopped by itself.
+    #[serde(default = "usual_tail")]
+    pub tail: f64,
     pub kernels: Vec<KernelSummary>,
+    #[serde(default)]
+    pub strata: Strata,
     pub uncovered: Vec<Uncovered>,
     /// How each kernel is protected; empty if the program isn't.
     #[serde(default)]
@@ -53,91 +78,74 @@ pub struct Summary {
     pub missing_shards: Vec<u32>,
 }
 
+fn usual_tail() -> f64 {
+    TAIL
+}
+
+/// A limit, and whether the results keep it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Gate {
+    pub limit: f64,
+    /// Never in an invalid experiment.
+    pub passed: bool,
+}
+
+impl Store {
+    pub fn set_summary(&self, summary: &Summary) -> crate::Result<()> {
+        self.set("summary", summary)
+    }
+}
+
 impl Summary {
-    /// The shards that a merge lacks, for people.
-    pub fn missing(&self) -> Option<String> {
-        let runs = self.missing_shards.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-            [first, _, .., last] => format!("{first} to {last}"),
-            _ => run.iter().map(u32::to_string).collect::<Vec<_>>().join(", "),
-        });
-        let names: Vec<String> = runs.collect();
-        let more = if names.len() > NAMED { ", and more that the JSON lists" } else { "" };
-        let names = names[..names.len().min(NAMED)].join(", ");
-        (!names.is_empty()).then(|| format!("The verdict lacks the missing shards: {names}{more}."))
-    }
-
-    /// What a reader must know beside the verdict, a sentence each.
-    pub fn caveats(&self) -> Vec<String> {
-        let shard = self.shard.map(|own| {
-            format!("This is only the shard {own}; `merge` gives the campaign's verdict.")
-        });
-        let none = (self.outcomes.corruptions().1 == 0)
-            .then(|| "No trial counts, so the rate is unknown.".into());
-        let lasting = self.duration.lasts().then(|| "A fault that lasts counts for the kernel in which it first fired; the harm may come from a later one. One that never fired is listed with the first kernel.".into());
-        let changed = self.protection.iter().filter(|row| row.changed);
-        let mut changed: Vec<&str> = changed.map(|row| &*row.name).collect();
-        changed.dedup();
-        let stale = (!changed.is_empty())
-            .then(|| format!("The plan was made for other code of `{}`.", changed.join("`, `")));
-        [none, lasting, stale, left_out(self.launches_left_out), shard, self.missing()]
-            .into_iter()
-            .flatten()
-            .collect()
-    }
-
-    /// The SDC rate, for a sentence about "… of faults".
-    pub fn estimate(&self) -> String {
-        match self.outcomes.corruptions().1 {
-            0 => "an unknown share".into(),
-            _ => crate::percent(self.sdc_rate.estimate),
+    /// Works out all that follows from the counts: the rates, whether the judge is blind, and whether a
+    /// gate with this `limit` passes.
+    pub fn conclude(&mut self, limit: Option<f64>) {
+        let (strata, tail) = (&self.strata, self.tail);
+        let is_stratified = !strata.0.is_empty();
+        self.sdc_rate = match is_stratified {
+            true => strata.corruptions(Over::All).rate(tail),
+            false => self.outcomes.sdc_rate(),
+        };
+        [self.sdc_rate_per_run, self.sdc_rate_read] =
+            [Over::All, Over::Read].map(|over| is_stratified.then(|| strata.per_run(over, tail)));
+        for row in &mut self.kernels {
+            row.trials = row.outcomes.total();
+            row.sdc_rate = match is_stratified && self.duration.is_transient() {
+                true => strata.corruptions_in(&row.mangled, Over::All).rate(tail),
+                false => row.outcomes.sdc_rate(),
+            };
         }
-    }
-
-    /// What the rate is of, for the end of that sentence.
-    pub fn scope(&self) -> String {
-        let covered = crate::percent(self.covered);
-        match self.launches_left_out {
-            0 => format!("with {covered} of device time covered"),
-            _ if self.covered < 1.0 => {
-                format!(
-                    "in the chosen launches; without a choice, {covered} of device time would be covered"
-                )
-            }
-            _ => "in the chosen launches".into(),
+        // A little wrong data that goes unseen proves nothing, but no gate may pass because of it.
+        let unseen = strata.never_seen();
+        let decides =
+            |limit| strata.gated(tail).high <= limit && strata.gated_with_unseen(tail).high > limit;
+        let is_known = self.invalid.iter().any(|own| own.cause == Cause::BlindJudge);
+        if !is_known && (unseen >= BLIND_AFTER || unseen > 0 && limit.is_some_and(decides)) {
+            self.invalid.push(Invalid::never_seen(unseen));
         }
+        let passes = |limit| self.invalid.is_empty() && strata.gated(tail).high <= limit;
+        self.gate = limit.map(|limit| Gate { limit, passed: passes(limit) });
     }
 
-    /// How faults change a value, and for how long if they last.
-    pub fn manner(&self) -> String {
-        match self.duration {
-            Duration::Transient => self.model.to_string(),
-            Duration::Permanent => format!("{} (permanent)", self.model),
-            Duration::Intermittent(percent) => {
-                format!("{} (intermittent, active in {percent}% of kernel runs)", self.model)
-            }
-        }
-    }
-
-    /// How many trials took each path, for people.
-    pub fn paths(&self) -> String {
-        let (block, process) = (self.block_trials, self.process_trials);
-        let launch = self.trials - block - process;
-        format!("{block} by block replay, {launch} by launch replay, {process} in the real program")
-    }
-
-    /// Takes in the trials of another shard. The rate of trials is left to the caller.
+    /// Takes in the trials of another shard. The rate of trials, and [`conclude`](Self::conclude), are left
+    /// to the caller.
     pub(crate) fn add(&mut self, other: Summary) {
         self.outcomes.add(&other.outcomes);
         self.voter.outcomes.add(&other.voter.outcomes);
         (self.trials, self.voter.trials) = (self.outcomes.total(), self.voter.outcomes.total());
-        self.sdc_rate = self.outcomes.sdc_rate();
+        self.strata.add(&other.strata);
+        self.tail = self.tail.min(other.tail);
+        for item in other.invalid {
+            self.invalid.extend((!self.invalid.contains(&item)).then_some(item));
+        }
+        // One shard's judge may have seen what another's didn't.
+        self.invalid.retain(|item| !item.is_from_trials());
         self.block_trials += other.block_trials;
         self.launch_trials += other.launch_trials;
         self.process_trials += other.process_trials;
         // Shards of one campaign have the same kernels in the same order.
         for (own, other) in self.kernels.iter_mut().zip(other.kernels) {
             own.outcomes.add(&other.outcomes);
-            (own.trials, own.sdc_rate) = (own.outcomes.total(), own.outcomes.sdc_rate());
             own.depends_on_scheduling =
                 own.depends_on_scheduling.take().or(other.depends_on_scheduling);
         }
@@ -148,16 +156,6 @@ impl Summary {
             self.device_name += &format!(" and {}", other.device_name);
         }
     }
-}
-
-/// What a verdict adds about the launches that the user left out.
-pub fn left_out(launches: u64) -> Option<String> {
-    let ending = if launches == 1 { "" } else { "es" };
-    (launches > 0).then(|| {
-        format!(
-            "That says nothing of the {launches} launch{ending} that --kernel or --launch left out."
-        )
-    })
 }
 
 /// The trials that hit a comparison or a vote. An unprotected program has neither.
@@ -221,7 +219,8 @@ impl Counts {
         (self[Outcome::Sdc] + self[Outcome::Unresolved], self.total() - self[Outcome::NotActivated])
     }
 
-    pub fn sdc_rate(&self) -> Rate {
+    /// Only for trials that are a uniform sample.
+    fn sdc_rate(&self) -> Rate {
         let (hits, trials) = self.corruptions();
         Rate::of(hits, trials)
     }

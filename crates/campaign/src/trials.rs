@@ -2,12 +2,12 @@
 
 use crate::baseline::Baseline;
 use crate::machine::Machine;
+use crate::population::Draw;
 use crate::process::{Program, Rerun};
-use crate::sample::{self, Draw};
 use crate::script::{Launch, Script, Step, Work};
 use crate::trial::{self, Ending};
 use crate::workers::Worker;
-use crate::{Error, Isolation, Judge, Result, Settings, Trial, sweep};
+use crate::{Error, Isolation, Judge, Result, Settings, Trial, sample, sweep};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use warpguard_device::DeviceKind;

@@ -4,7 +4,7 @@
 //! blocks, and one replays whole launches for the rest.
 
 use crate::machine::Machine;
-use crate::sample::Draw;
+use crate::population::Draw;
 use crate::trials::Trials;
 use crate::{Error, Isolation, Result, Trial};
 use std::collections::BTreeMap;

@@ -9,13 +9,10 @@ use std::path::PathBuf;
 use warpguard_campaign::{Goal, Isolation, Judge, Settings, Shard};
 use warpguard_device::ElementType;
 use warpguard_fault::{self as fault, Group, Model, Tolerance};
-use warpguard_workflow::{Error, Hardening, Result};
+use warpguard_workflow::{Error, Hardening, Injection, Result};
 
-/// `harden` must tell a few corruptions that are left from none.
-const HARDEN_TRIALS: u64 = 4000;
 const DEFAULT_TARGET: f64 = 0.95;
 const DEFAULT_ACTIVE: u8 = 10;
-const DEFAULT_TRIALS: u64 = 1000;
 /// SQLite's integers are signed.
 const MAX_TRIALS: u64 = i64::MAX as u64;
 
@@ -28,7 +25,7 @@ pub struct Inject {
     /// The folder for results; the same command resumes in it [default: a new one in warpguard-out]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// The number of trials over all shards, or the most with --margin [default: 1000]
+    /// The number of trials over all shards, or the most with --margin [default: 1000, or as many as --max-sdc needs]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     trials: Option<u64>,
     /// Run until the 95% interval of the SDC rate is within this of its estimate
@@ -37,9 +34,12 @@ pub struct Inject {
     /// Run only this part of the trials; K counts from 0 [default: by the rank under MPI or Slurm]
     #[arg(long, value_name = "K/N")]
     pub shard: Option<Shard>,
-    /// Exit 1 if the interval's upper end is above this; unresolved trials count as SDC
+    /// Exit 1 unless the SDC rate per run is shown to be at most this, and 3 if the experiment is not valid
     #[arg(long, value_name = "P", value_parser = values::share)]
     pub max_sdc: Option<f64>,
+    /// Let these kernels take no faults, because they are not covered or are left out
+    #[arg(long, value_name = "REGEX")]
+    allow_uncovered: Option<String>,
     #[command(flatten)]
     faults: Faults,
     #[command(flatten)]
@@ -166,7 +166,17 @@ impl Judging {
 }
 
 impl Inject {
-    pub fn settings(&self) -> Result<Settings> {
+    pub fn injection(&self) -> Result<Injection> {
+        let Inject { trials, margin, max_sdc: limit, shard, .. } = *self;
+        Ok(Injection {
+            settings: self.settings()?,
+            goal: Goal { trials, margin, limit, ..Goal::default() },
+            shard,
+            allow_uncovered: self.allow_uncovered.clone(),
+        })
+    }
+
+    fn settings(&self) -> Result<Settings> {
         let settings = self.unprotected()?;
         if settings.duration.lasts() && self.margin.is_some() && self.shard.is_some() {
             return Err(Error::Input("shards can't know how many faults that last will fire, so --margin can't be kept; give -n".into()));
@@ -203,25 +213,14 @@ impl Inject {
             ..self.judging.settings()?
         })
     }
-
-    pub fn goal(&self) -> Goal {
-        self.goal_or(DEFAULT_TRIALS)
-    }
-
-    fn goal_or(&self, trials: u64) -> Goal {
-        match self.margin {
-            Some(margin) => Goal::Margin { margin, at_most: self.trials.unwrap_or(MAX_TRIALS) },
-            None => Goal::Trials(self.trials.unwrap_or(trials)),
-        }
-    }
 }
 
 #[derive(Args)]
 #[command(
-    mut_arg("trials", |arg| arg.help("The trials of each campaign, or the most with --margin [default: 4000]")),
-    mut_arg("max_sdc", |arg| arg.help("Exit 1 if the interval of the scaled SDC rate under the plan reaches above this")),
-    mut_arg("protect", |arg| arg.help("The redundancy of the kernels that the plan protects [default: dmr, or range where that serves]")),
-    mut_arg("scheme", |arg| arg.help("Use only this scheme; auto guarantees diversity [default: each kernel's cheapest]")),
+    mut_arg("trials", |arg| arg.help("The trials that each campaign begins with; more are added where that settles the goal [default: 4000]")),
+    mut_arg("max_sdc", |arg| arg.help("Exit 1 if the interval of the SDC rate per run under the plan reaches above this")),
+    mut_arg("protect", |arg| arg.help("The redundancy of the kernels that the plan protects [default: dmr; with --cheapest, also range]")),
+    mut_arg("scheme", |arg| arg.help("Use only this scheme [default: each kernel's cheaper of half and srrs, which guarantee diversity]")),
     mut_arg("sphere", |arg| arg.help("Use only this sphere [default: each kernel's cheapest]")),
     mut_args(|arg| match arg.get_id().as_str() {
         "shard" | "duration" | "active" | "sample" | "self_test" | "bound" | "clamp" | "plan" | "deadline" | "stagger" | "audit" | "audit_log" => arg.hide(true),
@@ -235,6 +234,9 @@ pub struct Harden {
     /// The share of silent corruptions to remove [default without --budget: 95%]
     #[arg(long = "target", value_name = "P", value_parser = values::share)]
     removed: Option<f64>,
+    /// Also choose protection that has no guarantee against faults that last
+    #[arg(long)]
+    cheapest: bool,
     #[command(flatten)]
     pub campaign: Inject,
 }
@@ -245,13 +247,18 @@ impl Harden {
         if settings.duration.lasts() {
             return Err(Error::Input("harden weighs kernels by transient faults; try its plan against faults that last with `inject --plan FILE --duration permanent`".into()));
         }
-        let (candidates, policy) = self.campaign.protection.for_harden(&settings)?;
+        let (mut candidates, mut policy) = self.campaign.protection.for_harden(&settings)?;
+        if !self.cheapest {
+            candidates.keep_diverse();
+        }
+        policy.allow_uncovered = self.campaign.allow_uncovered.clone();
         let target = self.removed.or(self.budget.is_none().then_some(DEFAULT_TARGET));
         let goal =
             warpguard_harden::Goal { budget: self.budget, target, max_sdc: self.campaign.max_sdc };
         Ok(Hardening {
             settings,
-            trials: self.campaign.goal_or(HARDEN_TRIALS),
+            trials: self.campaign.trials,
+            margin: self.campaign.margin,
             goal,
             candidates,
             policy,

@@ -8,7 +8,7 @@ use crate::terminal::{Results, Terminal, printable, say};
 use crate::{checkpoint, ending, print, print_costs, ptx, suite};
 use clap::{CommandFactory, Parser, ValueHint};
 use serde::Serialize;
-use warpguard_campaign::{Rate, percent};
+use warpguard_campaign::percent;
 use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_workflow::{self as workflow, DETECTED, Error, Injected, Result, Session};
 
@@ -63,44 +63,27 @@ pub fn json(value: &impl Serialize) -> String {
 }
 
 fn inject(args: &Inject) -> Result<i32> {
-    let (target, settings) = (args.target.required()?, args.settings()?);
+    let (target, asked) = (args.target.required()?, args.injection()?);
     let (injected, results) = in_session(&args.common, |session| {
-        workflow::inject(session, &target, &settings, args.goal(), args.shard, args.out.as_deref())
+        workflow::inject(session, &target, asked, args.out.as_deref())
     })?;
-    verdict(&injected, &results, args.common.json, args.max_sdc)
+    verdict(injected, &results, args.common.json)
 }
 
 fn merge(args: &Merge) -> Result<i32> {
-    let (merged, refusal) =
-        workflow::merge(&args.folders, &args.out, args.strict, &Terminal::default())?;
-    let code = verdict(&merged, &Results::take(false)?, args.json, args.max_sdc)?;
-    refusal.map_or(Ok(code), Err)
+    let merged =
+        workflow::merge(&args.folders, &args.out, args.max_sdc, args.strict, &Terminal::default())?;
+    verdict(merged, &Results::take(false)?, args.json)
 }
 
-fn verdict(
-    injected: &Injected,
-    results: &Results,
-    as_json: bool,
-    max_sdc: Option<f64>,
-) -> Result<i32> {
+fn verdict(injected: Injected, results: &Results, as_json: bool) -> Result<i32> {
     let summary = &injected.summary;
     summary.notes.iter().for_each(|note| say(&format!("note: {note}")));
     results.write(&if as_json { json(summary) } else { printable(&print::campaign(summary)) })?;
-    say(&print::pointers(injected));
-    Ok(gate(&summary.sdc_rate, max_sdc))
-}
-
-/// The exit code for `--max-sdc`.
-fn gate(rate: &Rate, limit: Option<f64>) -> i32 {
-    if limit == Some(1.0) {
-        say("note: --max-sdc is 100%, which no rate is above; for 1%, write the % sign");
-    }
-    let Some(limit) = limit.filter(|limit| rate.high > *limit) else { return 0 };
-    let hope = if rate.estimate < limit { "; more trials would narrow it" } else { "" };
-    let close = rate.at_most() == percent(limit);
-    let high = if close { format!("{:.6}%", 100.0 * rate.high) } else { rate.at_most() };
-    say(&format!("--max-sdc failed: the interval reaches {high}, above {}{hope}", percent(limit)));
-    GATE_FAILED
+    say(&print::pointers(&injected));
+    injected.refusal.map_or(Ok(()), Err)?;
+    summary.gate_verdict().inspect(|verdict| say(verdict));
+    Ok(if summary.gate.is_none_or(|gate| gate.passed) { 0 } else { GATE_FAILED })
 }
 
 fn harden(args: &Harden) -> Result<i32> {

@@ -3,7 +3,7 @@
 use indicatif::HumanBytes;
 use std::path::Path;
 use std::time::Duration;
-use warpguard_campaign::{Counts, Rate, Summary, Uncovered, percent};
+use warpguard_campaign::{Counts, Invalid, Rate, Summary, Uncovered, percent};
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection, Reshaping};
 use warpguard_workflow::{Diagnosis, FaultSummary, Injected, Recorded, RunSummary, SelfTest};
@@ -99,10 +99,20 @@ pub fn campaign(summary: &Summary) -> String {
     text += &format!("Settled: {}.\n", summary.paths());
     text + &protection(&summary.protection)
         + &also_uncovered(&summary.uncovered, &summary.protection)
+        + &invalid(&summary.invalid)
+}
+
+fn invalid(causes: &[Invalid]) -> String {
+    let lines: String = causes.iter().map(|cause| format!("  {cause}\n")).collect();
+    if causes.is_empty() {
+        lines
+    } else {
+        format!("Not a valid experiment, so a gate would exit 3:\n{lines}")
+    }
 }
 
 /// Where to go on from a campaign.
-pub fn pointers(Injected { summary, folder, example }: &Injected) -> String {
+pub fn pointers(Injected { summary, folder, example, .. }: &Injected) -> String {
     let mut text = format!("Results and report.html are in {}", folder.display());
     if summary.resumed_trials > 0 {
         text += &format!(
@@ -303,5 +313,10 @@ pub fn diagnosis(
         );
     }
     text += &uncovered(&target.uncovered);
+    if target.unread_launches > 0.0 {
+        let share = percent(target.unread_launches);
+        text += &format!("Nothing reads the results of {share} of the launches.\n");
+    }
+    text += &invalid(&target.invalid);
     text + &target.notes.iter().map(|note| format!("Note: {note}\n")).collect::<String>()
 }

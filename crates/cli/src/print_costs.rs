@@ -33,7 +33,7 @@ pub fn simulation(own: &Simulation) -> String {
 pub fn hardened(summary: &Summary) -> String {
     let Summary { sdc_before: before, sdc_after: after, .. } = summary;
     format!(
-        "{}Each cost is of that kernel alone; the run also pays for votes and copies between kernels.\n\n{}\nSilent corruptions: {} of faults ({}) before, and {} ({}) after, scaled for the added places to hit.\n{}\n{}\n",
+        "{}Each cost is of that kernel alone; the run also pays for votes and copies between kernels.\n\n{}\nSilent corruptions per run: {} ({}) before, and {} ({}) after.\n{}\n{}\n",
         plain(&figures::plan(summary)),
         plain(&figures::overheads(summary)),
         percent(before.estimate),

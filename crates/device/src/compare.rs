@@ -3,6 +3,7 @@
 use crate::ElementType;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// A number is tolerable if `|found - expected| <= atol + rtol * |expected|`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,14 @@ pub struct Difference {
     /// and 0 where the type is unknown.
     pub max_abs: f64,
     pub max_rel: f64,
+}
+
+/// What kernels have stored in some data, in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Contents {
+    pub stored: u64,
+    pub nan: u64,
+    pub infinite: u64,
 }
 
 impl Difference {
@@ -56,8 +65,21 @@ impl Tolerance {
         self.rtol == 0.0 && self.atol == 0.0
     }
 
-    /// Compares data of type `known`. Any two NaNs are equal; other values are if their bits are.
+    /// Compares data of type `known`. Values are equal if their bits are, and any NaN equals one that
+    /// arithmetic gives.
     pub fn compare(&self, found: &[u8], expected: &[u8], known: Option<ElementType>) -> Difference {
+        self.compare_stored(found, expected, known, false)
+    }
+
+    /// The same for data that a kernel may only have `copied`, so that it may be integers after all.
+    pub fn compare_stored(
+        &self,
+        found: &[u8],
+        expected: &[u8],
+        known: Option<ElementType>,
+        copied: bool,
+    ) -> Difference {
+        let copied = copied && self.dtype.is_none();
         let ty = self.dtype.or(known);
         let size = ty.map_or(1, ElementType::size);
         let mut total = Difference::default();
@@ -67,6 +89,9 @@ impl Tolerance {
                 found.chunks(size).zip(expected.chunks(size)).filter(|(a, b)| a != b)
             {
                 total.add(&match ty {
+                    Some(ty) if copied && is_likely_integer(expected, ty) => {
+                        Difference::unmeasured(1)
+                    }
                     Some(ty) if found.len() == size => self.element(found, expected, ty),
                     _ => Difference::unmeasured(1),
                 });
@@ -86,25 +111,43 @@ impl Tolerance {
         if self.dtype.is_some() {
             return self.compare(found, expected, None);
         }
-        let (mut total, mut start, mut covered) = (Difference::default(), 0, 0);
-        for run in tags.chunk_by(u8::eq) {
-            covered += 2 * run.len();
-            let end = (covered - address as usize % 2).min(found.len());
-            // The start of a run may be what is left of an element. Parts of a read then give the same
-            // answer wherever they begin.
-            let (ty, at) = (ElementType::from_tag(run[0]), address + start as u64);
-            let head = at.next_multiple_of(ty.map_or(1, |own| own.size() as u64)) - at;
-            let whole = end.min(start + head as usize);
-            total.add(&self.compare(&found[start..whole], &expected[start..whole], None));
-            total.add(&self.compare(&found[whole..end], &expected[whole..end], ty));
-            start = end;
+        let mut total = Difference::default();
+        for (range, tag) in runs(address, found.len(), tags) {
+            let (found, expected) = (&found[range.clone()], &expected[range]);
+            let (ty, copied) = (ElementType::from_tag(tag), tag & ElementType::COPIED != 0);
+            total.add(&self.compare_stored(found, expected, ty, copied));
         }
         total
     }
 
+    /// Sums up data at `address`, given its part of the type map. `known` is the type of all of it.
+    pub fn contents(
+        &self,
+        data: &[u8],
+        address: u64,
+        tags: &[u8],
+        known: Option<ElementType>,
+    ) -> Contents {
+        let (mut contents, declared) = (Contents::default(), self.dtype.or(known));
+        for (range, tag) in runs(address, data.len(), tags).filter(|(_, tag)| *tag != 0) {
+            contents.stored += range.len() as u64;
+            let Some(ty) = declared.or(ElementType::from_tag(tag)) else { continue };
+            let copied = declared.is_none() && tag & ElementType::COPIED != 0;
+            for element in data[range].chunks_exact(ty.size()) {
+                let Number::Float(value) = Number::read(element, ty) else { break };
+                let is_nan = value.is_nan() && (!copied || is_computed_nan(element, ty));
+                contents.nan += u64::from(is_nan) * ty.size() as u64;
+                contents.infinite += u64::from(value.is_infinite()) * ty.size() as u64;
+            }
+        }
+        contents
+    }
+
     fn element(&self, found: &[u8], expected: &[u8], ty: ElementType) -> Difference {
         let (error, scale) = match (Number::read(found, ty), Number::read(expected, ty)) {
-            (Number::Float(a), Number::Float(b)) if a.is_nan() && b.is_nan() => {
+            (Number::Float(a), Number::Float(b))
+                if a.is_nan() && b.is_nan() && is_computed_nan(expected, ty) =>
+            {
                 return Difference::default();
             }
             (Number::Float(a), Number::Float(b)) if a.is_finite() && b.is_finite() => {
@@ -125,6 +168,49 @@ impl Tolerance {
     }
 }
 
+/// The parts of `len` bytes at `address` that have one tag. The start of a run of tags may be what is left
+/// of an element, and has no clear type. Parts of a read then give the same answer wherever they begin.
+fn runs(address: u64, len: usize, tags: &[u8]) -> impl Iterator<Item = (Range<usize>, u8)> {
+    let (mut start, mut covered) = (0, 0);
+    tags.chunk_by(u8::eq).flat_map(move |run| {
+        covered += 2 * run.len();
+        let end = (covered - address as usize % 2).min(len);
+        let (ty, at) = (ElementType::from_tag(run[0]), address + start as u64);
+        let head = at.next_multiple_of(ty.map_or(1, |own| own.size() as u64)) - at;
+        let whole = end.min(start + head as usize);
+        [(std::mem::replace(&mut start, end)..whole, ElementType::UNCLEAR), (whole..end, run[0])]
+    })
+}
+
+fn bits(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(word)
+}
+
+/// The bits of a floating-point type's sign, and those of its fraction.
+fn masks(ty: ElementType) -> Option<(u64, u64)> {
+    use ElementType::*;
+    let (_, width) =
+        [(F16, 10), (Bf16, 7), (F32, 23), (F64, 52)].into_iter().find(|own| own.0 == ty)?;
+    Some((1 << (8 * ty.size() - 1), (1 << width) - 1))
+}
+
+/// Whether a NaN is one that arithmetic gives: with no payload, or positive with all bits set. Others are
+/// most often negative integers.
+fn is_computed_nan(nan: &[u8], ty: ElementType) -> bool {
+    let Some((sign, fraction)) = masks(ty) else { return false };
+    bits(nan) == sign - 1 || bits(nan) & fraction == fraction.div_ceil(2)
+}
+
+/// Small integers are subnormal numbers when read as floating-point ones, and negative ones are NaNs.
+fn is_likely_integer(bytes: &[u8], ty: ElementType) -> bool {
+    let Some((sign, fraction)) = masks(ty) else { return false };
+    // Subnormal numbers are ordinary in 16 bits.
+    let is_subnormal = ty.size() > 2 && (1..=fraction).contains(&bits(bytes));
+    is_subnormal || bits(bytes) & (sign - 1) > (sign - 1) & !fraction
+}
+
 enum Number {
     Float(f64),
     Integer(i128),
@@ -133,10 +219,7 @@ enum Number {
 impl Number {
     fn read(bytes: &[u8], ty: ElementType) -> Number {
         use ElementType::*;
-        let mut word = [0; 8];
-        word[..bytes.len()].copy_from_slice(bytes);
-        let bits = u64::from_le_bytes(word);
-        let unused = 64 - 8 * bytes.len();
+        let (bits, unused) = (bits(bytes), 64 - 8 * bytes.len());
         match ty {
             F16 => Number::Float(f16::from_bits(bits as u16).to_f64()),
             Bf16 => Number::Float(bf16::from_bits(bits as u16).to_f64()),
@@ -182,13 +265,41 @@ mod tests {
     fn each_part_of_tagged_data_has_its_own_type() {
         // A float, an integer, and a word that no kernel stored; all three are NaN as floats.
         let tags = [F32.tag(), F32.tag(), I32.tag(), I32.tag(), 0, 0];
-        let [found, expected] = [-1i32, -2].map(|word| word.to_le_bytes().repeat(3));
+        let [found, expected] = [-1i32, i32::MAX].map(|word| word.to_le_bytes().repeat(3));
         let exact = Tolerance::default();
         assert_eq!(exact.compare_tagged(&found, &expected, 64, &tags).intolerable, 2);
         assert_eq!(
             exact.compare_tagged(&found[5..11], &expected[5..11], 69, &tags[2..]).intolerable,
             1
         );
+    }
+
+    #[test]
+    fn integers_that_pass_through_floats_are_compared_by_their_bits() {
+        let loose = Tolerance { rtol: 0.1, atol: 0.1, dtype: None };
+        let copied = |found: i32, expected: i32| {
+            let [found, expected] = [found, expected].map(i32::to_le_bytes);
+            loose.compare_tagged(&found, &expected, 0, &[F32.tag() | ElementType::COPIED; 2])
+        };
+        for (found, expected) in [(-2, -1), (i32::MAX - 1, i32::MAX), (101, 100)] {
+            assert_eq!(copied(found, expected).intolerable, 1, "{expected}");
+        }
+        assert_eq!(copied(1.01f32.to_bits() as i32, 1f32.to_bits() as i32).intolerable, 0);
+        assert_eq!(
+            floats(loose, f32::from_bits(-2i32 as u32), f32::from_bits(-1i32 as u32)),
+            (1, 1)
+        );
+    }
+
+    #[test]
+    fn only_what_kernels_stored_as_floats_counts_as_nan() {
+        let words = [0x7fff_ffff, 0x7fff_ffff, u32::MAX, 0x7f80_0000, 0x7fff_ffff, 0x7fff_ffff];
+        let copied = F32.tag() | ElementType::COPIED;
+        let tags = [F32.tag(), copied, copied, F32.tag(), I32.tag(), 0].map(|tag| [tag; 2]);
+        let data = words.map(u32::to_le_bytes);
+        let found =
+            Tolerance::default().contents(data.as_flattened(), 0, tags.as_flattened(), None);
+        assert_eq!(found, Contents { stored: 20, nan: 8, infinite: 4 });
     }
 
     #[test]

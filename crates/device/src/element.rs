@@ -28,13 +28,17 @@ impl ElementType {
     /// has the tag 0.
     pub const UNCLEAR: u8 = 1;
 
+    /// Added to the tag of a floating-point type if the kernel may only have copied the value, which may
+    /// then be of any type.
+    pub const COPIED: u8 = 0x80;
+
     /// Its byte in the [type map](crate::layout::TYPE_MAP).
     pub fn tag(self) -> u8 {
         self as u8 + 2
     }
 
     pub fn from_tag(tag: u8) -> Option<ElementType> {
-        Self::ALL.get(usize::from(tag.checked_sub(2)?)).copied()
+        Self::ALL.get(usize::from((tag & !Self::COPIED).checked_sub(2)?)).copied()
     }
 
     pub fn size(self) -> usize {

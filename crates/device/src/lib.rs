@@ -9,7 +9,7 @@ pub mod pages;
 pub mod printf;
 
 pub use arena::{ALIGN, Allocation, Arena};
-pub use compare::{Difference, Tolerance};
+pub use compare::{Contents, Difference, Tolerance};
 pub use element::ElementType;
 pub use launch::{Dim3, LaunchShape};
 

@@ -1,6 +1,6 @@
 //! What the host reads in a run without a fault, kept in a file.
 
-use crate::{Delta, Difference, Tolerance};
+use crate::{Contents, Delta, Difference, Tolerance};
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -18,6 +18,8 @@ const PIECE: u64 = 4 << 20;
 const SMALL: u64 = 32 << 10;
 /// The size of the largest element.
 const WIDEST: u64 = 8;
+/// The most pages of one read that are searched for NaNs.
+const SEARCHED: u64 = 256;
 
 /// One read of the host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +29,8 @@ pub struct Expected {
     /// The type of all of it; or else, perhaps, where the file has its part of the type map.
     dtype: Option<ElementType>,
     tags: Option<u64>,
+    /// Kernels may only have copied the data, so that `dtype` is uncertain.
+    copied: bool,
     /// A kernel stored some of it with a type that isn't clear.
     pub unclear: bool,
     /// Where the file has its bytes, and after them the hash of each page.
@@ -91,7 +95,8 @@ impl Reference {
             self.file.write_all_at(&hashes, offset + len).map_err(failed)?;
             self.len += len + hashes.len() as u64;
         }
-        let mut expected = Expected { address, len, dtype, tags: None, unclear: false, offset };
+        let mut expected =
+            Expected { address, len, dtype, tags: None, copied: false, unclear: false, offset };
         if dtype.is_none() && len > 0 {
             let mut tags = vec![0; tag_count(address, len)];
             device.read(type_byte(address), &mut tags)?;
@@ -99,6 +104,7 @@ impl Reference {
             if tags.iter().all(|tag| *tag == tags[0]) {
                 expected.dtype = ElementType::from_tag(tags[0])
                     .filter(|ty| address.is_multiple_of(ty.size() as u64));
+                expected.copied = tags[0] & ElementType::COPIED != 0;
             } else {
                 self.file.write_all_at(&tags, self.len).map_err(failed)?;
                 expected.tags = Some(self.len);
@@ -106,6 +112,30 @@ impl Reference {
             }
         }
         Ok(expected)
+    }
+
+    /// Adds what the device now holds at `address` to `total`, by the type map. A large range is estimated
+    /// from pages that are spread over it.
+    pub fn add_contents(
+        total: &mut Contents,
+        device: &dyn Device,
+        (address, len, dtype): (u64, u64, Option<ElementType>),
+        tolerance: &Tolerance,
+    ) -> Result<()> {
+        // An odd step doesn't stay in the same columns of a matrix.
+        let step = len.div_ceil(SEARCHED * PAGE) | 1;
+        let piece = if step == 1 { len.max(1) } else { PAGE };
+        for at in (address..address + len).step_by((step * piece) as usize) {
+            let size = piece.min(address + len - at);
+            let (mut data, mut tags) = (vec![0; size as usize], vec![0; tag_count(at, size)]);
+            device.read(at, &mut data)?;
+            device.read(type_byte(at), &mut tags)?;
+            let Contents { stored, nan, infinite } = tolerance.contents(&data, at, &tags, dtype);
+            total.stored += step * stored;
+            total.nan += step * nan;
+            total.infinite += step * infinite;
+        }
+        Ok(())
     }
 
     /// Compares `found` with the expected bytes from `at` on.
@@ -128,7 +158,7 @@ impl Reference {
         tolerance: &Tolerance,
     ) -> Result<Difference> {
         let Some(tags) = expected.tags.filter(|_| found != right) else {
-            return Ok(tolerance.compare(found, right, expected.dtype));
+            return Ok(tolerance.compare_stored(found, right, expected.dtype, expected.copied));
         };
         let address = expected.address + at;
         let tags = self.bytes(tags + at / 2, tag_count(address, found.len() as u64))?;

@@ -28,5 +28,5 @@ pub use order::{Briefing, Event, Order};
 pub use outcome::{Evidence, Fired, Halted, Outcome};
 pub use process::process_trial;
 pub use shield::{Saved, Shield};
-pub use warpguard_device::{Difference, Tolerance};
+pub use warpguard_device::{Contents, Difference, Tolerance};
 pub use warpguard_passes::instrument::{Group, Halt, Mode, Selection};

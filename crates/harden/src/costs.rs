@@ -1,10 +1,11 @@
 //! Measures what each scheme costs on each kernel, and what each border costs.
 
+use crate::model::corruptions;
 use crate::{Adjacency, KernelCosts, Model, Offer};
 use std::collections::BTreeMap;
 use warpguard_campaign::script::{Kernel, Launch};
 use warpguard_campaign::{Error, Result, Script, Summary};
-use warpguard_profile::{Bench, Grain, Times, median_times};
+use warpguard_profile::{Bench, Grain, Times, median_times, median_times_until};
 use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
 use warpguard_ptx::{Function, Mma};
 
@@ -17,6 +18,19 @@ pub struct Candidates {
     pub schemes: Vec<Scheme>,
     pub spheres: Vec<Sphere>,
 }
+
+impl Candidates {
+    /// Leaves out what has no guarantee that its copies differ in SM and time, unless it is the only choice.
+    pub fn keep_diverse(&mut self) {
+        if self.schemes.len() > 1 {
+            self.schemes.retain(|scheme| scheme.guarantees_diversity());
+            self.range = false;
+        }
+    }
+}
+
+/// A protected kernel whose time is below this share of its plain time was measured in too much noise.
+const IMPOSSIBLE: f64 = 0.9;
 
 struct Survey<'a, 's> {
     bench: &'a mut Bench<'s>,
@@ -78,6 +92,13 @@ pub fn measure<'s>(
     Ok(survey.model)
 }
 
+/// `of_launch` has each launch's kernel.
+fn by_kernel(of_launch: &[usize], times: &Times) -> Vec<u64> {
+    let mut sums = vec![0; of_launch.iter().max().map_or(0, |last| last + 1)];
+    of_launch.iter().zip(&times.launches).for_each(|(&kernel, time)| sums[kernel] += time);
+    sums
+}
+
 fn only_code(script: &Script, mangled: &str) -> Option<u64> {
     let namesakes = script.kernels.iter().filter(|own| own.name == mangled);
     let mut codes = namesakes.map(|own| code_hash(&own.prepared));
@@ -100,7 +121,7 @@ impl<'a, 's> Survey<'a, 's> {
                     mangled: mangled.into(),
                     code: only_code(script, mangled),
                     left_out: index.is_some() && trials.is_none(),
-                    sdc: trials.map_or(0, |own| own.outcomes.corruptions().0),
+                    sdc: corruptions(&campaign.strata, mangled, campaign.trials),
                     obstacle: index
                         .is_none()
                         .then(|| "they take no faults, and can't be protected".into()),
@@ -125,9 +146,7 @@ impl<'a, 's> Survey<'a, 's> {
     }
 
     fn by_kernel(&self, times: &Times) -> Vec<u64> {
-        let mut sums = vec![0; self.model.kernels.len()];
-        self.of_launch.iter().zip(&times.launches).for_each(|(&kernel, time)| sums[kernel] += time);
-        sums
+        by_kernel(&self.of_launch, times)
     }
 
     fn borders(&mut self, serial: Choice) -> Result<()> {
@@ -170,11 +189,16 @@ impl<'a, 's> Survey<'a, 's> {
             let plan =
                 self.plan(&wanted.iter().map(|own| own.unwrap_or(filler)).collect::<Vec<_>>());
             let bench = &mut *self.bench;
-            let measured = median_times(|| {
+            let measure = || {
                 Ok([
                     bench.replay(None, Grain::Launches)?,
                     bench.replay(Some(&plan), Grain::Launches)?,
                 ])
+            };
+            let measured = median_times_until(measure, |both| {
+                let [plain, protected] = both.each_ref().map(|own| by_kernel(&self.of_launch, own));
+                let mut times = wanted.iter().zip(plain.into_iter().zip(protected));
+                times.all(|(own, (a, b))| own.is_none() || b as f64 >= IMPOSSIBLE * a as f64)
             });
             let culprit = self
                 .bench
@@ -200,7 +224,7 @@ impl<'a, 's> Survey<'a, 's> {
                 None => kernel.offers.push(Offer {
                     choice,
                     added_ns: protected[index].saturating_sub(plain[index]).max(1),
-                    leaves: 0,
+                    leaves: 0.0,
                 }),
             }
         }

@@ -22,12 +22,12 @@ pub struct Frontier {
 #[derive(Clone, Default)]
 struct Partial {
     cost: u64,
-    gain: u64,
+    gain: f64,
     taken: Vec<Option<Offer>>,
 }
 
 fn unbeaten(mut plans: Vec<Partial>) -> Vec<Partial> {
-    plans.sort_by_key(|own| (own.cost, std::cmp::Reverse(own.gain)));
+    plans.sort_by(|a, b| a.cost.cmp(&b.cost).then(b.gain.total_cmp(&a.gain)));
     plans.dedup_by(|dearer, kept| dearer.gain <= kept.gain);
     plans
 }
@@ -99,11 +99,11 @@ mod tests {
             Offer {
                 choice: Choice { sphere, ..Choice::new(Redundancy::Dmr, Scheme::Half) },
                 added_ns,
-                leaves: leaves.saturating_sub(20),
+                leaves: leaves.saturating_sub(20) as f64,
             }
         });
         (0..30u64, vec(offer, 0..3)).prop_map(|(sdc, offers)| KernelCosts {
-            sdc,
+            sdc: sdc as f64,
             offers,
             ..Default::default()
         })
@@ -138,7 +138,9 @@ mod tests {
                 .kernels
                 .iter()
                 .zip(taken)
-                .map(|(own, offer)| offer.map_or(0, |offer| own.sdc.saturating_sub(offer.leaves)))
+                .map(|(own, offer)| {
+                    offer.map_or(0, |offer| (own.sdc as u64).saturating_sub(offer.leaves as u64))
+                })
                 .sum(),
         )
     }
@@ -174,8 +176,9 @@ mod tests {
     #[test]
     fn a_tangled_program_still_gets_the_plans_at_both_ends() {
         let offer =
-            Offer { choice: Choice::new(Redundancy::Dmr, Scheme::Half), added_ns: 10, leaves: 0 };
-        let kernel = |sdc| KernelCosts { sdc, offers: vec![offer], ..Default::default() };
+            Offer { choice: Choice::new(Redundancy::Dmr, Scheme::Half), added_ns: 10, leaves: 0.0 };
+        let kernel =
+            |sdc: u32| KernelCosts { sdc: sdc.into(), offers: vec![offer], ..Default::default() };
         let launches: Vec<Launch> = (0..600).map(|at| ((at * at / 7 + at) % 40, 3, 2)).collect();
         let model = model((1..=40).map(kernel).collect(), &launches);
         let Frontier { plans, exact } = model.frontier();

@@ -4,13 +4,17 @@
 //! no other beats, and [`search`] picks one for a [`Goal`] and has it verified.
 
 mod costs;
+mod evidence;
 mod frontier;
 mod model;
 mod search;
 mod summary;
+mod timing;
 
 pub use costs::{Candidates, measure};
+pub use evidence::{Effort, Measured, measure_before};
 pub use frontier::Frontier;
 pub use model::{Adjacency, KernelCosts, Model, Offer, Plan};
 pub use search::{Goal, Judge, Verified, search};
-pub use summary::{CurvePoint, Summary, Timing};
+pub use summary::{CurvePoint, Summary};
+pub use timing::{Spread, Timing};

@@ -1,6 +1,7 @@
 //! What each way of protecting each kernel costs and gains. The field names are its JSON.
 
 use serde::{Deserialize, Serialize};
+use warpguard_campaign::Strata;
 use warpguard_protect::{Choice, PlanEntry, Sphere};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -20,8 +21,9 @@ pub struct KernelCosts {
     /// `None` where several kernels have this name, as static ones may.
     pub code: Option<u64>,
     pub time_ns: u64,
-    /// The silent corruptions that started in it, counted in trials of the first campaign.
-    pub sdc: u64,
+    /// The silent corruptions that started in it, counted in trials of the first campaign as if that were a
+    /// uniform sample.
+    pub sdc: f64,
     /// It took no faults, since it is not among the chosen.
     #[serde(default)]
     pub left_out: bool,
@@ -30,7 +32,7 @@ pub struct KernelCosts {
     pub obstacle: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     #[serde(flatten)]
     pub choice: Choice,
@@ -38,13 +40,20 @@ pub struct Offer {
     pub added_ns: u64,
     /// The kernel's corruptions that it lets through, as measured. Replicas are taken to let none.
     #[serde(default)]
-    pub leaves: u64,
+    pub leaves: f64,
 }
 
 impl KernelCosts {
-    pub(crate) fn gain(&self, offer: Option<Offer>) -> u64 {
-        offer.map_or(0, |own| self.sdc.saturating_sub(own.leaves))
+    pub(crate) fn gain(&self, offer: Option<Offer>) -> f64 {
+        offer.map_or(0.0, |own| (self.sdc - own.leaves).max(0.0))
     }
+}
+
+/// A kernel's corruptions in `campaign`, counted in so many `trials` of the unprotected program. They are
+/// rounded up to a binary fraction, so that their sums are exact in any order.
+pub(crate) fn corruptions(campaign: &Strata, kernel: &str, trials: u64) -> f64 {
+    const STEPS: f64 = 65536.0;
+    (campaign.per_run_in(kernel) * trials as f64 * STEPS - 1e-3).ceil().max(0.0) / STEPS + 0.0
 }
 
 /// What it costs, over all the places where one kernel directly follows another, if only the first or
@@ -58,7 +67,7 @@ pub struct Adjacency {
 }
 
 /// For each kernel, the offer that is taken.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan(pub Vec<Option<Offer>>);
 
 /// A kernel that shares its inputs brings its own copies and vote, so to its neighbours it is like one
@@ -95,14 +104,19 @@ impl Model {
         self.added_ns(plan) as f64 / self.device_ns.max(1) as f64
     }
 
-    pub fn sdc(&self) -> u64 {
+    pub fn sdc(&self) -> f64 {
         self.kernels.iter().map(|kernel| kernel.sdc).sum()
     }
 
     /// The share of the corruptions that it is expected to remove; 1 if there are none at all.
     pub fn removed(&self, Plan(taken): &Plan) -> f64 {
         let left = self.kernels.iter().zip(taken).map(|(own, offer)| own.sdc - own.gain(*offer));
-        1.0 - left.sum::<u64>() as f64 / self.sdc().max(1) as f64
+        1.0 - self.share(left.sum())
+    }
+
+    /// The share of all corruptions that so many are.
+    pub fn share(&self, corruptions: f64) -> f64 {
+        corruptions / self.sdc().max(f64::MIN_POSITIVE)
     }
 
     /// An entry for each kernel with PTX.

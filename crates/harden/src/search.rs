@@ -1,15 +1,15 @@
 //! Picks a plan for a goal, and holds it against fresh measurements.
 
-use crate::{Model, Offer, Plan, Timing};
+use crate::evidence::{self, NEGLIGIBLE, PLAN_SHARES, Sizes};
+use crate::model::corruptions;
+use crate::{Effort, Measured, Model, Offer, Plan, Timing};
 use serde::{Deserialize, Serialize};
-use warpguard_campaign::{Rate, Result, Summary, percent};
+use warpguard_campaign::{Rate, Result, percent};
 use warpguard_protect::Redundancy;
 
 /// The most plans that are timed in one search for a budget, and that are verified in all.
 const TIMINGS: usize = 6;
-const VERIFICATIONS: u64 = 4;
-/// A campaign without a corruption shows that there is nothing to remove, if it rules out this rate.
-const NEGLIGIBLE: f64 = 0.01;
+const VERIFICATIONS: u64 = PLAN_SHARES.len() as u64;
 
 /// With both, the cheapest plan for the target must be within the budget.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub struct Goal {
     pub budget: Option<f64>,
     /// The share of silent corruptions to remove.
     pub target: Option<f64>,
-    /// The most that the interval of the scaled rate under the plan may reach.
+    /// The most that the interval of the rate per run under the plan may reach.
     #[serde(default)]
     pub max_sdc: Option<f64>,
 }
@@ -27,17 +27,26 @@ pub struct Goal {
 pub trait Judge {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing>;
 
-    /// A campaign on the protected program. Each `round`, from 1 on, has faults of its own.
-    fn inject(&mut self, model: &Model, plan: &Plan, round: u64) -> Result<Summary>;
+    /// A campaign on the protected program. Each `round`, from 1 on, has faults of its own. Another call
+    /// for the same round adds to its trials.
+    fn inject(
+        &mut self,
+        model: &Model,
+        plan: &Plan,
+        round: u64,
+        effort: Effort,
+    ) -> Result<Measured>;
+
+    /// Adds trials to the campaign on the unprotected program.
+    fn inject_plain(&mut self, effort: Effort) -> Result<Measured>;
 }
 
 pub struct Verified {
     pub plan: Plan,
     pub timing: Timing,
-    /// `None` for the empty plan.
-    pub campaign: Option<Summary>,
-    /// Corruptions for each fault that the unprotected program would meet in the same time.
-    pub sdc_after: Rate,
+    /// The two campaigns. For the empty plan they are one.
+    pub before: Measured,
+    pub after: Measured,
     pub removed: Rate,
     /// The plans that were verified, this one among them.
     pub rounds: u64,
@@ -48,23 +57,27 @@ pub struct Verified {
 struct Search<'a> {
     model: &'a mut Model,
     goal: Goal,
-    before: &'a Summary,
+    before: Measured,
+    /// The trials that the model's corruptions are counted in, and the usual size of a campaign.
+    counted_in: u64,
+    base: u64,
     judge: &'a mut dyn Judge,
-    /// The latest overhead of each plan that has been timed.
+    /// The upper end of the latest overhead of each plan that has been timed.
     timed: Vec<(Plan, f64)>,
-    /// The plans that removed too little.
+    /// The plans that were not shown to remove enough.
     weak: Vec<Plan>,
 }
 
-/// `before` is the campaign that `model` has its corruptions from. The model learns from each
-/// verification that misses the target.
+/// `before` is the campaign that `model` has its corruptions from, and `base` the number of trials that
+/// [`measure_before`](crate::measure_before) was given. The model learns from each verification that misses the target.
 pub fn search(
     model: &mut Model,
     goal: Goal,
-    before: &Summary,
+    (before, base): (Measured, u64),
     judge: &mut dyn Judge,
 ) -> Result<Verified> {
-    let mut search = Search { model, goal, before, judge, timed: Vec::new(), weak: Vec::new() };
+    let (counted_in, timed, weak) = (before.strata.trials(), Vec::new(), Vec::new());
+    let mut search = Search { model, goal, before, counted_in, base, judge, timed, weak };
     search.try_ranges()?;
     let mut plan = search.choose()?;
     for round in 1.. {
@@ -90,12 +103,14 @@ impl Search<'_> {
         let plan = Plan(
             self.model.kernels.iter().map(|own| own.offers.iter().copied().find(checks)).collect(),
         );
-        if plan.is_empty() || self.model.sdc() == 0 {
+        if plan.is_empty() || self.model.sdc() == 0.0 {
             return Ok(());
         }
-        let after = self.judge.inject(self.model, &plan, VERIFICATIONS + 1)?;
+        // Its results choose a plan and prove nothing, so it takes no share of the tail.
+        let effort = Sizes { base: self.base, share: 1.0 }.first();
+        let after = self.judge.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
         for kernel in &mut self.model.kernels {
-            let leaves = corruptions(&after, &kernel.mangled, self.before);
+            let leaves = corruptions(&after.strata, &kernel.mangled, self.counted_in);
             kernel.offers.iter_mut().filter(|own| checks(own)).for_each(|own| own.leaves = leaves);
         }
         Ok(())
@@ -104,7 +119,7 @@ impl Search<'_> {
     fn choose(&mut self) -> Result<Plan> {
         let mut plans = self.model.frontier().plans;
         if let Some(target) = self.goal.target {
-            let serves = |plan: &Plan| self.serves(plan, target) && self.may_pass_gate(plan);
+            let serves = |plan: &Plan| self.serves(plan, target) && self.has_room(plan, target);
             plans.truncate(plans.iter().position(serves).map_or(plans.len(), |first| first + 1));
         }
         let Some(budget) = self.goal.budget else { return Ok(plans.pop().unwrap_or_default()) };
@@ -128,74 +143,113 @@ impl Search<'_> {
         if let Some((_, known)) = self.timed.iter().rfind(|(own, _)| own == plan) {
             return Ok(*known);
         }
-        self.time(plan).map(|timing| timing.overhead())
+        self.time(plan).map(|timing| timing.overhead_at_most())
     }
 
     fn time(&mut self, plan: &Plan) -> Result<Timing> {
         let timing = self.judge.time(self.model, plan)?;
-        self.timed.push((plan.clone(), timing.overhead()));
+        self.timed.push((plan.clone(), timing.overhead_at_most()));
         Ok(timing)
     }
 
     fn verify(&mut self, plan: Plan, round: u64) -> Result<Verified> {
-        let (timing, before) = (self.time(&plan)?, self.before.sdc_rate);
-        let campaign =
-            (!plan.is_empty()).then(|| self.judge.inject(self.model, &plan, round)).transpose()?;
-        let (sdc_after, removed) = match &campaign {
-            None => (before, Rate { estimate: 0.0, low: 0.0, high: 0.0 }),
-            Some(Summary { sdc_rate: Rate { estimate, low, high }, sites, .. }) => {
-                let exposure = *sites as f64 / self.before.sites as f64;
-                let [estimate, low, high] = [estimate, low, high].map(|own| own * exposure);
-                // What starts in the other kernels stays, however lucky the verification was.
-                let most = self.model.removed(&plan);
-                let removed = Rate {
-                    estimate: (1.0 - estimate / before.estimate).min(most),
-                    low: (1.0 - high / before.low).min(most),
-                    high: 1.0 - low / before.high,
-                };
-                (Rate { estimate, low, high }, removed)
-            }
+        let timing = self.time(&plan)?;
+        let (after, removed) = if plan.is_empty() {
+            (self.before.clone(), Rate { estimate: 0.0, low: 0.0, high: 0.0 })
+        } else {
+            let is_worth_trials = self.time_miss(&timing).is_none();
+            let after = self.inject(&plan, round, is_worth_trials)?;
+            let Rate { estimate, low, high } = evidence::removed(self.before.rate(), after.rate());
+            // What starts in the other kernels stays, however lucky the verification was.
+            let most = self.model.removed(&plan);
+            (after, Rate { estimate: estimate.min(most), low: low.min(most), high })
         };
-        let found =
-            Verified { plan, timing, campaign, sdc_after, removed, rounds: round, miss: None };
-        Ok(Verified { miss: self.miss(&found), ..found })
+        let before = self.before.clone();
+        let found = Verified { plan, timing, before, after, removed, rounds: round, miss: None };
+        let misses = [self.time_miss(&timing).or(self.gain_miss(&found)), self.limit_miss(&found)];
+        let miss = misses.into_iter().flatten().reduce(|first, second| first + "; and " + &second);
+        Ok(Verified { miss, ..found })
     }
 
-    fn miss(&self, Verified { plan, timing, sdc_after, removed, .. }: &Verified) -> Option<String> {
-        let (Goal { budget, target, max_sdc }, overhead) = (self.goal, timing.overhead());
-        let miss = match (budget, target) {
-            _ if self.model.sdc() == 0 => (sdc_after.high > NEGLIGIBLE)
+    /// The campaign on a plan. If it `grows`, it and the unprotected one get trials while that would prove
+    /// the goal.
+    fn inject(&mut self, plan: &Plan, round: u64, grows: bool) -> Result<Measured> {
+        let sizes = Sizes { base: self.base, share: PLAN_SHARES[round as usize - 1] };
+        let mut after = self.judge.inject(self.model, plan, round, sizes.first())?;
+        let can_serve = self.goal.target.is_none_or(|target| self.serves(plan, target));
+        while grows
+            && can_serve
+            && let Some([plain, protected]) =
+                self.goal.next_efforts((&self.before, Sizes::of_before(self.base)), (&after, sizes))
+        {
+            if let Some(effort) = plain {
+                self.before = self.judge.inject_plain(effort)?;
+            }
+            if let Some(effort) = protected {
+                after = self.judge.inject(self.model, plan, round, effort)?;
+            }
+        }
+        Ok(after)
+    }
+
+    fn time_miss(&self, timing: &Timing) -> Option<String> {
+        let (budget, most) = (self.goal.budget?, timing.overhead_at_most());
+        if timing.is_noise() {
+            return Some("the protected run was measured as faster than the plain one, so its cost is unknown; run this on a quieter machine".into());
+        }
+        (most > budget).then(|| {
+            format!("the plan adds up to {}, and the budget is {}", percent(most), percent(budget))
+        })
+    }
+
+    fn gain_miss(&self, Verified { plan, after, removed, .. }: &Verified) -> Option<String> {
+        let Goal { budget, target, .. } = self.goal;
+        let within = budget.map_or("", |_| " within the budget");
+        match (budget, target) {
+            _ if self.model.sdc() == 0.0 => (after.strata.gated_with_unseen(after.tail).high
+                > NEGLIGIBLE)
                 .then(|| "the trials are too few to show that nothing is needed; raise -n".into()),
-            (Some(budget), _) if overhead > budget => Some(format!(
-                "the plan adds {}, and the budget is {}",
-                percent(overhead),
-                percent(budget)
-            )),
             (_, Some(target)) if removed.estimate + 1e-12 < target => Some(format!(
-                "the best plan{} removes {}, and the target is {}{}",
-                budget.map_or("", |_| " within the budget"),
+                "the best plan{within} removes {}, and the target is {}{}",
                 percent(removed.estimate.max(0.0)),
                 percent(target),
                 self.price(target).map_or(String::new(), |own| {
-                    format!("; the cheapest plan for that adds {}", percent(own))
+                    format!("; the cheapest plan for that adds up to {}", percent(own))
                 })
             )),
-            (_, Some(target)) if target > 0.0 && removed.low <= 0.0 => {
-                Some("the trials are too few to be sure of any gain; raise -n".into())
-            }
+            (_, Some(target)) if target > 0.0 && removed.low < target => Some(format!(
+                "the trials show only that the best plan{within} removes at least {}, and the target is {}; {}",
+                Rate { low: removed.low.max(0.0), ..*removed }.at_least(),
+                percent(target),
+                if target < 1.0 {
+                    "raise -n"
+                } else {
+                    "no number of trials can show that, so lower it"
+                }
+            )),
             (Some(budget), None) if plan.is_empty() => {
                 Some(format!("no protection fits within the budget of {}", percent(budget)))
             }
-            (Some(_), None) if removed.estimate <= 0.0 => {
-                Some("the best plan within the budget removes nothing".into())
+            (Some(_), None) if removed.low <= 0.0 => {
+                Some("the best plan within the budget is not shown to remove anything".into())
             }
             _ => None,
-        };
-        let limit = max_sdc.filter(|limit| sdc_after.high > *limit).map(|limit| {
-            let (high, limit) = (sdc_after.at_most(), percent(limit));
-            format!("--max-sdc failed, since the interval reaches {high}, above {limit}")
-        });
-        miss.into_iter().chain(limit).reduce(|first, second| first + "; and " + &second)
+        }
+    }
+
+    fn limit_miss(
+        &self,
+        Verified { plan, after: Measured { strata, tail }, .. }: &Verified,
+    ) -> Option<String> {
+        // Where there is a plan, the first campaign has shown that the judge sees wrong data.
+        let rate =
+            if plan.is_empty() { strata.gated_with_unseen(*tail) } else { strata.gated(*tail) };
+        let limit = self.goal.max_sdc.filter(|limit| rate.high > *limit)?;
+        Some(format!(
+            "--max-sdc failed, since the interval reaches {}, above {}",
+            rate.at_most(),
+            percent(limit)
+        ))
     }
 
     /// The overhead of the plan for the target, if it was timed and is over the budget.
@@ -210,30 +264,32 @@ impl Search<'_> {
         self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
-    fn may_pass_gate(&self, plan: &Plan) -> bool {
-        let left = self.before.sdc_rate.high * (1.0 - self.model.removed(plan));
-        self.goal.max_sdc.is_none_or(|limit| left <= limit)
+    /// A plan that only just serves can't be proved to. So after each that was too weak, the next must leave
+    /// half as much, and the last is the strongest.
+    fn has_room(&self, plan: &Plan, target: f64) -> bool {
+        let failures = self.weak.len() as u64;
+        let room = if failures + 1 < VERIFICATIONS { 0.5f64.powi(failures as i32) } else { 0.0 };
+        let left = 1.0 - self.model.removed(plan);
+        let passes_gate = |limit: f64| self.before.rate().high * left <= room * limit;
+        left <= room * (1.0 - target) + 1e-12 && self.goal.max_sdc.is_none_or(passes_gate)
     }
 
     /// A kernel that was left out may corrupt more than the first campaign saw.
-    fn learn(&mut self, Verified { plan, campaign, sdc_after, removed, .. }: &Verified) {
-        let is_weak = self.goal.target > Some(removed.estimate)
-            || self.goal.max_sdc.is_some_and(|limit| sdc_after.high > limit);
-        let Some(after) = campaign.as_ref().filter(|_| is_weak) else { return };
+    fn learn(&mut self, verified @ Verified { plan, after, removed, .. }: &Verified) {
+        // A plan that was too slow got no more trials, so only its estimate counts against it.
+        let shown =
+            if self.time_miss(&verified.timing).is_some() { removed.estimate } else { removed.low };
+        let is_weak = self.goal.target > Some(shown) || self.limit_miss(verified).is_some();
+        if !is_weak || plan.is_empty() {
+            return;
+        }
         self.weak.push(plan.clone());
         for (kernel, _) in self.model.kernels.iter_mut().zip(&plan.0).filter(|own| own.1.is_none())
         {
-            kernel.sdc = kernel.sdc.max(corruptions(after, &kernel.mangled, self.before));
+            kernel.sdc =
+                kernel.sdc.max(corruptions(&after.strata, &kernel.mangled, self.counted_in));
         }
     }
-}
-
-/// Those of a kernel in the campaign `after`, counted in trials of the one `before`.
-fn corruptions(after: &Summary, mangled: &str, before: &Summary) -> u64 {
-    let per_trial = |own: &Summary| own.sites as f64 / own.outcomes.corruptions().1 as f64;
-    let row = after.kernels.iter().find(|row| row.mangled == mangled);
-    let seen = row.map_or(0, |row| row.outcomes.corruptions().0);
-    (seen as f64 * (per_trial(after) / per_trial(before))).ceil() as u64
 }
 
 #[cfg(test)]

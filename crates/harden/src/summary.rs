@@ -1,10 +1,10 @@
 //! The verdict of `harden`. The field names are its JSON.
 
-use crate::{Goal, Model};
+use crate::{Goal, Model, Spread, Timing};
 use serde::{Deserialize, Serialize};
-use warpguard_campaign::{Rate, Uncovered, left_out, percent};
+use warpguard_campaign::{Gate, Invalid, Rate, Setup, Uncovered, left_out, percent};
 use warpguard_device::DeviceKind;
-use warpguard_profile::{Energy, Profile, Times};
+use warpguard_profile::{Energy, Profile};
 use warpguard_protect::{Audit, PlanEntry};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -16,9 +16,25 @@ pub struct Summary {
     /// `miss` says how the goal is missed, if it is.
     pub met: bool,
     pub miss: Option<String>,
+    /// The same verdict, with `max_sdc` as its limit; or else with the target, or else the budget. Older
+    /// summaries lack this and the other fields that have a default.
+    #[serde(default)]
+    pub gate: Option<Gate>,
+    #[serde(default)]
+    pub invalid: Vec<Invalid>,
+    #[serde(flatten)]
+    pub setup: Option<Setup>,
+    /// The faults that the rates are of, for people.
+    #[serde(default)]
+    pub faults: Option<String>,
+    /// All four are per run, so they compare. Corruptions are over the launches that are read, and crashes
+    /// include hangs.
     pub sdc_before: Rate,
-    /// Scaled by the added instructions, so that it compares with `sdc_before` for each run.
     pub sdc_after: Rate,
+    #[serde(default)]
+    pub crashes_before: Option<Rate>,
+    #[serde(default)]
+    pub crashes_after: Option<Rate>,
     /// The share of corruptions that is removed. Each end takes the worse ends of both rates.
     pub removed: Rate,
     pub overhead: f64,
@@ -41,6 +57,8 @@ pub struct Summary {
     pub covered: f64,
     #[serde(default)]
     pub launches_left_out: u64,
+    #[serde(default)]
+    pub unread_launches: f64,
     /// With the kernels that can't be protected.
     pub uncovered: Vec<Uncovered>,
     pub notes: Vec<String>,
@@ -61,31 +79,8 @@ pub struct CurvePoint {
     pub protected: Vec<String>,
 }
 
-/// In nanoseconds, each without protection and then with it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Timing {
-    pub device_ns: [u64; 2],
-    pub to_device_ns: [u64; 2],
-    pub to_host_ns: [u64; 2],
-}
-
-impl Timing {
-    pub fn of(both: [&Times; 2]) -> Timing {
-        Timing {
-            device_ns: both.map(|own| own.device),
-            to_device_ns: both.map(|own| own.to_device),
-            to_host_ns: both.map(|own| own.to_host),
-        }
-    }
-
-    pub fn overhead(&self) -> f64 {
-        let [plain, protected] = self.device_ns.map(|own| own.max(1) as f64);
-        protected / plain - 1.0
-    }
-}
-
 impl Summary {
-    /// In a sentence or two.
+    /// In a few sentences.
     pub fn verdict(&self) -> String {
         let (count, all) = (self.protected.len(), self.plan.len());
         let plural = if all == 1 { "" } else { "s" };
@@ -102,7 +97,7 @@ impl Summary {
                 "Protecting {count} of {all} kernel{plural} doesn't make silent corruptions rarer for a run."
             ),
             _ => format!(
-                "Protecting {count} of {all} kernel{plural} removes {} of silent corruptions ({}) for {} more {}.",
+                "Protecting {count} of {all} kernel{plural} removes {} of silent corruptions ({}) for {} more {}{}.",
                 percent(self.removed.estimate),
                 if self.removed.low > 0.0 {
                     format!("at least {}", self.removed.at_least())
@@ -114,13 +109,42 @@ impl Summary {
                     "time on the CPU device"
                 } else {
                     "device time"
-                }
+                },
+                self.timing.spread.map_or(
+                    String::new(),
+                    |Spread { overhead: [low, high], .. }| {
+                        format!(" ({})", Rate { estimate: self.overhead, low, high }.interval())
+                    }
+                )
             ),
         };
         let partly = (self.covered < 1.0)
             .then(|| format!(" Only {} of device time is covered.", percent(self.covered)));
         let miss = self.miss.as_ref().map(|how| format!(" The goal is not met: {how}."));
         let scope = left_out(self.launches_left_out).map(|own| format!(" {own}"));
-        [Some(result), scope, partly, miss].into_iter().flatten().collect()
+        let unread = (self.unread_launches > 0.0).then(|| {
+            let share = percent(self.unread_launches);
+            format!(" Corruptions are counted without the {share} of the launches whose results nothing reads.")
+        });
+        let crashes = self.crashes_before.zip(self.crashes_after).map(|(before, after)| {
+            let [before, after] = [before, after]
+                .map(|own| format!("{} ({})", percent(own.estimate), own.interval()));
+            format!(" Crashes and hangs per run are {before} before, and {after} after.")
+        });
+        let faults = self
+            .faults
+            .as_ref()
+            .map(|faults| format!(" This is for {faults}; {}.", self.lasting()));
+        [Some(result), crashes, faults, unread, scope, partly, miss].into_iter().flatten().collect()
+    }
+
+    /// What can be said of faults that last.
+    fn lasting(&self) -> &'static str {
+        let mut choices = self.plan.iter().filter_map(|entry| entry.choice);
+        if self.protected.is_empty() || choices.all(|own| own.scheme.guarantees_diversity()) {
+            "faults that last were not tried"
+        } else {
+            "the plan doesn't guarantee that copies differ in SM and time, so a fault that lasts may corrupt them alike"
+        }
     }
 }

@@ -31,6 +31,9 @@ pub struct Report {
     pub launches: u64,
     /// By name, then reason.
     pub uncovered: Vec<Uncovered>,
+    /// The launches that CUDA refused, by their kernel's mangled name. They are not among `launches`.
+    #[serde(default)]
+    pub refused: BTreeMap<String, u64>,
     /// The program called the shim at all.
     pub reached: bool,
     /// It went on from a checkpoint of the library.
@@ -64,8 +67,17 @@ pub struct Uncovered {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Note {
-    Uncovered { counter: usize, name: String, reason: String },
-    Uninterrupted { name: String, reason: String },
+    Uncovered {
+        counter: usize,
+        name: String,
+        reason: String,
+    },
+    Uninterrupted {
+        name: String,
+        reason: String,
+    },
+    /// A launch of this kernel has failed before it began.
+    Refused(String),
     Remark(String),
     DeviceFault(String),
     Unsupported(String),
@@ -204,6 +216,7 @@ impl Report {
                     Note::Uninterrupted { name, reason } => {
                         report.uninterrupted.push((name, reason))
                     }
+                    Note::Refused(name) => *report.refused.entry(name).or_default() += 1,
                     Note::Remark(text) => report.remarks.push(text),
                     Note::DeviceFault(text) => _ = report.device_fault.get_or_insert(text),
                     Note::Unsupported(text) => _ = report.unsupported.get_or_insert(text),

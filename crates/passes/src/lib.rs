@@ -22,6 +22,7 @@ mod shared_layout;
 mod silence;
 mod slice;
 mod words;
+pub mod writers;
 
 pub use check_ranges::{RangeReport, check_ranges};
 pub use combine::combine;

@@ -11,4 +11,4 @@ pub use bench::{Bench, Grain};
 pub use energy::{Energy, Meter, gpu_ids};
 pub use kernels::profile;
 pub use summary::{Bound, KernelProfile, Profile};
-pub use times::{Border, Times, median_times};
+pub use times::{Border, Times, median_times, median_times_until};

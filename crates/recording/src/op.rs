@@ -12,6 +12,19 @@ pub struct Header {
     pub device: Option<DeviceKind>,
 }
 
+/// Launches of a kernel that CUDA refused with an error, so that they are no operations.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refused {
+    pub name: String,
+    pub launches: u64,
+}
+
+/// What the last frame holds, unless it is empty.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub refused: Vec<Refused>,
+}
+
 /// One device call. `D` is its data: bytes when it is made, a [`Span`](crate::Span) when stored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

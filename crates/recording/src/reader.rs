@@ -1,7 +1,8 @@
 //! Opening and checking a recording.
 
 use crate::frame::{self, Frame};
-use crate::{Error, Header, Op};
+use crate::op::Ending;
+use crate::{Error, Header, Op, Refused};
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use std::convert::Infallible;
@@ -22,6 +23,7 @@ pub struct Recording {
     file: Mmap,
     header: Header,
     ops: Vec<Op<Span>>,
+    ending: Ending,
 }
 
 impl Recording {
@@ -32,8 +34,8 @@ impl Recording {
         let file = std::fs::File::open(path).map_err(Error::io(path))?;
         // SAFETY: the mapping is only read. Recordings are replaced by renaming, never rewritten.
         let file = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-        let mut recording =
-            Recording { path: path.to_owned(), file, header: Header::default(), ops: Vec::new() };
+        let (header, ops, ending) = Default::default();
+        let mut recording = Recording { path: path.to_owned(), file, header, ops, ending };
         recording.load()?;
         Ok(recording)
     }
@@ -60,7 +62,7 @@ impl Recording {
             };
             let json = |error: serde_json::Error| damaged(error.to_string());
             match kind {
-                frame::HEADER | frame::OP if payload.len() > frame::MAX_JSON => {
+                frame::HEADER | frame::OP | frame::END if payload.len() > frame::MAX_JSON => {
                     return Err(damaged(format!("over {} MiB of JSON", frame::MAX_JSON >> 20)));
                 }
                 frame::HEADER => self.header = serde_json::from_slice(payload).map_err(json)?,
@@ -74,7 +76,11 @@ impl Recording {
                         .map_err(|problem| damaged(problem.into()))?;
                     self.ops.push(op);
                 }
-                frame::END => return Ok(()),
+                frame::END if payload.is_empty() => return Ok(()),
+                frame::END => {
+                    self.ending = serde_json::from_slice(payload).map_err(json)?;
+                    return Ok(());
+                }
                 _ => return Err(damaged("unknown frame".into())),
             }
             at += frame::HEAD + payload.len();
@@ -87,6 +93,10 @@ impl Recording {
 
     pub fn header(&self) -> &Header {
         &self.header
+    }
+
+    pub fn refused(&self) -> &[Refused] {
+        &self.ending.refused
     }
 
     /// The operations in order, with their data.

@@ -1,6 +1,7 @@
 //! Writing a recording as the program runs.
 
-use crate::{Error, Header, Op, Span, frame};
+use crate::op::Ending;
+use crate::{Error, Header, Op, Refused, Span, frame};
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
@@ -66,6 +67,15 @@ impl Writer {
 
 /// Marks the file as whole. Whoever started the program does this, once it has ended well.
 pub fn seal(path: &Path) -> Result<(), Error> {
-    let seal = || frame::write(&mut OpenOptions::new().append(true).open(path)?, frame::END, &[]);
+    seal_with(path, Vec::new())
+}
+
+/// As [`seal`], for a program of which CUDA has `refused` launches.
+pub fn seal_with(path: &Path, refused: Vec<Refused>) -> Result<(), Error> {
+    let seal = || {
+        let ending =
+            if refused.is_empty() { Vec::new() } else { serde_json::to_vec(&Ending { refused })? };
+        frame::write(&mut OpenOptions::new().append(true).open(path)?, frame::END, &ending)
+    };
     seal().map_err(Error::io(path))
 }

@@ -1,12 +1,13 @@
 //! A campaign's trials, summed up in one pass. Its size depends on the code, and not on their number.
 
 use crate::folder::Campaign;
+use crate::hits::{Hit, Hits, Weights};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::resume_unwind;
 use std::thread::ScopedJoinHandle;
-use warpguard_campaign::{Rate, Result, Row, Store, Summary};
+use warpguard_campaign::{Result, Row, Store, Summary};
 use warpguard_fault::{Model, Outcome};
 use warpguard_ptx::{Family, Instruction};
 
@@ -14,12 +15,6 @@ use warpguard_ptx::{Family, Instruction};
 pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;
 /// The threads that read the trials. Each has a cache of its own, so more would cost memory.
 const READERS: u64 = 4;
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Hits {
-    pub trials: u64,
-    pub sdc: u64,
-}
 
 /// Where an instruction is: a line of a source file, or of a mangled kernel's PTX.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,34 +49,22 @@ pub struct Breakdown {
     /// By the kind of value, and the lowest bit that changed.
     pub bits: BTreeMap<Value, BTreeMap<u32, Hits>>,
     pub families: BTreeMap<Family, Hits>,
-    pub sizes: BTreeMap<Size, u64>,
+    /// This and the next are sums of weights.
+    pub sizes: BTreeMap<Size, f64>,
     /// Corruptions by the power of ten of their wrong elements.
-    pub spreads: BTreeMap<u32, u64>,
-}
-
-impl Hits {
-    fn add(&mut self, sdc: bool) {
-        self.join(Hits { trials: 1, sdc: sdc.into() });
-    }
-
-    fn join(&mut self, other: Hits) {
-        (self.trials, self.sdc) = (self.trials + other.trials, self.sdc + other.sdc);
-    }
-
-    pub fn rate(&self) -> Rate {
-        Rate::of(self.sdc, self.trials)
-    }
+    pub spreads: BTreeMap<u32, f64>,
 }
 
 impl Breakdown {
     pub(crate) fn of(campaign: &Campaign) -> Result<Breakdown> {
         let (file, summary) = (&campaign.path.join(Store::FILE), &campaign.summary);
+        let weights = &Weights::of(campaign)?;
         let end = campaign.store.end()?;
         let share = end.div_ceil(READERS);
         let parts = std::thread::scope(|scope| {
             let read = |part: u64| {
                 let trials = part * share..end.min((part + 1) * share);
-                scope.spawn(move || Breakdown::part(&Store::read(file)?, summary, &trials))
+                scope.spawn(move || Breakdown::part(&Store::read(file)?, summary, weights, &trials))
             };
             let readers = Vec::from_iter((0..READERS).map(read));
             let finish =
@@ -100,14 +83,19 @@ impl Breakdown {
     }
 
     /// The values of these trials, and their sites.
-    fn part(store: &Store, summary: &Summary, trials: &Range<u64>) -> Result<(Breakdown, Sites)> {
+    fn part(
+        store: &Store,
+        summary: &Summary,
+        weights: &Weights,
+        trials: &Range<u64>,
+    ) -> Result<(Breakdown, Sites)> {
         let by_bit = matches!(summary.model, Model::Bit | Model::TwoBits);
         let (mut values, mut sites) = (Breakdown::default(), Sites::new());
         store.rows_of(trials, |row| {
-            let sdc = matches!(row.outcome, Outcome::Sdc | Outcome::Unresolved);
-            values.add_value(&row, sdc, by_bit, summary.group.hits_terms());
+            let hit = weights.hit(&row);
+            values.add_value(&row, hit, by_bit, summary.group.hits_terms());
             if let Some((mnemonic, line)) = row.instruction.as_deref().zip(row.ptx_line) {
-                Site::among(sites.entry(line).or_default(), &row, mnemonic).hits.add(sdc);
+                Site::among(sites.entry(line).or_default(), &row, mnemonic).hits.add(hit);
             }
             Ok(())
         })?;
@@ -117,7 +105,7 @@ impl Breakdown {
     fn join_values(&mut self, Breakdown { bits, sizes, spreads, .. }: Breakdown) {
         for (value, bits) in bits {
             let own = self.bits.entry(value).or_default();
-            bits.into_iter().for_each(|(bit, hits)| own.entry(bit).or_default().join(hits));
+            bits.into_iter().for_each(|(bit, hits)| own.entry(bit).or_default().join(&hits));
         }
         sizes.into_iter().for_each(|(size, count)| *self.sizes.entry(size).or_default() += count);
         spreads
@@ -125,7 +113,7 @@ impl Breakdown {
             .for_each(|(power, count)| *self.spreads.entry(power).or_default() += count);
     }
 
-    fn add_value(&mut self, row: &Row, sdc: bool, by_bit: bool, terms: bool) {
+    fn add_value(&mut self, row: &Row, hit: Hit, by_bit: bool, terms: bool) {
         if row.outcome == Outcome::Sdc {
             let size = match row.max_rel_error {
                 Some(f64::INFINITY) => Size::Infinite,
@@ -134,10 +122,10 @@ impl Breakdown {
                 ),
                 _ => Size::Unknown,
             };
-            *self.sizes.entry(size).or_default() += 1;
+            *self.sizes.entry(size).or_default() += hit.weight;
             row.elements
                 .checked_ilog10()
-                .inspect(|&power| *self.spreads.entry(power).or_default() += 1);
+                .inspect(|&power| *self.spreads.entry(power).or_default() += hit.weight);
         }
         let value = |text: &Option<Cow<str>>| {
             u64::from_str_radix(text.as_deref()?.strip_prefix("0x")?, 16).ok()
@@ -151,14 +139,14 @@ impl Breakdown {
                 .or_default()
                 .entry(changed.trailing_zeros())
                 .or_default()
-                .add(sdc);
+                .add(hit);
         }
     }
 
     fn add_site<T>(&mut self, ptx_line: u32, site: Site, sources: &BTreeMap<String, T>) {
         let Site { kernel, mnemonic, source, hits } = site;
         let family = Family::of(&Instruction::new(&mnemonic, Vec::new()));
-        self.families.entry(family).or_default().join(hits);
+        self.families.entry(family).or_default().join(&hits);
         let (text, line) = match source {
             Some((file, line)) if line > 0 && sources.contains_key(&file) => {
                 (Text::Source(file), line)
@@ -166,7 +154,7 @@ impl Breakdown {
             _ => (Text::Ptx(kernel), ptx_line),
         };
         let lines = self.lines.entry(text).or_default();
-        lines.entry(line).or_insert((Hits::default(), mnemonic)).0.join(hits);
+        lines.entry(line).or_insert((Hits::default(), mnemonic)).0.join(&hits);
     }
 }
 

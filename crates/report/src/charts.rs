@@ -1,7 +1,8 @@
 //! The report's charts.
 
-use crate::breakdown::{DECADES, Hits, Size, Value};
+use crate::breakdown::{DECADES, Size, Value};
 use crate::folder::Start;
+use crate::hits::Hits;
 use crate::svg::{Chart, tick_percent, ticks};
 use crate::units;
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ const POINTS: usize = 120;
 const NAMES: usize = 8;
 const REPLICAS: [&str; 3] = ["first", "second", "third"];
 
-pub fn bits(Value { width, format }: Value, bits: &BTreeMap<u32, Hits>) -> Chart {
+pub fn bits(Value { width, format }: Value, bits: &BTreeMap<u32, Hits>, tail: f64) -> Chart {
     let what = format.map_or(format!("{width}-bit values"), |own| format!("{} products", own.0));
     let title = format!("SDC rate by bit, in {what}");
     let mut chart =
@@ -26,8 +27,8 @@ pub fn bits(Value { width, format }: Value, bits: &BTreeMap<u32, Hits>) -> Chart
         }
     }
     for (&bit, hits) in bits {
-        let (x, rate) = (f64::from(bit), hits.rate());
-        let hint = format!("bit {bit}: {} of {} trials", hits.sdc, hits.trials);
+        let (x, rate) = (f64::from(bit), hits.rate(tail));
+        let hint = format!("bit {bit}: {} of {} trials", hits.sdc(), hits.trials());
         chart.bar("sdc", [x + 0.12, x + 0.88], rate.estimate, hint);
         chart.line("whisker", &[[x + 0.5, rate.low], [x + 0.5, rate.high]]);
     }
@@ -35,6 +36,11 @@ pub fn bits(Value { width, format }: Value, bits: &BTreeMap<u32, Hits>) -> Chart
         chart.tick(f64::from(bit) + 0.5, bit.to_string());
     }
     chart
+}
+
+/// A sum of weights as a count. What was seen at all is at least 1.
+fn rounded(weight: Option<&f64>) -> u64 {
+    weight.map_or(0, |own| (own.round() as u64).max(1))
 }
 
 fn histogram(title: &str, across: &str, bars: &[(String, u64)]) -> Chart {
@@ -49,7 +55,7 @@ fn histogram(title: &str, across: &str, bars: &[(String, u64)]) -> Chart {
     chart
 }
 
-pub fn sizes(sizes: &BTreeMap<Size, u64>) -> Chart {
+pub fn sizes(sizes: &BTreeMap<Size, f64>) -> Chart {
     let name = |size: Size| match size {
         Size::Decade(power) if power == *DECADES.start() => format!("<1e{}", power + 1),
         Size::Decade(power) if power == *DECADES.end() => format!("≥1e{power}"),
@@ -59,17 +65,15 @@ pub fn sizes(sizes: &BTreeMap<Size, u64>) -> Chart {
         Size::Unknown => "?".into(),
     };
     let all = DECADES.map(Size::Decade).chain([Size::Infinite, Size::Unknown]);
-    let bars: Vec<_> =
-        all.map(|size| (name(size), sizes.get(&size).copied().unwrap_or(0))).collect();
+    let bars: Vec<_> = all.map(|size| (name(size), rounded(sizes.get(&size)))).collect();
     histogram("Corruptions by their largest relative error", "from this size up to the next", &bars)
 }
 
-pub fn spreads(spreads: &BTreeMap<u32, u64>) -> Chart {
+pub fn spreads(spreads: &BTreeMap<u32, f64>) -> Chart {
     let last = spreads.keys().copied().fold(3, u32::max);
     let name =
         |power: u32| if power < 5 { units::count(10u64.pow(power)) } else { format!("1e{power}") };
-    let bars: Vec<_> =
-        (0..=last).map(|own| (name(own), spreads.get(&own).copied().unwrap_or(0))).collect();
+    let bars: Vec<_> = (0..=last).map(|own| (name(own), rounded(spreads.get(&own)))).collect();
     histogram("Corruptions by their wrong elements", "from this number up to the next", &bars)
 }
 

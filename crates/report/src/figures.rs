@@ -101,7 +101,7 @@ pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
         let cost = offer.map_or(Cell::absent(), |own| share(own.added_ns, model.device_ns));
         vec![
             Cell::text(&entry.name),
-            if kernel.left_out { Cell::absent() } else { share(kernel.sdc, model.sdc()) },
+            if kernel.left_out { Cell::absent() } else { Cell::share(model.share(kernel.sdc)) },
             share(kernel.time_ns, times),
             cost,
             Cell::text(how),
@@ -132,15 +132,23 @@ pub fn overheads(Summary { timing, energy, profile, .. }: &Summary) -> Table {
             if change.is_finite() { signed } else { Cell::absent() },
         ]
     };
-    let time = |name, both: [u64; 2]| {
-        row(name, Some(both.map(|own| own as f64)), &|own| units::time(own as u64))
+    let time = |name, both: [u64; 2], spreads: Option<[[u64; 2]; 2]>| {
+        let mut cells = row(name, Some(both.map(|own| own as f64)), &|own| units::time(own as u64));
+        for (cell, [low, high]) in cells[1..].iter_mut().zip(spreads.into_iter().flatten()) {
+            cell.text += &format!(" ({} to {})", units::time(low), units::time(high));
+        }
+        cells
     };
     let energies = profile.energy.as_ref().zip(energy.as_ref()).map(<[_; 2]>::from);
     let about = if energy.as_ref().is_some_and(|own| own.estimated) { "~" } else { "" };
     let rows = [
-        time("device time", timing.device_ns),
-        time("copies to the device", timing.to_device_ns),
-        time("copies to the host", timing.to_host_ns),
+        time("device time", timing.device_ns, timing.spread.map(|own| own.device_ns)),
+        time(
+            "copies to the device",
+            timing.to_device_ns,
+            timing.spread.map(|own| own.to_device_ns),
+        ),
+        time("copies to the host", timing.to_host_ns, timing.spread.map(|own| own.to_host_ns)),
         row(&format!("{about}power"), energies.map(|both| both.map(|own| own.watts)), &|own| {
             format!("{own:.1} W")
         }),

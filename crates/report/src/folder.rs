@@ -98,7 +98,9 @@ impl Folder {
             &hardened.as_ref().map_or(path.to_owned(), |own| path.join(&own.summary.before)),
         )?;
         if hardened.as_ref().is_some_and(|own| {
-            (own.summary.sdc_before.estimate - campaign.summary.sdc_rate.estimate).abs() > 1e-12
+            let Summary { sdc_rate, sdc_rate_read, .. } = campaign.summary;
+            (own.summary.sdc_before.estimate - sdc_rate_read.unwrap_or(sdc_rate).estimate).abs()
+                > 1e-12
         }) {
             return Err(damaged(path)("its first campaign has changed since the plan was made"));
         }

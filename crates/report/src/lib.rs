@@ -8,6 +8,7 @@ mod charts;
 mod export;
 pub mod figures;
 mod folder;
+mod hits;
 mod listing;
 mod page;
 mod sections;
@@ -15,6 +16,7 @@ pub mod simulation;
 mod svg;
 mod table;
 pub mod units;
+mod verdict;
 
 pub use export::csv;
 pub use folder::Folder;

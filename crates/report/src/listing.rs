@@ -1,9 +1,8 @@
 //! Lines of source or PTX, with the corruptions that start in them.
 
-use crate::breakdown::{Hits, Text};
+use crate::breakdown::Text;
 use crate::folder::Folder;
 use crate::table::Cell;
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use warpguard_campaign::percent;
 use warpguard_ptx::plain_name;
@@ -31,14 +30,13 @@ pub struct Line {
 
 /// The worst file first, and the share of all corruptions in instructions that they show.
 pub fn listings(Folder { breakdown, campaign, .. }: &Folder) -> (Vec<Listing>, f64) {
-    let all = breakdown
-        .lines
-        .iter()
-        .flat_map(|(text, lines)| lines.iter().map(move |(line, own)| (own.0.sdc, text, *line)));
-    let mut worst: Vec<_> = all.filter(|own| own.0 > 0).collect();
-    worst.sort_by_key(|own| Reverse(own.0));
+    let all = breakdown.lines.iter().flat_map(|(text, lines)| {
+        lines.iter().map(move |(line, own)| (own.0.weighted_sdc(), text, *line))
+    });
+    let mut worst: Vec<_> = all.filter(|own| own.0 > 0.0).collect();
+    worst.sort_by(|a, b| b.0.total_cmp(&a.0));
     let (total, most) =
-        (worst.iter().map(|own| own.0).sum::<u64>() as f64, worst.first().map_or(1, |own| own.0));
+        (worst.iter().map(|own| own.0).sum::<f64>(), worst.first().map_or(1.0, |own| own.0));
     let mut wanted: BTreeMap<&Text, BTreeSet<u32>> = BTreeMap::new();
     for &(_, text, line) in worst.iter().take(WORST) {
         let context = if matches!(text, Text::Source(_)) { CONTEXT } else { 0 };
@@ -54,15 +52,15 @@ pub fn listings(Folder { breakdown, campaign, .. }: &Folder) -> (Vec<Listing>, f
                 (format!("PTX of {}", plain_name(kernel)), campaign.provenance.ptx.get(kernel))
             }
         };
-        let (mut lines, mut sdc) = (Vec::<Line>::new(), 0);
+        let (mut lines, mut sdc) = (Vec::<Line>::new(), 0.0);
         for number in numbers {
             let hit = breakdown.lines[text].get(&number);
             let Some(words) = known.and_then(|own| own.get(&number)).or(hit.map(|own| &own.1))
             else {
                 continue;
             };
-            let hits = hit.map(|own| own.0);
-            sdc += hits.map_or(0, |own| own.sdc);
+            let hits = hit.map(|own| &own.0);
+            sdc += hits.map_or(0.0, |own| own.weighted_sdc());
             lines.push(Line {
                 number,
                 text: if matches!(text, Text::Ptx(_)) {
@@ -71,17 +69,17 @@ pub fn listings(Folder { breakdown, campaign, .. }: &Folder) -> (Vec<Listing>, f
                     words.clone()
                 },
                 after_gap: lines.last().is_some_and(|last| last.number + 1 < number),
-                heat: hits.map_or(0.0, |own| (own.sdc as f64 / most as f64).sqrt()),
-                share: hits.map(|own| percent(own.sdc as f64 / total)).unwrap_or_default(),
+                heat: hits.map_or(0.0, |own| (own.weighted_sdc() / most).sqrt()),
+                share: hits.map(|own| percent(own.weighted_sdc() / total)).unwrap_or_default(),
                 counts: hits
-                    .map(|Hits { sdc, trials }| format!("{sdc} of {trials}"))
+                    .map(|own| format!("{} of {}", own.sdc(), own.trials()))
                     .unwrap_or_default(),
             });
         }
         (sdc, Listing { title: Cell::text(title).text, lines })
     };
     let mut listings: Vec<_> = wanted.into_iter().map(listing).collect();
-    listings.sort_by_key(|own| Reverse(own.0));
-    let shown = listings.iter().map(|own| own.0).sum::<u64>() as f64 / total;
+    listings.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let shown = listings.iter().map(|own| own.0).sum::<f64>() / total;
     (listings.into_iter().map(|own| own.1).collect(), shown)
 }

@@ -3,15 +3,15 @@
 use crate::folder::{Campaign, Folder, Hardened};
 use crate::page::Block::{self, *};
 use crate::table::{self, Cell};
-use crate::{charts, figures, listing, units};
-use warpguard_campaign::{Counts, Judge, Rate, Summary, percent};
+use crate::{charts, figures, listing, units, verdict};
+use warpguard_campaign::{Counts, KernelSummary, Rate, Summary, percent};
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection};
 
 pub type Blocks = fn(&Folder) -> Vec<Block>;
 
 pub const ALL: [(&str, Blocks); 10] = [
-    ("", verdict),
+    ("", verdict::verdict),
     ("Protection", plan),
     ("Outcomes by kernel", outcomes),
     ("Where corruptions start", lines),
@@ -45,55 +45,13 @@ pub fn comparison(folders: &[Folder]) -> table::Table {
         [Cell::text(name), Cell::text(faults), Cell::count(summary.trials)]
             .into_iter()
             .chain(Cell::rate(&summary.sdc_rate, summary.outcomes.corruptions().1))
+            .chain([summary.sdc_rate_read.map_or(Cell::absent(), |own| Cell::share(own.estimate))])
             .chain(of_plan.map(|own| own.map_or(Cell::absent(), Cell::share)))
             .collect()
     };
-    let of_plan = ["with the plan, scaled", "removed", "added time"];
-    let heads = ["folder", "faults", "trials", "SDC rate", "95% interval"];
+    let of_plan = ["with the plan", "removed", "added time"];
+    let heads = ["folder", "faults", "trials", "SDC rate", "95% interval", "per run"];
     table::Table::new(heads.into_iter().chain(of_plan), folders.iter().map(row))
-}
-
-fn verdict(folder: &Folder) -> Vec<Block> {
-    let Folder { campaign: Campaign { summary, .. }, hardened, .. } = folder;
-    let faults = format!("group {}, model {}", summary.group, summary.manner());
-    let figure = |name: &str, value: String, remark: String| [name.into(), value, remark];
-    let rate = |name, own: &Rate| figure(name, percent(own.estimate), own.interval());
-    let Some(Hardened { summary: own, .. }) = hardened else {
-        let Summary { sdc_rate, trials, outcomes, .. } = summary;
-        let sentence =
-            format!(
-                "{} of faults corrupt the {}program's data silently ({}), {}.",
-                summary.estimate(),
-                if summary.protection.is_empty() { "" } else { "protected " },
-                sdc_rate.interval(),
-                summary.scope()
-            ) + &summary.caveats().iter().map(|own| format!(" {own}")).collect::<String>();
-        let fatal =
-            Rate::of(outcomes[Outcome::Crash] + outcomes[Outcome::Hang], outcomes.corruptions().1);
-        let trials = figure("Trials", units::count(*trials), faults);
-        return vec![
-            Verdict(sentence, "plain"),
-            Figures(vec![
-                rate("Silent corruptions", sdc_rate),
-                rate("Crashes and hangs", &fatal),
-                trials,
-            ]),
-        ];
-    };
-    let goal = |name, limit: Option<f64>| {
-        limit.map_or(format!("no {name} set"), |own| format!("the {name} is {}", percent(own)))
-    };
-    let figures = vec![
-        rate("Corruptions before", &own.sdc_before),
-        rate("After, scaled", &own.sdc_after),
-        figure("Removed", percent(own.removed.estimate), goal("target", own.goal.target)),
-        figure("Added device time", percent(own.overhead), goal("budget", own.goal.budget)),
-    ];
-    let edited = "plan.toml has been edited since, and this report is not about it. Verify it with inject --plan.";
-    let edited = folder.plan_is_edited.then(|| Verdict(edited.into(), "missed"));
-    let verdict = Verdict(own.verdict(), if own.met { "met" } else { "missed" });
-    let faults = Remark(format!("The faults are of {faults}."));
-    edited.into_iter().chain([verdict, Figures(figures), faults]).collect()
 }
 
 fn plan(folder: &Folder) -> Vec<Block> {
@@ -140,9 +98,9 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
         .into_iter()
         .filter(|own| *own == Outcome::Sdc || summary.outcomes[*own] > 0)
         .collect();
-    let row = |name: String, counts: &Counts| -> Vec<Cell> {
+    let row = |name: String, counts: &Counts, rate: &Rate| -> Vec<Cell> {
         let numbers = columns.iter().map(|own| Cell::count(counts[*own]));
-        let rate = Cell::rate(&counts.sdc_rate(), counts.corruptions().1);
+        let rate = Cell::rate(rate, counts.corruptions().1);
         [Cell::text(name), Cell::count(counts.total()), Cell::stack(counts)]
             .into_iter()
             .chain(numbers)
@@ -150,11 +108,16 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
             .collect()
     };
     let mut kernels: Vec<_> = summary.kernels.iter().collect();
-    kernels.sort_by_key(|own| std::cmp::Reverse((own.outcomes.corruptions().0, own.trials)));
+    let harm = |own: &KernelSummary| match summary.strata.is_weighted() {
+        true => own.sdc_rate.estimate * own.sites as f64,
+        false => own.outcomes.corruptions().0 as f64,
+    };
+    kernels.sort_by(|a, b| harm(b).total_cmp(&harm(a)).then(b.trials.cmp(&a.trials)));
     let rows = kernels.iter().map(|own| {
         row(
             own.name.clone() + own.depends_on_scheduling.as_ref().map_or("", |_| " *"),
             &own.outcomes,
+            &own.sdc_rate,
         )
     });
     let names: Vec<_> = columns.iter().map(|own| own.name()).collect();
@@ -163,7 +126,7 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
         .chain(names.clone())
         .chain(["SDC rate", "95% interval"]);
     let table = table::Table {
-        total: row("all".into(), &summary.outcomes),
+        total: row("all".into(), &summary.outcomes, &summary.sdc_rate),
         ..table::Table::new(heads, rows)
     };
     let remarks = [
@@ -203,18 +166,19 @@ fn lines(folder: &Folder) -> Vec<Block> {
     std::iter::once(Text(text)).chain(listings.into_iter().map(Listing)).collect()
 }
 
-fn sensitivity(Folder { breakdown, .. }: &Folder) -> Vec<Block> {
+fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
+    let tail = campaign.summary.tail;
     let by_bit = breakdown
         .bits
         .iter()
         .filter(|own| (2..=64).contains(&own.0.width))
-        .map(|(value, bits)| charts::bits(*value, bits));
-    let all: u64 = breakdown.families.values().map(|own| own.sdc).sum();
+        .map(|(value, bits)| charts::bits(*value, bits, tail));
+    let all: f64 = breakdown.families.values().map(|own| own.weighted_sdc()).sum();
     let rows = breakdown.families.iter().map(|(family, hits)| {
-        let share = Cell::share(hits.sdc as f64 / all.max(1) as f64);
-        [Cell::text(family), Cell::count(hits.trials), Cell::count(hits.sdc), share]
+        let share = Cell::share(hits.weighted_sdc() / all.max(f64::MIN_POSITIVE));
+        [Cell::text(family), Cell::count(hits.trials()), Cell::count(hits.sdc()), share]
             .into_iter()
-            .chain(Cell::rate(&hits.rate(), hits.trials))
+            .chain(Cell::rate(&hits.rate(tail), hits.trials()))
             .collect()
     });
     let heads = ["instruction group", "trials", "sdc", "of all sdc", "SDC rate", "95% interval"];
@@ -254,7 +218,7 @@ fn diversity(folder: &Folder) -> Vec<Block> {
         units::count(same_sm),
         closest.unwrap_or_default()
     );
-    let remark = "A sample of the first protected launches; a line joins the copies of one block. Only the schemes half and srrs guarantee different SMs and times, and harden --scheme auto keeps to them.".to_owned();
+    let remark = "A sample of the first protected launches; a line joins the copies of one block. Only the schemes half and srrs guarantee different SMs and times, and harden keeps to them unless it is given --cheapest or --scheme.".to_owned();
     let chart = (!starts.is_empty()).then(|| Charts(vec![charts::timeline(starts)]));
     [Some(Text(text)), chart, Some(Remark(remark))].into_iter().flatten().collect()
 }
@@ -289,18 +253,8 @@ fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folde
 
 fn reproduce(folder: &Folder) -> Vec<Block> {
     let Campaign { summary, identity, provenance, .. } = &folder.campaign;
-    let (settings, tolerance) = (&identity.settings, identity.settings.tolerance);
+    let settings = &identity.settings;
     let seeds: Vec<String> = folder.campaigns().map(|own| own.summary.seed.to_string()).collect();
-    let judge = if settings.judge == Judge::Device {
-        "the data that the host reads"
-    } else {
-        "the program's output"
-    };
-    let within = if tolerance.is_exact() {
-        "exactly".into()
-    } else {
-        format!("within rtol {} and atol {}", tolerance.rtol, tolerance.atol)
-    };
     let rounds =
         folder.hardened.as_ref().map(|own| own.summary.verifications).filter(|own| *own > 1);
     let facts = [
@@ -313,12 +267,6 @@ fn reproduce(folder: &Folder) -> Vec<Block> {
                 .map(|own| own.to_string()),
         ),
         ("Driver", provenance.driver.as_ref().map(|own| format!("for CUDA {own}"))),
-        (
-            "Version",
-            Some(&provenance.version)
-                .filter(|own| !own.is_empty())
-                .map(|own| format!("warpguard {own}")),
-        ),
         ("Seed", Some(seeds.join(", and for the verification "))),
         ("Plans verified", rounds.map(|own| format!("{own}, each with faults of its own"))),
         (
@@ -335,7 +283,6 @@ fn reproduce(folder: &Folder) -> Vec<Block> {
         ("Only kernels", settings.kernel.clone()),
         ("Only launches", settings.launches.as_ref().map(|own| format!("{own:?}"))),
         ("Only bit", settings.bit.map(|own| own.to_string())),
-        ("Judged by", Some(format!("{judge}, {within}"))),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
     let again = (!provenance.command.is_empty()).then(|| Command(command(&provenance.command)));

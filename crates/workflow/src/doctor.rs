@@ -1,9 +1,10 @@
 //! `warpguard doctor`: what this machine has, and what of a target is covered.
 
+use crate::validity::Demands;
 use crate::{Session, Target, devices};
 use serde::Serialize;
 use std::path::PathBuf;
-use warpguard_campaign::{Campaign, Error, Result, Script, Settings, Uncovered};
+use warpguard_campaign::{Campaign, Error, Invalid, Result, Script, Settings, Uncovered};
 use warpguard_ctest::Toolchain;
 use warpguard_device::layout::{GRANULE, ORIGIN};
 use warpguard_device::{Backing, DeviceKind};
@@ -55,6 +56,9 @@ pub struct TargetDiagnosis {
     pub covered: f64,
     pub kernels: Vec<KernelCoverage>,
     pub uncovered: Vec<Uncovered>,
+    pub unread_launches: f64,
+    /// Why a gate on it would exit 3.
+    pub invalid: Vec<Invalid>,
     pub notes: Vec<String>,
     pub problem: Option<String>,
 }
@@ -140,8 +144,12 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
     found.kernels = script.covered_kernels().into_iter().map(coverage).collect();
     (found.launches, found.covered, found.uncovered) =
         (script.launch_count(), script.covered(), script.uncovered());
+    script.require_covered_launch()?;
+    found.invalid = script.invalid(&Settings::default(), &|_| false)?;
     let campaign: Campaign =
         session.campaign(&script, &Settings::default(), loaded.program.as_ref())?;
+    found.invalid.extend(campaign.invalid());
+    found.unread_launches = campaign.unread_launches();
     found.notes = campaign.notes().to_vec();
     for kernel in &script.kernels {
         let name = plain_name(&kernel.name);
@@ -149,5 +157,6 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
             |why| format!("`{name}` takes faults, but --protect leaves it unprotected: {why}");
         found.notes.extend(protect::obstacle(&kernel.prepared).map(note));
     }
-    session.require_coverage(&found.uncovered)
+    session.require_coverage(&found.uncovered)?;
+    Demands::default().require(&found.invalid, session.strict)
 }

@@ -2,60 +2,68 @@
 
 use crate::out_folder::{OutFolder, Owner};
 use crate::target::Loaded;
+use crate::validity::{Demands, require_limit};
 use crate::{Session, Target, devices, protection};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 use warpguard_campaign::process::Program;
 use warpguard_campaign::{
-    Campaign, Error, Goal, Identity, Provenance, Result, Script, Settings, Shard, Summary,
-    Uncovered, trials_for_any_rate,
+    Asked, Campaign, Error, Goal, Identity, Provenance, Result, Script, Settings, Setup, Shard,
+    Summary, Uncovered,
 };
 use warpguard_fault::Outcome;
+
+pub struct Injection {
+    pub settings: Settings,
+    pub goal: Goal,
+    pub shard: Option<Shard>,
+    /// A regular expression for the kernels that may take no faults. It wins over that of a plan.
+    pub allow_uncovered: Option<String>,
+}
 
 pub struct Injected {
     pub summary: Summary,
     pub folder: PathBuf,
     /// The ID of a fault that corrupted data silently.
     pub example: Option<String>,
+    /// Why the results, which are written, are no verdict for a gate or for `--strict`.
+    pub refusal: Option<Error>,
 }
 
 /// Runs a campaign or one shard of it, or the rest of what `out` holds.
 pub fn inject(
     session: &Session,
     target: &Target,
-    settings: &Settings,
-    goal: Goal,
-    shard: Option<Shard>,
+    Injection { settings, goal, shard, allow_uncovered }: Injection,
     out: Option<&Path>,
 ) -> Result<Injected> {
     settings.validate(matches!(target, Target::Program { .. }))?;
-    let settings = &protection::for_faults(session, settings);
+    require_limit(goal.limit)?;
+    let settings = &mut protection::for_faults(session, &settings);
+    // It changes no trial, so a campaign can be resumed with another.
+    let of_plan = settings.protection.as_mut().and_then(|policy| policy.allow_uncovered.take());
+    let allow_uncovered = allow_uncovered.or(of_plan);
+    let demands = Demands {
+        gate: goal.limit.map(|_| "--max-sdc"),
+        allow_uncovered: allow_uncovered.as_deref(),
+    };
+    let _ = demands.allowed()?;
     let Loaded { recording, program } = session.load(target)?;
     let script = Script::for_faults(&recording, settings)?;
-    script.require_covered_launch()?;
-    session.require_coverage(&script.uncovered())?;
+    session.admit(&script, settings, demands)?;
     let subject = Subject { script: &script, program: program.as_ref() };
     let identity = Identity { shard, ..session.identity(subject, settings)? };
     let among_shards = |own: Shard| {
         OutFolder::for_shards(&target.short_name(), &identity).join(format!("shard-{}", own.index))
     };
     let out = out.map(Path::to_owned).or(shard.map(among_shards));
-    let goal = match (goal, shard) {
-        (Goal::Margin { margin, at_most }, Some(_)) => {
-            let needed = trials_for_any_rate(margin);
-            let cut = if at_most < needed { ", and -n allows fewer" } else { "" };
-            session.observer.note(&format!(
-                "shards don't see each other's results, so --margin needs {needed} trials in all{cut}"
-            ));
-            Goal::Trials(needed.min(at_most))
-        }
-        _ => goal,
-    };
     let mut folder =
         OutFolder::find(out.as_deref(), &target.short_name(), Owner::Inject, &identity)?;
-    let (summary, example) = session.conduct(subject, &identity, |_| goal, &mut folder)?;
+    let (summary, example) = session.conduct(subject, &identity, goal, demands, &mut folder)?;
     session.observer.stage("writing the report");
     crate::report(std::slice::from_ref(&folder.root), None, None)?;
-    Ok(Injected { summary, folder: folder.root, example })
+    let refusal = demands.require(&summary.invalid, session.strict).err();
+    Ok(Injected { summary, folder: folder.root, example, refusal })
 }
 
 /// What takes faults: a script, and the program that was just recorded as it, if there is one.
@@ -88,27 +96,44 @@ impl Session<'_> {
         })
     }
 
-    /// Runs the trials that the folder lacks for the goal, which may go by the number of sites. It
-    /// also gives the ID of a silent corruption.
+    /// Runs the trials that the folder lacks for the goal. It also gives the ID of a silent corruption.
     pub(crate) fn conduct(
         &self,
         Subject { script, program }: Subject,
         identity: &Identity,
-        goal: impl FnOnce(u64) -> Goal,
+        mut goal: Goal,
+        demands: Demands,
         folder: &mut OutFolder,
     ) -> Result<(Summary, Option<String>)> {
-        let mut campaign = self.campaign(script, &identity.settings, program)?;
+        let mut invalid = self.admit(script, &identity.settings, demands)?;
+        let mut campaign = self.campaign_with(script, &identity.settings, program, demands)?;
+        invalid.extend(campaign.invalid());
+        demands.require(&invalid, self.strict)?;
+        if identity.shard.is_some() {
+            let fixed = goal.for_shards(campaign.strata());
+            if let Some(trials) = goal.margin.and(fixed.trials) {
+                let cut = if goal.trials == fixed.trials { "is cut to the" } else { "needs" };
+                self.observer.note(&format!(
+                    "shards don't see each other's results, so --margin {cut} {trials} trials in all"
+                ));
+            }
+            goal = fixed;
+        }
+        goal.require_enough_trials(campaign.strata())?;
         let store = folder.begin(identity, script.recording.path())?;
         self.observer.resumable();
-        let goal = goal(campaign.sites());
+        let date = warpguard_checkpoint::utc(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let date = date.replace(' ', "T") + "Z";
+        let setup = Setup::new(identity, date, demands.allow_uncovered.map(str::to_owned));
         let provenance = Provenance {
             version: env!("CARGO_PKG_VERSION").into(),
             driver: self.device.driver.clone(),
             command: self.command.clone(),
             ..Provenance::default()
         };
-        let summary = campaign
-            .run(store, goal, provenance, &mut |progress| self.observer.progress(progress))?;
+        let asked = Asked { goal, invalid, setup, provenance };
+        let summary =
+            campaign.run(store, asked, &mut |progress| self.observer.progress(progress))?;
         let example = store.examples(Outcome::Sdc, 1)?.pop();
         folder.write_summary(&summary).map(|()| (summary, example))
     }
@@ -118,6 +143,18 @@ impl Session<'_> {
         script: &'s Script<'s>,
         settings: &Settings,
         program: Option<&'s Program>,
+    ) -> Result<Campaign<'s>> {
+        let allow_uncovered =
+            settings.protection.as_ref().and_then(|own| own.allow_uncovered.as_deref());
+        self.campaign_with(script, settings, program, Demands { gate: None, allow_uncovered })
+    }
+
+    fn campaign_with<'s>(
+        &self,
+        script: &'s Script<'s>,
+        settings: &Settings,
+        program: Option<&'s Program>,
+        demands: Demands,
     ) -> Result<Campaign<'s>> {
         self.observer.stage("running without faults");
         let (policy, scratch) = (settings.protection.as_ref(), self.folder()?);
@@ -134,7 +171,7 @@ impl Session<'_> {
         if let Some((policy, summary)) = policy.zip(campaign.protection()) {
             protection::require_some(policy, summary, &script.uncovered())?;
             self.require_unchanged(summary)?;
-            self.require_coverage(&Uncovered::by_protection(summary))?;
+            self.require_allowed(&Uncovered::by_protection(summary), demands)?;
         }
         Ok(campaign)
     }

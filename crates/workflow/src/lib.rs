@@ -21,6 +21,7 @@ mod session;
 mod simulate;
 mod target;
 mod test;
+mod validity;
 
 pub use checkpoint::{
     CheckpointDetails, Checkpointed, Listed, Uninterrupted, checkpoints, library_flags,
@@ -28,7 +29,7 @@ pub use checkpoint::{
 pub use demo::unpack_demo;
 pub use doctor::{Diagnosis, KernelCoverage, Machine, SelfTest, TargetDiagnosis, doctor};
 pub use harden::{Hardened, Hardening, harden};
-pub use inject::{Injected, inject};
+pub use inject::{Injected, Injection, inject};
 pub use merge::merge;
 pub use plan::read_plan;
 pub use profile::profile;

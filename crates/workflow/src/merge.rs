@@ -2,10 +2,11 @@
 
 use crate::out_folder::{self, Owner, RECORDING, difference};
 use crate::output::{replace, write_json};
+use crate::validity::{Demands, require_limit};
 use crate::{Injected, Observer};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use warpguard_campaign::{Error, Identity, Result, Shard, Store};
+use warpguard_campaign::{Error, Identity, Result, Shard, Store, Strata};
 use warpguard_fault::Outcome;
 
 struct Part {
@@ -14,6 +15,8 @@ struct Part {
     /// The `-n` that it has finished.
     end: u64,
     trials: u64,
+    /// Empty in results of version 1.
+    strata: Strata,
 }
 
 fn holds_results(path: &Path) -> bool {
@@ -81,7 +84,13 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
             observer.note(&format!("shard {shard} in {shown} is unfinished, and so no fair sample; {again} to finish it"));
             continue;
         };
-        let mut part = Part { end: store.end()?, trials: summary.trials, folder, identity };
+        let mut part = Part {
+            end: store.end()?,
+            trials: summary.trials,
+            strata: summary.strata,
+            folder,
+            identity,
+        };
         let Some(known) = chosen.get_mut(&shard.index) else {
             chosen.insert(shard.index, part);
             continue;
@@ -124,18 +133,40 @@ fn require_free(out: &Path, parts: &[Part]) -> Result<()> {
     }
 }
 
-/// With `strict`, shards that are missing or short, and launches that are not covered, are an error
+/// Weights and a gate need the same strata in every shard, and the results of version 1 have none.
+fn require_strata(parts: &[Part], limit: Option<f64>) -> Result<()> {
+    let are_needed = limit.is_some() || parts.iter().any(|part| !part.strata.0.is_empty());
+    if let Some(old) = parts.iter().find(|part| are_needed && part.strata.0.is_empty()) {
+        return Err(Error::Input(format!(
+            "{} was written by an older warpguard; run its command again, which keeps its trials",
+            old.folder.display()
+        )));
+    }
+    match parts.iter().find(|part| !part.strata.matches(&parts[0].strata)) {
+        Some(other) => Err(Error::Target(format!(
+            "{} and {} differ in which launches have sites or are read, so the program doesn't repeat itself; run the campaign without shards",
+            parts[0].folder.display(),
+            other.folder.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// `limit` is that of a gate. With `strict`, shards that are missing or short, and an experiment that is not valid, are an error
 /// once the merge is written.
 pub fn merge(
     folders: &[PathBuf],
     out: &Path,
+    limit: Option<f64>,
     strict: bool,
     observer: &dyn Observer,
-) -> Result<(Injected, Option<Error>)> {
+) -> Result<Injected> {
+    require_limit(limit)?;
     let parts = choose(find(folders, out)?, observer)?;
     let Some(longest) = parts.iter().map(|own| own.end).max() else {
         return Err(Error::Input("there is no finished shard to merge".into()));
     };
+    require_strata(&parts, limit)?;
     require_free(out, &parts)?;
     let short = parts.iter().find(|own| own.end < longest).map(|own| {
         format!(
@@ -150,7 +181,10 @@ pub fn merge(
     _ = std::fs::remove_file(&draft);
     let store = Store::open(&draft)?;
     let shards = parts.iter().map(|part| Store::read(&part.folder.join(Store::FILE)));
-    let summary = store.merge(shards, short.clone())?;
+    let mut summary = store.merge(shards, short.clone())?;
+    summary.conclude(limit);
+    store.set_summary(&summary)?;
+    store.take_population(&Store::read(&parts[0].folder.join(Store::FILE))?, &summary.strata)?;
     let example = store.examples(Outcome::Sdc, 1)?.pop();
     drop(store);
     std::fs::rename(&draft, &file).map_err(Error::input(&file))?;
@@ -163,8 +197,13 @@ pub fn merge(
     crate::report(&[out.to_owned()], None, None)?;
     let missing = summary.missing();
     missing.as_ref().inspect(|own| observer.note(own));
-    let uncovered = summary.uncovered.first().map(|own| format!("`{}` is not covered", own.name));
+    let allow_uncovered = summary.setup.as_ref().and_then(|own| own.allow_uncovered.as_deref());
+    let demands = Demands { gate: limit.map(|_| "--max-sdc"), allow_uncovered };
+    let allowed = demands.allowed()?;
+    let uncovered = summary.uncovered.iter().find(|own| !allowed(&own.name));
+    let uncovered = uncovered.map(|own| format!("`{}` is not covered", own.name));
     let refusal = missing.or(short).or(uncovered).filter(|_| strict);
     let refusal = refusal.map(|own| Error::Target(format!("--strict: {own}")));
-    Ok((Injected { summary, folder: out.to_owned(), example }, refusal))
+    let refusal = refusal.or(demands.require(&summary.invalid, strict).err());
+    Ok(Injected { summary, folder: out.to_owned(), example, refusal })
 }

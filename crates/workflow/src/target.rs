@@ -10,7 +10,7 @@ use warpguard_campaign::process::{Finish, Output, Program};
 use warpguard_campaign::{Error, Result};
 use warpguard_device::DeviceKind;
 use warpguard_host::{CudaRuntime, Mode};
-use warpguard_recording::{Header, Recording, Writer};
+use warpguard_recording::{Header, Recording, Refused, Writer};
 
 #[derive(Debug, Clone)]
 pub enum Target {
@@ -84,12 +84,20 @@ impl Session<'_> {
             program.run(Mode::Record { path: path.to_owned() }, &self.folder()?, output, None)?;
         finish.require_success(output).map_err(|error| self.with_hint(error, &finish))?;
         self.require_launch(&finish)?;
-        Ok(warpguard_recording::seal(path)?)
+        let refused = finish.report.refused.into_iter();
+        let refused = refused.map(|(name, launches)| Refused { name, launches });
+        Ok(warpguard_recording::seal_with(path, refused.collect())?)
     }
 
     pub(crate) fn require_launch(&self, finish: &Finish) -> Result<()> {
         if finish.report.launches > 0 {
             return Ok(());
+        }
+        if let Some(name) = finish.report.refused.keys().next() {
+            return Err(Error::Target(format!(
+                "CUDA refused every launch, such as that of `{}`; check its grid, block and shared memory",
+                warpguard_ptx::plain_name(name)
+            )));
         }
         let none = "the program launched no kernel; give it arguments that make it use the GPU";
         Err(self.with_hint(Error::Target(none.into()), finish))

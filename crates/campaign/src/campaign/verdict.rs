@@ -2,27 +2,23 @@
 
 use super::{Campaign, Progress};
 use crate::ledger::Ledger;
-use crate::sample::Population;
 use crate::summary::Voter;
 use crate::trials::Trials;
-use crate::{Counts, KernelSummary, Result, Store, Summary, Uncovered};
+use crate::{Counts, KernelSummary, Over, Rate, Result, Store, Summary, TAIL, Uncovered};
 use warpguard_ptx::{demangle, plain_name};
 
 impl Campaign<'_> {
+    /// Its rates are left to [`Summary::conclude`].
     pub(super) fn summarise(
         &self,
         store: &Store,
         ledger: &Ledger,
         state: Progress,
-        population: &Population,
     ) -> Result<Summary> {
         let Trials { script, settings, baseline, .. } = &self.trials;
         let (outcomes, voter) = (ledger.total(), ledger.voter);
         let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
         let mut notes = baseline.notes.clone();
-        notes.extend(self.dilution.map(|own| {
-            format!("protection gives {own:.2} times as many places to hit. The rate and --max-sdc are for each fault, so multiply by that to compare with an unprotected run, as `harden` does")
-        }));
         match self.trials.rerun.get() {
             Some(Ok(rerun)) => notes.extend(rerun.note()),
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
@@ -43,14 +39,23 @@ impl Campaign<'_> {
             block_trials,
             launch_trials,
             process_trials,
-            sites: population.total().try_into().unwrap_or(u64::MAX),
+            sites: ledger.strata.0.iter().fold(0, |sum, own| own.sites.saturating_add(sum)),
             outcomes,
             voter: Voter { trials: voter.total(), outcomes: voter },
             covered: script.covered(),
             launches_left_out: (script.launches.iter().zip(script.targets(settings)?))
                 .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
                 .count() as u64,
-            sdc_rate: outcomes.sdc_rate(),
+            unread_launches: self.unread_launches(),
+            exposure: Some(ledger.strata.exposure(Over::All)),
+            sdc_rate: Rate::UNKNOWN,
+            sdc_rate_per_run: None,
+            sdc_rate_read: None,
+            tail: TAIL,
+            gate: None,
+            invalid: Vec::new(),
+            setup: None,
+            strata: ledger.strata.clone(),
             kernels: self.kernel_summaries(ledger),
             uncovered: [
                 script.uncovered(),
@@ -85,20 +90,19 @@ impl Campaign<'_> {
                     sites: 0,
                     trials: 0,
                     outcomes: Counts::default(),
-                    sdc_rate: Counts::default().sdc_rate(),
+                    sdc_rate: Rate::UNKNOWN,
                     depends_on_scheduling: baseline.scheduling[kernel].map(str::to_owned),
                 });
                 rows.len() - 1
             });
             rows[at].launches += 1;
             if self.census.is_none() {
-                rows[at].sites = rows[at].sites.saturating_add(self.sites[index]);
+                rows[at].sites = rows[at].sites.saturating_add(self.population.sites_of(index));
             }
             rows[at].outcomes.add(&ledger.outcomes[index]);
         }
         let names: Vec<String> = rows.iter().map(|row| row.name.clone()).collect();
         for row in &mut rows {
-            (row.trials, row.sdc_rate) = (row.outcomes.total(), row.outcomes.sdc_rate());
             if names.iter().filter(|name| **name == row.name).count() > 1 {
                 row.name = demangle(&row.mangled);
             }

@@ -27,8 +27,12 @@ impl Emitter<'_, '_> {
         let guard = self.code.both(guard, when(&wanted));
         let first = self.map_entry(TYPE_MAP, 1, address);
         let tags = store.ty().map_or(1, |ty| ty.bytes().div_ceil(2));
-        for (element, index) in self.stored.elements(store).into_iter().zip(0..) {
-            let tag = element.and_then(element_type).map_or(ElementType::UNCLEAR, ElementType::tag);
+        let elements = self.stored.elements(store).into_iter().zip(self.stored.copied(store));
+        for ((element, copied), index) in elements.zip(0..) {
+            let tag = match element.and_then(element_type) {
+                Some(ty) if copied && ty.is_float() => ty.tag() | ElementType::COPIED,
+                known => known.map_or(ElementType::UNCLEAR, ElementType::tag),
+            };
             let repeated = u64::from_le_bytes([tag; 8]) >> (64 - 8 * tags);
             let place = Operand::address(&first, i64::from(index * tags));
             self.code

@@ -27,21 +27,49 @@ impl<'a> StoredTypes<'a> {
 
     /// The scalar type of each element that `store` writes. Integers are given as signed.
     pub fn elements(&self, store: &Instruction) -> Vec<Option<Type>> {
-        let value = store
-            .operands
-            .iter()
-            .skip_while(|operand| !matches!(operand, Operand::Address { .. }))
-            .nth(1);
-        let (Some(ty), Some(value)) = (store.ty(), value) else { return Vec::new() };
-        let elements = match value {
-            Operand::Vector(parts) if store.vector() > 1 => parts.as_slice(),
-            one => std::slice::from_ref(one),
-        };
+        let Some(ty) = store.ty() else { return Vec::new() };
         let agreed = |element| {
             let types = evidence_of(store, ty, element, &self.definitions);
             types.first().copied()?.filter(|_| types.iter().all(|other| *other == types[0]))
         };
-        elements.iter().map(agreed).collect()
+        stored_values(store).iter().map(agreed).collect()
+    }
+
+    /// For each element, whether it may be bits that were loaded and passed on without any arithmetic.
+    /// Such a copy has the type of its registers, whatever that of the data is.
+    pub fn copied(&self, store: &Instruction) -> Vec<bool> {
+        let passes_on = store.opcode() == Opcode::St || store.has("exch") || store.has("cas");
+        stored_values(store).iter().map(|value| passes_on && self.may_be_loaded(value)).collect()
+    }
+
+    fn may_be_loaded(&self, value: &Operand) -> bool {
+        let (mut seen, mut pending) = (BTreeSet::new(), value.names());
+        while let Some(name) = pending.pop() {
+            let Some(definitions) = self.definitions.get(name) else { return true };
+            for definition in definitions.iter().filter(|_| !seen.contains(name)) {
+                let sources = match definition.opcode() {
+                    Opcode::Ld | Opcode::Ldu | Opcode::Atom | Opcode::Call => return true,
+                    Opcode::Mov | Opcode::Shfl => 1,
+                    Opcode::Selp => 2,
+                    _ => 0,
+                };
+                pending.extend(
+                    definition.operands.iter().skip(1).take(sources).flat_map(Operand::names),
+                );
+            }
+            seen.insert(name);
+        }
+        false
+    }
+}
+
+/// The operand of each element that a store writes.
+fn stored_values(store: &Instruction) -> &[Operand] {
+    let mut operands =
+        store.operands.iter().skip_while(|own| !matches!(own, Operand::Address { .. }));
+    match operands.nth(1) {
+        Some(Operand::Vector(parts)) if store.vector() > 1 => parts,
+        other => other.map_or(&[], std::slice::from_ref),
     }
 }
 

@@ -93,11 +93,12 @@ fn launch(
     cooperative: bool,
 ) -> Status {
     let LaunchConfig { grid, block, stream, attributes, attribute_count, .. } = config;
-    let shared = config.shared.try_into().or(Err(INVALID))?;
+    // No device has that much, so the launch is refused later.
+    let shared = config.shared.try_into().unwrap_or(u32::MAX);
     let config =
         Config { grid: grid.0, block: block.0, shared, stream, attributes, attribute_count };
     let mut launch = config.launch(function(address)?, params, In::null())?;
-    launch.shape.validate().or(Err(INVALID_CONFIGURATION))?;
+    launch.shape.validate().map_err(|_| launch.refuse(INVALID_CONFIGURATION))?;
     launch.shape.cooperative |= cooperative;
     launch.run(call, &|_| INVALID.0)
 }

@@ -93,6 +93,21 @@ fn attribute(driver: &Driver, function: Handle, attribute: i32) -> Status<u32> {
 impl Launch {
     /// `relaunch` forwards the same launch with another function.
     pub fn run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
+        self.try_to_run(call, relaunch).map_err(|code| self.refuse(code))
+    }
+
+    /// Notes for a recording that the program gets `code` in place of this launch. Many never look.
+    pub fn refuse(&self, code: Code) -> Code {
+        if matches!(process().assignment.job.mode, warpguard_job::Mode::Record { .. }) {
+            let name = handles::function(self.handle).map(|own| own.kernel.name.clone());
+            let note = warpguard_job::Note::Refused(name.unwrap_or("an unknown kernel".into()));
+            let noted = process().reporter.note(&note);
+            noted.unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
+        }
+        code
+    }
+
+    fn try_to_run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
         let (function, stream) = (handles::function(self.handle)?, call.stream(self.stream));
         if let Some(driver) = real().filter(|_| !process().serves) {
             call.forward()?;

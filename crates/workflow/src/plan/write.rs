@@ -79,7 +79,7 @@ fn table(
     };
     let harm = match kernel.left_out {
         true => "It took no faults".into(),
-        false => format!("{} of the corruptions", share(kernel.sdc, summary.model.sdc())),
+        false => format!("{} of the corruptions", percent(summary.model.share(kernel.sdc))),
     };
     let mut text = format!("\n{}[[kernel]]\n", comment(&format!("{harm}; {cost}")));
     text += &format!("name = {}\n", quoted(name));

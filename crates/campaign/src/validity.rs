@@ -1,0 +1,136 @@
+//! Why a campaign's rate may say nothing about the program. A gate refuses all of these.
+
+use crate::script::{Script, Work};
+use crate::{Error, Result, Settings, percent};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use warpguard_fault::Contents;
+use warpguard_ptx::plain_name;
+
+/// A judge that has missed so many trials with wrong data, and seen none, is blind.
+pub(crate) const BLIND_AFTER: u64 = 20;
+/// The most kernels that a detail names.
+const NAMED: usize = 8;
+/// Some results are rightly infinite, such as the distances in a graph, but not nearly all.
+const MOST_INFINITE: f64 = 0.99;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Uncovered,
+    RefusedLaunches,
+    NanReference,
+    BlindJudge,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Invalid {
+    pub cause: Cause,
+    /// What was found, and the remedy.
+    pub detail: String,
+}
+
+impl std::fmt::Display for Invalid {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let names = ["uncovered", "refused_launches", "nan_reference", "blind_judge"];
+        write!(f, "{}: {}", names[self.cause as usize], self.detail)
+    }
+}
+
+/// Fails unless `invalid` is empty. `asker` is the flag or command that needs a valid experiment.
+pub fn require_valid(invalid: &[Invalid], asker: &str) -> Result<()> {
+    if invalid.is_empty() {
+        return Ok(());
+    }
+    let list: String = invalid.iter().map(|item| format!("\n  {item}")).collect();
+    Err(Error::Target(format!("{asker} needs a valid experiment, and this is none:{list}")))
+}
+
+/// Each kernel's name and launches.
+fn listed<'a>(launches: impl Iterator<Item = (&'a str, u64)>) -> Option<String> {
+    let mut counts = BTreeMap::<&str, u64>::new();
+    launches.for_each(|(name, count)| *counts.entry(name).or_default() += count);
+    let entry = |(name, count): (&&str, &u64)| {
+        format!("{count} launch{} of `{}`", if *count == 1 { "" } else { "es" }, plain_name(name))
+    };
+    let more = (counts.len() > NAMED).then(|| format!("{} more kernels", counts.len() - NAMED));
+    let entries: Vec<String> = counts.iter().take(NAMED).map(entry).chain(more).collect();
+    (!entries.is_empty()).then(|| entries.join(", "))
+}
+
+impl Script<'_> {
+    /// The causes that the recording itself shows. The kernels that are `allowed` may take no faults.
+    pub fn invalid(
+        &self,
+        settings: &Settings,
+        allowed: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<Invalid>> {
+        let (mut opaque, mut left_out) =
+            (BTreeMap::<&str, u64>::new(), BTreeMap::<&str, u64>::new());
+        for (launch, chosen) in self.launches.iter().zip(self.targets(settings)?) {
+            match &launch.work {
+                Work::Opaque(own) => *opaque.entry(&own.name).or_default() += 1,
+                Work::Kernel(_) if chosen => {}
+                Work::Kernel(call) => {
+                    *left_out.entry(&self.kernels[call.kernel as usize].name).or_default() += 1
+                }
+            }
+        }
+        let without_faults = |launches: BTreeMap<&str, u64>, why: &str| {
+            let list = listed(launches.into_iter().filter(|(name, _)| !allowed(name)))?;
+            let detail = format!(
+                "no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX"
+            );
+            Some(Invalid { cause: Cause::Uncovered, detail })
+        };
+        let refused = self.recording.refused().iter().map(|own| (&*own.name, own.launches));
+        let refused = listed(refused).map(|list| Invalid {
+            cause: Cause::RefusedLaunches,
+            detail: format!(
+                "without any fault, CUDA refused {list}, so that code never ran; check the launch's error code, and its grid, block and shared memory"
+            ),
+        });
+        let causes = [
+            without_faults(opaque, "which warpguard doesn't cover"),
+            without_faults(left_out, "which --kernel or --launch leaves out"),
+            refused,
+        ];
+        Ok(causes.into_iter().flatten().collect())
+    }
+}
+
+impl Invalid {
+    /// `contents` is what the host reads of the kernels' results, without a fault.
+    pub(crate) fn of_reference(contents: &Contents) -> Option<Invalid> {
+        let share = |bytes: u64| bytes as f64 / contents.stored.max(1) as f64;
+        let (nan, not_finite) = (share(contents.nan), share(contents.nan + contents.infinite));
+        let found = match () {
+            () if nan > 0.5 => format!("{} of the results are NaN", percent(nan)),
+            () if not_finite >= MOST_INFINITE => {
+                format!("{} of the results are infinite or NaN", percent(not_finite))
+            }
+            () => return None,
+        };
+        let detail = format!(
+            "without any fault, {found}, and most faults leave such a result as it is; use an input that gives numbers, or --dtype if the data is of integers"
+        );
+        Some(Invalid { cause: Cause::NanReference, detail })
+    }
+
+    pub(crate) fn nothing_is_read() -> Invalid {
+        let detail = "nothing that the host reads comes from the launches that take faults, so their errors can't show; copy their results back, or choose other launches";
+        Invalid { cause: Cause::BlindJudge, detail: detail.into() }
+    }
+
+    /// Whether it was found in the trials, and not before them.
+    pub(crate) fn is_from_trials(&self) -> bool {
+        self.cause == Cause::BlindJudge && *self != Invalid::nothing_is_read()
+    }
+
+    pub(crate) fn never_seen(trials: u64) -> Invalid {
+        let detail = format!(
+            "the host read wrong data in {trials} of the trials, and none of those changed the output that is compared or failed --check; make the program put out its results, or use --judge device"
+        );
+        Invalid { cause: Cause::BlindJudge, detail }
+    }
+}
