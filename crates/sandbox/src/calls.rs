@@ -1,0 +1,223 @@
+//! The system calls that concern files, and the seccomp filter that stops at them.
+
+use libc::*;
+
+/// Whether a call follows a link at the end of its path.
+#[derive(Debug, Clone, Copy)]
+pub enum Follow {
+    Always,
+    Never,
+    /// Unless the argument with this index has `AT_SYMLINK_NOFOLLOW`.
+    Unless(usize),
+    /// If the argument with this index has `AT_SYMLINK_FOLLOW`.
+    If(usize),
+}
+
+/// The indices of the arguments that name a file.
+#[derive(Debug, Clone, Copy)]
+pub struct PathArg {
+    /// The descriptor of the folder in which a relative path starts; else the working folder.
+    pub folder: Option<usize>,
+    pub path: usize,
+    pub follow: Follow,
+}
+
+#[derive(Debug, Clone, Copy)]
+// The calls without a descriptor exist on x86-64 only.
+#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
+pub enum Call {
+    /// Changes nothing, and reads no content.
+    Look(PathArg),
+    Execute(PathArg),
+    /// With the index of its flags. `creat` has none.
+    Open(PathArg, Option<usize>),
+    /// Makes a folder, a link or a node.
+    Create(PathArg),
+    /// Changes the length or the attributes.
+    Change(PathArg),
+    /// The same, by the descriptor in the first argument.
+    ChangeOpenFile,
+    Unlink(PathArg),
+    RemoveFolder(PathArg),
+    /// Either of the two, by the flags in the third argument.
+    UnlinkAt(PathArg),
+    Rename(PathArg, PathArg),
+    Link(PathArg, PathArg),
+    List,
+    WorkingFolder,
+    Bind,
+    Connect,
+    /// Needs room in the file whose descriptor has this index.
+    Write(usize),
+    /// Reads from standard input.
+    ReadInput,
+    /// Would get round the sandbox. The text follows "the program".
+    Unsupported(&'static str),
+}
+
+const fn plain(path: usize, follow: Follow) -> PathArg {
+    PathArg { folder: None, path, follow }
+}
+
+const fn at(folder: usize, follow: Follow) -> PathArg {
+    PathArg { folder: Some(folder), path: folder + 1, follow }
+}
+
+use Call::*;
+use Follow::*;
+
+const MOUNTS: Call = Unsupported("mounts a file system, or enters a container");
+const FCHMODAT2: c_long = 452;
+/// The first call that is newer than this table.
+const UNKNOWN: u32 = 463;
+
+const COMMON: &[(c_long, Call)] = &[
+    (SYS_openat, Open(at(0, Always), Some(2))),
+    (SYS_newfstatat, Look(at(0, Unless(3)))),
+    (SYS_statx, Look(at(0, Unless(2)))),
+    (SYS_faccessat, Look(at(0, Always))),
+    (SYS_faccessat2, Look(at(0, Unless(3)))),
+    (SYS_readlinkat, Look(at(0, Never))),
+    (SYS_chdir, Look(plain(0, Always))),
+    (SYS_statfs, Look(plain(0, Always))),
+    (SYS_getxattr, Look(plain(0, Always))),
+    (SYS_lgetxattr, Look(plain(0, Never))),
+    (SYS_listxattr, Look(plain(0, Always))),
+    (SYS_llistxattr, Look(plain(0, Never))),
+    (SYS_inotify_add_watch, Look(plain(1, Always))),
+    (SYS_execve, Execute(plain(0, Always))),
+    (SYS_execveat, Execute(at(0, Unless(4)))),
+    (SYS_mkdirat, Create(at(0, Never))),
+    (SYS_mknodat, Create(at(0, Never))),
+    (SYS_symlinkat, Create(at(1, Never))),
+    (SYS_truncate, Change(plain(0, Always))),
+    (SYS_fchmodat, Change(at(0, Always))),
+    (FCHMODAT2, Change(at(0, Unless(3)))),
+    (SYS_fchownat, Change(at(0, Unless(4)))),
+    (SYS_utimensat, Change(at(0, Unless(3)))),
+    (SYS_setxattr, Change(plain(0, Always))),
+    (SYS_lsetxattr, Change(plain(0, Never))),
+    (SYS_removexattr, Change(plain(0, Always))),
+    (SYS_lremovexattr, Change(plain(0, Never))),
+    (SYS_fchmod, ChangeOpenFile),
+    (SYS_fchown, ChangeOpenFile),
+    (SYS_fsetxattr, ChangeOpenFile),
+    (SYS_fremovexattr, ChangeOpenFile),
+    (SYS_unlinkat, UnlinkAt(at(0, Never))),
+    (SYS_renameat, Rename(at(0, Never), at(2, Never))),
+    (SYS_renameat2, Rename(at(0, Never), at(2, Never))),
+    (SYS_linkat, Link(at(0, If(4)), at(2, Never))),
+    (SYS_getdents64, List),
+    (SYS_getcwd, WorkingFolder),
+    (SYS_bind, Bind),
+    (SYS_connect, Connect),
+    (SYS_write, Write(0)),
+    (SYS_writev, Write(0)),
+    (SYS_pwrite64, Write(0)),
+    (SYS_pwritev, Write(0)),
+    (SYS_pwritev2, Write(0)),
+    (SYS_sendfile, Write(0)),
+    (SYS_splice, Write(2)),
+    (SYS_copy_file_range, Write(2)),
+    (SYS_fallocate, Write(0)),
+    // A network file system reports a lack of room only at these.
+    (SYS_fsync, Write(0)),
+    (SYS_fdatasync, Write(0)),
+    (SYS_close, Write(0)),
+    (SYS_read, ReadInput),
+    (SYS_readv, ReadInput),
+    (SYS_mount, MOUNTS),
+    (SYS_umount2, MOUNTS),
+    (SYS_move_mount, MOUNTS),
+    (SYS_mount_setattr, MOUNTS),
+    (SYS_chroot, MOUNTS),
+    (SYS_pivot_root, MOUNTS),
+    (SYS_setns, MOUNTS),
+    (SYS_open_by_handle_at, Unsupported("opens a file by its handle")),
+];
+
+#[cfg(target_arch = "x86_64")]
+const LEGACY: &[(c_long, Call)] = &[
+    (SYS_open, Open(plain(0, Always), Some(1))),
+    (SYS_creat, Open(plain(0, Always), None)),
+    (SYS_stat, Look(plain(0, Always))),
+    (SYS_lstat, Look(plain(0, Never))),
+    (SYS_access, Look(plain(0, Always))),
+    (SYS_readlink, Look(plain(0, Never))),
+    (SYS_mkdir, Create(plain(0, Never))),
+    (SYS_mknod, Create(plain(0, Never))),
+    (SYS_symlink, Create(plain(1, Never))),
+    (SYS_chmod, Change(plain(0, Always))),
+    (SYS_chown, Change(plain(0, Always))),
+    (SYS_lchown, Change(plain(0, Never))),
+    (SYS_utime, Change(plain(0, Always))),
+    (SYS_utimes, Change(plain(0, Always))),
+    (SYS_futimesat, Change(at(0, Always))),
+    (SYS_unlink, Unlink(plain(0, Never))),
+    (SYS_rmdir, RemoveFolder(plain(0, Never))),
+    (SYS_rename, Rename(plain(0, Never), plain(1, Never))),
+    (SYS_link, Link(plain(0, Never), plain(1, Never))),
+];
+#[cfg(target_arch = "aarch64")]
+const LEGACY: &[(c_long, Call)] = &[];
+
+#[cfg(target_arch = "x86_64")]
+const ARCHITECTURE: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+const ARCHITECTURE: u32 = 0xc000_00b7;
+
+fn all() -> impl Iterator<Item = (c_long, Call)> {
+    COMMON.iter().chain(LEGACY).copied()
+}
+
+/// The call at which the filter has stopped, by the number that it gave.
+pub fn stopped_at(index: u64) -> Call {
+    all().nth(index as usize).map_or(Unsupported("runs 32-bit code"), |(_, call)| call)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Observe,
+    Redirect,
+}
+
+impl Purpose {
+    fn needs(self, call: Call) -> bool {
+        match call {
+            Look(_) | ChangeOpenFile | List | WorkingFolder | Bind | Connect | Write(_)
+            | Unsupported(_) => self == Purpose::Redirect,
+            ReadInput => self == Purpose::Observe,
+            _ => true,
+        }
+    }
+}
+
+/// Calls that we can't follow seem not to exist, and programs fall back on older ones.
+pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
+    let [number, architecture, first_argument] = [0, 4, 16];
+    let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let load = |offset| statement(BPF_LD | BPF_W | BPF_ABS, offset);
+    let answer = |action| statement(BPF_RET | BPF_K, action);
+    let skip_unless = |test, k, jf| sock_filter { jf, ..statement(BPF_JMP | test | BPF_K, k) };
+    let (allow, absent) = (answer(SECCOMP_RET_ALLOW), answer(SECCOMP_RET_ERRNO | ENOSYS as u32));
+    let (foreign, unfollowed) = match purpose {
+        Purpose::Observe => (allow, allow),
+        Purpose::Redirect => (answer(SECCOMP_RET_TRACE | SECCOMP_RET_DATA), absent),
+    };
+    let is_native = sock_filter { jt: 1, ..skip_unless(BPF_JEQ, ARCHITECTURE, 0) };
+    let mut filter = vec![load(architecture), is_native, foreign, load(number)];
+    filter.extend([skip_unless(BPF_JGE, UNKNOWN, 1), unfollowed]);
+    filter.extend([skip_unless(BPF_JEQ, SYS_io_uring_setup as u32, 1), unfollowed]);
+    filter.extend([skip_unless(BPF_JEQ, SYS_openat2 as u32, 1), absent]);
+    for (index, (number, call)) in (0..).zip(all()).filter(|(_, (_, call))| purpose.needs(*call)) {
+        let stop = answer(SECCOMP_RET_TRACE | index);
+        let action = match call {
+            ReadInput => vec![load(first_argument), skip_unless(BPF_JEQ, 0, 1), stop, allow],
+            _ => vec![stop],
+        };
+        filter.push(skip_unless(BPF_JEQ, number as u32, action.len() as u8));
+        filter.extend(action);
+    }
+    filter.push(allow);
+    filter
+}

@@ -1,0 +1,260 @@
+//! Decides what becomes of each call in a sandbox.
+//!
+//! One rule keeps the real files safe: a call that changes a file reaches the kernel only with a path
+//! for which [`View::is_changeable`] holds, or to open a device or a pipe.
+
+use crate::calls::{Call, PathArg};
+use crate::listing::{Batch, Listings};
+use crate::resolve::{Layers, Resolved, errno, open_flags, resolve};
+use crate::tracee::{Registers, Tracee};
+use crate::view::{Content, Refusal, View, require_access};
+use libc::{O_ACCMODE, O_CREAT, O_EXCL, O_RDONLY, O_TMPFILE, O_TRUNC, W_OK, c_int};
+use std::collections::BTreeSet;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+/// A new value for the argument with this index.
+pub enum Argument {
+    Number(usize, u64),
+    /// The address of these bytes.
+    Bytes(usize, Vec<u8>),
+}
+
+pub enum Action {
+    /// The kernel runs the call as it is.
+    Pass,
+    /// The call gives this result, and the kernel does nothing.
+    Answer(i64),
+    /// The kernel runs the call with these arguments.
+    Rewrite(Vec<Argument>),
+    /// The kernel writes to the file with this descriptor.
+    Write(c_int),
+    /// The kernel lists a real folder.
+    List(Batch),
+    /// The text follows "the program".
+    Unsupported(&'static str),
+}
+
+type Result<T = Action> = std::result::Result<T, Refusal>;
+
+/// One call, at its start.
+pub struct Redirect<'a> {
+    pub view: &'a mut View,
+    pub listings: &'a mut Listings,
+    /// The real files that the program has opened for reading, or executed.
+    pub read: &'a mut BTreeSet<PathBuf>,
+    pub tracee: Tracee,
+    pub registers: Registers,
+}
+
+fn path_argument(arg: PathArg, file: PathBuf, ends_in_slash: bool) -> Argument {
+    let end: &[u8] = if ends_in_slash { b"/\0" } else { b"\0" };
+    Argument::Bytes(arg.path, [&file.into_os_string().into_vec(), end].concat())
+}
+
+impl Redirect<'_> {
+    pub fn decide(&mut self, call: Call) -> Result {
+        match call {
+            Call::Look(arg) => self.with(arg, |own, found| Ok(own.look(arg, &found))),
+            Call::Execute(arg) => self.with(arg, |own, found| Ok(own.read(arg, found))),
+            Call::Open(arg, flags) => {
+                let flags = open_flags(flags, self.registers);
+                self.with(arg.opened_with(flags), |own, found| own.open(arg, found, flags))
+            }
+            Call::Create(arg) => self.with(arg, |own, found| {
+                own.view.prepare_new(&found.path).map(|()| own.rewrite(&[(arg, &found)]))
+            }),
+            Call::Change(arg) => match self.find(arg)? {
+                Some(found) => self.change(arg, &found),
+                None => self.change_open_file(arg.descriptor(self.registers)),
+            },
+            Call::ChangeOpenFile => self.change_open_file(self.registers.int(0)),
+            Call::Unlink(arg) => self.remove(arg, false),
+            Call::RemoveFolder(arg) => self.remove(arg, true),
+            Call::UnlinkAt(arg) => {
+                self.remove(arg, self.registers.int(2) & libc::AT_REMOVEDIR != 0)
+            }
+            Call::Rename(from, to) => self.rename(from, to),
+            Call::Link(from, to) => self.link(from, to),
+            Call::List => self.list(),
+            Call::WorkingFolder => self.working_folder(),
+            Call::Bind | Call::Connect => self.socket(matches!(call, Call::Bind)),
+            Call::Write(index) => Ok(Action::Write(self.registers.int(index))),
+            Call::ReadInput => Ok(Action::Pass),
+            Call::Unsupported(what) => Ok(Action::Unsupported(what)),
+        }
+    }
+
+    fn find(&self, arg: PathArg) -> Result<Option<Resolved>> {
+        Ok(arg.resolve(self.view, self.tracee, self.registers)?)
+    }
+
+    /// For a call that does no harm without a path: it fails, or only looks at an open file.
+    fn with(&mut self, arg: PathArg, decide: impl FnOnce(&mut Self, Resolved) -> Result) -> Result {
+        self.find(arg)?.map_or(Ok(Action::Pass), |found| decide(self, found))
+    }
+
+    fn rewrite(&self, paths: &[(PathArg, &Resolved)]) -> Action {
+        let argument = |(arg, found): &(PathArg, &Resolved)| {
+            path_argument(*arg, self.view.file(&found.path), found.ends_in_slash)
+        };
+        Action::Rewrite(paths.iter().map(argument).collect())
+    }
+
+    fn look(&self, arg: PathArg, found: &Resolved) -> Action {
+        if found.is_diverted { self.rewrite(&[(arg, found)]) } else { Action::Pass }
+    }
+
+    fn read(&mut self, arg: PathArg, found: Resolved) -> Action {
+        let action = self.look(arg, &found);
+        if !self.view.is_changeable(&found.path) {
+            self.read.insert(found.path);
+        }
+        action
+    }
+
+    fn open(&mut self, arg: PathArg, found: Resolved, flags: c_int) -> Result {
+        let has = |wanted| flags & wanted == wanted;
+        let writes = flags & O_ACCMODE != O_RDONLY || has(O_TRUNC);
+        if !writes && !has(O_CREAT) {
+            return Ok(self.read(arg, found));
+        }
+        let path = &found.path;
+        match path.symlink_metadata() {
+            _ if self.view.is_changeable(path) => {}
+            Ok(data) if data.is_dir() && has(O_TMPFILE) => {
+                require_access(path, W_OK)?;
+                let folder = self.view.folder_for(path).map_err(Refusal::Folder)?;
+                return Ok(Action::Rewrite(vec![path_argument(arg, folder, false)]));
+            }
+            Ok(data) if data.is_file() && writes && !has(O_CREAT | O_EXCL) => {
+                require_access(path, W_OK)?;
+                let content = if has(O_TRUNC) { Content::Empty } else { Content::Whole };
+                self.view.prepare_change(path, content)?;
+            }
+            // The call opens a device or a pipe, or only reads, or fails.
+            Ok(_) => return Ok(self.read(arg, found)),
+            Err(_) if has(O_CREAT) => self.view.prepare_new(path)?,
+            Err(error) => Err(error)?,
+        }
+        Ok(self.rewrite(&[(arg, &found)]))
+    }
+
+    /// A real folder or device keeps its attributes, and the program is told that all went well.
+    fn change(&mut self, arg: PathArg, found: &Resolved) -> Result {
+        if !self.view.is_changeable(&found.path) {
+            let data = found.path.symlink_metadata()?;
+            if !data.is_file() && !data.is_symlink() {
+                return Ok(Action::Answer(0));
+            }
+            self.view.prepare_change(&found.path, Content::Whole)?;
+        }
+        Ok(self.rewrite(&[(arg, found)]))
+    }
+
+    /// The same goes for a real file that is open, which it can only be for reading.
+    fn change_open_file(&self, descriptor: c_int) -> Result {
+        let is_private = self.tracee.path_of(descriptor)?.starts_with(&self.view.folder);
+        Ok(if is_private { Action::Pass } else { Action::Answer(0) })
+    }
+
+    /// Prepares for a call that removes or replaces a file.
+    fn prepare_removal(&mut self, path: &Path, is_folder: bool, content: Content) -> Result<()> {
+        if self.view.is_changeable(path) {
+            return Ok(());
+        }
+        match (path.symlink_metadata()?.is_dir(), is_folder) {
+            (true, false) => errno(libc::EISDIR)?,
+            (false, true) => errno(libc::ENOTDIR)?,
+            (true, true) if !self.view.is_empty(path)? => errno(libc::ENOTEMPTY)?,
+            _ => require_access(path.parent().unwrap_or(path), W_OK)?,
+        }
+        self.view.prepare_change(path, content)
+    }
+
+    fn remove(&mut self, arg: PathArg, is_folder: bool) -> Result {
+        self.with(arg, |own, found| {
+            own.prepare_removal(&found.path, is_folder || found.ends_in_slash, Content::Empty)?;
+            Ok(own.rewrite(&[(arg, &found)]))
+        })
+    }
+
+    fn rename(&mut self, from: PathArg, to: PathArg) -> Result {
+        let Some((source, target)) = self.find(from)?.zip(self.find(to)?) else {
+            return Ok(errno(libc::ENOENT)?);
+        };
+        let is_folder = self.view.file(&source.path).symlink_metadata()?.is_dir();
+        if !self.view.is_changeable(&source.path) {
+            require_access(source.path.parent().unwrap_or(&source.path), W_OK)?;
+            self.view.prepare_change(&source.path, Content::Whole)?;
+        }
+        // The call may fail or exchange the two, so the target keeps its content.
+        match target.path.symlink_metadata() {
+            Ok(_) => self.prepare_removal(&target.path, is_folder, Content::Whole)?,
+            Err(_) => self.view.prepare_new(&target.path)?,
+        }
+        Ok(self.rewrite(&[(from, &source), (to, &target)]))
+    }
+
+    fn link(&mut self, from: PathArg, to: PathArg) -> Result {
+        let Some(target) = self.find(to)? else { return Ok(errno(libc::ENOENT)?) };
+        self.view.prepare_new(&target.path)?;
+        let Some(source) = self.find(from)? else {
+            // A link to a real file would let the program change that.
+            let file = self.tracee.path_of(from.descriptor(self.registers))?;
+            let is_private = file.starts_with(&self.view.folder);
+            return Ok(if is_private { self.rewrite(&[(to, &target)]) } else { errno(libc::EXDEV)? });
+        };
+        if self.view.file(&source.path).symlink_metadata()?.is_dir() {
+            errno(libc::EPERM)?;
+        }
+        self.view.prepare_change(&source.path, Content::Whole)?;
+        Ok(self.rewrite(&[(from, &source), (to, &target)]))
+    }
+
+    fn list(&mut self) -> Result {
+        let (descriptor, buffer) = (self.registers.int(0), self.registers.argument(1));
+        let folder = self.tracee.path_of(descriptor)?;
+        let batch = Batch { descriptor, folder, buffer, room: self.registers.int(2) as usize };
+        let served = self.listings.serve_waiting(self.tracee, &batch)?;
+        Ok(served.map_or(Action::List(batch), Action::Answer))
+    }
+
+    fn working_folder(&self) -> Result {
+        let file = self.tracee.path_of(libc::AT_FDCWD)?;
+        let Some(path) = self.view.stands_for(&file) else { return Ok(Action::Pass) };
+        let bytes = [path.as_os_str().as_bytes(), &[0]].concat();
+        if bytes.len() as u64 > self.registers.argument(1) {
+            errno(libc::ERANGE)?;
+        }
+        self.tracee.write(self.registers.argument(0), &bytes)?;
+        Ok(Action::Answer(bytes.len() as i64))
+    }
+
+    /// A Unix socket is a file too.
+    fn socket(&mut self, binds: bool) -> Result {
+        let len = (self.registers.int(2) as usize).min(size_of::<libc::sockaddr_un>());
+        let address = self.tracee.read(self.registers.argument(1), len)?;
+        let family = (libc::AF_UNIX as u16).to_ne_bytes();
+        let name = address.strip_prefix(&family).and_then(|own| own.split(|own| *own == 0).next());
+        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(Action::Pass) };
+        let found = resolve(self.view, self.tracee, libc::AT_FDCWD, name, !binds)?;
+        if binds {
+            if self.view.file(&found.path).symlink_metadata().is_ok() {
+                errno(libc::EADDRINUSE)?;
+            }
+            self.view.prepare_new(&found.path)?;
+        }
+        let file = match self.view.private(&found.path) {
+            Some(file) => self.view.short_path(&file).map_err(Refusal::Folder)?,
+            None if found.is_diverted => found.path,
+            None => return Ok(Action::Pass),
+        };
+        let address = [&family, file.as_os_str().as_bytes(), &[0]].concat();
+        if address.len() > size_of::<libc::sockaddr_un>() {
+            return Ok(Action::Unsupported("uses a socket whose name is too long to be moved"));
+        }
+        let len = Argument::Number(2, address.len() as u64);
+        Ok(Action::Rewrite(vec![Argument::Bytes(1, address), len]))
+    }
+}

@@ -1,0 +1,284 @@
+//! Follows a program and all its processes and threads, from its start to their end.
+
+use crate::calls::{self, Call, Purpose};
+use crate::tracee::{Registers, Tracee};
+use crate::{Error, Result};
+use libc::{SIGKILL, SIGSTOP, SIGTRAP, c_int, pid_t};
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// Time is counted in waits of this length, so it stands still while we are suspended.
+const TICK: Duration = Duration::from_millis(50);
+/// How long the program's other processes may go on after it, as a `tee` does to finish its file.
+const GRACE: Duration = Duration::from_secs(1);
+const SYSCALL_STOP: c_int = SIGTRAP | 0x80;
+const OPTIONS: c_int = libc::PTRACE_O_EXITKILL
+    | libc::PTRACE_O_TRACESYSGOOD
+    | libc::PTRACE_O_TRACESECCOMP
+    | libc::PTRACE_O_TRACEEXEC
+    | libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK;
+
+/// What to do with the program's calls. An error ends the program before its call runs.
+pub trait Handler: Send {
+    const PURPOSE: Purpose;
+    /// What it keeps from the start of a call to its end.
+    type Pending;
+
+    /// With `Some`, [`leave`](Self::leave) is called when the call has run.
+    fn enter(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+        registers: Registers,
+    ) -> Result<Option<Self::Pending>>;
+
+    fn leave(&mut self, _: Tracee, _: Self::Pending, _: Registers) -> Result<()> {
+        Ok(())
+    }
+
+    /// The process has started a new program.
+    fn executed(&mut self, tracee: Tracee);
+
+    /// The thread could not access a mapped file at this address.
+    fn bus_error(&mut self, _: Tracee, _address: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// The program has used up what it was allowed, other than time.
+    fn is_over_limit(&self) -> bool {
+        false
+    }
+}
+
+pub struct Ending {
+    /// `None` if we ended it at a limit.
+    pub status: Option<ExitStatus>,
+    /// One of its processes died of a signal that others send, such as `SIGKILL`.
+    pub was_killed: bool,
+}
+
+#[derive(Default)]
+struct Threads {
+    live: HashSet<pid_t>,
+    /// We are killing them, and each new one too.
+    doomed: bool,
+}
+
+fn lock(threads: &Mutex<Threads>) -> MutexGuard<'_, Threads> {
+    threads.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn kill(pid: pid_t) {
+    // SAFETY: it takes only numbers. A thread is listed only until we have reaped it.
+    unsafe { libc::kill(pid, SIGKILL) };
+}
+
+fn kill_all(threads: &Mutex<Threads>) {
+    let mut threads = lock(threads);
+    threads.doomed = true;
+    threads.live.iter().copied().for_each(kill);
+}
+
+/// Runs `command` for at most `limit`. None of its processes outlives this call, or our process.
+pub fn trace<H: Handler>(
+    command: &mut Command,
+    handler: &mut H,
+    limit: Duration,
+) -> Result<Ending> {
+    // LeakSanitizer traces its own process, and fails if it can't.
+    let mut options = std::env::var_os("LSAN_OPTIONS").unwrap_or_default();
+    options.push(":detect_leaks=0");
+    command.env("LSAN_OPTIONS", options);
+    let (threads, (ended, watched)) = (&Mutex::default(), mpsc::channel());
+    std::thread::scope(|scope| {
+        // A thread of its own has no other children to wait for.
+        let tracer = scope.spawn(move || {
+            let root = start(command, H::PURPOSE)?;
+            let (unstarted, calls) = Default::default();
+            let progress = Progress::Forked;
+            Tracer { handler, threads, root, progress, unstarted, calls, stops_at_entry: None }
+                .follow(ended)
+        });
+        let mut left = limit;
+        loop {
+            match watched.recv_timeout(TICK) {
+                Ok(()) => left = GRACE,
+                Err(RecvTimeoutError::Timeout) if left.is_zero() => kill_all(threads),
+                Err(RecvTimeoutError::Timeout) => left = left.saturating_sub(TICK),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// The child stops for us to set our options. If anything fails, it exits with the error's number.
+///
+/// `Command::spawn` can't serve: it waits for the `execve`, at which the filter waits for us.
+fn start(command: &mut Command, purpose: Purpose) -> Result<pid_t> {
+    let mut filter = calls::filter(purpose);
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the child makes system calls and allocates, which glibc allows after `fork`, and it
+    // never returns. `program` outlives its use.
+    unsafe {
+        let pid = libc::fork();
+        if pid != 0 {
+            return if pid > 0 { Ok(pid) } else { Err(Error::Folder(io::Error::last_os_error())) };
+        }
+        let (zero, one, mode) = (0u64, 1u64, u64::from(libc::SECCOMP_MODE_FILTER));
+        libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL as u64);
+        let install = || libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) == 0;
+        let give_up_setuid = || libc::prctl(libc::PR_SET_NO_NEW_PRIVS, one, zero, zero, zero) == 0;
+        let is_ready = libc::ptrace(libc::PTRACE_TRACEME, 0, zero, zero) == 0
+            && (install() || give_up_setuid() && install())
+            && libc::raise(SIGSTOP) == 0;
+        let error = if is_ready { command.exec() } else { io::Error::last_os_error() };
+        libc::_exit(error.raw_os_error().unwrap_or(libc::EINVAL))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Forked,
+    Traced,
+    Executed,
+}
+
+struct Tracer<'a, H: Handler> {
+    handler: &'a mut H,
+    threads: &'a Mutex<Threads>,
+    root: pid_t,
+    /// Of the root.
+    progress: Progress,
+    /// The threads that have yet to get the `SIGSTOP` with which tracing begins.
+    unstarted: HashSet<pid_t>,
+    /// The calls whose end we wait for, and whether each has had its stop at the entry.
+    calls: HashMap<Tracee, (H::Pending, bool)>,
+    /// gVisor and Linux before 4.8 stop at a call's entry after the filter has. The first call tells.
+    stops_at_entry: Option<bool>,
+}
+
+fn next_event() -> Option<(pid_t, c_int)> {
+    loop {
+        let mut status = 0;
+        // SAFETY: it writes only `status`.
+        match unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) } {
+            -1 if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {}
+            -1 => return None,
+            pid => return Some((pid, status)),
+        }
+    }
+}
+
+impl<H: Handler> Tracer<'_, H> {
+    fn follow(mut self, ended: mpsc::Sender<()>) -> Result<Ending> {
+        let (mut ending, mut failure) = (Ending { status: None, was_killed: false }, None);
+        while let Some((pid, status)) = next_event() {
+            let mut threads = lock(self.threads);
+            let doomed = threads.doomed;
+            if !libc::WIFSTOPPED(status) {
+                threads.live.remove(&pid);
+                self.calls.remove(&Tracee(pid));
+                let status = Some(ExitStatus::from_raw(status)).filter(|_| !doomed);
+                let sent = [SIGKILL, libc::SIGTERM, libc::SIGHUP, libc::SIGINT];
+                let signal = status.and_then(|status| status.signal());
+                ending.was_killed |= signal.is_some_and(|signal| sent.contains(&signal));
+                if pid == self.root {
+                    ending.status = status;
+                    _ = ended.send(());
+                }
+                continue;
+            }
+            if threads.live.insert(pid) {
+                self.unstarted.insert(pid);
+            }
+            drop(threads);
+            if doomed {
+                kill(pid);
+                continue;
+            }
+            match self.stopped(Tracee(pid), status) {
+                Ok(signal) if !self.handler.is_over_limit() => self.resume(Tracee(pid), signal),
+                handled => {
+                    failure = handled.err();
+                    kill_all(self.threads);
+                }
+            }
+        }
+        let cause = ending.status.and_then(|status| status.code()).unwrap_or(libc::EPERM);
+        let cause = io::Error::from_raw_os_error(cause);
+        match (failure, self.progress) {
+            (Some(failure), _) => Err(failure),
+            (None, Progress::Forked) => Err(Error::Forbidden(cause)),
+            (None, Progress::Traced) => Err(Error::Start(cause)),
+            (None, Progress::Executed) => Ok(ending),
+        }
+    }
+
+    /// This fails only for a thread that was killed meanwhile.
+    fn resume(&self, tracee: Tracee, signal: c_int) {
+        let is_in_call = self.calls.contains_key(&tracee);
+        let request = if is_in_call { libc::PTRACE_SYSCALL } else { libc::PTRACE_CONT };
+        _ = tracee.request(request, 0, signal as u64);
+    }
+
+    /// Gives the signal that the thread is to receive, or 0.
+    fn stopped(&mut self, tracee: Tracee, status: c_int) -> Result<c_int> {
+        match (libc::WSTOPSIG(status), status >> 16) {
+            (SIGSTOP, 0) if self.unstarted.remove(&tracee.0) => {
+                if self.progress == Progress::Forked {
+                    let set = tracee.request(libc::PTRACE_SETOPTIONS, 0, OPTIONS as u64);
+                    set.map_err(Error::Forbidden)?;
+                    self.progress = Progress::Traced;
+                }
+            }
+            (SIGTRAP, libc::PTRACE_EVENT_SECCOMP) => {
+                if let (Ok(index), Ok(registers)) = (tracee.event_message(), tracee.registers())
+                    && let Some(call) =
+                        self.handler.enter(tracee, calls::stopped_at(index), registers)?
+                {
+                    self.calls.insert(tracee, (call, false));
+                }
+            }
+            (SYSCALL_STOP, _) => self.stopped_in_call(tracee)?,
+            (SIGTRAP, libc::PTRACE_EVENT_EXEC) => {
+                // A thread that executes a program takes the number of its process.
+                let former = tracee.event_message().map_or(tracee.0, |pid| pid as pid_t);
+                lock(self.threads).live.retain(|pid| *pid != former || *pid == tracee.0);
+                self.calls.retain(|thread, _| ![former, tracee.0].contains(&thread.0));
+                self.progress = Progress::Executed;
+                self.handler.executed(tracee);
+            }
+            (signal, 0) => {
+                let Ok(info) = tracee.signal_info() else { return Ok(0) };
+                if (signal, info.si_code) == (libc::SIGBUS, libc::BUS_ADRERR) {
+                    // SAFETY: this kind of signal has an address.
+                    self.handler.bus_error(tracee, unsafe { info.si_addr() } as u64)?;
+                }
+                return Ok(signal);
+            }
+            _ => {}
+        }
+        Ok(0)
+    }
+
+    fn stopped_in_call(&mut self, tracee: Tracee) -> Result<()> {
+        let (Some((call, has_entered)), Ok(registers)) =
+            (self.calls.remove(&tracee), tracee.registers())
+        else {
+            return Ok(());
+        };
+        if *self.stops_at_entry.get_or_insert(registers.is_at_entry()) && !has_entered {
+            self.calls.insert(tracee, (call, true));
+            return Ok(());
+        }
+        self.handler.leave(tracee, call, registers)
+    }
+}
