@@ -1,5 +1,6 @@
 //! Why a campaign can't go on. None of these is ever counted as an outcome.
 
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::path::Path;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -18,14 +19,38 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// How the names of our folders in the temporary folder start.
+    pub const SCRATCH: &str = "warpguard-";
+
     /// For a file that warpguard itself makes.
     pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Error {
-        move |cause| Error::Tool(format!("{}: {cause}", path.display()))
+        move |cause| {
+            Error::if_full(path, &cause)
+                .unwrap_or_else(|| Error::Tool(format!("{}: {cause}", path.display())))
+        }
     }
 
     /// For a file or folder that the user named.
     pub fn input(path: &Path) -> impl Fn(std::io::Error) -> Error {
-        move |cause| Error::Input(format!("{}: {cause}", path.display()))
+        move |cause| {
+            Error::if_full(path, &cause)
+                .unwrap_or_else(|| Error::Input(format!("{}: {cause}", path.display())))
+        }
+    }
+
+    /// A lack of room is the machine's failure, whoever named the file.
+    fn if_full(path: &Path, cause: &std::io::Error) -> Option<Error> {
+        let temporary = std::env::temp_dir();
+        let is_scratch = |rest: &Path| rest.to_string_lossy().starts_with(Error::SCRATCH);
+        matches!(cause.kind(), StorageFull | QuotaExceeded).then(|| {
+            Error::Tool(match path.strip_prefix(&temporary).is_ok_and(is_scratch) {
+                true => format!(
+                    "the temporary folder {} is full: {cause}. Make room there, or set TMPDIR to another folder",
+                    temporary.display()
+                ),
+                false => format!("{}: {cause}; make room there", path.display()),
+            })
+        })
     }
 
     /// The same error, with `context` in front.
@@ -67,6 +92,7 @@ impl From<warpguard_host::Error> for Error {
         match error {
             warpguard_host::Error::NoProgram(_) => Error::Input(error.to_string()),
             warpguard_host::Error::Device(error) => error.into(),
+            warpguard_host::Error::Io { path, cause } => Error::io(&path)(cause),
             _ => Error::Tool(error.to_string()),
         }
     }

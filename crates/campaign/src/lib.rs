@@ -36,6 +36,7 @@ pub use campaign::{Asked, Campaign, Devices, OpenCpu, Progress, Replayed};
 pub use error::{Error, Result};
 pub use goal::{Goal, share_of_tail, trials_to_pass};
 pub use population::Population;
+pub use process::{InputHashes, Inputs};
 pub use provenance::{Lines, Provenance};
 pub use script::Script;
 pub use settings::{Isolation, Judge, Settings};

@@ -1,6 +1,6 @@
 //! What a verdict is about, so that it can be traced to its program, its data and its judge.
 
-use crate::{Identity, Judge};
+use crate::{Identity, Inputs, Judge};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use warpguard_fault::Tolerance;
@@ -33,10 +33,14 @@ impl Setup {
                 ("program", check, files, ignore_lines)
             }
         };
+        let files_read = identity.inputs.as_ref().map(Inputs::hashes);
         let hashes = [
             ("kernels", Some(format!("{:08x}", identity.code_hash))),
             ("device_data", Some(format!("{:016x}", identity.data_hash))),
-            ("program", identity.program_hash.map(|hash| format!("{hash:016x}"))),
+            ("program", files_read.as_ref().map(|own| own.program.clone())),
+            ("libraries", files_read.as_ref().map(|own| own.libraries.clone())),
+            ("data", files_read.as_ref().map(|own| own.data.clone())),
+            ("check", files_read.and_then(|own| own.check)),
         ];
         Setup {
             warpguard_version: env!("CARGO_PKG_VERSION").into(),

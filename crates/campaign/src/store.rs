@@ -8,7 +8,7 @@ mod read;
 
 pub use read::Row;
 
-use crate::{Error, Result, Settings, Shard, Trial};
+use crate::{Error, Inputs, Result, Settings, Shard, Trial};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,9 @@ pub struct Identity {
     pub command: Vec<String>,
     /// Of the program's file, where the target is a program.
     pub program_hash: Option<u64>,
+    /// The files of the program; results of version 1 lack them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<Inputs>,
     pub code_hash: u32,
     pub data_hash: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -3,7 +3,7 @@
 use crate::baseline::Baseline;
 use crate::machine::Machine;
 use crate::population::Draw;
-use crate::process::{Program, Rerun};
+use crate::process::{Program, Rerun, gives_crashes};
 use crate::script::{Launch, Script, Step, Work};
 use crate::trial::{self, Ending};
 use crate::workers::Worker;
@@ -116,7 +116,9 @@ impl<'s> Trials<'s> {
 
     /// Whether the judge wants more than this complete evidence of a replay.
     pub fn needs_program(&self, evidence: &Evidence) -> bool {
+        let has_crashed = evidence.halted.is_some_and(|own| !own.halt.is_hang());
         self.settings.judge != Judge::Device && !evidence.difference.is_none()
+            || has_crashed && gives_crashes(&self.settings)
     }
 
     pub fn settled(&self, fault: Fault, evidence: Evidence, path: Isolation) -> Trial {
@@ -136,7 +138,11 @@ impl<'s> Trials<'s> {
                     .map_err(in_trial)?;
             let needs_program = match ending {
                 Ending::Settled => self.needs_program(&evidence),
-                Ending::Diverged => self.program.is_some() && self.rerun().is_ok(),
+                Ending::Diverged => match self.program.map(|_| self.rerun()) {
+                    // Only a program that can't be run again leaves the trial unresolved.
+                    None | Some(Err(Error::Target(_))) => false,
+                    Some(rerun) => rerun.map(|_| true)?,
+                },
                 Ending::Unguardable => self.settings.unguarded,
             };
             if !needs_program {

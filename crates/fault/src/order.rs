@@ -24,6 +24,8 @@ pub struct Briefing {
     pub tolerance: Tolerance,
     /// The program runs to its end, whatever it reads.
     pub to_the_end: bool,
+    /// A kernel's crash is given to the program as CUDA's error, and doesn't end it.
+    pub gives_crashes: bool,
     /// Corrupted data may reach kernels that can't be guarded.
     pub unguarded: bool,
     /// With the limits for the replicas of each launch.

@@ -7,7 +7,8 @@ use crate::{
 };
 use std::collections::HashMap;
 use std::path::Path;
-use warpguard_passes::instrument::DEFAULT_STACK_LIMIT;
+use warpguard_device::{self as device, FaultKind};
+use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, Halt};
 use warpguard_protect::{self as protect, Call, On, OpenCpu, Protector, Verdict};
 use warpguard_ptx::Module;
 use warpguard_recording::{Launch, Op};
@@ -114,7 +115,28 @@ impl Trial {
             self.saved = Some(self.evidence.clone());
         }
         let wrong = self.evidence.difference.intolerable > 0 && !self.briefing.to_the_end;
-        if wrong || self.evidence.reason().is_some() { Err(Stop::Done) } else { Ok(()) }
+        let is_stopped = self.evidence.reason().is_some() && self.crash().is_none();
+        if wrong || is_stopped { Err(Stop::Done) } else { Ok(()) }
+    }
+
+    /// The crash that is the program's to handle, if a kernel has had one.
+    fn crash(&self) -> Option<device::Error> {
+        let halt = self.evidence.halted.filter(|_| self.briefing.gives_crashes)?.halt;
+        let kind = match halt {
+            Halt::BadAddress => FaultKind::IllegalAddress,
+            Halt::Trap => FaultKind::Trap,
+            Halt::Assert => FaultKind::Assert,
+            Halt::StackOverflow => FaultKind::StackOverflow,
+            Halt::BadOperand => FaultKind::IllegalInstruction,
+            Halt::OutOfFuel | Halt::Deadlock | Halt::Steered => return None,
+        };
+        Some(device::Error::Fault { kind, message: halt.to_string() })
+    }
+
+    /// On a GPU a launch returns before its kernel runs. So the program learns of a crash only when it
+    /// next waits for the device or uses its memory, and not by asking right after the launch.
+    fn report_crash(&self) -> Result<(), Stop> {
+        self.crash().map_or(Ok(()), |crash| Err(Stop::Device(crash)))
     }
 
     /// Takes in what kernels have reported, and gives the sum of what they printed.
@@ -127,6 +149,7 @@ impl Trial {
         });
         self.evidence.fired = self.evidence.fired.take().or(fired);
         self.evidence.halted = Guard::halted(&control);
+        self.next = self.next.filter(|_| self.crash().is_none());
         self.shield
             .as_ref()
             .inspect(|own| own.testify(&mut self.evidence, self.briefing.sites.lasting));
@@ -171,10 +194,16 @@ impl Trial {
 
 impl Supervisor for Trial {
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
+        self.report_crash()?;
         self.protect(state, |protector, on| protector.before(on, op)).map(drop)
     }
 
+    fn synchronized(&mut self, _: State) -> Result<(), Stop> {
+        self.report_crash()
+    }
+
     fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<(), Stop> {
+        self.report_crash()?;
         self.protect(state, |own, on| own.release(on, address, data.len() as u64, None))?;
         state.device.read(address, data).map_err(failed)
     }
@@ -212,6 +241,9 @@ impl Supervisor for Trial {
         prepared: &Module,
         launch: &Launch<&[u8]>,
     ) -> Result<Launched, Stop> {
+        if self.crash().is_some() {
+            return Ok(Launched::Yes);
+        }
         let name = self.names.get(&launch.kernel).cloned().unwrap_or_default();
         let expected = self.follow(|trial, event| match event {
             Event::Launch { kernel, shape, limits, printed }
@@ -270,6 +302,7 @@ impl Supervisor for Trial {
     }
 
     fn before_opaque(&mut self, state: State, name: &str) -> Result<(), Stop> {
+        self.report_crash()?;
         let expected =
             self.follow(
                 |_, event| if let Event::Opaque { digest } = event { Some(digest) } else { None },

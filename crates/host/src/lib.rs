@@ -4,7 +4,7 @@ mod inspect;
 mod unpack;
 
 pub use inspect::{CudaRuntime, InspectedKernel, Inspection, inspect, resolve};
-pub use unpack::{cache_folder, checkpoint_library};
+pub use unpack::{cache_folder, checkpoint_library, is_shim};
 pub use warpguard_job::{
     Board, Checkpointing, DETECTED, Job, Mode, Report, SUSPENDED, Uncovered, Word,
 };

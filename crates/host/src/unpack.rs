@@ -15,6 +15,8 @@ macro_rules! embedded {
     };
 }
 
+const FOLDER: &str = concat!("shims-", env!("SHIMS_HASH"));
+
 /// The runtime has a folder of its own, so that a program on a GPU finds NVIDIA's.
 static FILES: [(&str, &[u8]); 8] = [
     embedded!("", "libwarpguard_shim.so"),
@@ -42,6 +44,11 @@ pub fn shims(device: DeviceKind) -> Result<Shims> {
         folders: folders.iter().map(|folder| root.join(folder)).collect(),
         libraries: files.iter().map(|(name, _)| root.join(name)).collect(),
     })
+}
+
+/// Whether a file that a program has loaded is ours.
+pub fn is_shim(path: &Path) -> bool {
+    path.iter().any(|part| part == FOLDER)
 }
 
 /// The folder of its headers and its static library.
@@ -96,7 +103,7 @@ fn unpack_in(cache: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("the loader takes no relative path, space, `:`, `;` or `$`"));
     }
     make_private(cache)?;
-    let root = cache.join(concat!("shims-", env!("SHIMS_HASH")));
+    let root = cache.join(FOLDER);
     if is_whole(&root) {
         return Ok(root);
     }

@@ -52,8 +52,11 @@ struct Stamp {
 fn stamp(path: &Path) -> Option<Stamp> {
     let data = path.symlink_metadata().ok()?;
     let modified = (data.mtime(), data.mtime_nsec());
-    (data.is_file() || data.is_dir() || data.is_symlink())
-        .then(|| Stamp { inode: data.ino(), len: data.len(), modified })
+    (data.is_file() || data.is_dir() || data.is_symlink()).then(|| Stamp {
+        inode: data.ino(),
+        len: data.len(),
+        modified,
+    })
 }
 
 #[derive(Default)]

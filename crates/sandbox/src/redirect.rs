@@ -203,7 +203,11 @@ impl Redirect<'_> {
             // A link to a real file would let the program change that.
             let file = self.tracee.path_of(from.descriptor(self.registers))?;
             let is_private = file.starts_with(&self.view.folder);
-            return Ok(if is_private { self.rewrite(&[(to, &target)]) } else { errno(libc::EXDEV)? });
+            return Ok(if is_private {
+                self.rewrite(&[(to, &target)])
+            } else {
+                errno(libc::EXDEV)?
+            });
         };
         if self.view.file(&source.path).symlink_metadata()?.is_dir() {
             errno(libc::EPERM)?;

@@ -30,7 +30,10 @@ static INHERITED: LazyLock<Vec<RawFd>> = LazyLock::new(|| {
         libc::fcntl(*descriptor, libc::F_GETFD) == 0
             && libc::fcntl(*descriptor, libc::F_GETFL) & libc::O_ACCMODE != libc::O_RDONLY
     };
-    descriptors.filter(|descriptor| *descriptor > libc::STDERR_FILENO).filter(is_inherited).collect()
+    descriptors
+        .filter(|descriptor| *descriptor > libc::STDERR_FILENO)
+        .filter(is_inherited)
+        .collect()
 });
 
 /// What a run may take before it is ended.

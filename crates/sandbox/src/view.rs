@@ -120,7 +120,8 @@ impl View {
         let folder = folder.canonicalize()?;
         let (private, copied, open_folders) = Default::default();
         let root = folder.join("files");
-        let mut view = View { folder, root, shared, private, hidden: hidden.clone(), copied, open_folders };
+        let mut view =
+            View { folder, root, shared, private, hidden: hidden.clone(), copied, open_folders };
         fs::create_dir(&view.root)?;
         hidden.iter().try_for_each(|path| view.claim(path)).map(|()| view)
     }

@@ -127,7 +127,8 @@ os.utime(os.open("a", os.O_RDONLY))'"#;
 fn changes_are_listed_and_hidden_files_are_missing() {
     let desk = Desk::new();
     let mut sandbox = desk.sandbox(&["d/a", "d/e"]);
-    let script = "ls d; echo new >d/a; : <>a; rm l; ln -s x k; echo x >s/b; echo x >shared; cat s/a";
+    let script =
+        "ls d; echo new >d/a; : <>a; rm l; ln -s x k; echo x >s/b; echo x >shared; cat s/a";
     let (run, seen) = desk.inside(&mut sandbox, script, LIMITS);
     assert_eq!(seen, "4\n");
     assert!(run.read.contains(&desk.path.join("top/side/a")));

@@ -90,6 +90,7 @@ impl Session<'_> {
             tensor_cores: warpguard_device::TensorCores::chosen(),
             command: script.recording.header().command.clone(),
             program_hash: program.map(hash_of).transpose()?,
+            inputs: program.map(|own| own.inputs(&settings.judge, self.scratch())).transpose()?,
             code_hash: script.code_hash,
             data_hash: script.data_hash,
             shard: None,

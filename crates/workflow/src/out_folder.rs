@@ -248,4 +248,18 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
     ]
     .into_iter()
     .find_map(|(differs, what)| differs.then_some(what))
+    .or_else(|| other_files(stored, new).filter(|_| both_programs))
+}
+
+/// The file in which two campaigns on a program differ.
+fn other_files(stored: &Identity, new: &Identity) -> Option<String> {
+    let Some((was, is)) = stored.inputs.as_ref().zip(new.inputs.as_ref()) else {
+        // Without a tolerance, the device's judge goes by the recording alone.
+        let is_replayed =
+            !new.settings.needs_program() && new.settings.tolerance == Default::default();
+        let unknown =
+            "trials that an earlier release ran in the program, whose files it didn't note";
+        return (!is_replayed && stored.inputs != new.inputs).then(|| unknown.into());
+    };
+    was.changed_in(is).map(|name| format!("another version of {name}"))
 }

@@ -1,12 +1,15 @@
 //! Trials in the real program.
 
 mod child;
-mod folder;
+mod first_run;
+mod inputs;
 mod judge;
+mod private;
 mod program;
 mod relay;
 mod rerun;
 
+pub use inputs::{InputHashes, Inputs};
 pub use program::{Finish, Output, Program};
 pub use relay::relayed_signal;
-pub(crate) use rerun::Rerun;
+pub(crate) use rerun::{Rerun, gives_crashes};

@@ -1,15 +1,23 @@
 //! A user's program, and one run of it under the shim.
 
-use super::child;
+use super::first_run::FirstRun;
+use super::private::failed;
+use super::{Inputs, child};
 use crate::{Error, Result};
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 use warpguard_device::DeviceKind;
 use warpguard_host::{Job, Mode, Report};
+use warpguard_sandbox::{self as sandbox, Accesses, Limits, Sandbox};
+
+/// A folder that can't take this many bytes more counts as full.
+const LEAST_ROOM: usize = 128 << 10;
 
 #[derive(Debug, Clone)]
 pub struct Program {
@@ -20,8 +28,9 @@ pub struct Program {
     pub threads: usize,
     /// What it finds on standard input in a run whose output is captured; nothing if `None`.
     pub input: Option<PathBuf>,
-    /// Files that changed since then are taken to be its own output.
-    pub(super) first_run: SystemTime,
+    /// The first one whose output was captured.
+    first_run: OnceLock<FirstRun>,
+    pub(super) inputs: OnceLock<Result<Inputs>>,
 }
 
 /// Where a run's output goes.
@@ -40,13 +49,19 @@ pub struct Finish {
     pub status: Option<ExitStatus>,
     pub report: Report,
     pub took: Duration,
+    pub(super) sandboxed: Option<sandbox::Run>,
 }
 
 impl Program {
     /// A program that has not run yet.
     pub fn new(name: &OsString, args: &[OsString], device: DeviceKind, threads: usize) -> Program {
-        let first_run = super::folder::watershed();
-        Program { name: name.clone(), args: args.to_vec(), device, threads, input: None, first_run }
+        let (name, args, (input, first_run, inputs)) =
+            (name.clone(), args.into(), Default::default());
+        Program { name, args, device, threads, input, first_run, inputs }
+    }
+
+    pub(super) fn first_run(&self) -> &FirstRun {
+        self.first_run.get_or_init(FirstRun::default)
     }
 
     pub fn words(&self) -> Vec<String> {
@@ -56,13 +71,13 @@ impl Program {
             .collect()
     }
 
-    /// Runs it in the current folder, or in `folder` and then for at most `limit`.
+    /// Runs it in the current folder: on the user's real files, or in a sandbox.
     pub fn run(
         &self,
         mode: Mode,
         exchange: &Path,
         output: Output,
-        private: Option<(&Path, Duration)>,
+        private: Option<(&mut Sandbox, Limits)>,
     ) -> Result<Finish> {
         // Trials run side by side, one on each core.
         let threads = if private.is_some() { 1 } else { self.threads };
@@ -80,16 +95,49 @@ impl Program {
                 .stdout(create("stdout")?)
                 .stderr(create("stderr")?);
         }
-        if let Some((folder, _)) = private {
-            command.current_dir(folder).env("PWD", folder);
-        }
-        let started = Instant::now();
+        let (started, mut sandboxed, name) = (Instant::now(), None, Path::new(&self.name));
         let status = match (output, private) {
-            (Output::Shown, None) => child::run_in_front(&mut command).map(Some),
-            _ => child::run(&mut command, private.map(|(_, limit)| limit)),
+            (_, Some((sandbox, limits))) => {
+                let run = sandbox.run(&mut command, limits).map_err(failed(exchange, name))?;
+                sandboxed.insert(run).status
+            }
+            (Output::Shown, None) => {
+                let status = child::run_in_front(&mut command).map_err(Error::input(name))?;
+                if !status.success() {
+                    require_room(exchange)?;
+                }
+                Some(status)
+            }
+            (Output::Captured(folder), None) => {
+                let (status, accesses) = self.observe(&mut command, exchange)?;
+                require_room(folder)?;
+                let ours = [folder, exchange];
+                self.first_run
+                    .get_or_init(|| FirstRun::new(accesses, &ours, folder.join("stdout")));
+                status
+            }
         };
-        let status = status.map_err(Error::input(Path::new(&self.name)))?;
-        Ok(Finish { status, took: started.elapsed(), report: warpguard_host::report(exchange)? })
+        let (took, report) = (started.elapsed(), warpguard_host::report(exchange)?);
+        Ok(Finish { status, took, report, sandboxed })
+    }
+
+    /// Where it can't be traced, only its command tells its files. No trial runs in it there, so no
+    /// outcome depends on the others.
+    fn observe(
+        &self,
+        command: &mut Command,
+        exchange: &Path,
+    ) -> Result<(Option<ExitStatus>, Accesses)> {
+        let name = Path::new(&self.name);
+        match sandbox::observe(command) {
+            Err(sandbox::Error::Forbidden(_)) => {
+                let status = child::run(command).map_err(Error::input(name))?;
+                let executed =
+                    Path::new(command.get_program()).canonicalize().into_iter().collect();
+                Ok((Some(status), Accesses { executed, ..Accesses::default() }))
+            }
+            observed => observed.map_err(failed(exchange, name)),
+        }
     }
 
     /// Runs it in the current folder with our standard streams, and kills it once `enough` says so.
@@ -104,8 +152,15 @@ impl Program {
         let started = Instant::now();
         let status =
             child::run_until(&mut command, enough).map_err(Error::input(Path::new(&self.name)))?;
-        Ok(Finish { status, took: started.elapsed(), report: warpguard_host::report(exchange)? })
+        let (took, report) = (started.elapsed(), warpguard_host::report(exchange)?);
+        Ok(Finish { status, took, report, sandboxed: None })
     }
+}
+
+/// In a full folder, neither the shim nor the program's output can tell us what went wrong.
+fn require_room(folder: &Path) -> Result<()> {
+    let probe = tempfile::tempfile_in(folder);
+    probe.and_then(|mut file| file.write_all(&vec![1; LEAST_ROOM])).map_err(Error::io(folder))
 }
 
 impl Finish {

@@ -1,40 +1,67 @@
 //! Runs the real program again, with a fault, and says what came of it.
 
-use super::folder::{Mirror, shared_output};
-use super::judge::{Outputs, ProgramJudge, Traces, require_steady};
+use super::first_run::Stamps;
+use super::judge::{Outputs, ProgramJudge, require_steady};
+use super::private::{PrivateRun, failed};
 use super::{Finish, Output, Program};
 use crate::baseline::Baseline;
 use crate::script::{Script, Step, Work};
 use crate::{Error, Judge, Result, Settings};
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
 use warpguard_fault::{Briefing, Event, Evidence, Fault, Order, Outcome, Selection};
 use warpguard_host::Mode;
+use warpguard_sandbox::Limits;
 
-/// The time limit of a run without a fault, which has ended once already.
-const UNHURRIED: Duration = Duration::from_secs(30 * 24 * 3600);
+/// The limits of a run without a fault, which has ended once already.
+const UNLIMITED: Limits = Limits { time: Duration::MAX, written: u64::MAX };
+/// How often a trial must be killed for that to be its fault's doing, and not the machine's.
+const KILLS: u32 = 3;
 
 pub struct Rerun<'s> {
     program: &'s Program,
     scratch: PathBuf,
     briefing: PathBuf,
-    mirror: Mirror,
+    /// The files that the first run has left, and that trials don't see.
+    hidden: BTreeSet<PathBuf>,
+    /// Of the files that runs without a fault have read.
+    stamps: Stamps,
     unguarded: bool,
+    /// A kernel's crash is given to the program.
+    gives_crashes: bool,
     /// Results depend on scheduling, and the program's own output is the judge of them.
     may_vary: bool,
-    limit: Duration,
+    limits: Limits,
+    /// The program kills some of its own processes.
+    kills: bool,
     /// With the outputs of a run without a fault.
-    judge: Option<(ProgramJudge, Outputs)>,
+    judge: Option<(ProgramJudge<'s>, Outputs)>,
 }
 
 /// A finished run, whose files still exist.
 struct Run {
-    files: TempDir,
-    traces: Traces,
+    files: PrivateRun,
     finish: Finish,
     evidence: Option<Evidence>,
+}
+
+impl Run {
+    fn was_killed(&self) -> bool {
+        self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
+    }
+
+    /// What a trial may take, if this run had no fault. Guarded kernels stop by themselves, so this
+    /// is for the host's own loops.
+    fn limits(&self) -> Limits {
+        let written = self.finish.sandboxed.as_ref().map_or(0, |own| own.written);
+        Limits {
+            time: 20 * self.finish.took + Duration::from_secs(10),
+            written: 20 * written + (64 << 20),
+        }
+    }
 }
 
 fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
@@ -80,10 +107,16 @@ fn briefing(
         other_limits: baseline.other_limits(),
         tolerance: settings.tolerance,
         to_the_end: settings.judge != Judge::Device,
+        gives_crashes: gives_crashes(settings),
         unguarded: settings.unguarded,
         protection: (settings.protection.clone())
             .zip(baseline.protection.as_ref().map(|own| own.limits.to_vec())),
     }
+}
+
+/// Whether a kernel's crash is the program's to handle. Under protection, it ends the program.
+pub(crate) fn gives_crashes(settings: &Settings) -> bool {
+    settings.judge != Judge::Device && settings.protection.is_none()
 }
 
 /// Writes the order for a run whose own files are in `files`.
@@ -108,55 +141,82 @@ impl<'s> Rerun<'s> {
         sites: &[Option<Selection>],
         scratch: &Path,
     ) -> Result<Self> {
-        if let Some(file) = shared_output(&program.args, program.first_run) {
-            return Err(Error::Input(format!(
-                "the program writes {}, which trials would overwrite with corrupted results; give it a relative path",
-                file.display()
-            )));
-        }
         let path = scratch.join("briefing.json");
         write_json(&path, &briefing(script, settings, baseline, sites, scratch))?;
-        let mirror = Mirror::of_current_folder(program.first_run, &program.args, scratch)
-            .map_err(Error::io(Path::new(".")))?;
         let mut rerun = Rerun {
             program,
             scratch: scratch.to_owned(),
             briefing: path,
-            mirror,
+            hidden: BTreeSet::new(),
+            stamps: program.first_run().stamps.clone(),
             unguarded: settings.unguarded,
+            gives_crashes: gives_crashes(settings),
             may_vary: settings.judge != Judge::Device && baseline.unsteady,
-            limit: UNHURRIED,
+            limits: UNLIMITED,
+            kills: false,
             judge: None,
         };
-        let first = rerun.run_without_fault().or_else(|error| {
-            rerun.mirror.copy_written = rerun.mirror.has_written_files();
-            if rerun.mirror.copy_written { rerun.run_without_fault() } else { Err(error) }
-        })?;
+        let mut first = rerun.choose_hidden_files()?;
+        (rerun.limits, rerun.kills) = (first.limits(), first.was_killed());
         if let Judge::Program { check, files, ignore_lines } = &settings.judge {
-            let judge = ProgramJudge::new(check, files, ignore_lines)?;
-            judge.require_right(&first.traces)?;
-            let outputs = judge.outputs(&first.traces)?;
+            let judge = ProgramJudge::new(check, files, ignore_lines, program.first_run())?;
+            let (outputs, read_by_check) = judge.require_right(&mut first.files)?;
+            rerun.stamps.add(&read_by_check);
+            drop(first);
             if !judge.has_check() {
                 let second = rerun.run_without_fault()?;
-                require_steady(&outputs, &judge.outputs(&second.traces)?)?;
+                require_steady(&outputs, &judge.outputs(&second.files)?)?;
             }
             rerun.judge = Some((judge, outputs));
         }
-        // Guarded kernels stop by themselves, so this is for the host's own loops.
-        rerun.limit = 20 * first.finish.took + Duration::from_secs(10);
         Ok(rerun)
+    }
+
+    /// Hides as many of the first run's outputs as the program can do without, so that they can't pass
+    /// for a trial's own. Gives a run without a fault that didn't see them.
+    fn choose_hidden_files(&mut self) -> Result<Run> {
+        let first = self.program.first_run();
+        let here = std::env::current_dir().map_err(Error::input(Path::new(".")))?;
+        let run = self.run_hiding_one_of(first.sets_to_hide(&here))?;
+        // What a run writes again is no cache, wherever it lies.
+        let changes = run.files.sandbox.changes().map_err(failed(run.files.folder(), &here))?;
+        let is_visible = |path: &PathBuf| !path.ancestors().any(|own| self.hidden.contains(own));
+        let again: Vec<PathBuf> =
+            changes.into_keys().filter(|path| first.wrote(path) && is_visible(path)).collect();
+        if again.is_empty() {
+            return Ok(run);
+        }
+        drop(run);
+        let unread = again.iter().filter(|path| !first.accesses.read.contains(*path));
+        let all = self.hidden.iter().chain(&again).cloned().collect();
+        let some = self.hidden.iter().chain(unread).cloned().collect();
+        let mut sets = vec![all, some, self.hidden.clone()];
+        sets.dedup();
+        self.run_hiding_one_of(sets)
+    }
+
+    /// Keeps the first of `sets` with which the program repeats itself.
+    fn run_hiding_one_of(&mut self, sets: Vec<BTreeSet<PathBuf>>) -> Result<Run> {
+        let mut sets = sets.into_iter().peekable();
+        loop {
+            self.hidden = sets.next().unwrap_or_default();
+            match self.run_without_fault() {
+                Err(Error::Target(_)) if sets.peek().is_some() => {}
+                result => return result,
+            }
+        }
     }
 
     /// A warning, if the judge has nothing to look at.
     pub fn note(&self) -> Option<String> {
         let blind = |(judge, right): &&(ProgramJudge, Outputs)| {
-            !judge.has_check() && right.values().all(Vec::is_empty)
+            !judge.has_check() && right.values().flatten().all(Vec::is_empty)
         };
         self.judge.as_ref().filter(blind).map(|_| "the program puts out nothing that is compared, so only its exit code can show an error".into())
     }
 
     fn run_without_fault(&self) -> Result<Run> {
-        let run = self.run(None)?;
+        let run = self.run(None, UNLIMITED)?;
         if let Some(why) = &run.finish.report.failure {
             return Err(not_repeatable(why));
         }
@@ -174,40 +234,66 @@ impl<'s> Rerun<'s> {
             return Err(not_repeatable("its memory differs from the recording's"));
         }
         run.finish
-            .require_success(Output::Captured(run.files.path()))
-            .map_err(|error| error.within("in a private folder"))?;
+            .require_success(Output::Captured(run.files.folder()))
+            .map_err(|error| error.within("run again, with private files"))?;
         Ok(run)
     }
 
-    fn run(&self, fault: Option<Fault>) -> Result<Run> {
-        let files = TempDir::new_in(&self.scratch).map_err(Error::io(&self.scratch))?;
-        let root = files.path();
-        let folder = self.mirror.build(&root.join("root")).map_err(Error::io(root))?;
-        let (order, mode) = order(&self.briefing, fault, root)?;
-        let finish = self.program.run(
-            mode,
-            &root.join("exchange"),
-            Output::Captured(root),
-            Some((&folder, self.limit)),
-        )?;
-        let traces = Traces { stdout: root.join("stdout"), root: root.join("root"), folder };
-        Ok(Run { evidence: order.read_evidence().map_err(Error::Tool)?, files, traces, finish })
+    fn run(&self, fault: Option<Fault>, limits: Limits) -> Result<Run> {
+        let mut files = PrivateRun::new(&self.scratch, &self.hidden)?;
+        let folder = files.folder().to_owned();
+        let (order, mode) = order(&self.briefing, fault, &folder)?;
+        let (exchange, private) = (folder.join("exchange"), Some((&mut files.sandbox, limits)));
+        let finish = self.program.run(mode, &exchange, Output::Captured(&folder), private)?;
+        finish.sandboxed.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
+        Ok(Run { evidence: order.read_evidence().map_err(Error::Tool)?, files, finish })
+    }
+
+    /// Runs the trial again if the machine may have ended it: by a kill, or by having grown slow.
+    fn run_with(&self, fault: &Fault) -> Result<Run> {
+        let (mut limits, mut kills) = (self.limits, 0);
+        loop {
+            let run = self.run(Some(*fault), limits)?;
+            if run.finish.status.is_none() {
+                let now = self.run_without_fault()?.limits();
+                if now.time <= 3 * limits.time / 2 {
+                    return Ok(run);
+                }
+                limits.time = now.time;
+            } else if !run.was_killed() || self.kills {
+                return Ok(run);
+            } else {
+                kills += 1;
+                if self.run_without_fault()?.was_killed() {
+                    let problem = "runs without a fault are killed too; is memory short?";
+                    return Err(Error::Tool(problem.into()));
+                } else if kills == KILLS {
+                    return Ok(run);
+                }
+            }
+        }
     }
 
     pub fn trial(&self, fault: &Fault) -> Result<(Outcome, Evidence)> {
-        let mut run = self.run(Some(*fault))?;
+        let mut run = self.run_with(fault)?;
         let ended_early = || {
             Error::Tool(format!(
                 "the program ended before the fault's launch, with code {}",
                 run.finish.code()
             ))
         };
-        if run.finish.report.device_fault.is_some() && self.unguarded {
+        let unguarded_crash = run.finish.report.device_fault.is_some() && self.unguarded;
+        if unguarded_crash && !self.gives_crashes {
             return Ok((Outcome::Crash, run.evidence.ok_or_else(ended_early)?));
         }
         run.finish.require_handled()?;
         let evidence = run.evidence.take().ok_or_else(ended_early)?;
-        let by_data = Evidence { corrected: false, ..evidence.clone() }.outcome();
+        // After a crash, the program goes on with whatever its buffers hold.
+        let by_data = match (Evidence { corrected: false, ..evidence.clone() }).outcome() {
+            Outcome::Crash if self.gives_crashes => Outcome::Sdc,
+            _ if unguarded_crash => Outcome::Sdc,
+            other => other,
+        };
         if !matches!(by_data, Outcome::Masked | Outcome::Tolerable | Outcome::Sdc)
             || by_data == Outcome::Sdc && self.judge.is_none()
         {
@@ -232,8 +318,10 @@ impl<'s> Rerun<'s> {
             (_, None) => by_data,
             (Some(status), _) if !status.success() => Outcome::Detected,
             (_, Some((judge, right))) => {
-                let same = judge.outputs(&run.traces)? == *right;
-                match judge.passes_check(&run.traces)? {
+                let same = judge.outputs(&run.files)? == *right;
+                let checked = judge.check(&mut run.files)?;
+                checked.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
+                match checked.map(|own| own.passed) {
                     Some(false) => Outcome::Sdc,
                     _ if same => Outcome::Masked,
                     Some(true) => Outcome::Tolerable,

@@ -90,9 +90,9 @@ fn ctrl_c_leaves_a_suites_earlier_results_and_says_so() {
 fn no_process_of_a_trial_outlives_the_campaign() {
     for signal in [libc::SIGINT, libc::SIGKILL] {
         let (desk, mark) = (Desk::new("cpu"), format!("200.{}{signal}", std::process::id()));
-        // Only a trial has another folder than this. The script's child then waits.
-        let script = format!(r#"[ "$PWD" -ef "$HERE" ] || sleep {mark}; exec "$0" 32"#);
-        desk.write("script", script.replace("$HERE", &desk.path("").to_string_lossy()));
+        // Only a trial leads its process group. The script's child then waits.
+        let leads = r#"[ "$(cut -d ' ' -f 5 /proc/$$/stat)" = $$ ]"#;
+        desk.write("script", format!(r#"{leads} && sleep {mark}; exec "$0" 32"#));
         let line = format!(". {:?}", desk.path("script"));
         let target = ["--", "sh", "-c", &line, &portable("examples/relu.cu")];
         let mut child = start(&desk, &[&words("inject --isolate process")[..], &target].concat());

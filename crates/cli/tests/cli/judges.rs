@@ -7,7 +7,8 @@ on_both_devices!(
     only_what_was_stored_as_a_float_is_compared_as_one,
     results_that_vary_get_a_tolerance,
     a_tolerable_read_is_followed_into_the_program,
-    a_program_that_reads_nothing_is_judged_by_its_buffers
+    a_program_that_reads_nothing_is_judged_by_its_buffers,
+    a_crash_is_the_programs_to_handle
 );
 
 fn habits() -> String {
@@ -93,6 +94,27 @@ fn a_program_that_notices_has_detected_the_fault() {
     assert_eq!(results.count("detected"), 20);
 }
 
+fn a_crash_is_the_programs_to_handle(desk: &Desk) {
+    let program = portable("tests/programs/errors.cu");
+    // The highest bit but one sends an index out of bounds, and leaves a value wrong.
+    let flags = "-n 6 --group load --bit 30 --launch 0";
+    let by_device = desk.inject(flags, &["--", &program, "ignores"]);
+    assert!(by_device.count("crash") > 0 && by_device.count("masked") > 0);
+    for (habit, outcome) in [
+        ("ignores", "sdc"),
+        ("launch", "sdc"),
+        ("exits", "detected"),
+        ("aborts", "crash"),
+        ("repairs", "masked"),
+    ] {
+        let results = desk.inject(&format!("{flags} --judge program"), &["--", &program, habit]);
+        for (row, plain) in results.rows.iter().zip(&by_device.rows) {
+            let expected = if plain.outcome == "crash" { outcome } else { "masked" };
+            assert_eq!((&*row.outcome, &row.reason), (expected, &plain.reason), "{habit}");
+        }
+    }
+}
+
 #[test]
 fn trials_have_private_folders() {
     let desk = Desk::new("cpu");
@@ -117,11 +139,6 @@ fn trials_have_private_folders() {
             .to_string()
             .contains("only its exit code")
     );
-    let absolute = desk.path("results/output.txt");
-    desk.ask(
-        &[&words("inject --isolate process")[..], &target, &[absolute.to_str().unwrap()]].concat(),
-    )
-    .fails(2, &["relative path"]);
     ask("--check ./missing").fails(2, &["can't run"]);
     only_the_first_half_matters(
         &desk.inject(&format!("{judge} --file results/*.txt --ignore-lines ^took"), &target),

@@ -32,5 +32,6 @@ mod suite_files;
 mod suites;
 mod support;
 mod tensor;
+mod trial_files;
 mod uncovered;
 mod warpgroup;
