@@ -2,6 +2,7 @@
 
 use crate::exec::Handler;
 use crate::machine::LANES;
+use std::collections::HashSet;
 use warpguard_ptx::Type;
 
 /// How a warp stores one register.
@@ -348,9 +349,18 @@ pub struct Program {
     pub required_block: Option<[u32; 3]>,
     /// The result may depend on the order in which blocks run.
     pub ordered: bool,
+    /// The PTX lines of loops that only wait for memory to change.
+    pub waiting_lines: HashSet<u32>,
 }
 
 impl Program {
+    /// Whether the operation is in a loop that only waits, or is a pass's own work beside it.
+    pub fn waits_at(&self, op: &Op) -> bool {
+        let moves_on =
+            matches!(op.action, Action::Exit | Action::Special(Special::Clock | Special::Timer));
+        !moves_on && (op.line == 0 || self.waiting_lines.contains(&op.line))
+    }
+
     pub fn kernel(&self) -> &Function {
         self.functions.last().expect("a program has a kernel")
     }

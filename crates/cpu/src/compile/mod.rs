@@ -6,6 +6,7 @@ mod expand;
 mod flow;
 mod pool;
 mod symbols;
+mod waiting;
 mod warpgroup;
 
 pub use pool::Pool;
@@ -52,6 +53,8 @@ pub fn compile(
         let values = entry.directive_values(directive)?;
         Some([0, 1, 2].map(|axis| values.get(axis).copied().unwrap_or(1)))
     };
+    let functions_that_may_wait =
+        symbols.functions.iter().filter(|_| ordered).map(|own| &own.source);
     let (pool, uniforms) = pool.finish();
     Ok(Program {
         name: kernel.into(),
@@ -69,6 +72,7 @@ pub fn compile(
             .map(|size| size.iter().fold(1, |n: u64, &side| n.saturating_mul(side.into()))),
         required_block: dimensions("reqntid"),
         ordered,
+        waiting_lines: waiting::waiting_lines(functions_that_may_wait),
     })
 }
 

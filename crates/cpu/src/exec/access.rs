@@ -5,10 +5,11 @@
 //! Anything else, faults included, goes a lane at a time.
 //!
 //! Blocks on different threads may race on plain accesses, as they may on a GPU. These go through
-//! raw pointers, and no value that is read ever decides what the host may touch without a check.
+//! [`racy`], and no value that is read ever decides what the host may touch without a check.
 
 use super::context::{Context, Fault, Outcome, Region};
 use super::extensions::{Extensions, RUN};
+use super::racy;
 use super::registers::{Bits, Lane, blend, each_lane};
 use super::vector::Handler;
 use crate::machine::{
@@ -43,14 +44,23 @@ pub fn load<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
         |extensions, context, op, on| {
             if let Some((starts, step)) = context.runs::<A, T>(extensions, op, on, Direction::Read)
             {
-                // SAFETY: `runs` has checked the range and the alignment of each run.
-                let read = |lane: usize, step: usize| unsafe {
-                    starts[lane / RUN].add(lane % RUN * step).read().to_lane()
-                };
-                let values = match step {
-                    Step::Same => each_lane(|lane| read(lane, 0)),
-                    Step::Next => each_lane(|lane| read(lane, 1)),
-                };
+                let mut runs = [[T::from_lane(Default::default()); RUN]; LANES / RUN];
+                // SAFETY: `runs` has checked the range of each run.
+                unsafe {
+                    match step {
+                        Step::Same => {
+                            for (run, start) in runs.iter_mut().zip(starts) {
+                                *run = racy::read_repeated(extensions, start);
+                            }
+                        }
+                        Step::Next => {
+                            for (run, start) in runs.iter_mut().zip(starts) {
+                                *run = racy::read_run(extensions, start);
+                            }
+                        }
+                    }
+                }
+                let values = each_lane(|lane| runs[lane / RUN][lane % RUN].to_lane());
                 context.registers.set_row(op.outputs[0], values, u32::MAX);
                 return Ok(());
             }
@@ -60,10 +70,8 @@ pub fn load<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
             };
             // Offsets are cheaper to read from memory than to extract from vectors.
             let offsets = black_box(&offsets);
-            let values = each_lane(|lane| {
-                // SAFETY: `locate` has checked the range and the alignment of every offset.
-                unsafe { host.add(offsets[lane].into() as usize).cast::<T>().read() }.to_lane()
-            });
+            // SAFETY: `locate` has checked the range and the alignment of every offset.
+            let values = unsafe { racy::gather::<A, T>(extensions, host, offsets) };
             context.registers.set_row(op.outputs[0], values, on);
             Ok(())
         },
@@ -82,8 +90,10 @@ pub fn store<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
                     // SAFETY: `runs` has checked the range and the alignment of each run.
                     unsafe {
                         match step {
-                            Step::Same => start.write(T::from_lane(values[RUN - 1])),
-                            Step::Next => start.cast::<[T; RUN]>().write(values.map(T::from_lane)),
+                            Step::Same => racy::write(start, 0, T::from_lane(values[RUN - 1])),
+                            Step::Next => {
+                                racy::write_run(extensions, start, values.map(T::from_lane))
+                            }
                         }
                     }
                 }
@@ -97,7 +107,7 @@ pub fn store<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
             for lane in lanes(on) {
                 let value = T::from_lane(values[lane]);
                 // SAFETY: `locate` has checked the range and the alignment of every offset.
-                unsafe { host.add(offsets[lane].into() as usize).cast::<T>().write(value) }
+                unsafe { racy::write(host, offsets[lane].into() as usize, value) }
             }
             Ok(())
         },
@@ -109,7 +119,7 @@ fn load_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
     for lane in lanes(on) {
         let (at, _) = context.operand(op, lane, size_of::<T>() as u64, Direction::Read)?;
         // SAFETY: `operand` has checked the range and the alignment.
-        let value = unsafe { at.cast::<T>().read() };
+        let value = unsafe { racy::read::<T>(at, 0) };
         context.registers.set(op.outputs[0], lane, value.to_lane().into());
     }
     Ok(())
@@ -121,7 +131,7 @@ fn store_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
         let (at, _) = context.operand(op, lane, size_of::<T>() as u64, Direction::Write)?;
         let value = T::from_lane(context.registers.row(op.inputs[1])[lane]);
         // SAFETY: `operand` has checked the range and the alignment.
-        unsafe { at.cast::<T>().write(value) };
+        unsafe { racy::write(at, 0, value) };
     }
     Ok(())
 }
@@ -163,7 +173,7 @@ impl Context<'_> {
         op: &Op,
         on: u32,
         direction: Direction,
-    ) -> Option<([*mut T; LANES / RUN], Step)> {
+    ) -> Option<([*mut u8; LANES / RUN], Step)> {
         if on != u32::MAX {
             return None;
         }
@@ -189,7 +199,7 @@ impl Context<'_> {
             if offset > last || offset & misaligned != 0 {
                 return None;
             }
-            *start = region.host.wrapping_add(offset as usize).cast();
+            *start = region.host.wrapping_add(offset as usize);
         }
         (region.stride == 0).then_some((starts, step))
     }
@@ -300,10 +310,9 @@ impl Context<'_> {
     pub fn read_generic(&self, op: &Op, lane: usize, address: u64, size: u64) -> Outcome<u64> {
         let place = Place { area: Area::Generic, address, size, align: size };
         let (at, _) = self.check(op, lane, place, Direction::Read)?;
-        let mut bytes = [0; 8];
-        // SAFETY: `check` has checked the range, and the slice is as long as it.
-        unsafe { at.copy_to(bytes[..size as usize].as_mut_ptr(), size as usize) };
-        Ok(u64::from_le_bytes(bytes))
+        // SAFETY: `check` has checked the range.
+        let byte = |offset| u64::from(unsafe { racy::read::<u8>(at, offset) });
+        Ok((0..size as usize).rev().fold(0, |value, offset| value << 8 | byte(offset)))
     }
 
     /// Lanes take their turns from the lowest on.
@@ -326,6 +335,10 @@ impl Context<'_> {
                 4 => apply!(AtomicU32),
                 _ => apply!(AtomicU64),
             };
+            if self.block.only_waits {
+                let unused = 64 - 8 * u32::from(atomic.size);
+                self.block.only_waits = (update(old) ^ old) << unused == 0;
+            }
             self.registers.set(op.outputs[0], lane, old);
         }
         Ok(())

@@ -53,6 +53,7 @@ impl Block {
         let at = launch.shape.grid.coordinates(index);
         self.turn = turn;
         self.common.index = index;
+        self.common.only_waits = false;
         self.common.coordinates = [at.x, at.y, at.z];
         self.common.sm = (index % u64::from(SM_COUNT)) as u32;
         self.common.clock = index / u64::from(SM_COUNT) * CYCLES_PER_WAVE;

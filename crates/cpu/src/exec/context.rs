@@ -60,6 +60,8 @@ pub struct Common {
     /// From `printf`.
     pub output: Vec<u8>,
     pub stage: Stage,
+    /// Set to find out whether the block does anything but wait. Whatever else it does clears it.
+    pub only_waits: bool,
 }
 
 pub struct Context<'a> {

@@ -2,6 +2,7 @@
 //!
 //! Blocks start in order. A worker runs one block to its end if it can, and takes on more only
 //! while those that it has keep yielding, since they may be waiting for one that hasn't started.
+//! If all of them are deadlocked, it [runs mostly one](Worker::watched_round).
 //! For tests of placement, it can [scatter](Worker::scatter) them instead.
 
 use super::block::{Block, Spares};
@@ -19,6 +20,11 @@ use warpguard_device::{Error, LaunchShape, Result, pages};
 
 /// The rounds in which no resident block ends, after which a worker takes on as many again.
 const PATIENCE: u32 = 4;
+/// The rounds of nothing but waiting after which blocks count as deadlocked. In so many, each lane
+/// of a warp has had its turn.
+const DEADLOCK_ROUNDS: u32 = 80;
+/// The turns that one deadlocked block then gets in each round.
+const DEADLOCKED_TURNS: u32 = 1024;
 /// The least work that is worth a thread of its own.
 const WORTH_A_THREAD: Duration = Duration::from_micros(250);
 /// Output beyond this much doesn't wait for a synchronisation.
@@ -158,7 +164,7 @@ impl Worker {
         let window = launch.order.window as usize;
         let mut resident = 0;
         let mut wanted = if launch.shape.cooperative { window } else { 1 };
-        let mut stalls = 0;
+        let (mut stalls, mut waits) = (0, 0);
         loop {
             while resident < wanted
                 && let Some(turn) = queue.take()
@@ -169,7 +175,15 @@ impl Worker {
             if resident == 0 || self.blocks[0].turn >= queue.end.load(Relaxed) {
                 return;
             }
-            let Some(left) = self.round(launch, resident) else {
+            // No other block can start, and no other worker has any.
+            let has_all = resident == window || queue.next.load(Relaxed) >= queue.end.load(Relaxed);
+            let left = if launch.program.ordered && has_all && (waits > 0 || stalls == PATIENCE - 1)
+            {
+                self.watched_round(launch, resident, &mut waits)
+            } else {
+                self.round(launch, resident)
+            };
+            let Some(left) = left else {
                 let turn = self.failure.as_ref().map_or(0, |failure| failure.turn);
                 queue.end.fetch_min(turn, Relaxed);
                 return;
@@ -229,6 +243,30 @@ impl Worker {
             }
         }
         Some(left)
+    }
+
+    /// A [round](Self::round) that counts in `waits` those in a row in which blocks only waited.
+    ///
+    /// A guarded kernel leaves a deadlock when its first thread runs out of fuel. With equal turns,
+    /// every block would have to burn all of its fuel for that. Nothing else can happen in a
+    /// deadlock, so it changes no result that the first block then gets most of the turns.
+    fn watched_round(
+        &mut self,
+        launch: &Launch,
+        resident: usize,
+        waits: &mut u32,
+    ) -> Option<usize> {
+        self.blocks[..resident].iter_mut().for_each(|block| block.common.only_waits = true);
+        for _ in 0..if *waits >= DEADLOCK_ROUNDS { DEADLOCKED_TURNS } else { 0 } {
+            if self.advance(launch, 0)? || !self.blocks[0].common.only_waits {
+                break;
+            }
+        }
+        let left = self.round(launch, resident);
+        let blocks = self.blocks[..resident].iter_mut();
+        let waiting = blocks.map(|block| std::mem::take(&mut block.common.only_waits));
+        *waits = if waiting.filter(|waits| *waits).count() == resident { *waits + 1 } else { 0 };
+        left
     }
 
     /// Runs a resident block until it yields, and says whether it has ended. `None` after a fault.

@@ -10,6 +10,7 @@ mod float_mode;
 mod grid;
 mod launch;
 mod printf;
+mod racy;
 mod registers;
 pub mod tensor;
 pub mod vector;

@@ -97,7 +97,11 @@ impl Warp {
             self.leave_barrier(context, votes);
         }
         while let Some((strand, limit)) = self.next_strand(context.registers.dead) {
-            if self.run_strand(context, strand, limit)? {
+            let yields = match context.block.only_waits {
+                true => self.run_strand::<true>(context, strand, limit)?,
+                false => self.run_strand::<false>(context, strand, limit)?,
+            };
+            if yields {
                 return Ok(Pause::Yielded);
             }
         }
@@ -136,13 +140,23 @@ impl Warp {
     }
 
     /// Runs until the strand splits, waits or reaches `limit`. True if the warp should yield.
+    /// With `WATCH`, it keeps [`only_waits`](super::context::Common::only_waits) up to date.
     #[inline(never)]
-    fn run_strand(&mut self, context: &mut Context, strand: Strand, limit: u32) -> Outcome<bool> {
+    fn run_strand<const WATCH: bool>(
+        &mut self,
+        context: &mut Context,
+        strand: Strand,
+        limit: u32,
+    ) -> Outcome<bool> {
         let code = &context.launch.program.code[..];
         let Strand { mut pc, lanes: active } = strand;
         while pc < limit {
             let op = &code[pc as usize];
             let on = active & (context.registers.guard(op.guard) ^ op.flip);
+            if WATCH && on != 0 {
+                context.block.only_waits =
+                    context.block.only_waits && context.launch.program.waits_at(op);
+            }
             if on == 0 {
                 pc += op.skip;
             } else if let Action::Vector(handler) = op.action {

@@ -114,3 +114,27 @@ fn the_hosts_floating_point_mode_reaches_no_kernel() {
     };
     assert_eq!(after & !0x3F, flushing);
 }
+
+/// All blocks store their lanes' numbers to the same places, and each reads them back, in every
+/// width and in each pattern that has code of its own. The buffer's first word counts wrong values.
+#[test]
+fn blocks_that_race_see_values_that_were_stored() {
+    let mut body = format!("{WORK} cvt.u64.u32 %y, %t; .reg .b64 %v, %w, %at;");
+    let patterns = ["mov.b64 %w, %y;", "shr.u64 %w, %y, 3;", "mul.lo.u64 %w, %y, 5;"];
+    for (place, (bits, pattern)) in
+        (1..).zip([8, 16, 32, 64].iter().flat_map(|bits| patterns.map(|own| (bits, own))))
+    {
+        body += &format!(
+            "{pattern} mad.lo.u64 %at, %w, {}, %out; add.u64 %w, %w, 1;
+            st.global.u{bits} [%at+{offset}], %w; ld.global.u{bits} %v, [%at+{offset}];
+            setp.ne.u64 %p, %v, %w; @%p red.global.add.u32 [%out], 1;",
+            bits / 8,
+            offset = place * 2048
+        );
+    }
+    let ptx = wrap("", &(body + "exit;"));
+    let words = [CpuDevice::new(4).unwrap(), CpuDevice::new(4).unwrap().without_extensions()]
+        .map(|device| Rig::on(device, &ptx).run("k", shape(500, 32), 13 * 512));
+    assert!(words[0][0] == 0 && words[0] == words[1]);
+    assert_eq!(words[0][7 * 512..][..33], *Vec::from_iter((1..=32).chain([0])));
+}

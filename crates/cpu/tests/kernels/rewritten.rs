@@ -3,7 +3,7 @@
 use crate::support::{BUFFER, END, Rig, shape, wrap};
 use warpguard_device::layout::{self, CONTROL, GRANULE, ORIGIN, PLACEMENT};
 use warpguard_device::{Backing, Device, LaunchShape};
-use warpguard_passes::instrument::{self, Mode, Orders, Standing};
+use warpguard_passes::instrument::{self, Group, Halt, Mode, Orders, Selection, Standing};
 use warpguard_passes::replicate::{self, Assignment, Axis, Form, Replica, Traits, placement};
 use warpguard_passes::{Placement, check_ranges, prepare};
 use warpguard_ptx::{Module, parse};
@@ -153,4 +153,45 @@ fn what_a_replica_cannot_stand_in_for_is_found() {
     assert!(refusal.to_string().contains("all axes"), "{refusal}");
     let tiles = prepared(&wrap("", "mov.u32 %r, %reserved_smem_offset_1;"));
     assert!(Traits::of(&tiles).partial_barrier.is_some());
+}
+
+/// Runs 64 guarded blocks that wait for a word which stays 0, after block 63 has done `last`. Gives
+/// the halt, and the instructions that ran as a multiple of one thread's fuel.
+fn wait_in_vain(last: &str) -> (Option<Halt>, f64) {
+    const FUEL: u64 = 3_000_000;
+    let body = format!(
+        "mov.u32 %a, %ctaid.x; setp.ne.u32 %p, %a, 63; @%p bra wait; {last}
+        wait: ld.acquire.gpu.u32 %b, [%out+8]; setp.eq.u32 %q, %b, 0; mov.u32 %c, 0; @%q bra wait;"
+    );
+    let options =
+        instrument::Options { sites: Some(Selection::of(Group::Gp)), ..Default::default() };
+    let (module, interface) =
+        instrument::instrument(&prepared(&wrap("", &body)), &options).unwrap();
+    let device = Rig::new("").device;
+    let dirty = layout::dirty_byte(ORIGIN) / GRANULE * GRANULE;
+    for start in [CONTROL, dirty] {
+        device.map(start..start + GRANULE, Backing::Device).unwrap();
+    }
+    let (low, size, flags) = (ORIGIN, END - ORIGIN, Orders::TALLY);
+    let orders = Orders { low, size, fuel: FUEL, blocks: u64::MAX, flags, ..Default::default() };
+    let (shape, params) = interface.launch(&shape(64, 1), &BUFFER.to_le_bytes(), orders).unwrap();
+    run(&device, &module, shape, &params);
+    let sites: u32 = words::<64>(&device, CONTROL + instrument::TALLY_OFFSET).iter().sum();
+    // Two of the loop's four instructions are sites.
+    (Halt::from_code(words::<1>(&device, CONTROL)[0].into()), 2.0 * f64::from(sites) / FUEL as f64)
+}
+
+#[test]
+fn waiting_blocks_stop_soon_after_a_crash_or_in_a_deadlock() {
+    let (halt, work) = wait_in_vain("trap;");
+    assert!(halt == Some(Halt::Trap) && work < 0.1, "{halt:?} after {work}");
+    let (halt, work) = wait_in_vain("");
+    assert!(halt == Some(Halt::OutOfFuel) && work < 2.0, "{halt:?} after {work}");
+}
+
+#[test]
+fn a_block_that_polls_and_counts_is_not_taken_for_deadlocked() {
+    let counts = "\ncount: ld.acquire.gpu.u32 %b, [%out+8]; add.u32 %r, %r, 1;
+        setp.lt.u32 %p, %r, 8000; @%p bra count; st.release.gpu.u32 [%out+8], 1;";
+    assert_eq!(wait_in_vain(counts).0, None);
 }

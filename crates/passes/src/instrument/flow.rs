@@ -2,7 +2,7 @@
 
 use super::abi::{Halt, Orders, Slot};
 use super::emitter::{EXIT_LABEL, Emitter, HALT_LABEL, STOP_LABEL, Shared, state::*};
-use super::sync;
+use super::{Mode, sync};
 use crate::Refusal;
 use crate::build::{Arg, op, unless, when};
 use crate::number_functions::{call_operands, pieces};
@@ -14,8 +14,8 @@ const PRINTF: &str = "wg$printf";
 const STACK_MARKER: &str = "wg$marker";
 /// A sleep may be shorter than asked, and a loop of long ones would outlast any fuel.
 const LONGEST_SLEEP_NS: u32 = 1000;
-/// A timed thread reads the clock once in this much fuel.
-const CLOCK_EVERY: i64 = 1 << 10;
+/// A thread reads the clock, or looks for another's halt, once in this much fuel.
+const LOOK_EVERY: i64 = 1 << 10;
 
 pub fn is_printf(instruction: &Instruction) -> bool {
     instruction.call().is_some_and(|call| call.callee == "vprintf")
@@ -73,19 +73,40 @@ impl Emitter<'_, '_> {
     }
 
     /// Takes fuel, and stops the thread if that was the last, or if an access has failed.
+    ///
+    /// A thread that may be waiting for another block also stops once any thread has halted. The
+    /// launch's outcome is known then, and what the thread waits for may never come.
     pub fn burn(&mut self, instructions: u32) {
         self.code.push(op!("sub.s64", FUEL, FUEL, instructions.max(1)));
-        if self.shared.options.timed {
-            let within = self.code.value(Type::B64, op!("and.b64", FUEL, CLOCK_EVERY - 1));
-            let looks = op!("setp.ge.s64", within, CLOCK_EVERY - i64::from(instructions.max(1)));
+        let timed = self.shared.options.timed;
+        // The blocks of jobs wait for no others.
+        let polls = self.plan.polls && self.shared.options.mode != Mode::Jobs;
+        if timed || polls {
+            let within = self.code.value(Type::B64, op!("and.b64", FUEL, LOOK_EVERY - 1));
+            let looks = op!("setp.ge.s64", within, LOOK_EVERY - i64::from(instructions.max(1)));
             let looks = self.code.value(Type::Pred, looks);
-            let now = self.code.value(Type::B64, op!("mov.b64", 0));
-            self.code.guarded(when(&looks), op!("mov.u64", now, "%globaltimer"));
-            let late = self.code.value(Type::Pred, op!("setp.gt.u64", now, DUE));
-            self.code.guarded(when(&late), op!("mov.b64", FUEL, -1));
+            if timed {
+                self.spend_fuel_if_above(&looks, "mov.u64", "%globaltimer", DUE);
+            }
+            if polls {
+                self.spend_fuel_if_above(
+                    &looks,
+                    "ld.volatile.global.u32",
+                    Self::control(Slot::Halt),
+                    0,
+                );
+            }
         }
         let stop = self.code.value(Type::Pred, op!("setp.lt.or.s64", FUEL, 0, BAD));
         self.code.guarded(when(&stop), op!("bra", STOP_LABEL));
+    }
+
+    /// Where `looks` holds, reads `source`, and takes all the fuel if the value is above `limit`.
+    fn spend_fuel_if_above(&mut self, looks: &str, read: &str, source: impl Arg, limit: impl Arg) {
+        let value = self.code.value(Type::B64, op!("mov.b64", 0));
+        self.code.guarded(when(looks), op!(read, value, source));
+        let above = self.code.value(Type::Pred, op!("setp.gt.u64", value, limit));
+        self.code.guarded(when(&above), op!("mov.b64", FUEL, -1));
     }
 
     pub fn stop_if_bad(&mut self) {

@@ -6,7 +6,7 @@
 use crate::Refusal;
 use crate::shared_layout::{SharedLayout, offsets};
 use std::collections::{HashMap, HashSet};
-use warpguard_ptx::analysis::Layout;
+use warpguard_ptx::analysis::{Layout, Scheduling};
 use warpguard_ptx::{Function, Instruction, Module, Opcode, Operand, Space, Variable};
 
 /// The most local memory that CUDA gives a thread.
@@ -27,6 +27,8 @@ pub struct Plan {
     pub waits: bool,
     /// Some barrier reduces a predicate.
     pub reduces: bool,
+    /// Its loops may wait for what another block writes.
+    pub polls: bool,
 }
 
 #[derive(Default)]
@@ -76,11 +78,21 @@ impl Plan {
             recursive,
             waits: instructions().any(|i| Wait::of(i).is_some_and(|wait| wait != Wait::Block)),
             reduces: instructions().any(|i| Wait::of(i) == Some(Wait::Block) && i.has("red")),
+            polls: Scheduling::of(module).polls || instructions().any(suggests_waiting),
         })
     }
 
     pub fn uses_shared(&self) -> bool {
         self.waits || !self.shared.offsets.is_empty()
+    }
+}
+
+/// A loop can also wait with plain loads, if it has a fence or its loads bypass the SM's cache.
+fn suggests_waiting(instruction: &Instruction) -> bool {
+    match instruction.opcode() {
+        Opcode::Membar | Opcode::Fence => !instruction.has("cta"),
+        Opcode::Ld => instruction.has("cg"),
+        opcode => opcode == Opcode::Nanosleep,
     }
 }
 
