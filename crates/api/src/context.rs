@@ -1,5 +1,6 @@
 //! A device under protection.
 
+use crate::confine::confine;
 use crate::{Argument, Buffer, Error, Kernel, Module, Pod, Policy, Result, Summary};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -36,19 +37,43 @@ fn open_cpu() -> warpguard_device::Result<Box<dyn Device>> {
     Ok(Box::new(CpuDevice::with_mirrors(threads)?))
 }
 
+fn open_device(kind: Option<DeviceKind>) -> Result<Box<dyn Device>> {
+    Ok(match kind {
+        Some(DeviceKind::Cpu) => open_cpu()?,
+        None if warpguard_cuda::probe().is_err() => open_cpu()?,
+        _ => Box::new(CudaDevice::open()?),
+    })
+}
+
 impl Context {
     /// With `None`, it takes the first GPU if there is one, and else the CPU device. A process can
     /// have one context on a GPU at a time.
     ///
-    /// [`Policy::strict`] is always on. A launch past [`Policy::deadline`] fails when it ends; only
+    /// A launch past [`Policy::deadline`] fails when it ends; only
     /// [`Policy::guard`] ends one that hangs.
+    ///
+    /// A GPU can reach memory of the host, so there [`Policy::guard`] is always on, and keeps
+    /// every kernel within the context's memory. A policy under which a launch would run without
+    /// the guard is refused: one with `range`, or that leaves launches out.
     pub fn open(device: Option<DeviceKind>, mut policy: Policy) -> Result<Context> {
-        policy.strict = true;
-        let device = match device {
-            Some(DeviceKind::Cpu) => open_cpu()?,
-            None if warpguard_cuda::probe().is_err() => open_cpu()?,
-            _ => Box::new(CudaDevice::open()?),
-        };
+        let device = open_device(device)?;
+        if device.info().kind == DeviceKind::Cuda {
+            confine(&mut policy)?;
+        }
+        Context::on(device, policy)
+    }
+
+    /// As [`open`](Self::open), but a GPU runs kernels as the policy says, without a guard unless
+    /// it asks for one. That is faster, and serves every policy.
+    ///
+    /// # Safety
+    /// No kernel that is launched on this context may access memory outside the context's buffers
+    /// and its module's variables, whatever arguments it is given.
+    pub unsafe fn open_unchecked(device: Option<DeviceKind>, policy: Policy) -> Result<Context> {
+        Context::on(open_device(device)?, policy)
+    }
+
+    fn on(device: Box<dyn Device>, policy: Policy) -> Result<Context> {
         let launcher = warpguard_fault::launcher(&policy);
         let protector = Protector::new(policy, Box::new(open_cpu))
             .map_err(|error| Error::Invalid(error.to_string()))?;
@@ -132,7 +157,8 @@ impl Context {
         self.call(|runtime| runtime.free(buffer.address()))
     }
 
-    /// Without [`Policy::guard`], nothing keeps a kernel within its buffers, as in CUDA.
+    /// A kernel with a wrong address may change the context's other buffers, as in CUDA. One that
+    /// leaves the context's memory is stopped, and the error shows here or in a later call.
     pub fn launch(
         &mut self,
         kernel: &Kernel,

@@ -10,6 +10,7 @@
 #![doc = include_str!("../examples/saxpy.rs")]
 //! ```
 
+mod confine;
 mod context;
 mod error;
 mod memory;

@@ -55,6 +55,7 @@ fn disagreement_lets_nothing_out(device: DeviceKind) {
 fn on_the_cpu_device() {
     every_scheme_updates_once(DeviceKind::Cpu);
     disagreement_lets_nothing_out(DeviceKind::Cpu);
+    the_hosts_memory_is_out_of_reach(DeviceKind::Cpu);
 }
 
 #[test]
@@ -62,6 +63,7 @@ fn on_the_cpu_device() {
 fn on_a_gpu() {
     every_scheme_updates_once(DeviceKind::Cuda);
     disagreement_lets_nothing_out(DeviceKind::Cuda);
+    the_hosts_memory_is_out_of_reach(DeviceKind::Cuda);
 }
 
 #[test]
@@ -85,4 +87,13 @@ fn wrong_calls_are_explained_and_do_nothing() {
     }
     assert!(matches!(context.allocate::<u64>(usize::MAX), Err(Error::Device(_))));
     assert_eq!(context.download(&out).unwrap(), [1]);
+}
+
+fn the_hosts_memory_is_out_of_reach(device: DeviceKind) {
+    let policy = Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto));
+    let ((mut context, module), mut victim) = (open(device, policy), vec![7u32]);
+    let pointer = Argument::value(victim.as_mut_ptr() as u64);
+    let launched = context.launch(&module.kernel("add_bias").unwrap(), ONE, &[pointer]);
+    assert!(launched.and_then(|()| context.finish()).is_err());
+    assert_eq!(victim, [7]);
 }
