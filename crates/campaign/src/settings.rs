@@ -26,6 +26,9 @@ pub struct Settings {
     pub max_steps: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub protection: Option<Policy>,
+    /// See [`Selection::typed_redux`]. Only a fault's ID sets it, so no campaign stores it.
+    #[serde(skip)]
+    pub typed_redux: bool,
 }
 
 impl Default for Settings {
@@ -44,13 +47,15 @@ impl Default for Settings {
             unguarded: false,
             max_steps: 1_000_000_000,
             protection: None,
+            typed_redux: false,
         }
     }
 }
 
 impl Settings {
     pub fn selection(&self) -> Selection {
-        Selection { lasting: self.duration.lasts(), ..self.model.selection(self.group, self.bit) }
+        let (lasting, typed_redux) = (self.duration.lasts(), self.typed_redux);
+        Selection { lasting, typed_redux, ..self.model.selection(self.group, self.bit) }
     }
 
     /// The copies of memory that faults in stored data can hit.

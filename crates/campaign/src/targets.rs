@@ -12,14 +12,29 @@ pub fn kernel_filter(pattern: Option<&str>) -> Result<impl Fn(&str) -> bool + us
 }
 
 impl Script<'_> {
+    /// The hash of the code. It is another where `redux` once gave these settings other sites, so
+    /// that earlier IDs and results aren't taken for those of today's sites.
+    pub fn sites_hash(&self, settings: &Settings) -> u32 {
+        let selection = settings.selection();
+        let differs = self.kernels.iter().any(|own| selection.depends_on_redux(&own.prepared));
+        self.code_hash
+            ^ if differs && !selection.typed_redux { u32::from_be_bytes(*b"redx") } else { 0 }
+    }
+
     /// What the IDs of its faults start with. Protection adds code, so it changes that.
     pub(crate) fn id_hash(&self, settings: &Settings) -> u32 {
         let hash = |text: String| twox_hash::XxHash3_64::oneshot(text.as_bytes()) as u32;
-        self.code_hash ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
+        self.sites_hash(settings)
+            ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
     }
 
     /// `settings`, aimed at the launch of `fault`, if it is a fault of this recording.
     pub fn settings_for(&self, fault: &Fault, settings: &Settings) -> Result<Settings> {
+        let today = Settings { group: fault.selection().group, ..settings.clone() };
+        let earlier = Settings { typed_redux: true, ..today.clone() };
+        let is_earlier =
+            [&earlier, &today].map(|own| self.id_hash(own) == fault.recording) == [true, false];
+        let settings = if is_earlier { &earlier } else { &today };
         let call = self.launches.get(fault.launch as usize).and_then(Launch::call);
         let fits = call.is_some_and(|call| match (fault.unit, fault.place) {
             (Unit::Replica(copy), Place::Memory { address }) => {
@@ -46,7 +61,6 @@ impl Script<'_> {
         let duration = fault.duration();
         let settings = Settings {
             duration,
-            group: fault.selection().group,
             model: fault.corruption.model,
             bit: fault.corruption.bit,
             kernel: None,

@@ -1,5 +1,6 @@
 //! A small builder for PTX code.
 
+use crate::names::{LIBRARY, PREFIXES};
 use crate::number_functions::call_operands;
 use warpguard_ptx::{
     Guard, Instruction, Item, Module, Operand, SourceLine, Space, Statement, Type, Variable,
@@ -76,11 +77,13 @@ pub fn axes(special: &str) -> [String; 3] {
     ["x", "y", "z"].map(|axis| format!("{special}.{axis}"))
 }
 
-/// The functions of one of our own PTX files, marked as not the program's.
+/// The functions of one of our own PTX files, marked as not the program's. Their own names get
+/// a prefix, so that they hide none of its symbols.
 pub fn library(text: &str) -> Vec<Item> {
     let mut module = warpguard_ptx::parse(text).expect("the library is valid PTX");
     for function in crate::extract::definitions_mut(&mut module) {
         *function = warpguard_ptx::analysis::flatten(function);
+        warpguard_ptx::analysis::rename_locals(function, |_, _| Some(LIBRARY.into()), |_| {});
         for statement in function.body.iter_mut().flatten() {
             if let Statement::Instruction(instruction) = statement {
                 instruction.line = 0;
@@ -111,6 +114,7 @@ pub struct Code {
 
 impl Code {
     pub fn new(prefix: &'static str) -> Code {
+        assert!(PREFIXES.contains(&prefix), "`{prefix}` must be reserved in `names::PREFIXES`");
         Code { prefix, statements: Vec::new(), registers: Vec::new(), labels: 0, line: (0, None) }
     }
 

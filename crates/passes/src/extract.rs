@@ -48,6 +48,7 @@ pub fn extract(module: &Module, kernel: &str) -> Result<Module, Refusal> {
         items.push(Item::Function(Function { body: None, ..function.clone() }));
     }
     items.extend(functions.into_iter().map(Item::Function));
+    crate::names::separate(&mut items, module)?;
     let target = module.target.iter().filter(|word| *word != "debug").cloned().collect();
     Ok(Module { version: module.version, target, address_size: module.address_size, items })
 }

@@ -3,6 +3,7 @@
 //! [`prepare`] makes a kernel self-contained and gives it one meaning on every device. Every kernel
 //! that warpguard compiles has been through it.
 
+mod assembler_options;
 pub mod build;
 mod check_ranges;
 mod combine;
@@ -12,6 +13,7 @@ mod extract;
 mod fold_parameters;
 pub mod instrument;
 mod lower_wmma;
+mod names;
 mod number_functions;
 mod place;
 mod promises;
@@ -24,9 +26,11 @@ mod slice;
 mod words;
 pub mod writers;
 
+pub use assembler_options::AssemblerOptions;
 pub use check_ranges::{RangeReport, check_ranges};
 pub use combine::combine;
 pub use contract::{contract, may_contract};
+pub use names::original_name;
 pub use place::{Placement, initial_bytes, variables};
 pub use refusal::Refusal;
 pub use silence::silence;
@@ -36,6 +40,7 @@ use warpguard_ptx::Module;
 
 /// A module of one kernel and the functions that it calls, all flat, in which
 ///
+/// - no name of the program is one that a pass may add,
 /// - global and constant variables are addresses in the arena,
 /// - a function's address is a number that doesn't depend on the compiler, and calls are direct,
 /// - every contraction of a multiplication and an addition is written out,

@@ -7,11 +7,15 @@
 use crate::Refusal;
 use crate::build::{Arg, Code, op, unless};
 use crate::extract::definitions_mut;
+use crate::names::{function_name, symbol_of};
 use std::collections::HashMap;
 use warpguard_ptx::analysis::address_taken;
 use warpguard_ptx::{
     Function, Instruction, Item, Module, Operand, Space, Statement, Type, Variable,
 };
+
+/// The parameter of a dispatcher that says which function to call.
+const TARGET: &str = "call$target";
 
 /// The number of each device function. Recordings hold these, so the formula is fixed.
 pub fn function_addresses(module: &Module, id: u32) -> HashMap<&str, u64> {
@@ -64,7 +68,7 @@ pub fn number_functions(prepared: &mut Module, whole: &Module, id: u32) -> Resul
 
 fn replace_addresses(instruction: &mut Instruction, addresses: &HashMap<&str, u64>) {
     for operand in &mut instruction.operands {
-        if let Some(address) = operand.as_name().and_then(|name| addresses.get(name)) {
+        if let Some(address) = operand.as_name().and_then(|name| addresses.get(&*symbol_of(name))) {
             *operand = address.operand();
         }
     }
@@ -95,7 +99,7 @@ impl Signature {
 
 fn renamed(variables: &[Variable], prefix: &str) -> Vec<Variable> {
     let rename = |(index, variable): (usize, &Variable)| Variable {
-        name: format!("{prefix}{index}"),
+        name: format!("call${prefix}{index}"),
         ..variable.clone()
     };
     variables.iter().enumerate().map(rename).collect()
@@ -145,7 +149,7 @@ fn store(code: &mut Code, variable: &Variable, values: &[String]) {
 
 fn dispatcher(index: usize, signature: &Signature, targets: &[(&Function, u64)]) -> Function {
     let mut code = Code::new("call");
-    let address = code.value(Type::B64, op!("ld.param.b64", Operand::address("target", 0)));
+    let address = code.value(Type::B64, op!("ld.param.b64", Operand::address(TARGET, 0)));
     let values: Vec<_> = signature.params.iter().map(|param| load(&mut code, param)).collect();
     for (number, (target, target_address)) in targets.iter().enumerate() {
         let next = code.label();
@@ -164,7 +168,7 @@ fn dispatcher(index: usize, signature: &Signature, targets: &[(&Function, u64)])
             |list: &[Variable]| list.iter().map(|variable| variable.name.operand()).collect();
         code.push(Instruction::new(
             "call",
-            call_operands(names(&results), &target.name, names(&arguments)),
+            call_operands(names(&results), &function_name(&target.name), names(&arguments)),
         ));
         for (result, own) in results.iter().zip(&signature.returns) {
             let value = load(&mut code, result);
@@ -175,7 +179,7 @@ fn dispatcher(index: usize, signature: &Signature, targets: &[(&Function, u64)])
     }
     code.push(op!("trap"));
     code.push(op!("ret"));
-    let target = Variable::scalar(Space::Param, Type::B64, "target");
+    let target = Variable::scalar(Space::Param, Type::B64, TARGET);
     Function {
         linkage: None,
         is_kernel: false,

@@ -3,6 +3,7 @@
 use crate::Refusal;
 use crate::build::{Arg, Code, op};
 use crate::extract::definitions_mut;
+use crate::names::symbol_of;
 use crate::number_functions::function_addresses;
 use std::collections::{BTreeMap, HashMap};
 use warpguard_ptx::analysis::Declarations;
@@ -124,7 +125,8 @@ pub fn place(module: &mut Module, placement: &Placement) -> Result<(), Refusal> 
         };
         return Err(Refusal::new(variable.line, format!("`{}` is {kind}", variable.name)));
     }
-    if let Some(variable) = variables(module).find(|v| !placement.variables.contains_key(&v.name)) {
+    let address = |name: &str| placement.variables.get(&*symbol_of(name)).map(|&own| own as i64);
+    if let Some(variable) = variables(module).find(|v| address(&v.name).is_none()) {
         return Err(Refusal::new(variable.line, format!("`{}` has no address", variable.name)));
     }
     module.items.retain(|item| !matches!(item, Item::Variable(variable) if is_placed(variable)));
@@ -132,7 +134,7 @@ pub fn place(module: &mut Module, placement: &Placement) -> Result<(), Refusal> 
         let declarations = Declarations::of(function);
         let address = |name: &str| {
             let hidden = declarations.get(name).is_some_and(|variable| !is_placed(variable));
-            placement.variables.get(name).filter(|_| !hidden).map(|&address| address as i64)
+            address(name).filter(|_| !hidden)
         };
         let mut code = Code::new("place");
         for statement in function.statements() {

@@ -54,7 +54,7 @@ impl<'a> Operands<'a> {
     fn name(&mut self, name: &'a str) {
         if name.starts_with('%') && !name.contains(|own: char| own.is_ascii_digit()) {
             // A special register, such as `%tid.x`.
-            return self.hasher.write(name.as_bytes());
+            return self.hasher.write(warpguard_passes::original_name(name).as_bytes());
         }
         let next = self.names.len() as i64;
         let number = *self.names.entry(name).or_insert(next);

@@ -6,6 +6,7 @@
 pub mod analysis;
 pub mod ast;
 mod decode;
+mod edit;
 mod error;
 mod family;
 mod lexer;
@@ -17,9 +18,10 @@ mod types;
 
 pub use ast::*;
 pub use decode::{Call, Opcode};
+pub use edit::edit_mnemonics;
 pub use error::ParseError;
 pub use family::Family;
-pub use names::{demangle, plain_name, spellings};
+pub use names::{demangle, is_special_register, plain_name, spellings, with_prefix};
 pub use parser::{MAX_TEXT, parse};
 pub use tensor::Mma;
 pub use types::{Space, Type};

@@ -91,7 +91,7 @@ impl Session<'_> {
             command: script.recording.header().command.clone(),
             program_hash: program.map(hash_of).transpose()?,
             inputs: program.map(|own| own.inputs(&settings.judge, self.scratch())).transpose()?,
-            code_hash: script.code_hash,
+            code_hash: script.sites_hash(settings),
             data_hash: script.data_hash,
             shard: None,
         })

@@ -8,7 +8,8 @@ use warpguard_passes::instrument::{
 };
 use warpguard_passes::replicate::replicate;
 use warpguard_passes::{
-    Placement, Refusal, check_guardable, combine, contract, prepare, slice, variables,
+    AssemblerOptions, Placement, Refusal, check_guardable, combine, contract, prepare, slice,
+    variables,
 };
 use warpguard_protect::Choice;
 use warpguard_ptx::{MAX_TEXT, Module, ParseError, plain_name};
@@ -60,9 +61,10 @@ pub fn ptx(
     if bytes.starts_with(b"\0asm") {
         return translate(path, &bytes, passes.is_empty() && protection.is_none());
     }
-    let text = decode_ptx(&bytes).map_err(Error::input(path))?;
-    let mut module =
-        warpguard_ptx::parse(&text).map_err(|error| syntax_error(path, &text, &error))?;
+    let mut text = decode_ptx(&bytes).map_err(Error::input(path))?;
+    let mut module = AssemblerOptions::default()
+        .apply(&mut text)
+        .map_err(|error| syntax_error(path, &text, &error))?;
     let matches = kernel_filter(kernel)?;
     let kernels: Vec<String> =
         module.kernels().map(|own| own.name.clone()).filter(|name| matches(name)).collect();

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use std::path::PathBuf;
 use warpguard_device::{Arena, Backing};
 use warpguard_files::{list, suggest};
-use warpguard_passes::{Placement, initial_bytes, variables};
+use warpguard_passes::{AssemblerOptions, Placement, initial_bytes, variables};
 use warpguard_ptx::{Function, Item, MAX_TEXT, demangle, plain_name, spellings};
 use warpguard_recording::{Op, Writer};
 
@@ -30,13 +30,14 @@ impl Module {
                 file.error("`ptx` takes PTX text; make it with `nvcc -ptx -lineinfo FILE.cu`")
             );
         }
-        let text = warpguard_files::read(&path, MAX_TEXT as u64)
+        let mut text = warpguard_files::read(&path, MAX_TEXT as u64)
             .and_then(|own| decode_ptx(&own))
             .map_err(|cause| file.unreadable(&path, &cause))?;
         let invalid =
             |line, message| Error::Invalid { path: path.clone(), line: Some(line), message };
-        let syntax =
-            warpguard_ptx::parse(&text).map_err(|error| invalid(error.line, error.message))?;
+        let syntax = AssemblerOptions::default()
+            .apply(&mut text)
+            .map_err(|error| invalid(error.line, error.message))?;
 
         let mut placement = Placement { module: id, ..Placement::default() };
         for variable in variables(&syntax) {

@@ -3,6 +3,7 @@
 mod agreement;
 mod bad_input;
 mod blocks;
+mod builds;
 mod checkpoints;
 mod demo;
 mod formats;

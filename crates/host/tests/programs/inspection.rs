@@ -56,6 +56,50 @@ fn the_newest_ptx_that_the_device_takes_is_chosen() {
 }
 
 #[test]
+fn machine_code_is_replaced_only_by_the_ptx_that_it_was_made_from() {
+    let target_of = |codes: &[(&str, &str)], architecture| {
+        let flag =
+            |(arch, code): &(&str, &str)| format!("-gencode=arch=compute_{arch},code={code}");
+        let flags: Vec<String> = codes.iter().map(flag).collect();
+        let flags: Vec<&str> = flags.iter().map(String::as_str).chain(["-fatbin"]).collect();
+        let image = Image::new(
+            &std::fs::read(scale_image(&flags)).unwrap(),
+            Target { architecture, ..GPU },
+        );
+        image.ptx().map(|ptx| ptx.module.target[0].clone()).map_err(str::to_owned)
+    };
+    let (specific, fallback) = (("90a", "compute_90a"), ("90", "compute_90"));
+    for both in [[specific, fallback], [fallback, specific]] {
+        assert_eq!([90, 100].map(|ours| target_of(&both, ours).unwrap()), ["sm_90a", "sm_90"]);
+    }
+    let only_fallback = [("90a", "sm_90a"), fallback];
+    assert!(target_of(&only_fallback, 90).unwrap_err().contains("code=compute_90a"));
+    assert_eq!(target_of(&only_fallback, 100).unwrap(), "sm_90");
+
+    // Machine code runs on later GPUs of its major version, and comes before newer PTX.
+    let older = [("75", "[sm_80,compute_75]"), ("86", "compute_86")];
+    let chosen = [75, 80, 89, 90].map(|ours| target_of(&older, ours).unwrap());
+    assert_eq!(chosen, ["sm_75", "sm_75", "sm_75", "sm_86"]);
+    let family = [("100f", "[sm_100f,compute_100f]"), ("100", "compute_100")];
+    assert_eq!([103, 120].map(|ours| target_of(&family, ours).unwrap()), ["sm_100f", "sm_100"]);
+}
+
+#[test]
+fn the_options_of_a_build_are_found_wherever_they_are_noted() {
+    let rounds = |flags: &[&str], jit_options: &str| {
+        let bytes = std::fs::read(testkit::program("tests/programs/builds.cu", flags)).unwrap();
+        let image = Image::new(&bytes, GPU).with_jit_options(jit_options.into());
+        !warpguard_passes::may_contract(&image.ptx().unwrap().module)
+    };
+    assert!(rounds(&["-cubin", "-lineinfo", "-arch=sm_90", "--fmad=false"], ""));
+    assert!(rounds(&["-fatbin", "-G", "-arch=sm_90"], ""));
+    // The driver's options count only where it compiles.
+    assert!(rounds(&["-fatbin", "-arch=compute_90"], "-O0"));
+    assert!(!rounds(&["-fatbin", "-arch=compute_90"], ""));
+    assert!(!rounds(&["-fatbin", "-arch=sm_90"], "-O0"));
+}
+
+#[test]
 fn a_cubin_from_triton_holds_its_ptx() {
     let script = source("triton_cubin.py");
     let cubin = testkit::cached("triton.cubin", &[&script], &[], |output| {

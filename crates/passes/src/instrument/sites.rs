@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use warpguard_ptx::analysis::Declarations;
-use warpguard_ptx::{Instruction, Opcode, Space, Type};
+use warpguard_ptx::{Function, Instruction, Module, Opcode, Space, Type};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -53,6 +53,9 @@ pub struct Selection {
     /// A fault is tied to an SM, a lane and an opcode: see [`lasting`](super::lasting).
     #[serde(default)]
     pub lasting: bool,
+    /// `redux` belongs to the group of its type, as it did when the first fault IDs were made.
+    #[serde(default)]
+    pub typed_redux: bool,
 }
 
 /// An instruction that a fault can hit.
@@ -72,16 +75,22 @@ pub type Value = (String, u32);
 impl Selection {
     /// All values of the group, for transient faults.
     pub fn of(group: Group) -> Selection {
-        Selection { group, bit: None, lasting: false }
+        Selection { group, bit: None, lasting: false, typed_redux: false }
     }
 
     pub fn admits(&self, width: u32) -> bool {
         self.bit.is_none_or(|bit| bit < width)
     }
 
+    /// Whether [`typed_redux`](Self::typed_redux) changes the sites of a prepared kernel.
+    pub fn depends_on_redux(&self, prepared: &Module) -> bool {
+        let mut all = prepared.definitions().flat_map(Function::instructions);
+        all.any(|own| self.group.has_results_of(own, true) != self.group.has_results_of(own, false))
+    }
+
     /// The results of `instruction` that are in this selection.
     pub(super) fn results(&self, instruction: &Instruction, names: &Declarations) -> Vec<Value> {
-        if instruction.line == 0 || !self.group.has_results_of(instruction) {
+        if instruction.line == 0 || !self.group.has_results_of(instruction, self.typed_redux) {
             return Vec::new();
         }
         let registers = instruction.destinations().into_iter();
@@ -93,7 +102,7 @@ impl Selection {
 }
 
 impl Group {
-    fn has_results_of(self, instruction: &Instruction) -> bool {
+    fn has_results_of(self, instruction: &Instruction, typed_redux: bool) -> bool {
         use Opcode::*;
         let opcode = instruction.opcode();
         let moves =
@@ -101,7 +110,7 @@ impl Group {
         let collective = matches!(
             opcode,
             Shfl | Vote | Match | Activemask | Elect | Bar | Barrier | Mma | Movmatrix
-        );
+        ) || opcode == Redux && !typed_redux;
         let computed = instruction.ty().filter(|_| !moves && !collective);
         match self {
             // The callee's instructions make a call's result.

@@ -13,5 +13,5 @@ pub use flow::{BasicBlock, basic_blocks, maybe_undefined};
 pub use layout::{Layout, used_parameters};
 pub use pointers::{Pointers, Root, RootSet};
 pub use scheduling::Scheduling;
-pub use scope::{Declarations, flatten};
+pub use scope::{Declarations, flatten, rename_locals};
 pub use stores::StoredTypes;

@@ -1,6 +1,6 @@
 //! Which declaration a name means.
 
-use crate::{Function, Space, Statement, Type, Variable};
+use crate::{Function, Space, Statement, Type, Variable, with_prefix};
 use std::collections::{HashMap, HashSet};
 
 /// The registers, parameters and variables of one [flattened](flatten) function, by name.
@@ -20,11 +20,13 @@ impl<'a> Declarations<'a> {
 
     fn from_variables(variables: impl Iterator<Item = &'a Variable>) -> Self {
         let mut all = Declarations::default();
-        for variable in variables {
-            let table = if variable.count.is_some() { &mut all.numbered } else { &mut all.single };
-            table.insert(&variable.name, variable);
-        }
+        variables.for_each(|variable| all.add(variable));
         all
+    }
+
+    fn add(&mut self, variable: &'a Variable) {
+        let table = if variable.count.is_some() { &mut self.numbered } else { &mut self.single };
+        table.insert(&variable.name, variable);
     }
 
     /// The declaration of `name`, which may carry a suffix such as `.x`.
@@ -48,7 +50,8 @@ impl<'a> Declarations<'a> {
 /// The function with no nested blocks. What a block declared gets a name of its own, so that a
 /// name means one thing throughout. Flattening a flat function changes nothing.
 pub fn flatten(function: &Function) -> Function {
-    let mut flattener = Flattener { scopes: Vec::new(), blocks: 0, body: Vec::new() };
+    let taken = numbers_in_use(function);
+    let mut flattener = Flattener { scopes: Vec::new(), blocks: 0, taken, body: Vec::new() };
     flattener.emit(function.body.as_deref().unwrap_or_default());
     let body = function.body.is_some().then_some(flattener.body);
     Function {
@@ -63,6 +66,78 @@ pub fn flatten(function: &Function) -> Function {
     }
 }
 
+/// The numbers that no block may get, since a name in the function already has their prefix.
+fn numbers_in_use(function: &Function) -> HashSet<u32> {
+    let number = |name: &str| {
+        name.trim_start_matches('%').strip_prefix('b')?.split_once('$')?.0.parse::<u32>().ok()
+    };
+    let variables = function.returns.iter().chain(&function.params).chain(function.variables());
+    let declared = variables.map(|own| own.name.as_str());
+    let operands =
+        function.instructions().flat_map(|own| &own.operands).flat_map(|own| own.names());
+    let names = declared.chain(function.statements().filter_map(label)).chain(operands);
+    names.filter_map(number).collect()
+}
+
+/// Renames the parameters, variables and labels of a flat function, and all their uses. `prefix`
+/// is given each one's name and any declaration, and says what to [put before it](with_prefix).
+/// `rename_other` is called on every name that the function uses and doesn't declare.
+pub fn rename_locals(
+    function: &mut Function,
+    prefix: impl Fn(&str, Option<&Variable>) -> Option<String>,
+    mut rename_other: impl FnMut(&mut String),
+) {
+    let original = function.clone();
+    let labels: HashSet<&str> = original.statements().filter_map(label).collect();
+    let mut visible = Declarations::from_variables(original.returns.iter().chain(&original.params));
+    let variables = original.returns.iter().chain(&original.params).chain(original.variables());
+    let of_variables = variables.map(|own| (own.name.as_str(), Some(own)));
+    let prefixes: HashMap<(&str, bool), String> = of_variables
+        .chain(labels.iter().map(|name| (*name, None)))
+        .filter_map(|(name, own)| Some(((name, own.is_some_and(is_numbered)), prefix(name, own)?)))
+        .collect();
+    let put = |name: &mut String, key: (&str, bool)| {
+        prefixes.get(&key).into_iter().for_each(|prefix| *name = with_prefix(name, prefix));
+    };
+    let declare = |variable: &mut Variable| {
+        let key = (&*variable.name.clone(), is_numbered(variable));
+        put(&mut variable.name, key);
+    };
+    function.returns.iter_mut().chain(&mut function.params).for_each(declare);
+    for (statement, before) in function.body.iter_mut().flatten().zip(original.statements()) {
+        if let (Statement::Variable(variable), Statement::Variable(before)) =
+            (&mut *statement, before)
+        {
+            visible.add(before);
+            declare(variable);
+        }
+        rename_uses(statement, &mut |name| match (labels.get(name.as_str()), visible.get(name)) {
+            (Some(label), _) => put(name, (label, false)),
+            (None, Some(variable)) => put(name, (&variable.name, is_numbered(variable))),
+            (None, None) => rename_other(name),
+        });
+    }
+}
+
+fn is_numbered(variable: &Variable) -> bool {
+    variable.count.is_some()
+}
+
+/// Calls `rename` on every name in the statement, other than that of a variable which it declares.
+fn rename_uses(statement: &mut Statement, rename: &mut impl FnMut(&mut String)) {
+    match statement {
+        Statement::Instruction(instruction) => {
+            instruction.guard.iter_mut().for_each(|guard| rename(&mut guard.predicate));
+            instruction.operands.iter_mut().for_each(|operand| operand.rename(rename));
+        }
+        Statement::Label(name) | Statement::Prototype { name, .. } => rename(name),
+        Statement::Targets { name, targets, .. } => {
+            targets.iter_mut().chain([name]).for_each(rename)
+        }
+        Statement::Variable(_) | Statement::Block(_) | Statement::Directive(_) => {}
+    }
+}
+
 struct Scope<'a> {
     number: u32,
     /// A variable is visible from its declaration on, a label throughout its block.
@@ -73,6 +148,7 @@ struct Scope<'a> {
 struct Flattener<'a> {
     scopes: Vec<Scope<'a>>,
     blocks: u32,
+    taken: HashSet<u32>,
     body: Vec<Statement>,
 }
 
@@ -90,6 +166,9 @@ impl<'a> Flattener<'a> {
         for original in statements {
             if let Statement::Block(inner) = original {
                 self.blocks += 1;
+                while self.taken.contains(&self.blocks) {
+                    self.blocks += 1;
+                }
                 let labels = inner.iter().filter_map(label).collect();
                 self.scopes.push(Scope {
                     number: self.blocks,
@@ -109,29 +188,13 @@ impl<'a> Flattener<'a> {
     }
 
     fn rename_in(&mut self, original: &'a Statement, statement: &mut Statement) {
-        match statement {
-            Statement::Variable(renamed) => {
-                if let (Statement::Variable(variable), Some(scope)) =
-                    (original, self.scopes.last_mut())
-                {
-                    let Declarations { single, numbered } = &mut scope.variables;
-                    if variable.count.is_some() { numbered } else { single }
-                        .insert(&variable.name, variable);
-                    renamed.name = scoped(&variable.name, scope.number);
-                }
-            }
-            Statement::Instruction(instruction) => {
-                instruction.guard.iter_mut().for_each(|guard| self.rename(&mut guard.predicate));
-                for operand in &mut instruction.operands {
-                    operand.rename(&mut |name| self.rename(name));
-                }
-            }
-            Statement::Label(name) | Statement::Prototype { name, .. } => self.rename(name),
-            Statement::Targets { name, targets, .. } => {
-                targets.iter_mut().chain([name]).for_each(|name| self.rename(name));
-            }
-            Statement::Block(_) | Statement::Directive(_) => {}
+        if let (Statement::Variable(renamed), Statement::Variable(variable), Some(scope)) =
+            (&mut *statement, original, self.scopes.last_mut())
+        {
+            scope.variables.add(variable);
+            renamed.name = scoped(&variable.name, scope.number);
         }
+        rename_uses(statement, &mut |name| self.rename(name));
     }
 }
 
@@ -144,10 +207,6 @@ fn label(statement: &Statement) -> Option<&str> {
     }
 }
 
-/// The mark goes in front, so that it suits `%r<4>` and `%r3` alike.
 fn scoped(name: &str, block: u32) -> String {
-    match name.strip_prefix('%') {
-        Some(rest) => format!("%b{block}${rest}"),
-        None => format!("b{block}${name}"),
-    }
+    with_prefix(name, &format!("b{block}$"))
 }

@@ -9,9 +9,7 @@ pub const HEADER: usize = 16;
 const ENTRY_HEADER: usize = 64;
 const LZ4: u64 = 0x2000;
 const ZSTD: u64 = 0x8000;
-/// The code is for `sm_90a` or the like, and runs on that architecture alone.
 const SPECIFIC: u64 = 0x10_0000;
-/// The code is for `sm_100f` or the like, and runs within that major version.
 const FAMILY: u64 = 0x20_0000;
 /// No real entry unpacks to more.
 const LARGEST: u64 = 1 << 31;
@@ -23,6 +21,22 @@ pub enum Code {
     Other,
 }
 
+/// What code may use beyond that which all later GPUs have too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Features {
+    Baseline,
+    /// It is for `sm_100f` or the like, and runs within that major version.
+    Family,
+    /// It is for `sm_90a` or the like, and runs on that architecture alone.
+    Specific,
+}
+
+impl Features {
+    pub fn suffix(self) -> &'static str {
+        ["", "f", "a"][self as usize]
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Entry<'a> {
     pub code: Code,
@@ -30,6 +44,8 @@ pub struct Entry<'a> {
     pub architecture: u32,
     /// For PTX, its ISA version.
     pub version: (u32, u32),
+    /// For PTX, the options of `ptxas` that the driver is to compile it with.
+    pub options: String,
     flags: u64,
     unpacked: u64,
     payload: Cow<'a, [u8]>,
@@ -50,12 +66,14 @@ pub fn entries(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
         let (payload, after) = body.split_at_checked(field(header, 8, 8)? as usize)?;
         let flags = field(header.get(..ENTRY_HEADER)?, 40, 8)?;
         let packed = flags & (LZ4 | ZSTD) != 0;
+        let code = match field(header, 0, 2)? {
+            1 => Code::Ptx,
+            2 => Code::Machine,
+            _ => Code::Other,
+        };
         entries.push(Entry {
-            code: match field(header, 0, 2)? {
-                1 => Code::Ptx,
-                2 => Code::Machine,
-                _ => Code::Other,
-            },
+            code,
+            options: if code == Code::Ptx { options(header)? } else { String::new() },
             architecture: field(header, 28, 4)? as u32,
             version: (field(header, 26, 2)? as u32, field(header, 24, 2)? as u32),
             flags,
@@ -66,6 +84,16 @@ pub fn entries(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
         rest = after;
     }
     Some(entries)
+}
+
+/// The header says where in it the offset and the length of the options are.
+fn options(header: &[u8]) -> Option<String> {
+    let at = field(header, 20, 4)? as usize;
+    if at == 0 {
+        return Some(String::new());
+    }
+    let (start, len) = (field(header, at, 4)? as usize, field(header, at + 4, 4)? as usize);
+    Some(String::from_utf8_lossy(header.get(start..)?.get(..len)?).replace('\0', " "))
 }
 
 /// The fat binaries that lie one after another in a section of a program.
@@ -83,14 +111,27 @@ pub fn all_in(mut section: &[u8]) -> Vec<&[u8]> {
 }
 
 impl Entry<'_> {
+    pub fn features(&self) -> Features {
+        match self.flags {
+            flags if flags & SPECIFIC != 0 => Features::Specific,
+            flags if flags & FAMILY != 0 => Features::Family,
+            _ => Features::Baseline,
+        }
+    }
+
     /// Whether PTX for this entry's architecture compiles for a device of the given one.
     pub fn compiles_for(&self, architecture: u32) -> bool {
-        let within = match self.flags {
-            flags if flags & SPECIFIC != 0 => self.architecture == architecture,
-            flags if flags & FAMILY != 0 => self.architecture / 10 == architecture / 10,
-            _ => true,
+        let within = match self.features() {
+            Features::Specific => self.architecture == architecture,
+            Features::Family => self.architecture / 10 == architecture / 10,
+            Features::Baseline => true,
         };
         within && self.architecture <= architecture
+    }
+
+    /// Whether machine code for this entry's architecture runs on a device of the given one.
+    pub fn runs_on(&self, architecture: u32) -> bool {
+        self.compiles_for(architecture) && self.architecture / 10 == architecture / 10
     }
 
     /// A copy that outlives the program's own.

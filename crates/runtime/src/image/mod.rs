@@ -1,16 +1,18 @@
 //! What a program hands over as a module: a fat binary, a cubin or PTX text.
 //!
-//! Programs load far more modules than they use. So loading only picks the PTX and copies it, still
+//! Programs load far more modules than they use. So loading only copies what may serve, still
 //! packed, and all else waits until a kernel is launched or a variable looked up.
 
+mod choice;
 mod cubin;
 pub mod elf;
 pub mod fatbin;
 
-use fatbin::{Code, Entry};
+use choice::Candidates;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use warpguard_passes::AssemblerOptions;
 use warpguard_ptx::Module;
 
 const WRAPPER: [u8; 4] = 0x4662_43B1_u32.to_le_bytes();
@@ -27,7 +29,8 @@ const DAMAGED: &str = "its module is damaged or of an unknown kind; build it aga
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Target {
     pub architecture: u32,
-    /// The CUDA version of a GPU's driver, such as 13000. `None` for a device that tries any PTX.
+    /// The CUDA version of a GPU's driver, such as 13000. `None` for a device that tries any PTX:
+    /// where nothing fits it, it takes what the oldest GPU would for which there is PTX.
     pub driver: Option<u32>,
 }
 
@@ -47,17 +50,19 @@ pub struct Image {
     id: u64,
     target: Target,
     source: Source,
+    jit_options: String,
     parsed: OnceLock<Result<Ptx, String>>,
 }
 
 enum Source {
-    Entry(Entry<'static>),
+    FatBinary(Candidates),
     Text(String),
     Cubin(Vec<u8>),
     /// Why there is no PTX.
     Missing(String),
 }
 
+/// The options of its build are [written into it](AssemblerOptions::apply).
 pub struct Ptx {
     pub text: String,
     pub module: Module,
@@ -72,8 +77,9 @@ pub fn field(bytes: &[u8], offset: usize, len: usize) -> Option<u64> {
 impl Image {
     pub fn new(bytes: &[u8], target: Target) -> Image {
         let source = if bytes.starts_with(&fatbin::MAGIC) {
-            fatbin::entries(bytes)
-                .map_or(Source::Missing(DAMAGED.into()), |all| choose(all, target))
+            let entries = fatbin::entries(bytes).ok_or_else(|| DAMAGED.to_owned());
+            let candidates = entries.and_then(|all| Candidates::of(all, target));
+            candidates.map_or_else(Source::Missing, Source::FatBinary)
         } else if !bytes.starts_with(elf::MAGIC) {
             Source::Text(String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned())
         } else if cubin::may_have_ptx(bytes) {
@@ -121,7 +127,13 @@ impl Image {
 
     fn with(source: Source, target: Target) -> Image {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Image { id: NEXT.fetch_add(1, Ordering::Relaxed), target, source, parsed: OnceLock::new() }
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        Image { id, target, source, jit_options: String::new(), parsed: OnceLock::new() }
+    }
+
+    /// With the options that the program gave to the driver's compiler, as `ptxas` spells them.
+    pub fn with_jit_options(self, jit_options: String) -> Image {
+        Image { jit_options, parsed: OnceLock::new(), ..self }
     }
 
     /// Tells it from all other images of this process.
@@ -135,19 +147,22 @@ impl Image {
     }
 
     fn parse(&self) -> Result<Ptx, String> {
-        let text = match &self.source {
-            Source::Entry(entry) => entry.text().ok_or(DAMAGED)?,
-            Source::Text(text) => text.clone(),
-            Source::Cubin(cubin) => cubin::ptx(cubin).ok_or(
-                "it was loaded as a cubin that holds no PTX; load PTX or a fat binary, or assemble \
-                 it with `-lineinfo`",
-            )?,
+        let (mut text, options) = match &self.source {
+            Source::FatBinary(candidates) => candidates.unpack(&self.jit_options)?,
+            Source::Text(text) => (text.clone(), AssemblerOptions::parse(&self.jit_options)),
+            Source::Cubin(cubin) => {
+                let (text, options) = cubin::source(cubin).ok_or(
+                    "it was loaded as a cubin that holds no PTX; load PTX or a fat binary, or \
+                     assemble it with `-lineinfo`",
+                )?;
+                (text, AssemblerOptions::parse(&options))
+            }
             Source::Missing(reason) => return Err(reason.clone()),
         };
         if !text.contains(".version") {
             return Err(DAMAGED.into());
         }
-        let module = warpguard_ptx::parse(&text).map_err(|error| {
+        let module = options.apply(&mut text).map_err(|error| {
             format!("warpguard can't read its PTX ({error}); please report this")
         })?;
         if !self.target.takes_isa(module.version) {
@@ -162,25 +177,4 @@ fn isa_too_new((major, minor): (u32, u32)) -> String {
         "its PTX is of ISA version {major}.{minor}, too new for this driver; upgrade the driver, \
          or build with an older toolkit"
     )
-}
-
-/// The PTX for the newest architecture that the device has.
-fn choose(entries: Vec<Entry>, target: Target) -> Source {
-    let mut ptx: Vec<Entry> = entries.into_iter().filter(|entry| entry.code == Code::Ptx).collect();
-    ptx.sort_by_key(|entry| entry.architecture);
-    let ours = target.architecture;
-    let runs = |entry: &Entry| entry.compiles_for(ours) && target.takes_isa(entry.version);
-    let best = ptx.iter().rposition(runs).or(target.driver.is_none().then_some(0));
-    match (best, ptx.first()) {
-        (_, None) => Source::Missing(NO_PTX.into()),
-        (Some(best), _) => Source::Entry(ptx.swap_remove(best).into_owned()),
-        (None, Some(oldest)) => Source::Missing(match ptx.iter().find(|e| e.compiles_for(ours)) {
-            Some(entry) => isa_too_new(entry.version),
-            None => format!(
-                "its PTX is for compute_{}, too new or too specific for this GPU; if it is your \
-                 code, add `-gencode arch=compute_{ours},code=compute_{ours}`",
-                oldest.architecture
-            ),
-        }),
-    }
 }

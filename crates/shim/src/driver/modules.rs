@@ -20,18 +20,43 @@ fn adopt(call: &Call, out: Out<Handle>, image: impl FnOnce() -> Status<Arc<Image
 }
 
 pub fn load(call: &Call, out: Out<Handle>, data: In<u8>) -> Status {
+    load_with(call, out, data, String::new())
+}
+
+fn load_with(call: &Call, out: Out<Handle>, data: In<u8>, jit_options: String) -> Status {
     if data.is_null() {
         return Err(INVALID);
     }
-    // SAFETY: the program vouches for the image.
-    adopt(call, out, || Ok(Arc::new(unsafe { Image::at(data.pointer(), handles::target()?) })))
+    adopt(call, out, || {
+        // SAFETY: the program vouches for the image.
+        let image = unsafe { Image::at(data.pointer(), handles::target()?) };
+        Ok(Arc::new(image.with_jit_options(jit_options)))
+    })
 }
 
-fn load_file(call: &Call, out: Out<Handle>, path: Text) -> Status {
+fn load_file(call: &Call, out: Out<Handle>, path: Text, jit_options: String) -> Status {
     adopt(call, out, || {
         let bytes = std::fs::read(OsString::from_vec(path.bytes()?));
-        Ok(Arc::new(Image::new(&bytes.or(Err(Code(code::FILE_NOT_FOUND)))?, handles::target()?)))
+        let image = Image::new(&bytes.or(Err(Code(code::FILE_NOT_FOUND)))?, handles::target()?);
+        Ok(Arc::new(image.with_jit_options(jit_options)))
     })
+}
+
+/// Those of the `CUjit_option`s that can change a result, as `ptxas` spells them.
+fn jit_options(call: &Call, count: u32, options: In<i32>, values: Out<usize>) -> Status<String> {
+    const OPTIMIZATION_LEVEL: i32 = 7;
+    const GENERATE_DEBUG_INFO: i32 = 11;
+    const CACHE_MODE: i32 = 14;
+    clear_logs(call, count, options, values)?;
+    let spell = |at| {
+        Ok(match (options.at(at)?, values.element(at).get()? as u32) {
+            (OPTIMIZATION_LEVEL, level) => format!("-O{level} "),
+            (GENERATE_DEBUG_INFO, 1..) => "-g ".into(),
+            (CACHE_MODE, 1) => "-dlcm=cg ".into(),
+            _ => String::new(),
+        })
+    };
+    (0..count as usize).map(spell).collect()
 }
 
 /// The CPU device compiles nothing at a load, so the logs among the `CUjit_option`s come back empty.
@@ -104,22 +129,22 @@ entries! {
     fn cuModuleLoadDataEx(
         call, out: Out<Handle>, data: In<u8>, count: u32, jit: In<i32>, values: Out<usize>
     ) {
-        clear_logs(call, count, jit, values).and_then(|()| load(call, out, data))
+        load_with(call, out, data, jit_options(call, count, jit, values)?)
     }
     fn cuLibraryLoadData(
         call, out: Out<Handle>, data: In<u8>, jit: In<i32>, values: Out<usize>, count: u32,
         _options: usize, _option_values: usize, _option_count: u32
     ) {
-        clear_logs(call, count, jit, values).and_then(|()| load(call, out, data))
+        load_with(call, out, data, jit_options(call, count, jit, values)?)
     }
     fn cuModuleLoad(call, out: Out<Handle>, path: Text) {
-        load_file(call, out, path)
+        load_file(call, out, path, String::new())
     }
     fn cuLibraryLoadFromFile(
         call, out: Out<Handle>, path: Text, jit: In<i32>, values: Out<usize>, count: u32,
         _options: usize, _option_values: usize, _option_count: u32
     ) {
-        clear_logs(call, count, jit, values).and_then(|()| load_file(call, out, path))
+        load_file(call, out, path, jit_options(call, count, jit, values)?)
     }
 
     fn cuModuleUnload | cuLibraryUnload(call, handle: Handle) {
