@@ -19,9 +19,6 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// How the names of our folders in the temporary folder start.
-    pub const SCRATCH: &str = "warpguard-";
-
     /// For a file that warpguard itself makes.
     pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Error {
         move |cause| {
@@ -41,7 +38,7 @@ impl Error {
     /// A lack of room is the machine's failure, whoever named the file.
     fn if_full(path: &Path, cause: &std::io::Error) -> Option<Error> {
         let temporary = std::env::temp_dir();
-        let is_scratch = |rest: &Path| rest.to_string_lossy().starts_with(Error::SCRATCH);
+        let is_scratch = |rest: &Path| rest.to_string_lossy().starts_with(warpguard_files::SCRATCH);
         matches!(cause.kind(), StorageFull | QuotaExceeded).then(|| {
             Error::Tool(match path.strip_prefix(&temporary).is_ok_and(is_scratch) {
                 true => format!(
@@ -83,7 +80,10 @@ impl From<warpguard_protect::Error> for Error {
 
 impl From<warpguard_recording::Error> for Error {
     fn from(error: warpguard_recording::Error) -> Error {
-        Error::Input(error.to_string())
+        match error {
+            warpguard_recording::Error::Io { path, cause } => Error::input(&path)(cause),
+            _ => Error::Input(error.to_string()),
+        }
     }
 }
 

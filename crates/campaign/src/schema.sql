@@ -1,5 +1,5 @@
 -- See docs/formats.md. Values in `campaign` are JSON.
-CREATE TABLE campaign (key TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
+CREATE TABLE campaign (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL) STRICT;
 
 CREATE TABLE trials (
     trial         INTEGER PRIMARY KEY,
@@ -21,5 +21,6 @@ CREATE TABLE trials (
     max_abs_error REAL,
     max_rel_error REAL,
     reason        TEXT,
-    path          TEXT NOT NULL
+    path          TEXT NOT NULL,
+    checksum      INTEGER NOT NULL
 ) STRICT;

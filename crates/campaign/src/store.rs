@@ -3,23 +3,25 @@
 //! A trial's number is its key, and rows are added in transactions, so a campaign that is killed at
 //! any moment resumes with each trial counted once.
 
+mod integrity;
 mod merge;
 mod read;
+mod write;
 
 pub use read::Row;
 
-use crate::{Error, Inputs, Result, Settings, Shard, Trial};
-use rusqlite::{Connection, OptionalExtension, params};
+use crate::{Error, Inputs, Result, Settings, Shard};
+use integrity::Checksum;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::fmt::Write;
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 use warpguard_device::{DeviceKind, TensorCores};
-use warpguard_fault::{Outcome, Place};
+use warpguard_fault::Outcome;
 
 /// The format version that this release writes.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 /// "WGRS"
 const APPLICATION_ID: u32 = 0x5747_5253;
 const CACHE_KIB: i32 = 16 << 10;
@@ -46,6 +48,9 @@ pub struct Identity {
 pub struct Store {
     path: PathBuf,
     connection: Connection,
+    /// An older one is read as it is, and upgraded by the first change.
+    version: Cell<u32>,
+    has_locks: bool,
 }
 
 impl Store {
@@ -63,42 +68,69 @@ impl Store {
     }
 
     fn open_or(path: &Path, remedy: &str) -> Result<Store> {
-        let unreadable = |error| Error::Input(format!("{}: {error}; {remedy}", path.display()));
         // A path that starts with `file:` would be taken for a URI.
         let absolute = std::path::absolute(path).map_err(Error::input(path))?;
-        let connection = Connection::open(absolute).map_err(unreadable)?;
+        if !path.exists() {
+            let created = std::fs::File::options().append(true).create(true).open(path);
+            created.map_err(Error::input(path))?;
+        }
+        let has_locks = warpguard_files::has_locks(path).map_err(Error::input(path))?;
+        let unreadable = |error| Error::Input(format!("{}: {error}; {remedy}", path.display()));
+        let vfs = if has_locks { c"unix" } else { c"unix-none" };
+        let connection = Connection::open_with_flags_and_vfs(absolute, OpenFlags::default(), vfs);
+        let (connection, version) = (connection.map_err(unreadable)?, Cell::new(FORMAT_VERSION));
+        let store = Store { path: path.to_owned(), connection, version, has_locks };
+        store.require_no_other_writer()?;
+        let connection = &store.connection;
+        connection.busy_timeout(std::time::Duration::from_secs(60)).map_err(unreadable)?;
         let number =
             |query| connection.query_row(query, [], |row| row.get::<_, u32>(0)).map_err(unreadable);
-        let (id, version) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
-        if number("SELECT count(*) FROM sqlite_schema")? == 0 {
-            let marks = format!(
-                "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
-            );
-            let schema = include_str!("schema.sql");
-            connection
-                .execute_batch(&format!("BEGIN; {marks} {schema} COMMIT;"))
-                .map_err(unreadable)?;
-        } else if id != APPLICATION_ID {
-            return Err(Error::Input(format!(
-                "{} holds no results of warpguard; {remedy}",
-                path.display()
-            )));
-        } else if version > FORMAT_VERSION {
-            return Err(Error::Input(format!(
-                "{} has format version {version}, and this warpguard reads up to {FORMAT_VERSION}; upgrade warpguard",
-                path.display()
-            )));
+        match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
+            (0, 0) if number("SELECT count(*) FROM sqlite_schema")? == 0 => {
+                let marks = format!(
+                    "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+                );
+                let schema = include_str!("schema.sql");
+                let created = connection.execute_batch(&format!("BEGIN; {marks} {schema} COMMIT;"));
+                created.map_err(store.failed())?;
+            }
+            (APPLICATION_ID, version @ 1..=FORMAT_VERSION) => store.version.set(version),
+            (APPLICATION_ID, version @ 1..) => {
+                return Err(Error::Input(format!(
+                    "{} has format version {version}, and this warpguard reads up to {FORMAT_VERSION}; upgrade warpguard",
+                    path.display()
+                )));
+            }
+            _ => {
+                return Err(Error::Input(format!(
+                    "{} holds no results of warpguard; {remedy}",
+                    path.display()
+                )));
+            }
         }
-        connection.busy_timeout(std::time::Duration::from_secs(60)).map_err(unreadable)?;
         // The trials of a batch come in any order, and their pages should be at hand.
         connection.pragma_update(None, "cache_size", -CACHE_KIB).map_err(unreadable)?;
-        Ok(Store { path: path.to_owned(), connection })
+        store.verify_entries().map(|()| store)
     }
 
-    fn failed<E: std::fmt::Display>(&self) -> impl Fn(E) -> Error + use<E> {
-        let path = self.path.clone();
-        move |error| {
-            Error::Tool(format!("{}: {error}; the trials stored so far are kept", path.display()))
+    /// Without locks, even a reader would undo another command's transaction, taking it for one that
+    /// was cut off.
+    fn require_no_other_writer(&self) -> Result<()> {
+        let folder = self.path.parent().filter(|own| *own != "").unwrap_or(Path::new("."));
+        if self.has_locks || !warpguard_files::is_marked_by_another(folder) {
+            return Ok(());
+        }
+        Err(Error::Input(format!("another command is using {}; wait for it", folder.display())))
+    }
+
+    fn failed(&self) -> impl Fn(rusqlite::Error) -> Error {
+        move |error| match error.sqlite_error_code() {
+            // The first two are values of the wrong type, and columns that are missing.
+            None | Some(ErrorCode::Unknown | ErrorCode::DatabaseCorrupt) => self.damaged(error),
+            _ => Error::Tool(format!(
+                "{}: {error}; the trials stored so far are kept",
+                self.path.display()
+            )),
         }
     }
 
@@ -108,75 +140,41 @@ impl Store {
                 row.get::<_, String>(0)
             });
         let text = query.optional().map_err(self.failed())?;
-        text.map(|text| serde_json::from_str(&text)).transpose().map_err(self.failed())
+        let value = text.map(|text| serde_json::from_str(&text)).transpose();
+        value.map_err(|error| self.damaged(format!("its `{key}`: {error}")))
     }
 
     pub(crate) fn set(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        let text = serde_json::to_string(value).map_err(self.failed())?;
-        self.connection
-            .execute("INSERT OR REPLACE INTO campaign VALUES (?1, ?2)", [key, &text])
-            .map_err(self.failed())?;
-        Ok(())
+        self.upgrade()?;
+        let text = serde_json::to_string(value)
+            .map_err(|error| Error::Tool(format!("`{key}` can't be stored: {error}")))?;
+        let values = params![key, text, Checksum::of_entry(key, &text)];
+        let set =
+            self.connection.execute("INSERT OR REPLACE INTO campaign VALUES (?1, ?2, ?3)", values);
+        set.map(drop).map_err(self.failed())
     }
 
     /// Makes a store with no trials the one of this campaign.
     pub fn begin(&self, identity: &Identity) -> Result<()> {
-        self.connection.execute("DELETE FROM campaign", []).map_err(self.failed())?;
-        self.set("identity", identity)
+        self.at_once(|_| {
+            self.connection.execute("DELETE FROM campaign", []).map_err(self.failed())?;
+            self.set("identity", identity)
+        })
+    }
+
+    /// Trials that are added from here on may depend on the program, so later commands must have the
+    /// same. Those of a recording alone have depended on none.
+    pub fn note_program(&self, identity: &Identity) -> Result<()> {
+        match self.identity()? {
+            Some(stored) if stored.inputs.is_none() && identity.inputs.is_some() => {
+                self.set("identity", identity)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn identity(&self) -> Result<Option<Identity>> {
         self.get("identity")
-    }
-
-    /// Stores these trials or none, and the seconds that all trials have taken so far.
-    pub(crate) fn insert(&self, trials: &[(u64, Trial)], seconds: f64) -> Result<()> {
-        let transaction = self.connection.unchecked_transaction().map_err(self.failed())?;
-        let statement = format!("INSERT INTO trials VALUES (?{})", ", ?".repeat(19));
-        let mut insert = transaction.prepare_cached(&statement).map_err(self.failed())?;
-        let [mut id, mut before, mut after] = [const { String::new() }; 3];
-        for (number, Trial { fault, kernel, outcome, evidence, path }) in trials {
-            let (block, thread) = match fault.place {
-                Place::Thread { block, thread, .. } => (Some(block), Some(thread)),
-                Place::Memory { .. } | Place::Lane { .. } => (None, None),
-            };
-            let fired = evidence.fired.as_ref();
-            let instruction = fired.and_then(|fired| fired.instruction.as_ref());
-            let source = fired.and_then(|fired| fired.source.as_ref());
-            let difference = &evidence.difference;
-            let measured = difference.max_abs > 0.0 || difference.not_float == 0;
-            let size = |error: f64| {
-                measured.then_some(if error == f64::MAX { f64::INFINITY } else { error })
-            };
-            insert
-                .execute(params![
-                    number,
-                    rewritten(&mut id, format_args!("{fault}")),
-                    outcome.name(),
-                    kernel,
-                    crate::trial::launch_of(fault, evidence),
-                    block,
-                    thread,
-                    fired.is_some(),
-                    instruction.map(|(line, _)| line),
-                    instruction.map(|(_, mnemonic)| mnemonic),
-                    source.map(|(file, _)| file),
-                    source.map(|(_, line)| line),
-                    fired.map(|fired| fired.width),
-                    fired.map(|fired| rewritten(&mut before, format_args!("{:#x}", fired.before))),
-                    fired.map(|fired| rewritten(&mut after, format_args!("{:#x}", fired.after))),
-                    difference.elements,
-                    size(difference.max_abs),
-                    size(difference.max_rel),
-                    evidence.reason(),
-                    path.name(),
-                ])
-                .map_err(self.failed())?;
-        }
-        drop(insert);
-        self.set("seconds", &seconds)?;
-        self.set("ended", &UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64())?;
-        transaction.commit().map_err(self.failed())
     }
 
     /// The number of trials stored.
@@ -203,11 +201,4 @@ impl Store {
         };
         read().map_err(self.failed())
     }
-}
-
-/// A new string for each trial would take a third of the time of storing it.
-fn rewritten<'a>(buffer: &'a mut String, text: std::fmt::Arguments) -> &'a str {
-    buffer.clear();
-    buffer.write_fmt(text).expect("a string takes any text");
-    buffer
 }

@@ -8,7 +8,6 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
@@ -35,15 +34,10 @@ impl Output {
                 return Ok((path.to_owned(), File::options().append(true).open(path)?, None));
             }
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let mut builder = tempfile::Builder::new();
-            builder.prefix(".warpguard-").permissions(PermissionsExt::from_mode(0o666));
-            let file =
-                builder.tempfile_in(path.parent().unwrap_or(&path)).map_err(|own| {
-                    match own.kind() {
-                        io::ErrorKind::NotFound => io::Error::other("its folder doesn't exist"),
-                        other => other.into(),
-                    }
-                })?;
+            let file = warpguard_files::draft_for(&path).map_err(|own| match own.kind() {
+                io::ErrorKind::NotFound => io::Error::other("its folder doesn't exist"),
+                _ => own,
+            })?;
             let (file, draft) = file.into_parts();
             Ok((path, file, Some(draft)))
         };

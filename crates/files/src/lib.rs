@@ -1,15 +1,17 @@
-//! What all users of people's files share: bounded reads, locks and suggestions.
+//! What all users of people's files share: bounded reads, drafts, locks and suggestions.
 
+mod drafts;
+mod locks;
 mod names;
+mod process_tag;
 
+pub use drafts::{SCRATCH, draft_for, scratch_in};
+pub use locks::{Claim, LOCK, claim, has_locks, is_marked_by_another, lock};
 pub use names::{closest, list, suggest};
 
-use std::fs::{File, TryLockError};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
-
-/// The name of the file that [`lock`] makes.
-pub const LOCK: &str = "lock";
 
 /// Reads a whole file of at most `limit` bytes, a whole number of MiB. A larger one is refused
 /// unread, and a pipe as soon as it has given more.
@@ -24,11 +26,18 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Locks a folder until the file is closed. `None` if another process has it.
-pub fn lock(folder: &Path) -> io::Result<Option<File>> {
-    let file = File::options().append(true).create(true).open(folder.join(LOCK))?;
-    // Some file systems of clusters have no locks, and must serve all the same.
-    Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then_some(file))
+pub fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
+    let open = |path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file));
+    let (mut one, mut other) = (open(one)?, open(other)?);
+    loop {
+        let (left, right) = (one.fill_buf()?, other.fill_buf()?);
+        let len = left.len().min(right.len());
+        if len == 0 || left[..len] != right[..len] {
+            return Ok(left.is_empty() && right.is_empty());
+        }
+        one.consume(len);
+        other.consume(len);
+    }
 }
 
 #[cfg(test)]
@@ -44,14 +53,5 @@ mod tests {
         for path in [file.path(), Path::new("/dev/zero")] {
             assert!(read(path, 1 << 20).unwrap_err().to_string().contains("limit of 1 MiB"));
         }
-    }
-
-    #[test]
-    fn a_lock_has_one_holder() {
-        let folder = tempfile::tempdir().unwrap();
-        let first = lock(folder.path()).unwrap();
-        assert!(first.is_some() && lock(folder.path()).unwrap().is_none());
-        drop(first);
-        assert!(lock(folder.path()).unwrap().is_some());
     }
 }

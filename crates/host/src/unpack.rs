@@ -107,7 +107,7 @@ fn unpack_in(cache: &Path) -> io::Result<PathBuf> {
     if is_whole(&root) {
         return Ok(root);
     }
-    let fresh = tempfile::Builder::new().prefix("unpacking-").tempdir_in(cache)?;
+    let fresh = warpguard_files::scratch_in(cache)?;
     for (name, bytes) in FILES {
         let path = fresh.path().join(name);
         path.parent().map(fs::create_dir_all).transpose()?;

@@ -114,6 +114,11 @@ impl Folder {
         })
     }
 
+    /// Fails if any of its results are damaged.
+    pub fn verify(&self) -> Result<()> {
+        self.campaigns().try_for_each(|campaign| campaign.store.verify())
+    }
+
     /// The plan that `harden` verified.
     pub fn plan(&self) -> Option<&[warpguard_protect::PlanEntry]> {
         self.hardened.as_ref().map(|own| &own.summary.plan[..])

@@ -8,11 +8,12 @@ use libc::W_OK;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{CString, OsString};
 use std::fs::{self, File, FileTimes, Metadata};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use warpguard_files::have_same_content;
 
 const OPEN_FOLDERS: usize = 16;
 
@@ -89,20 +90,6 @@ pub fn require_access(path: &Path, mode: libc::c_int) -> io::Result<()> {
 
 fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
-}
-
-fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
-    let open = |path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file));
-    let (mut one, mut other) = (open(one)?, open(other)?);
-    loop {
-        let (left, right) = (one.fill_buf()?, other.fill_buf()?);
-        let len = left.len().min(right.len());
-        if len == 0 || left[..len] != right[..len] {
-            return Ok(left.is_empty() && right.is_empty());
-        }
-        one.consume(len);
-        other.consume(len);
-    }
 }
 
 /// Lets us read and remove what the program has made, whatever permissions it gave.

@@ -61,7 +61,7 @@ pub fn inject(
         OutFolder::find(out.as_deref(), &target.short_name(), Owner::Inject, &identity)?;
     let (summary, example) = session.conduct(subject, &identity, goal, demands, &mut folder)?;
     session.observer.stage("writing the report");
-    crate::report(std::slice::from_ref(&folder.root), None, None)?;
+    crate::report::report_new_results(&folder.root)?;
     let refusal = demands.require(&summary.invalid, session.strict).err();
     Ok(Injected { summary, folder: folder.root, example, refusal })
 }

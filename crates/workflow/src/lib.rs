@@ -17,6 +17,7 @@ mod ptx;
 mod record;
 mod report;
 mod run;
+mod saved_reads;
 mod session;
 mod simulate;
 mod target;

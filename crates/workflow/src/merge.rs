@@ -177,6 +177,10 @@ pub fn merge(
     });
     let (_lock, file) = (out_folder::lock(out)?, out.join(Store::FILE));
     Owner::Inject.require(out)?;
+    let recording = parts.iter().map(|part| part.folder.join(RECORDING)).find(|own| own.exists());
+    if let Some(recording) = recording.as_ref().filter(|_| !file.exists()) {
+        out_folder::require_no_other_recording(out, recording)?;
+    }
     let draft = file.with_added_extension("draft");
     _ = std::fs::remove_file(&draft);
     let store = Store::open(&draft)?;
@@ -188,9 +192,7 @@ pub fn merge(
     let example = store.examples(Outcome::Sdc, 1)?.pop();
     drop(store);
     std::fs::rename(&draft, &file).map_err(Error::input(&file))?;
-    if let Some(recording) =
-        parts.iter().map(|part| part.folder.join(RECORDING)).find(|own| own.exists())
-    {
+    if let Some(recording) = recording {
         replace(&out.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
     }
     write_json(&out.join(out_folder::SUMMARY), &summary)?;

@@ -1,10 +1,10 @@
 //! The folder that holds a campaign's results. Nothing in one is ever overwritten by another.
 
-use crate::output::{make_folder, refuse_file, replace, write_json};
+use crate::output::{make_folder, not_ours, refuse_file, replace, require_ours, write_json};
 use serde_json::Value;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use warpguard_campaign::{Error, Identity, Isolation, Result, Settings, Store, Summary};
+use warpguard_files::Claim;
 use warpguard_harden::Summary as HardenSummary;
 
 /// Without `--out`, campaigns get numbered folders in this one.
@@ -31,7 +31,7 @@ pub struct OutFolder {
     /// Its name without the number, if we chose it.
     stem: Option<PathBuf>,
     /// With the locks on the folder.
-    opened: Option<(Store, Vec<File>)>,
+    opened: Option<(Store, Vec<Claim>)>,
 }
 
 fn numbers(stem: &Path) -> impl Iterator<Item = PathBuf> {
@@ -43,7 +43,7 @@ fn numbers(stem: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 impl Owner {
-    /// Fails if the folder is the other command's.
+    /// Fails if the folder is the other command's, or has a file of the user's that this one would replace.
     pub fn require(self, root: &Path) -> Result<()> {
         let (marks, command) = match self {
             Owner::Harden => (vec![root.join(RESULTS)], "inject"),
@@ -57,7 +57,13 @@ impl Owner {
                 root.display()
             )));
         }
-        refuse_file(root)
+        refuse_file(root)?;
+        let names = match self {
+            Owner::Inject => &[SUMMARY, REPORT][..],
+            Owner::Harden => &[HardenSummary::FILE, HardenSummary::AUDIT, REPORT],
+        };
+        names.iter().try_for_each(|name| require_ours(&root.join(name)))?;
+        if self == Owner::Harden { Owner::Inject.require(&root.join(BEFORE)) } else { Ok(()) }
     }
 }
 
@@ -118,6 +124,7 @@ impl OutFolder {
             if let Some(difference) = stored.and_then(|own| difference(&own, identity, &path)) {
                 return Ok(Err(difference));
             }
+            store.verify()?;
         }
         Ok(Ok(folder))
     }
@@ -129,7 +136,7 @@ impl OutFolder {
         }
     }
 
-    fn open(&self) -> Result<(Store, Vec<File>)> {
+    fn open(&self) -> Result<(Store, Vec<Claim>)> {
         let (path, mut locks) = (self.campaign(), vec![lock(&self.root)?]);
         self.owner.require(&self.root)?;
         if self.owner == Owner::Harden {
@@ -158,13 +165,19 @@ impl OutFolder {
         let known = self.opened.is_some();
         if !known {
             self.take_number()?;
+            require_no_other_recording(&self.campaign(), recording)?;
             self.opened = Some(self.open()?);
         }
         let (path, (store, _)) = (self.campaign(), self.opened.as_ref().expect("it is open"));
         if store.is_empty()? {
-            replace(&path.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
+            if store.identity()?.is_none() {
+                require_no_other_recording(&path, recording)?;
+            }
             store.begin(identity)?;
-        } else if !known {
+            replace(&path.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
+        } else if known {
+            store.note_program(identity)?;
+        } else {
             return Err(in_use(&self.root));
         }
         [SUMMARY, REPORT].iter().for_each(|name| _ = std::fs::remove_file(path.join(name)));
@@ -176,6 +189,13 @@ impl OutFolder {
     }
 }
 
+/// A recording in a folder that has no campaign is the user's, and only its own copy may replace it.
+pub fn require_no_other_recording(folder: &Path, recording: &Path) -> Result<()> {
+    let path = folder.join(RECORDING);
+    let is_same = || warpguard_files::have_same_content(&path, recording).unwrap_or(false);
+    if path.exists() && !(path.is_file() && is_same()) { Err(not_ours(&path)) } else { Ok(()) }
+}
+
 fn in_use(folder: &Path) -> Error {
     Error::Input(format!(
         "another command is using {}; wait for it, or choose another --out",
@@ -183,10 +203,10 @@ fn in_use(folder: &Path) -> Error {
     ))
 }
 
-/// Makes the folder if need be. The lock is held until the file is closed.
-pub fn lock(folder: &Path) -> Result<File> {
+/// Makes the folder if need be. The lock is held until it is dropped.
+pub fn lock(folder: &Path) -> Result<Claim> {
     make_folder(folder)?;
-    warpguard_files::lock(folder).map_err(Error::input(folder))?.ok_or_else(|| in_use(folder))
+    warpguard_files::claim(folder).map_err(Error::input(folder))?.ok_or_else(|| in_use(folder))
 }
 
 /// What the stored campaign has that the new one hasn't.

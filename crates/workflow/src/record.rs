@@ -41,14 +41,10 @@ pub fn record(
             out.display()
         )));
     }
-    let beside =
-        out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    std::fs::create_dir_all(beside).map_err(Error::input(beside))?;
-    let draft_folder = tempfile::Builder::new()
-        .prefix(".warpguard-")
-        .tempdir_in(beside)
-        .map_err(Error::input(beside))?;
-    let draft = draft_folder.path().join("recording");
+    out.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::input(out))?;
+    // The shim creates the file anew.
+    let draft = warpguard_files::draft_for(out).map_err(Error::input(out))?.into_temp_path();
+    std::fs::remove_file(&draft).map_err(Error::input(out))?;
     session.record_to(&program, &draft, Output::Shown)?;
     // The program has handled it, and may have left its work undone.
     if relayed_signal().is_some() {
@@ -72,7 +68,7 @@ pub fn record(
         script.require_covered_launch()?;
     }
     session.require_coverage(&script.uncovered())?;
-    std::fs::rename(&draft, out).map_err(Error::input(out))?;
+    draft.persist(out).map_err(|own| Error::input(out)(own.error))?;
     Ok(Recorded {
         device: session.device.kind,
         launches: script.launch_count(),

@@ -20,6 +20,7 @@ pub struct Reported {
 /// and that of several into the current one.
 pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Result<Reported> {
     let opened = folders.iter().map(|path| open(path)).collect::<Result<Vec<_>>>()?;
+    opened.iter().try_for_each(Folder::verify)?;
     csv.map_or(Ok(()), spare_results)?;
     let is_page = |path: &Path| {
         path.extension()
@@ -34,14 +35,23 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
         (None, [only]) => only.join(REPORT),
         (None, _) => REPORT.into(),
     };
-    let page = warpguard_report::html(&opened)?;
-    replace(&report, |draft| std::fs::write(draft, page))?;
+    write_page(&opened, &report)?;
     if let Some(path) = csv {
         let file = std::fs::File::create(path).map_err(Error::input(path))?;
         warpguard_report::csv(&opened, file)
             .map_err(|error| error.within(&path.display().to_string()))?;
     }
     Ok(Reported { report, csv: csv.map(Path::to_owned) })
+}
+
+/// The report of a campaign that has just ended, whose results need no second check.
+pub(crate) fn report_new_results(folder: &Path) -> Result<()> {
+    write_page(&[open(folder)?], &folder.join(REPORT))
+}
+
+fn write_page(folders: &[Folder], path: &Path) -> Result<()> {
+    let page = warpguard_report::html(folders)?;
+    replace(path, |draft| std::fs::write(draft, page))
 }
 
 fn open(path: &Path) -> Result<Folder> {

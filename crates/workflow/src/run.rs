@@ -1,6 +1,6 @@
 //! `warpguard run`: one run, plain, protected, or with one fault.
 
-use crate::output::{make_folder, replace};
+use crate::saved_reads::SavedReads;
 use crate::target::Loaded;
 use crate::{Checkpointed, Session, Target, checkpoint, devices, protection};
 use serde::Serialize;
@@ -137,8 +137,12 @@ pub fn run(
     let Some(fault) = fault else {
         policy.map_or(Ok(()), |policy| protection::require_coverable(policy, &script))?;
         let device = devices::open(session.device.kind, session.threads, policy)?;
-        let mut keep =
-            |name: &str, data: &[u8]| out.map_or(Ok(()), |folder| save(folder, name, data));
+        let mut saved = out.map(|folder| SavedReads::new(folder, &script));
+        let mut keep = |name: &str, data: &[u8]| {
+            let note = saved.as_mut().map_or(Ok(None), |own| own.save(name, data))?;
+            note.inspect(|note| session.observer.note(note));
+            Ok(())
+        };
         let replayed =
             Campaign::replay_once(&script, device, devices::open_helper, settings, &mut keep)?;
         replayed.note.inspect(|note| session.observer.note(note));
@@ -199,11 +203,6 @@ pub fn run_checkpointed(
 
 fn as_json(policy: Option<&Policy>) -> Result<Option<String>> {
     policy.map(serde_json::to_string).transpose().map_err(|error| Error::Input(error.to_string()))
-}
-
-fn save(folder: &Path, name: &str, data: &[u8]) -> Result<()> {
-    let path = folder.join(name.replace(['/', '\0'], "_") + ".bin");
-    make_folder(folder).and_then(|()| replace(&path, |draft| std::fs::write(draft, data)))
 }
 
 impl RunSummary {

@@ -42,10 +42,11 @@ impl<'a> Session<'a> {
         if device.is_none() {
             observer.note(&format!("using the {} device ({})", chosen.kind, chosen.why));
         }
-        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let scratch = tempfile::Builder::new().prefix("warpguard-").permissions(private).tempdir();
-        let scratch = scratch
-            .map_err(|error| Error::Tool(format!("no temporary folder: {error}; set TMPDIR")))?;
+        let temporary = std::env::temp_dir();
+        let scratch = warpguard_files::scratch_in(&temporary).map_err(|error| {
+            let (folder, cause) = (temporary.display(), error.kind());
+            Error::Tool(format!("the temporary folder {folder} can't be used: {cause}; set TMPDIR"))
+        })?;
         Ok(Session { device: chosen, threads, strict, observer, scratch, command: Vec::new() })
     }
 

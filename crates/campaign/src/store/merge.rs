@@ -20,31 +20,20 @@ impl Store {
         let (mut first, mut last, mut end, mut given) = (f64::MAX, 0f64, 0, BTreeSet::new());
         for shard in shards {
             let shard = shard?;
-            let lost = || {
+            let unfinished = || {
                 Error::Input(format!(
-                    "{} doesn't hold the trials of its summary; run its command again",
+                    "{} is unfinished; run its command again",
                     shard.path.display()
                 ))
             };
-            let (summary, identity) = shard.summary()?.zip(shard.identity()?).ok_or_else(lost)?;
-            let path = std::path::absolute(&shard.path).map_err(Error::input(&shard.path))?;
-            let name = rusqlite::types::ValueRef::Text(path.as_os_str().as_encoded_bytes());
-            let run = |statement, value: &dyn rusqlite::ToSql| {
-                self.connection.execute(statement, [value]).map_err(self.failed())
-            };
+            let (summary, identity) =
+                shard.summary()?.zip(shard.identity()?).ok_or_else(unfinished)?;
             if merged.is_none() {
                 self.begin(&Identity { shard: None, ..identity.clone() })?;
                 self.set("sites", &shard.get::<Vec<u64>>("sites")?)?;
             }
-            run("ATTACH ?1 AS shard", &rusqlite::types::ToSqlOutput::Borrowed(name))?;
-            let copied = run(
-                "INSERT INTO trials SELECT * FROM shard.trials WHERE trial < ?1",
-                &shard.end()?,
-            )?;
-            self.connection.execute("DETACH shard", []).map_err(self.failed())?;
-            if copied as u64 != summary.trials {
-                return Err(lost());
-            }
+            shard.verify()?;
+            self.at_once(|inserter| shard.rows(|row| inserter.insert(&row)))?;
             if let Some((ended, seconds)) =
                 shard.get::<f64>("ended")?.zip(shard.get::<f64>("seconds")?)
             {

@@ -1,6 +1,7 @@
 //! Finished results, as reports and exports read them.
 
 use super::Store;
+use super::integrity::Checksum;
 use crate::{Isolation, Provenance, Result, Summary};
 use rusqlite::types::FromSqlError;
 use serde::Serialize;
@@ -64,12 +65,22 @@ impl Store {
         trials: &Range<u64>,
         mut visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let query = "SELECT * FROM trials WHERE trial >= ?1 AND trial < ?2 ORDER BY trial";
+        // It has no upper limit, so that a damaged number can't pass for the end.
+        let query = "SELECT * FROM trials WHERE trial >= ?1 ORDER BY trial";
         let (mut query, failed) =
             (self.connection.prepare(query).map_err(self.failed())?, self.failed());
-        let mut rows = query.query([trials.start, trials.end]).map_err(&failed)?;
-        while let Some(row) = rows.next().map_err(&failed)? {
-            visit(read_row(row).map_err(&failed)?)?;
+        let mut rows = query.query([trials.start]).map_err(&failed)?;
+        let (mut next, mut checksum) = (trials.start, Checksum::default());
+        while let Some(stored) = rows.next().map_err(&failed)? {
+            let row = read_row(stored).map_err(&failed)?;
+            let is_whole = !self.has_checksums() || stored.get(20) == Ok(checksum.of_row(&row));
+            if !is_whole || row.trial < next {
+                return Err(self.damaged(format!("trial {} is not what was stored", row.trial)));
+            } else if row.trial >= trials.end {
+                break;
+            }
+            next = row.trial + 1;
+            visit(row)?;
         }
         Ok(())
     }

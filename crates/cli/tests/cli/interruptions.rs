@@ -1,19 +1,9 @@
 //! Ctrl-C and other signals, and commands that meet in one folder.
 
-use crate::support::{Answer, Desk, portable, rows, words};
+use crate::support::{Answer, Desk, await_that, portable, rows, words};
 use std::fs;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Stdio};
-use std::time::{Duration, Instant};
-
-#[track_caller]
-fn await_that(condition: impl Fn() -> bool) {
-    let started = Instant::now();
-    while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(120), "it never happens");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
 
 /// In a process group of its own, as a shell starts a command in front.
 fn start(desk: &Desk, args: &[&str]) -> Child {

@@ -18,6 +18,7 @@ mod lasting;
 mod limits;
 mod manual;
 mod messy;
+mod out_folders;
 mod passes;
 mod profile;
 mod protected_faults;

@@ -129,17 +129,26 @@ fn the_export_has_every_trial_and_no_formula() {
     );
 }
 
+/// Turns results into those of version 1, whose rows can be changed unnoticed.
+fn without_checksums(results: &crate::support::Results) -> rusqlite::Connection {
+    let database = rusqlite::Connection::open(results.folder.join("results.sqlite")).unwrap();
+    let change = "ALTER TABLE trials DROP checksum; ALTER TABLE campaign DROP checksum; PRAGMA user_version = 1";
+    database.execute_batch(change).map(|()| database).unwrap()
+}
+
 #[test]
 fn a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
     let desk = Desk::new("cpu");
     let results = desk.inject("-n 1000", &[desk.known(&["low_byte"], "1")]);
-    let database = rusqlite::Connection::open(results.folder.join("results.sqlite")).unwrap();
+    let database = without_checksums(&results);
     database
         .execute_batch(
             "CREATE TEMP TABLE more AS SELECT a.* FROM trials a, trials b WHERE b.trial > 0;
              UPDATE more SET trial = rowid + 999, ptx_line = rowid % 50000, kernel = 'k' || (rowid % 997);
              INSERT INTO trials SELECT * FROM more;
-             UPDATE campaign SET value = json_set(value, '$.trials', 1000000) WHERE key = 'summary';
+             UPDATE campaign SET value = json_set(value, '$.trials', 1000000, '$.outcomes',
+                 (SELECT json_group_object(own.key, 1000 * own.value) FROM json_each(campaign.value, '$.outcomes') own)
+             ) WHERE key = 'summary';
              UPDATE campaign SET value = '1000000' WHERE key = 'end';",
         )
         .unwrap();
@@ -165,7 +174,7 @@ fn folders_that_hold_no_verdict_are_refused() {
         desk.ask(&["report", "out0"]).fails(2, &[part]);
     }
     fs::remove_file(desk.path("out0/harden.json")).unwrap();
-    let database = rusqlite::Connection::open(results.folder.join("results.sqlite")).unwrap();
+    let database = without_checksums(&results);
     database.execute("UPDATE campaign SET value = 'null' WHERE key = 'summary'", []).unwrap();
     desk.ask(&["report", "out0"]).fails(2, &["unfinished"]);
 }

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use warpguard_protect::{Redundancy, Scheme};
 use warpguard_testkit::{cached, cuda_libraries, program, root, tool};
@@ -101,15 +102,28 @@ pub fn side_by_side<T: Send>(items: impl Iterator<Item = T> + Send, work: impl F
     });
 }
 
+#[track_caller]
+pub fn await_that(condition: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(120), "it never happens");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The library made of `tests/programs/NAME.c`.
+pub fn preloadable(name: &str) -> PathBuf {
+    let source = PathBuf::from(format!("tests/programs/{name}.c"));
+    cached(&format!("{name}.so"), &[&source], &[], |output| {
+        let mut command = Command::new(tool(&["cc"]));
+        command.args(["-shared", "-fPIC", "-o"]).arg(output).arg(&source).arg("-ldl");
+        command
+    })
+}
+
 /// Makes `command` and its children suffer as `tests/programs/saboteur.c` says.
 pub fn sabotage<'a>(command: &'a mut Command, order: &str) -> &'a mut Command {
-    let source = Path::new("tests/programs/saboteur.c");
-    let library = cached("saboteur.so", &[source], &[], |output| {
-        let mut command = Command::new(tool(&["cc"]));
-        command.args(["-shared", "-fPIC", "-o"]).arg(output).arg(source).arg("-ldl");
-        command
-    });
-    command.env("LD_PRELOAD", library).env("SABOTAGE", order)
+    command.env("LD_PRELOAD", preloadable("saboteur")).env("SABOTAGE", order)
 }
 
 /// These save a second of waiting after each kill, and each rank's search for networks and cards.
