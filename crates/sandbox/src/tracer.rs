@@ -136,12 +136,27 @@ fn start(command: &mut Command, purpose: Purpose) -> Result<pid_t> {
         libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL as u64);
         let install = || libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) == 0;
         let give_up_setuid = || libc::prctl(libc::PR_SET_NO_NEW_PRIVS, one, zero, zero, zero) == 0;
-        let is_ready = libc::ptrace(libc::PTRACE_TRACEME, 0, zero, zero) == 0
+        let be_traced = || libc::ptrace(libc::PTRACE_TRACEME, 0, zero, zero) == 0;
+        let is_ready = (be_traced() || enter_user_namespace().is_ok() && be_traced())
             && (install() || give_up_setuid() && install())
             && libc::raise(SIGSTOP) == 0;
         let error = if is_ready { command.exec() } else { io::Error::last_os_error() };
         libc::_exit(error.raw_os_error().unwrap_or(libc::EINVAL))
     }
+}
+
+/// With Yama's `ptrace_scope` 2, a tracer needs `CAP_SYS_PTRACE`. We have that in a user namespace which
+/// our child has made. The child keeps its user and group there.
+fn enter_user_namespace() -> io::Result<()> {
+    // SAFETY: these calls take and give only numbers.
+    let (user, group, entered) =
+        unsafe { (libc::geteuid(), libc::getegid(), libc::unshare(libc::CLONE_NEWUSER)) };
+    if entered != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    std::fs::write("/proc/self/setgroups", "deny")?;
+    std::fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
+    std::fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
