@@ -58,11 +58,12 @@ pub fn share_of_tail(index: u32) -> f64 {
 
 /// The fewest trials in which a gate can pass.
 pub fn trials_to_pass(strata: &Strata, limit: f64, tail: f64) -> u64 {
-    let (mut fails, mut passes) = (0, 1 << 50);
+    let is_enough = |trials: u64| strata.gated_at_best(trials, tail).high <= limit;
+    let mut passes = (0..50).map(|power| 1 << power).find(|own| is_enough(*own)).unwrap_or(1 << 50);
+    let mut fails = passes / 2;
     while fails + 1 < passes {
         let middle = (fails + passes) / 2;
-        let is_enough = strata.gated_at_best(middle, tail).high <= limit;
-        *if is_enough { &mut passes } else { &mut fails } = middle;
+        *if is_enough(middle) { &mut passes } else { &mut fails } = middle;
     }
     passes
 }

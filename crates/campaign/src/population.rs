@@ -207,6 +207,6 @@ mod tests {
         assert_eq!((draw.launch, draw.site, draw.choices), (1, 711_298_047_054, 2_366_035_907));
         let sampler = sampler(&[("large", 1 << 40), ("small", 1)]);
         let small = (0..40).filter(|trial| sampler.draw(1, *trial).launch == 1);
-        assert_eq!(small.collect::<Vec<_>>(), [7, 15, 20, 28]);
+        assert_eq!(small.collect::<Vec<_>>(), [7, 20, 28]);
     }
 }

@@ -86,12 +86,12 @@ fn normal_quantile(tail: f64) -> f64 {
     std::f64::consts::SQRT_2 * erfc_inv(2.0 * tail)
 }
 
-/// Narrows `[below, above]` down to the point at which `is_below` stops holding.
-fn bisect(mut ends: [f64; 2], is_below: impl Fn(f64) -> bool) -> [f64; 2] {
+/// Narrows `[below, above]` down to the point at which `is_below` stops holding, within a relative `error`.
+fn bisect(mut ends: [f64; 2], error: f64, is_below: impl Fn(f64) -> bool) -> [f64; 2] {
     for _ in 0..80 {
         let middle = (ends[0] + ends[1]) / 2.0;
         ends[usize::from(!is_below(middle))] = middle;
-        if ends[1] - ends[0] <= 1e-12 * ends[1] {
+        if ends[1] - ends[0] <= error * ends[1] {
             break;
         }
     }
@@ -106,7 +106,7 @@ fn lower(k: f64, n: f64, tail: f64) -> f64 {
         let (k, z) = (k - 0.5, normal_quantile(tail));
         return (k + z * z / 2.0 - z * (k * (n - k) / n + z * z / 4.0).sqrt()) / (n + z * z);
     }
-    bisect([0.0, k / n], |rate| beta_reg(k, n - k + 1.0, rate) < tail)[0]
+    bisect([0.0, k / n], 1e-12, |rate| beta_reg(k, n - k + 1.0, rate) < tail)[0]
 }
 
 /// The uniform trials that bring the interval within `margin`, whatever the rate turns out to be.

@@ -49,7 +49,8 @@ fn main() -> ExitCode {
         println!("skipped: it needs a GPU");
         return ExitCode::SUCCESS;
     }
-    let met = harden(&["--target", "95%", "--budget", "20%"], "1");
+    let met = harden(&["--target", "95%", "--budget", "20%", "--cheapest"], "1");
+    harden(&["--target", "95%"], "1");
     harden(&["--target", "95%"], FULL_BATCH);
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -68,7 +68,7 @@ fn upper(parts: &[Part], z: f64) -> f64 {
     groups.retain(|[count, ..]| *count > 0.0);
     let total: f64 = groups.iter().map(|[count, weight, _]| count * weight).sum();
     let hits: f64 = groups.iter().map(|[count, weight, hit]| count * weight * hit).sum();
-    bisect([hits / total, 1.0], |rate| deviation(&groups, rate) < z)[1]
+    bisect([hits / total, 1.0], 1e-10, |rate| deviation(&groups, rate) < z)[1]
 }
 
 /// How far `rate` lies above the randomly weighted share of hits, in standard normal units. This is
@@ -77,7 +77,7 @@ fn deviation(groups: &[[f64; 3]], rate: f64) -> f64 {
     let sum = |term: &dyn Fn(f64) -> f64| -> f64 {
         groups.iter().map(|[count, weight, hit]| count * term(weight * (hit - rate))).sum()
     };
-    let [t, _] = bisect([0.0, 1.0 / (1.0 - rate)], |t| sum(&|c| c / (1.0 - c * t)) < 0.0);
+    let [t, _] = bisect([0.0, 1.0 / (1.0 - rate)], 1e-5, |t| sum(&|c| c / (1.0 - c * t)) < 0.0);
     let r = (2.0 * sum(&|c| (-c * t).ln_1p())).max(0.0).sqrt();
     let u = t * sum(&|c| (c / (1.0 - c * t)).powi(2)).sqrt();
     // Near the centre the correction is 0 over 0, and no tail begins there.

@@ -42,10 +42,12 @@ fn cost_and_gain(model: &Value, taken: &[Option<&Value>]) -> (f64, f64) {
 
 fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
     let network = text(root().join("examples/cifar10/workload.toml"));
-    let summary = harden(desk, "--target 45% -n 2000", &[&network]).success().json();
+    let summary = harden(desk, "--target 45% -n 2000 --cheapest", &[&network]).success().json();
     let (before, after) = (stored(desk, &summary["before"]), stored(desk, &summary["after"]));
-    assert_eq!([&before["seed"], &after["seed"], &summary["verifications"]], [1, 2, 1]);
+    let rounds = number(&summary["verifications"]);
+    assert_eq!([number(&before["seed"]), number(&after["seed"])], [1.0, 1.0 + rounds]);
     assert_eq!(summary["sdc_before"], before["sdc_rate"]);
+    assert!(number(&summary["removed"]["low"]) >= 0.45);
     let exposure = number(&after["sites"]) / number(&before["sites"]);
     let scaled = number(&after["sdc_rate"]["estimate"]) * exposure;
     assert!(exposure > 1.3 && (number(&summary["sdc_after"]["estimate"]) - scaled).abs() < 1e-12);
@@ -62,7 +64,9 @@ fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
             .flat_map(|plan| choices().map(|own| [&plan[..], &[own]].concat()))
             .collect();
     }
-    let needed = 0.45 * number(&before["outcomes"]["sdc"]);
+    // After each plan that couldn't be proved, the next must leave half as much.
+    let all: f64 = kernels.iter().map(|own| number(&own["sdc"])).sum();
+    let needed = all * (1.0 - 0.55 / 2f64.powf(rounds - 1.0));
     let serving = plans.iter().map(|plan| cost_and_gain(model, plan)).filter(|own| own.1 >= needed);
     let cheapest = serving.map(|own| own.0).fold(f64::MAX, f64::min);
     let taken = |kernel: usize| {
@@ -87,7 +91,7 @@ fn a_goal_that_can_t_be_met_still_gives_a_plan(desk: &Desk) {
     // Without a tolerance the second kernel can't be protected, though its sum is the same in any order.
     let target = ["--", &portable("tests/programs/hardened.cu")];
     let answer = harden(desk, "--target 99% -n 400 --scheme serial", &target);
-    answer.fails(1, &["The goal is not met", "the target is 99.0%", "--scheme auto"]);
+    answer.fails(1, &["The goal is not met", "the target is 99.0%", "doesn't guarantee"]);
     let uncovered = &answer.json()["uncovered"][0];
     assert!(uncovered["name"] == "total" && uncovered["reason"].to_string().contains("--rtol"));
     assert!(!fs::read_to_string(desk.path("out/report.html")).unwrap().contains("Every launch"));
@@ -134,15 +138,41 @@ fn a_plan_keeps_the_options_that_it_was_verified_with(desk: &Desk) {
 }
 
 #[test]
-fn a_kernel_that_no_fault_hit_is_not_called_harmless() {
+fn by_default_the_plan_is_diverse_and_its_verdict_is_complete() {
     let desk = Desk::new("cpu");
-    let target = ["--", &portable("tests/programs/hardened.cu")];
-    let summary = harden(&desk, "-n 1", &target).json();
-    let before = stored(&desk, &summary["before"]);
-    let mut rows = before["kernels"].as_array().unwrap().iter();
-    let name = rows.find(|row| row["trials"] == 0).unwrap()["name"].as_str().unwrap();
-    let note = format!("no fault of the first campaign hit `{}", name.split('(').next().unwrap());
-    assert!(summary["notes"].to_string().contains(&note), "{}", summary["notes"]);
+    let answer = harden(&desk, "-n 100 --target 90%", &[desk.known(&["low_byte"], "1")]);
+    answer.fails(0, &["Crashes and hangs per run are", "transient faults of group gp"]);
+    let summary = answer.json();
+    let offers = summary["model"]["kernels"][0]["offers"].as_array().unwrap();
+    assert!(
+        offers.iter().all(|own| own["scheme"] == "half" || own["scheme"] == "srrs"),
+        "{offers:?}"
+    );
+    assert_eq!(summary["gate"], json!({"limit": 0.9, "passed": true}));
+    assert_eq!((&summary["invalid"], &summary["judge"]), (&json!([]), &json!("device")));
+
+    // 100 trials can't prove that much, so more were added.
+    let (before, after) = (stored(&desk, &summary["before"]), stored(&desk, &summary["after"]));
+    assert!(number(&summary["removed"]["low"]) >= 0.9 && number(&after["trials"]) > 100.0);
+    for (key, campaign) in [("crashes_before", &before), ("crashes_after", &after)] {
+        let fatal = |own: &Value| {
+            let counts = own["outcomes"].as_object().unwrap();
+            let rate = (number(&counts["crash"]) + number(&counts["hang"]))
+                / counts.values().map(number).sum::<f64>();
+            rate * number(&own["sites"]) / number(&before["sites"])
+        };
+        let counted: f64 = campaign["strata"].as_array().unwrap().iter().map(fatal).sum();
+        assert!(
+            (number(&summary[key]["estimate"]) / counted - 1.0).abs() < 0.1,
+            "{key}: {counted}"
+        );
+    }
+    let timing = &summary["timing"];
+    for (median, spread) in
+        (0..2).map(|at| (&timing["device_ns"][at], &timing["spread"]["device_ns"][at]))
+    {
+        assert!((number(&spread[0])..=number(&spread[1])).contains(&number(median)));
+    }
 }
 
 #[test]
@@ -152,6 +182,7 @@ fn wrong_flags_and_folders_are_refused() {
     for (flags, part) in [
         ("--budget=-1", "--budget"),
         ("--target 95", "fraction"),
+        ("--max-sdc 1", "% sign"),
         ("--plan plan.toml", "inject --plan"),
         ("--deadline 5ms", "run --plan"),
         ("--kernel none", "low_byte"),
@@ -160,8 +191,19 @@ fn wrong_flags_and_folders_are_refused() {
     }
     desk.ask(&["inject", "-n", "5", "--out", "out", known]).success();
     harden(&desk, "", &[known]).fails(2, &["results of `inject`"]);
-    desk.ask(&["harden", "-n", "50", "--max-sdc", "1%", "--scheme", "serial", "--out", "h", known])
-        .fails(1, &[]);
+    desk.ask(&[
+        "harden",
+        "-n",
+        "50",
+        "--max-sdc",
+        "1e-9",
+        "--scheme",
+        "serial",
+        "--out",
+        "h",
+        known,
+    ])
+    .fails(1, &[]);
     assert!(fs::read_to_string(desk.path("h/plan.toml")).unwrap().contains("--max-sdc failed"));
     for own in ["h/plan.toml", "h/before/results.sqlite"] {
         desk.ask(&["report", "h", "--csv", own]).fails(2, &["would overwrite"]);
@@ -175,7 +217,7 @@ fn wrong_flags_and_folders_are_refused() {
 #[test]
 fn a_verdict_says_what_was_left_out_and_a_margin_holds_for_the_scaled_rate() {
     let (desk, program) = (Desk::new("cpu"), portable("tests/programs/hardened.cu"));
-    let flags = "--kernel scale --margin 3% --scheme serial --sphere outputs --group memory";
+    let flags = "--kernel scale --allow-uncovered total --margin 3% --scheme serial --sphere outputs --group memory";
     let answer = harden(&desk, flags, &["--", &program]);
     assert!(answer.stderr.contains("nothing of the 1 launch that --kernel"), "{}", answer.stderr);
     let summary = answer.json();

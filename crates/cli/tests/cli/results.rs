@@ -116,7 +116,7 @@ fn a_margin_is_reached_and_a_gate_looks_at_the_upper_end() {
             workload,
         ])
     };
-    gate("0.03").fails(1, &["3.7%", "more trials"]);
+    gate("0.03").fails(2, &["3.7%", "at least 122 trials"]);
     let table = gate("4%").success().stdout;
     assert!(
         table.lines().any(|line| words(line) == words("low_byte 100 100 0 0 0 0.0% 0.0% to 3.7%")),

@@ -55,6 +55,11 @@ fn corrupted_data_never_reaches_them(desk: &Desk) {
             .contains("25.0% of device time covered")
     );
     desk.ask(&["inject", "--strict", recording]).fails(3, &["library: it has no PTX"]);
+    let gate = |flags: &[&str]| {
+        desk.ask(&[&["inject", "--max-sdc", "90%", "--group", "load", recording], flags].concat())
+    };
+    gate(&[]).fails(3, &["uncovered", "1 launch of `library`"]);
+    gate(&["--strict", "--allow-uncovered", "library"]).success();
     desk.ask(&["inject", "--kernel", "library", recording]).fails(3, &["not covered"]);
 }
 
