@@ -78,15 +78,20 @@ impl Strata {
     }
 
     /// Gives each stratum trials in proportion to its sites, with two exceptions. Launches that are read
-    /// get as many as if there were no others, and no stratum gets less than its part of [`FLOOR`]. Strata
-    /// that end up equally dense stay in one pool, so most campaigns are a plain uniform sample.
+    /// get at least half, and no stratum gets less than its part of [`FLOOR`]. Strata that end up equally
+    /// dense stay in one pool, so most campaigns are a plain uniform sample.
     pub(crate) fn allocate(&mut self) {
         let (all, read) = (self.sites(Over::All), self.sites(Over::Read));
-        let floor = FLOOR / self.0.len() as f64;
+        let (floor, halved) = (FLOOR / self.0.len() as f64, 0.0 < read && read < all / 2.0);
         for (stratum, own_pool) in self.0.iter_mut().zip(2..) {
-            let share = stratum.sites as f64 / if stratum.unread { all } else { read };
+            let (pool, among) = match (halved, stratum.unread) {
+                (false, _) => (0, all),
+                (true, false) => (0, 2.0 * read),
+                (true, true) => (1, 2.0 * (all - read)),
+            };
+            let share = stratum.sites as f64 / among;
             (stratum.pool, stratum.share) =
-                if share < floor { (own_pool, floor) } else { (stratum.unread.into(), share) };
+                if share < floor { (own_pool, floor) } else { (pool, share) };
         }
         let total: f64 = self.0.iter().map(|stratum| stratum.share).sum();
         self.0.iter_mut().for_each(|stratum| stratum.share /= total);

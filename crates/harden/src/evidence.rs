@@ -17,6 +17,29 @@ pub(crate) const NEGLIGIBLE: f64 = 0.01;
 const GROWTH: u64 = 16;
 const BEYOND_THE_BEST: u64 = 8;
 const MOST_TRIALS: u64 = 1 << 21;
+/// A forecast from few trials is often too hopeful, so a campaign grows by at most this factor at a time.
+const STEP: u64 = 8;
+/// For the forecast of a plan that hasn't run: how many times the sites it has, and the normal quantile of
+/// its intervals.
+const USUAL_EXPOSURE: f64 = 3.0;
+const USUAL_Z: f64 = 3.2;
+
+/// How many trials the campaigns of a search have.
+#[derive(Debug, Clone, Copy)]
+pub struct Trials {
+    /// The size that is doubled where more are needed.
+    pub base: u64,
+    /// The most that a plan is worth while a stronger one could be proved with fewer.
+    pub spare: u64,
+}
+
+/// Whether campaigns with `factor` times the trials are likely to prove that at most the share `allowed` is
+/// left. The first campaign has `all` corruptions, and a plan leaves `left` of them.
+pub(crate) fn is_provable(left: f64, all: f64, allowed: f64, factor: f64) -> bool {
+    let after = factor / USUAL_EXPOSURE;
+    let most = ((left * after).sqrt() + USUAL_Z / 2.0).powi(2) / after;
+    left == 0.0 || most <= allowed * (all - USUAL_Z * (all / factor).sqrt())
+}
 
 /// A size that a campaign is to have.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -82,9 +105,24 @@ impl Sizes {
         Effort { trials: None, tail: TAIL * self.share * share_of_tail(0) }
     }
 
+    /// The most trials, for a campaign that would need `at_best` without any corruption.
+    fn most(self, at_best: u64) -> u64 {
+        at_best
+            .saturating_mul(BEYOND_THE_BEST)
+            .min(MOST_TRIALS)
+            .max(self.base.saturating_mul(GROWTH))
+    }
+
+    /// The next size on the way to `wanted`.
+    fn toward(self, measured: &Measured, wanted: Effort) -> Effort {
+        let most = measured.strata.trials().saturating_mul(STEP).min(wanted.trials.unwrap_or(0));
+        let first = || self.larger(measured, u64::MAX).next();
+        self.larger(measured, most).last().or_else(first).unwrap_or(wanted)
+    }
+
     /// Those beyond what is `measured`, up to `most` trials.
     fn larger(self, measured: &Measured, most: u64) -> impl Iterator<Item = Effort> + Clone {
-        let (done, most) = (measured.strata.trials(), most.max(self.base.saturating_mul(GROWTH)));
+        let done = measured.strata.trials();
         let size = move |index: u32| (self.base.saturating_mul(1 << index), index);
         let sizes = (1..40).map(size).filter(move |(trials, _)| (done + 1..=most).contains(trials));
         sizes.map(move |(trials, index)| Effort {
@@ -109,10 +147,10 @@ pub fn measure_before(
     let mut measured = run(sizes.first())?;
     while !suffices(measured.forecast(None)) {
         let next = sizes
-            .larger(&measured, MOST_TRIALS)
+            .larger(&measured, sizes.most(MOST_TRIALS))
             .find(|own| suffices(measured.forecast(Some(*own))));
         let Some(next) = next else { break };
-        measured = run(next)?;
+        measured = run(sizes.toward(&measured, next))?;
     }
     Ok(measured)
 }
@@ -125,17 +163,18 @@ impl Goal {
             && self.max_sdc.is_none_or(|limit| gated.high <= limit)
     }
 
-    /// The least growth of the two campaigns that would prove the goal if the rates stay as they are;
-    /// `None` if it is proved, or no growth would.
-    pub(crate) fn next_efforts(
+    /// The next step of the least growth of the two campaigns that would prove the goal if the rates stay as they are;
+    /// `None` if it is proved, or no growth would. Neither grows beyond `at_most` trials.
+    pub(crate) fn next_growth(
         &self,
         (before, before_sizes): (&Measured, Sizes),
         (after, after_sizes): (&Measured, Sizes),
-    ) -> Option<[Option<Effort>; 2]> {
+        at_most: u64,
+    ) -> Option<Growth> {
         let allowed = (1.0 - self.target.unwrap_or(0.0)) * before.rate().estimate;
         let allowed = allowed.min(self.max_sdc.unwrap_or(allowed));
         let at_best = trials_to_pass(&after.strata, allowed, after.tail);
-        let most = at_best.saturating_mul(BEYOND_THE_BEST).min(MOST_TRIALS);
+        let most = after_sizes.most(at_best).min(at_most);
         let options = |measured: &Measured, sizes: Sizes| -> Vec<_> {
             let efforts = std::iter::once(None).chain(sizes.larger(measured, most).map(Some));
             efforts.map(|effort| (effort, measured.forecast(effort))).collect()
@@ -147,7 +186,18 @@ impl Goal {
         let cost = |efforts: &[Option<Effort>; 2]| {
             efforts.iter().flatten().filter_map(|own| own.trials).sum::<u64>()
         };
-        let least = proving.map(|(before, after)| [before.0, after.0]).min_by_key(cost);
-        least.filter(|efforts| *efforts != [None; 2])
+        let [plain, protected] =
+            proving.map(|(before, after)| [before.0, after.0]).min_by_key(cost)?;
+        // The protected campaign goes first, since it may show that the other's trials would be wasted.
+        match protected {
+            Some(wanted) => Some(Growth::After(after_sizes.toward(after, wanted))),
+            None => plain.map(|wanted| Growth::Before(before_sizes.toward(before, wanted))),
+        }
     }
+}
+
+/// The campaign that is to get more trials.
+pub(crate) enum Growth {
+    Before(Effort),
+    After(Effort),
 }

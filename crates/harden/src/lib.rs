@@ -12,7 +12,7 @@ mod summary;
 mod timing;
 
 pub use costs::{Candidates, measure};
-pub use evidence::{Effort, Measured, measure_before};
+pub use evidence::{Effort, Measured, Trials, measure_before};
 pub use frontier::Frontier;
 pub use model::{Adjacency, KernelCosts, Model, Offer, Plan};
 pub use search::{Goal, Judge, Verified, search};

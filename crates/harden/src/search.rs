@@ -1,8 +1,8 @@
 //! Picks a plan for a goal, and holds it against fresh measurements.
 
-use crate::evidence::{self, NEGLIGIBLE, PLAN_SHARES, Sizes};
+use crate::evidence::{self, Growth, NEGLIGIBLE, PLAN_SHARES, Sizes};
 use crate::model::corruptions;
-use crate::{Effort, Measured, Model, Offer, Plan, Timing};
+use crate::{Effort, Measured, Model, Offer, Plan, Timing, Trials};
 use serde::{Deserialize, Serialize};
 use warpguard_campaign::{Rate, Result, percent};
 use warpguard_protect::Redundancy;
@@ -58,9 +58,9 @@ struct Search<'a> {
     model: &'a mut Model,
     goal: Goal,
     before: Measured,
-    /// The trials that the model's corruptions are counted in, and the usual size of a campaign.
+    /// The trials that the model's corruptions are counted in.
     counted_in: u64,
-    base: u64,
+    trials: Trials,
     judge: &'a mut dyn Judge,
     /// The upper end of the latest overhead of each plan that has been timed.
     timed: Vec<(Plan, f64)>,
@@ -68,16 +68,17 @@ struct Search<'a> {
     weak: Vec<Plan>,
 }
 
-/// `before` is the campaign that `model` has its corruptions from, and `base` the number of trials that
-/// [`measure_before`](crate::measure_before) was given. The model learns from each verification that misses the target.
+/// `before` is the campaign that `model` has its corruptions from. The model learns from each
+/// verification that misses the target.
 pub fn search(
     model: &mut Model,
     goal: Goal,
-    (before, base): (Measured, u64),
+    before: Measured,
+    trials: Trials,
     judge: &mut dyn Judge,
 ) -> Result<Verified> {
     let (counted_in, timed, weak) = (before.strata.trials(), Vec::new(), Vec::new());
-    let mut search = Search { model, goal, before, counted_in, base, judge, timed, weak };
+    let mut search = Search { model, goal, before, counted_in, trials, judge, timed, weak };
     search.try_ranges()?;
     let mut plan = search.choose()?;
     for round in 1.. {
@@ -107,7 +108,7 @@ impl Search<'_> {
             return Ok(());
         }
         // Its results choose a plan and prove nothing, so it takes no share of the tail.
-        let effort = Sizes { base: self.base, share: 1.0 }.first();
+        let effort = Sizes { base: self.trials.base, share: 1.0 }.first();
         let after = self.judge.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
         for kernel in &mut self.model.kernels {
             let leaves = corruptions(&after.strata, &kernel.mangled, self.counted_in);
@@ -174,19 +175,26 @@ impl Search<'_> {
     /// The campaign on a plan. If it `grows`, it and the unprotected one get trials while that would prove
     /// the goal.
     fn inject(&mut self, plan: &Plan, round: u64, grows: bool) -> Result<Measured> {
-        let sizes = Sizes { base: self.base, share: PLAN_SHARES[round as usize - 1] };
+        let sizes = Sizes { base: self.trials.base, share: PLAN_SHARES[round as usize - 1] };
         let mut after = self.judge.inject(self.model, plan, round, sizes.first())?;
         let can_serve = self.goal.target.is_none_or(|target| self.serves(plan, target));
+        let strongest = self.model.frontier().plans.pop().unwrap_or_default();
+        let has_fallback =
+            self.goal.budget.is_none() && self.model.removed(&strongest) > self.model.removed(plan);
+        let (at_most, plain) = (
+            if has_fallback { self.trials.spare } else { u64::MAX },
+            Sizes::of_before(self.trials.base),
+        );
         while grows
             && can_serve
-            && let Some([plain, protected]) =
-                self.goal.next_efforts((&self.before, Sizes::of_before(self.base)), (&after, sizes))
+            && let Some(growth) =
+                self.goal.next_growth((&self.before, plain), (&after, sizes), at_most)
         {
-            if let Some(effort) = plain {
-                self.before = self.judge.inject_plain(effort)?;
-            }
-            if let Some(effort) = protected {
-                after = self.judge.inject(self.model, plan, round, effort)?;
+            match growth {
+                Growth::Before(effort) => self.before = self.judge.inject_plain(effort)?,
+                Growth::After(effort) => {
+                    after = self.judge.inject(self.model, plan, round, effort)?
+                }
             }
         }
         Ok(after)
@@ -264,14 +272,16 @@ impl Search<'_> {
         self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
-    /// A plan that only just serves can't be proved to. So after each that was too weak, the next must leave
-    /// half as much, and the last is the strongest.
+    /// A plan that only just serves can't be proved to, and is passed over. After each that was too weak
+    /// all the same, the next must leave half as much, and the last is the strongest.
     fn has_room(&self, plan: &Plan, target: f64) -> bool {
         let failures = self.weak.len() as u64;
         let room = if failures + 1 < VERIFICATIONS { 0.5f64.powi(failures as i32) } else { 0.0 };
         let left = 1.0 - self.model.removed(plan);
         let passes_gate = |limit: f64| self.before.rate().high * left <= room * limit;
-        left <= room * (1.0 - target) + 1e-12 && self.goal.max_sdc.is_none_or(passes_gate)
+        let (all, factor) = (self.model.sdc(), self.trials.spare as f64 / self.counted_in as f64);
+        evidence::is_provable(left * all, all, room * (1.0 - target), factor.max(1.0))
+            && self.goal.max_sdc.is_none_or(passes_gate)
     }
 
     /// A kernel that was left out may corrupt more than the first campaign saw.

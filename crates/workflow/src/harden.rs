@@ -14,11 +14,17 @@ use warpguard_campaign::{
     self as campaign, Error, Gate, KernelSummary, Result, Script, Settings, Uncovered,
 };
 use warpguard_device::DeviceKind;
-use warpguard_harden::{Candidates, CurvePoint, Goal, Judge, Model, Plan, Summary, Verified};
+use warpguard_harden::{
+    Candidates, CurvePoint, Goal, Judge, Model, Plan, Summary, Trials, Verified,
+};
 use warpguard_protect::Policy;
 
 /// An earlier verdict keeps its audit until the new one is written.
 const NEW_AUDIT: &str = "audit.draft";
+
+/// A cheaper plan is worth the trials that the unprotected program runs in this time. Protected ones take
+/// several times as long.
+const SPARE_SECONDS: f64 = 3.0;
 
 pub struct Hardening {
     /// Of both campaigns, with no protection.
@@ -82,8 +88,13 @@ pub fn harden(
         warpguard_harden::measure(examiner.bench()?, &script, &before, &asked.candidates, &stage)?;
     let uncovered = [before.uncovered.clone(), unprotectable(&model, &before)].concat();
     session.require_allowed(&uncovered, asked.demands())?;
+    let spare = (before.trials_per_second * SPARE_SECONDS) as u64;
+    let trials = Trials {
+        base: asked.base(),
+        spare: spare.clamp(asked.base(), asked.base().saturating_mul(64)),
+    };
     let Verified { plan, timing, before: plain, after, removed, rounds, miss } =
-        warpguard_harden::search(&mut model, asked.goal, (measured, asked.base()), &mut examiner)?;
+        warpguard_harden::search(&mut model, asked.goal, measured, trials, &mut examiner)?;
 
     let (policy, mut notes) = (examiner.policy(&model, &plan), examiner.before().notes.clone());
     let (energy, audit) = match plan.is_empty() {

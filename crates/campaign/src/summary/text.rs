@@ -34,16 +34,8 @@ impl Summary {
         let stale = (!changed.is_empty())
             .then(|| format!("The plan was made for other code of `{}`.", changed.join("`, `")));
         let weighted = self.strata.is_weighted().then(|| "Small kernels and launches that are read got more than their share of the trials, so the rates are weighted by sites, and the counts are not.".into());
-        let all = [
-            none,
-            weighted,
-            lasting,
-            stale,
-            left_out(self.launches_left_out),
-            shard,
-            self.missing(),
-        ];
-        self.other_rates().chain(all.into_iter().flatten()).collect()
+        let scope = [none, left_out(self.launches_left_out), shard, self.missing(), lasting, stale];
+        scope.into_iter().flatten().chain(self.other_rates()).chain(weighted).collect()
     }
 
     /// A sentence for each rate that differs from the one for each fault.

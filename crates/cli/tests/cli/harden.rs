@@ -64,19 +64,15 @@ fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
             .flat_map(|plan| choices().map(|own| [&plan[..], &[own]].concat()))
             .collect();
     }
-    // After each plan that couldn't be proved, the next must leave half as much.
-    let all: f64 = kernels.iter().map(|own| number(&own["sdc"])).sum();
-    let needed = all * (1.0 - 0.55 / 2f64.powf(rounds - 1.0));
-    let serving = plans.iter().map(|plan| cost_and_gain(model, plan)).filter(|own| own.1 >= needed);
-    let cheapest = serving.map(|own| own.0).fold(f64::MAX, f64::min);
     let taken = |kernel: usize| {
         let choice = &summary["plan"][kernel]["choice"];
         offers(kernel).find(|own| ["scheme", "sphere"].iter().all(|key| own[key] == choice[key]))
     };
-    assert_eq!(
-        cost_and_gain(model, &(0..kernels.len()).map(taken).collect::<Vec<_>>()).0,
-        cheapest
-    );
+    let (cost, gain) = cost_and_gain(model, &(0..kernels.len()).map(taken).collect::<Vec<_>>());
+    let as_good = plans.iter().map(|plan| cost_and_gain(model, plan)).filter(|own| own.1 >= gain);
+    assert_eq!(cost, as_good.map(|own| own.0).fold(f64::MAX, f64::min));
+    let all: f64 = kernels.iter().map(|own| number(&own["sdc"])).sum();
+    assert!((0.45 * all..all).contains(&gain), "{gain} of {all}");
 
     let (answer, run) = desk.run("--plan out/plan.toml --strict", &[&network]);
     answer.success();
@@ -217,7 +213,7 @@ fn wrong_flags_and_folders_are_refused() {
 #[test]
 fn a_verdict_says_what_was_left_out_and_a_margin_holds_for_the_scaled_rate() {
     let (desk, program) = (Desk::new("cpu"), portable("tests/programs/hardened.cu"));
-    let flags = "--kernel scale --allow-uncovered total --margin 3% --scheme serial --sphere outputs --group memory";
+    let flags = "--kernel scale --allow-uncovered total --margin 3% --scheme serial --sphere outputs --target 50%";
     let answer = harden(&desk, flags, &["--", &program]);
     assert!(answer.stderr.contains("nothing of the 1 launch that --kernel"), "{}", answer.stderr);
     let summary = answer.json();

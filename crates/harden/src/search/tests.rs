@@ -89,7 +89,8 @@ impl World {
         };
         let kernels = believed.iter().enumerate().map(kernel).collect();
         let mut model = Model { device_ns: 1000, kernels, borders: Vec::new() };
-        let found = search(&mut model, goal, (before, base), self).unwrap();
+        let found =
+            search(&mut model, goal, before, Trials { base, spare: 64 * base }, self).unwrap();
         (found.plan.0.iter().map(Option::is_some).collect(), found)
     }
 }
@@ -176,7 +177,11 @@ fn a_kernel_that_the_first_campaign_underrated_is_added() {
 #[test]
 fn a_plan_that_only_just_serves_gives_way_to_one_that_can_be_proved() {
     let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.9));
-    assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
+    assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 1, None));
+    // One with a little room gets the trials that it needs.
+    let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.88));
+    assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
+    assert!(found.after.strata.trials() > 3 * SITES && found.removed.low >= 0.88);
 }
 
 #[test]
