@@ -8,9 +8,9 @@ use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_device::layout::ORIGIN;
-use warpguard_device::{Allocation, Arena, ElementType, LaunchShape};
+use warpguard_device::{Alias, Allocation, Arena, ElementType, LaunchShape};
 use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, runs_by_block};
-use warpguard_passes::{Placement, prepare};
+use warpguard_passes::{Placement, alias, prepare};
 use warpguard_ptx::analysis::{Scheduling, used_parameters};
 use warpguard_ptx::{Function, Module, plain_name, spellings};
 use warpguard_recording::{Op, Recording};
@@ -153,7 +153,9 @@ impl<'r> Script<'r> {
                         })?;
                     script.modules.push((module, Placement { module: id, variables }));
                 }
-                Op::Kernel { module, name, .. } => script.add_kernel(module as usize, name)?,
+                Op::Kernel { module, name, aliases, .. } => {
+                    script.add_kernel(module as usize, name, &aliases)?
+                }
                 Op::StackLimit { bytes } => stack_limit = bytes,
                 Op::Launch(warpguard_recording::Launch { kernel, shape, params, nanos }) => {
                     let params = params.into();
@@ -207,12 +209,12 @@ impl<'r> Script<'r> {
         Ok(script)
     }
 
-    fn add_kernel(&mut self, module: usize, name: String) -> Result<()> {
+    fn add_kernel(&mut self, module: usize, name: String, aliases: &[Alias]) -> Result<()> {
         let (whole, placement) = &self.modules[module];
         let refused = |refusal| {
             Error::Target(format!("the kernel `{}` can't be handled: {refusal}", plain_name(&name)))
         };
-        let prepared = prepare(whole, &name, placement).map_err(refused)?;
+        let prepared = alias(prepare(whole, &name, placement).map_err(refused)?, aliases);
         self.kernels.push(Kernel::new(name, module, prepared, false));
         Ok(())
     }
@@ -247,9 +249,11 @@ impl<'r> Script<'r> {
     /// changes with each build into those of unnamed namespaces.
     fn hashes(&self) -> (u32, u64) {
         let (mut code, mut data) = (XxHash3_64::new(), XxHash3_64::new());
+        let mut aliases_by_kernel = Vec::new();
         for op in self.recording.ops() {
             match &op {
-                Op::Kernel { module, name, .. } => {
+                Op::Kernel { module, name, aliases, .. } => {
+                    aliases_by_kernel.push(aliases.clone());
                     let kernel = self.modules[*module as usize].0.function(name);
                     kernel
                         .into_iter()
@@ -262,10 +266,10 @@ impl<'r> Script<'r> {
                         .iter()
                         .for_each(|n| code.write(&n.to_le_bytes()));
                     let kernel = &self.kernels[launch.kernel as usize];
-                    let used = kernel
-                        .used_params
-                        .iter()
-                        .filter_map(|range| launch.params.get(range.clone()));
+                    let aliases = &aliases_by_kernel[launch.kernel as usize];
+                    let params = Alias::with_arena_addresses(aliases, launch.params);
+                    let used =
+                        kernel.used_params.iter().filter_map(|range| params.get(range.clone()));
                     used.for_each(|bytes| data.write(bytes));
                 }
                 Op::Opaque(opaque) => {
@@ -291,6 +295,15 @@ impl<'r> Script<'r> {
             }
         }
         (code.finish() as u32, data.finish() ^ code.finish())
+    }
+
+    /// The address of each host buffer that kernels come to reach, after the number of launches before that.
+    pub fn exposures(&self) -> Vec<(u64, u64)> {
+        let exposure = |(index, step): (usize, &Step)| {
+            let Step::Change(Op::Expose { address }) = step else { return None };
+            Some((self.launches.partition_point(|launch| launch.step < index) as u64, *address))
+        };
+        self.steps.iter().enumerate().filter_map(exposure).collect()
     }
 
     /// The shortest of a kernel's plain name, signature and mangled name that no other kernel has.

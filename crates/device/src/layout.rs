@@ -43,12 +43,19 @@ pub const CONTROL: u64 = PROGRAM_END + GIB;
 pub const PLACEMENT: u64 = CONTROL + GRANULE;
 /// Where and when each block of a launch has started.
 pub const AUDIT: Range<u64> = PLACEMENT + GRANULE..PLACEMENT + 768 * (1 << 20);
+/// Where kernels note their accesses to host-visible memory: one byte for any access at all, and two
+/// for each page from [`BASE`] on, of which the first stands for reads and the second for writes.
+pub const HOST_ACCESSED: u64 = CONTROL + 896 * (1 << 20);
+pub const HOST_PAGES_ACCESSED: u64 = HOST_ACCESSED + GRANULE;
 /// A byte for each page from [`BASE`] on; not zero if the page may differ from its snapshot.
 pub const DIRTY_MAP: u64 = PROGRAM_END + 2 * GIB;
 /// Per-thread instruction counts.
 pub const COUNTS: u64 = PROGRAM_END + 3 * GIB;
 /// The snapshot of an address lies this far above it.
 pub const SNAPSHOT_OFFSET: u64 = 384 * GIB;
+
+/// In a live protected run, the first replica has its own copy of host-visible memory this far above it.
+pub const PRIVATE_HOST_OFFSET: u64 = 704 * GIB;
 
 /// A [tag](crate::ElementType::tag) for each two bytes from [`BASE`] on: the type that a kernel last
 /// stored there. Only a campaign's first run without a fault keeps it.
@@ -81,6 +88,11 @@ pub const fn type_byte(address: u64) -> u64 {
     TYPE_MAP + (address - BASE) / 2
 }
 
+/// The first of the two bytes in which kernels note their accesses to the page of a host-visible `address`.
+pub const fn accessed_bytes(address: u64) -> u64 {
+    HOST_PAGES_ACCESSED + 2 * ((address - BASE) >> PAGE_BITS)
+}
+
 /// The byte of the dirty map that stands for `address`.
 pub const fn dirty_byte(address: u64) -> u64 {
     DIRTY_MAP + ((address - BASE) >> PAGE_BITS)
@@ -97,6 +109,15 @@ mod tests {
             let misses = steps().flat_map(|a| steps().map(move |b| (a + b - distance).abs()));
             assert!(misses.min() >= Some(i128::from(128 * GIB)));
         }
+    }
+
+    #[test]
+    fn the_regions_do_not_overlap() {
         assert!(dirty_byte(MIRRORS_END) <= COUNTS);
+        assert!(AUDIT.end <= HOST_ACCESSED && accessed_bytes(ORIGIN) <= DIRTY_MAP);
+        const {
+            assert!(PROGRAM_END + SNAPSHOT_OFFSET <= BASE + PRIVATE_HOST_OFFSET);
+            assert!(ORIGIN + PRIVATE_HOST_OFFSET <= TYPE_MAP);
+        }
     }
 }

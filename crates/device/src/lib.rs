@@ -1,5 +1,6 @@
 //! The [`Device`] trait, and the one address space that every device presents.
 
+mod alias;
 mod arena;
 mod compare;
 mod element;
@@ -8,6 +9,7 @@ pub mod layout;
 pub mod pages;
 pub mod printf;
 
+pub use alias::Alias;
 pub use arena::{ALIGN, Allocation, Arena};
 pub use compare::{Contents, Difference, Tolerance};
 pub use element::ElementType;

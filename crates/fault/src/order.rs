@@ -12,6 +12,8 @@ use warpguard_protect::Policy;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Briefing {
     pub events: Vec<Event>,
+    /// The host buffers that kernels came to reach, each with the number of launches before that.
+    pub exposed: Vec<(u64, u64)>,
     /// The file of a [`Reference`](crate::Reference).
     pub reference: PathBuf,
     /// The names of the kernels, by their number in `events`.

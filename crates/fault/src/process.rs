@@ -12,7 +12,7 @@ use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, Halt};
 use warpguard_protect::{self as protect, Call, On, OpenCpu, Protector, Verdict};
 use warpguard_ptx::Module;
 use warpguard_recording::{Launch, Op};
-use warpguard_runtime::{Launched, State, Stop, Supervisor};
+use warpguard_runtime::{Launched, Reach, State, Stop, Supervisor};
 
 /// The supervisor for the [`Order`] in this file.
 pub fn process_trial(order: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Supervisor>, String> {
@@ -193,6 +193,11 @@ impl Trial {
 }
 
 impl Supervisor for Trial {
+    fn reach(&self) -> Reach {
+        let due = self.briefing.exposed.iter().filter(|(launches, _)| *launches == self.launches);
+        Reach::Recorded(due.map(|(_, address)| *address).collect())
+    }
+
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.report_crash()?;
         self.protect(state, |protector, on| protector.before(on, op)).map(drop)

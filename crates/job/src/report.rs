@@ -192,14 +192,13 @@ fn lock(file: &File, kind: libc::c_int) {
 impl Report {
     /// The sum over all processes of the run.
     pub fn read(exchange: &Path) -> io::Result<Report> {
+        let notes = |number| File::open(exchange.join(format!("{PREFIX}{number}.notes"))).ok();
+        (0..).map_while(notes).for_each(|file| lock(&file, libc::F_RDLCK));
         let [restarted, head] = [RESTARTED, HEAD].map(|own| exchange.join(own).exists());
         let mut report = Report { restarted, head, ..Report::default() };
         let mut uncovered = BTreeMap::<_, u64>::new();
         for number in 0.. {
             let path = exchange.join(format!("{PREFIX}{number}.notes"));
-            if let Ok(file) = File::open(&path) {
-                lock(&file, libc::F_RDLCK);
-            }
             let Some(notes) = read_if_there(&path)? else { break };
             let counters = read_if_there(&path.with_extension("counters"))?.unwrap_or_default();
             let count = |at| counters.as_chunks().0.get(at).copied().map_or(0, u64::from_ne_bytes);

@@ -3,6 +3,7 @@
 //! [`prepare`] makes a kernel self-contained and gives it one meaning on every device. Every kernel
 //! that warpguard compiles has been through it.
 
+mod alias;
 mod assembler_options;
 pub mod build;
 mod check_ranges;
@@ -11,6 +12,7 @@ mod contract;
 pub mod count;
 mod extract;
 mod fold_parameters;
+mod global_accesses;
 pub mod instrument;
 mod lower_wmma;
 mod names;
@@ -23,9 +25,11 @@ mod roll_call;
 mod shared_layout;
 mod silence;
 mod slice;
+mod watch;
 mod words;
 pub mod writers;
 
+pub use alias::alias;
 pub use assembler_options::AssemblerOptions;
 pub use check_ranges::{RangeReport, check_ranges};
 pub use combine::combine;
@@ -35,6 +39,7 @@ pub use place::{Placement, initial_bytes, variables};
 pub use refusal::Refusal;
 pub use silence::silence;
 pub use slice::{slice, slice_of};
+pub use watch::{Watch, watch};
 
 use warpguard_ptx::Module;
 

@@ -14,9 +14,9 @@ use warpguard_ptx::{Function, Item, Module, Space, Variable, is_special_register
 
 /// Those of the passes; `w` of the code made from WebAssembly; and `x`, which the CPU device uses
 /// when it expands an instruction.
-pub(crate) const PREFIXES: [&str; 17] = [
-    "at", "call", "count", "fuse", "job", "lib", "local", "place", "range", "rep", "slice",
-    "symbol", "tile", "w", "wg", "writer", "x",
+pub(crate) const PREFIXES: [&str; 19] = [
+    "alias", "at", "call", "count", "fuse", "job", "lib", "local", "place", "range", "rep",
+    "slice", "symbol", "tile", "w", "watch", "wg", "writer", "x",
 ];
 
 /// Put before a renamed symbol of the module, before a function's own name, and before the own

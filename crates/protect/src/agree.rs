@@ -15,10 +15,14 @@ use warpguard_device::layout::{STRAYED, mirror};
 const AGREED: u32 = 2;
 const STRAYS: &str = "an access outside the buffers that it writes";
 
+const HOST_WRITE: &str = "On the CPU device that can be a write of the host's to device memory, as \
+                          by an MPI that isn't CUDA-aware, and mending it would lose that write; copy \
+                          such data with cudaMemcpy. Otherwise a kernel has a race, or it is a fault";
+
 /// How one attempt to agree has ended.
 enum Attempt {
     /// If a replica was outvoted, it has been mended.
-    Agreed { outvoted: bool },
+    Agreed { outvoted: bool, first_mended: bool },
     /// With what was found.
     Split(String),
 }
@@ -46,66 +50,48 @@ impl Protector {
         Ok(())
     }
 
-    /// Runs a launch that may reach these buffers of the host, and [settles](Self::settle) at once.
-    ///
-    /// The first replica works in the host's own memory. If another thread of the host writes there
-    /// meanwhile, that looks like a stray store, and mending it would lose the write.
-    pub(crate) fn launch_and_settle(
-        &mut self,
-        on: &mut On,
-        work: Arc<Work>,
-        number: u64,
-        shared: &[Range<u64>],
-    ) -> Result<()> {
-        let read = |on: &On| {
-            shared.iter().map(|own| on.bytes(own)).collect::<std::result::Result<Vec<_>, _>>()
-        };
-        let before = read(on)?;
-        self.begin(on, work, number)?;
-        let (faults, launches, seen) = (self.summary.detected, self.launches(), read(on)?);
-        self.settle(on)?;
-        if self.summary.detected == faults {
-            return Ok(());
-        }
-        for (index, now) in read(on)?.iter().enumerate() {
-            let [before, seen, now] = [&before[index], &seen[index], now].map(|own| own.chunks(4));
-            let undone = before
-                .zip(seen)
-                .zip(now)
-                .position(|((before, seen), now)| before == now && seen != now);
-            let Some(word) = undone else { continue };
-            self.summary.corrected -= 1;
-            return Err(Error::Detected(format!(
-                "{} changed during {launches}, which doesn't write it. That is a fault, or a host \
-                 thread wrote to managed or mapped memory during a protected launch, which it must not",
-                self.state.memory.describe(shared[index].start + 4 * word as u64)
-            )));
-        }
-        Ok(())
-    }
-
     /// Makes the replicas equal in these ranges. Under a vote on the host, `keep` gets their bytes.
     pub(crate) fn agree(&mut self, on: &mut On, ranges: &[Range<u64>], keep: Keep) -> Result<()> {
         self.state.unvoted = false;
         let retries = if self.state.copies < self.mirrors { self.policy.retries } else { 0 };
-        let mut tried = 0;
+        let (mut tried, mut first_before) = (0, None);
         self.leads.clear();
         loop {
             let attempt = self.attempt(on, ranges, keep)?;
             // It waits for the device, so it comes after the comparison has been launched.
             self.placement.check(on)?;
-            let faulty = !matches!(attempt, Attempt::Agreed { outvoted: false });
+            let faulty = !matches!(attempt, Attempt::Agreed { outvoted: false, .. });
             self.summary.detected += u64::from(faulty && tried == 0);
             match attempt {
-                Attempt::Agreed { .. } => {
+                Attempt::Agreed { first_mended, .. } => {
+                    let first_changed = first_mended
+                        || first_before.is_some() && first_before != self.hash_first(on)?;
+                    if first_changed && self.expects_host_writes {
+                        let launches = self.launches();
+                        return Err(Error::Detected(format!(
+                            "the first replica differs from the others after {launches}. {HOST_WRITE}"
+                        )));
+                    }
                     self.summary.corrected += u64::from(faulty || tried > 0);
                     return self.follow_leads(on);
                 }
                 Attempt::Split(what) if tried == retries => return Err(self.give_up(&what, tried)),
-                Attempt::Split(_) => self.run_again(on)?,
+                Attempt::Split(_) => {
+                    if tried == 0 {
+                        first_before = self.hash_first(on)?;
+                    }
+                    self.run_again(on)?
+                }
             }
             tried += 1;
         }
+    }
+
+    /// Hashes of the first replica's memory, where it matters whether a retry changes that.
+    fn hash_first(&self, on: &On) -> Result<Option<Vec<Vec<u64>>>> {
+        let hash = |range: &Range<u64>| on.device.hash_pages(range.start, range.end - range.start);
+        let hashes = || self.scope(self.latest().as_deref()).iter().map(hash).collect();
+        Ok(self.expects_host_writes.then(hashes).transpose().map_err(Error::Device)?)
     }
 
     fn attempt(&mut self, on: &mut On, ranges: &[Range<u64>], keep: Keep) -> Result<Attempt> {
@@ -143,9 +129,11 @@ impl Protector {
             self.note_lead(on, work, dispute)?;
         }
         let outvoted = found.outvoted || misprinted || !dead.is_empty();
+        let mut first_mended = found.first_mended || alive[0] != 0;
         if outvoted && found.split.is_none() && ranges != scope {
             // What is wrong in one buffer may be wrong in others.
             found = self.vote(on, &scope, &alive, &leeway, &mut |_, _| {})?;
+            first_mended |= found.first_mended;
         }
         if let Some(address) = found.split {
             let place = self.state.memory.describe(address);
@@ -153,7 +141,7 @@ impl Protector {
         }
         memory::spread(on, &scope, alive[0], dead)?;
         self.output.extend(text);
-        Ok(Attempt::Agreed { outvoted })
+        Ok(Attempt::Agreed { outvoted, first_mended })
     }
 
     fn vote(
@@ -251,6 +239,9 @@ impl Protector {
             }
             false => " a kernel has a race or reads uninitialised memory; --eager finds out which",
         };
+        if self.expects_host_writes && retries == 0 && !what.contains("stopped") {
+            message += ". Or the host writes to device memory, which on the CPU device it can";
+        }
         Error::Detected(message)
     }
 }

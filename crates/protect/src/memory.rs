@@ -4,7 +4,7 @@ use crate::{Error, On, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
-use warpguard_device::layout::{FIRST_ALLOCATION, GRANULE, ORIGIN, mirror};
+use warpguard_device::layout::{FIRST_ALLOCATION, GRANULE, ORIGIN, PAGE, mirror};
 use warpguard_device::{Allocation, Arena, Backing, Device};
 use warpguard_recording::Op;
 
@@ -21,6 +21,8 @@ pub struct Layout {
     /// Start and end of each host buffer that kernels can reach, and the lowest there ever was.
     shared: BTreeMap<u64, u64>,
     low: Option<u64>,
+    /// Those buffers count to the end of their last page.
+    pub whole_pages: bool,
 }
 
 /// The whole vectors that hold a range. Allocations have room for them.
@@ -39,7 +41,10 @@ impl Layout {
                 _ = (Arc::make_mut(&mut self.arena).release(address), self.shared.remove(&address))
             }
             Op::Expose { address } => {
-                self.shared.extend(self.buffer(address).map(|buffer| (buffer.start, buffer.end)));
+                let unit = if self.whole_pages { PAGE } else { VECTOR };
+                let buffer = self.buffer(address);
+                self.shared
+                    .extend(buffer.map(|range| (range.start, range.end.next_multiple_of(unit))));
                 self.low = Some(self.low.unwrap_or(address).min(address));
             }
             _ => {}
@@ -53,16 +58,31 @@ impl Layout {
 
     /// Whether kernels can reach an address.
     pub fn holds(&self, address: u64) -> bool {
-        address >= ORIGIN || self.shared().any(|buffer| buffer.contains(&address))
+        let below = self.shared.range(..=address).next_back();
+        address >= ORIGIN || below.is_some_and(|(_, end)| address < *end)
     }
 
-    pub fn shared(&self) -> impl Iterator<Item = Range<u64>> {
-        self.shared.iter().map(|(&start, &end)| start..end)
+    pub fn has_shared(&self) -> bool {
+        !self.shared.is_empty()
+    }
+
+    /// The host buffer that starts at `address`; empty unless kernels can reach it.
+    pub fn shared_buffer(&self, address: u64) -> Range<u64> {
+        address..self.shared.get(&address).copied().unwrap_or(address)
     }
 
     /// All that kernels may use. It takes in the gaps between buffers, which real programs read.
     pub fn all(&self) -> Vec<Range<u64>> {
-        self.shared().chain(Some(FIRST_ALLOCATION..self.high)).filter(|r| !r.is_empty()).collect()
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for (&start, &end) in &self.shared {
+            match ranges.last_mut() {
+                Some(last) if self.whole_pages && last.end == start => last.end = end,
+                _ => ranges.push(start..end),
+            }
+        }
+        ranges.push(FIRST_ALLOCATION..self.high);
+        ranges.retain(|range| !range.is_empty());
+        ranges
     }
 
     /// The whole granules that a mirror of everything takes.

@@ -97,6 +97,8 @@ pub struct Protector {
     pub(crate) leads: Vec<Lead>,
     pub(crate) self_tested: Option<Instant>,
     pub(crate) has_launched: bool,
+    /// The host can write the first replica's device memory without a call.
+    pub(crate) expects_host_writes: bool,
     /// The next launch is a further part of the latest, and doesn't count as another.
     continues: bool,
     /// Where the next launch begins in the program's grid.
@@ -134,6 +136,7 @@ impl Protector {
             leads: Vec::new(),
             self_tested: None,
             has_launched: false,
+            expects_host_writes: false,
             continues: false,
             first_block: 0,
             kernels: BTreeMap::new(),
@@ -164,6 +167,18 @@ impl Protector {
     /// gets the message for a late launch when its time starts, and `None` when it has ended.
     pub fn set_timer(&mut self, timer: impl FnMut(Option<String>) + Send + 'static) {
         self.timer = Box::new(timer);
+    }
+
+    /// For a device whose memory the host can write directly. Such a write reaches only the first
+    /// replica, and looks like a fault in it. So the run ends where that replica would be mended.
+    pub fn expect_host_writes(&mut self) {
+        self.expects_host_writes = true;
+    }
+
+    /// The first replica has a copy of the host's buffers, whose pages hold nothing else. So
+    /// neighbours can be voted on as one range.
+    pub(crate) fn own_host_pages(&mut self) {
+        self.state.memory.whole_pages = true;
     }
 
     pub fn policy(&self) -> &Policy {
@@ -226,7 +241,7 @@ impl Protector {
             return Ok(());
         }
         if let Op::Expose { address } = *op {
-            let Range { start, end } = self.state.memory.buffer(address).unwrap_or_default();
+            let Range { start, end } = self.state.memory.shared_buffer(address);
             return memory::repeat(
                 on,
                 &Op::Fill { address: start, len: end - start, pattern: 0 },
@@ -355,14 +370,13 @@ impl Protector {
             self.settle(on)?;
         }
         let Policy { eager, guard, deadline, .. } = self.policy;
-        let shared: Vec<Range<u64>> = self.state.memory.shared().collect();
         let timed = eager || guard || deadline.is_some();
         let at_once = timed
             || work.traced
             || shares_inputs
             || work.prints
             || work.leeway.is_some()
-            || !shared.is_empty();
+            || self.state.memory.has_shared();
         self.make_ready(on, &work, number, timed)?;
         if !at_once {
             return self.begin(on, work, number).map(|()| Verdict::Protected);
@@ -373,7 +387,7 @@ impl Protector {
             format!("launch {number} of `{}` missed its deadline of {limit:?}", work.name)
         });
         late.as_ref().inspect(|late| (self.timer)(Some((*late).clone())));
-        let outcome = self.launch_and_settle(on, work, number, &shared);
+        let outcome = self.begin(on, work, number).and_then(|()| self.settle(on));
         late.as_ref().inspect(|_| (self.timer)(None));
         let took = started.elapsed();
         if timed {

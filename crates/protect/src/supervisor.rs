@@ -1,12 +1,12 @@
 //! Protection for a live program.
 
-use crate::uncovered_message;
 use crate::{Audit, Call, Error, Launcher, On, Policy, Protector, Summary, Verdict};
+use crate::{CpuCopies, Redundancy, uncovered_message};
 use std::collections::HashSet;
 use warpguard_device::printf;
 use warpguard_ptx::Module;
 use warpguard_recording::{Launch, Op};
-use warpguard_runtime::{Launched, State, Stop, Supervisor};
+use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 
 /// A tally keeps at least so many rows.
 const TALLIED_ROWS: usize = 1024;
@@ -49,10 +49,11 @@ impl From<Verdict> for Launched {
 impl Protection {
     /// `report` gets the summary whenever there is news, at a synchronisation, and at the end.
     pub fn new(
-        protector: Protector,
+        mut protector: Protector,
         launcher: Box<dyn Launcher + Send>,
         report: impl FnMut(&Summary) + Send + 'static,
     ) -> Protection {
+        protector.own_host_pages();
         Protection {
             protector,
             launcher,
@@ -153,6 +154,26 @@ fn call<'a>(prepared: &'a Module, launch: &Launch<&'a [u8]>) -> Call<'a> {
 }
 
 impl Supervisor for Protection {
+    fn host_access(&self) -> HostAccess {
+        let choices = self.policy().choices();
+        // Under `range`, a kernel runs in the arena alone.
+        let is_mirrored = choices.iter().all(|choice| choice.protect != Redundancy::Range);
+        if is_mirrored { HostAccess::PrivateAndMirrored } else { HostAccess::Private }
+    }
+
+    fn reach(&self) -> Reach {
+        let policy = self.policy();
+        if policy.cpu_copies == CpuCopies::All {
+            // No copy runs where it could be watched.
+            Reach::Everything
+        } else if policy.guard || policy.deadline.is_some() {
+            // A dry run that hangs or crashes would be outside both.
+            Reach::Pointers
+        } else {
+            Reach::DryRun
+        }
+    }
+
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.with(state, |protector, on| protector.before(on, op))
     }

@@ -29,6 +29,8 @@ pub struct Leeway {
 pub struct Finding {
     /// A copy was outvoted.
     pub outvoted: bool,
+    /// The first copy was.
+    pub first_mended: bool,
     /// The first address at which no two copies agree.
     pub split: Option<u64>,
     /// The first element on which they don't all agree.
@@ -48,6 +50,7 @@ impl Finding {
     pub fn and(self, later: Finding) -> Finding {
         Finding {
             outvoted: self.outvoted || later.outvoted,
+            first_mended: self.first_mended || later.first_mended,
             split: later.split,
             dispute: self.dispute.or(later.dispute),
         }
@@ -146,6 +149,7 @@ fn decide(
             break;
         }
         finding.outvoted |= support(winner) < copies.len();
+        finding.first_mended |= !agrees(winner, 0);
         let right = value(winner).to_vec();
         for (copy, changed) in copies.iter_mut().zip(&mut changes) {
             if copy[element.clone()] != right {
@@ -177,7 +181,7 @@ mod tests {
         let (finding, _) = decide(64, &mut copies, leeway);
         assert!(finding.split.is_some() || copies.iter().all(|copy| *copy == copies[0]));
         (
-            Finding { dispute: None, ..finding },
+            Finding { dispute: None, first_mended: false, ..finding },
             [0, 1].map(|at| f32::from_le_bytes(copies[0].as_chunks().0[at])),
         )
     }

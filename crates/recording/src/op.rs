@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use warpguard_device::{DeviceKind, ElementType, LaunchShape};
+use warpguard_device::{Alias, DeviceKind, ElementType, LaunchShape};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
@@ -41,6 +41,9 @@ pub enum Op<D> {
         id: u32,
         module: u32,
         name: String,
+        /// The registered memory that these launches can reach. With other memory, it has another ID.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        aliases: Vec<Alias>,
     },
     /// Claims these addresses in the arena, and fills them with zeros.
     Alloc {
@@ -136,7 +139,9 @@ impl<D> Op<D> {
             Op::Module { id, ref ptx, ref variables } => {
                 Op::Module { id, ptx: convert(ptx)?, variables: variables.clone() }
             }
-            Op::Kernel { id, module, ref name } => Op::Kernel { id, module, name: name.clone() },
+            Op::Kernel { id, module, ref name, ref aliases } => {
+                Op::Kernel { id, module, name: name.clone(), aliases: aliases.clone() }
+            }
             Op::Alloc { address, size } => Op::Alloc { address, size },
             Op::Free { address } => Op::Free { address },
             Op::Expose { address } => Op::Expose { address },

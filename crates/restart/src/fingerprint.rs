@@ -1,9 +1,11 @@
 //! Tells whether a call is the one that an earlier run made. The hashes are part of the stored log.
 
+use std::collections::HashMap;
 use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_device::layout::MIRRORS_END;
+use warpguard_device::{Alias, LaunchShape};
 use warpguard_recording::Op;
 
 #[derive(Debug, Clone, Copy)]
@@ -43,24 +45,63 @@ impl Fingerprint {
     }
 }
 
-/// An operation's fingerprint and what it is to people; `None` for those that have hooks of their own.
-pub fn of_operation(op: &Op<&[u8]>) -> Option<(Fingerprint, &'static str)> {
-    let of = Fingerprint::of;
-    Some(match *op {
-        Op::Module { ptx, .. } => (of("module", &[], ptx), "the loading of its kernels"),
-        Op::Kernel { ref name, .. } => {
-            (of("kernel", &[], name.as_bytes()), "the first use of a kernel")
-        }
-        Op::Alloc { address, size } => (of("alloc", &[address, size], &[]), "an allocation"),
-        Op::Free { address } => (of("free", &[address], &[]), "the freeing of a buffer"),
-        Op::Expose { address } => (of("expose", &[address], &[]), "the sharing of host memory"),
-        Op::Write { address, data } => (of("write", &[address], data), "a copy to the device"),
-        Op::Fill { address, len, pattern } => {
-            (of("fill", &[address, len, pattern.into()], &[]), "a memset")
-        }
-        Op::Copy { to, from, len } => (of("copy", &[to, from, len], &[]), "a copy on the device"),
-        _ => return None,
-    })
+/// Makes the fingerprints of a run's calls. They don't depend on where its registered memory lies.
+#[derive(Default)]
+pub struct Fingerprints {
+    /// A number for each kernel, by its module and name. A kernel has an ID for each set of aliases.
+    numbers: HashMap<(u32, String), u32>,
+    numbers_by_id: Vec<u32>,
+}
+
+impl Fingerprints {
+    /// An operation's fingerprint and what it is to people; `None` for those that have hooks of their own.
+    pub fn of_operation(
+        &mut self,
+        op: &Op<&[u8]>,
+        aliases: &[Alias],
+    ) -> Option<(Fingerprint, &'static str)> {
+        let of = Fingerprint::of;
+        Some(match *op {
+            Op::Module { ptx, .. } => (of("module", &[], ptx), "the loading of its kernels"),
+            Op::Kernel { module, ref name, .. } => {
+                let next = self.numbers.len() as u32;
+                let number = *self.numbers.entry((module, name.clone())).or_insert(next);
+                self.numbers_by_id.push(number);
+                (number == next)
+                    .then(|| (of("kernel", &[], name.as_bytes()), "the first use of a kernel"))?
+            }
+            Op::Alloc { address, size } => (of("alloc", &[address, size], &[]), "an allocation"),
+            Op::Free { address } => (of("free", &[address], &[]), "the freeing of a buffer"),
+            Op::Expose { address } => (of("expose", &[address], &[]), "the sharing of host memory"),
+            Op::Write { address, data } => {
+                let data = Alias::with_arena_addresses(aliases, data);
+                (Fingerprint::of("write", &[address], &data), "a copy to the device")
+            }
+            Op::Fill { address, len, pattern } => {
+                (of("fill", &[address, len, pattern.into()], &[]), "a memset")
+            }
+            Op::Copy { to, from, len } => {
+                (of("copy", &[to, from, len], &[]), "a copy on the device")
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn of_launch(
+        &self,
+        kernel: u32,
+        &LaunchShape { grid, block, shared, .. }: &LaunchShape,
+        params: &[u8],
+        aliases: &[Alias],
+    ) -> Fingerprint {
+        let kernel = self.numbers_by_id[kernel as usize];
+        let numbers = [kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared];
+        Fingerprint::of(
+            "launch",
+            &numbers.map(u64::from),
+            &Alias::with_arena_addresses(aliases, params),
+        )
+    }
 }
 
 /// In order. A pointer may stand at the end of what it points to.

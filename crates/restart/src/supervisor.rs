@@ -1,6 +1,6 @@
 //! Follows the program through the log, and then adds to it.
 
-use crate::fingerprint::{self, Fingerprint};
+use crate::fingerprint::{Fingerprint, Fingerprints};
 use crate::log::{Log, Record};
 use crate::slices::Slicer;
 use crate::{Failure, failed};
@@ -15,7 +15,7 @@ use warpguard_job::{Board, Checkpointing, Note, Word};
 use warpguard_protect::{Protection, kernel_filter};
 use warpguard_ptx::{Module, plain_name};
 use warpguard_recording::{Launch, Op};
-use warpguard_runtime::{Launched, State, Stop, Supervisor};
+use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 
 type Result<T> = std::result::Result<T, Stop>;
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
@@ -31,6 +31,7 @@ pub struct Checkpointer {
     folder: Folder,
     store: Store,
     log: Log,
+    fingerprints: Fingerprints,
     /// The checkpoint that is yet to be loaded.
     pending: Option<(Image, Position)>,
     protection: Option<Protection>,
@@ -42,7 +43,8 @@ pub struct Checkpointer {
     stateless: Option<Filter>,
     /// When the latest checkpoint was finished, and how far it goes in the log and in its launch.
     saved: (Instant, u64, u64),
-    /// Each host buffer that kernels can reach: its length, and its pages' hashes before the running launch.
+    /// Each host buffer that kernels can reach: its length, and its pages' hashes before the
+    /// running launch, if that is opaque.
     shared: BTreeMap<u64, (u64, Vec<u64>)>,
     calls: u64,
     launches: i64,
@@ -88,6 +90,7 @@ impl Checkpointer {
             every: asked.every,
             stateless: stateless.map(|own| Box::new(own) as Filter),
             noted: HashSet::new(),
+            fingerprints: Fingerprints::default(),
             shared: BTreeMap::new(),
             calls: 0,
             launches: 0,
@@ -204,19 +207,19 @@ impl Checkpointer {
         Ok(runs)
     }
 
+    /// Logs what the running launch, which is covered, has written to the host's memory.
     fn log_effects(&mut self, state: State) -> Result<()> {
-        self.look_at_shared(state)?
-            .into_iter()
-            .try_for_each(|(address, len)| self.log_effect(state, address, len))
+        let mut written = state.host_memory_written()?.into_iter();
+        written.try_for_each(|range| self.log_effect(state, range.start, range.end - range.start))
     }
 
     fn end_call(&mut self) -> Result<()> {
         self.log.append(Record::End).map_err(failed)
     }
 
-    fn end_launch(&mut self, state: State) -> Result<()> {
+    fn end_launch(&mut self) -> Result<()> {
         self.launches += 1;
-        self.log_effects(state).and_then(|()| self.end_call())
+        self.end_call()
     }
 
     /// Whether a checkpoint or a stop is wanted by now.
@@ -287,6 +290,16 @@ impl Checkpointer {
 }
 
 impl Supervisor for Checkpointer {
+    fn host_access(&self) -> HostAccess {
+        self.protection.as_ref().map_or(HostAccess::Watched, Protection::host_access)
+    }
+
+    /// A restart skips launches, so it couldn't repeat a dry run.
+    fn reach(&self) -> Reach {
+        let asked = self.protection.as_ref().map(Protection::reach);
+        asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
+    }
+
     fn before(&mut self, state: State) -> Result<()> {
         self.catch_up(state)?;
         self.stop_if_asked(state).map(|()| self.detached = false)
@@ -298,7 +311,7 @@ impl Supervisor for Checkpointer {
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
         self.inner(|own| own.observe(state, op))?;
-        let logged = fingerprint::of_operation(op)
+        let logged = (self.fingerprints.of_operation(op, state.aliases()))
             .map(|(own, what)| self.call(state, own, what))
             .transpose()?;
         match *op {
@@ -314,7 +327,10 @@ impl Supervisor for Checkpointer {
                 self.log_effect(state, to, len).and_then(|()| self.end_call())?
             }
             Op::Opaque(_) if self.pending.is_none() => {
-                self.end_launch(state)?;
+                for (address, len) in self.look_at_shared(state)? {
+                    self.log_effect(state, address, len)?;
+                }
+                self.end_launch()?;
             }
             _ => {}
         }
@@ -344,11 +360,8 @@ impl Supervisor for Checkpointer {
             other => other?,
         };
         let (name, shape, total) = (kernel.name.clone(), launch.shape, launch.shape.grid.count());
-        let (grid, block) = (shape.grid, shape.block);
-        let numbers =
-            [launch.kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shape.shared]
-                .map(u64::from);
-        let own = Fingerprint::of("launch", &numbers, &kernel.significant(launch.params));
+        let params = kernel.significant(launch.params);
+        let own = self.fingerprints.of_launch(launch.kernel, &shape, &params, state.aliases());
         let mut done = 0;
         if self.call(state, own, "a launch")? {
             let is_over = self.repeat_effects(state)?;
@@ -363,7 +376,6 @@ impl Supervisor for Checkpointer {
             }
             self.catch_up(state)?;
         }
-        self.look_at_shared(state)?;
         let (first, mut unprotected) = (done, None);
         while done < total {
             if done > first {
@@ -393,7 +405,8 @@ impl Supervisor for Checkpointer {
             }
             (done, unprotected) = (ran.end, unprotected.or(ran.unprotected));
         }
-        self.end_launch(state)?;
+        self.log_effects(state)?;
+        self.end_launch()?;
         Ok(unprotected.map_or(Launched::Yes, Launched::Unprotected))
     }
 

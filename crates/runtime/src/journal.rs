@@ -1,22 +1,15 @@
 //! Does operations on the device, and shows them to the supervisor.
 
-use crate::{Platform, Result, State, Stop, Supervisor};
-use std::collections::BTreeMap;
-use std::ops::Range;
+use crate::view::View;
+use crate::{HostAccess, Platform, Result, State, Stop, Supervisor};
 use std::sync::Arc;
-use warpguard_device::layout::PAGE;
-use warpguard_device::pages::{self, Reconcile};
-use warpguard_device::{
-    self as device, Backing, Device, DeviceInfo, KernelId, LaunchShape, Relay, Resources,
-};
-use warpguard_ptx::Module;
+use warpguard_device::Device;
 use warpguard_recording::{Memory, Op};
 
 pub struct Journal {
     pub platform: Arc<dyn Platform>,
     pub memory: Memory,
-    /// Start and end of the pages that the host uses without a trace: to the log they hold zeros.
-    pub hidden: BTreeMap<u64, u64>,
+    pub view: View,
     /// Buffers that kernels can now reach, of which the supervisor is yet to hear.
     pub exposed: Vec<u64>,
     /// A launch may still be running.
@@ -30,18 +23,18 @@ impl Journal {
         supervisor: Option<Box<dyn Supervisor>>,
     ) -> Result<Journal> {
         let memory = Memory::live(platform.device())?;
-        Ok(Journal {
-            platform,
-            memory,
-            hidden: BTreeMap::new(),
-            exposed: Vec::new(),
-            busy: false,
-            supervisor,
-        })
+        let access = supervisor.as_deref().map_or(HostAccess::Unwatched, Supervisor::host_access);
+        let view = View::new(platform.clone(), access);
+        Ok(Journal { platform, memory, view, exposed: Vec::new(), busy: false, supervisor })
     }
 
+    /// The real device, which the supervisor sees through the [`View`].
     pub fn device(&self) -> &dyn Device {
         self.platform.device()
+    }
+
+    pub fn is_supervised(&self) -> bool {
+        self.supervisor.is_some()
     }
 
     /// Calls the supervisor; gives the default if there is none.
@@ -51,8 +44,7 @@ impl Journal {
     ) -> Result<T> {
         let exposed = std::mem::take(&mut self.exposed);
         let Some(supervisor) = &mut self.supervisor else { return Ok(T::default()) };
-        let device = Logged { device: self.platform.device(), hidden: &self.hidden };
-        let state = State { device: &device, memory: &self.memory };
+        let state = State { device: &self.view, memory: &self.memory, view: &self.view };
         for address in exposed {
             supervisor.observe(state, &Op::Expose { address })?;
         }
@@ -71,7 +63,9 @@ impl Journal {
     pub fn apply(&mut self, op: &Op<&[u8]>) -> Result<()> {
         self.before()?;
         self.ask(|supervisor, state| supervisor.before_change(state, op))?;
-        self.memory.apply(self.platform.device(), op)?;
+        // A new buffer of the host's is hidden, or zeroed for the supervisor when it is shared.
+        let is_allocation = matches!(op, Op::Alloc { .. });
+        self.memory.apply(if is_allocation { self.platform.device() } else { &self.view }, op)?;
         self.observe(op)
     }
 
@@ -93,77 +87,5 @@ impl Journal {
     pub fn saw(&mut self, address: u64, data: &[u8]) -> Result<()> {
         let len = data.len() as u64;
         self.observe(&Op::Read { address, len, data: Some(data), dtype: None, name: None })
-    }
-}
-
-/// The device, with zeros in the hidden pages, as a replay of the log has. It has the trait's own
-/// timer, linking and overlapped copies, which no supervisor uses.
-struct Logged<'a> {
-    device: &'a dyn Device,
-    hidden: &'a BTreeMap<u64, u64>,
-}
-
-impl Device for Logged<'_> {
-    fn hash_pages(&self, address: u64, len: u64) -> device::Result<Vec<u64>> {
-        let mut hashes = self.device.hash_pages(address, len)?;
-        if address.is_multiple_of(PAGE) && !self.hidden.is_empty() {
-            let zeros = pages::hash(&[0; PAGE as usize]);
-            let index = |at: u64| (at.saturating_sub(address).min(len) / PAGE) as usize;
-            for (&start, &end) in self.hidden {
-                hashes[index(start)..index(end)].fill(zeros);
-            }
-        }
-        Ok(hashes)
-    }
-
-    fn read(&self, address: u64, data: &mut [u8]) -> device::Result<()> {
-        self.device.read(address, data)?;
-        let len = data.len() as u64;
-        let index = |at: u64| at.saturating_sub(address).min(len) as usize;
-        self.hidden.iter().for_each(|(&start, &end)| data[index(start)..index(end)].fill(0));
-        Ok(())
-    }
-
-    fn info(&self) -> &DeviceInfo {
-        self.device.info()
-    }
-    fn map(&self, range: Range<u64>, backing: Backing) -> device::Result<()> {
-        self.device.map(range, backing)
-    }
-    fn write(&self, address: u64, data: &[u8]) -> device::Result<()> {
-        self.device.write(address, data)
-    }
-    fn fill(&self, address: u64, len: u64, pattern: u32) -> device::Result<()> {
-        self.device.fill(address, len, pattern)
-    }
-    fn copy(&self, to: u64, from: u64, len: u64) -> device::Result<()> {
-        self.device.copy(to, from, len)
-    }
-    fn compile(&self, module: &Module, kernel: &str) -> device::Result<KernelId> {
-        self.device.compile(module, kernel)
-    }
-    fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> device::Result<()> {
-        self.device.launch(kernel, shape, params)
-    }
-    fn launch_together(&self, launches: &[(KernelId, LaunchShape, Vec<u8>)]) -> device::Result<()> {
-        self.device.launch_together(launches)
-    }
-    fn relay(&self, lanes: usize, next: &mut Relay) -> device::Result<()> {
-        self.device.relay(lanes, next)
-    }
-    fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> device::Result<Resources> {
-        self.device.resources(kernel, shape)
-    }
-    fn synchronize(&self) -> device::Result<()> {
-        self.device.synchronize()
-    }
-    fn reserve_stack(&self, bytes: u32) -> device::Result<()> {
-        self.device.reserve_stack(bytes)
-    }
-    fn reconcile(&self, range: Range<u64>, action: Reconcile) -> device::Result<()> {
-        self.device.reconcile(range, action)
-    }
-    fn reorder(&self, seed: u64) {
-        self.device.reorder(seed);
     }
 }

@@ -1,8 +1,14 @@
 //! Launches: covered ones, which a replay can repeat, and opaque ones, which it can't.
 
-use crate::host_memory::words;
+use crate::reach::words;
+use crate::shadows::Written;
+use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Result, Runtime, Stop};
-use warpguard_device::{self as device, KernelId, LaunchShape};
+use std::sync::Arc;
+use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
+use warpguard_passes::Watch;
+use warpguard_passes::replicate::{is_address, keeps_to_roots};
+use warpguard_ptx::Module;
 use warpguard_ptx::analysis::Root;
 use warpguard_recording::{Launch, Op, Opaque, Repeat};
 
@@ -12,6 +18,9 @@ pub type Native<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
 
 /// The name under which the launch of a graph is logged.
 pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
+
+/// Each adds three instructions to each access of every kernel.
+const MOST_ALIASES: usize = 64;
 
 pub struct Request<'a> {
     pub kernel: &'a Kernel,
@@ -32,6 +41,8 @@ pub enum Obstacle {
     /// The clusters are an attribute of the program's own build, which no other build has.
     ClusterAttribute,
     ForeignMemory,
+    DeviceHeap,
+    ManyRegistrations,
     OtherContext,
     OtherPtx,
 }
@@ -44,9 +55,16 @@ impl Obstacle {
             }
             Obstacle::ForeignMemory => {
                 "a parameter points into memory that warpguard doesn't model (IPC, the program's \
-                 own mappings, a graph's allocations, the host's heap or stack, or registered \
-                 memory by its host address); use cudaMalloc, cudaMallocManaged or \
-                 cudaHostGetDevicePointer"
+                 own mappings, a graph's allocations, or the host's heap or stack); use cudaMalloc \
+                 or cudaMallocManaged"
+            }
+            Obstacle::DeviceHeap => {
+                "it may follow a pointer into the device's heap, from which another kernel has \
+                 allocated; take that memory from cudaMalloc"
+            }
+            Obstacle::ManyRegistrations => {
+                "kernels can reach more than 64 ranges of registered memory; register fewer and \
+                 larger ones, or use cudaHostAlloc"
             }
             Obstacle::OtherContext => {
                 "it runs on a second GPU or in a second context; use one context, and show one GPU \
@@ -61,7 +79,7 @@ impl Obstacle {
 
     /// Whether the prepared build can stand in for the program's own.
     fn allows_prepared(self) -> bool {
-        matches!(self, Obstacle::Cluster | Obstacle::ForeignMemory)
+        !matches!(self, Obstacle::ClusterAttribute | Obstacle::OtherContext | Obstacle::OtherPtx)
     }
 }
 
@@ -70,16 +88,15 @@ impl Runtime {
         let Request { kernel, shape, params, native, .. } = *request;
         shape.validate()?;
         self.prepare(kernel)?;
-        self.host.expose_targets(&mut self.journal, 0, params);
-        let foreign = || self.points_outside(kernel, params).then_some(Obstacle::ForeignMemory);
-        let obstacle = request.obstacle.or_else(foreign);
+        let signs = self.follow_parameters(params)?;
+        let obstacle = request.obstacle.or_else(|| self.memory_obstacle(kernel, params));
         let of_kernel = match self.modules.prepared(kernel) {
             Some(prepared) => prepared.uncovered.clone(),
             None => kernel.definition().err().map(str::to_owned),
         };
         let reason = match of_kernel.or(obstacle.map(|obstacle| obstacle.reason().to_owned())) {
             Some(reason) => reason,
-            None => match self.launch_covered(request) {
+            None => match self.launch_covered(request, signs) {
                 Err(Error::Device(device::Error::Unsupported(reason)))
                     if native.is_some()
                         && self.modules.prepared(kernel).is_some_and(|p| p.module.is_none()) =>
@@ -96,26 +113,46 @@ impl Runtime {
                 Error::unsupported(format!("`{}` can't run on this device: {reason}", kernel.name))
             };
             // Without the hardware, neither clusters nor foreign memory exist.
-            let compiled =
-                self.compile(kernel)?.filter(|_| obstacle.is_none()).ok_or_else(cannot)?;
+            let runs = obstacle.is_none_or(|obstacle| obstacle == Obstacle::ManyRegistrations);
+            let compiled = self.compile(kernel, None)?.filter(|_| runs).ok_or_else(cannot)?;
             let platform = self.journal.platform.clone();
-            return self.unguarded(&kernel.name, &reason, true, repeat, || {
+            return self.unguarded(&kernel.name, &reason, true, repeat, Written::Arena, || {
                 Ok(platform.timed_launch(compiled, &shape, params)?)
             });
         };
         let stand_in = self.stand_in(kernel, obstacle)?;
-        let is_prepared = self
-            .modules
-            .prepared(kernel)
-            .is_some_and(|p| p.module.is_some() && (p.state.is_empty() || stand_in.is_some()));
-        let contained = is_prepared && obstacle.is_none_or(|own| own == Obstacle::Cluster);
-        self.unguarded(&kernel.name, &reason, contained, repeat, || native(stand_in))
+        let prepared = self.modules.prepared(kernel);
+        let code = prepared.as_ref().and_then(|prepared| prepared.module.as_deref());
+        let allocates = code.is_some_and(calls_malloc);
+        self.uses_heap |= allocates;
+        let is_prepared =
+            code.is_some() && (stand_in.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
+        let contained = is_prepared
+            && !allocates
+            && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
+        self.unguarded(&kernel.name, &reason, contained, repeat, Written::Host, || native(stand_in))
+    }
+
+    /// What keeps this launch from being covered, of the memory that it may use.
+    fn memory_obstacle(&mut self, kernel: &Kernel, params: &[u8]) -> Option<Obstacle> {
+        if self.points_outside(kernel, params) {
+            return Some(Obstacle::ForeignMemory);
+        } else if self.journal.view.aliases.len() > MOST_ALIASES {
+            return Some(Obstacle::ManyRegistrations);
+        } else if !self.uses_heap {
+            return None;
+        }
+        let build = self.build(kernel)?;
+        let known = build.keeps_to_roots.entry(words(0, params).map(is_address).collect());
+        let keeps = *known.or_insert_with(|| keeps_to_roots(&build.module, params));
+        (!keeps).then_some(Obstacle::DeviceHeap)
     }
 
     fn repeat(&mut self, request: &Request) -> Option<Box<Repeat>> {
         let Request { kernel, shape, params, obstacle, cluster, .. } = *request;
         let is_ours = obstacle.is_none_or(|own| own == Obstacle::Cluster)
-            && !self.points_outside(kernel, params);
+            && self.memory_obstacle(kernel, params).is_none()
+            && words(0, params).all(|word| self.host.copy_of(word).is_none());
         let module = self.modules.id(&kernel.image)?;
         let code = self.modules.prepared(kernel)?.module.as_ref()?;
         let repeat = || Box::new(Repeat { module, shape, cluster, params: params.to_vec() });
@@ -131,7 +168,7 @@ impl Runtime {
         obstacle: Option<Obstacle>,
     ) -> Result<Option<KernelId>> {
         self.prepare(kernel)?;
-        self.host.expose_targets(&mut self.journal, 0, params);
+        self.follow_parameters(params)?;
         self.stand_in(kernel, obstacle)
     }
 
@@ -154,7 +191,7 @@ impl Runtime {
         reason: &str,
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
-        self.unguarded(name, reason, false, None, run)
+        self.unguarded(name, reason, false, None, Written::Host, run)
     }
 
     fn unguarded(
@@ -163,17 +200,17 @@ impl Runtime {
         reason: &str,
         contained: bool,
         repeat: Option<Box<Repeat>>,
+        written: Written,
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
-        self.host.log_writes(&mut self.journal)?;
+        self.log_host_writes()?;
         if self
             .journal
             .ask(|supervisor, state| supervisor.replaces_opaque(state, name, contained))?
         {
             self.count(name, Some(reason), Ok(0))?;
             self.journal.device().synchronize()?;
-            self.host.device_wrote();
-            return Ok(());
+            return self.may_have_written_all(Written::View);
         }
         let stands_alone = repeat.is_some();
         if stands_alone {
@@ -182,7 +219,7 @@ impl Runtime {
         self.journal.ask(|supervisor, state| supervisor.before_opaque(state, name))?;
         self.journal.device().synchronize()?;
         let nanos = self.count(name, Some(reason), run())?;
-        self.host.device_wrote();
+        self.may_have_written_all(written)?;
         let opaque = Opaque {
             name: name.to_owned(),
             reason: reason.to_owned(),
@@ -192,56 +229,96 @@ impl Runtime {
         };
         self.journal.observe(&Op::Opaque(opaque))?;
         // From here on the host may change shared memory, which must not pass for an effect.
-        if stands_alone || self.host.any_exposed() { self.journal.before() } else { Ok(()) }
+        if stands_alone || !self.host.shadows.is_empty() { self.journal.before() } else { Ok(()) }
     }
 
-    fn launch_covered(&mut self, &Request { kernel, shape, params, .. }: &Request) -> Result<()> {
-        let lost =
-            || device::Error::Failed(format!("`{}` is covered but not prepared", kernel.name));
-        let (module, next) =
-            (self.modules.id(&kernel.image).ok_or_else(lost)?, self.modules.kernels_logged);
-        let prepared = self.modules.prepared(kernel).ok_or_else(lost)?;
-        let (id, code) =
-            (*prepared.logged.get_or_insert(next), prepared.module.clone().ok_or_else(lost)?);
-        if id == next {
-            self.modules.kernels_logged += 1;
-            self.journal.observe(&Op::Kernel { id, module, name: kernel.name.clone() })?;
-        }
-        self.host.log_writes(&mut self.journal)?;
+    fn may_have_written_all(&mut self, copy: Written) -> Result<()> {
+        let view = &self.journal.view;
+        let all: Vec<_> = view.shared.iter().map(|(&start, &end)| start..end).collect();
+        self.host.shadows.launched(view, &all, copy)
+    }
+
+    /// `signs` are those of pinned memory in its parameters.
+    fn launch_covered(&mut self, request: &Request, signs: Vec<u64>) -> Result<()> {
+        let Request { kernel, shape, params, .. } = *request;
+        let logged = self.log_kernel(kernel)?;
+        let aliases = self.journal.view.aliases.len();
+        self.log_host_writes()?;
+        self.expose_reached(kernel, &shape, params, signs)?;
+        // What the host wrote may have pointed to further registered memory.
+        let is_same = self.journal.view.aliases.len() == aliases;
+        let (id, code) = if is_same { logged } else { self.log_kernel(kernel)? };
         self.journal.before()?;
         self.modules.note_use(kernel, false)?;
+        self.journal.view.begin_launch(self.journal.view.watch())?;
         let mut launch = Launch { kernel: id, shape, params, nanos: 0 };
         let launched =
             self.journal.ask(|supervisor, state| supervisor.launch(state, &code, &launch));
-        let (ran, uncovered) = match launched {
-            Ok(Launched::Yes) => (self.let_run(), None),
-            Ok(Launched::Unprotected(reason)) => (self.let_run(), Some(reason)),
-            Ok(verdict) => {
-                let compiled = self.compile(kernel)?.ok_or_else(lost)?;
-                let ran = if self.journal.ask(|supervisor, _| Ok(supervisor.lets_launches_run()))? {
-                    let launched = self.journal.device().launch(compiled, &shape, params);
-                    launched.map_err(Error::from).and_then(|()| self.let_run())
-                } else {
-                    self.journal
-                        .platform
-                        .timed_launch(compiled, &shape, params)
-                        .map_err(Error::from)
-                };
-                let uncovered =
-                    if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
-                (ran, uncovered)
-            }
-            Err(error) => (Err(error), None),
+        let (by_supervisor, uncovered) = match &launched {
+            Ok(Launched::No) => (false, None),
+            Ok(Launched::Uncovered(reason)) => (false, Some(reason.clone())),
+            Ok(Launched::Unprotected(reason)) => (true, Some(reason.clone())),
+            Ok(Launched::Yes) | Err(_) => (true, None),
         };
+        let ran = launched
+            .and_then(|_| if by_supervisor { self.let_run() } else { self.run_plainly(request) });
         launch.nanos = self.count(&kernel.name, uncovered.as_deref(), ran)?;
-        self.host.device_wrote();
+        let view = &self.journal.view;
+        match (view.is_private(), by_supervisor) {
+            (true, false) => self.may_have_written_all(Written::Arena)?,
+            // A fault may have kept a kernel from noting a page.
+            (true, true) => {
+                view.written()?;
+                self.may_have_written_all(Written::View)?;
+            }
+            (false, _) => self.host.shadows.launched(view, &view.written()?, Written::View)?,
+        }
         self.journal.observe(&Op::Launch(launch))
+    }
+
+    /// Gives the ID in the log and the code of the kernel's present build.
+    fn log_kernel(&mut self, kernel: &Kernel) -> Result<(u32, Arc<Module>)> {
+        let next = self.modules.kernels_logged;
+        let module = self.modules.id(&kernel.image).ok_or_else(|| not_prepared(kernel))?;
+        let build = self.build(kernel).ok_or_else(|| not_prepared(kernel))?;
+        let (id, code) = (*build.logged.get_or_insert(next), build.module.clone());
+        if id == next {
+            self.modules.kernels_logged += 1;
+            let (name, aliases) = (kernel.name.clone(), self.journal.view.aliases.clone());
+            self.journal.observe(&Op::Kernel { id, module, name, aliases })?;
+        }
+        Ok((id, code))
+    }
+
+    /// Runs a covered launch that the supervisor has left to us, on the host's own memory.
+    fn run_plainly(&mut self, &Request { kernel, shape, params, .. }: &Request) -> Result<u64> {
+        let watch = self.journal.view.watch().filter(|_| !self.journal.view.is_private());
+        let compiled = self.compile(kernel, watch)?.ok_or_else(|| not_prepared(kernel))?;
+        if self.journal.ask(|supervisor, _| Ok(supervisor.lets_launches_run()))? {
+            self.journal.device().launch(compiled, &shape, params)?;
+            self.let_run()
+        } else {
+            Ok(self.journal.platform.timed_launch(compiled, &shape, params)?)
+        }
     }
 
     /// Waits for a launch only if it can reach the host's memory. Its time is unknown, and so 0.
     fn let_run(&mut self) -> Result<u64> {
         self.journal.busy = true;
-        if self.host.any_exposed() { self.journal.drain().map(|()| 0) } else { Ok(0) }
+        if self.host.shadows.is_empty() { Ok(0) } else { self.journal.drain().map(|()| 0) }
+    }
+
+    /// Replicas have no copy of hidden pinned memory, so an access to it is a fault to them.
+    pub fn explain(&self, mut error: Error) -> Error {
+        let view = &self.journal.view;
+        if let Error::Device(device::Error::Fault { kind: FaultKind::IllegalAddress, message }) =
+            &mut error
+            && view.is_private()
+            && !view.hidden.is_empty()
+        {
+            *message += &format!(". If it uses pinned memory, {SHARE_PINNED}");
+        }
+        error
     }
 
     fn count(&self, name: &str, uncovered: Option<&str>, ran: Result<u64>) -> Result<u64> {
@@ -256,16 +333,23 @@ impl Runtime {
     }
 
     /// `None` if it isn't prepared. One that the device refuses counts as such from then on.
-    fn compile(&mut self, kernel: &Kernel) -> Result<Option<KernelId>> {
-        let Some(prepared) = self.modules.prepared(kernel) else { return Ok(None) };
-        if let (None, Some(module)) = (prepared.compiled, &prepared.module) {
-            let compiled = self.journal.device().compile(module, &kernel.name);
-            if let Err(device::Error::Unsupported(reason)) = &compiled {
-                (prepared.module, prepared.uncovered) = (None, Some(reason.clone()));
-            }
-            prepared.compiled = Some(compiled?);
+    fn compile(&mut self, kernel: &Kernel, watch: Option<Watch>) -> Result<Option<KernelId>> {
+        let Some(id) = self.build(kernel).map(|build| build.id) else { return Ok(None) };
+        let compiled = self.journal.view.build(id, watch);
+        if let Err(device::Error::Unsupported(reason)) = &compiled
+            && let Some(prepared) = self.modules.prepared(kernel)
+        {
+            (prepared.module, prepared.uncovered) = (None, Some(reason.clone()));
         }
-        Ok(prepared.compiled)
+        Ok(Some(compiled?))
+    }
+
+    /// The same, for a build that accesses registered memory where the program has it.
+    fn compile_unchanged(&mut self, kernel: &Kernel) -> Result<Option<KernelId>> {
+        let aliases = std::mem::take(&mut self.journal.view.aliases);
+        let compiled = self.compile(kernel, None);
+        self.journal.view.aliases = aliases;
+        compiled
     }
 
     /// The prepared build, where the program's own would miss variables that have moved.
@@ -276,7 +360,7 @@ impl Runtime {
     ) -> Result<Option<KernelId>> {
         let has_state = self.modules.prepared(kernel).is_some_and(|p| !p.state.is_empty());
         let wanted = has_state && obstacle.is_none_or(Obstacle::allows_prepared);
-        let compiled = match wanted.then(|| self.compile(kernel)) {
+        let compiled = match wanted.then(|| self.compile_unchanged(kernel)) {
             None | Some(Err(Error::Device(device::Error::Unsupported(_)))) => None,
             Some(compiled) => compiled?,
         };
@@ -285,7 +369,7 @@ impl Runtime {
     }
 
     fn points_outside(&self, kernel: &Kernel, params: &[u8]) -> bool {
-        let platform = &self.journal.platform;
+        let (platform, aliases) = (&self.journal.platform, &self.journal.view.aliases);
         // Padding and unused fields often hold the host's addresses, and a size may equal a low one.
         let is_pageable = |word: u64| word >> 32 != 0 && platform.is_pageable(word);
         let is_loaded = |word| {
@@ -293,9 +377,20 @@ impl Runtime {
             Root::all(definition, |_| false).into_iter().any(|root| root.value(params) == word)
         };
         words(0, params).filter(|&word| !Runtime::is_ours(word)).any(|word| {
-            self.pointer(word).is_some()
-                || platform.is_foreign(word)
-                || is_pageable(word) && is_loaded(word)
+            let is_registered =
+                aliases.iter().any(|alias| word.wrapping_sub(alias.host) <= alias.len);
+            !is_registered && (platform.is_foreign(word) || is_pageable(word) && is_loaded(word))
         })
     }
+}
+
+fn not_prepared(kernel: &Kernel) -> device::Error {
+    device::Error::Failed(format!("`{}` is covered but not prepared", kernel.name))
+}
+
+/// Whether a prepared kernel allocates from the device's heap, as `new` does too.
+fn calls_malloc(prepared: &Module) -> bool {
+    let instructions = prepared.definitions().flat_map(|function| function.instructions());
+    let mut callees = instructions.filter_map(|instruction| Some(instruction.call()?.callee));
+    callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee))
 }

@@ -2,10 +2,11 @@
 
 use crate::image::Image;
 use crate::kernel::refused;
+use crate::reach::DryRuns;
 use crate::{Error, Kernel, Kind, Result, Runtime};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use warpguard_device::KernelId;
+use warpguard_device::{Alias, KernelId};
 use warpguard_passes::{self as passes, Placement};
 use warpguard_ptx::analysis::{address_taken, reachable};
 use warpguard_ptx::{Init, Module, Space, Variable};
@@ -38,8 +39,19 @@ pub struct Prepared {
     pub uncovered: Option<String>,
     /// What it shares with the host and with other kernels, other than through parameters.
     pub state: Vec<String>,
+    /// By the registered memory that it can reach.
+    pub builds: HashMap<Vec<Alias>, Build>,
+}
+
+/// A prepared kernel, whose accesses to registered memory go to the arena.
+pub struct Build {
+    pub module: Arc<Module>,
+    /// In the [view](crate::view), and in the log.
+    pub id: KernelId,
     pub logged: Option<u32>,
-    pub compiled: Option<KernelId>,
+    pub dry_runs: DryRuns,
+    /// Whether all its accesses come from its arguments, by which of those point into the arena.
+    pub keeps_to_roots: HashMap<Vec<bool>, bool>,
 }
 
 impl Modules {
@@ -147,6 +159,18 @@ impl Runtime {
         Ok(Some((address, variable.size())))
     }
 
+    /// The build for the registered memory that kernels can reach now; `None` if it isn't prepared.
+    pub(crate) fn build(&mut self, kernel: &Kernel) -> Option<&mut Build> {
+        let (view, prepared) = (&self.journal.view, self.modules.prepared(kernel)?);
+        let plain = prepared.module.as_ref()?;
+        Some(prepared.builds.entry(view.aliases.clone()).or_insert_with(|| {
+            let module = Arc::new(passes::alias(Module::clone(plain), &view.aliases));
+            let id = view.introduce(&module, &kernel.name);
+            let (dry_runs, keeps_to_roots) = Default::default();
+            Build { module, id, logged: None, dry_runs, keeps_to_roots }
+        }))
+    }
+
     /// Makes the kernel ready for [`Modules::prepared`].
     pub(crate) fn prepare(&mut self, kernel: &Kernel) -> Result<()> {
         let Some(loaded) = self.load(&kernel.image)? else { return Ok(()) };
@@ -162,7 +186,7 @@ impl Runtime {
             Err(reason) => Some(reason.clone()),
         };
         let (module, state) = (prepared.ok().map(Arc::new), state_of(whole, &kernel.name));
-        let prepared = Prepared { module, uncovered, state, logged: None, compiled: None };
+        let prepared = Prepared { module, uncovered, state, builds: HashMap::new() };
         loaded.kernels.insert(kernel.name.clone(), prepared);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The supervisor that writes a recording.
 
-use crate::{State, Stop, Supervisor};
+use crate::{HostAccess, Reach, State, Stop, Supervisor};
 use std::path::Path;
 use warpguard_device::layout::{GRID_WORKSPACE, PAGE};
 use warpguard_recording::{Header, Op, Opaque, Writer};
@@ -52,6 +52,14 @@ impl Recorder {
 }
 
 impl Supervisor for Recorder {
+    fn host_access(&self) -> HostAccess {
+        HostAccess::Watched
+    }
+
+    fn reach(&self) -> Reach {
+        Reach::DryRun
+    }
+
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         if let Op::Opaque(opaque) = op {
             let opaque = Opaque { digest: self.digest.take(), ..opaque.clone() };

@@ -3,6 +3,7 @@
 use crate::host_memory::HostMemory;
 use crate::journal::Journal;
 use crate::modules::Modules;
+use crate::reach::Signs;
 use crate::{Error, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -69,6 +70,9 @@ pub struct Runtime {
     pub(crate) journal: Journal,
     pub(crate) host: HostMemory,
     pub(crate) modules: Modules,
+    pub(crate) signs: Signs,
+    /// A kernel that calls `malloc` has run. The device's heap lies outside the arena.
+    pub(crate) uses_heap: bool,
     /// The allocations that are the program's to free, which those of variables are not, and
     /// whether each ends with the context.
     owned: HashMap<u64, bool>,
@@ -91,6 +95,8 @@ impl Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,
             modules,
+            signs: Signs::default(),
+            uses_heap: false,
             owned,
             serials,
             issued,
@@ -139,7 +145,7 @@ impl Runtime {
         self.number(address);
         if on_host {
             self.journal.device().synchronize()?;
-            self.host.add(&mut self.journal, address, size, kind);
+            self.host.add(&mut self.journal, address, size, kind)?;
         }
         Ok(address)
     }
@@ -194,13 +200,7 @@ impl Runtime {
 
     /// A number for the allocation that holds `address`, which no other has had or will have.
     pub fn serial(&self, address: u64) -> Option<u64> {
-        self.serials.get(&self.pointer(self.host_pointer(address))?.start).copied()
-    }
-
-    /// The host's address for one that [`device_pointer`](Self::device_pointer) gave. Any other is
-    /// its own.
-    pub fn host_pointer(&self, address: u64) -> u64 {
-        self.host.original(address).unwrap_or(address)
+        self.serials.get(&self.pointer(address)?.start).copied()
     }
 
     /// Notes that the program has registered memory of its own.
@@ -220,29 +220,22 @@ impl Runtime {
 
     pub fn unregister(&mut self, address: u64) -> Result<()> {
         self.synchronize()?;
-        self.host.unregister(address)?.map_or(Ok(()), |mirror| self.release(mirror))
+        self.host.unregister(address)?.map_or(Ok(()), |copy| self.release(copy))
     }
 
-    /// The address at which kernels see pinned, managed or registered memory.
+    /// The program asks for the device's pointer to host memory, which is the host's own. It is a
+    /// sign that kernels will use that memory.
     pub fn device_pointer(&mut self, address: u64) -> Result<u64> {
-        let pointer = self.host.pointer(address).ok_or(Error::InvalidValue)?;
-        if Runtime::is_ours(address) {
-            self.host.expose(&mut self.journal, address);
-            return Ok(address);
-        }
-        if self.host.mirrored(address).is_none() {
-            // The mirror is as well aligned as the original.
-            let mirror = self.claim(pointer.start % 256 + pointer.len, Kind::Registered)?;
-            self.host.mirror(pointer, mirror);
-        }
-        self.host.mirrored(address).ok_or(Error::InvalidValue)
+        self.host.pointer(address).ok_or(Error::InvalidValue)?;
+        self.host.expose(&mut self.journal, address)?;
+        self.copy_registration(address).map(|()| address)
     }
 
     /// The program has waited for the device, and may now look at all memory that it shares with
     /// it.
     pub fn synchronize(&mut self) -> Result<()> {
         self.journal.drain()?;
-        self.host.log_reads(&mut self.journal)?;
+        self.host.shadows.log_reads(&mut self.journal)?;
         self.journal.ask(|supervisor, state| supervisor.synchronized(state))
     }
 
@@ -266,6 +259,7 @@ impl Runtime {
         self.synchronize()?;
         self.journal.before()?;
         self.modules.reset();
+        self.uses_heap = false;
         self.journal.ask(|supervisor, state| supervisor.context_ends(state))
     }
 

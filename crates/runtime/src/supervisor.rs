@@ -1,6 +1,8 @@
 //! The seam between the runtime and whatever watches or steers a program.
 
-use warpguard_device::Device;
+use crate::view::View;
+use std::ops::Range;
+use warpguard_device::{Alias, Device};
 use warpguard_ptx::Module;
 use warpguard_recording::{Launch, Memory, Op};
 
@@ -9,6 +11,17 @@ use warpguard_recording::{Launch, Memory, Op};
 /// Two runs of a deterministic program give a supervisor the same operations, but for
 /// [`Op::Effect`]s, which only the recorder makes.
 pub trait Supervisor: Send {
+    /// How the kernels that it launches use host-visible memory. It is asked once.
+    fn host_access(&self) -> HostAccess {
+        HostAccess::Unwatched
+    }
+
+    /// How to find the pinned buffers that the next launch reaches, besides those that it has
+    /// plain pointers to.
+    fn reach(&self) -> Reach {
+        Reach::Pointers
+    }
+
     /// Called once `op` is done, and before the program sees its result.
     fn observe(&mut self, _state: State, _op: &Op<&[u8]>) -> Result<(), Stop> {
         Ok(())
@@ -88,6 +101,35 @@ pub trait Supervisor: Send {
     }
 }
 
+/// How the kernels that a supervisor launches use host-visible memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HostAccess {
+    /// Directly, and nothing checks where.
+    Unwatched,
+    /// Directly. An access to a pinned buffer that the supervisor doesn't know ends the program.
+    Watched,
+    /// The same, but in a private copy. The bytes that a launch has changed there go to the host
+    /// when it is over, so the host never sees a step in between, and loses no write of its own.
+    Private,
+    /// The same, for kernels that run in mirrors. While those have no host-visible memory mapped, an
+    /// access to it faults, and needs no watching.
+    PrivateAndMirrored,
+}
+
+/// How to find the pinned buffers that a launch reaches.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Reach {
+    /// A pointer that lies among the host's buffers, but in none of them, may lead to any.
+    #[default]
+    Pointers,
+    /// The launch may run once more beforehand, unguarded, on a copy of memory.
+    DryRun,
+    /// They are these, as a recording of the program says.
+    Recorded(Vec<u64>),
+    /// It may reach all.
+    Everything,
+}
+
 /// What a supervisor has done with a launch.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Launched {
@@ -106,6 +148,20 @@ pub enum Launched {
 pub struct State<'a> {
     pub device: &'a dyn Device,
     pub memory: &'a Memory,
+    pub(crate) view: &'a View,
+}
+
+impl<'a> State<'a> {
+    /// The parts of the host's buffers that the running launch may have written so far. It fails if
+    /// the launch has reached a buffer that the supervisor doesn't know.
+    pub fn host_memory_written(&self) -> Result<Vec<Range<u64>>, Stop> {
+        self.view.written()
+    }
+
+    /// The registered memory that kernels can reach.
+    pub fn aliases(&self) -> &'a [Alias] {
+        &self.view.aliases
+    }
 }
 
 /// Ends the program at once.

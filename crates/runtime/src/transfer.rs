@@ -83,15 +83,16 @@ enum Place {
 impl Runtime {
     /// Whether the log must know of an access to this address.
     pub fn is_logged(&self, address: u64) -> bool {
-        let address = self.host.mirrored(address).unwrap_or(address);
-        Runtime::is_ours(address) && (address >= ORIGIN || self.host.is_exposed(address))
+        let address = self.host.copy_of(address).unwrap_or(address);
+        Runtime::is_ours(address)
+            && (address >= ORIGIN || self.host.shadows.containing(address).is_some())
     }
 
     fn locate(&self, region: Region, extent: Extent) -> Result<Place> {
         let (address, len) = (region.address, region.span(extent).ok_or(Error::InvalidValue)?);
         let inside = self.pointer(address).is_some_and(|p| address + len <= p.start + p.len);
         if inside && self.is_logged(address) {
-            return Ok(Place::Arena(self.host.mirrored(address).unwrap_or(address)));
+            return Ok(Place::Arena(self.host.copy_of(address).unwrap_or(address)));
         }
         let plain = region.side == Side::Any && address != 0 && !Runtime::is_ours(address);
         (inside || plain).then_some(Place::Host(address)).ok_or(Error::InvalidValue)
@@ -116,7 +117,7 @@ impl Runtime {
             let (to, from) = (to.offset(run), from.offset(run));
             match (target, source) {
                 (Place::Arena(target), Place::Arena(source)) => {
-                    self.host.log_writes_in(&mut self.journal, source + from, len)?;
+                    self.log_host_writes_in(source + from..source + from + len)?;
                     self.store(&Op::Copy { to: target + to, from: source + from, len })?;
                 }
                 (Place::Arena(target), Place::Host(source)) => {
@@ -129,7 +130,7 @@ impl Runtime {
                     // SAFETY: the caller vouches for the host's end.
                     let data =
                         unsafe { std::slice::from_raw_parts_mut((target + to) as _, len as _) };
-                    self.host.log_writes_in(&mut self.journal, source + from, len)?;
+                    self.log_host_writes_in(source + from..source + from + len)?;
                     self.journal.read(source + from, data)?;
                 }
                 // SAFETY: the caller vouches for both ends.
@@ -171,13 +172,13 @@ impl Runtime {
     pub(crate) fn store(&mut self, op: &Op<&[u8]>) -> Result<()> {
         let Some((address, len)) = op.written() else { return Ok(()) };
         if let Op::Write { data, .. } = op {
-            self.host.expose_targets(&mut self.journal, address, data);
+            self.follow_data(address, data)?;
         }
-        self.host.log_writes_in(&mut self.journal, address, len)?;
+        self.log_host_writes_in(address..address + len)?;
         self.journal.apply(op)?;
         if address < ORIGIN {
             self.journal.device().synchronize()?;
-            self.host.device_wrote_in(address, len);
+            self.host.shadows.stored(&self.journal.view, &(address..address + len))?;
         }
         Ok(())
     }

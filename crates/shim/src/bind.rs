@@ -72,7 +72,14 @@ extern "C" fn absent() -> i32 {
     code::NOT_SUPPORTED
 }
 
+extern "C" fn shutting_down() -> usize {
+    crate::entry::SHUTTING_DOWN
+}
+
 extern "C" fn resolve(slot: &Slot) -> usize {
+    if crate::locks::is_allocating() {
+        return shutting_down as *const () as usize;
+    }
     // SAFETY: a slot's name is a string that lives as long as the slot.
     let symbol = unsafe { CStr::from_ptr(slot.name.load(SeqCst)) }.to_str().unwrap_or_default();
     let target = if let Some(driver) = real() {

@@ -14,7 +14,7 @@ pub type Status<T = ()> = Result<T, Code>;
 pub const INVALID: Code = Code(code::INVALID_VALUE);
 pub const BAD_HANDLE: Code = Code(code::INVALID_HANDLE);
 /// What both APIs answer once the process has begun to exit.
-const SHUTTING_DOWN: usize = 4;
+pub const SHUTTING_DOWN: usize = 4;
 const PER_THREAD_STREAM: Handle = 2;
 
 impl From<Failure> for Code {

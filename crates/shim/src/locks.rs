@@ -9,19 +9,27 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-thread_local!(static HELD: Cell<u32> = const { Cell::new(0) });
+thread_local! {
+    static HELD: Cell<u32> = const { Cell::new(0) };
+    static ALLOCATING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Whether this thread holds a lock of the shim. At the start of a call, that means that a signal
 /// has interrupted another.
 pub fn any_held() -> bool {
-    HELD.get() > 0
+    HELD.get() > 0 || is_allocating()
+}
+
+/// The same for the allocator's lock alone.
+pub fn is_allocating() -> bool {
+    ALLOCATING.get()
 }
 
 /// Counts as a lock while it lives. It is made before the lock is taken, and dropped after that.
-pub struct Holding(());
+struct Holding(());
 
 impl Holding {
-    pub fn begin() -> Holding {
+    fn begin() -> Holding {
         HELD.set(HELD.get() + 1);
         compiler_fence(SeqCst);
         Holding(())
@@ -70,29 +78,34 @@ impl<T> DerefMut for Locked<'_, T> {
 /// An allocator that has a lock of its own.
 pub struct Counted<A>(pub A);
 
+fn allocating<T>(work: impl FnOnce() -> T) -> T {
+    ALLOCATING.set(true);
+    compiler_fence(SeqCst);
+    let result = work();
+    compiler_fence(SeqCst);
+    ALLOCATING.set(false);
+    result
+}
+
 // SAFETY: each method passes its arguments on, with the caller's guarantees.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Counted<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let _holding = Holding::begin();
         // SAFETY: as above.
-        unsafe { self.0.alloc(layout) }
+        allocating(|| unsafe { self.0.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let _holding = Holding::begin();
         // SAFETY: as above.
-        unsafe { self.0.alloc_zeroed(layout) }
+        allocating(|| unsafe { self.0.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let _holding = Holding::begin();
         // SAFETY: as above.
-        unsafe { self.0.realloc(block, layout, size) }
+        allocating(|| unsafe { self.0.realloc(block, layout, size) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        let _holding = Holding::begin();
         // SAFETY: as above.
-        unsafe { self.0.dealloc(block, layout) }
+        allocating(|| unsafe { self.0.dealloc(block, layout) })
     }
 }

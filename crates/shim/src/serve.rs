@@ -50,7 +50,7 @@ fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     let platform: Arc<dyn Platform> =
         if real().is_some() { gpu::attach()? } else { cpu::platform() };
     let runtime = slot.get_or_insert_with(|| start(platform));
-    work(runtime).map_err(translate)
+    work(runtime).map_err(|error| translate(runtime.explain(error)))
 }
 
 /// The program has waited for the device.
@@ -85,7 +85,12 @@ fn start(platform: Arc<dyn Platform>) -> Runtime {
         libc::pthread_atfork(None, None, Some(forked));
     }
     STARTED.store(true, SeqCst);
-    runtime.unwrap_or_else(|error| process::fail(format!("the device can't be set up: {error}")))
+    let mut runtime = runtime
+        .unwrap_or_else(|error| process::fail(format!("the device can't be set up: {error}")));
+    if std::env::var_os("WARPGUARD_SHARE_PINNED").is_some_and(|value| value != "0") {
+        runtime.share_all_pinned_memory();
+    }
+    runtime
 }
 
 fn supervisor() -> Option<Box<dyn Supervisor>> {

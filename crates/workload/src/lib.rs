@@ -136,7 +136,12 @@ impl Workload {
             let next = kernels.len() as u32;
             let id = *kernels.entry((module, kernel)).or_insert(next);
             if id == next {
-                writer.append(&Op::Kernel { id, module, name: kernel.clone() })?;
+                writer.append(&Op::Kernel {
+                    id,
+                    module,
+                    name: kernel.clone(),
+                    aliases: Vec::new(),
+                })?;
             }
             let launch =
                 warpguard_recording::Launch { kernel: id, shape, params: &params[..], nanos: 0 };

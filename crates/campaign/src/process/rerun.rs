@@ -96,6 +96,7 @@ fn briefing(
     let names = || script.kernels.iter().map(|kernel| kernel.name.clone());
     Briefing {
         events: script.steps.iter().filter_map(event).collect(),
+        exposed: script.exposures(),
         reference: scratch.join(Rerun::REFERENCE),
         kernels: names().collect(),
         targets: names()

@@ -196,7 +196,13 @@ fn only_chosen_kernels_are_protected(desk: &Desk) {
         assert_eq!([&summary["launches"], &summary["protected_launches"]], [8, protected]);
         assert_eq!(summary["uncovered"], json!([]));
     }
-    let (answer, summary) = features(desk, "--plan plan.toml", "in_place pointers atomics");
+    let all = "in_place pointers atomics";
+    features(desk, "--plan plan.toml", all)
+        .0
+        .fails(3, &["`histogram`", "the plan doesn't name it"]);
+    let plan = std::fs::read_to_string(desk.path("plan.toml")).unwrap();
+    desk.write("plan.toml", format!("allow_uncovered = 'histo'\n{plan}"));
+    let (answer, summary) = features(desk, "--plan plan.toml", all);
     assert!(answer.success().stderr.contains("NOT PROTECTED; the plan doesn't name it"));
     assert_eq!(summary["uncovered"][0]["name"], "histogram");
     let ways = summary["protection"].as_array().unwrap().iter();
@@ -215,13 +221,17 @@ fn a_kernel_that_varies_is_never_left_out_silently(desk: &Desk) {
     for (feature, kernel, remedy) in
         [("unordered", "append", "--deterministic"), ("float_atomics", "total", "--rtol")]
     {
-        let (answer, summary) = features(desk, "--protect dmr", &format!("atomics {feature}"));
+        let (both, allowed) = (format!("atomics {feature}"), format!("--allow-uncovered {kernel}"));
+        let (answer, summary) = features(desk, &format!("--protect dmr --strict {allowed}"), &both);
         assert!(answer.success().stderr.contains(&format!("{kernel} (1 launch): NOT PROTECTED")));
         assert_eq!(summary["uncovered"][0]["name"], kernel);
-        features(desk, "--protect dmr", feature).0.fails(3, &["no launch was protected", remedy]);
-        let (answer, _) = features(desk, "--protect dmr --strict", &format!("atomics {feature}"));
-        answer.fails(3, &[kernel, remedy]);
-        assert_eq!(answer.stdout, "");
+        let (answer, _) = features(desk, &format!("--protect dmr {allowed}"), feature);
+        answer.fails(3, &["no launch was protected", remedy]);
+        for flags in ["--protect dmr", "--protect dmr --allow-uncovered histogram"] {
+            let (answer, _) = features(desk, flags, &both);
+            assert_eq!(answer.stdout, "");
+            answer.fails(3, &[kernel, remedy]);
+        }
     }
 }
 
@@ -235,7 +245,7 @@ fn thrust_and_other_habits_are_protected(desk: &Desk) {
         }
     }
     let target = ["--", &portable("tests/programs/thrust.cu"), "6000"];
-    let (answer, summary) = desk.run("--protect dmr --audit", &target);
+    let (answer, summary) = desk.run("--protect dmr --audit --allow-uncovered cub", &target);
     answer.success();
     assert!(summary["protected_launches"].as_u64() > Some(0));
 }

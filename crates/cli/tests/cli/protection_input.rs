@@ -13,6 +13,7 @@ fn flags_that_would_protect_nothing_are_errors() {
         ("--protect dmr --deadline 5", &["ms"]),
         ("--protect dmr --stagger 1s", &["--stagger is at most"]),
         ("--protect dmr --kernel (", &["--kernel"]),
+        ("--protect dmr --allow-uncovered (", &["--allow-uncovered"]),
         ("--protect dmr --kernel thrice", &["nothing was protected", "advance, twice"]),
         ("--protect dmr --launch 50..60", &["nothing was protected"]),
         ("--protect dmr --audit-log nowhere/starts.csv", &["nowhere/starts.csv"]),
@@ -33,14 +34,23 @@ fn a_plan_s_mistakes_are_named() {
         (format!("{twice}scheme = 'third'"), 2, &["plan.toml:4", "srrs"]),
         (twice.repeat(2), 2, &["plan.toml:5", "twice"]),
         (twice.replace("protect = 'dmr'", ""), 2, &["protect"]),
-        (twice.replace("twice", "thrice"), 3, &["`thrice`", "advance, twice"]),
+        (twice.to_owned(), 3, &["`advance`", "the plan doesn't name it"]),
+        (format!("allow_uncovered = '('\n{twice}"), 2, &["plan.toml:1"]),
+        (
+            format!("allow_uncovered = '.'\n{}", twice.replace("twice", "thrice")),
+            3,
+            &["`thrice`", "advance, twice"],
+        ),
     ] {
         desk.write("plan.toml", plan);
         features(&desk, "--plan plan.toml", "in_place").0.fails(code, parts);
     }
     desk.write(
         "plan.toml",
-        format!("\u{feff}{}", twice.replace('\n', "\r\n").replace("dmr", "DMR")),
+        format!(
+            "\u{feff}allow_uncovered = 'advance'\r\n{}",
+            twice.replace('\n', "\r\n").replace("dmr", "DMR")
+        ),
     );
     assert_eq!(features(&desk, "--plan plan.toml", "in_place").1["protected_launches"], 3);
 }
@@ -92,7 +102,8 @@ fn a_plan_fails_if_none_of_its_protection_can_be_given() {
         format!("version = 1\n[[kernel]]\nname = 'low_byte'\nprotect = '{protect}'\n")
     };
     desk.write("plan.toml", plan("range"));
-    for command in ["run", "inject -n 20"] {
+    desk.ask(&["run", "--plan", "plan.toml", target]).fails(3, &["`low_byte` can't be protected"]);
+    for command in ["run --allow-uncovered low", "inject -n 20"] {
         let line = format!("{command} --plan plan.toml {target}");
         desk.ask(&words(&line)).fails(3, &["no launch was protected", "`low_byte`"]);
     }

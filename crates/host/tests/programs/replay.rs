@@ -28,10 +28,12 @@ fn replay(recording: &Recording, device: &dyn Device) {
                 let module = warpguard_ptx::parse(std::str::from_utf8(ptx).unwrap()).unwrap();
                 modules.push((module, Placement { module: id, variables }));
             }
-            Op::Kernel { module, name, .. } => {
+            Op::Kernel { module, name, aliases, .. } => {
                 let (module, placement) = &modules[module as usize];
                 let prepared = warpguard_passes::prepare(module, &name, placement).unwrap();
-                kernels.push(device.compile(&prepared, &name).unwrap());
+                kernels.push(
+                    device.compile(&warpguard_passes::alias(prepared, &aliases), &name).unwrap(),
+                );
             }
             Op::StackLimit { bytes } => device.reserve_stack(bytes).unwrap(),
             Op::Launch(launch) => {

@@ -34,7 +34,7 @@ use crate::promises::{allow_dynamic_shared, allow_parameters};
 use crate::shared_layout::SharedLayout;
 use rewriter::{Common, Rewriter};
 use warpguard_device::layout::{BASE, PROGRAM_END};
-use warpguard_ptx::analysis::{Root, RootSet};
+use warpguard_ptx::analysis::{Pointers, Root, RootSet};
 use warpguard_ptx::{Function, Item, Module, Space, Variable};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -85,6 +85,20 @@ pub fn is_address(value: u64) -> bool {
 /// The values from which a kernel's addresses may come.
 pub fn roots(kernel: &Function) -> Vec<Root> {
     Root::all(kernel, is_address)
+}
+
+/// Whether each of a prepared kernel's accesses comes from an argument or a variable in the arena.
+pub fn keeps_to_roots(prepared: &Module, params: &[u8]) -> bool {
+    prepared.definitions().all(|function| {
+        let roots = if function.is_kernel { roots(function) } else { Vec::new() };
+        let in_arena = roots.iter().map(|root| RootSet::from(is_address(root.value(params))));
+        let chosen = in_arena.enumerate().map(|(bit, is_chosen)| is_chosen << bit).sum();
+        let pointers = Pointers::trace(function, &roots, chosen);
+        function.instructions().all(|instruction| {
+            let address = accesses(instruction).map(|access| &instruction.operands[access.operand]);
+            address.is_none_or(|address| pointers.origin(address) != 0)
+        })
+    })
 }
 
 /// Rewrites the kernel of a [prepared](crate::prepare) module that the guard would accept.

@@ -55,8 +55,8 @@ pub fn attribute(which: i32) -> u32 {
         81 | 97 => info().max_shared,
         106 => BLOCKS_PER_SM,
         // Mapped memory, unified addressing, managed memory and concurrent access to it,
-        // cooperative launches, registering host memory, pools.
-        19 | 41 | 83 | 89 | 95 | 99 | 115 => 1,
+        // the host's pointers for registered memory, cooperative launches, registering, pools.
+        19 | 41 | 83 | 89 | 91 | 95 | 99 | 115 => 1,
         _ => 0,
     }
 }

@@ -43,6 +43,7 @@ const FIELDS: &[(i32, [usize; 2])] = &[
     (82, [648, 632]),  // regsPerMultiprocessor
     (83, [652, 636]),  // managedMemory
     (89, [676, 656]),  // concurrentManagedAccess
+    (91, [684, 664]),  // canUseHostPointerForRegisteredMem
     (95, [688, 668]),  // cooperativeLaunch
     (97, [696, 672]),  // sharedMemPerBlockOptin
     (106, [712, 688]), // maxBlocksPerMultiProcessor

@@ -41,14 +41,11 @@ pub fn attribute(out: Out<u64>, attribute: i32, address: u64) -> Status {
         ),
         // The device's pointer. Frameworks ask this of every pinned buffer, so it exposes none:
         // a pointer is noticed when it is handed to a kernel.
-        3 if kind == Some(Kind::Registered) && !Runtime::is_ours(address) => {
+        3 if kind == Some(Kind::Registered) => {
             out.set(serve(|runtime| runtime.device_pointer(address))?)
         }
         3 => out.set(found.map_or(0, |_| address)),
         // The host's pointer.
-        4 if kind == Some(Kind::Registered) => {
-            out.set(consult(|runtime| runtime.host_pointer(address)))
-        }
         4 => out.set(if kind == Some(Kind::Device) { 0 } else { address }),
         // Synchronous copies, mapped.
         6 | 13 => word(found.is_some().into()),

@@ -11,7 +11,7 @@ fn describe(op: &Op<Vec<u8>>) -> String {
         Op::Alloc { address, size } => format!("alloc {address:#x} {size}\n"),
         Op::Write { address, data } => format!("write {address:#x} {}\n", hex(data)),
         Op::Module { id, variables, .. } => format!("module {id} {variables:x?}\n"),
-        Op::Kernel { id, module, name } => format!("kernel {id} of {module} {name}\n"),
+        Op::Kernel { id, module, name, .. } => format!("kernel {id} of {module} {name}\n"),
         Op::Launch(launch) => format!(
             "launch {} {} {} shared {} cooperative {} {}\n",
             launch.kernel,

@@ -1,0 +1,223 @@
+//! Finds the host memory that a launch reaches, before it runs.
+//!
+//! Most pinned and registered memory only serves copies, and following it would cost a comparison of
+//! all of it at each launch. So a buffer joins the log only when there is a sign that kernels use it:
+//! a pointer into it in a launch's parameters or in data for the device, or an access in a dry run.
+//! What these miss, the [view](crate::view) detects, and it ends the program.
+
+use crate::view::Accessed;
+use crate::{Kernel, Kind, Reach, Result, Runtime};
+use std::collections::BTreeSet;
+use std::ops::{Range, RangeInclusive};
+use warpguard_device::layout::{BASE, ORIGIN, SNAPSHOT_OFFSET};
+use warpguard_device::{self as device, Backing, KernelId, LaunchShape};
+use warpguard_passes::Watch;
+use warpguard_ptx::analysis::Scheduling;
+
+/// With no sign that a kernel uses pinned memory, it gets a dry run only if that copies no more than this.
+const CHEAP_COPY: u64 = 256 << 20;
+
+/// What has been seen of pointers to host memory.
+#[derive(Default)]
+pub struct Signs {
+    /// The pinned buffers that data for the device has pointed into, and the addresses between buffers.
+    in_memory: BTreeSet<u64>,
+    /// The part of the snapshot that is mapped, in the arena's addresses.
+    snapshot: Option<Range<u64>>,
+    /// The user has said that kernels may reach all pinned memory.
+    pub everything: bool,
+}
+
+/// The dry runs of one kernel.
+#[derive(Default)]
+pub struct DryRuns {
+    /// For each, the signs in its parameters and the number of those in memory.
+    done: BTreeSet<(Vec<u64>, usize)>,
+    /// One of them has found a buffer, so the kernel's pointers don't tell where it goes.
+    found_any: bool,
+}
+
+/// The aligned 64-bit words of data that lies at `address`.
+pub fn words(address: u64, data: &[u8]) -> impl Iterator<Item = u64> {
+    let aligned = data.get((address.wrapping_neg() % 8) as usize..).unwrap_or_default();
+    aligned.as_chunks().0.iter().copied().map(u64::from_le_bytes)
+}
+
+impl Runtime {
+    /// From now on, every kernel is taken to reach all pinned memory.
+    pub fn share_all_pinned_memory(&mut self) {
+        self.signs.everything = true;
+    }
+
+    /// Gives a function that finds, in data at an address, the words that may lead to host memory
+    /// which kernels can't reach yet.
+    fn scanner(&self) -> impl Fn(u64, &[u8]) -> Vec<u64> + use<> {
+        let pinned = (!self.journal.view.hidden.is_empty()).then_some(BASE..=ORIGIN);
+        let spans: Vec<_> = pinned.into_iter().chain(self.host.span_without_copies()).collect();
+        move |address, data| {
+            let in_span = |span| {
+                words(address, data).filter(move |word| RangeInclusive::contains(span, word))
+            };
+            spans.iter().flat_map(in_span).collect()
+        }
+    }
+
+    /// Lets kernels reach the buffers that these pointers point into. Gives the signs among them.
+    fn follow(&mut self, pointers: Vec<u64>) -> Result<Vec<u64>> {
+        let mut signs = Vec::new();
+        for pointer in pointers {
+            if !Runtime::is_ours(pointer) {
+                self.copy_registration(pointer)?;
+                continue;
+            }
+            self.host.expose(&mut self.journal, pointer)?;
+            match self.host.pointer(pointer) {
+                Some(buffer) => signs.extend((buffer.kind == Kind::Pinned).then_some(buffer.start)),
+                None => signs.push(pointer),
+            }
+        }
+        Ok(signs)
+    }
+
+    /// Gives the registration at `address` a copy in the arena, unless it has one.
+    pub(crate) fn copy_registration(&mut self, address: u64) -> Result<()> {
+        let Some(original) = self.host.without_copy(address) else { return Ok(()) };
+        // The copy is as well aligned as the original.
+        let copy = self.claim(original.start % 256 + original.len, Kind::Registered)?;
+        self.host.set_copy(&mut self.journal, original, copy)
+    }
+
+    /// Follows the pointers in a launch's parameters, and gives the signs among them.
+    pub(crate) fn follow_parameters(&mut self, params: &[u8]) -> Result<Vec<u64>> {
+        self.follow(self.scanner()(0, params))
+    }
+
+    /// Follows the pointers in data that kernels see at `address`.
+    pub(crate) fn follow_data(&mut self, address: u64, data: &[u8]) -> Result<()> {
+        let signs = self.follow(self.scanner()(address, data))?;
+        self.signs.in_memory.extend(signs);
+        Ok(())
+    }
+
+    /// Logs what the host has written to any buffer that kernels can reach.
+    pub(crate) fn log_host_writes(&mut self) -> Result<()> {
+        loop {
+            let (reachable, mut next) = (self.journal.view.shared.len(), 0);
+            while let Some(buffer) = self.host.shadows.next_changed(next) {
+                next = buffer.end;
+                self.log_host_writes_in(buffer)?;
+            }
+            // What was written may point to further buffers.
+            if self.journal.view.shared.len() == reachable {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The same for a part of one buffer. Any other range is left alone.
+    pub(crate) fn log_host_writes_in(&mut self, range: Range<u64>) -> Result<()> {
+        if range.start >= ORIGIN {
+            return Ok(());
+        }
+        let (scan, mut pointers) = (self.scanner(), Vec::new());
+        let collect = |address, data: &[u8]| pointers.extend(scan(address, data));
+        self.host.shadows.log_writes(&mut self.journal, range, collect)?;
+        let signs = self.follow(pointers)?;
+        self.signs.in_memory.extend(signs);
+        Ok(())
+    }
+
+    /// Lets a launch reach the pinned buffers that it has no plain pointer to. `signs` are those in
+    /// its parameters.
+    pub(crate) fn expose_reached(
+        &mut self,
+        kernel: &Kernel,
+        shape: &LaunchShape,
+        params: &[u8],
+        signs: Vec<u64>,
+    ) -> Result<()> {
+        if self.journal.view.hidden.is_empty() {
+            return Ok(());
+        }
+        let reached = match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
+            Reach::Recorded(buffers) => buffers,
+            Reach::Everything => self.hidden_buffers(),
+            _ if self.signs.everything => self.hidden_buffers(),
+            Reach::Pointers => self.reached_by_pointers(&signs),
+            Reach::DryRun => self.reached_in_dry_run(kernel, shape, params, signs)?,
+        };
+        for &buffer in &reached {
+            self.host.expose(&mut self.journal, buffer)?;
+        }
+        if reached.is_empty() { Ok(()) } else { self.log_host_writes() }
+    }
+
+    fn hidden_buffers(&self) -> Vec<u64> {
+        self.journal.view.hidden.keys().copied().collect()
+    }
+
+    fn reached_by_pointers(&self, signs: &[u64]) -> Vec<u64> {
+        let mut all = signs.iter().chain(&self.signs.in_memory);
+        let is_between_buffers = all.any(|sign| self.host.pointer(*sign).is_none());
+        if is_between_buffers { self.hidden_buffers() } else { Vec::new() }
+    }
+
+    fn reached_in_dry_run(
+        &mut self,
+        kernel: &Kernel,
+        shape: &LaunchShape,
+        params: &[u8],
+        signs: Vec<u64>,
+    ) -> Result<Vec<u64>> {
+        let (extent, in_memory) =
+            (self.journal.memory.arena().extent(), self.signs.in_memory.len());
+        let is_worth_it = extent.end - extent.start <= CHEAP_COPY || signs.len() + in_memory > 0;
+        let Some(build) = self.build(kernel).filter(|_| is_worth_it) else { return Ok(Vec::new()) };
+        let id = build.id;
+        if !build.dry_runs.done.insert((signs.clone(), in_memory)) && !build.dry_runs.found_any {
+            return Ok(Vec::new());
+        }
+        // It may wait for a host thread, whose write would never reach the snapshot.
+        if Scheduling::of(&build.module).polls {
+            return Ok(self.reached_by_pointers(&signs));
+        }
+        let accessed = match self.dry_run(id, shape, params) {
+            Ok(accessed) => accessed,
+            // The real launch meets the same error, unless there is only no room for the copy.
+            Err(
+                device::Error::OutOfMemory(_)
+                | device::Error::InvalidLaunch(_)
+                | device::Error::Unsupported(_),
+            ) => return Ok(self.reached_by_pointers(&signs)),
+            Err(other) => return Err(other.into()),
+        };
+        let hidden = accessed.iter().filter_map(|access| self.journal.view.hidden_on(access.page));
+        let mut reached: Vec<u64> = hidden.collect();
+        reached.dedup();
+        if let Some(build) = self.build(kernel) {
+            build.dry_runs.found_any |= !reached.is_empty();
+        }
+        Ok(reached)
+    }
+
+    /// Runs a launch on a snapshot of all memory, so that it changes nothing, and prints nothing.
+    fn dry_run(
+        &mut self,
+        kernel: KernelId,
+        shape: &LaunchShape,
+        params: &[u8],
+    ) -> device::Result<Vec<Accessed>> {
+        let (device, view) = (self.journal.platform.device(), &self.journal.view);
+        let Range { start, end } = self.journal.memory.arena().extent();
+        let map =
+            |from, to| device.map(from + SNAPSHOT_OFFSET..to + SNAPSHOT_OFFSET, Backing::Device);
+        let mapped = self.signs.snapshot.get_or_insert(ORIGIN..ORIGIN);
+        map(start, mapped.start).map(|()| mapped.start = start)?;
+        map(mapped.end, end).map(|()| mapped.end = end)?;
+        device.copy(start + SNAPSHOT_OFFSET, start, end - start)?;
+        let how = Some(Watch::PagesOfSnapshot);
+        view.begin_launch(how)?;
+        device.launch(view.build(kernel, how)?, shape, params)?;
+        view.accessed()
+    }
+}
