@@ -336,7 +336,7 @@ impl Context<'_> {
                 _ => apply!(AtomicU64),
             };
             if self.block.only_waits {
-                let unused = 64 - 8 * u32::from(atomic.size);
+                let unused = 64 - 8 * atomic.size;
                 self.block.only_waits = (update(old) ^ old) << unused == 0;
             }
             self.registers.set(op.outputs[0], lane, old);
