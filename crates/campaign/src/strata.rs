@@ -154,12 +154,18 @@ impl Strata {
         self.corruptions(over).rate(tail).times(self.exposure(over))
     }
 
-    /// The part of the estimate per run, over the launches that are read, that starts in one kernel.
-    pub fn per_run_in(&self, kernel: &str) -> f64 {
-        let weights = self.weights(Over::Read);
+    /// The part of the estimate per run that starts in one kernel.
+    pub fn per_run_in(&self, kernel: &str, over: Over) -> f64 {
+        let weights = self.weights(over);
         let own = self.0.iter().zip(weights).filter(|(own, _)| own.kernel == kernel);
         own.map(|(own, weight)| weight * own.corruptions() as f64).sum::<f64>()
-            * self.exposure(Over::Read)
+            * self.exposure(over)
+    }
+
+    /// The launches in which corruptions have started: all, if any was in one that nothing reads.
+    pub fn harmful(&self) -> Over {
+        let strays = self.0.iter().any(|own| own.unread && own.corruptions() > 0);
+        if strays { Over::All } else { Over::Read }
     }
 
     /// For each stratum, the share of the sites that one of its trials stands for.

@@ -121,7 +121,12 @@ impl<'a, 's> Survey<'a, 's> {
                     mangled: mangled.into(),
                     code: only_code(script, mangled),
                     left_out: index.is_some() && trials.is_none(),
-                    sdc: corruptions(&campaign.strata, mangled, campaign.trials),
+                    sdc: corruptions(
+                        &campaign.strata,
+                        campaign.strata.harmful(),
+                        mangled,
+                        campaign.trials,
+                    ),
                     obstacle: index
                         .is_none()
                         .then(|| "they take no faults, and can't be protected".into()),

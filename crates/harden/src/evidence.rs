@@ -54,12 +54,18 @@ pub struct Effort {
 pub struct Measured {
     pub strata: Strata,
     pub tail: f64,
+    /// The launches that corruptions are counted in. A search gives all its campaigns that of the first.
+    pub over: Over,
 }
 
 impl Measured {
-    /// Per run, over the launches that are read.
+    pub fn new(strata: Strata, tail: f64) -> Measured {
+        Measured { over: strata.harmful(), strata, tail }
+    }
+
+    /// Per run.
     pub fn rate(&self) -> Rate {
-        self.strata.per_run(Over::Read, self.tail)
+        self.strata.per_run(self.over, self.tail)
     }
 
     /// Crashes and hangs per run.
@@ -73,8 +79,8 @@ impl Measured {
             return [self.rate(), self.strata.gated(self.tail)];
         };
         let factor = trials as f64 / self.strata.trials().max(1) as f64;
-        let rate = self.strata.corruptions(Over::Read).times(factor).rate(tail);
-        [rate.times(self.strata.exposure(Over::Read)), self.strata.gated_forecast(factor, tail)]
+        let rate = self.strata.corruptions(self.over).times(factor).rate(tail);
+        [rate.times(self.strata.exposure(self.over)), self.strata.gated_forecast(factor, tail)]
     }
 }
 

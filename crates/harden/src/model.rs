@@ -1,7 +1,7 @@
 //! What each way of protecting each kernel costs and gains. The field names are its JSON.
 
 use serde::{Deserialize, Serialize};
-use warpguard_campaign::Strata;
+use warpguard_campaign::{Over, Strata};
 use warpguard_protect::{Choice, PlanEntry, Sphere};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -51,9 +51,9 @@ impl KernelCosts {
 
 /// A kernel's corruptions in `campaign`, counted in so many `trials` of the unprotected program. They are
 /// rounded up to a binary fraction, so that their sums are exact in any order.
-pub(crate) fn corruptions(campaign: &Strata, kernel: &str, trials: u64) -> f64 {
+pub(crate) fn corruptions(campaign: &Strata, over: Over, kernel: &str, trials: u64) -> f64 {
     const STEPS: f64 = 65536.0;
-    (campaign.per_run_in(kernel) * trials as f64 * STEPS - 1e-3).ceil().max(0.0) / STEPS + 0.0
+    (campaign.per_run_in(kernel, over) * trials as f64 * STEPS - 1e-3).ceil().max(0.0) / STEPS + 0.0
 }
 
 /// What it costs, over all the places where one kernel directly follows another, if only the first or

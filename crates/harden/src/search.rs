@@ -111,7 +111,8 @@ impl Search<'_> {
         let effort = Sizes { base: self.trials.base, share: 1.0 }.first();
         let after = self.judge.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
         for kernel in &mut self.model.kernels {
-            let leaves = corruptions(&after.strata, &kernel.mangled, self.counted_in);
+            let leaves =
+                corruptions(&after.strata, self.before.over, &kernel.mangled, self.counted_in);
             kernel.offers.iter_mut().filter(|own| checks(own)).for_each(|own| own.leaves = leaves);
         }
         Ok(())
@@ -176,7 +177,9 @@ impl Search<'_> {
     /// the goal.
     fn inject(&mut self, plan: &Plan, round: u64, grows: bool) -> Result<Measured> {
         let sizes = Sizes { base: self.trials.base, share: PLAN_SHARES[round as usize - 1] };
-        let mut after = self.judge.inject(self.model, plan, round, sizes.first())?;
+        let over = self.before.over;
+        let alike = |measured| Measured { over, ..measured };
+        let mut after = alike(self.judge.inject(self.model, plan, round, sizes.first())?);
         let can_serve = self.goal.target.is_none_or(|target| self.serves(plan, target));
         let strongest = self.model.frontier().plans.pop().unwrap_or_default();
         let has_fallback =
@@ -191,9 +194,9 @@ impl Search<'_> {
                 self.goal.next_growth((&self.before, plain), (&after, sizes), at_most)
         {
             match growth {
-                Growth::Before(effort) => self.before = self.judge.inject_plain(effort)?,
+                Growth::Before(effort) => self.before = alike(self.judge.inject_plain(effort)?),
                 Growth::After(effort) => {
-                    after = self.judge.inject(self.model, plan, round, effort)?
+                    after = alike(self.judge.inject(self.model, plan, round, effort)?)
                 }
             }
         }
@@ -247,7 +250,7 @@ impl Search<'_> {
 
     fn limit_miss(
         &self,
-        Verified { plan, after: Measured { strata, tail }, .. }: &Verified,
+        Verified { plan, after: Measured { strata, tail, .. }, .. }: &Verified,
     ) -> Option<String> {
         // Where there is a plan, the first campaign has shown that the judge sees wrong data.
         let rate =
@@ -296,8 +299,12 @@ impl Search<'_> {
         self.weak.push(plan.clone());
         for (kernel, _) in self.model.kernels.iter_mut().zip(&plan.0).filter(|own| own.1.is_none())
         {
-            kernel.sdc =
-                kernel.sdc.max(corruptions(&after.strata, &kernel.mangled, self.counted_in));
+            kernel.sdc = kernel.sdc.max(corruptions(
+                &after.strata,
+                self.before.over,
+                &kernel.mangled,
+                self.counted_in,
+            ));
         }
     }
 }

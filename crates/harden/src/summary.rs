@@ -27,8 +27,7 @@ pub struct Summary {
     /// The faults that the rates are of, for people.
     #[serde(default)]
     pub faults: Option<String>,
-    /// All four are per run, so they compare. Corruptions are over the launches that are read, and crashes
-    /// include hangs.
+    /// All four are per run, so they compare. Crashes include hangs.
     pub sdc_before: Rate,
     pub sdc_after: Rate,
     #[serde(default)]
@@ -59,6 +58,9 @@ pub struct Summary {
     pub launches_left_out: u64,
     #[serde(default)]
     pub unread_launches: f64,
+    /// Whether corruptions are counted in those too, since some have started there.
+    #[serde(default)]
+    pub unread_counted: bool,
     /// With the kernels that can't be protected.
     pub uncovered: Vec<Uncovered>,
     pub notes: Vec<String>,
@@ -124,7 +126,12 @@ impl Summary {
         let scope = left_out(self.launches_left_out).map(|own| format!(" {own}"));
         let unread = (self.unread_launches > 0.0).then(|| {
             let share = percent(self.unread_launches);
-            format!(" Corruptions are counted without the {share} of the launches whose results nothing reads.")
+            let how = if self.unread_counted {
+                "faults in them still corrupt data, and count"
+            } else {
+                "they are not counted"
+            };
+            format!(" Nothing reads the results of {share} of the launches; {how}.")
         });
         let crashes = self.crashes_before.zip(self.crashes_after).map(|(before, after)| {
             let [before, after] = [before, after]

@@ -99,8 +99,8 @@ impl Folder {
         )?;
         if hardened.as_ref().is_some_and(|own| {
             let Summary { sdc_rate, sdc_rate_read, .. } = campaign.summary;
-            (own.summary.sdc_before.estimate - sdc_rate_read.unwrap_or(sdc_rate).estimate).abs()
-                > 1e-12
+            let rate = sdc_rate_read.filter(|_| !own.summary.unread_counted).unwrap_or(sdc_rate);
+            (own.summary.sdc_before.estimate - rate.estimate).abs() > 1e-12
         }) {
             return Err(damaged(path)("its first campaign has changed since the plan was made"));
         }

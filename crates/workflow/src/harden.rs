@@ -138,6 +138,7 @@ pub fn harden(
         faults: Some(before.faults()),
         crashes_before: Some(plain.crashes()),
         crashes_after: Some(after.crashes()),
+        unread_counted: plain.over == campaign::Over::All,
         unread_launches: before.unread_launches,
         version: Summary::VERSION,
         device: session.device.kind,

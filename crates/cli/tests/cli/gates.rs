@@ -113,8 +113,7 @@ fn a_timing_loop_passes_no_gate(desk: &Desk) {
 
 fn a_voter_dilutes_no_gate(desk: &Desk) {
     let target = [workload(desk, &["step a b", "step b c", "mark c 0", "step c out"])];
-    let entry = |name, protect| format!("[[kernel]]\nname = '{name}'\nprotect = '{protect}'\n");
-    desk.write("plan.toml", entry("mark", "dmr") + &entry("step", "none"));
+    only_mark(desk);
     let [plain, protected] =
         ["", "--plan plan.toml"].map(|own| desk.inject(&format!("-n 1000 {own}"), &target).summary);
     let number = |value: &Value| value.as_f64().unwrap();
@@ -133,6 +132,29 @@ fn a_voter_dilutes_no_gate(desk: &Desk) {
     assert!(number(&protected["sdc_rate"]["high"]) < 0.1 && left("low") > 0.2);
     inject(desk, "--plan plan.toml --max-sdc 10%").fails(1, &["per run"]);
     inject(desk, "--protect dmr --max-sdc 10%").fails(0, &["--max-sdc passed"]);
+}
+
+/// A wrong address in `step` can reach `out`, although nothing reads what it stores without a fault.
+#[test]
+fn corruptions_that_start_in_unread_launches_still_count() {
+    let desk = Desk::new("cpu");
+    workload(&desk, &["mark out 0", "step a c", "step a c", "step a c"]);
+    let flags = "--group address --bit 8";
+    let answer = inject(&desk, &format!("{flags} --max-sdc 10% --plan {}", only_mark(&desk)));
+    answer.fails(1, &["--max-sdc failed"]);
+    assert_eq!(answer.json()["sdc_rate_read"]["estimate"], 0.0);
+    let summary =
+        desk.ask(&words(&format!("harden --json {flags} -n 500 --target 90% flow.toml"))).json();
+    assert!(
+        summary["unread_counted"] == true && summary["protected"].to_string().contains("step"),
+        "{summary}"
+    );
+}
+
+fn only_mark(desk: &Desk) -> &'static str {
+    let entry = |name, protect| format!("[[kernel]]\nname = '{name}'\nprotect = '{protect}'\n");
+    desk.write("plan.toml", entry("mark", "dmr") + &entry("step", "none"));
+    "plan.toml"
 }
 
 #[test]

@@ -57,7 +57,7 @@ impl World {
             stratum.outcomes[Outcome::Sdc] += hits;
             stratum.outcomes[Outcome::Masked] += more - hits;
         }
-        Measured { strata: strata.clone(), tail }
+        Measured::new(strata.clone(), tail)
     }
 
     fn search(
@@ -77,7 +77,12 @@ impl World {
         let kernel = |(index, &(sdc, added_ns)): (usize, &(u64, u64))| KernelCosts {
             mangled: index.to_string(),
             sdc: match self.random {
-                Some(_) => corruptions(&before.strata, &index.to_string(), before.strata.trials()),
+                Some(_) => corruptions(
+                    &before.strata,
+                    before.over,
+                    &index.to_string(),
+                    before.strata.trials(),
+                ),
                 None => (sdc * before.strata.trials() / base) as f64,
             },
             offers: Vec::from_iter((added_ns > 0).then_some(Offer {

@@ -139,7 +139,8 @@ impl Program {
     pub fn check_covered(&self, launches: u64) -> Run {
         let (plain, recorded) = self.check();
         assert_eq!(plain, Report { launches, reached: true, ..Report::default() });
-        assert_eq!(recorded.report, plain);
+        // Only a recording notes the launches that CUDA refuses.
+        assert_eq!(Report { refused: Default::default(), ..recorded.report.clone() }, plain);
         recorded
     }
 }

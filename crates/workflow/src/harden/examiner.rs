@@ -144,7 +144,7 @@ impl Judge for Examiner<'_, '_> {
         let (summary, _) =
             self.session.conduct(self.subject, &identity, goal, demands, &mut folder)?;
         self.after = folder.root.file_name().map(|name| name.to_string_lossy().into_owned());
-        Ok(Measured { strata: summary.strata, tail: summary.tail })
+        Ok(Measured::new(summary.strata, summary.tail))
     }
 
     fn inject_plain(&mut self, effort: Effort) -> Result<Measured> {
@@ -155,6 +155,6 @@ impl Judge for Examiner<'_, '_> {
         // Only this campaign has enough wrong data to tell whether the judge sees it.
         demands.require(&summary.invalid, self.session.strict)?;
         let summary = self.before.insert(summary);
-        Ok(Measured { strata: summary.strata.clone(), tail: summary.tail })
+        Ok(Measured::new(summary.strata.clone(), summary.tail))
     }
 }
