@@ -139,7 +139,7 @@ fn a_voter_dilutes_no_gate(desk: &Desk) {
 fn corruptions_that_start_in_unread_launches_still_count() {
     let desk = Desk::new("cpu");
     workload(&desk, &["mark out 0", "step a c", "step a c", "step a c"]);
-    let flags = "--group address --bit 8";
+    let flags = "--group address --bit 9";
     let answer = inject(&desk, &format!("{flags} --max-sdc 10% --plan {}", only_mark(&desk)));
     answer.fails(1, &["--max-sdc failed"]);
     assert_eq!(answer.json()["sdc_rate_read"]["estimate"], 0.0);

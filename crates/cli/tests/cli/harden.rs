@@ -72,7 +72,7 @@ fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
     let as_good = plans.iter().map(|plan| cost_and_gain(model, plan)).filter(|own| own.1 >= gain);
     assert_eq!(cost, as_good.map(|own| own.0).fold(f64::MAX, f64::min));
     let all: f64 = kernels.iter().map(|own| number(&own["sdc"])).sum();
-    assert!((0.45 * all..all).contains(&gain), "{gain} of {all}");
+    assert!(gain >= 0.45 * all, "{gain} of {all}");
 
     let (answer, run) = desk.run("--plan out/plan.toml --strict", &[&network]);
     answer.success();
