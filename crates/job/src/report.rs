@@ -43,6 +43,9 @@ pub struct Report {
     pub head: bool,
     /// One of the program's own kernels faulted.
     pub device_fault: Option<String>,
+    /// A call failed since the device had too little memory.
+    #[serde(default)]
+    pub out_of_memory: bool,
     /// The program needs an instruction or a call that warpguard lacks, and was ended.
     pub unsupported: Option<String>,
     /// warpguard itself failed, and ended the program.
@@ -80,6 +83,7 @@ pub enum Note {
     Refused(String),
     Remark(String),
     DeviceFault(String),
+    OutOfMemory,
     Unsupported(String),
     Failure(String),
     Detected(String),
@@ -218,6 +222,7 @@ impl Report {
                     Note::Refused(name) => *report.refused.entry(name).or_default() += 1,
                     Note::Remark(text) => report.remarks.push(text),
                     Note::DeviceFault(text) => _ = report.device_fault.get_or_insert(text),
+                    Note::OutOfMemory => report.out_of_memory = true,
                     Note::Unsupported(text) => _ = report.unsupported.get_or_insert(text),
                     Note::Failure(text) => _ = report.failure.get_or_insert(text),
                     Note::Detected(text) => _ = report.detected.get_or_insert(text),

@@ -79,15 +79,17 @@ impl Handler for Observer {
     type Pending = ();
 
     fn enter(&mut self, tracee: Tracee, call: Call, registers: Registers) -> Result<Option<()>> {
-        let find = |arg: PathArg| {
-            let path = arg.resolve(&Real, tracee, registers).ok()??.path;
-            (!path.starts_with("/proc") && !path.starts_with("/sys")).then_some(path)
-        };
+        let resolve = |arg: PathArg| Some(arg.resolve(&Real, tracee, registers).ok()??.path);
+        let is_a_file = |path: &PathBuf| !path.starts_with("/proc") && !path.starts_with("/sys");
+        let find = |arg| resolve(arg).filter(is_a_file);
         match call {
             Call::Execute(arg) => self.accesses.executed.extend(find(arg)),
             Call::Open(arg, flags) => {
                 let flags = open_flags(flags, registers);
-                let (path, access) = (find(arg.opened_with(flags)), flags & libc::O_ACCMODE);
+                let (path, access) = (resolve(arg.opened_with(flags)), flags & libc::O_ACCMODE);
+                // That is where `/dev/stdin` leads if it is a pipe.
+                self.accesses.read_standard_input |= path == Some(tracee.proc().join("fd/0"));
+                let path = path.filter(is_a_file);
                 if access != libc::O_WRONLY && flags & libc::O_PATH == 0 {
                     self.accesses.read.extend(path.clone());
                 }

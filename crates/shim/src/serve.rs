@@ -153,7 +153,10 @@ fn translate(error: Error) -> Code {
         Error::AlreadyRegistered => Code(code::ALREADY_REGISTERED),
         Error::NotRegistered => Code(code::NOT_REGISTERED),
         Error::Driver(code) => Code(code),
-        Error::Device(device::Error::OutOfMemory(_)) => Code(code::OUT_OF_MEMORY),
+        Error::Device(device::Error::OutOfMemory(_)) => {
+            _ = process().reporter.note(&warpguard_job::Note::OutOfMemory);
+            Code(code::OUT_OF_MEMORY)
+        }
         Error::Device(device::Error::Fault { kind, message }) => {
             process::device_fault(|| message);
             let code = match kind {

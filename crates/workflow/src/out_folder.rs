@@ -281,5 +281,5 @@ fn other_files(stored: &Identity, new: &Identity) -> Option<String> {
             "trials that an earlier release ran in the program, whose files it didn't note";
         return (!is_replayed && stored.inputs != new.inputs).then(|| unknown.into());
     };
-    was.changed_in(is).map(|name| format!("another version of {name}"))
+    was.changed_in(is)
 }

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use warpguard_sandbox::Accesses;
 
 /// These describe the machine or the login, and differ between the nodes of a cluster.
-const MACHINE: [&str; 17] = [
+const MACHINE: [&str; 18] = [
     "/dev",
     "/etc/group",
     "/etc/host.conf",
     "/etc/hostname",
     "/etc/hosts",
     "/etc/ld.so.cache",
+    "/etc/locale.alias",
     "/etc/localtime",
     "/etc/machine-id",
     "/etc/nsswitch.conf",
@@ -30,7 +31,8 @@ const MACHINE: [&str; 17] = [
 
 /// Whether the outcome of a run may depend on this file, which it has read.
 pub(super) fn is_input(path: &Path) -> bool {
-    let is_machines = MACHINE.iter().any(|own| path.starts_with(own));
+    let is_machines =
+        MACHINE.iter().any(|own| path.starts_with(own)) || path.ends_with("gconv-modules.cache");
     (!is_machines || path.starts_with("/dev/shm"))
         && !is_driver_cache(path)
         && !warpguard_host::is_shim(path)

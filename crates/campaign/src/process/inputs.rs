@@ -149,18 +149,21 @@ impl Inputs {
         }
     }
 
-    /// The name of a file in which a later run differs from this one.
+    /// What this run has had that a later one hasn't.
     ///
     /// A run that finds a cache doesn't read the cache's sources. So a file that only this run has
     /// read is looked up as it is now.
-    pub fn changed_in<'a>(&'a self, later: &'a Inputs) -> Option<&'a str> {
+    pub fn changed_in(&self, later: &Inputs) -> Option<String> {
         let is_as_it_was = |name: &str, own| {
             name != STANDARD_INPUT && hash(name.as_ref()).is_ok_and(|now| now == own)
         };
         let mut new = later.read().filter(|(name, hash)| !self.has(name, *hash));
         let mut old = self.read().filter(|(name, hash)| !later.has(name, *hash));
         let changed = new.next().or_else(|| old.find(|(name, hash)| !is_as_it_was(name, *hash)));
-        changed.map(|(name, _)| name.as_str())
+        changed.map(|(name, _)| match self.0.contains_key(name) {
+            true => format!("another version of {name}"),
+            false => format!("a program that didn't read {name}"),
+        })
     }
 }
 
@@ -180,8 +183,10 @@ mod tests {
         let warm = |app, pyc| of(&[(app, Role::Program, 1), ("pyc", Role::Data, pyc)]);
         assert_eq!(cold.changed_in(&warm("app", 2)), None);
         assert_eq!(cold.changed_in(&warm("moved/app", 2)), None);
-        assert_eq!(cold.changed_in(&warm("app", 3)), Some("pyc"));
+        assert_eq!(cold.changed_in(&warm("app", 3)), Some("another version of pyc".into()));
+        let other = of(&[("other", Role::Program, 4)]);
+        assert_eq!(cold.changed_in(&other), Some("a program that didn't read other".into()));
         std::fs::write(&source, "edited").unwrap();
-        assert_eq!(cold.changed_in(&warm("app", 2)), Some(name));
+        assert_eq!(cold.changed_in(&warm("app", 2)), Some(format!("another version of {name}")));
     }
 }

@@ -18,8 +18,8 @@ use warpguard_sandbox::Limits;
 
 /// The limits of a run without a fault, which has ended once already.
 const UNLIMITED: Limits = Limits { time: Duration::MAX, written: u64::MAX };
-/// How often a trial must be killed for that to be its fault's doing, and not the machine's.
-const KILLS: u32 = 3;
+/// How often a trial must be starved for that to be its fault's doing, and not the machine's.
+const ATTEMPTS: u32 = 3;
 
 pub struct Rerun<'s> {
     program: &'s Program,
@@ -35,8 +35,8 @@ pub struct Rerun<'s> {
     /// Results depend on scheduling, and the program's own output is the judge of them.
     may_vary: bool,
     limits: Limits,
-    /// The program kills some of its own processes.
-    kills: bool,
+    /// The program kills some of its own processes, or allocates until that fails.
+    starves_itself: bool,
     /// With the outputs of a run without a fault.
     judge: Option<(ProgramJudge<'s>, Outputs)>,
 }
@@ -49,8 +49,10 @@ struct Run {
 }
 
 impl Run {
-    fn was_killed(&self) -> bool {
-        self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
+    /// It has met what a lack of memory brings: a kill, or an allocation that fails.
+    fn was_starved(&self) -> bool {
+        self.finish.report.out_of_memory
+            || self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
     }
 
     /// What a trial may take, if this run had no fault. Guarded kernels stop by themselves, so this
@@ -154,11 +156,11 @@ impl<'s> Rerun<'s> {
             gives_crashes: gives_crashes(settings),
             may_vary: settings.judge != Judge::Device && baseline.unsteady,
             limits: UNLIMITED,
-            kills: false,
+            starves_itself: false,
             judge: None,
         };
         let mut first = rerun.choose_hidden_files()?;
-        (rerun.limits, rerun.kills) = (first.limits(), first.was_killed());
+        (rerun.limits, rerun.starves_itself) = (first.limits(), first.was_starved());
         if let Judge::Program { check, files, ignore_lines } = &settings.judge {
             let judge = ProgramJudge::new(check, files, ignore_lines, program.first_run())?;
             let (outputs, read_by_check) = judge.require_right(&mut first.files)?;
@@ -250,9 +252,9 @@ impl<'s> Rerun<'s> {
         Ok(Run { evidence: order.read_evidence().map_err(Error::Tool)?, files, finish })
     }
 
-    /// Runs the trial again if the machine may have ended it: by a kill, or by having grown slow.
+    /// Runs the trial again if the machine may have ended it: by a lack of memory, or by having grown slow.
     fn run_with(&self, fault: &Fault) -> Result<Run> {
-        let (mut limits, mut kills) = (self.limits, 0);
+        let (mut limits, mut attempts) = (self.limits, 0);
         loop {
             let run = self.run(Some(*fault), limits)?;
             if run.finish.status.is_none() {
@@ -261,14 +263,15 @@ impl<'s> Rerun<'s> {
                     return Ok(run);
                 }
                 limits.time = now.time;
-            } else if !run.was_killed() || self.kills {
+            } else if !run.was_starved() || self.starves_itself {
                 return Ok(run);
+            } else if self.run(None, UNLIMITED)?.was_starved() {
+                return Err(Error::Tool(
+                    "memory is short: runs without a fault are killed too, or get none on the device; free some, or lower --threads".into(),
+                ));
             } else {
-                kills += 1;
-                if self.run_without_fault()?.was_killed() {
-                    let problem = "runs without a fault are killed too; is memory short?";
-                    return Err(Error::Tool(problem.into()));
-                } else if kills == KILLS {
+                attempts += 1;
+                if attempts == ATTEMPTS {
                     return Ok(run);
                 }
             }

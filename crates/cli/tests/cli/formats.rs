@@ -44,21 +44,27 @@ fn folders_of_version_1_make_a_report_and_their_plan_runs() {
     assert_eq!(ran.json()["protected_launches"], 2);
 }
 
-#[test]
-fn results_of_version_1_resume_and_their_ids_name_the_same_faults() {
+/// Resumes a copy of a sample that has 40 trials, which must then be the campaign's first.
+fn resume(sample: &str) -> (Desk, Results) {
     let desk = Desk::new("cpu");
-    std::fs::create_dir(desk.path("old")).unwrap();
-    for name in ["results.sqlite", "recording.wgr"] {
-        std::fs::copy(
-            root().join("tests/samples/v1/campaign").join(name),
-            desk.path("old").join(name),
-        )
-        .unwrap();
-    }
+    desk.copy_in(&root().join("tests/samples").join(sample), "old");
     let stored = rows(&desk.path("old")).unwrap();
+    desk.ask(&["report", "old"]).success();
     let answer =
         desk.ask(&["inject", "--json", "--out", "old", "-n", "60", "old/recording.wgr"]).success();
     let resumed = Results::read(&answer.stdout, &desk.path("old"));
-    assert_eq!((stored.len(), &resumed.summary["resumed_trials"]), (40, &40.into()));
-    assert_eq!(resumed.rows, desk.inject("-n 60", &["old/recording.wgr"]).rows);
+    assert_eq!(
+        (&resumed.rows[..40], &resumed.summary["resumed_trials"]),
+        (&stored[..], &40.into())
+    );
+    // This verifies every checksum.
+    desk.ask(&["report", "old"]).success();
+    (desk, resumed)
+}
+
+#[test]
+fn results_of_each_version_resume_and_their_ids_name_the_same_faults() {
+    for (desk, resumed) in ["v1/campaign", "v2/campaign"].map(resume) {
+        assert_eq!(resumed.rows, desk.inject("-n 60", &["old/recording.wgr"]).rows);
+    }
 }

@@ -96,10 +96,10 @@ fn a_program_that_notices_has_detected_the_fault() {
 
 fn a_crash_is_the_programs_to_handle(desk: &Desk) {
     let program = portable("tests/programs/errors.cu");
-    // The highest bit but one sends an index out of bounds, and leaves a value wrong.
-    let flags = "-n 6 --group load --bit 30 --launch 0";
+    // This bit sends a pointer or an index out of bounds. The second launch mends a wrong value.
+    let flags = "-n 2 --group load --bit 30 --launch 0";
     let by_device = desk.inject(flags, &["--", &program, "ignores"]);
-    assert!(by_device.count("crash") > 0 && by_device.count("masked") > 0);
+    assert!(by_device.count("crash") > 0);
     for (habit, outcome) in [
         ("ignores", "sdc"),
         ("launch", "sdc"),

@@ -156,6 +156,22 @@ fn a_file_that_changes_during_a_campaign_ends_it() {
 }
 
 #[test]
+fn a_kill_counts_only_if_the_fault_brings_it_about_again() {
+    let desk = Desk::new("cpu");
+    desk.write("right", script(&desk, r#"./app plain | cmp -s - right || eval "$1""#));
+    fs::create_dir(desk.path("cache")).unwrap();
+    // Only in the driver's cache can one run leave a mark for the next.
+    let once = "[ -e cache/index ] || { : >cache/index; kill -9 $$; }; echo bad >cache/mine";
+    for (outcome, deed) in [("sdc", once), ("crash", "kill -9 $$")] {
+        let line = format!("inject --json --out {outcome} -n 3 --group fp32 --judge program");
+        let mut command = desk.command(&[&words(&line)[..], &SCRIPT, &[deed]].concat());
+        let answer = Answer::of(command.env("CUDA_CACHE_PATH", desk.path("cache"))).success();
+        shown_faults_are(outcome, &Results::read(&answer.stdout, &desk.path(outcome)));
+    }
+    assert!(desk.path("cache/index").exists() && !desk.path("cache/mine").exists());
+}
+
+#[test]
 fn a_full_temporary_folder_is_no_outcome_and_endless_output_is_a_hang() {
     let desk = Desk::new("cpu");
     desk.write("right", script(&desk, r#"./app plain | cmp -s - right || eval "$1""#));
