@@ -43,7 +43,7 @@ pub struct Report {
     pub head: bool,
     /// One of the program's own kernels faulted.
     pub device_fault: Option<String>,
-    /// A call failed since the device had too little memory.
+    /// In a trial, a call failed since the device had too little memory.
     #[serde(default)]
     pub out_of_memory: bool,
     /// The program needs an instruction or a call that warpguard lacks, and was ended.

@@ -154,7 +154,9 @@ fn translate(error: Error) -> Code {
         Error::NotRegistered => Code(code::NOT_REGISTERED),
         Error::Driver(code) => Code(code),
         Error::Device(device::Error::OutOfMemory(_)) => {
-            _ = process().reporter.note(&warpguard_job::Note::OutOfMemory);
+            if matches!(process().assignment.job.mode, Mode::Trial { .. }) {
+                _ = process().reporter.note(&warpguard_job::Note::OutOfMemory);
+            }
             Code(code::OUT_OF_MEMORY)
         }
         Error::Device(device::Error::Fault { kind, message }) => {
