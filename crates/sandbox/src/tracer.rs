@@ -247,13 +247,13 @@ impl<H: Handler> Tracer<'_, H> {
     /// Gives the signal that the thread is to receive, or 0.
     fn stopped(&mut self, tracee: Tracee, status: c_int) -> Result<c_int> {
         match (libc::WSTOPSIG(status), status >> 16) {
-            (SIGSTOP, 0) if self.unstarted.remove(&tracee.0) => {
-                if self.progress == Progress::Forked {
-                    let set = tracee.request(libc::PTRACE_SETOPTIONS, 0, OPTIONS as u64);
-                    set.map_err(Error::Forbidden)?;
-                    self.progress = Progress::Traced;
-                }
+            (SIGSTOP, 0) if self.progress == Progress::Forked => {
+                let set = tracee.request(libc::PTRACE_SETOPTIONS, 0, OPTIONS as u64);
+                set.map_err(Error::Forbidden)?;
+                self.unstarted.clear();
+                self.progress = Progress::Traced;
             }
+            (SIGSTOP, 0) if self.unstarted.remove(&tracee.0) => {}
             (SIGTRAP, libc::PTRACE_EVENT_SECCOMP) => {
                 if let (Ok(index), Ok(registers)) = (tracee.event_message(), tracee.registers())
                     && let Some(call) =

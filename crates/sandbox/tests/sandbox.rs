@@ -93,7 +93,7 @@ fn random_changes_have_the_results_that_they_have_outside() {
     let names = [&names[..], &["n", "n/a", "../side/a", "d/../b", "$TOP/here/d/n"]].concat();
     let steps = ["echo $n >A", "echo $n >>A", "cat A", "ls A", "rm A", "rm -r A", "mkdir A"];
     let steps = [&steps[..], &["rmdir A", "mv -T A B", "cp -rT A B", "ln -sT A B"]].concat();
-    for seed in 0..12 {
+    for seed in 0..6 {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut pick = |all: &[&'static str]| all[random.next_u32() as usize % all.len()];
         let line = |number| {

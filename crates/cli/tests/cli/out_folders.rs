@@ -69,7 +69,10 @@ fn a_flipped_bit_anywhere_in_the_results_is_refused_or_changes_nothing() {
     let read = |path: &Path| {
         let (store, mut rows) = (Store::read(path)?, Vec::new());
         store.verify()?;
-        store.rows(|row| Ok(rows.push(format!("{row:?}"))))?;
+        store.rows(|row| {
+            rows.push(format!("{row:?}"));
+            Ok(())
+        })?;
         let summary = serde_json::to_string(&store.summary()?).unwrap();
         Ok::<_, Error>((rows, summary, store.identity()?, store.provenance()?))
     };
