@@ -15,6 +15,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use warpguard_files::have_same_content;
 
+/// The longest path of a Unix socket.
+const SOCKET_PATH: usize = 107;
 const OPEN_FOLDERS: usize = 16;
 
 /// Tells the paths that a program may really change.
@@ -136,14 +138,23 @@ impl View {
         fs::create_dir_all(&folder).map(|()| folder)
     }
 
-    /// Another path for a private file, whose length doesn't depend on its folder's. A socket's
-    /// path has at most 107 bytes.
+    /// Another path for a private file, which fits into a socket's address wherever our folder is.
     pub fn short_path(&mut self, file: &Path) -> io::Result<PathBuf> {
-        let folder = File::open(file.parent().unwrap_or(file))?;
+        let (folder, name) = (file.parent().unwrap_or(file), file.file_name().unwrap_or_default());
+        let link = self.folder.join(folder.metadata()?.ino().to_string());
+        if link.join(name).as_os_str().len() <= SOCKET_PATH {
+            if link.read_link().ok().as_deref() != Some(folder) {
+                _ = fs::remove_file(&link);
+                std::os::unix::fs::symlink(folder, &link)?;
+            }
+            return Ok(link.join(name));
+        }
+        // A program in a user namespace of its own can't follow this one.
+        let folder = File::open(folder)?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), folder.as_raw_fd());
         self.open_folders.truncate(OPEN_FOLDERS);
         self.open_folders.push_front(folder);
-        Ok(Path::new(&path).join(file.file_name().unwrap_or_default()))
+        Ok(Path::new(&path).join(name))
     }
 
     /// Makes the path private, and so hides any real file.

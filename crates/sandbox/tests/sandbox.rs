@@ -119,6 +119,7 @@ server.bind("d/socket"); server.listen(); client.connect("s/../here/d/socket")
 unnamed = os.open("d", os.O_TMPFILE | os.O_WRONLY)
 os.write(unnamed, b"linked\n")
 os.link(f"/proc/self/fd/{unnamed}", "named", src_dir_fd=unnamed, follow_symlinks=True)
+long = "d/" + "x" * 80; socket.socket(socket.AF_UNIX).bind(long)
 os.utime(os.open("a", os.O_RDONLY))'"#;
     assert!(check(script).contains("./here/named:linked"));
 }
