@@ -115,8 +115,8 @@ struct Redirector<'a> {
 }
 
 enum Pending {
-    /// With the registers that the program had.
-    Rewritten(Registers),
+    /// With the arguments that the program gave.
+    Rewritten([u64; 6]),
     Write(c_int),
     List(Batch),
 }
@@ -173,7 +173,7 @@ impl Handler for Redirector<'_> {
             }
             Action::Rewrite(arguments) => {
                 require_done(tracee, rewrite(tracee, registers, arguments))?;
-                Ok(Some(Pending::Rewritten(registers)))
+                Ok(Some(Pending::Rewritten(std::array::from_fn(|index| registers.argument(index)))))
             }
             Action::Write(descriptor) => Ok(Some(Pending::Write(descriptor))),
             Action::List(batch) => Ok(Some(Pending::List(batch))),
@@ -194,7 +194,7 @@ impl Handler for Redirector<'_> {
         match call {
             // Compilers count on a system call to keep its arguments' registers.
             Pending::Rewritten(before) => {
-                (0..6).for_each(|index| *registers.argument_mut(index) = before.argument(index));
+                (0..6).for_each(|index| *registers.argument_mut(index) = before[index]);
             }
             Pending::List(batch) if result > 0 => {
                 let corrected = self.listings.correct(self.view, tracee, &batch, result as usize);
