@@ -15,9 +15,8 @@ use warpguard_device::layout::{STRAYED, mirror};
 const AGREED: u32 = 2;
 const STRAYS: &str = "an access outside the buffers that it writes";
 
-const HOST_WRITE: &str = "On the CPU device that can be a write of the host's to device memory, as \
-                          by an MPI that isn't CUDA-aware, and mending it would lose that write; copy \
-                          such data with cudaMemcpy. Otherwise a kernel has a race, or it is a fault";
+const OUTSIDE_WRITE: &str = "The cause may be a write to device memory from outside CUDA, such as \
+                             MPI's, which mending would undo; move such data with cudaMemcpy";
 
 /// How one attempt to agree has ended.
 enum Attempt {
@@ -66,10 +65,11 @@ impl Protector {
                 Attempt::Agreed { first_mended, .. } => {
                     let first_changed = first_mended
                         || first_before.is_some() && first_before != self.hash_first(on)?;
-                    if first_changed && self.expects_host_writes {
+                    if first_changed && self.expects_outside_writes {
                         let launches = self.launches();
                         return Err(Error::Detected(format!(
-                            "the first replica differs from the others after {launches}. {HOST_WRITE}"
+                            "the first replica differs from the others after {launches}. {OUTSIDE_WRITE}. \
+                             Otherwise a kernel has a race, or it is a fault"
                         )));
                     }
                     self.summary.corrected += u64::from(faulty || tried > 0);
@@ -91,7 +91,7 @@ impl Protector {
     fn hash_first(&self, on: &On) -> Result<Option<Vec<Vec<u64>>>> {
         let hash = |range: &Range<u64>| on.device.hash_pages(range.start, range.end - range.start);
         let hashes = || self.scope(self.latest().as_deref()).iter().map(hash).collect();
-        Ok(self.expects_host_writes.then(hashes).transpose().map_err(Error::Device)?)
+        Ok(self.expects_outside_writes.then(hashes).transpose().map_err(Error::Device)?)
     }
 
     fn attempt(&mut self, on: &mut On, ranges: &[Range<u64>], keep: Keep) -> Result<Attempt> {
@@ -239,8 +239,8 @@ impl Protector {
             }
             false => " a kernel has a race or reads uninitialised memory; --eager finds out which",
         };
-        if self.expects_host_writes && retries == 0 && !what.contains("stopped") {
-            message += ". Or the host writes to device memory, which on the CPU device it can";
+        if self.expects_outside_writes && retries == 0 && !what.contains("stopped") {
+            message += &format!(". {OUTSIDE_WRITE}");
         }
         Error::Detected(message)
     }

@@ -97,8 +97,8 @@ pub struct Protector {
     pub(crate) leads: Vec<Lead>,
     pub(crate) self_tested: Option<Instant>,
     pub(crate) has_launched: bool,
-    /// The host can write the first replica's device memory without a call.
-    pub(crate) expects_host_writes: bool,
+    /// Something may write the first replica's device memory without a call.
+    pub(crate) expects_outside_writes: bool,
     /// The next launch is a further part of the latest, and doesn't count as another.
     continues: bool,
     /// Where the next launch begins in the program's grid.
@@ -136,7 +136,7 @@ impl Protector {
             leads: Vec::new(),
             self_tested: None,
             has_launched: false,
-            expects_host_writes: false,
+            expects_outside_writes: false,
             continues: false,
             first_block: 0,
             kernels: BTreeMap::new(),
@@ -169,10 +169,10 @@ impl Protector {
         self.timer = Box::new(timer);
     }
 
-    /// For a device whose memory the host can write directly. Such a write reaches only the first
-    /// replica, and looks like a fault in it. So the run ends where that replica would be mended.
-    pub fn expect_host_writes(&mut self) {
-        self.expects_host_writes = true;
+    /// For device memory that the host or another device may write directly. Such a write reaches only
+    /// the first replica, and looks like a fault in it. So the run ends where that replica would be mended.
+    pub fn expect_outside_writes(&mut self) {
+        self.expects_outside_writes = true;
     }
 
     /// The first replica has a copy of the host's buffers, whose pages hold nothing else. So

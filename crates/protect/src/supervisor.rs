@@ -174,6 +174,10 @@ impl Supervisor for Protection {
         }
     }
 
+    fn expect_outside_writes(&mut self) {
+        self.protector.expect_outside_writes();
+    }
+
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.with(state, |protector, on| protector.before(on, op))
     }

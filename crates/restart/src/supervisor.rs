@@ -300,6 +300,10 @@ impl Supervisor for Checkpointer {
         asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
     }
 
+    fn expect_outside_writes(&mut self) {
+        self.protection.iter_mut().for_each(Protection::expect_outside_writes);
+    }
+
     fn before(&mut self, state: State) -> Result<()> {
         self.catch_up(state)?;
         self.stop_if_asked(state).map(|()| self.detached = false)

@@ -263,6 +263,14 @@ impl Runtime {
         self.journal.ask(|supervisor, state| supervisor.context_ends(state))
     }
 
+    /// From now on, the host or another device may write device memory directly.
+    pub fn expect_outside_writes(&mut self) -> Result<()> {
+        self.journal.ask(|supervisor, _| {
+            supervisor.expect_outside_writes();
+            Ok(())
+        })
+    }
+
     /// The program is in no device call.
     pub fn between_calls(&mut self) -> Result<()> {
         self.journal.ask(|supervisor, state| supervisor.between_calls(state))

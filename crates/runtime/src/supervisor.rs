@@ -22,6 +22,9 @@ pub trait Supervisor: Send {
         Reach::Pointers
     }
 
+    /// From now on, something may write device memory without a call that the runtime sees.
+    fn expect_outside_writes(&mut self) {}
+
     /// Called once `op` is done, and before the program sees its result.
     fn observe(&mut self, _state: State, _op: &Op<&[u8]>) -> Result<(), Stop> {
         Ok(())

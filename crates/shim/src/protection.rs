@@ -21,8 +21,9 @@ pub fn protection(policy: &str) -> Result<Protection, String> {
     let policy: Policy = serde_json::from_str(policy).map_err(|error| error.to_string())?;
     let (launcher, deadline) = (warpguard_fault::launcher(&policy), policy.deadline);
     let mut protector = Protector::new(policy, open_cpu()).map_err(|error| error.to_string())?;
+    // The CPU device's memory lies in this process.
     if process::real().is_none() {
-        protector.expect_host_writes();
+        protector.expect_outside_writes();
     }
     if let Some(deadline) = deadline {
         std::thread::Builder::new().spawn(watch).map_err(|error| error.to_string())?;

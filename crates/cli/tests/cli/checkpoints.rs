@@ -70,6 +70,20 @@ fn a_run_that_is_stopped_again_and_again_gives_the_unbroken_result(desk: &Desk) 
     }
 }
 
+/// Registered memory lies elsewhere in each run.
+#[test]
+fn what_kernels_wrote_to_host_memory_is_restored() {
+    let (desk, program) = (Desk::new("cpu"), portable("tests/programs/reach.cu"));
+    for protect in ["", "--protect dmr"] {
+        let flags = format!("{ALWAYS} {protect}");
+        let next = || run(&desk, &flags, "term 0 0", &[&program, "end", "same_pointer"]).0;
+        let (stops, last) =
+            (0..50).map(|stops| (stops, next())).find(|run| run.1.code != 75).unwrap();
+        assert_eq!(last.success().stdout, "ok\n");
+        assert!(stops > 3, "{stops}");
+    }
+}
+
 fn kills_lose_only_the_work_since_the_last_checkpoint(desk: &Desk) {
     let program = portable("tests/programs/stages.cu");
     let unbroken = run(desk, "", "", &[&program]).0.success().stdout;
@@ -251,15 +265,16 @@ fn what_kernels_print_appears_once_over_all_stops() {
 #[test]
 fn a_restart_fails_as_an_unbroken_run_would_if_nothing_is_protected() {
     let program = portable("tests/programs/stages.cu");
-    let plan =
-        |kernel| format!("version = 1\n[[kernel]]\nname = \"{kernel}\"\nprotect = \"dmr\"\n");
+    let plan = |kernel| {
+        format!("allow_uncovered = '.'\n[[kernel]]\nname = \"{kernel}\"\nprotect = \"dmr\"\n")
+    };
     // Both launches of `rotate` lie before the checkpoint.
     let first = Desk::new("cpu");
     while run(&first, ALWAYS, "term 0 0", &[&program]).1["launches"].as_u64().unwrap() < 5 {}
     for (flags, code, part) in [
         ("--protect dmr --kernel rotat$", 2, "matches no kernel"),
         ("--protect dmr --launch 6..", 2, "selects no launch"),
-        ("--protect range", 3, "no launch was protected"),
+        ("--protect range --allow-uncovered .", 3, "no launch was protected"),
         ("--plan absent.toml", 3, "no such kernel"),
         ("--protect dmr --kernel rotate", 0, "Resumed after"),
         ("--protect dmr --launch 0", 0, "Resumed after"),

@@ -125,8 +125,9 @@ entries! {
         (0..count as usize).try_for_each(|at| attribute(outs.at(at)?, which.at(at)?, address))
     }
 
+    /// Its one attribute, `SYNC_MEMOPS`, is what a library sets before another device accesses the memory.
     fn cuPointerSetAttribute(call, _value: usize, _which: i32, address: u64) {
-        if Runtime::is_ours(address) { Ok(()) } else { call.forward() }
+        if Runtime::is_ours(address) { serve(Runtime::expect_outside_writes) } else { call.forward() }
     }
 
     fn cuMemGetAddressRange_v2(call, start: Out<u64>, len: Out<u64>, address: u64) {
