@@ -41,8 +41,9 @@ fn disagreement_lets_nothing_out(device: DeviceKind) {
     policy.deterministic = Some("place".into());
     let (mut context, module) = open(device, policy);
     let (out, mut values) = (context.allocate::<u32>(1).unwrap(), [u32::MAX]);
-    context.launch(&module.kernel("place").unwrap(), ONE, &[(&out).into()]).unwrap();
-    let error = context.read(&out, 0, &mut values).unwrap_err();
+    // Under the guard, the launch itself is voted on.
+    let launched = context.launch(&module.kernel("place").unwrap(), ONE, &[(&out).into()]);
+    let error = launched.and(context.read(&out, 0, &mut values)).unwrap_err();
     assert!(
         matches!(&error, Error::Detected(why) if why.contains("launch 0 of `place`")),
         "{error}"

@@ -83,6 +83,18 @@ pub fn command(
             })
         };
     }
+    if matches!(job.mode, Mode::Record { .. } | Mode::Trial { .. }) {
+        // Kernels see the host's pointers to registered memory, so a fault's effect can depend on
+        // them. They are then the same in every run, unless a container forbids this.
+        // SAFETY: `personality` is allowed between `fork` and `exec`.
+        unsafe {
+            command.pre_exec(|| {
+                let current = libc::personality(0xffff_ffff);
+                libc::personality((current | libc::ADDR_NO_RANDOMIZE) as _);
+                Ok(())
+            })
+        };
+    }
     command.args(args).env(EXCHANGE, exchange);
     // The search path alone loses to a DT_RPATH. A library that is loaded already loses to nothing.
     // Ours come last among the preloads, since a sanitiser's runtime insists on being first.

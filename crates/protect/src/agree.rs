@@ -91,7 +91,7 @@ impl Protector {
     fn hash_first(&self, on: &On) -> Result<Option<Vec<Vec<u64>>>> {
         let hash = |range: &Range<u64>| on.device.hash_pages(range.start, range.end - range.start);
         let hashes = || self.scope(self.latest().as_deref()).iter().map(hash).collect();
-        Ok(self.expects_outside_writes.then(hashes).transpose().map_err(Error::Device)?)
+        self.expects_outside_writes.then(hashes).transpose().map_err(Error::Device)
     }
 
     fn attempt(&mut self, on: &mut On, ranges: &[Range<u64>], keep: Keep) -> Result<Attempt> {

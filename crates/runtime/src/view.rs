@@ -191,7 +191,7 @@ impl View {
         };
         let mut ranges = locked(&self.stores).clone();
         match self.watch() {
-            None => ranges = vec![BASE..ORIGIN],
+            None => ranges.push(BASE..ORIGIN),
             Some(Watch::Any) => {
                 let mut any = [0];
                 self.real().read(HOST_ACCESSED, &mut any)?;

@@ -71,7 +71,11 @@ fn other_memory_calls_and_judges_agree(desk: &Desk) {
     }
     let (judged, _) = agree(desk, "-n 40 --judge program", &["--", &relay]);
     assert!(judged.summary["process_trials"] != 0 && judged.summary["block_trials"] != 0);
-    for name in ["host_memory", "variables", "calls", "printing", "streams"] {
+    // Its registered memory lies elsewhere in each run, unless the system lets us fix that.
+    let shared = portable("tests/programs/host_memory.cu");
+    desk.ask(&["record", "--out", "shared.wgr", "--", &shared]).success();
+    agree(desk, "-n 400", &["shared.wgr"]);
+    for name in ["variables", "calls", "printing", "streams"] {
         agree(desk, "-n 400", &["--", &portable(&format!("tests/programs/{name}.cu"))]);
     }
 }

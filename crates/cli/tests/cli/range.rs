@@ -29,12 +29,14 @@ fn the_program_s_own_values_are_never_changed(desk: &Desk) {
     let target = ["--", &for_ampere("tests/programs/tiles.cu")];
     let plain = desk.run("", &target).0.success().stdout;
     for flags in ["", "--bound 1", "--bound 1e30 --retries 0"] {
-        let (answer, summary) = desk.run(&format!("--protect range {flags}"), &target);
+        let (answer, summary) =
+            desk.run(&format!("--protect range --allow-uncovered move {flags}"), &target);
         assert_eq!(answer.success().stdout, plain, "{flags}");
         assert_eq!([&summary["protected_launches"], &summary["detected"]], [40, 0]);
         assert_eq!(summary["uncovered"][0]["name"], "move");
     }
-    let (clamped, summary) = desk.run("--protect range --bound 1000 --clamp", &target);
+    let (clamped, summary) =
+        desk.run("--protect range --bound 1000 --clamp --kernel tile", &target);
     assert!(clamped.stderr.contains("(1 clamped)"), "{}", clamped.stderr);
     assert!(clamped.success().stdout != plain && summary["detected"] == 20);
     let gemm = for_ampere("examples/gemm.cu");
