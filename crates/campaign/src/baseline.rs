@@ -9,13 +9,13 @@ use crate::machine::{Digest, Machine};
 use crate::protected::Protected;
 use crate::script::{Script, Step};
 use crate::variation::Variation;
-use crate::{Error, Result, Settings};
+use crate::{Error, Invalid, Result, Settings};
 use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
 use warpguard_fault::{Contents, Expected, Limits, Mode, Reference, Share, Strike, Tolerance};
-use warpguard_ptx::plain_name;
+use warpguard_ptx::{Function, Instruction, Opcode, plain_name};
 
 /// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
 const RUNS: u64 = 3;
@@ -46,6 +46,8 @@ pub struct Baseline {
     /// Memory differed between runs, so digests from one don't hold in another.
     pub unsteady: bool,
     pub notes: Vec<String>,
+    /// The replay differs from the recorded results for no known reason.
+    pub differs: Option<Invalid>,
     pub protection: Option<Protection>,
 }
 
@@ -88,6 +90,7 @@ impl Baseline {
             scheduling,
             unsteady: false,
             notes: Vec::new(),
+            differs: None,
             protection: None,
         };
 
@@ -118,6 +121,10 @@ impl Baseline {
                 machine.device.info().kind,
             )?);
         }
+        let is_explained = baseline.scheduling.iter().any(Option::is_some)
+            || may_round_otherwise(script, machine.device.info().kind);
+        baseline.differs = (recorded.total.intolerable > 0 && !is_explained)
+            .then(|| Invalid::replay_differs(&recorded.describe(script)));
         let culprits = script.kernels.iter().zip(&baseline.scheduling);
         let culprits = culprits.filter_map(|(kernel, why)| {
             Some(format!("`{}`: {}", plain_name(&kernel.name), (*why)?))
@@ -302,6 +309,18 @@ impl Baseline {
     pub fn limits(&self, script: &Script, launch: usize) -> Limits {
         Limits::after(self.launches[launch].fuel, polls(script, launch))
     }
+}
+
+/// Whether a kernel may round on this `device` as it didn't where it was recorded. Tensor cores and
+/// approximate instructions differ between the CPU device and a GPU, and between generations of GPUs.
+fn may_round_otherwise(script: &Script, device: DeviceKind) -> bool {
+    let both_cpu = device == DeviceKind::Cpu && script.recording.header().device == Some(device);
+    let varies = |own: &Instruction| {
+        matches!(own.opcode(), Opcode::Mma | Opcode::Wgmma)
+            || !both_cpu && (own.has("approx") || own.has("full"))
+    };
+    let functions = script.kernels.iter().flat_map(|kernel| kernel.prepared.definitions());
+    functions.flat_map(Function::instructions).any(varies)
 }
 
 fn polls(script: &Script, launch: usize) -> bool {

@@ -180,7 +180,9 @@ impl<'s> Campaign<'s> {
     pub fn invalid(&self) -> Vec<Invalid> {
         let is_blind = self.strata().sites(Over::Read) == 0.0 || self.unread_launches() == 1.0;
         let nan = Invalid::of_reference(&self.trials.baseline.contents);
-        nan.into_iter().chain(is_blind.then(Invalid::nothing_is_read)).collect()
+        let causes =
+            [self.trials.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];
+        causes.into_iter().flatten().collect()
     }
 
     /// What the runs without a fault showed that the user should know.

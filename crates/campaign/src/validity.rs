@@ -21,6 +21,7 @@ pub enum Cause {
     RefusedLaunches,
     NanReference,
     BlindJudge,
+    ReplayDiffers,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +33,8 @@ pub struct Invalid {
 
 impl std::fmt::Display for Invalid {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let names = ["uncovered", "refused_launches", "nan_reference", "blind_judge"];
+        let names =
+            ["uncovered", "refused_launches", "nan_reference", "blind_judge", "replay_differs"];
         write!(f, "{}: {}", names[self.cause as usize], self.detail)
     }
 }
@@ -115,6 +117,14 @@ impl Invalid {
             "without any fault, {found}, and most faults leave such a result as it is; use an input that gives numbers, or --dtype if the data is of integers"
         );
         Some(Invalid { cause: Cause::NanReference, detail })
+    }
+
+    /// `how` says where the replay of a recording first differs from the recorded results.
+    pub(crate) fn replay_differs(how: &str) -> Invalid {
+        let detail = format!(
+            "a replay doesn't give the recorded results, {how}, and no kernel's rounding or scheduling explains that, so faults would hit another computation; give the program itself as the target, which names the likely causes"
+        );
+        Invalid { cause: Cause::ReplayDiffers, detail }
     }
 
     pub(crate) fn nothing_is_read() -> Invalid {

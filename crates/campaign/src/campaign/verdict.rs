@@ -19,6 +19,10 @@ impl Campaign<'_> {
         let (outcomes, voter) = (ledger.total(), ledger.voter);
         let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
         let mut notes = baseline.notes.clone();
+        let exposure = ledger.strata.exposure(Over::All);
+        notes.extend((exposure > 1.005).then(|| {
+            format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
+        }));
         match self.trials.rerun.get() {
             Some(Ok(rerun)) => notes.extend(rerun.note()),
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
@@ -47,7 +51,7 @@ impl Campaign<'_> {
                 .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
                 .count() as u64,
             unread_launches: self.unread_launches(),
-            exposure: Some(ledger.strata.exposure(Over::All)),
+            exposure: Some(exposure),
             sdc_rate: Rate::UNKNOWN,
             sdc_rate_per_run: None,
             sdc_rate_read: None,

@@ -2,6 +2,7 @@
 
 use crate::support::{Desk, on_both_devices, portable, words};
 use serde_json::{Value, json};
+use warpguard_recording::{Op, Recording, Writer};
 
 on_both_devices!(each_cause_is_named_and_refused, integers_that_pass_through_floats_are_not_nans);
 
@@ -48,6 +49,21 @@ fn integers_that_pass_through_floats_are_not_nans(desk: &Desk) {
     let results = desk.inject("-n 200 --group load --bit 1 --atol 1e-3", &target);
     assert_eq!(results.count("sdc"), 200);
     assert!(causes(&results.summary).is_empty());
+}
+
+#[test]
+fn a_recording_that_lacks_a_write_passes_no_gate() {
+    let desk = Desk::new("cpu");
+    let first = desk.inject("-n 1", &["--", &portable("tests/programs/experiments.cu"), "sound"]);
+    let original = Recording::open(&first.folder.join("recording.wgr")).unwrap();
+    let mut writer = Writer::create(&desk.path("short.wgr"), original.header()).unwrap();
+    original
+        .ops()
+        .filter(|op| !matches!(op, Op::Write { .. }))
+        .for_each(|op| writer.append(&op).unwrap());
+    writer.finish().unwrap();
+    desk.ask(&words("inject --max-sdc 99% short.wgr")).fails(3, &["replay_differs"]);
+    assert!(causes(&desk.inject("-n 1", &["out0/recording.wgr"]).summary).is_empty());
 }
 
 #[test]
