@@ -54,7 +54,7 @@ fn classifier(gpu: bool) -> bool {
     let rows = ["f16", "bf16", "tf32", "tf32 bf16 f16"].map(|formats| {
         let args: Vec<&str> = data.to_str().into_iter().chain(formats.split(' ')).collect();
         let count = |flags: &str| corruptions(&format!("-n 20000 {flags}"), &digits, &args);
-        let learned = ask("run --protect range", &digits, &args);
+        let learned = ask("run --protect range --kernel dense", &digits, &args);
         let bounds = learned["protection"].as_array().expect("rows").iter();
         let bound = bounds.filter_map(|own| own["bound"].as_f64()).fold(0.0, f64::max);
         let layers = [0, 1, 2].map(|layer| count(&format!("--launch {layer}")).to_string());

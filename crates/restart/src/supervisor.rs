@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use warpguard_checkpoint::{CHUNK, Folder, Image, Store, Variable};
-use warpguard_device as device;
 use warpguard_device::layout::{ORIGIN, PAGE};
+use warpguard_device::{self as device, Alias};
 use warpguard_job::{Board, Checkpointing, Note, Word};
 use warpguard_protect::{Protection, kernel_filter};
 use warpguard_ptx::{Module, plain_name};
@@ -20,11 +20,18 @@ use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 type Result<T> = std::result::Result<T, Stop>;
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
 
+const MOVED: &str = "the checkpoint holds pointers to registered memory, which lies elsewhere in this \
+                     run. It is kept; allow the `personality` system call, with which warpguard fixes \
+                     the host's addresses, or use cudaHostAlloc";
+
 /// The state of an image. The field names are the stored format.
 #[derive(Serialize, Deserialize)]
 struct Position {
     /// Those that are done of the launch in which the log ends.
     blocks: u64,
+    /// The registered memory that kernels could reach, and so may have kept pointers to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    aliases: Vec<Alias>,
 }
 
 pub struct Checkpointer {
@@ -142,12 +149,18 @@ impl Checkpointer {
 
     /// Loads the checkpoint, if the log has come to it.
     fn catch_up(&mut self, state: State) -> Result<()> {
-        let Some((image, _)) = self.pending.take_if(|_| !self.log.has_past()) else {
+        let Some((image, position)) = self.pending.take_if(|_| !self.log.has_past()) else {
             return Ok(());
         };
+        let mut moved = position.aliases;
+        moved.retain(|alias| !state.aliases().contains(alias));
         for variable in image.variables() {
-            let load =
-                |at, data: &[u8]| self.put(state, variable.id as u64 + at, data).map_err(Failure);
+            let load = |at, data: &[u8]| {
+                if Alias::with_arena_addresses(&moved, data) != data {
+                    return Err(Failure(Stop::Refused(MOVED.into())));
+                }
+                self.put(state, variable.id as u64 + at, data).map_err(Failure)
+            };
             image.read(variable.id, load).map_err(|own| own.0)?;
         }
         self.board.add(Word::Resumed, 1);
@@ -269,7 +282,8 @@ impl Checkpointer {
             draft.add(variable, |at, data| self.read_agreed(state, buffer.address + at, data))?;
         }
         draft.log = Some(self.log.sync().map_err(failed)?);
-        let position = serde_json::to_value(Position { blocks }).expect("it has only plain fields");
+        let position = Position { blocks, aliases: state.aliases().to_vec() };
+        let position = serde_json::to_value(position).expect("it has only plain fields");
         self.store.commit(draft, self.launches, position).map_err(failed)?;
         self.saved = (Instant::now(), self.log.position(), blocks);
         self.board.add(Word::Checkpoints, 1);
