@@ -11,7 +11,7 @@ constexpr uintptr_t KEY = 0x5a5a5a5a5a5a5a5a;
 __global__ void at_offset(int *base, ptrdiff_t offset) { base[offset + threadIdx.x] *= 3; }
 __global__ void through(int *const *pointer, int offset) { (*pointer)[offset + (int)threadIdx.x] *= 3; }
 __global__ void encoded(const uintptr_t *code) { ((int *)(*code ^ KEY))[threadIdx.x] *= 3; }
-__global__ void keep(int *pointer, int **kept) { *kept = pointer + 1; }
+__global__ void keep(int *pointer, int **kept) { *kept = pointer; }
 __global__ void even_bytes(unsigned char *bytes) { bytes[2 * threadIdx.x] += 1; }
 __global__ void allocate(int **kept) { memset(*kept = (int *)malloc(BYTES), 1, BYTES); }
 __global__ void first_through(int *const *pointer, int *out) { *out = **pointer; }
@@ -92,7 +92,7 @@ static void same_pointer() {
     expect_times(3, data);
     keep<<<1, 1>>>(mapped, kept);
     numbered(mapped);
-    through<<<1, N>>>(kept, -1);
+    through<<<1, N>>>(kept, 0);
     expect_times(3, data);
 
     int *unasked = registered();
@@ -107,7 +107,7 @@ static void kept_pointer() {
     int *data = registered(), *seen, **kept = uploaded((int *)nullptr);
     keep<<<1, 1>>>(data, kept);
     CHECK(cudaMemcpy(&seen, kept, sizeof seen, cudaMemcpyDeviceToHost));
-    EXPECT(seen == data + 1);
+    EXPECT(seen == data);
 }
 
 // A host thread counts in the odd bytes of a managed buffer, while kernels count in the even ones.

@@ -13,16 +13,20 @@ pub struct Alias {
 }
 
 impl Alias {
+    /// The copy's address for a pointer into this memory, or to its end.
+    pub fn in_arena(&self, pointer: u64) -> Option<u64> {
+        let offset = pointer.wrapping_sub(self.host);
+        (offset <= self.len).then(|| self.copy + offset)
+    }
+
     /// `data` with each aligned pointer into registered memory, or to its end, replaced by one into the
     /// copy. The result is the same in every run, wherever the host's memory lies.
     pub fn with_arena_addresses<'a>(aliases: &[Alias], data: &'a [u8]) -> Cow<'a, [u8]> {
         let mut result = Cow::Borrowed(data);
         for alias in aliases {
             for (index, word) in data.as_chunks::<8>().0.iter().enumerate() {
-                let offset = u64::from_le_bytes(*word).wrapping_sub(alias.host);
-                if offset <= alias.len {
-                    let replacement = (alias.copy + offset).to_le_bytes();
-                    result.to_mut()[8 * index..][..8].copy_from_slice(&replacement);
+                if let Some(address) = alias.in_arena(u64::from_le_bytes(*word)) {
+                    result.to_mut()[8 * index..][..8].copy_from_slice(&address.to_le_bytes());
                 }
             }
         }

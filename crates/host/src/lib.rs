@@ -83,9 +83,9 @@ pub fn command(
             })
         };
     }
-    if !matches!(job.mode, Mode::Plain | Mode::Protect { .. }) {
-        // Kernels see the host's pointers to registered memory, and may keep them. A trial or a
-        // restart has the same ones as the first run, unless a container forbids this.
+    if matches!(job.mode, Mode::Record { .. } | Mode::Trial { .. }) {
+        // Kernels see the host's pointers to registered memory, so a fault's effect can depend on
+        // them. This keeps them from changing at random, unless a container forbids it.
         // SAFETY: `personality` is allowed between `fork` and `exec`.
         unsafe {
             command.pre_exec(|| {

@@ -6,6 +6,7 @@
 
 mod fingerprint;
 mod log;
+mod moved;
 mod overlap;
 mod slices;
 mod supervisor;

@@ -2,6 +2,7 @@
 
 use crate::fingerprint::{Fingerprint, Fingerprints};
 use crate::log::{Log, Record};
+use crate::moved::GivenPointers;
 use crate::slices::Slicer;
 use crate::{Failure, failed};
 use serde::{Deserialize, Serialize};
@@ -20,10 +21,6 @@ use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 type Result<T> = std::result::Result<T, Stop>;
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
 
-const MOVED: &str = "the checkpoint holds pointers to registered memory, which lies elsewhere in this \
-                     run. It is kept; allow the `personality` system call, with which warpguard fixes \
-                     the host's addresses, or use cudaHostAlloc";
-
 /// The state of an image. The field names are the stored format.
 #[derive(Serialize, Deserialize)]
 struct Position {
@@ -39,6 +36,7 @@ pub struct Checkpointer {
     store: Store,
     log: Log,
     fingerprints: Fingerprints,
+    given: GivenPointers,
     /// The checkpoint that is yet to be loaded.
     pending: Option<(Image, Position)>,
     protection: Option<Protection>,
@@ -98,6 +96,7 @@ impl Checkpointer {
             stateless: stateless.map(|own| Box::new(own) as Filter),
             noted: HashSet::new(),
             fingerprints: Fingerprints::default(),
+            given: GivenPointers::default(),
             shared: BTreeMap::new(),
             calls: 0,
             launches: 0,
@@ -152,14 +151,11 @@ impl Checkpointer {
         let Some((image, position)) = self.pending.take_if(|_| !self.log.has_past()) else {
             return Ok(());
         };
-        let mut moved = position.aliases;
-        moved.retain(|alias| !state.aliases().contains(alias));
         for variable in image.variables() {
             let load = |at, data: &[u8]| {
-                if Alias::with_arena_addresses(&moved, data) != data {
-                    return Err(Failure(Stop::Refused(MOVED.into())));
-                }
-                self.put(state, variable.id as u64 + at, data).map_err(Failure)
+                let data = self.given.update(&position.aliases, state.aliases(), data);
+                data.and_then(|data| self.put(state, variable.id as u64 + at, &data))
+                    .map_err(Failure)
             };
             image.read(variable.id, load).map_err(|own| own.0)?;
         }
@@ -329,6 +325,9 @@ impl Supervisor for Checkpointer {
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
         self.inner(|own| own.observe(state, op))?;
+        if let Op::Write { data, .. } = op {
+            self.given.note(state.aliases(), data);
+        }
         let logged = (self.fingerprints.of_operation(op, state.aliases()))
             .map(|(own, what)| self.call(state, own, what))
             .transpose()?;
@@ -379,6 +378,7 @@ impl Supervisor for Checkpointer {
         };
         let (name, shape, total) = (kernel.name.clone(), launch.shape, launch.shape.grid.count());
         let params = kernel.significant(launch.params);
+        self.given.note(state.aliases(), &params);
         let own = self.fingerprints.of_launch(launch.kernel, &shape, &params, state.aliases());
         let mut done = 0;
         if self.call(state, own, "a launch")? {

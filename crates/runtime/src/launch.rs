@@ -377,8 +377,7 @@ impl Runtime {
             Root::all(definition, |_| false).into_iter().any(|root| root.value(params) == word)
         };
         words(0, params).filter(|&word| !Runtime::is_ours(word)).any(|word| {
-            let is_registered =
-                aliases.iter().any(|alias| word.wrapping_sub(alias.host) <= alias.len);
+            let is_registered = aliases.iter().any(|alias| alias.in_arena(word).is_some());
             !is_registered && (platform.is_foreign(word) || is_pageable(word) && is_loaded(word))
         })
     }
