@@ -3,6 +3,7 @@
 #include <atomic>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <thread>
 
 constexpr int N = 1024, BYTES = N * sizeof(int);
@@ -103,6 +104,38 @@ static void same_pointer() {
     expect_times(9, unasked);
 }
 
+// Small, so that it needs no sign.
+static void registered_code() {
+    int *data = registered();
+    encoded<<<1, N>>>(uploaded((uintptr_t)data ^ KEY));
+    expect_times(3, data);
+}
+
+// Large, in two pieces, reached from before its start, and freed while it is still registered.
+static void registered_pieces() {
+    constexpr size_t HALF = 1 << 20;
+    char *array = (char *)mmap(nullptr, 2 * HALF, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (char *piece : {array, array + HALF}) CHECK(cudaHostRegister(piece, HALF, 0));
+    int *start = (int *)array, *data = numbered((int *)(array + HALF) - N / 2), *other = uploaded(0);
+    at_offset<<<1, N>>>(start - 1, data - start + 1);
+    expect_times(3, data);
+    munmap(array, 2 * HALF);
+    at_offset<<<1, N>>>(other, 0);
+    CHECK(cudaDeviceSynchronize());
+}
+
+// Where these lie in the heap depends on what warpguard has allocated there.
+static void registered_again() {
+    for (int round = 1; round <= 3; round++) {
+        int *data = numbered((int *)malloc(round * BYTES));
+        CHECK(cudaHostRegister(data, round * BYTES, 0));
+        at_offset<<<1, N>>>(data, 0);
+        expect_times(3, data);
+        CHECK(cudaHostUnregister(data));
+        free(data);
+    }
+}
+
 static void kept_pointer() {
     int *data = registered(), *seen, **kept = uploaded((int *)nullptr);
     keep<<<1, 1>>>(data, kept);
@@ -156,7 +189,8 @@ int main(int argc, char **argv) {
         void (*run)();
     } ways[] = {{"biased", biased}, {"end", end}, {"offset", offset}, {"code", code}, {"late", late},
                 {"same_pointer", same_pointer}, {"concurrent", concurrent}, {"device_write", device_write},
-                {"kept_pointer", kept_pointer}, {"heap", heap}};
+                {"kept_pointer", kept_pointer}, {"registered_code", registered_code},
+                {"registered_pieces", registered_pieces}, {"registered_again", registered_again}, {"heap", heap}};
     for (int i = 1; i < argc; i++) {
         int found = 0;
         for (auto way : ways) {

@@ -31,10 +31,13 @@ impl GivenPointers {
     ) -> Result<Cow<'a, [u8]>, Stop> {
         let mut result = Cow::Borrowed(data);
         for old in then.iter().filter(|alias| !now.contains(alias)) {
-            let new = now.iter().find(|alias| alias.copy == old.copy);
+            // The program may have unregistered it since.
+            let Some(new) = now.iter().find(|alias| alias.copy == old.copy) else { continue };
             for (index, word) in words(data).enumerate() {
                 let Some(address) = old.in_arena(word) else { continue };
-                let new = new.filter(|_| self.0.contains(&address)).ok_or_else(computed)?;
+                if !self.0.contains(&address) {
+                    return Err(computed());
+                }
                 let pointer = new.host + (address - new.copy);
                 result.to_mut()[8 * index..][..8].copy_from_slice(&pointer.to_le_bytes());
             }

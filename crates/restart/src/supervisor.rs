@@ -29,6 +29,13 @@ struct Position {
     /// The registered memory that kernels could reach, and so may have kept pointers to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     aliases: Vec<Alias>,
+    /// See [`Supervisor::registered_alignment`]. A state without the key has 256.
+    #[serde(default = "first_alignment")]
+    alignment: Option<u64>,
+}
+
+fn first_alignment() -> Option<u64> {
+    Some(256)
 }
 
 pub struct Checkpointer {
@@ -37,6 +44,7 @@ pub struct Checkpointer {
     log: Log,
     fingerprints: Fingerprints,
     given: GivenPointers,
+    alignment: Option<u64>,
     /// The checkpoint that is yet to be loaded.
     pending: Option<(Image, Position)>,
     protection: Option<Protection>,
@@ -97,6 +105,7 @@ impl Checkpointer {
             noted: HashSet::new(),
             fingerprints: Fingerprints::default(),
             given: GivenPointers::default(),
+            alignment: pending.as_ref().and_then(|(_, position)| position.alignment),
             shared: BTreeMap::new(),
             calls: 0,
             launches: 0,
@@ -278,7 +287,8 @@ impl Checkpointer {
             draft.add(variable, |at, data| self.read_agreed(state, buffer.address + at, data))?;
         }
         draft.log = Some(self.log.sync().map_err(failed)?);
-        let position = Position { blocks, aliases: state.aliases().to_vec() };
+        let position =
+            Position { blocks, aliases: state.aliases().to_vec(), alignment: self.alignment };
         let position = serde_json::to_value(position).expect("it has only plain fields");
         self.store.commit(draft, self.launches, position).map_err(failed)?;
         self.saved = (Instant::now(), self.log.position(), blocks);
@@ -308,6 +318,10 @@ impl Supervisor for Checkpointer {
     fn reach(&self) -> Reach {
         let asked = self.protection.as_ref().map(Protection::reach);
         asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
+    }
+
+    fn registered_alignment(&self) -> Option<u64> {
+        self.alignment
     }
 
     fn expect_outside_writes(&mut self) {

@@ -7,7 +7,7 @@ use crate::journal::Journal;
 use crate::shadows::Shadows;
 use crate::{Error, Kind, Pointer, Result, Stop};
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::Range;
 use warpguard_device::layout::PAGE;
 use warpguard_device::{self as device, Alias};
 
@@ -105,28 +105,34 @@ impl HostMemory {
         self.registered.keys().copied().collect()
     }
 
-    /// From the start of the first registration that has no copy to the end of the last.
-    pub fn span_without_copies(&self) -> Option<RangeInclusive<u64>> {
-        let all = || self.registered.iter().filter(|(_, registration)| registration.copy.is_none());
-        let ((first, _), (last, registration)) = all().next().zip(all().next_back())?;
-        Some(*first..=last + registration.len)
+    pub fn has_registrations(&self) -> bool {
+        !self.registered.is_empty()
     }
 
-    /// The registration without a copy that holds `address`, or ends there.
-    pub fn without_copy(&self, address: u64) -> Option<Pointer> {
-        let (&start, &Registration { len, copy }) =
-            self.registered.range(..=address).next_back()?;
-        let pointer = Pointer { kind: Kind::Registered, start, len };
-        (copy.is_none() && address - start <= len).then_some(pointer)
+    /// The registrations that have no copy in the arena, in order.
+    pub fn without_copies(&self) -> impl DoubleEndedIterator<Item = Range<u64>> {
+        let all = self.registered.iter().filter(|(_, registration)| registration.copy.is_none());
+        all.map(|(&start, registration)| start..start + registration.len)
+    }
+
+    /// Gives the allocation of the copy of the registration at `start`, which the caller frees.
+    pub fn take_copy(&mut self, start: u64) -> Option<u64> {
+        self.registered.get_mut(&start)?.copy.take()
     }
 
     /// Makes the end of the allocation at `start` the copy of a registration.
-    pub fn set_copy(&mut self, journal: &mut Journal, original: Pointer, start: u64) -> Result<()> {
+    pub fn set_copy(
+        &mut self,
+        journal: &mut Journal,
+        original: Range<u64>,
+        start: u64,
+    ) -> Result<()> {
         let found = self.registered.get_mut(&original.start).zip(self.buffers.get_mut(&start));
         let Some((registration, buffer)) = found else { return Ok(()) };
         registration.copy = Some(start);
-        (buffer.address, buffer.len) = (start + buffer.len - original.len, original.len);
-        let alias = Alias { host: original.start, len: original.len, copy: buffer.address };
+        let len = original.end - original.start;
+        (buffer.address, buffer.len) = (start + buffer.len - len, len);
+        let alias = Alias { host: original.start, len, copy: buffer.address };
         journal.view.aliases.push(alias);
         self.share(journal, start, original.start)
     }

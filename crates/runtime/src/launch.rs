@@ -1,6 +1,7 @@
 //! Launches: covered ones, which a replay can repeat, and opaque ones, which it can't.
 
 use crate::reach::words;
+use crate::registered::MOST_ALIASES;
 use crate::shadows::Written;
 use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Result, Runtime, Stop};
@@ -18,9 +19,6 @@ pub type Native<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
 
 /// The name under which the launch of a graph is logged.
 pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
-
-/// Each adds three instructions to each access of every kernel.
-const MOST_ALIASES: usize = 64;
 
 pub struct Request<'a> {
     pub kernel: &'a Kernel,
@@ -191,6 +189,7 @@ impl Runtime {
         reason: &str,
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
+        self.review_registrations()?;
         self.unguarded(name, reason, false, None, Written::Host, run)
     }
 
@@ -308,15 +307,15 @@ impl Runtime {
         if self.host.shadows.is_empty() { Ok(0) } else { self.journal.drain().map(|()| 0) }
     }
 
-    /// Replicas have no copy of hidden pinned memory, so an access to it is a fault to them.
+    /// An access to host memory that is out of reach is a fault, in a replica or on the CPU device.
     pub fn explain(&self, mut error: Error) -> Error {
         let view = &self.journal.view;
         if let Error::Device(device::Error::Fault { kind: FaultKind::IllegalAddress, message }) =
             &mut error
-            && view.is_private()
-            && !view.hidden.is_empty()
+            && (view.is_private() && !view.hidden.is_empty()
+                || self.host.without_copies().next().is_some())
         {
-            *message += &format!(". If it uses pinned memory, {SHARE_PINNED}");
+            *message += &format!(". If it uses pinned or registered memory, {SHARE_PINNED}");
         }
         error
     }

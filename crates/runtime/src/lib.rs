@@ -12,6 +12,7 @@ mod launch;
 mod modules;
 mod reach;
 mod recorder;
+mod registered;
 mod runtime;
 mod shadows;
 mod supervisor;

@@ -24,7 +24,7 @@ pub struct Signs {
     in_memory: BTreeSet<u64>,
     /// The part of the snapshot that is mapped, in the arena's addresses.
     snapshot: Option<Range<u64>>,
-    /// The user has said that kernels may reach all pinned memory.
+    /// The user has said that kernels may reach all pinned and registered memory.
     pub everything: bool,
 }
 
@@ -44,7 +44,7 @@ pub fn words(address: u64, data: &[u8]) -> impl Iterator<Item = u64> {
 }
 
 impl Runtime {
-    /// From now on, every kernel is taken to reach all pinned memory.
+    /// From now on, every kernel is taken to reach all pinned and registered memory.
     pub fn share_all_pinned_memory(&mut self) {
         self.signs.everything = true;
     }
@@ -53,7 +53,7 @@ impl Runtime {
     /// which kernels can't reach yet.
     fn scanner(&self) -> impl Fn(u64, &[u8]) -> Vec<u64> + use<> {
         let pinned = (!self.journal.view.hidden.is_empty()).then_some(BASE..=ORIGIN);
-        let spans: Vec<_> = pinned.into_iter().chain(self.host.span_without_copies()).collect();
+        let spans: Vec<_> = pinned.into_iter().chain(self.span_of_registrations()).collect();
         move |address, data| {
             let in_span = |span| {
                 words(address, data).filter(move |word| RangeInclusive::contains(span, word))
@@ -67,7 +67,7 @@ impl Runtime {
         let mut signs = Vec::new();
         for pointer in pointers {
             if !Runtime::is_ours(pointer) {
-                self.copy_registration(pointer)?;
+                self.copy_registrations_at(pointer)?;
                 continue;
             }
             self.host.expose(&mut self.journal, pointer)?;
@@ -79,16 +79,9 @@ impl Runtime {
         Ok(signs)
     }
 
-    /// Gives the registration at `address` a copy in the arena, unless it has one.
-    pub(crate) fn copy_registration(&mut self, address: u64) -> Result<()> {
-        let Some(original) = self.host.without_copy(address) else { return Ok(()) };
-        // The copy is as well aligned as the original.
-        let copy = self.claim(original.start % 256 + original.len, Kind::Registered)?;
-        self.host.set_copy(&mut self.journal, original, copy)
-    }
-
     /// Follows the pointers in a launch's parameters, and gives the signs among them.
     pub(crate) fn follow_parameters(&mut self, params: &[u8]) -> Result<Vec<u64>> {
+        self.review_registrations()?;
         self.follow(self.scanner()(0, params))
     }
 

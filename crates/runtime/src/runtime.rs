@@ -7,6 +7,7 @@ use crate::reach::Signs;
 use crate::{Error, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::{BASE, END, ORIGIN, PAGE};
 use warpguard_device::{self as device, Backing, Device, KernelId, LaunchShape};
@@ -37,6 +38,11 @@ pub trait Platform: Send + Sync {
     /// Whether this is ordinary memory of the process, on a device whose kernels can reach that.
     fn is_pageable(&self, _address: u64) -> bool {
         false
+    }
+
+    /// Whether the process has memory at all these addresses.
+    fn is_mapped(&self, _range: Range<u64>) -> bool {
+        true
     }
 
     /// The most host memory that the program may pin or manage, in bytes.
@@ -177,7 +183,7 @@ impl Runtime {
         self.release(address)
     }
 
-    fn release(&mut self, address: u64) -> Result<()> {
+    pub(crate) fn release(&mut self, address: u64) -> Result<()> {
         self.synchronize()?;
         self.host.remove(&mut self.journal, address)?;
         let size = self.journal.memory.arena().containing(address).map_or(0, |found| found.size);
@@ -228,7 +234,7 @@ impl Runtime {
     pub fn device_pointer(&mut self, address: u64) -> Result<u64> {
         self.host.pointer(address).ok_or(Error::InvalidValue)?;
         self.host.expose(&mut self.journal, address)?;
-        self.copy_registration(address).map(|()| address)
+        self.copy_registrations_at(address).map(|()| address)
     }
 
     /// The program has waited for the device, and may now look at all memory that it shares with

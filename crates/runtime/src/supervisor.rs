@@ -22,6 +22,11 @@ pub trait Supervisor: Send {
         Reach::Pointers
     }
 
+    /// The alignment for copies of registered memory, if a log that is being followed has another than ours.
+    fn registered_alignment(&self) -> Option<u64> {
+        None
+    }
+
     /// From now on, something may write device memory without a call that the runtime sees.
     fn expect_outside_writes(&mut self) {}
 

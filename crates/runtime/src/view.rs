@@ -19,7 +19,7 @@ use warpguard_passes::{Watch, silence, watch};
 use warpguard_ptx::Module;
 
 /// What to do about a kernel that reaches pinned memory unexpectedly.
-pub const SHARE_PINNED: &str = "set WARPGUARD_SHARE_PINNED=1, which treats all pinned memory as \
+pub const SHARE_PINNED: &str = "set WARPGUARD_SHARE_PINNED=1, which treats all such memory as \
                                 within every kernel's reach";
 
 /// It has the trait's own timer, linking and overlapped copies, which no supervisor uses.

@@ -2,6 +2,7 @@
 
 use crate::entry::{Code, Status};
 use crate::process::{self, process, real};
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use warpguard_cuda::CudaDevice;
@@ -38,7 +39,11 @@ impl Platform for Gpu {
 
     fn is_pageable(&self, address: u64) -> bool {
         let reaches = |driver: &Driver| driver.attribute(self.0.gpu(), PAGEABLE_MEMORY_ACCESS);
-        real().map(reaches) == Some(Ok(1)) && is_mapped(address)
+        real().map(reaches) == Some(Ok(1)) && process::is_mapped(address..address.saturating_add(1))
+    }
+
+    fn is_mapped(&self, range: Range<u64>) -> bool {
+        process::is_mapped(range)
     }
 
     fn host_limit(&self) -> u64 {
@@ -129,14 +134,6 @@ fn memory_type(address: u64) -> Option<u64> {
     unsafe { driver.cuPointerGetAttribute(&mut kind, MEMORY_TYPE, address) }.ok().map(|()| kind)
 }
 
-fn is_mapped(address: u64) -> bool {
-    // SAFETY: `mincore` takes any address, and writes one byte for one page.
-    unsafe {
-        let page = libc::sysconf(libc::_SC_PAGESIZE) as u64;
-        libc::mincore((address / page * page) as _, 1, &mut 0) == 0
-    }
-}
-
 /// Whether the driver has device memory there that isn't ours.
 pub fn is_foreign_device_memory(address: u64) -> bool {
     !warpguard_runtime::Runtime::is_ours(address)
@@ -215,17 +212,5 @@ pub fn timed(stream: Handle, enqueue: impl FnOnce() -> Status) -> Result<u64> {
             }
             _ => Error::Driver(code),
         }),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_mapped;
-
-    #[test]
-    fn the_heap_and_the_stack_are_mapped_and_numbers_are_not() {
-        let heap = Box::new([0u8; 3]);
-        assert!(is_mapped(&raw const heap[1] as u64) && is_mapped(&raw const heap as u64));
-        assert!(![8, u64::MAX, 1.5f64.to_bits()].into_iter().any(is_mapped));
     }
 }

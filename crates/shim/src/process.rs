@@ -1,6 +1,7 @@
 //! What this process was asked to do, and how it reports and ends.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -58,6 +59,15 @@ fn start() -> Result<Process, String> {
 /// The real driver; `None` on the CPU device.
 pub fn real() -> Option<&'static Driver> {
     process().driver.as_deref()
+}
+
+/// Whether this process has memory at all these addresses.
+pub fn is_mapped(Range { start, end }: Range<u64>) -> bool {
+    // SAFETY: `msync` takes any range, and with `MS_ASYNC` it only checks it.
+    unsafe {
+        let first = start - start % libc::sysconf(libc::_SC_PAGESIZE) as u64;
+        first < 1 << 63 && libc::msync(first as _, (end - first) as usize, libc::MS_ASYNC) == 0
+    }
 }
 
 /// One line on standard error, in one piece.
@@ -127,5 +137,16 @@ pub fn exit(code: i32) -> ! {
     unsafe {
         fcloseall();
         libc::_exit(code)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_heap_and_the_stack_are_mapped_and_numbers_are_not() {
+        let is_mapped = |address: u64| super::is_mapped(address..address.saturating_add(1));
+        let heap = Box::new([0u8; 3]);
+        assert!(is_mapped(&raw const heap[1] as u64) && is_mapped(&raw const heap as u64));
+        assert!(![8, u64::MAX, 1.5f64.to_bits()].into_iter().any(is_mapped));
     }
 }

@@ -33,7 +33,7 @@ fn is_protected(desk: &Desk, flags: &str, ways: &str) {
 }
 
 fn protection_follows_every_pointer(desk: &Desk) {
-    let all = "offset code end biased same_pointer kept_pointer";
+    let all = "offset code end biased same_pointer kept_pointer registered_code registered_pieces";
     let runs = [
         ("--protect dmr", all),
         ("--protect tmr", all),
@@ -44,21 +44,27 @@ fn protection_follows_every_pointer(desk: &Desk) {
         ("--protect dmr", "biased"),
     ];
     side_by_side(runs.into_iter(), |(flags, ways)| is_protected(desk, flags, ways));
-    ask(desk, "run --protect dmr --kernel through", all).success();
+    for flags in ["run", "run --protect dmr --kernel through"] {
+        ask(desk, flags, all).success();
+    }
 }
 
 fn a_campaign_sees_what_kernels_write_there(desk: &Desk) {
-    side_by_side(["offset", "code", "end", "biased", "same_pointer"].into_iter(), |way| {
-        let target = target(way);
-        let target: Vec<&str> = target.iter().map(String::as_str).collect();
-        // Each loaded value is tripled and stored, or is a pointer.
-        let flags = format!("-n {} --group load --bit 2", desk.in_processes(12));
-        let replayed = desk.inject(&flags, &target);
-        assert!(replayed.count("sdc") > 0 && replayed.count("masked") == 0, "{way}");
-        if desk.device == "cpu" || way == "code" {
-            replayed.agrees_with(&desk.inject(&format!("{flags} --isolate process"), &target));
-        }
-    });
+    side_by_side(
+        ["offset", "code", "end", "biased", "same_pointer", "registered_code registered_again"]
+            .into_iter(),
+        |way| {
+            let target = target(way);
+            let target: Vec<&str> = target.iter().map(String::as_str).collect();
+            // Each loaded value is tripled and stored, or is a pointer.
+            let flags = format!("-n {} --group load --bit 2", desk.in_processes(12));
+            let replayed = desk.inject(&flags, &target);
+            assert!(replayed.count("sdc") > 0 && replayed.count("masked") == 0, "{way}");
+            if desk.device == "cpu" || way == "code" {
+                replayed.agrees_with(&desk.inject(&format!("{flags} --isolate process"), &target));
+            }
+        },
+    );
 }
 
 fn a_checkpointed_run_follows_pointers_too(desk: &Desk) {

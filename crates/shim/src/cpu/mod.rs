@@ -11,6 +11,7 @@ pub use streams::{check_event, check_stream};
 
 use crate::process::{self, process};
 use crate::serve::DefaultFloats;
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use warpguard_cpu::CpuDevice;
 use warpguard_device::{Device, DeviceInfo};
@@ -33,6 +34,10 @@ static CPU: LazyLock<Arc<Cpu>> = LazyLock::new(|| {
 impl Platform for Cpu {
     fn device(&self) -> &dyn Device {
         &self.0
+    }
+
+    fn is_mapped(&self, range: Range<u64>) -> bool {
+        process::is_mapped(range)
     }
 
     fn host_limit(&self) -> u64 {

@@ -1,0 +1,76 @@
+//! Decides which registered memory has a copy in the arena, and so is within kernels' reach.
+//!
+//! A kernel's access to a registration that has none is an illegal address in every replica and replay.
+
+use crate::{Kind, Reach, Result, Runtime};
+use std::ops::{Range, RangeInclusive};
+use warpguard_device::layout::PAGE;
+
+/// Each adds three instructions to each access of every kernel.
+pub const MOST_ALIASES: usize = 64;
+/// So much registered memory costs little to follow, and gets its copies without any sign.
+const CHEAP_TO_FOLLOW: u64 = 1 << 20;
+
+/// A copy is as well aligned as its original, up to the widest access. `malloc` keeps to that, so where
+/// the original lies changes nothing in the log.
+const ALIGNMENT: u64 = 16;
+
+/// A pointer a little before it counts too, as one for indices that start at 1 is.
+fn pointers_to(registration: &Range<u64>) -> RangeInclusive<u64> {
+    registration.start.saturating_sub(PAGE)..=registration.end
+}
+
+impl Runtime {
+    /// Holds every pointer to a registration without a copy.
+    pub(crate) fn span_of_registrations(&self) -> Option<RangeInclusive<u64>> {
+        let [first, last] =
+            [self.host.without_copies().next()?, self.host.without_copies().next_back()?];
+        Some(*pointers_to(&first).start()..=last.end)
+    }
+
+    /// Gives a copy to the registrations that `pointer` leads to, and to those that adjoin them: a large
+    /// array may be registered in pieces.
+    pub(crate) fn copy_registrations_at(&mut self, pointer: u64) -> Result<()> {
+        let all: Vec<Range<u64>> = self.host.without_copies().collect();
+        for pieces in all.chunk_by(|a, b| a.end == b.start) {
+            if pieces.iter().any(|piece| pointers_to(piece).contains(&pointer)) {
+                pieces.iter().try_for_each(|piece| self.copy_registration(piece.clone()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes before each launch.
+    pub(crate) fn review_registrations(&mut self) -> Result<()> {
+        if !self.host.has_registrations() {
+            return Ok(());
+        }
+        // CUDA lets a program free memory that is still registered.
+        for alias in self.journal.view.aliases.clone() {
+            if !self.journal.platform.is_mapped(alias.host..alias.host + alias.len) {
+                self.host.take_copy(alias.host).map_or(Ok(()), |copy| self.release(copy))?;
+            }
+        }
+        let rest: Vec<Range<u64>> = self.host.without_copies().collect();
+        let is_cheap = rest.iter().map(|range| range.end - range.start).sum::<u64>()
+            <= CHEAP_TO_FOLLOW
+            && rest.len() + self.journal.view.aliases.len() <= MOST_ALIASES;
+        let copies_all = match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
+            _ if self.signs.everything || !self.journal.is_supervised() => true,
+            Reach::Everything => true,
+            Reach::DryRun | Reach::Recorded(_) => is_cheap,
+            Reach::Pointers => false,
+        };
+        rest.into_iter().filter(|_| copies_all).try_for_each(|range| self.copy_registration(range))
+    }
+
+    fn copy_registration(&mut self, original: Range<u64>) -> Result<()> {
+        if !self.journal.platform.is_mapped(original.clone()) {
+            return Ok(());
+        }
+        let asked = self.journal.ask(|supervisor, _| Ok(supervisor.registered_alignment()))?;
+        let size = original.start % asked.unwrap_or(ALIGNMENT) + (original.end - original.start);
+        let copy = self.claim(size, Kind::Registered)?;
+        self.host.set_copy(&mut self.journal, original, copy)
+    }
+}
