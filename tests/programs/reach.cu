@@ -12,6 +12,11 @@ constexpr uintptr_t KEY = 0x5a5a5a5a5a5a5a5a;
 __global__ void at_offset(int *base, ptrdiff_t offset) { base[offset + threadIdx.x] *= 3; }
 __global__ void through(int *const *pointer, int offset) { (*pointer)[offset + (int)threadIdx.x] *= 3; }
 __global__ void encoded(const uintptr_t *code) { ((int *)(*code ^ KEY))[threadIdx.x] *= 3; }
+__global__ void publish(const int *in, int *out, volatile int *ready, int round) {
+    *out = *in + round;
+    __threadfence_system();
+    *ready = round;
+}
 __global__ void keep(int *pointer, int **kept) { *kept = pointer; }
 __global__ void even_bytes(unsigned char *bytes) { bytes[2 * threadIdx.x] += 1; }
 __global__ void allocate(int **kept) { memset(*kept = (int *)malloc(BYTES), 1, BYTES); }
@@ -127,7 +132,7 @@ static void registered_pieces() {
 // Where these lie in the heap depends on what warpguard has allocated there.
 static void registered_again() {
     for (int round = 1; round <= 3; round++) {
-        int *data = numbered((int *)malloc(round * BYTES));
+        int *data = numbered((int *)calloc(round, BYTES));
         CHECK(cudaHostRegister(data, round * BYTES, 0));
         at_offset<<<1, N>>>(data, 0);
         expect_times(3, data);
@@ -141,6 +146,26 @@ static void kept_pointer() {
     keep<<<1, 1>>>(data, kept);
     CHECK(cudaMemcpy(&seen, kept, sizeof seen, cudaMemcpyDeviceToHost));
     EXPECT(seen == data);
+}
+
+// Each launch overwrites the result of the one before, and the host makes no call in between.
+static void poll(int *shared) {
+    int *in = uploaded(100);
+    volatile int *out = shared, *ready = shared + 1;
+    *ready = 0;
+    for (int round = 1; round <= 5; round++) {
+        publish<<<1, 1>>>(in, shared, ready, round);
+        while (*ready != round) {}
+        EXPECT(*out == 100 + round);
+    }
+}
+
+static void poll_pinned() { poll(pinned()); }
+
+static void poll_managed() {
+    int *shared;
+    CHECK(cudaMallocManaged(&shared, BYTES));
+    poll(shared);
 }
 
 // A host thread counts in the odd bytes of a managed buffer, while kernels count in the even ones.
@@ -190,7 +215,8 @@ int main(int argc, char **argv) {
     } ways[] = {{"biased", biased}, {"end", end}, {"offset", offset}, {"code", code}, {"late", late},
                 {"same_pointer", same_pointer}, {"concurrent", concurrent}, {"device_write", device_write},
                 {"kept_pointer", kept_pointer}, {"registered_code", registered_code},
-                {"registered_pieces", registered_pieces}, {"registered_again", registered_again}, {"heap", heap}};
+                {"registered_pieces", registered_pieces}, {"registered_again", registered_again}, {"heap", heap},
+                {"poll_pinned", poll_pinned}, {"poll_managed", poll_managed}};
     for (int i = 1; i < argc; i++) {
         int found = 0;
         for (auto way : ways) {

@@ -20,8 +20,17 @@ pub struct HostMemory {
     pub shadows: Shadows,
 }
 
+/// Whether the program asked for memory to be mapped for the device when it registered it. Kernels can
+/// use it either way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mapping {
+    Asked,
+    NotAsked,
+}
+
 struct Registration {
     len: u64,
+    mapping: Mapping,
     /// The allocation that kernels access in its place.
     copy: Option<u64>,
 }
@@ -52,7 +61,7 @@ impl HostMemory {
 
     /// From now on kernels can reach the allocation at `start`, which the program has at `host`.
     fn share(&mut self, journal: &mut Journal, start: u64, host: u64) -> Result<()> {
-        let Buffer { address, len, .. } = self.buffers[&start];
+        let Buffer { address, len, kind } = self.buffers[&start];
         journal.view.share(start..address + len).map_err(|error| match error {
             device::Error::OutOfMemory(_) => Stop::Refused(format!(
                 "protection doesn't fit: the device has no room for a copy of a host buffer of {len} \
@@ -60,7 +69,7 @@ impl HostMemory {
             )),
             other => other.into(),
         })?;
-        self.shadows.add(address, host, len);
+        self.shadows.add(address, host, len, kind);
         journal.exposed.push(start);
         Ok(())
     }
@@ -87,12 +96,12 @@ impl HostMemory {
         Ok(())
     }
 
-    pub fn register(&mut self, address: u64, len: u64) -> Result<()> {
+    pub fn register(&mut self, address: u64, len: u64, mapping: Mapping) -> Result<()> {
         let before = self.registered.range(..address + len).next_back();
         if before.is_some_and(|(start, registration)| start + registration.len > address) {
             return Err(Error::AlreadyRegistered);
         }
-        self.registered.insert(address, Registration { len, copy: None });
+        self.registered.insert(address, Registration { len, mapping, copy: None });
         Ok(())
     }
 
@@ -113,6 +122,10 @@ impl HostMemory {
     pub fn without_copies(&self) -> impl DoubleEndedIterator<Item = Range<u64>> {
         let all = self.registered.iter().filter(|(_, registration)| registration.copy.is_none());
         all.map(|(&start, registration)| start..start + registration.len)
+    }
+
+    pub fn mapping(&self, start: u64) -> Option<Mapping> {
+        self.registered.get(&start).map(|registration| registration.mapping)
     }
 
     /// Gives the allocation of the copy of the registration at `start`, which the caller frees.

@@ -228,7 +228,10 @@ impl Runtime {
         };
         self.journal.observe(&Op::Opaque(opaque))?;
         // From here on the host may change shared memory, which must not pass for an effect.
-        if stands_alone || !self.host.shadows.is_empty() { self.journal.before() } else { Ok(()) }
+        if stands_alone || !self.host.shadows.is_empty() {
+            self.journal.before()?;
+        }
+        self.host.shadows.log_polls(&mut self.journal)
     }
 
     fn may_have_written_all(&mut self, copy: Written) -> Result<()> {
@@ -272,7 +275,13 @@ impl Runtime {
             }
             (false, _) => self.host.shadows.launched(view, &view.written()?, Written::View)?,
         }
-        self.journal.observe(&Op::Launch(launch))
+        self.journal.observe(&Op::Launch(launch))?;
+        // The host needs no call to wait for a kernel: it can poll memory that the kernel writes.
+        if !self.host.shadows.is_empty() && self.build(kernel).is_some_and(|build| build.signals) {
+            self.host.shadows.log_reads(&mut self.journal)
+        } else {
+            self.host.shadows.log_polls(&mut self.journal)
+        }
     }
 
     /// Gives the ID in the log and the code of the kernel's present build.

@@ -20,6 +20,7 @@ mod transfer;
 mod view;
 
 pub use error::{Error, Result};
+pub use host_memory::Mapping;
 pub use kernel::{Kernel, Signature};
 pub use launch::{GRAPH_LAUNCH, Native, Obstacle, Request};
 pub use recorder::Recorder;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use warpguard_device::{Alias, KernelId};
 use warpguard_passes::{self as passes, Placement};
 use warpguard_ptx::analysis::{address_taken, reachable};
-use warpguard_ptx::{Init, Module, Space, Variable};
+use warpguard_ptx::{Init, Module, Opcode, Space, Variable};
 use warpguard_recording::Op;
 
 /// Stands for all function addresses among the names of a module's state.
@@ -49,6 +49,8 @@ pub struct Build {
     /// In the [view](crate::view), and in the log.
     pub id: KernelId,
     pub logged: Option<u32>,
+    /// It has the means to tell the host that its results are ready.
+    pub signals: bool,
     pub dry_runs: DryRuns,
     /// Whether all its accesses come from its arguments, by which of those point into the arena.
     pub keeps_to_roots: HashMap<Vec<bool>, bool>,
@@ -105,6 +107,18 @@ impl Loaded {
             users.join(", ")
         )))
     }
+}
+
+/// Whether a kernel has a fence or a write that reaches the whole system, or a volatile store.
+fn signals(prepared: &Module) -> bool {
+    prepared.definitions().flat_map(|function| function.instructions()).any(|instruction| {
+        let is_global = matches!(instruction.space(), None | Some(Space::Global));
+        match instruction.opcode() {
+            Opcode::Ld => false,
+            Opcode::St if instruction.has("volatile") => is_global,
+            _ => instruction.has("sys"),
+        }
+    })
 }
 
 /// Strings and tables that the compiler made are never written, so two copies do no harm.
@@ -167,7 +181,7 @@ impl Runtime {
             let module = Arc::new(passes::alias(Module::clone(plain), &view.aliases));
             let id = view.introduce(&module, &kernel.name);
             let (dry_runs, keeps_to_roots) = Default::default();
-            Build { module, id, logged: None, dry_runs, keeps_to_roots }
+            Build { signals: signals(&module), module, id, logged: None, dry_runs, keeps_to_roots }
         }))
     }
 

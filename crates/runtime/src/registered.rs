@@ -2,13 +2,13 @@
 //!
 //! A kernel's access to a registration that has none is an illegal address in every replica and replay.
 
-use crate::{Kind, Reach, Result, Runtime};
+use crate::{Kind, Mapping, Reach, Result, Runtime};
 use std::ops::{Range, RangeInclusive};
 use warpguard_device::layout::PAGE;
 
 /// Each adds three instructions to each access of every kernel.
 pub const MOST_ALIASES: usize = 64;
-/// So much registered memory costs little to follow, and gets its copies without any sign.
+/// So much registered memory costs little to follow, so it is enough that the program has mapped it.
 const CHEAP_TO_FOLLOW: u64 = 1 << 20;
 
 /// A copy is as well aligned as its original, up to the widest access. `malloc` keeps to that, so where
@@ -51,17 +51,19 @@ impl Runtime {
                 self.host.take_copy(alias.host).map_or(Ok(()), |copy| self.release(copy))?;
             }
         }
-        let rest: Vec<Range<u64>> = self.host.without_copies().collect();
-        let is_cheap = rest.iter().map(|range| range.end - range.start).sum::<u64>()
-            <= CHEAP_TO_FOLLOW
-            && rest.len() + self.journal.view.aliases.len() <= MOST_ALIASES;
-        let copies_all = match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
-            _ if self.signs.everything || !self.journal.is_supervised() => true,
-            Reach::Everything => true,
-            Reach::DryRun | Reach::Recorded(_) => is_cheap,
-            Reach::Pointers => false,
-        };
-        rest.into_iter().filter(|_| copies_all).try_for_each(|range| self.copy_registration(range))
+        let mut wanted: Vec<Range<u64>> = self.host.without_copies().collect();
+        match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
+            _ if self.signs.everything || !self.journal.is_supervised() => {}
+            Reach::Everything => {}
+            Reach::DryRun | Reach::Recorded(_) => {
+                wanted.retain(|range| self.host.mapping(range.start) == Some(Mapping::Asked));
+                let size: u64 = wanted.iter().map(|range| range.end - range.start).sum();
+                let count = wanted.len() + self.journal.view.aliases.len();
+                wanted.retain(|_| size <= CHEAP_TO_FOLLOW && count <= MOST_ALIASES);
+            }
+            Reach::Pointers => wanted.clear(),
+        }
+        wanted.into_iter().try_for_each(|range| self.copy_registration(range))
     }
 
     fn copy_registration(&mut self, original: Range<u64>) -> Result<()> {

@@ -4,7 +4,7 @@ use crate::host_memory::HostMemory;
 use crate::journal::Journal;
 use crate::modules::Modules;
 use crate::reach::Signs;
-use crate::{Error, Result, Supervisor};
+use crate::{Error, Mapping, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -213,7 +213,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The memory must stay readable until it is unregistered, and writable if kernels write it.
-    pub unsafe fn register(&mut self, address: u64, len: u64) -> Result<()> {
+    pub unsafe fn register(&mut self, address: u64, len: u64, mapping: Mapping) -> Result<()> {
         if address == 0
             || len == 0
             || address.checked_add(len).is_none()
@@ -221,7 +221,7 @@ impl Runtime {
         {
             return Err(Error::InvalidValue);
         }
-        self.host.register(address, len).map(|()| self.number(address))
+        self.host.register(address, len, mapping).map(|()| self.number(address))
     }
 
     pub fn unregister(&mut self, address: u64) -> Result<()> {

@@ -6,8 +6,8 @@
 
 use crate::journal::Journal;
 use crate::view::View;
-use crate::{Result, Stop};
-use std::collections::BTreeMap;
+use crate::{Kind, Result, Stop};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use warpguard_device::Device;
@@ -21,6 +21,8 @@ const BLOCK: usize = 256;
 pub struct Shadows {
     /// By the buffer's address in the arena.
     buffers: BTreeMap<u64, Shadow>,
+    /// Those that are pinned or registered. The host may poll them for a kernel's results.
+    pollable: BTreeSet<u64>,
     /// The launches so far. Each may have written any buffer, as far as the log's reads go.
     launches: u64,
 }
@@ -103,13 +105,15 @@ impl Shadows {
     }
 
     /// The log holds zeros there so far.
-    pub fn add(&mut self, address: u64, host: u64, len: u64) {
+    pub fn add(&mut self, address: u64, host: u64, len: u64, kind: Kind) {
+        self.pollable.extend((kind != Kind::Managed).then_some(address));
         let shadow = Shadow { host, bytes: vec![0; len as usize], read_at: Some(self.launches) };
         self.buffers.insert(address, shadow);
     }
 
     /// Gives what the log holds in the buffer, if kernels could reach it.
     pub fn remove(&mut self, address: u64) -> Option<Vec<u8>> {
+        self.pollable.remove(&address);
         self.buffers.remove(&address).map(|shadow| shadow.bytes)
     }
 
@@ -207,12 +211,25 @@ impl Shadows {
 
     /// Logs a read of each buffer that the device may have written since the last.
     pub fn log_reads(&mut self, journal: &mut Journal) -> Result<()> {
-        for (&address, shadow) in &mut self.buffers {
-            if shadow.read_at.replace(self.launches) != Some(self.launches) {
-                journal.saw(address, &shadow.bytes)?;
+        let mut all = self.buffers.iter_mut();
+        all.try_for_each(|(&address, shadow)| shadow.log_read(journal, address, self.launches))
+    }
+
+    /// The same for those that the host may poll.
+    pub fn log_polls(&mut self, journal: &mut Journal) -> Result<()> {
+        for address in &self.pollable {
+            if let Some(shadow) = self.buffers.get_mut(address) {
+                shadow.log_read(journal, *address, self.launches)?;
             }
         }
         Ok(())
+    }
+}
+
+impl Shadow {
+    fn log_read(&mut self, journal: &mut Journal, address: u64, launches: u64) -> Result<()> {
+        let is_read = self.read_at.replace(launches) == Some(launches);
+        if is_read { Ok(()) } else { journal.saw(address, &self.bytes) }
     }
 }
 

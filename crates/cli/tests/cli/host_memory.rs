@@ -51,8 +51,17 @@ fn protection_follows_every_pointer(desk: &Desk) {
 
 fn a_campaign_sees_what_kernels_write_there(desk: &Desk) {
     side_by_side(
-        ["offset", "code", "end", "biased", "same_pointer", "registered_code registered_again"]
-            .into_iter(),
+        [
+            "poll_pinned",
+            "poll_managed",
+            "offset",
+            "code",
+            "end",
+            "biased",
+            "same_pointer",
+            "registered_code registered_again",
+        ]
+        .into_iter(),
         |way| {
             let target = target(way);
             let target: Vec<&str> = target.iter().map(String::as_str).collect();

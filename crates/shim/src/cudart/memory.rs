@@ -179,8 +179,8 @@ entries! {
         memory::cuMemFreeAsync(call, address, stream)
     }
 
-    fn cudaHostRegister(call, address: u64, len: u64) {
-        unmodelled::register(call, address, len)
+    fn cudaHostRegister(call, address: u64, len: u64, flags: u32) {
+        unmodelled::register(call, address, len, flags)
     }
     fn cudaHostUnregister(call, address: u64) {
         unmodelled::unregister(call, address)

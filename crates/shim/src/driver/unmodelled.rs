@@ -10,7 +10,7 @@ use crate::serve::serve;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use warpguard_runtime::{Error, Runtime};
+use warpguard_runtime::{Error, Mapping, Runtime};
 
 /// Starts and ends.
 static RANGES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
@@ -73,13 +73,15 @@ fn driver_error(Code(code): Code) -> Error {
     Error::Driver(code)
 }
 
-pub fn register(call: &Call, address: u64, len: u64) -> Status {
+pub fn register(call: &Call, address: u64, len: u64, flags: u32) -> Status {
+    const DEVICE_MAP: u32 = 2;
     if !process().serves {
         return call.forward();
     }
+    let mapping = if flags & DEVICE_MAP == 0 { Mapping::NotAsked } else { Mapping::Asked };
     serve(|runtime| {
         // SAFETY: the program vouches for the memory, and the driver checks it if there is one.
-        unsafe { runtime.register(address, len) }?;
+        unsafe { runtime.register(address, len, mapping) }?;
         call.pass().or_else(|code| runtime.unregister(address).and(Err(driver_error(code))))
     })
 }
@@ -113,8 +115,8 @@ entries! {
         remove(call, address, 1)
     }
 
-    fn cuMemHostRegister_v2 | cuMemHostRegister(call, address: u64, len: u64, _flags: u32) {
-        register(call, address, len)
+    fn cuMemHostRegister_v2 | cuMemHostRegister(call, address: u64, len: u64, flags: u32) {
+        register(call, address, len, flags)
     }
     fn cuMemHostUnregister(call, address: u64) {
         unregister(call, address)
