@@ -44,6 +44,8 @@ pub struct Campaign<'s> {
     population: Population,
     /// The places of faults that last.
     census: Option<Census>,
+    /// [`run`](Self::run) has been called.
+    has_run: bool,
 }
 
 impl<'s> Campaign<'s> {
@@ -124,7 +126,7 @@ impl<'s> Campaign<'s> {
             trials.rerun()?;
         }
         let workers = machines.into_iter().map(|own| trials.hire(own)).collect::<Result<_>>()?;
-        Ok(Campaign { trials, workers, plain_sites, population, census })
+        Ok(Campaign { trials, workers, plain_sites, population, census, has_run: false })
     }
 
     /// Replays a script once, guarded and in silence. If that succeeds, it needs no guard.

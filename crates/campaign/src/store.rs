@@ -67,6 +67,10 @@ impl Store {
         Store::open_or(path, "remove its folder, and run its campaign again")
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
     fn open_or(path: &Path, remedy: &str) -> Result<Store> {
         // A path that starts with `file:` would be taken for a URI.
         let absolute = std::path::absolute(path).map_err(Error::input(path))?;

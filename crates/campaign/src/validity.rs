@@ -139,7 +139,7 @@ impl Invalid {
 
     pub(crate) fn never_seen(trials: u64) -> Invalid {
         let detail = format!(
-            "the host read wrong data in {trials} of the trials, and none of those changed the output that is compared or failed --check; make the program put out its results, or use --judge device"
+            "the host read wrong data in {trials} of the trials, and the judge found none of those wrong; make the program put out its results and any --check test them, or use --judge device"
         );
         Invalid { cause: Cause::BlindJudge, detail }
     }

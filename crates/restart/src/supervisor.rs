@@ -310,8 +310,9 @@ impl Checkpointer {
 }
 
 impl Supervisor for Checkpointer {
+    /// The slices of a launch that protection leaves out don't run in mirrors.
     fn host_access(&self) -> HostAccess {
-        self.protection.as_ref().map_or(HostAccess::Watched, Protection::host_access)
+        if self.protection.is_some() { HostAccess::Private } else { HostAccess::Watched }
     }
 
     /// A restart skips launches, so it couldn't repeat a dry run.

@@ -1,16 +1,13 @@
 //! Launches: covered ones, which a replay can repeat, and opaque ones, which it can't.
 
 use crate::reach::words;
-use crate::registered::MOST_ALIASES;
 use crate::shadows::Written;
 use crate::view::SHARE_PINNED;
-use crate::{Error, Kernel, Launched, Result, Runtime, Stop};
+use crate::{Error, Kernel, Launched, Obstacle, Result, Runtime, Stop};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
 use warpguard_passes::Watch;
-use warpguard_passes::replicate::{is_address, keeps_to_roots};
 use warpguard_ptx::Module;
-use warpguard_ptx::analysis::Root;
 use warpguard_recording::{Launch, Op, Opaque, Repeat};
 
 /// Launches as the program asked, waits, and gives the device time in nanoseconds. Given a kernel
@@ -30,55 +27,6 @@ pub struct Request<'a> {
     pub cluster: Option<[u32; 3]>,
     /// `None` on a device that runs nothing but PTX.
     pub native: Option<Native<'a>>,
-}
-
-/// What keeps one launch from being covered, whatever its kernel.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Obstacle {
-    Cluster,
-    /// The clusters are an attribute of the program's own build, which no other build has.
-    ClusterAttribute,
-    ForeignMemory,
-    DeviceHeap,
-    ManyRegistrations,
-    OtherContext,
-    OtherPtx,
-}
-
-impl Obstacle {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Obstacle::Cluster | Obstacle::ClusterAttribute => {
-                "it is launched in clusters of blocks; launch it without cluster dimensions"
-            }
-            Obstacle::ForeignMemory => {
-                "a parameter points into memory that warpguard doesn't model (IPC, the program's \
-                 own mappings, a graph's allocations, or the host's heap or stack); use cudaMalloc \
-                 or cudaMallocManaged"
-            }
-            Obstacle::DeviceHeap => {
-                "it may follow a pointer into the device's heap, from which another kernel has \
-                 allocated; take that memory from cudaMalloc"
-            }
-            Obstacle::ManyRegistrations => {
-                "kernels can reach more than 64 ranges of registered memory; register fewer and \
-                 larger ones, or use cudaHostAlloc"
-            }
-            Obstacle::OtherContext => {
-                "it runs on a second GPU or in a second context; use one context, and show one GPU \
-                 with CUDA_VISIBLE_DEVICES"
-            }
-            Obstacle::OtherPtx => {
-                "the machine code that this GPU runs was not made from the PTX beside it; embed \
-                 the PTX of the same architecture, as `-arch=sm_XX` does"
-            }
-        }
-    }
-
-    /// Whether the prepared build can stand in for the program's own.
-    fn allows_prepared(self) -> bool {
-        !matches!(self, Obstacle::ClusterAttribute | Obstacle::OtherContext | Obstacle::OtherPtx)
-    }
 }
 
 impl Runtime {
@@ -129,21 +77,6 @@ impl Runtime {
             && !allocates
             && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
         self.unguarded(&kernel.name, &reason, contained, repeat, Written::Host, || native(stand_in))
-    }
-
-    /// What keeps this launch from being covered, of the memory that it may use.
-    fn memory_obstacle(&mut self, kernel: &Kernel, params: &[u8]) -> Option<Obstacle> {
-        if self.points_outside(kernel, params) {
-            return Some(Obstacle::ForeignMemory);
-        } else if self.journal.view.aliases.len() > MOST_ALIASES {
-            return Some(Obstacle::ManyRegistrations);
-        } else if !self.uses_heap {
-            return None;
-        }
-        let build = self.build(kernel)?;
-        let known = build.keeps_to_roots.entry(words(0, params).map(is_address).collect());
-        let keeps = *known.or_insert_with(|| keeps_to_roots(&build.module, params));
-        (!keeps).then_some(Obstacle::DeviceHeap)
     }
 
     fn repeat(&mut self, request: &Request) -> Option<Box<Repeat>> {
@@ -374,20 +307,6 @@ impl Runtime {
         };
         self.modules.note_use(kernel, compiled.is_none())?;
         Ok(compiled)
-    }
-
-    fn points_outside(&self, kernel: &Kernel, params: &[u8]) -> bool {
-        let (platform, aliases) = (&self.journal.platform, &self.journal.view.aliases);
-        // Padding and unused fields often hold the host's addresses, and a size may equal a low one.
-        let is_pageable = |word: u64| word >> 32 != 0 && platform.is_pageable(word);
-        let is_loaded = |word| {
-            let Ok((_, definition)) = kernel.definition() else { return false };
-            Root::all(definition, |_| false).into_iter().any(|root| root.value(params) == word)
-        };
-        words(0, params).filter(|&word| !Runtime::is_ours(word)).any(|word| {
-            let is_registered = aliases.iter().any(|alias| alias.in_arena(word).is_some());
-            !is_registered && (platform.is_foreign(word) || is_pageable(word) && is_loaded(word))
-        })
     }
 }
 

@@ -16,7 +16,7 @@ const CHEAP_TO_FOLLOW: u64 = 1 << 20;
 const ALIGNMENT: u64 = 16;
 
 /// A pointer a little before it counts too, as one for indices that start at 1 is.
-fn pointers_to(registration: &Range<u64>) -> RangeInclusive<u64> {
+pub(crate) fn pointers_to(registration: &Range<u64>) -> RangeInclusive<u64> {
     registration.start.saturating_sub(PAGE)..=registration.end
 }
 

@@ -11,6 +11,7 @@
 //! It contains accidents, and not attacks: a program can still ask a server to change a file.
 
 mod calls;
+mod inherited;
 mod listing;
 mod observe;
 mod redirect;
@@ -41,6 +42,8 @@ pub enum Error {
     /// What the program did that would get round the sandbox.
     #[error("the program {0}")]
     Unsupported(&'static str),
+    #[error("the program is given a pipe as /dev/fd/{0}, and only its first run can read that")]
+    UsedPipe(std::os::fd::RawFd),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,10 +1,10 @@
 //! Notes which files a program uses, and lets it change the real ones.
 
-use crate::Result;
 use crate::calls::{Call, PathArg, Purpose};
 use crate::resolve::{Real, open_flags};
 use crate::tracee::{Registers, Tracee};
 use crate::tracer::{Handler, trace};
+use crate::{Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,12 +20,15 @@ pub struct Accesses {
     pub read: BTreeSet<PathBuf>,
     /// The files and links that it made or changed, and the folders that it made.
     pub written: BTreeSet<PathBuf>,
+    /// Of `written`, those whose earlier content it had opened for reading, such as saved settings.
+    pub updated: BTreeSet<PathBuf>,
     pub read_standard_input: bool,
 }
 
 /// Runs `command` to its end.
 pub fn observe(command: &mut Command) -> Result<(Option<ExitStatus>, Accesses)> {
     let mut observer = Observer::default();
+    observer.accesses.read.extend(inherited::files_to_read());
     let status = trace(command, &mut observer, Duration::MAX)?.status;
     let Observer { mut accesses, before } = observer;
     let is_written = |path: &Path, before: &Option<Stamp>| match (stamp(path), before) {
@@ -35,6 +38,7 @@ pub fn observe(command: &mut Command) -> Result<(Option<ExitStatus>, Accesses)> 
     let written = before.into_iter().filter(|(path, before)| is_written(path, before));
     accesses.written.extend(written.map(|(path, _)| path));
     accesses.written.retain(|path| stamp(path).is_some());
+    accesses.updated.retain(|path| accesses.written.contains(path));
     accesses.read.retain(|path| path.is_file());
     accesses.executed.retain(|path| path.is_file());
     Ok((status, accesses))
@@ -67,6 +71,12 @@ struct Observer {
 }
 
 impl Observer {
+    fn has_earlier_content(&self, path: &Path) -> bool {
+        path.is_file()
+            && !self.accesses.written.contains(path)
+            && self.before.get(path).is_none_or(|before| *before == stamp(path))
+    }
+
     fn may_change(&mut self, path: Option<PathBuf>) {
         if let Some(path) = path {
             self.before.entry(path).or_insert_with_key(|path| stamp(path));
@@ -92,6 +102,10 @@ impl Handler for Observer {
                 let path = path.filter(is_a_file);
                 if access != libc::O_WRONLY && flags & libc::O_PATH == 0 {
                     self.accesses.read.extend(path.clone());
+                    if flags & libc::O_TRUNC == 0 {
+                        let earlier = path.clone().filter(|path| self.has_earlier_content(path));
+                        self.accesses.updated.extend(earlier);
+                    }
                 }
                 // A coarse clock may give a file that is rewritten the time that it had.
                 if flags & libc::O_TRUNC != 0 {

@@ -7,34 +7,15 @@ use crate::resolve::resolve;
 use crate::tracee::{Registers, Tracee};
 use crate::tracer::{Ending, Handler, trace};
 use crate::view::{Change, Refusal, Shared, View};
-use crate::{Error, Result};
+use crate::{Error, Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::sync::LazyLock;
 use std::time::Duration;
-
-/// The descriptors that our caller has opened for writing to a file, as a shell does for `3>log`.
-static INHERITED: LazyLock<Vec<RawFd>> = LazyLock::new(|| {
-    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let files = open.filter(|entry| entry.path().is_file());
-    let descriptors = files.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    // SAFETY: these calls only ask about a descriptor.
-    let is_inherited = |descriptor: &RawFd| unsafe {
-        libc::fcntl(*descriptor, libc::F_GETFD) == 0
-            && libc::fcntl(*descriptor, libc::F_GETFL) & libc::O_ACCMODE != libc::O_RDONLY
-    };
-    descriptors
-        .filter(|descriptor| *descriptor > libc::STDERR_FILENO)
-        .filter(is_inherited)
-        .collect()
-});
 
 /// What a run may take before it is ended.
 #[derive(Debug, Clone, Copy)]
@@ -69,13 +50,7 @@ impl Sandbox {
     /// The command gets a process group of its own, so the terminal's signals don't reach it. Its
     /// standard streams must not write to a real file.
     pub fn run(&mut self, command: &mut Command, limits: Limits) -> Result<Run> {
-        for &descriptor in INHERITED.iter() {
-            let mut options = File::options();
-            let file = options.read(true).append(true).create(true).open(self.stand_in(descriptor));
-            let file = file.map_err(Error::Folder)?;
-            // SAFETY: `dup2` is allowed between `fork` and `exec`.
-            unsafe { command.pre_exec(move || Ok(_ = libc::dup2(file.as_raw_fd(), descriptor))) };
-        }
+        inherited::replace(command, &self.0.folder)?;
         let (listings, read) = Default::default();
         let mut handler = Redirector { view: &mut self.0, listings, read, written: 0, limits };
         let Ending { status, was_killed } =
@@ -83,15 +58,10 @@ impl Sandbox {
         Ok(Run { status, was_killed, written: handler.written, read: handler.read })
     }
 
-    fn stand_in(&self, descriptor: RawFd) -> PathBuf {
-        self.0.folder.join(format!("descriptor-{descriptor}"))
-    }
-
     /// What the runs have done, by paths without links. An inherited descriptor is `/dev/fd/N`.
     pub fn changes(&self) -> Result<BTreeMap<PathBuf, Change>> {
         let mut changes = self.0.changes().map_err(Error::Folder)?;
-        for &descriptor in INHERITED.iter() {
-            let file = self.stand_in(descriptor);
+        for (descriptor, file) in inherited::private_files(&self.0.folder) {
             if file.metadata().is_ok_and(|data| data.len() > 0) {
                 changes.insert(format!("/dev/fd/{descriptor}").into(), Change::Written(file));
             }

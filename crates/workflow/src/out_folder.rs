@@ -58,6 +58,11 @@ impl Owner {
             )));
         }
         refuse_file(root)?;
+        // SQLite deletes these when it makes the results.
+        let journals = ["-journal", "-wal", "-shm"].map(|end| root.join(format!("{RESULTS}{end}")));
+        let has_results = root.join(RESULTS).exists();
+        let is_users = |path: &&PathBuf| self == Owner::Inject && !has_results && path.exists();
+        journals.iter().find(is_users).map_or(Ok(()), |path| Err(not_ours(path)))?;
         let names = match self {
             Owner::Inject => &[SUMMARY, REPORT][..],
             Owner::Harden => &[HardenSummary::FILE, HardenSummary::AUDIT, REPORT],

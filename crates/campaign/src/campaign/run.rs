@@ -3,13 +3,16 @@
 use super::{Campaign, sites};
 use crate::goal::Look;
 use crate::ledger::Ledger;
-use crate::{Goal, Invalid, Provenance, Result, Setup, Shard, Store, Summary, workers};
+use crate::{Error, Goal, Invalid, Provenance, Result, Setup, Shard, Store, Summary, workers};
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::Instant;
+use warpguard_fault::Outcome;
 
 /// The trials that go through the recording together.
 const BATCH: u64 = 1 << 16;
+/// Of the stored trials in the real program, this many of each outcome run again before any is reused.
+const REPEATED_PER_OUTCOME: u32 = 5;
 
 /// How far a campaign has come.
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +57,32 @@ impl Campaign<'_> {
         store.set_population(&self.population)
     }
 
+    /// Hashes of files don't cover all that a program goes by, such as its environment or a file that only a
+    /// faulty run reads. So some of the stored trials run again, and must end as they did.
+    fn require_stored_trials_to_repeat(&self, store: &Store) -> Result<()> {
+        if self.trials.program.is_none() || self.trials.baseline.unsteady {
+            return Ok(());
+        }
+        for stored in [Outcome::Masked, Outcome::Tolerable, Outcome::Sdc, Outcome::Detected] {
+            for id in store.faults_in_program(stored, REPEATED_PER_OUTCOME)? {
+                let fault = id.parse().map_err(|error| Error::Input(format!("{id}: {error}")))?;
+                let repeat = || Ok::<_, Error>(self.trials.rerun()?.trial(&fault)?.0);
+                let now = repeat()?;
+                // A fault may cause a race, whose outcome varies.
+                if now != stored && repeat()? == now {
+                    return Err(Error::Input(format!(
+                        "the stored trial {id} was {}, and is now {}, so the program's environment or files have changed; \
+                         choose another --out, or remove {}",
+                        stored.name(),
+                        now.name(),
+                        store.folder().display()
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// If `store` is that of a shard, it runs only the shard's own trials.
     pub fn run(
         &mut self,
@@ -62,6 +91,9 @@ impl Campaign<'_> {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Summary> {
         self.agree_with(store)?;
+        if !std::mem::replace(&mut self.has_run, true) {
+            self.require_stored_trials_to_repeat(store)?;
+        }
         store.set("summary", &None::<Summary>)?;
         store.set("merged", &false)?;
         let (started, earlier_seconds) = (Instant::now(), store.get("seconds")?.unwrap_or(0.0));

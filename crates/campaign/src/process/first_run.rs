@@ -94,10 +94,11 @@ impl FirstRun {
 
     /// What to hide from a trial, so that it starts as this run did: the sets to try, the best first.
     /// A program may need its files to exist. Those outside the working folder are often caches.
+    /// A file that it has read and then written is an input too, and is never hidden.
     pub fn sets_to_hide(&self, here: &Path) -> Vec<BTreeSet<PathBuf>> {
-        let all = &self.accesses.written;
+        let all = &self.accesses.written - &self.accesses.updated;
         let near = all.iter().filter(|path| path.starts_with(here)).cloned().collect();
-        let mut sets = vec![near, all.clone(), BTreeSet::new()];
+        let mut sets = vec![near, all, BTreeSet::new()];
         sets.dedup();
         sets
     }

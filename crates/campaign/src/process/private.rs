@@ -55,6 +55,9 @@ pub(super) fn failed(folder: &Path, program: &Path) -> impl Fn(sandbox::Error) -
              outside any debugger or emulator, with kernel.yama.ptrace_scope at most 1; or leave out \
              --judge program, --isolate process and --unguarded"
         )),
+        sandbox::Error::UsedPipe(_) => {
+            Error::Target(format!("{error}; save the data in a file, and give it that"))
+        }
         sandbox::Error::Unsupported(_) => Error::Target(format!(
             "{error}, so trials in it could overwrite your files. Give warpguard the command that \
              uses CUDA, and start warpguard itself inside any container"

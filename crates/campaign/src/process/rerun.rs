@@ -184,8 +184,10 @@ impl<'s> Rerun<'s> {
         // What a run writes again is no cache, wherever it lies.
         let changes = run.files.sandbox.changes().map_err(failed(run.files.folder(), &here))?;
         let is_visible = |path: &PathBuf| !path.ancestors().any(|own| self.hidden.contains(own));
+        let is_output =
+            |path: &PathBuf| first.wrote(path) && !first.accesses.updated.contains(path);
         let again: Vec<PathBuf> =
-            changes.into_keys().filter(|path| first.wrote(path) && is_visible(path)).collect();
+            changes.into_keys().filter(is_output).filter(is_visible).collect();
         if again.is_empty() {
             return Ok(run);
         }

@@ -59,7 +59,17 @@ impl Store {
         self.rows_of(&(0..self.end()?), visit)
     }
 
-    /// The same for the stored trials with these numbers.
+    /// The IDs of the first `most` trials that had this outcome in the real program.
+    pub(crate) fn faults_in_program(&self, outcome: Outcome, most: u32) -> Result<Vec<String>> {
+        let query =
+            "SELECT id FROM trials WHERE path = ?1 AND outcome = ?2 ORDER BY trial LIMIT ?3";
+        let mut query = self.connection.prepare(query).map_err(self.failed())?;
+        let ids =
+            query.query_map((Isolation::Process.name(), outcome.name(), most), |row| row.get(0));
+        ids.and_then(Iterator::collect).map_err(self.failed())
+    }
+
+    /// As [`rows`](Self::rows), for the stored trials with these numbers.
     pub fn rows_of(
         &self,
         trials: &Range<u64>,

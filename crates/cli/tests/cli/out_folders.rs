@@ -18,6 +18,7 @@ fn no_command_replaces_a_file_of_the_users() {
     desk.ask(&words("inject -n 5 --shard 0/2 --out shard known.toml")).success();
     for (command, files) in [
         ("inject -n 5 known.toml", "summary.json report.html recording.wgr results.sqlite"),
+        ("inject -n 5 known.toml", "results.sqlite-wal results.sqlite-journal"),
         ("harden known.toml", "audit.csv report.html harden.json before/summary.json"),
         ("merge shard", "summary.json report.html recording.wgr"),
         ("report shard", "report.html"),

@@ -89,6 +89,31 @@ fn an_inherited_file_is_private_too() {
 }
 
 #[test]
+fn every_trial_finds_the_inputs_that_the_first_run_found() {
+    let desk = Desk::new("cpu");
+    let judged_if_told =
+        r#"[ "$told" != yes ] || ./app plain; [ "$told" = yes ] || ./app plain >/dev/null"#;
+    let ask = |body: &str, shell_line: &str, out: &str| {
+        script(&desk, &format!("{body}\n{judged_if_told}"));
+        let inject =
+            desk.command(&words(&format!("inject --json --out {out} {JUDGE} -- ./script")));
+        let mut shell = in_place_of(&inject, "bash");
+        shell.args(["-c", shell_line]).arg(inject.get_program()).args(inject.get_args());
+        Answer::of(shell.stdin(Stdio::null()))
+    };
+    desk.write("settings", "yes\n");
+    let saved =
+        ask(r#"told=$(cat settings 2>&-); echo "$told" >settings"#, r#""$0" "$@""#, "saved");
+    shown_faults_are("sdc", &Results::read(&saved.success().stdout, &desk.path("saved")));
+    let opened = ask("read -r told <&3", r#""$0" "$@" 3<settings"#, "opened");
+    shown_faults_are("sdc", &Results::read(&opened.success().stdout, &desk.path("opened")));
+    ask("read -r told <&3", r#""$0" "$@" 3< <(echo yes)"#, "piped")
+        .fails(3, &["a pipe as /dev/fd/3"]);
+    ask("", r#"told=no "$0" "$@""#, "stored").success();
+    ask("", r#"told=yes "$0" "$@""#, "stored").fails(2, &["was masked, and is now sdc"]);
+}
+
+#[test]
 fn where_trials_cannot_be_traced_none_runs_in_the_program() {
     let desk = Desk::new("cpu");
     script(&desk, "./app plain >out");

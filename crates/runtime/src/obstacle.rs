@@ -1,0 +1,89 @@
+//! The reasons for which a launch is not covered although its kernel could be.
+
+use crate::reach::words;
+use crate::registered::{MOST_ALIASES, pointers_to};
+use crate::{Kernel, Runtime};
+use warpguard_passes::replicate::{is_address, keeps_to_roots};
+use warpguard_ptx::analysis::Root;
+
+/// What keeps one launch from being covered, whatever its kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Obstacle {
+    Cluster,
+    /// The clusters are an attribute of the program's own build, which no other build has.
+    ClusterAttribute,
+    ForeignMemory,
+    DeviceHeap,
+    ManyRegistrations,
+    OtherContext,
+    OtherPtx,
+}
+
+impl Obstacle {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Obstacle::Cluster | Obstacle::ClusterAttribute => {
+                "it is launched in clusters of blocks; launch it without cluster dimensions"
+            }
+            Obstacle::ForeignMemory => {
+                "a parameter points into memory that warpguard doesn't model (IPC, the program's \
+                 own mappings, a graph's allocations, or the host's heap or stack); use cudaMalloc \
+                 or cudaMallocManaged"
+            }
+            Obstacle::DeviceHeap => {
+                "it may follow a pointer into the device's heap, from which another kernel has \
+                 allocated; take that memory from cudaMalloc"
+            }
+            Obstacle::ManyRegistrations => {
+                "kernels can reach more than 64 ranges of registered memory; register fewer and \
+                 larger ones, or use cudaHostAlloc"
+            }
+            Obstacle::OtherContext => {
+                "it runs on a second GPU or in a second context; use one context, and show one GPU \
+                 with CUDA_VISIBLE_DEVICES"
+            }
+            Obstacle::OtherPtx => {
+                "the machine code that this GPU runs was not made from the PTX beside it; embed \
+                 the PTX of the same architecture, as `-arch=sm_XX` does"
+            }
+        }
+    }
+
+    /// Whether the prepared build can stand in for the program's own.
+    pub(crate) fn allows_prepared(self) -> bool {
+        !matches!(self, Obstacle::ClusterAttribute | Obstacle::OtherContext | Obstacle::OtherPtx)
+    }
+}
+
+impl Runtime {
+    /// What keeps this launch from being covered, of the memory that it may use.
+    pub(crate) fn memory_obstacle(&mut self, kernel: &Kernel, params: &[u8]) -> Option<Obstacle> {
+        if self.points_outside(kernel, params) {
+            return Some(Obstacle::ForeignMemory);
+        } else if self.journal.view.aliases.len() > MOST_ALIASES {
+            return Some(Obstacle::ManyRegistrations);
+        } else if !self.uses_heap {
+            return None;
+        }
+        let build = self.build(kernel)?;
+        let known = build.keeps_to_roots.entry(words(0, params).map(is_address).collect());
+        let keeps = *known.or_insert_with(|| keeps_to_roots(&build.module, params));
+        (!keeps).then_some(Obstacle::DeviceHeap)
+    }
+
+    fn points_outside(&self, kernel: &Kernel, params: &[u8]) -> bool {
+        let (platform, aliases) = (&self.journal.platform, &self.journal.view.aliases);
+        // Padding and unused fields often hold the host's addresses, and a size may equal a low one.
+        let is_pageable = |word: u64| word >> 32 != 0 && platform.is_pageable(word);
+        let is_loaded = |word| {
+            let Ok((_, definition)) = kernel.definition() else { return false };
+            Root::all(definition, |_| false).into_iter().any(|root| root.value(params) == word)
+        };
+        words(0, params).filter(|&word| !Runtime::is_ours(word)).any(|word| {
+            let is_registered = aliases
+                .iter()
+                .any(|alias| pointers_to(&(alias.host..alias.host + alias.len)).contains(&word));
+            !is_registered && (platform.is_foreign(word) || is_pageable(word) && is_loaded(word))
+        })
+    }
+}
