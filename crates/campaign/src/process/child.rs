@@ -15,8 +15,9 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
 /// As [`run`], but a request to end is the command's to answer, as if the user had started it.
 pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
     bind(command);
+    let relay = Relay::new(command, &relay::ALL);
     let mut child = command.spawn()?;
-    let relay = Relay::to(&child, &relay::ALL);
+    relay.to(child.id() as i32);
     await_end(&child);
     drop(relay);
     child.wait()
@@ -28,8 +29,9 @@ pub fn run_until(
     enough: impl Fn() -> bool,
 ) -> io::Result<Option<ExitStatus>> {
     bind(command);
+    let relay = Relay::new(command, &[libc::SIGUSR2]);
     let mut child = command.spawn()?;
-    let relay = Relay::to(&child, &[libc::SIGUSR2]);
+    relay.to(child.id() as i32);
     let is_killed = loop {
         let enough = enough();
         if has_ended(&child, libc::WNOHANG) {

@@ -3,10 +3,15 @@
 use libc::{
     SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, c_void, sigaction, siginfo_t,
 };
-use std::process::Child;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU32};
 
+/// 0 until it has started.
 static CHILD: AtomicI32 = AtomicI32::new(0);
+/// A bit for each signal that has yet to be passed on.
+static PENDING: AtomicU32 = AtomicU32::new(0);
 static LATEST: AtomicI32 = AtomicI32::new(0);
 
 /// Requests to end, and then the signals that mean what the program says they do.
@@ -24,20 +29,29 @@ extern "C" fn pass_on(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     if !matches!(signal, SIGUSR1 | SIGUSR2) {
         LATEST.store(signal, Relaxed);
     }
-    // SAFETY: the kernel gives a valid `info`, `kill` is allowed in a handler, and the child isn't
-    // reaped while the handler is set.
-    unsafe {
-        // A key's signal goes to the whole group, so the child has it already.
-        if !(matches!(signal, SIGINT | SIGQUIT) && (*info).si_code == libc::SI_KERNEL) {
-            libc::kill(CHILD.load(Relaxed), signal);
-        }
+    // SAFETY: the kernel gives a valid `info`.
+    let is_from_key =
+        matches!(signal, SIGINT | SIGQUIT) && unsafe { (*info).si_code } == libc::SI_KERNEL;
+    // A key's signal goes to the whole group, so a child that has started has it already.
+    if !is_from_key || CHILD.load(SeqCst) == 0 {
+        PENDING.fetch_or(1 << signal, SeqCst);
+        send_pending();
+    }
+}
+
+fn send_pending() {
+    let child @ 1.. = CHILD.load(SeqCst) else { return };
+    let pending = PENDING.swap(0, SeqCst);
+    for signal in ALL.into_iter().filter(|signal| pending & 1 << signal != 0) {
+        // SAFETY: `kill` is allowed in a handler, and the child isn't reaped while the handler is set.
+        unsafe { libc::kill(child, signal) };
     }
 }
 
 impl Relay {
-    /// It must be dropped before the child is reaped.
-    pub fn to(child: &Child, signals: &[c_int]) -> Relay {
-        CHILD.store(child.id() as i32, Relaxed);
+    /// It comes before `command` starts, since that may signal us at once. It must be dropped before the child is reaped.
+    pub fn new(command: &mut Command, signals: &[c_int]) -> Relay {
+        CHILD.store(0, SeqCst);
         let handle = |&signal: &c_int| {
             // SAFETY: all-zero is a valid `sigaction`, and the handler has the form that its flags say.
             unsafe {
@@ -48,15 +62,34 @@ impl Relay {
                 (signal, old)
             }
         };
-        Relay(signals.iter().map(handle).collect())
+        let earlier: Vec<_> = signals.iter().map(handle).collect();
+        // The child ignores those that we were to ignore.
+        let for_child = earlier.clone();
+        // SAFETY: `sigaction` is allowed between `fork` and `exec`.
+        unsafe {
+            command.pre_exec(move || {
+                restore(&for_child);
+                Ok(())
+            })
+        };
+        Relay(earlier)
+    }
+
+    pub fn to(&self, child: libc::pid_t) {
+        CHILD.store(child, SeqCst);
+        send_pending();
+    }
+}
+
+fn restore(actions: &[(c_int, sigaction)]) {
+    for (signal, old) in actions {
+        // SAFETY: it is what the system gave us for this signal.
+        unsafe { sigaction(*signal, old, std::ptr::null_mut()) };
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        for (signal, old) in &self.0 {
-            // SAFETY: it is what the system gave us for this signal.
-            unsafe { sigaction(*signal, old, std::ptr::null_mut()) };
-        }
+        restore(&self.0);
     }
 }
