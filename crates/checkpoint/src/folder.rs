@@ -1,21 +1,22 @@
 //! A folder of checkpoints, which serves one run at a time.
 
+use crate::manifest::number_of;
 use crate::{Error, LOG, Result, Store, make_folder};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use warpguard_files::{LOCK, lock};
+use warpguard_files::{Claim, LOCK, claim};
 
 /// It is locked for as long as this lives.
 pub struct Folder {
     pub path: PathBuf,
-    _lock: File,
+    _lock: Claim,
 }
 
 impl Folder {
     /// `None` if another process has it.
     pub fn take(path: &Path) -> Result<Option<Folder>> {
         make_folder(path)?;
-        let lock = lock(path).map_err(Error::io(path))?;
+        let lock = claim(path).map_err(Error::io(path))?;
         Ok(lock.map(|_lock| Folder { path: path.to_owned(), _lock }))
     }
 
@@ -28,6 +29,14 @@ impl Folder {
 
     pub fn has_checkpoint(&self) -> Result<bool> {
         Store::alone(&self.path).has_any()
+    }
+
+    /// Whether a path in the folder is one of warpguard's, and not one of the program's.
+    pub fn is_ours(folder: &Path, path: &Path) -> bool {
+        let name = path.strip_prefix(folder).ok().and_then(|rest| rest.iter().next()?.to_str());
+        name.is_some_and(|name| {
+            name == LOCK || name.starts_with("warpguard-") || number_of(name).is_some()
+        })
     }
 
     /// For a folder that no one will take again.

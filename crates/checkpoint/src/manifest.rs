@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const MANIFEST: &str = "manifest";
 /// The file beside the checkpoints whose start belongs to them.
 pub const LOG: &str = "warpguard-calls.log";
@@ -149,7 +149,7 @@ impl Manifest {
     }
 
     /// `root` holds the folders of the checkpoints.
-    pub(crate) fn check_log(&self, root: &Path) -> Result<()> {
+    pub fn check_log(&self, root: &Path) -> Result<()> {
         self.log.map_or(Ok(()), |own| disk::check_start(&root.join(LOG), own.len, own))
     }
 

@@ -40,6 +40,7 @@ impl Saving {
             every: self.every,
             quantum,
             stateless: self.stateless.clone(),
+            is_rehearsal: false,
         })
     }
 }
@@ -162,7 +163,7 @@ pub fn describe(own: &Checkpointed) -> String {
         );
     }
     text + if details.suspended {
-        "Stopped on request; the same command goes on from the latest checkpoint, if there is one\n"
+        "Stopped on request; the same command goes on from the latest checkpoint\n"
     } else {
         ""
     }

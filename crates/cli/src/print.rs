@@ -318,5 +318,8 @@ pub fn diagnosis(
         text += &format!("Nothing reads the results of {share} of the launches.\n");
     }
     text += &invalid(&target.invalid);
+    if let Some(why) = &target.not_resumable {
+        text += &format!("`run --checkpoint` can't resume it: {why}\n");
+    }
     text + &target.notes.iter().map(|note| format!("Note: {note}\n")).collect::<String>()
 }

@@ -5,11 +5,17 @@ use crate::campaign_args::Inject;
 use std::path::PathBuf;
 use warpguard_campaign::Shard;
 use warpguard_workflow::cluster::{Place, has_rank, with_rank};
-use warpguard_workflow::{Error, Result};
+use warpguard_workflow::{Board, Error, Result};
 
 /// Puts the rank into file names, and gives a campaign its shard and its GPU. No other thread may run yet.
 pub fn adapt(command: &mut Command) -> Result<()> {
     let place = Place::of_this_process();
+    // The ranks find each other's checkpoints by this name, so it keeps its `%r`.
+    let mut checkpoint =
+        if let Command::Run(args) = command { args.saving.checkpoint.clone() } else { None };
+    if checkpoint.is_some() {
+        Board::hold_signals();
+    }
     let (inputs, outputs): (Vec<Option<&mut PathBuf>>, Vec<Option<&mut PathBuf>>) = match command {
         Command::Inject(args) => return shard(args, &place),
         Command::Harden(args) if args.campaign.shard.is_some() => {
@@ -24,7 +30,7 @@ pub fn adapt(command: &mut Command) -> Result<()> {
                 args.summary.as_mut(),
                 args.out.as_mut(),
                 args.protection.audit_log.as_mut(),
-                args.saving.checkpoint.as_mut(),
+                checkpoint.as_mut(),
             ],
         ),
         Command::Profile(args) | Command::Simulate(Simulate { profile: args, .. }) => {

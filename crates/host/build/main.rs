@@ -9,6 +9,7 @@ use std::{env, fs};
 
 const CORE: &str = "libwarpguard_shim.so";
 const FTI: &str = "libwarpguard_fti.a";
+const HOST_INPUTS: &str = "libwarpguard_host_inputs.so";
 const HEADERS: [&str; 3] = ["fti.h", "cuda_backup.h", "warpguard_slice.h"];
 
 fn main() {
@@ -29,6 +30,8 @@ fn main() {
         let runtime = symbols(&shim.join("symbols/runtime.txt"), Some(major));
         libraries.push(link(&out, &format!("libcudart.so.{major}"), major, &runtime));
     }
+
+    libraries.push(compile_host_inputs(&shim.join("host_inputs"), &out));
 
     for name in HEADERS {
         watch(&fti.join("include").join(name));
@@ -83,6 +86,17 @@ fn build(package: &Path, profile: &str, library: &str, out: &Path) {
         manifests.filter(|manifest| manifest.exists()).for_each(|manifest| watch(&manifest));
     }
     Some(package.join("../../Cargo.lock")).filter(|lock| lock.exists()).inspect(|lock| watch(lock));
+}
+
+/// It is in C, since its functions are variadic and need their return addresses.
+fn compile_host_inputs(sources: &Path, out: &Path) -> PathBuf {
+    watch(sources);
+    let mut command = cc::Build::new().debug(false).opt_level(2).get_compiler().to_command();
+    // The C library declares that many of these parameters are never null, and accepts null all the same.
+    command.args(["-shared", "-s", "-fno-delete-null-pointer-checks", "-Wno-nonnull-compare"]);
+    command.args(["clocks.c", "process.c", "random.c", "streams.c"].map(|name| sources.join(name)));
+    run(command.args(["-ldl", "-lpthread", "-o"]).arg(out.join(HOST_INPUTS)));
+    out.join(HOST_INPUTS)
 }
 
 /// The first word of each line; with `major`, only of the lines that list it.

@@ -70,22 +70,16 @@ pub fn command(
     let exchange = absolute(exchange_dir)?;
     assignment.post(&exchange).map_err(Error::io(&exchange))?;
 
-    let shims = unpack::shims(job.device)?;
+    let mut shims = unpack::shims(job.device)?;
     let mut command = Command::new(inspect::resolve(program)?);
     command.arg0(program);
     if matches!(job.mode, Mode::Checkpoint { .. }) {
-        // Batch systems signal every process of a job, and a request to save must end none.
-        // SAFETY: `signal` is allowed between `fork` and `exec`.
-        unsafe {
-            command.pre_exec(|| {
-                libc::signal(libc::SIGUSR1, libc::SIG_IGN);
-                Ok(())
-            })
-        };
+        shims.libraries.push(unpack::host_inputs_library()?);
     }
-    if matches!(job.mode, Mode::Record { .. } | Mode::Trial { .. }) {
+    if matches!(job.mode, Mode::Record { .. } | Mode::Trial { .. } | Mode::Checkpoint { .. }) {
         // Kernels see the host's pointers to registered memory, so a fault's effect can depend on
-        // them. This keeps them from changing at random, unless a container forbids it.
+        // them, and a restart reads the host's pointers back from the device. This keeps them from
+        // changing at random, unless a container forbids it.
         // SAFETY: `personality` is allowed between `fork` and `exec`.
         unsafe {
             command.pre_exec(|| {

@@ -18,11 +18,12 @@ macro_rules! embedded {
 const FOLDER: &str = concat!("shims-", env!("SHIMS_HASH"));
 
 /// The runtime has a folder of its own, so that a program on a GPU finds NVIDIA's.
-static FILES: [(&str, &[u8]); 8] = [
+static FILES: [(&str, &[u8]); 9] = [
     embedded!("", "libwarpguard_shim.so"),
     embedded!("driver/", "libcuda.so.1"),
     embedded!("runtime/", "libcudart.so.12"),
     embedded!("runtime/", "libcudart.so.13"),
+    embedded!("", "libwarpguard_host_inputs.so"),
     embedded!("fti/", "libwarpguard_fti.a"),
     embedded!("fti/", "fti.h"),
     embedded!("fti/", "cuda_backup.h"),
@@ -44,6 +45,11 @@ pub fn shims(device: DeviceKind) -> Result<Shims> {
         folders: folders.iter().map(|folder| root.join(folder)).collect(),
         libraries: files.iter().map(|(name, _)| root.join(name)).collect(),
     })
+}
+
+/// The library that logs what a checkpointed program learns from its host.
+pub fn host_inputs_library() -> Result<PathBuf> {
+    Ok(unpacked()?.join(FILES[4].0))
 }
 
 /// Whether a file that a program has loaded is ours.

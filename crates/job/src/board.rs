@@ -12,11 +12,15 @@ pub enum Word {
     /// Not 0 once the program is to stop, and once it has.
     Stop,
     Stopped,
+    /// The ID of the process that uses the device, from its first call until it exits.
+    DeviceProcess,
     /// Not 0 once the process that uses the device has exited with 0.
     Succeeded,
     /// Not 0 while a checkpoint is asked for.
     Save,
     Resumed,
+    /// The device calls that are in the log.
+    Calls,
     Checkpoints,
     /// Those taken inside a launch.
     MidKernel,
@@ -58,17 +62,28 @@ impl Board {
         self.word(word).fetch_add(amount, Relaxed);
     }
 
-    /// From now on, SIGTERM asks for a stop and SIGUSR1 for a checkpoint. A signal that the program
-    /// handles itself is left to it.
+    /// Gives whether the signal is a request: SIGTERM for a stop, or SIGUSR1 for a checkpoint.
+    pub fn hear(&self, signal: libc::c_int) -> bool {
+        REQUESTS.contains(&signal) && {
+            self.add(if signal == libc::SIGTERM { Word::Stop } else { Word::Save }, 1);
+            true
+        }
+    }
+
+    /// Keeps requests waiting until [`hear_signals`](Self::hear_signals). No other thread may run yet.
+    pub fn hold_signals() {
+        mask_requests(libc::SIG_BLOCK);
+    }
+
+    /// From now on, this process [hears](Self::hear) requests. A signal that it handles itself is left to it.
     pub fn hear_signals(&'static self) {
         static HEARING: AtomicPtr<Board> = AtomicPtr::new(std::ptr::null_mut());
         extern "C" fn hear(signal: libc::c_int) {
             // SAFETY: it was set before this handler was, to a board that lives for ever.
-            let board = unsafe { &*HEARING.load(SeqCst) };
-            board.add(if signal == libc::SIGTERM { Word::Stop } else { Word::Save }, 1);
+            unsafe { &*HEARING.load(SeqCst) }.hear(signal);
         }
         HEARING.store(std::ptr::from_ref(self).cast_mut(), SeqCst);
-        for signal in [libc::SIGTERM, libc::SIGUSR1] {
+        for signal in REQUESTS {
             // SAFETY: all-zero is a valid `sigaction`, and the handler only adds to an atomic.
             unsafe {
                 let mut old: libc::sigaction = std::mem::zeroed();
@@ -78,5 +93,21 @@ impl Board {
                 }
             }
         }
+    }
+
+    /// Ends [`hold_signals`](Self::hold_signals) for this thread, and for those that it starts.
+    pub fn release_signals() {
+        mask_requests(libc::SIG_UNBLOCK);
+    }
+}
+
+const REQUESTS: [libc::c_int; 2] = [libc::SIGTERM, libc::SIGUSR1];
+
+fn mask_requests(how: libc::c_int) {
+    // SAFETY: all-zero is an empty set, and these calls use only that and this thread's mask.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        REQUESTS.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+        libc::pthread_sigmask(how, &set, std::ptr::null_mut());
     }
 }

@@ -20,7 +20,7 @@ pub const EXCHANGE: &str = "WARPGUARD_EXCHANGE";
 pub const ENDED: i32 = 3;
 /// The same, after a fault that could not be corrected.
 pub const DETECTED: i32 = 86;
-/// The same, after a checkpoint and on request.
+/// The exit code of a run that has stopped on request, and has a checkpoint.
 pub const SUSPENDED: i32 = 75;
 
 const ASSIGNMENT: &str = "job.json";
@@ -71,6 +71,8 @@ pub struct Checkpointing {
     pub quantum: Duration,
     /// A regular expression for launches that aren't covered, and keep nothing outside the arena.
     pub stateless: Option<String>,
+    /// The run only shows whether the program repeats itself. It saves its log when it exits, and no memory.
+    pub is_rehearsal: bool,
 }
 
 /// All that the shim is told.

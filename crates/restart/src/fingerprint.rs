@@ -1,10 +1,9 @@
 //! Tells whether a call is the one that an earlier run made. The hashes are part of the stored log.
 
+use crate::moved::host_pointers;
 use std::collections::HashMap;
 use std::hash::Hasher;
-use std::ops::Range;
 use twox_hash::XxHash3_64;
-use warpguard_device::layout::MIRRORS_END;
 use warpguard_device::{Alias, LaunchShape};
 use warpguard_recording::Op;
 
@@ -20,18 +19,12 @@ impl Fingerprint {
         let mut exact = XxHash3_64::new();
         exact.write(kind.as_bytes());
         numbers.iter().for_each(|own| exact.write(&own.to_le_bytes()));
-        let (mut movable, mut mappings, mut start) = (exact.clone(), None, 0);
+        let (mut movable, mut start) = (exact.clone(), 0);
         exact.write(data);
-        for (word, at) in
-            data.as_chunks().0.iter().copied().map(u64::from_le_bytes).zip((0..).step_by(8))
-        {
-            if (MIRRORS_END..1 << 48).contains(&word)
-                && holds(mappings.get_or_insert_with(own_mappings), word)
-            {
-                movable.write(&data[start..at]);
-                movable.write(&[0; 8]);
-                start = at + 8;
-            }
+        for (index, _) in host_pointers(data) {
+            movable.write(&data[start..8 * index]);
+            movable.write(&[0; 8]);
+            start = 8 * index + 8;
         }
         let exact = exact.finish();
         if start > 0 {
@@ -102,23 +95,6 @@ impl Fingerprints {
             &Alias::with_arena_addresses(aliases, params),
         )
     }
-}
-
-/// In order. A pointer may stand at the end of what it points to.
-fn holds(mappings: &[Range<u64>], word: u64) -> bool {
-    mappings
-        .get(mappings.partition_point(|own| own.end < word))
-        .is_some_and(|own| own.start <= word)
-}
-
-fn own_mappings() -> Vec<Range<u64>> {
-    let range = |line: &str| {
-        let (range, access) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-').filter(|_| access.starts_with('r'))?;
-        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
-    };
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().filter_map(range).collect()
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use crate::fingerprint::Fingerprint;
 use std::fs::File;
 use std::hash::Hasher;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Take, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Take, Write};
 use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
 use warpguard_checkpoint::{Error, LOG, Result, Sum};
@@ -21,6 +21,30 @@ pub enum Record {
     End,
     /// That call was a launch which the device refused.
     Refused,
+    /// This many bytes follow, which may stand between any two of the other records.
+    Attachment(Attachment, u64),
+}
+
+/// Its value is the byte of its record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Attachment {
+    /// What kernels have printed.
+    Printed = b'K',
+    /// New values of one stream of the host's inputs.
+    HostInputs = b'H',
+    /// The host's pointers in the call that follows.
+    Pointers = b'P',
+    /// A restart has resumed here, with some of those pointers at other addresses.
+    Moved = b'M',
+}
+
+impl Attachment {
+    fn of(byte: u8) -> Option<Attachment> {
+        let all =
+            [Attachment::Printed, Attachment::HostInputs, Attachment::Pointers, Attachment::Moved];
+        all.into_iter().find(|kind| *kind as u8 == byte)
+    }
 }
 
 pub struct Log {
@@ -72,8 +96,37 @@ impl Log {
             (b"D", [address, len]) if len <= self.left => Ok(Record::Data { address, len }),
             (b"E", _) => Ok(Record::End),
             (b"R", _) => Ok(Record::Refused),
-            _ => Err(Error::io(&self.path)(io::ErrorKind::InvalidData.into())),
+            (_, [_, len])
+                if let Some(kind) = Attachment::of(kind[0]).filter(|_| len <= self.left) =>
+            {
+                Ok(Record::Attachment(kind, len))
+            }
+            _ => Err(self.damaged()),
         }
+    }
+
+    pub fn damaged(&self) -> Error {
+        Error::io(&self.path)(io::ErrorKind::InvalidData.into())
+    }
+
+    /// The next record and its bytes, if it is an attachment.
+    pub fn next_attachment(&mut self) -> Result<Option<(Attachment, Vec<u8>)>> {
+        let ahead = self.past.fill_buf().map_err(Error::io(&self.path))?;
+        if ahead.first().copied().and_then(Attachment::of).is_none() {
+            return Ok(None);
+        }
+        let Record::Attachment(kind, len) = self.next()? else { return Err(self.damaged()) };
+        let mut data = vec![0; len as usize];
+        self.read(&mut data).map(|()| Some((kind, data)))
+    }
+
+    /// Passes over the next record, and any data of it.
+    pub fn skip(&mut self) -> Result<()> {
+        if let Record::Data { len, .. } = self.next()? {
+            let skipped = io::copy(&mut (&mut self.past).take(len), &mut io::sink());
+            self.left -= skipped.map_err(Error::io(&self.path))?;
+        }
+        Ok(())
     }
 
     fn write(&mut self, data: &[u8]) -> Result<()> {
@@ -88,6 +141,7 @@ impl Log {
             Record::Data { address, len } => (b"D", [address, len]),
             Record::End => (b"E", [0, 0]),
             Record::Refused => (b"R", [0, 0]),
+            Record::Attachment(kind, len) => (&[kind as u8], [0, len]),
         };
         self.write(kind)?;
         self.write(words.map(u64::to_le_bytes).as_flattened())
@@ -95,6 +149,15 @@ impl Log {
 
     pub fn append_data(&mut self, address: u64, data: &[u8]) -> Result<()> {
         self.append(Record::Data { address, len: data.len() as u64 })?;
+        self.write(data)
+    }
+
+    /// Nothing is added for empty data.
+    pub fn attach(&mut self, kind: Attachment, data: &[u8]) -> Result<()> {
+        if data.is_empty() {
+            return Ok(());
+        }
+        self.append(Record::Attachment(kind, data.len() as u64))?;
         self.write(data)
     }
 

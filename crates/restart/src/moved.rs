@@ -1,71 +1,187 @@
-//! Pointers to registered memory in a checkpoint, which lies elsewhere in the run that loads it.
+//! The host's pointers in the log and in a checkpoint, where the memory that they point to has moved since.
+//!
+//! Runs have no random address layout, but the heap still differs: the driver uses it too, and has less to do
+//! in a replay. So the log has each pointer that the host gave to the device. A restart gives the same pointers
+//! in the same calls, which tells where each one points now.
 
-use std::borrow::Cow;
-use std::collections::HashSet;
-use warpguard_device::Alias;
+use std::collections::BTreeMap;
+use std::ops::{Bound, RangeInclusive};
+use warpguard_device::layout::MIRRORS_END;
 use warpguard_runtime::Stop;
 
-/// The pointers to registered memory that the host has given to the device, as addresses in the arena.
-#[derive(Default)]
-pub struct GivenPointers(HashSet<u64>);
+/// A pointer may stand at the end of what it points to.
+type Mapping = RangeInclusive<u64>;
 
 fn words(data: &[u8]) -> impl Iterator<Item = u64> {
     data.as_chunks().0.iter().copied().map(u64::from_le_bytes)
 }
 
-impl GivenPointers {
-    /// Takes note of an upload, or of a launch's parameters.
-    pub fn note(&mut self, aliases: &[Alias], data: &[u8]) {
-        for alias in aliases {
-            self.0.extend(words(data).filter_map(|word| alias.in_arena(word)));
-        }
-    }
-
-    /// `data`, which was saved with the aliases `then`, with its pointers as they are `now`. A word that only
-    /// looks like a pointer may be a number, so one that the host never gave is refused.
-    pub fn update<'a>(
-        &self,
-        then: &[Alias],
-        now: &[Alias],
-        data: &'a [u8],
-    ) -> Result<Cow<'a, [u8]>, Stop> {
-        let mut result = Cow::Borrowed(data);
-        for old in then.iter().filter(|alias| !now.contains(alias)) {
-            // The program may have unregistered it since.
-            let Some(new) = now.iter().find(|alias| alias.copy == old.copy) else { continue };
-            for (index, word) in words(data).enumerate() {
-                let Some(address) = old.in_arena(word) else { continue };
-                if !self.0.contains(&address) {
-                    return Err(computed());
-                }
-                let pointer = new.host + (address - new.copy);
-                result.to_mut()[8 * index..][..8].copy_from_slice(&pointer.to_le_bytes());
-            }
-        }
-        Ok(result)
-    }
+/// In order.
+fn mappings() -> Vec<Mapping> {
+    let mapping = |line: &str| {
+        let (range, access) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-').filter(|_| access.starts_with('r'))?;
+        Some(u64::from_str_radix(start, 16).ok()?..=u64::from_str_radix(end, 16).ok()?)
+    };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().filter_map(mapping).collect()
 }
 
-fn computed() -> Stop {
-    Stop::Refused(
-        "the checkpoint holds a pointer to registered memory that a kernel has computed, and that \
-         memory lies elsewhere in this run. The checkpoint is kept; take the memory from cudaHostAlloc"
-            .into(),
-    )
+fn mapping_of(mappings: &[Mapping], word: u64) -> Option<Mapping> {
+    let found = mappings.get(mappings.partition_point(|mapping| *mapping.end() < word));
+    found.filter(|mapping| mapping.contains(&word)).cloned()
+}
+
+/// The index of each word that is an address in this process, with the mapping that has it.
+pub fn host_pointers(data: &[u8]) -> impl Iterator<Item = (usize, Mapping)> {
+    let mut all = None;
+    let candidates =
+        words(data).enumerate().filter(|(_, word)| (MIRRORS_END..1 << 48).contains(word));
+    candidates.filter_map(move |(index, word)| {
+        Some((index, mapping_of(all.get_or_insert_with(mappings), word)?))
+    })
+}
+
+/// A record is four words: a key, a pointer, and the ends of its mapping.
+fn record(key: u64, pointer: u64, mapping: &Mapping) -> impl Iterator<Item = u8> + use<> {
+    [key, pointer, *mapping.start(), *mapping.end()].into_iter().flat_map(u64::to_le_bytes)
+}
+
+fn records(data: &[u8]) -> impl Iterator<Item = (u64, u64, Mapping)> {
+    data.as_chunks::<32>().0.iter().map(|record| {
+        let [key, pointer, start, end] =
+            std::array::from_fn(|index| u64::from_le_bytes(record.as_chunks().0[index]));
+        (key, pointer, start..=end)
+    })
+}
+
+/// For the log: the pointers in a call's data, by the index of their word.
+pub fn given_in(data: &[u8]) -> Vec<u8> {
+    let pointer = |index: usize| u64::from_le_bytes(data.as_chunks().0[index]);
+    host_pointers(data)
+        .flat_map(|(index, mapping)| record(index as u64, pointer(index), &mapping))
+        .collect()
+}
+
+#[derive(Clone)]
+struct Given {
+    now: u64,
+    /// The one that had it in the earlier run.
+    mapping: Mapping,
+    /// Of two that have one address, the later counts, since the memory of the other was freed.
+    order: usize,
+}
+
+/// The pointers that an earlier run has given, by their values there.
+#[derive(Default)]
+pub struct Moves {
+    given: BTreeMap<u64, Given>,
+    count: usize,
+    any_moved: bool,
+}
+
+impl Moves {
+    /// `logged` is what [`given_in`] gave for the call whose data is now `data`.
+    pub fn learn(&mut self, logged: &[u8], data: &[u8]) {
+        for (index, then, mapping) in records(logged) {
+            let Some(now) = data.as_chunks().0.get(index as usize).copied().map(u64::from_le_bytes)
+            else {
+                continue;
+            };
+            self.count += 1;
+            self.any_moved |= now != then;
+            self.given.insert(then, Given { now, mapping, order: self.count });
+        }
+    }
+
+    /// For the log, which from here on has this run's values: the pointers by their earlier ones. Empty if none has moved.
+    pub fn into_record(self) -> Vec<u8> {
+        let mut all: Vec<(u64, Given)> =
+            self.given.into_iter().filter(|_| self.any_moved).collect();
+        all.sort_by_key(|(_, given)| given.order);
+        let mappings = if all.is_empty() { Vec::new() } else { mappings() };
+        let entry = |(then, Given { now, .. })| {
+            record(then, now, &mapping_of(&mappings, now).unwrap_or(now..=now))
+        };
+        all.into_iter().flat_map(entry).collect()
+    }
+
+    /// The log has such a record here, of a run in between.
+    pub fn follow(&mut self, logged: &[u8]) {
+        let earlier = std::mem::take(&mut self.given);
+        for (then, between, mapping) in records(logged) {
+            let Some(given) = earlier.get(&then) else { continue };
+            self.any_moved |= given.now != between;
+            self.given.insert(between, Given { mapping, ..given.clone() });
+        }
+    }
+
+    /// Replaces the earlier run's pointers in the data at a device address by this run's.
+    pub fn update(&self, address: u64, data: &mut [u8]) -> Result<(), Stop> {
+        let aligned =
+            data.get_mut(address.wrapping_neg() as usize % 8..).filter(|_| self.any_moved);
+        for bytes in aligned.unwrap_or_default().as_chunks_mut().0 {
+            let word = u64::from_le_bytes(*bytes);
+            if (MIRRORS_END..1 << 48).contains(&word) {
+                *bytes = word.wrapping_add(self.shift_of(word)?).to_le_bytes();
+            }
+        }
+        Ok(())
+    }
+
+    /// A pointer that a kernel has computed moves as those on either side of it do.
+    fn shift_of(&self, word: u64) -> Result<u64, Stop> {
+        let shift = |found: Option<(&u64, &Given)>| {
+            let (then, given) = found.filter(|(_, given)| given.mapping.contains(&word))?;
+            Some(given.now.wrapping_sub(*then))
+        };
+        if let Some(given) = self.given.get(&word) {
+            return Ok(given.now.wrapping_sub(word));
+        }
+        let below = shift(self.given.range(..word).next_back());
+        match (below, shift(self.given.range((Bound::Excluded(word), Bound::Unbounded)).next())) {
+            (Some(below), Some(above)) if below != above => Err(Stop::Refused(
+                "the checkpoint holds a pointer to the host's memory that a kernel has computed, and that memory lies \
+                 elsewhere in this run. The checkpoint is kept; let kernels keep indices, or take the memory from cudaHostAlloc"
+                    .into(),
+            )),
+            (below, above) => Ok(below.or(above).unwrap_or(0)),
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn bytes(words: &[u64]) -> Vec<u8> {
+        words.iter().copied().flat_map(u64::to_le_bytes).collect()
+    }
+
+    fn updated(moves: &Moves, words: &[u64]) -> Option<Vec<u64>> {
+        let mut data = bytes(words);
+        moves.update(0, &mut data).ok().map(|()| super::words(&data).collect())
+    }
+
     #[test]
-    fn only_pointers_that_the_host_gave_are_moved() {
-        let [then, now] = [0x5000, 0x7000].map(|host| [Alias { host, len: 64, copy: 0x100 }]);
-        let bytes = |words: [u64; 2]| words.map(u64::to_le_bytes).concat();
-        let mut given = GivenPointers::default();
-        given.note(&now, &bytes([0x7008, 9]));
-        assert_eq!(given.update(&then, &now, &bytes([3, 0x5008])).unwrap(), bytes([3, 0x7008]));
-        assert!(given.update(&then, &now, &bytes([3, 0x5010])).is_err());
-        assert_eq!(given.update(&then, &then, &bytes([3, 0x5010])).unwrap(), bytes([3, 0x5010]));
+    fn pointers_follow_their_memory_over_two_restarts() {
+        let heap = vec![0u8; 4096];
+        let [first, second, third] = [0, 1000, 2000].map(|offset| heap.as_ptr() as u64 + offset);
+        let logged = given_in(&bytes(&[7, first, first + 100, first + 200]));
+        let restart = |base, last| {
+            let mut moves = Moves::default();
+            moves.learn(&logged, &bytes(&[7, base, base + 100, base + last]));
+            moves
+        };
+        let moves = restart(second, 300);
+        assert_eq!(
+            updated(&moves, &[7, first + 200, first + 50]),
+            Some(vec![7, second + 300, second + 50])
+        );
+        assert_eq!(updated(&moves, &[first + 150]), None);
+        let mut later = restart(third, 400);
+        later.follow(&moves.into_record());
+        assert_eq!(updated(&later, &[second, second + 300]), Some(vec![third, third + 400]));
+        assert!(restart(first, 200).into_record().is_empty());
     }
 }

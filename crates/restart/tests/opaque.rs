@@ -7,7 +7,7 @@ use std::time::Duration;
 use warpguard_cpu::CpuDevice;
 use warpguard_device::Device;
 use warpguard_job::{Board, Checkpointing};
-use warpguard_restart::Checkpointer;
+use warpguard_restart::{Checkpointer, Surroundings, prepare_run};
 use warpguard_runtime::{Error, Extent, Kind, Platform, Region, Result, Runtime, Side, Stop};
 
 struct Cpu(CpuDevice);
@@ -25,9 +25,13 @@ fn run(folder: &Path, stateless: &str, launches: u8) -> Result<(u8, Vec<u8>)> {
         every: Some(Duration::ZERO),
         quantum: Duration::ZERO,
         stateless: Some(stateless.into()),
+        is_rehearsal: false,
     };
     let board = Box::leak(Box::new(Board::open(folder).unwrap()));
-    let supervisor = Checkpointer::new(&asked, 1, None, board, drop).unwrap();
+    prepare_run(folder, folder).unwrap();
+    let around =
+        Surroundings { exchange: folder, board, threads: 1, note: drop, obstacle: || None };
+    let supervisor = Checkpointer::new(&asked, None, around).unwrap();
     let cpu = Arc::new(Cpu(CpuDevice::in_place(1).unwrap()));
     let mut runtime = Runtime::new(cpu.clone(), Some(Box::new(supervisor)))?;
     let buffers = [runtime.allocate(1, Kind::Device)?, runtime.allocate(1, Kind::Managed)?];

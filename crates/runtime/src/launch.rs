@@ -70,11 +70,12 @@ impl Runtime {
         let prepared = self.modules.prepared(kernel);
         let code = prepared.as_ref().and_then(|prepared| prepared.module.as_deref());
         let allocates = code.is_some_and(calls_malloc);
+        let keeps_state_outside = allocates || code.is_some_and(writes_surface);
         self.uses_heap |= allocates;
         let is_prepared =
             code.is_some() && (stand_in.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
         let contained = is_prepared
-            && !allocates
+            && !keeps_state_outside
             && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
         self.unguarded(&kernel.name, &reason, contained, repeat, Written::Host, || native(stand_in))
     }
@@ -149,8 +150,9 @@ impl Runtime {
             self.journal.before()?;
         }
         self.journal.ask(|supervisor, state| supervisor.before_opaque(state, name))?;
-        self.journal.device().synchronize()?;
-        let nanos = self.count(name, Some(reason), run())?;
+        let ran = self.journal.device().synchronize().map(|()| run());
+        self.journal.ask(|supervisor, _| Ok(supervisor.after_opaque()))?;
+        let nanos = self.count(name, Some(reason), ran?)?;
         self.may_have_written_all(written)?;
         let opaque = Opaque {
             name: name.to_owned(),
@@ -319,4 +321,10 @@ fn calls_malloc(prepared: &Module) -> bool {
     let instructions = prepared.definitions().flat_map(|function| function.instructions());
     let mut callees = instructions.filter_map(|instruction| Some(instruction.call()?.callee));
     callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee))
+}
+
+/// The array behind a surface lies outside the arena.
+fn writes_surface(prepared: &Module) -> bool {
+    let mut instructions = prepared.definitions().flat_map(|function| function.instructions());
+    instructions.any(|instruction| ["sust", "sured"].contains(&instruction.name.as_str()))
 }

@@ -82,6 +82,9 @@ pub trait Supervisor: Send {
         Ok(())
     }
 
+    /// Called once that launch is over, whether or not it has succeeded.
+    fn after_opaque(&mut self) {}
+
     /// May stand in for a launch that isn't covered, which then doesn't run. One that is `contained` keeps
     /// nothing outside the arena.
     fn replaces_opaque(

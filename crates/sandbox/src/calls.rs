@@ -33,10 +33,11 @@ pub enum Call {
     Open(PathArg, Option<usize>),
     /// Makes a folder, a link or a node.
     Create(PathArg),
-    /// Changes the length or the attributes.
+    /// Changes the attributes.
     Change(PathArg),
     /// The same, by the descriptor in the first argument.
     ChangeOpenFile,
+    Truncate(PathArg),
     Unlink(PathArg),
     RemoveFolder(PathArg),
     /// Either of the two, by the flags in the third argument.
@@ -48,11 +49,29 @@ pub enum Call {
     Bind,
     Connect,
     /// Needs room in the file whose descriptor has this index.
-    Write(usize),
+    Write(usize, Place),
+    /// Changes the length of the file whose descriptor is the first argument.
+    Resize,
+    /// Maps a file so that stores reach it.
+    MapShared,
     /// Reads from standard input.
     ReadInput,
     /// Would get round the sandbox. The text follows "the program".
     Unsupported(&'static str),
+}
+
+/// Where in a file a call writes, unless the file is open for appending.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    /// At the descriptor's position.
+    Position,
+    /// At the offset in the fourth argument, or at the position if that is -1.
+    Offset,
+    /// At the position, unless the fourth argument points to an offset.
+    PositionOrPointer,
+    Anywhere,
+    /// It only completes earlier writes.
+    Nowhere,
 }
 
 const fn plain(path: usize, follow: Follow) -> PathArg {
@@ -65,6 +84,7 @@ const fn at(folder: usize, follow: Follow) -> PathArg {
 
 use Call::*;
 use Follow::*;
+use Place::*;
 
 const MOUNTS: Call = Unsupported("mounts a file system, or enters a container");
 const FCHMODAT2: c_long = 452;
@@ -90,7 +110,9 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_mkdirat, Create(at(0, Never))),
     (SYS_mknodat, Create(at(0, Never))),
     (SYS_symlinkat, Create(at(1, Never))),
-    (SYS_truncate, Change(plain(0, Always))),
+    (SYS_truncate, Truncate(plain(0, Always))),
+    (SYS_ftruncate, Resize),
+    (SYS_mmap, MapShared),
     (SYS_fchmodat, Change(at(0, Always))),
     (FCHMODAT2, Change(at(0, Unless(3)))),
     (SYS_fchownat, Change(at(0, Unless(4)))),
@@ -111,19 +133,19 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_getcwd, WorkingFolder),
     (SYS_bind, Bind),
     (SYS_connect, Connect),
-    (SYS_write, Write(0)),
-    (SYS_writev, Write(0)),
-    (SYS_pwrite64, Write(0)),
-    (SYS_pwritev, Write(0)),
-    (SYS_pwritev2, Write(0)),
-    (SYS_sendfile, Write(0)),
-    (SYS_splice, Write(2)),
-    (SYS_copy_file_range, Write(2)),
-    (SYS_fallocate, Write(0)),
+    (SYS_write, Write(0, Position)),
+    (SYS_writev, Write(0, Position)),
+    (SYS_pwrite64, Write(0, Offset)),
+    (SYS_pwritev, Write(0, Offset)),
+    (SYS_pwritev2, Write(0, Offset)),
+    (SYS_sendfile, Write(0, Position)),
+    (SYS_splice, Write(2, Anywhere)),
+    (SYS_copy_file_range, Write(2, PositionOrPointer)),
+    (SYS_fallocate, Write(0, Anywhere)),
     // A network file system reports a lack of room only at these.
-    (SYS_fsync, Write(0)),
-    (SYS_fdatasync, Write(0)),
-    (SYS_close, Write(0)),
+    (SYS_fsync, Write(0, Nowhere)),
+    (SYS_fdatasync, Write(0, Nowhere)),
+    (SYS_close, Write(0, Nowhere)),
     (SYS_read, ReadInput),
     (SYS_readv, ReadInput),
     (SYS_mount, MOUNTS),
@@ -179,13 +201,22 @@ pub fn stopped_at(index: u64) -> Call {
 pub enum Purpose {
     Observe,
     Redirect,
+    Journal,
 }
 
 impl Purpose {
     fn needs(self, call: Call) -> bool {
         match call {
-            Look(_) | ChangeOpenFile | List | WorkingFolder | Bind | Connect | Write(_)
-            | Unsupported(_) => self == Purpose::Redirect,
+            Look(_)
+            | ChangeOpenFile
+            | List
+            | WorkingFolder
+            | Bind
+            | Connect
+            | Write(_, Nowhere) => self == Purpose::Redirect,
+            Write(..) | Unsupported(_) => self != Purpose::Observe,
+            Execute(_) | Change(_) => self != Purpose::Journal,
+            Resize | MapShared => self == Purpose::Journal,
             ReadInput => self == Purpose::Observe,
             _ => true,
         }
@@ -194,7 +225,7 @@ impl Purpose {
 
 /// Calls that we can't follow seem not to exist, and programs fall back on older ones.
 pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
-    let [number, architecture, first_argument] = [0, 4, 16];
+    let [number, architecture, first_argument, fourth_argument] = [0, 4, 16, 40];
     let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset| statement(BPF_LD | BPF_W | BPF_ABS, offset);
     let answer = |action| statement(BPF_RET | BPF_K, action);
@@ -202,7 +233,7 @@ pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
     let (allow, absent) = (answer(SECCOMP_RET_ALLOW), answer(SECCOMP_RET_ERRNO | ENOSYS as u32));
     let (foreign, unfollowed) = match purpose {
         Purpose::Observe => (allow, allow),
-        Purpose::Redirect => (answer(SECCOMP_RET_TRACE | SECCOMP_RET_DATA), absent),
+        _ => (answer(SECCOMP_RET_TRACE | SECCOMP_RET_DATA), absent),
     };
     let is_native = sock_filter { jt: 1, ..skip_unless(BPF_JEQ, ARCHITECTURE, 0) };
     let mut filter = vec![load(architecture), is_native, foreign, load(number)];
@@ -213,6 +244,14 @@ pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
         let stop = answer(SECCOMP_RET_TRACE | index);
         let action = match call {
             ReadInput => vec![load(first_argument), skip_unless(BPF_JEQ, 0, 1), stop, allow],
+            MapShared => {
+                vec![
+                    load(fourth_argument),
+                    skip_unless(BPF_JSET, MAP_SHARED as u32, 1),
+                    stop,
+                    allow,
+                ]
+            }
             _ => vec![stop],
         };
         filter.push(skip_unless(BPF_JEQ, number as u32, action.len() as u8));

@@ -98,3 +98,27 @@ pub(crate) fn replace(command: &mut Command, folder: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+/// After the length of `path` has changed from `old_len`, our descriptors that were at its end move to the new one.
+pub(crate) fn follow_end(path: &Path, old_len: u64) {
+    let written = INHERITED.iter().filter(|(_, kind)| matches!(kind, Kind::FileToWrite));
+    let standard = [libc::STDOUT_FILENO, libc::STDERR_FILENO];
+    for descriptor in written.map(|(descriptor, _)| *descriptor).chain(standard) {
+        // SAFETY: these calls take and give only numbers.
+        unsafe {
+            if link(descriptor).read_link().is_ok_and(|file| file == path)
+                && libc::lseek(descriptor, 0, libc::SEEK_CUR) as u64 == old_len
+            {
+                libc::lseek(descriptor, 0, libc::SEEK_END);
+            }
+        }
+    }
+}
+
+/// Whether we were given this file as our standard output or error.
+pub(crate) fn has(path: &Path) -> bool {
+    let standard = [libc::STDOUT_FILENO, libc::STDERR_FILENO];
+    standard
+        .into_iter()
+        .any(|descriptor| link(descriptor).read_link().is_ok_and(|file| file == path))
+}

@@ -1,4 +1,4 @@
-//! Runs a program so that its changes to files are private, or notes which files it uses.
+//! Runs a program so that its changes to files are private or can be undone, or notes which files it uses.
 //!
 //! A seccomp filter stops the program at each system call that names a file, and we trace it with
 //! `ptrace`. In a [`Sandbox`], a file is copied into a private folder before it is changed, and
@@ -12,6 +12,7 @@
 
 mod calls;
 mod inherited;
+pub mod journal;
 mod listing;
 mod observe;
 mod redirect;
@@ -23,6 +24,7 @@ mod view;
 
 pub use observe::{Accesses, observe};
 pub use sandbox::{Limits, Run, Sandbox};
+pub use tracer::Root;
 pub use view::{Change, Shared};
 
 use std::io;

@@ -3,7 +3,7 @@
 use crate::calls::{Call, PathArg, Purpose};
 use crate::resolve::{Real, open_flags};
 use crate::tracee::{Registers, Tracee};
-use crate::tracer::{Handler, trace};
+use crate::tracer::{Handler, trace, within};
 use crate::{Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -29,7 +29,7 @@ pub struct Accesses {
 pub fn observe(command: &mut Command) -> Result<(Option<ExitStatus>, Accesses)> {
     let mut observer = Observer::default();
     observer.accesses.read.extend(inherited::files_to_read());
-    let status = trace(command, &mut observer, Duration::MAX)?.status;
+    let status = trace(command, &mut observer, within(Duration::MAX))?.status;
     let Observer { mut accesses, before } = observer;
     let is_written = |path: &Path, before: &Option<Stamp>| match (stamp(path), before) {
         (Some(now), Some(before)) if path.is_dir() => now.inode != before.inode,
@@ -117,6 +117,7 @@ impl Handler for Observer {
             }
             Call::Create(arg)
             | Call::Change(arg)
+            | Call::Truncate(arg)
             | Call::Unlink(arg)
             | Call::RemoveFolder(arg)
             | Call::UnlinkAt(arg)

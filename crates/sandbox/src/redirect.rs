@@ -64,7 +64,7 @@ impl Redirect<'_> {
             Call::Create(arg) => self.with(arg, |own, found| {
                 own.view.prepare_new(&found.path).map(|()| own.rewrite(&[(arg, &found)]))
             }),
-            Call::Change(arg) => match self.find(arg)? {
+            Call::Change(arg) | Call::Truncate(arg) => match self.find(arg)? {
                 Some(found) => self.change(arg, &found),
                 None => self.change_open_file(arg.descriptor(self.registers)),
             },
@@ -79,8 +79,8 @@ impl Redirect<'_> {
             Call::List => self.list(),
             Call::WorkingFolder => self.working_folder(),
             Call::Bind | Call::Connect => self.socket(matches!(call, Call::Bind)),
-            Call::Write(index) => Ok(Action::Write(self.registers.int(index))),
-            Call::ReadInput => Ok(Action::Pass),
+            Call::Write(index, _) => Ok(Action::Write(self.registers.int(index))),
+            Call::ReadInput | Call::Resize | Call::MapShared => Ok(Action::Pass),
             Call::Unsupported(what) => Ok(Action::Unsupported(what)),
         }
     }

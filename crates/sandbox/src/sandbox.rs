@@ -5,7 +5,7 @@ use crate::listing::{Batch, Listings};
 use crate::redirect::{Action, Argument, Redirect};
 use crate::resolve::resolve;
 use crate::tracee::{Registers, Tracee};
-use crate::tracer::{Ending, Handler, trace};
+use crate::tracer::{Ending, Handler, trace, within};
 use crate::view::{Change, Refusal, Shared, View};
 use crate::{Error, Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,6 +23,10 @@ pub struct Limits {
     pub time: Duration,
     /// In bytes.
     pub written: u64,
+}
+
+impl Limits {
+    pub const NONE: Limits = Limits { time: Duration::MAX, written: u64::MAX };
 }
 
 #[derive(Debug, Clone)]
@@ -54,7 +58,7 @@ impl Sandbox {
         let (listings, read) = Default::default();
         let mut handler = Redirector { view: &mut self.0, listings, read, written: 0, limits };
         let Ending { status, was_killed } =
-            trace(command.process_group(0), &mut handler, limits.time)?;
+            trace(command.process_group(0), &mut handler, within(limits.time))?;
         Ok(Run { status, was_killed, written: handler.written, read: handler.read })
     }
 

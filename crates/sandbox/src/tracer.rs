@@ -4,7 +4,7 @@ use crate::calls::{self, Call, Purpose};
 use crate::tracee::{Registers, Tracee};
 use crate::{Error, Result};
 use libc::{SIGKILL, SIGSTOP, SIGTRAP, c_int, pid_t};
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// Time is counted in waits of this length, so it stands still while we are suspended.
-const TICK: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(10);
 /// How long the program's other processes may go on after it, as a `tee` does to finish its file.
 const GRACE: Duration = Duration::from_secs(1);
 const SYSCALL_STOP: c_int = SIGTRAP | 0x80;
@@ -28,6 +28,8 @@ const OPTIONS: c_int = libc::PTRACE_O_EXITKILL
 /// What to do with the program's calls. An error ends the program before its call runs.
 pub trait Handler: Send {
     const PURPOSE: Purpose;
+    /// While it waits for the end of one call, the other threads' calls wait too.
+    const ONE_CALL_AT_A_TIME: bool = false;
     /// What it keeps from the start of a call to its end.
     type Pending;
 
@@ -46,6 +48,11 @@ pub trait Handler: Send {
     /// The process has started a new program.
     fn executed(&mut self, tracee: Tracee);
 
+    /// Whether it has dealt with a signal that no process of the program has sent, and that none is to get.
+    fn takes_signal(&mut self, _signal: c_int) -> bool {
+        false
+    }
+
     /// The thread could not access a mapped file at this address.
     fn bus_error(&mut self, _: Tracee, _address: u64) -> Result<()> {
         Ok(())
@@ -62,6 +69,25 @@ pub struct Ending {
     pub status: Option<ExitStatus>,
     /// One of its processes died of a signal that others send, such as `SIGKILL`.
     pub was_killed: bool,
+}
+
+/// The state of the command's own process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Root {
+    Starting,
+    Running(pid_t),
+    /// Others of the program's processes are still running.
+    Ended,
+}
+
+/// For [`trace`]: ends the program after this time, or shortly after its first process.
+pub fn within(limit: Duration) -> impl FnMut(Root) -> bool {
+    let (mut left, mut grace) = (limit, GRACE);
+    move |root| {
+        let left = if root == Root::Ended { &mut grace } else { &mut left };
+        *left = left.saturating_sub(TICK);
+        left.is_zero()
+    }
 }
 
 #[derive(Default)]
@@ -86,32 +112,44 @@ fn kill_all(threads: &Mutex<Threads>) {
     threads.live.iter().copied().for_each(kill);
 }
 
-/// Runs `command` for at most `limit`. None of its processes outlives this call, or our process.
+/// Runs `command` until all its processes have ended, or until `must_end`, which is asked every 10 ms.
+/// None of them outlives this call, or our process.
 pub fn trace<H: Handler>(
     command: &mut Command,
     handler: &mut H,
-    limit: Duration,
+    mut must_end: impl FnMut(Root) -> bool,
 ) -> Result<Ending> {
     // LeakSanitizer traces its own process, and fails if it can't.
     let mut options = std::env::var_os("LSAN_OPTIONS").unwrap_or_default();
     options.push(":detect_leaks=0");
     command.env("LSAN_OPTIONS", options);
-    let (threads, (ended, watched)) = (&Mutex::default(), mpsc::channel());
+    let (threads, (news, watched)) = (&Mutex::default(), mpsc::channel());
     std::thread::scope(|scope| {
         // A thread of its own has no other children to wait for.
         let tracer = scope.spawn(move || {
             let root = start(command, H::PURPOSE)?;
-            let (unstarted, calls) = Default::default();
-            let progress = Progress::Forked;
-            Tracer { handler, threads, root, progress, unstarted, calls, stops_at_entry: None }
-                .follow(ended)
+            _ = news.send(Root::Running(root));
+            let (unstarted, calls, waiting, known) = Default::default();
+            let (progress, stops_at_entry) = (Progress::Forked, None);
+            Tracer {
+                handler,
+                threads,
+                root,
+                progress,
+                unstarted,
+                calls,
+                waiting,
+                known,
+                stops_at_entry,
+            }
+            .follow(news)
         });
-        let mut left = limit;
+        let mut root = Root::Starting;
         loop {
             match watched.recv_timeout(TICK) {
-                Ok(()) => left = GRACE,
-                Err(RecvTimeoutError::Timeout) if left.is_zero() => kill_all(threads),
-                Err(RecvTimeoutError::Timeout) => left = left.saturating_sub(TICK),
+                Ok(state) => root = state,
+                Err(RecvTimeoutError::Timeout) if must_end(root) => kill_all(threads),
+                Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }
@@ -176,6 +214,10 @@ struct Tracer<'a, H: Handler> {
     unstarted: HashSet<pid_t>,
     /// The calls whose end we wait for, and whether each has had its stop at the entry.
     calls: HashMap<Tracee, (H::Pending, bool)>,
+    /// The threads that stay at the start of a call until `calls` is empty, with the status of that stop.
+    waiting: VecDeque<(pid_t, c_int)>,
+    /// All threads that the program has had.
+    known: HashSet<pid_t>,
     /// gVisor and Linux before 4.8 stop at a call's entry after the filter has. The first call tells.
     stops_at_entry: Option<bool>,
 }
@@ -193,9 +235,25 @@ fn next_event() -> Option<(pid_t, c_int)> {
 }
 
 impl<H: Handler> Tracer<'_, H> {
-    fn follow(mut self, ended: mpsc::Sender<()>) -> Result<Ending> {
+    fn next_stop(&mut self) -> Option<(pid_t, c_int)> {
+        if self.calls.is_empty() && !self.waiting.is_empty() {
+            return self.waiting.pop_front();
+        }
+        loop {
+            let (pid, status) = next_event()?;
+            self.waiting.retain(|(waiting, _)| *waiting != pid);
+            let starts_call =
+                libc::WIFSTOPPED(status) && status >> 16 == libc::PTRACE_EVENT_SECCOMP;
+            if !(H::ONE_CALL_AT_A_TIME && starts_call && !self.calls.is_empty()) {
+                return Some((pid, status));
+            }
+            self.waiting.push_back((pid, status));
+        }
+    }
+
+    fn follow(mut self, news: mpsc::Sender<Root>) -> Result<Ending> {
         let (mut ending, mut failure) = (Ending { status: None, was_killed: false }, None);
-        while let Some((pid, status)) = next_event() {
+        while let Some((pid, status)) = self.next_stop() {
             let mut threads = lock(self.threads);
             let doomed = threads.doomed;
             if !libc::WIFSTOPPED(status) {
@@ -207,12 +265,13 @@ impl<H: Handler> Tracer<'_, H> {
                 ending.was_killed |= signal.is_some_and(|signal| sent.contains(&signal));
                 if pid == self.root {
                     ending.status = status;
-                    _ = ended.send(());
+                    _ = news.send(Root::Ended);
                 }
                 continue;
             }
             if threads.live.insert(pid) {
                 self.unstarted.insert(pid);
+                self.known.insert(pid);
             }
             drop(threads);
             if doomed {
@@ -231,6 +290,7 @@ impl<H: Handler> Tracer<'_, H> {
         let cause = io::Error::from_raw_os_error(cause);
         match (failure, self.progress) {
             (Some(failure), _) => Err(failure),
+            (None, _) if lock(self.threads).doomed => Ok(ending),
             (None, Progress::Forked) => Err(Error::Forbidden(cause)),
             (None, Progress::Traced) => Err(Error::Start(cause)),
             (None, Progress::Executed) => Ok(ending),
@@ -277,7 +337,14 @@ impl<H: Handler> Tracer<'_, H> {
                     // SAFETY: this kind of signal has an address.
                     self.handler.bus_error(tracee, unsafe { info.si_addr() } as u64)?;
                 }
-                return Ok(signal);
+                // SAFETY: a signal that a process has sent, as its code says, has that process's number.
+                let is_from_outside =
+                    info.si_code <= 0 && !self.known.contains(&unsafe { info.si_pid() });
+                return Ok(if is_from_outside && self.handler.takes_signal(signal) {
+                    0
+                } else {
+                    signal
+                });
             }
             _ => {}
         }

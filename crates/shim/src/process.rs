@@ -127,17 +127,21 @@ fn report(note: fn(String) -> Note, message: String) {
     }
 }
 
-/// Lets the program's output out, and runs none of its exit handlers.
-pub fn exit(code: i32) -> ! {
+/// Lets the program's output out, just before its end.
+pub fn flush_output() {
     unsafe extern "C" {
         /// Unlike `fflush(NULL)`, it doesn't wait for a thread that is reading a stream.
         fn fcloseall() -> i32;
     }
-    // SAFETY: no stream is used afterwards.
-    unsafe {
-        fcloseall();
-        libc::_exit(code)
-    }
+    // SAFETY: glibc leaves the streams open, and only takes their buffers away.
+    unsafe { fcloseall() };
+}
+
+/// Runs none of the program's exit handlers.
+pub fn exit(code: i32) -> ! {
+    flush_output();
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(code) }
 }
 
 #[cfg(test)]

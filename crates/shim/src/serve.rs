@@ -43,6 +43,7 @@ pub fn consult<T: Default>(question: impl FnOnce(&Runtime) -> T) -> T {
 }
 
 fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
+    let arrival = checkpoint::Arrival::now();
     let mut slot = lock(&RUNTIME);
     healthy()?;
     let _floats = DefaultFloats::set();
@@ -50,7 +51,7 @@ fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     let platform: Arc<dyn Platform> =
         if real().is_some() { gpu::attach()? } else { cpu::platform() };
     let runtime = slot.get_or_insert_with(|| start(platform));
-    work(runtime).map_err(|error| translate(runtime.explain(error)))
+    arrival.run(|| work(runtime)).map_err(|error| translate(runtime.explain(error)))
 }
 
 /// The program has waited for the device.

@@ -83,7 +83,7 @@ pub fn has_rank(path: &Path) -> bool {
 }
 
 /// The path with `rank` in place of each `%r`.
-pub fn with_rank(path: &Path, rank: u32) -> PathBuf {
+pub fn with_rank(path: &Path, rank: impl ToString) -> PathBuf {
     let pattern = regex::bytes::Regex::new("%r").expect("it is plain text");
     let bytes = pattern.replace_all(path.as_os_str().as_bytes(), rank.to_string().as_bytes());
     OsString::from_vec(bytes.into_owned()).into()

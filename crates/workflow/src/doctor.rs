@@ -1,7 +1,7 @@
 //! `warpguard doctor`: what this machine has, and what of a target is covered.
 
 use crate::validity::Demands;
-use crate::{Session, Target, devices};
+use crate::{Session, Target, checkpoint, devices};
 use serde::Serialize;
 use std::path::PathBuf;
 use warpguard_campaign::{Campaign, Error, Invalid, Result, Script, Settings, Uncovered};
@@ -59,6 +59,8 @@ pub struct TargetDiagnosis {
     pub unread_launches: f64,
     /// Why a gate on it would exit 3.
     pub invalid: Vec<Invalid>,
+    /// Why `run --checkpoint` would refuse it, or could not resume it.
+    pub not_resumable: Option<String>,
     pub notes: Vec<String>,
     pub problem: Option<String>,
 }
@@ -144,6 +146,10 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
     found.kernels = script.covered_kernels().into_iter().map(coverage).collect();
     (found.launches, found.covered, found.uncovered) =
         (script.launch_count(), script.covered(), script.uncovered());
+    if let Some(program) = &loaded.program {
+        session.observer.stage("trying a restart");
+        found.not_resumable = checkpoint::why_not_resumable(session, program)?;
+    }
     script.require_covered_launch()?;
     found.invalid = script.invalid(&Settings::default(), &|_| false)?;
     let campaign: Campaign =

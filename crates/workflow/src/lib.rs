@@ -44,4 +44,4 @@ pub use target::Target;
 pub use test::{save_module, test};
 pub use warpguard_campaign::{Error, Result};
 pub use warpguard_checkpoint::Condition;
-pub use warpguard_host::{Checkpointing, DETECTED};
+pub use warpguard_host::{Board, Checkpointing, DETECTED};

@@ -4,7 +4,6 @@ use super::relay::{self, Relay};
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
-use std::time::Duration;
 
 /// Runs `command` to its end. It dies with this process, however that ends.
 pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
@@ -23,44 +22,16 @@ pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
     child.wait()
 }
 
-/// As [`run`], but it is killed once `enough` says so, which gives `None`.
-pub fn run_until(
-    command: &mut Command,
-    enough: impl Fn() -> bool,
-) -> io::Result<Option<ExitStatus>> {
-    bind(command);
-    let relay = Relay::new(command, &[libc::SIGUSR2]);
-    let mut child = command.spawn()?;
-    relay.to(child.id() as i32);
-    let is_killed = loop {
-        let enough = enough();
-        if has_ended(&child, libc::WNOHANG) {
-            break false;
-        } else if enough {
-            child.kill()?;
-            break true;
-        }
-        std::thread::sleep(Duration::from_millis(2));
-    };
-    drop(relay);
-    child.wait().map(|status| Some(status).filter(|_| !is_killed))
-}
-
 fn await_end(child: &Child) {
-    while !has_ended(child, 0) {}
+    while !has_ended(child) {}
 }
 
-/// It is not reaped, so that its number stays its own. `flags` are those of `waitid`.
-fn has_ended(child: &Child, flags: libc::c_int) -> bool {
+/// It is not reaped, so that its number stays its own.
+fn has_ended(child: &Child) -> bool {
     // SAFETY: all-zero is a valid `siginfo_t`, and `waitid` writes only to it.
     unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        match libc::waitid(
-            libc::P_PID,
-            child.id(),
-            &mut info,
-            flags | libc::WEXITED | libc::WNOWAIT,
-        ) {
+        match libc::waitid(libc::P_PID, child.id(), &mut info, libc::WEXITED | libc::WNOWAIT) {
             0 => info.si_pid() != 0,
             _ => io::Error::last_os_error().kind() != io::ErrorKind::Interrupted,
         }

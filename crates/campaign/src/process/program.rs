@@ -1,7 +1,8 @@
 //! A user's program, and one run of it under the shim.
 
 use super::first_run::FirstRun;
-use super::private::failed;
+use super::private::{failed, is_driver_cache};
+use super::relay::Relay;
 use super::{Inputs, child};
 use crate::{Error, Result};
 use std::ffi::OsString;
@@ -13,8 +14,9 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use warpguard_device::DeviceKind;
-use warpguard_host::{Job, Mode, Report};
-use warpguard_sandbox::{self as sandbox, Accesses, Limits, Sandbox};
+use warpguard_host::{Board, Job, Mode, Report};
+use warpguard_sandbox::journal::{self, Journal, Unjournaled};
+use warpguard_sandbox::{self as sandbox, Accesses, Limits, Root, Sandbox};
 
 /// A folder that can't take this many bytes more counts as full.
 const LEAST_ROOM: usize = 128 << 10;
@@ -140,20 +142,54 @@ impl Program {
         }
     }
 
-    /// Runs it in the current folder with our standard streams, and kills it once `enough` says so.
-    pub fn run_until(
+    /// Runs it in the current folder with our standard streams, and notes in `journal` how it changes files.
+    /// All its processes are killed once `must_end` says so. SIGTERM and SIGUSR1 go to `board`.
+    pub fn run_journaled(
         &self,
         mode: Mode,
-        exchange: &Path,
-        enough: impl Fn() -> bool,
+        (exchange, board): (&Path, &Board),
+        (journal, unjournaled): (&mut Journal, Unjournaled),
+        mut must_end: impl FnMut(Root) -> bool,
     ) -> Result<Finish> {
         let job = Job { device: self.device, threads: self.threads, mode };
         let mut command = warpguard_host::command(&self.name, &self.args, &job, exchange)?;
-        let started = Instant::now();
-        let status =
-            child::run_until(&mut command, enough).map_err(Error::input(Path::new(&self.name)))?;
+        let (started, mut relay) =
+            (Instant::now(), Some(Relay::new(&mut command, &[libc::SIGUSR2])));
+        let is_unjournaled = |path: &Path| is_driver_cache(path) || unjournaled(path);
+        let watch = |root| {
+            match root {
+                Root::Running(pid) => relay.iter().for_each(|relay| relay.to(pid)),
+                Root::Ended => relay = None,
+                Root::Starting => {}
+            }
+            must_end(root)
+        };
+        let status = journal::follow(
+            &mut command,
+            journal,
+            &is_unjournaled,
+            &|signal| board.hear(signal),
+            watch,
+        );
+        let status = status.map_err(|error| match error {
+            sandbox::Error::Start(cause) => Error::input(Path::new(&self.name))(cause),
+            sandbox::Error::Folder(cause) => Error::Tool(format!(
+                "checkpointing failed: {cause}. Any earlier checkpoint is kept, and the same command resumes from it"
+            )),
+            other => Error::Target(format!(
+                "{other}, so a restart couldn't put its files right. Start warpguard inside any container and outside \
+                 any debugger, with kernel.yama.ptrace_scope at most 1"
+            )),
+        })?;
         let (took, report) = (started.elapsed(), warpguard_host::report(exchange)?);
         Ok(Finish { status, took, report, sandboxed: None })
+    }
+
+    /// Runs it without changing a file outside `folder`, in which its output ends up.
+    pub fn run_privately(&self, mode: Mode, exchange: &Path, folder: &Path) -> Result<Finish> {
+        let sandbox = Sandbox::new(folder, is_driver_cache, &Default::default());
+        let mut sandbox = sandbox.map_err(failed(folder, Path::new(&self.name)))?;
+        self.run(mode, exchange, Output::Captured(folder), Some((&mut sandbox, Limits::NONE)))
     }
 }
 

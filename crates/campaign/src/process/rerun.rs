@@ -16,8 +16,6 @@ use warpguard_fault::{Briefing, Event, Evidence, Fault, Order, Outcome, Selectio
 use warpguard_host::Mode;
 use warpguard_sandbox::Limits;
 
-/// The limits of a run without a fault, which has ended once already.
-const UNLIMITED: Limits = Limits { time: Duration::MAX, written: u64::MAX };
 /// How often a trial must be starved for that to be its fault's doing, and not the machine's.
 const ATTEMPTS: u32 = 3;
 
@@ -155,7 +153,7 @@ impl<'s> Rerun<'s> {
             unguarded: settings.unguarded,
             gives_crashes: gives_crashes(settings),
             may_vary: settings.judge != Judge::Device && baseline.unsteady,
-            limits: UNLIMITED,
+            limits: Limits::NONE,
             starves_itself: false,
             judge: None,
         };
@@ -221,7 +219,7 @@ impl<'s> Rerun<'s> {
     }
 
     fn run_without_fault(&self) -> Result<Run> {
-        let run = self.run(None, UNLIMITED)?;
+        let run = self.run(None, Limits::NONE)?;
         if let Some(why) = &run.finish.report.failure {
             return Err(not_repeatable(why));
         }
@@ -267,7 +265,7 @@ impl<'s> Rerun<'s> {
                 limits.time = now.time;
             } else if !run.was_starved() || self.starves_itself {
                 return Ok(run);
-            } else if self.run(None, UNLIMITED)?.was_starved() {
+            } else if self.run(None, Limits::NONE)?.was_starved() {
                 return Err(Error::Tool(
                     "memory is short: runs without a fault are killed too, or get none on the device; free some, or lower --threads".into(),
                 ));

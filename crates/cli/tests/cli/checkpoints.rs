@@ -243,20 +243,19 @@ fn every_scheme_protects_slices_and_counts_their_launch_once() {
 }
 
 #[test]
-fn what_kernels_print_appears_once_over_all_stops() {
+fn a_restart_prints_all_that_kernels_have_printed() {
     let program = portable("tests/programs/chatter.cu");
     for protect in ["", "--protect dmr", "--protect tmr --scheme serial"] {
-        let (desk, mut blocks, mut runs) = (Desk::new("cpu"), Vec::<u32>::new(), 0);
-        loop {
+        let (desk, mut runs) = (Desk::new("cpu"), 0);
+        let printed = loop {
             let (answer, _) = run(&desk, &format!("{ALWAYS} {protect}"), "term 0 0", &[&program]);
-            blocks
-                .extend(answer.stdout.split_whitespace().filter_map(|own| own.parse::<u32>().ok()));
             runs += 1;
             if answer.code != 75 || runs == 50 {
-                answer.success();
-                break;
+                break answer.success().stdout;
             }
-        }
+        };
+        let mut blocks: Vec<u32> =
+            printed.split_whitespace().filter_map(|word| word.parse().ok()).collect();
         blocks.sort_unstable();
         assert!(runs > 2 && blocks == Vec::from_iter(0..12), "{protect}: {runs} runs, {blocks:?}");
     }

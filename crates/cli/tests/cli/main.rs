@@ -30,6 +30,7 @@ mod protection;
 mod protection_input;
 mod range;
 mod report;
+mod restarts;
 mod results;
 mod sampling;
 mod shards;

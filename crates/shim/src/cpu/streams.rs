@@ -89,6 +89,7 @@ entries! {
             _ => Err(BAD_HANDLE),
         };
         let (start, end) = (time(start)?, time(end)?);
-        out.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
+        let seconds = (end - start).as_secs_f32() - (start - end).as_secs_f32();
+        out.set(crate::checkpoint::repeatable_time(seconds * 1e3))
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! All work goes through one queue in the order of its calls, so waits between streams need no help.
 
-use crate::args::In;
+use crate::args::{In, Out};
 use crate::driver::launch;
 use crate::entry::{Call, Code, INVALID, Status, entries};
 use crate::process::{self, process, real};
 use crate::serve::{self, serve, serve_if_started, synchronized};
-use crate::{callbacks, cpu, gpu};
+use crate::{callbacks, checkpoint, cpu, gpu};
 use std::time::{Duration, Instant};
 use warpguard_cuda::driver::{Handle, STACK_LIMIT, code};
 use warpguard_runtime::{Error, Extent, Region, Runtime, Side};
@@ -220,6 +220,14 @@ entries! {
     }
     fn cuEventRecordWithFlags(call, _event: Handle, _stream: Handle, _flags: u32) {
         serve::drain().and_then(|()| call.forward())
+    }
+
+    fn cuEventElapsedTime | cuEventElapsedTime_v2(call, out: Out<f32>, _start: Handle, _end: Handle) {
+        call.forward().and_then(|()| out.set(checkpoint::repeatable_time(out.get()?)))
+    }
+    fn cuMemGetInfo_v2(call, free: Out<u64>, _total: Out<u64>) {
+        call.forward()?;
+        free.get().map_or(Ok(()), |bytes| free.set(checkpoint::repeatable(bytes)))
     }
 
     fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(call, context: Handle) {

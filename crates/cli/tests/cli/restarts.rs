@@ -1,0 +1,281 @@
+//! The host's side of `run --checkpoint`: files, times, random numbers, pointers and processes.
+
+use crate::support::{
+    Answer, Desk, await_that, in_place_of, mpirun, on_both_devices, portable, preloadable,
+    sabotage, words,
+};
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+on_both_devices!(
+    files_and_output_are_those_of_an_unbroken_run,
+    times_and_random_numbers_are_repeated,
+    pointers_that_come_back_are_valid,
+    memory_from_a_pool_is_saved_after_a_reset
+);
+
+const ALWAYS: &str = "run --checkpoint ../saved --every 0s --threads 2";
+/// For `host_state files`, after each step.
+const CHANGES: &str = r#"[ -s table ] || echo header >>table; echo "row $1" >>table; echo "line $1" >>log
+    echo "$(cat sum) + $1" >sum.new; mv sum.new sum; sed -i s/a/aa/ edited
+    case $1 in
+        0) mv results results.old; mkdir results; cat input >results/copy; rm input; ln -s log link;;
+        1) ln edited hard; echo more >>hard; mv log log.1; truncate -s 3 results.old/old;;
+        2) rm -r results.old/deep;;
+    esac"#;
+
+fn program() -> String {
+    portable("tests/programs/host_state.cu")
+}
+
+fn with_files(desk: &Desk) -> &Desk {
+    fs::create_dir_all(desk.path("results/deep")).unwrap();
+    for (name, text) in
+        [("counter", "7"), ("mapped", "aaaa"), ("sum", "0"), ("edited", "a\n"), ("input", "data")]
+    {
+        desk.write(name, text);
+    }
+    words("log out results/old results/deep/old")
+        .iter()
+        .for_each(|name| desk.write(name, "earlier\n"));
+    desk
+}
+
+/// Each file's text, by its path from `folder`.
+fn tree(folder: &Path) -> BTreeMap<PathBuf, String> {
+    let mut all = BTreeMap::new();
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let (path, name) = (entry.path(), PathBuf::from(entry.file_name()));
+        if path.is_dir() {
+            all.extend(tree(&path).into_iter().map(|(inner, text)| (name.join(inner), text)));
+        }
+        all.insert(
+            name,
+            path.read_link()
+                .map_or(fs::read_to_string(&path).unwrap_or_default(), |to| format!("{to:?}")),
+        );
+    }
+    all
+}
+
+/// `warpguard FLAGS -- host_state ARGS`, as `"$@"` in a shell's `line`.
+fn in_shell(desk: &Desk, line: &str, flags: &str, args: &[&str]) -> Command {
+    let inner = desk.command(&[&words(flags)[..], &["--", &program()], args].concat());
+    let mut shell = in_place_of(&inner, "sh");
+    shell
+        .args(["-c", line, "sh"])
+        .arg(inner.get_program())
+        .args(inner.get_args())
+        .stdin(Stdio::null());
+    shell
+}
+
+/// Stops each run at its first checkpoint, or kills it at its second. Gives the answers of all runs.
+fn in_many_runs(mut command: impl FnMut(usize) -> Command) -> Vec<Answer> {
+    let mut answers: Vec<Answer> = Vec::new();
+    while answers.last().is_none_or(|answer| [75, 137].contains(&answer.code)) {
+        let trouble = ["term 0 0", "after 2 0"][answers.len() % 2];
+        answers.push(Answer::of(sabotage(&mut command(answers.len()), trouble)));
+        assert!(answers.len() < 60);
+    }
+    let last = answers.pop().unwrap().success();
+    assert!(
+        answers.len() > 1 && last.stderr.contains("Resumed") || last.stderr.is_empty(),
+        "{}",
+        last.stderr
+    );
+    answers.into_iter().chain([last]).collect()
+}
+
+fn files_and_output_are_those_of_an_unbroken_run(desk: &Desk) {
+    let lines =
+        [(r#"exec "$@" >>out"#, ""), (r#"{ echo first; exec "$@"; } >out"#, "--protect dmr")];
+    for (line, protect) in lines {
+        let [unbroken, broken] = [(); 2].map(|()| Desk::new(desk.device));
+        Answer::of(&mut in_shell(with_files(&unbroken), line, "run", &["files", CHANGES]))
+            .success();
+        with_files(&broken);
+        in_many_runs(|_| {
+            in_shell(&broken, line, &format!("{ALWAYS} {protect}"), &["files", CHANGES])
+        });
+        assert_eq!(tree(&broken.path("")), tree(&unbroken.path("")));
+        assert_eq!(Vec::from_iter(tree(&broken.path("../saved")).into_keys()), [Path::new("lock")]);
+    }
+}
+
+#[test]
+fn what_others_write_between_runs_is_never_lost() {
+    let desk = Desk::new("cpu");
+    let job = |command: &str, trouble: &str| {
+        Answer::of(sabotage(
+            &mut in_shell(&desk, r#"exec "$@" >>out"#, ALWAYS, &["files", command]),
+            trouble,
+        ))
+    };
+    let read = |name: &str| fs::read_to_string(desk.path(name)).unwrap();
+    let command = "echo $1 >>log; echo $1 >made; [ $1 != 2 ] || [ -z $SABOTAGE ] || { kill $PPID; sleep 30; }";
+    with_files(&desk);
+    job(command, "none").fails(75, &[]);
+
+    // A restart that is refused leaves all as it found it.
+    let before = tree(&desk.path(""));
+    desk.ask(&[&words(ALWAYS)[..], &["--", &program(), "seeds"]].concat())
+        .fails(3, &["doesn't repeat"]);
+    assert_eq!(tree(&desk.path("")), before);
+
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    desk.write("counter", "99");
+    job(command, "").fails(3, &["counter was changed after the run"]);
+    assert_eq!(read("counter"), "99");
+    fs::remove_file(desk.path("counter")).unwrap();
+    desk.write("log", read("log") + "of another\n");
+    desk.write("made", "of another");
+    job(command, "").fails(0, &["Resumed", "made may have had changes"]);
+    assert_eq!(read("log"), "earlier\nof another\n0\n1\n2\n3\n");
+    assert_eq!(read("../saved/warpguard-kept/1/made"), "of another");
+}
+
+#[test]
+fn a_damaged_journal_is_refused() {
+    let desk = Desk::new("cpu");
+    let mut job =
+        in_shell(with_files(&desk), r#"exec "$@""#, ALWAYS, &["files", "kill $PPID; sleep 30"]);
+    Answer::of(&mut job).fails(75, &[]);
+    for name in ["copy-1", "entries", "ranges"] {
+        let path = desk.path("../saved/warpguard-files").join(name);
+        let good = fs::read(&path).unwrap();
+        fs::write(&path, [&[good[0] ^ 1], &good[1..]].concat()).unwrap();
+        Answer::of(&mut job).fails(3, &[&format!("{name} is damaged")]);
+        assert_eq!(desk.ask(&words("checkpoint verify ../saved")).code, 1);
+        fs::write(&path, good).unwrap();
+    }
+}
+
+fn times_and_random_numbers_are_repeated(desk: &Desk) {
+    let answers = in_many_runs(|run| {
+        // Then the deadline of the program's wait has passed by the real clock.
+        std::thread::sleep(std::time::Duration::from_secs(if run == 3 { 2 } else { 0 }));
+        in_shell(desk, r#"exec "$@""#, ALWAYS, &["seeds"])
+    });
+    let last = &answers.last().unwrap().stdout;
+    assert!(
+        last.ends_with("right\n")
+            && answers.iter().any(|answer| answer.code == 75 && answer.stdout.contains("seed"))
+    );
+    assert!(
+        answers
+            .iter()
+            .filter(|answer| answer.code == 75)
+            .all(|answer| last.starts_with(&answer.stdout)),
+        "{last}"
+    );
+    // Another job gets other numbers.
+    assert_ne!(
+        Answer::of(&mut in_shell(desk, r#"exec "$@""#, ALWAYS, &["seeds"])).success().stdout[..16],
+        last[..16]
+    );
+}
+
+fn pointers_that_come_back_are_valid(desk: &Desk) {
+    for habit in ["pointers", "managed_pointers"] {
+        let answers = in_many_runs(|run| {
+            in_shell(desk, &format!(r#"PADDING={run}000 exec "$@""#), ALWAYS, &[habit])
+        });
+        assert_eq!(answers.last().unwrap().stdout, "total 120\n");
+    }
+}
+
+fn memory_from_a_pool_is_saved_after_a_reset(desk: &Desk) {
+    let job = |line| Answer::of(&mut in_shell(desk, line, "run --checkpoint saved", &["pool"]));
+    job(r#"STOP=1 exec "$@""#).fails(75, &[]);
+    assert_eq!(job(r#"exec "$@""#).success().stdout, "1013904223\n");
+}
+
+#[test]
+fn what_cannot_be_resumed_is_refused_at_the_save_and_named_by_doctor() {
+    let desk = Desk::new("cpu");
+    Answer::of(&mut in_shell(&desk, r#"exec "$@""#, ALWAYS, &["racing_threads"]))
+        .fails(3, &["at the same time"]);
+    let doctor = |habit| {
+        desk.ask(&["doctor", "--json", "--", &program(), habit]).json()["not_resumable"].to_string()
+    };
+    assert!(doctor("racing_threads").contains("at the same time"));
+    assert!(doctor("unlogged_seed").contains("other device calls"));
+    assert_eq!(doctor("seeds"), "null");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_writes_an_array_is_refused() {
+    let (desk, program) = (Desk::new("cuda"), portable("tests/programs/surface.cu"));
+    desk.ask(&["run", "--checkpoint", "saved", "--", &program]).fails(3, &["in an array"]);
+    assert!(desk.ask(&["doctor", "--", &program]).stdout.contains("in an array"));
+}
+
+#[test]
+fn a_stop_before_any_device_call_leaves_a_checkpoint_also_without_locks() {
+    let desk = Desk::new("cpu");
+    let script =
+        r#"echo once >>log; [ -z "$STOP" ] || { kill $PPID; sleep 30; }; exec "$0" pointers"#;
+    let mut job =
+        desk.command(&["run", "--checkpoint", "saved", "--", "sh", "-c", script, &program()]);
+    job.env("LD_PRELOAD", preloadable("no_locks"));
+    Answer::of(job.env("STOP", "1")).fails(75, &[]);
+    desk.ask(&words("checkpoint verify saved")).success();
+    assert_eq!(Answer::of(job.env("STOP", "")).success().stdout, "total 120\n");
+    assert_eq!(fs::read_to_string(desk.path("log")).unwrap(), "once\n");
+}
+
+#[test]
+fn a_signal_to_any_process_is_a_request_and_none_outlives_a_kill() {
+    let desk = Desk::new("cpu");
+    for (signal, to_warpguard, code) in [("-TERM", false, Some(75)), ("-KILL", true, None)] {
+        let script = "trap 'exit 0' TERM; sleep 600 & echo $! >../pid; wait";
+        let mut job = desk.command(&["run", "--checkpoint", "saved", "--", "sh", "-c", script]);
+        let mut job = job.stderr(Stdio::null()).spawn().unwrap();
+        let pid = || fs::read_to_string(desk.path("../pid")).unwrap_or_default().trim().to_owned();
+        await_that(|| Path::new(&format!("/proc/{}/exe", pid())).exists());
+        let target = if to_warpguard { job.id().to_string() } else { pid() };
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill {signal} {target}")])
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert_eq!(job.wait().unwrap().code(), code);
+        await_that(|| !Path::new(&format!("/proc/{}/exe", pid())).exists());
+    }
+}
+
+#[test]
+fn ranks_stop_together_and_share_their_files() {
+    let desk = Desk::new("cpu");
+    // Rank 1 alone is asked to stop, once rank 0 has ended well.
+    let command = r#"echo "$OMPI_COMM_WORLD_RANK $1" >>log; [ "$OMPI_COMM_WORLD_RANK $1 $STOP" != "1 3 yes" ] ||
+        { until grep -q Succeeded saved/all/rank-0; do sleep 0.05; done; kill $PPID; sleep 30; }"#;
+    let script = r#"mkdir -p $OMPI_COMM_WORLD_RANK; cd $OMPI_COMM_WORLD_RANK; echo aaaa >mapped; exec "$0" files "cd ..; $1""#;
+    let job = desk.command(&[
+        "run",
+        "--checkpoint",
+        "saved/%r",
+        "--",
+        "sh",
+        "-c",
+        script,
+        &program(),
+        command,
+    ]);
+    desk.write("log", "earlier\n");
+    Answer::of(mpirun("2", &job).env("STOP", "yes")).fails(75, &[]);
+    ["saved/0", "saved/1"]
+        .iter()
+        .for_each(|folder| _ = desk.ask(&["checkpoint", "verify", folder]).success());
+    Answer::of(&mut mpirun("2", &job)).fails(0, &["Resumed after 4 launches"]);
+    let log = fs::read_to_string(desk.path("log")).unwrap();
+    let mut lines: Vec<&str> = log.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines.join(","), "0 0,0 1,0 2,0 3,1 0,1 1,1 2,1 3,earlier");
+}

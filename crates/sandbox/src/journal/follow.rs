@@ -1,0 +1,244 @@
+//! Runs a program on its real files, and tells the journal of each change that its system calls are about to make.
+
+use super::at;
+use super::format::HEARTBEAT;
+use super::writer::{Change, Journal};
+use crate::calls::{Call, PathArg, Place, Purpose};
+use crate::resolve::{Real, open_flags};
+use crate::tracee::{Registers, Tracee};
+use crate::tracer::{Handler, Root, trace};
+use crate::{Error, Result};
+use std::ffi::c_int;
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::mpsc::{self, RecvTimeoutError};
+
+/// Tells the files whose changes are not the program's own, or are not to be undone.
+pub type Unjournaled<'a> = &'a (dyn Fn(&Path) -> bool + Sync);
+
+/// Runs `command` until it has ended, or `must_end`. `takes_signal` is offered each signal that an outside process
+/// sends to the program. Gives `None` if the command was killed for `must_end`.
+pub fn follow(
+    command: &mut Command,
+    journal: &mut Journal,
+    unjournaled: Unjournaled,
+    takes_signal: &(dyn Fn(c_int) -> bool + Sync),
+    must_end: impl FnMut(Root) -> bool,
+) -> Result<Option<ExitStatus>> {
+    let (heartbeat, (running, ended)) =
+        (journal.heartbeat().map_err(Error::Folder)?, mpsc::channel::<()>());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                _ = heartbeat.beat();
+            }
+        });
+        let ending = trace(command, &mut Follower { journal, unjournaled, takes_signal }, must_end);
+        drop(running);
+        ending.map(|ending| ending.status)
+    })
+}
+
+struct Follower<'a> {
+    journal: &'a mut Journal,
+    unjournaled: Unjournaled<'a>,
+    takes_signal: &'a (dyn Fn(c_int) -> bool + Sync),
+}
+
+/// A write at the end of a file.
+struct Append {
+    path: PathBuf,
+    /// For reading.
+    file: File,
+    descriptor: c_int,
+    /// The file's length before it.
+    start: u64,
+}
+
+/// A descriptor's position and flags.
+fn position_and_flags(tracee: Tracee, descriptor: c_int) -> Option<(u64, c_int)> {
+    let text = std::fs::read_to_string(tracee.proc().join(format!("fdinfo/{descriptor}"))).ok()?;
+    let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    Some((field("pos:")?.parse().ok()?, c_int::from_str_radix(field("flags:")?, 8).ok()?))
+}
+
+impl Follower<'_> {
+    fn is_journaled(&self, path: &Path) -> bool {
+        let is_system = ["/dev", "/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
+        (!is_system || path.starts_with("/dev/shm")) && !(self.unjournaled)(path)
+    }
+
+    fn open(&mut self, path: &Path, flags: c_int) -> io::Result<()> {
+        let (has, access) = (|flag| flags & flag != 0, flags & libc::O_ACCMODE);
+        match path.symlink_metadata() {
+            Err(_) if !has(libc::O_CREAT) => Ok(()),
+            Err(_) if has(libc::O_APPEND) => self.journal.begin_append(path, None),
+            Err(_) => self.journal.save(path, Change::Overwrite),
+            Ok(data) if !data.is_file() || has(libc::O_EXCL) && has(libc::O_CREAT) => Ok(()),
+            // An empty file stays as it is.
+            Ok(data) if has(libc::O_TRUNC) && data.len() > 0 => {
+                self.journal.save(path, Change::Overwrite)
+            }
+            // Such a file may be written asynchronously, which we don't see.
+            Ok(_) if has(libc::O_DIRECT) && access != libc::O_RDONLY => {
+                self.journal.save(path, Change::Update)
+            }
+            Ok(data) if access != libc::O_WRONLY => Ok(self.journal.note_read(&data)),
+            Ok(_) => Ok(()),
+        }
+    }
+
+    /// The file that is about to be written through a descriptor, with the descriptor's position and flags.
+    /// `None` if the journal needs to know nothing more of it.
+    fn written(
+        &mut self,
+        tracee: Tracee,
+        descriptor: c_int,
+    ) -> io::Result<Option<(PathBuf, Metadata, u64, c_int)>> {
+        let link = tracee.proc().join(format!("fd/{descriptor}"));
+        let Some(data) = link.metadata().ok().filter(Metadata::is_file) else { return Ok(None) };
+        self.journal.unshare(&data)?;
+        let is_named =
+            |path: &PathBuf| path.symlink_metadata().is_ok_and(|named| named.ino() == data.ino());
+        let path = link
+            .read_link()
+            .ok()
+            .filter(|path| !self.journal.is_saved(path) && self.is_journaled(path));
+        let found = path
+            .filter(is_named)
+            .and_then(|path| Some((path, position_and_flags(tracee, descriptor)?)));
+        let found = found.filter(|(_, (_, flags))| flags & libc::O_ACCMODE != libc::O_RDONLY);
+        Ok(found.map(|(path, (position, flags))| (path, data, position, flags)))
+    }
+
+    fn write(
+        &mut self,
+        tracee: Tracee,
+        descriptor: c_int,
+        place: Place,
+        fourth: u64,
+    ) -> io::Result<Option<Append>> {
+        let Some((path, data, position, flags)) = self.written(tracee, descriptor)? else {
+            return Ok(None);
+        };
+        let offset = match place {
+            Place::Anywhere | Place::Nowhere => None,
+            Place::PositionOrPointer if fourth != 0 => None,
+            _ if flags & libc::O_APPEND != 0 => Some(data.len()),
+            Place::Offset if fourth != u64::MAX => None,
+            _ => Some(position),
+        };
+        if offset != Some(data.len()) {
+            return self.journal.save(&path, Change::Update).map(|()| None);
+        }
+        let file = File::open(&path).map_err(at(&path))?;
+        self.journal.begin_append(&path, Some(data.len()))?;
+        Ok(Some(Append { path, file, descriptor, start: data.len() }))
+    }
+
+    fn before(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+        registers: Registers,
+    ) -> io::Result<Option<Append>> {
+        let resolve = |arg: PathArg| Some(arg.resolve(&Real, tracee, registers).ok()??.path);
+        let find = |arg| resolve(arg).filter(|path| self.is_journaled(path));
+        let exists = |path: &PathBuf| path.symlink_metadata().is_ok();
+        let save = |journal: &mut Journal, path: Option<PathBuf>, change| {
+            path.map_or(Ok(()), |path| journal.save(&path, change))
+        };
+        match call {
+            Call::Open(arg, flags) => {
+                let flags = open_flags(flags, registers);
+                find(arg.opened_with(flags)).map_or(Ok(()), |path| self.open(&path, flags))?
+            }
+            Call::Create(arg) => {
+                let path = find(arg).filter(|path| !exists(path));
+                save(self.journal, path, Change::Overwrite)?
+            }
+            Call::Truncate(arg) => {
+                let path = find(arg).filter(exists);
+                save(self.journal, path, Change::Update)?
+            }
+            Call::Unlink(arg) | Call::RemoveFolder(arg) | Call::UnlinkAt(arg) => {
+                let path = find(arg).filter(exists);
+                save(self.journal, path, Change::Remove)?
+            }
+            Call::Rename(from, to) | Call::Link(from, to) => match (find(from), find(to)) {
+                (Some(from), Some(to)) if exists(&from) && !to.starts_with(&from) => {
+                    self.journal.save_moved(&from, &to)?;
+                    // The call may exchange the two.
+                    if exists(&to) && to.is_dir() && !from.starts_with(&to) {
+                        self.journal.save_moved(&to, &from)?;
+                    }
+                }
+                (Some(_), Some(_)) => {}
+                (from, to) => {
+                    save(self.journal, from.filter(exists), Change::Move)?;
+                    save(self.journal, to, Change::Remove)?
+                }
+            },
+            Call::Write(index, place) => {
+                return self.write(tracee, registers.int(index), place, registers.argument(3));
+            }
+            Call::Resize => {
+                let written = self.written(tracee, registers.int(0))?;
+                // Fortran sets the length that a file has already when it closes it.
+                let path = written.filter(|(_, data, ..)| data.len() != registers.argument(1));
+                save(self.journal, path.map(|(path, ..)| path), Change::Update)?
+            }
+            Call::MapShared if registers.int(2) & libc::PROT_WRITE != 0 => {
+                let path = self.written(tracee, registers.int(4))?.map(|(path, ..)| path);
+                // Those are the memory that processes share.
+                save(
+                    self.journal,
+                    path.filter(|path| !path.starts_with("/dev/shm")),
+                    Change::Update,
+                )?
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+}
+
+impl Handler for Follower<'_> {
+    const PURPOSE: Purpose = Purpose::Journal;
+    const ONE_CALL_AT_A_TIME: bool = true;
+    type Pending = Append;
+
+    fn enter(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+        registers: Registers,
+    ) -> Result<Option<Append>> {
+        match call {
+            Call::Unsupported(what) => Err(Error::Unsupported(what)),
+            _ => self.before(tracee, call, registers).map_err(Error::Folder),
+        }
+    }
+
+    fn leave(&mut self, tracee: Tracee, append: Append, registers: Registers) -> Result<()> {
+        let Append { path, file, descriptor, start } = append;
+        let len = registers.result().max(0) as u64;
+        let is_alone = file.metadata().is_ok_and(|data| data.len() == start + len);
+        let position = || position_and_flags(tracee, descriptor).map(|(position, _)| position);
+        let end = (!is_alone)
+            .then(position)
+            .flatten()
+            .filter(|end| *end >= start + len)
+            .unwrap_or(start + len);
+        self.journal.end_append(&path, &file, end - len..end).map_err(Error::Folder)
+    }
+
+    fn executed(&mut self, _: Tracee) {}
+
+    fn takes_signal(&mut self, signal: c_int) -> bool {
+        (self.takes_signal)(signal)
+    }
+}

@@ -1,0 +1,248 @@
+//! Adds to the journal. Each method comes before the change that it is told of.
+
+use super::appended::Range;
+use super::format::{self, ALIVE, Before, CLOSED, ENTRIES, Entry, Header, Name, RANGES, copy_in};
+use super::{FOLDER, at, copy};
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+/// A larger file is copied only if the program has opened it for reading.
+const ALWAYS_COPIED: u64 = 64 << 20;
+
+/// A file by its device and inode.
+type FileId = (u64, u64);
+
+fn id(data: &Metadata) -> FileId {
+    (data.dev(), data.ino())
+}
+
+/// What is about to happen to a path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    /// Some of its bytes change.
+    Update,
+    /// It is made, or all its bytes are dropped.
+    Overwrite,
+    /// It is removed, or another file takes its name.
+    Remove,
+    /// Its file gets another name.
+    Move,
+}
+
+enum State {
+    /// All of its earlier state is in the journal.
+    Saved,
+    /// With its latest range, and that one's place in the table.
+    Appended { range: Range, slot: u64 },
+}
+
+pub struct Journal {
+    folder: PathBuf,
+    here: PathBuf,
+    entries: File,
+    ranges: File,
+    count: usize,
+    slots: u64,
+    paths: HashMap<PathBuf, State>,
+    /// The files that are kept by a hard link, and so must be copied before they are written.
+    linked: HashMap<FileId, Vec<PathBuf>>,
+    /// Those over [`ALWAYS_COPIED`].
+    read: HashSet<FileId>,
+}
+
+/// Shows that the run is alive, and puts on disk the entries that didn't wait for that.
+pub(super) struct Heartbeat([File; 3]);
+
+impl Heartbeat {
+    pub fn beat(&self) -> io::Result<()> {
+        self.0[0].write_all_at(b"alive", 0)?;
+        self.0.iter().try_for_each(File::sync_all)
+    }
+}
+
+impl Journal {
+    /// Replaces any journal in the checkpoint's `folder`.
+    pub fn begin(folder: &Path, command: &[String]) -> io::Result<Journal> {
+        let journal = folder.join(FOLDER);
+        let create = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&journal)?;
+            for name in [ALIVE, RANGES] {
+                File::options().append(true).create(true).open(journal.join(name))?;
+            }
+            // At no time is there no journal, which would be a sign of damage.
+            let draft = journal.join("draft");
+            let mut entries = File::create(&draft)?;
+            let header =
+                Header { version: format::VERSION, command: command.into(), boot: format::boot() };
+            entries.write_all(&format::line(&header)).and_then(|()| entries.sync_data())?;
+            fs::rename(draft, journal.join(ENTRIES))?;
+            [&journal, folder].iter().try_for_each(sync_folder)?;
+            for old in fs::read_dir(&journal)?
+                .flatten()
+                .filter(|old| old.file_name().as_bytes().starts_with(b"copy-"))
+            {
+                fs::remove_file(old.path())?;
+            }
+            File::create(journal.join(RANGES)).map(|ranges| (entries, ranges))
+        };
+        let (entries, ranges) = create().map_err(at(&journal))?;
+        let inherited = fs::read_dir("/proc/self/fd")?.flatten();
+        let read = inherited.filter_map(|link| Some(id(&link.path().metadata().ok()?))).collect();
+        let (here, (count, slots, paths, linked)) = (std::env::current_dir()?, Default::default());
+        Ok(Journal { folder: journal, here, entries, ranges, count, slots, paths, linked, read })
+    }
+
+    pub(super) fn heartbeat(&self) -> io::Result<Heartbeat> {
+        let alive = File::create(self.folder.join(ALIVE))?;
+        Ok(Heartbeat([alive, self.entries.try_clone()?, self.ranges.try_clone()?]))
+    }
+
+    /// The program has ended, and all its changes are in the journal.
+    pub fn close(self) -> io::Result<()> {
+        let closed = self.heartbeat().and_then(|Heartbeat([mut alive, entries, ranges])| {
+            entries.sync_data().and_then(|()| ranges.sync_data())?;
+            alive.write_all(CLOSED.as_bytes()).and_then(|()| alive.sync_all())
+        });
+        closed.map_err(at(&self.folder))
+    }
+
+    fn add(&mut self, path: &Path, before: Before) -> io::Result<()> {
+        let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let entry = Entry { time, path: Name::of(path, &self.here), before };
+        self.entries.write_all(&format::line(&entry)).map_err(at(&self.folder))?;
+        self.count += 1;
+        // A new file that the journal misses is overwritten by the restart all the same.
+        if matches!(before, Before::Nothing) { Ok(()) } else { self.entries.sync_data() }
+    }
+
+    pub(super) fn note_read(&mut self, data: &Metadata) {
+        self.read.extend((data.len() > ALWAYS_COPIED).then(|| id(data)));
+    }
+
+    pub(super) fn is_saved(&self, path: &Path) -> bool {
+        matches!(self.paths.get(path), Some(State::Saved))
+    }
+
+    /// The file with this metadata is about to be written, under whatever name.
+    pub(super) fn unshare(&mut self, data: &Metadata) -> io::Result<()> {
+        for link in self.linked.remove(&id(data)).into_iter().flatten() {
+            let draft = self.folder.join("draft");
+            copy(&link, &draft).and_then(|()| fs::rename(&draft, &link)).map_err(at(&link))?;
+            sync_folder(&self.folder)?;
+        }
+        Ok(())
+    }
+
+    /// Saves what is at `path`, unless its earlier state is saved already.
+    pub(super) fn save(&mut self, path: &Path, change: Change) -> io::Result<()> {
+        let data = path.symlink_metadata().ok();
+        let is_written = matches!(change, Change::Update | Change::Overwrite);
+        data.as_ref().filter(|_| is_written).map_or(Ok(()), |data| self.unshare(data))?;
+        if self.is_saved(path) {
+            return Ok(());
+        }
+        let before = match data {
+            None => Before::Nothing,
+            Some(data) if data.is_dir() => Before::Folder { mode: data.mode() },
+            Some(data) if !data.is_file() && !data.is_symlink() => return Ok(()),
+            Some(data) => self.keep(path, &data, change).map_err(|error| {
+                let (path, folder) = (path.display(), self.folder.display());
+                io::Error::new(error.kind(), format!("{path} can't be copied to {folder}: {error}"))
+            })?,
+        };
+        self.add(path, before)?;
+        self.paths.insert(path.to_owned(), State::Saved);
+        Ok(())
+    }
+
+    fn keep(&mut self, path: &Path, data: &Metadata, change: Change) -> io::Result<Before> {
+        let (kept, inode) = (copy_in(&self.folder, self.count), data.ino());
+        let is_dropped = matches!(change, Change::Overwrite | Change::Remove);
+        let hash = if is_dropped && data.len() > ALWAYS_COPIED && !self.read.contains(&id(data)) {
+            return Ok(Before::Unread);
+        } else if matches!(change, Change::Remove | Change::Move)
+            && fs::hard_link(path, &kept).is_ok()
+        {
+            self.linked.entry(id(data)).or_default().push(kept);
+            None
+        } else {
+            copy(path, &kept)?;
+            data.is_file().then(|| format::hash_of(&kept)).transpose()?
+        };
+        sync_folder(&self.folder).map(|()| Before::File { inode, hash })
+    }
+
+    /// Saves all that is at `from` and `to`, where the one is about to get the other's name.
+    pub(super) fn save_moved(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        self.save(to, Change::Remove)?;
+        if from.symlink_metadata().is_ok_and(|data| data.is_dir()) {
+            for entry in fs::read_dir(from).map_err(at(from))? {
+                let name = entry.map_err(at(from))?.file_name();
+                self.save_moved(&from.join(&name), &to.join(&name))?;
+            }
+        }
+        self.save(from, Change::Move)
+    }
+
+    fn store(&mut self, path: &Path, range: Range, slot: u64) -> io::Result<()> {
+        self.slots = self.slots.max(slot + 1);
+        self.paths.insert(path.to_owned(), State::Appended { range, slot });
+        let offset = slot * Range::SIZE as u64;
+        self.ranges.write_all_at(&range.to_bytes(), offset).map_err(at(&self.folder))
+    }
+
+    /// Bytes are about to be added at the end of a file of length `len`, or of one that doesn't exist yet.
+    pub(super) fn begin_append(&mut self, path: &Path, len: Option<u64>) -> io::Result<()> {
+        let start = len.unwrap_or(0);
+        let (range, slot, is_first) = match self.paths.get(path) {
+            Some(State::Saved) => return Ok(()),
+            Some(&State::Appended { range, slot }) if range.end == start => (range, slot, false),
+            Some(State::Appended { range, .. }) => {
+                (Range::at(range.entry as usize, start), self.slots, false)
+            }
+            None => {
+                self.add(path, Before::Shorter { is_new: len.is_none() })?;
+                (Range::at(self.count - 1, start), self.slots, true)
+            }
+        };
+        let mut range = range;
+        range.is_open = len.is_some();
+        self.store(path, range, slot)?;
+        if is_first { self.ranges.sync_data() } else { Ok(()) }
+    }
+
+    /// The append is over, and has added these bytes, which `file` can read. Another writer may have come first.
+    pub(super) fn end_append(
+        &mut self,
+        path: &Path,
+        file: &File,
+        added: std::ops::Range<u64>,
+    ) -> io::Result<()> {
+        let Some(&State::Appended { mut range, mut slot }) = self.paths.get(path) else {
+            return Ok(());
+        };
+        range.is_open = false;
+        if !added.is_empty() && added.start != range.end {
+            self.store(path, range, slot)?;
+            (range, slot) = (Range::at(range.entry as usize, added.start), self.slots);
+        }
+        // Another program may have emptied the file meanwhile, as one does to rotate a log.
+        if !added.is_empty() && range.extend(file, added.end).is_err() {
+            range = Range::at(range.entry as usize, added.end);
+        }
+        self.store(path, range, slot)
+    }
+}
+
+fn sync_folder(folder: impl AsRef<Path>) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some file systems can't.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        other => other,
+    }
+}
