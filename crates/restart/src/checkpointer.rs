@@ -4,6 +4,7 @@ use crate::fingerprint::Fingerprints;
 use crate::host_inputs::HostInputs;
 use crate::log::{Attachment, Log};
 use crate::replay::Replay;
+use crate::save::Conventions;
 use crate::slices::Slicer;
 use crate::{Result, failed, printed};
 use std::collections::{BTreeMap, HashSet};
@@ -35,7 +36,7 @@ pub struct Checkpointer {
     pub(crate) log: Log,
     pub(crate) fingerprints: Fingerprints,
     pub(crate) host_inputs: HostInputs,
-    pub(crate) alignment: Option<u64>,
+    pub(crate) conventions: Conventions,
     /// Until the checkpoint is loaded.
     pub(crate) replay: Option<Replay>,
     /// The device addresses of pointers that have moved, whose earlier values a log of version 1 lacks.
@@ -95,7 +96,9 @@ impl Checkpointer {
             noted: HashSet::new(),
             fingerprints: Fingerprints::default(),
             host_inputs: HostInputs::new(exchange),
-            alignment: replay.as_ref().and_then(|replay| replay.position.alignment),
+            conventions: replay
+                .as_ref()
+                .map_or(Conventions::CURRENT, |replay| replay.position.conventions),
             lost_pointers: BTreeMap::new(),
             shared: BTreeMap::new(),
             launches: 0,

@@ -17,6 +17,25 @@ const ENTRY: u64 = 16;
 /// The fourth part of the name of a stream that has a process's ID.
 const PROCESS_ID: &str = "15";
 
+/// Its one entry is the job's monotonic clock at the save, from which that of a restart goes on.
+const JOB_CLOCK: &str = "0";
+/// This file has what the run adds to the machine's monotonic clock.
+const CLOCK_OFFSET: &str = ".offset";
+
+/// In nanoseconds.
+fn machine_clock() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it only writes the result.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// The word with this index in a file, or 0.
+fn word_of(file: &File, index: u64) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    file.read_at(&mut bytes, 8 * index).map(|_| u64::from_le_bytes(bytes))
+}
+
 /// New entries of one stream. In the log, it is `calls`, `first`, the name, a zero byte, and the entries.
 struct Addition<'a> {
     name: &'a str,
@@ -78,7 +97,11 @@ pub fn unpack(exchange: &Path, log: Option<Log>) -> Result<()> {
             None => log.skip()?,
         }
     }
-    Ok(())
+    let Ok(saved) = File::open(folder.join(JOB_CLOCK)) else { return Ok(()) };
+    let offset = word_of(&saved, HEADER / 8 + 1).map(|time| time.wrapping_sub(machine_clock()));
+    offset
+        .and_then(|offset| fs::write(folder.join(CLOCK_OFFSET), offset.to_le_bytes()))
+        .map_err(Error::io(&folder))
 }
 
 pub struct HostInputs {
@@ -113,18 +136,17 @@ impl HostInputs {
             self.note(&data);
             log.attach(Attachment::HostInputs, &data)?;
         }
-        Ok(())
+        let offset = File::open(self.folder.join(CLOCK_OFFSET)).and_then(|file| word_of(&file, 0));
+        let entry = [0, machine_clock().wrapping_add(offset.unwrap_or(0))].map(u64::to_le_bytes);
+        let clock = Addition { name: JOB_CLOCK, calls: 1, first: 0, entries: entry.as_flattened() };
+        log.attach(Attachment::HostInputs, &clock.to_bytes())
     }
 
     /// Empty if there is none.
     fn addition(&self, path: &Path, name: &str) -> io::Result<Vec<u8>> {
         let file = File::open(path)?;
-        let word = |index: u64| {
-            let mut bytes = [0; 8];
-            file.read_at(&mut bytes, 8 * index).map(|_| u64::from_le_bytes(bytes))
-        };
         // Its thread may be running, and stores an entry before it counts the call.
-        let (calls, count, pid) = (word(0)?, word(1)?, word(2)?);
+        let (calls, count, pid) = (word_of(&file, 0)?, word_of(&file, 1)?, word_of(&file, 2)?);
         let (logged_calls, first) = self.logged.get(name).copied().unwrap_or_default();
         // A script keeps its real ID, which it passes to other programs.
         let is_others_id =

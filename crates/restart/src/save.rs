@@ -11,13 +11,27 @@ use warpguard_job::Word;
 use warpguard_runtime::{State, Stop, Supervisor};
 
 /// The state of an image. The field names are the stored format.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Position {
     /// Those that are done of the launch in which the log ends.
     pub blocks: u64,
-    /// See [`Supervisor::registered_alignment`]. A state without the key has 256.
+    #[serde(flatten)]
+    pub conventions: Conventions,
+}
+
+/// How the runtime made the log's calls of the program's. A log that version 1 began keeps that version's.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Conventions {
+    /// See [`Supervisor::registered_alignment`].
     #[serde(default = "first_alignment")]
     pub alignment: Option<u64>,
+    /// See [`Supervisor::takes_whole_words`].
+    #[serde(default)]
+    pub whole_words: bool,
+}
+
+impl Conventions {
+    pub const CURRENT: Conventions = Conventions { alignment: None, whole_words: true };
 }
 
 fn first_alignment() -> Option<u64> {
@@ -137,7 +151,7 @@ impl Checkpointer {
             draft.add(Variable { id: address as i64, name: None, len: size }, fetch)?;
         }
         draft.log = Some(self.log.sync().map_err(failed)?);
-        let position = Position { blocks, alignment: self.alignment };
+        let position = Position { blocks, conventions: self.conventions };
         self.store.commit(draft, self.launches, position.to_json()).map_err(failed)?;
         self.saved = (Instant::now(), self.log.position(), blocks);
         self.board.add(Word::Checkpoints, 1);

@@ -2,7 +2,7 @@
 
 use crate::host_inputs;
 use crate::log::Log;
-use crate::save::Position;
+use crate::save::{Conventions, Position};
 use std::path::Path;
 use warpguard_checkpoint::{Error, Manifest, Result, Store, inspect};
 
@@ -25,5 +25,7 @@ pub fn save_start(folder: &Path) -> Result<()> {
     store.recover(|_| {})?;
     let mut draft = store.begin_differential(0);
     draft.log = Some(Log::open(folder, 0)?.sync()?);
-    store.commit(draft, 0, Position::default().to_json()).map(drop)
+    store
+        .commit(draft, 0, Position { blocks: 0, conventions: Conventions::CURRENT }.to_json())
+        .map(drop)
 }

@@ -5,8 +5,8 @@ use crate::log::Record;
 use crate::replay::Given;
 use crate::{Checkpointer, Result, failed, printed};
 use std::sync::atomic::Ordering::Relaxed;
-use warpguard_device as device;
 use warpguard_device::layout::ORIGIN;
+use warpguard_device::{self as device, DeviceKind};
 use warpguard_job::{Note, Word};
 use warpguard_protect::Protection;
 use warpguard_ptx::{Module, plain_name};
@@ -19,6 +19,13 @@ impl Checkpointer {
         if self.board.get(Word::Stop) > 0 { self.between_calls(state) } else { Ok(()) }
     }
 
+    /// In a plain run, the CPU device prints at the end of each launch.
+    fn print_after_launch(&mut self, state: State) -> Result<()> {
+        let is_due =
+            self.prints && self.protection.is_none() && state.device.info().kind == DeviceKind::Cpu;
+        if is_due { self.release_printed() } else { Ok(()) }
+    }
+
     /// `covered` is the launch, unless it is opaque.
     fn skip_launch(
         &mut self,
@@ -27,6 +34,7 @@ impl Checkpointer {
     ) -> Result<()> {
         self.launches += 1;
         self.board.add(Word::LaunchesSkipped, 1);
+        self.print_after_launch(state)?;
         self.tell_protection(|protection| protection.skip_launch(state, covered))
     }
 }
@@ -44,7 +52,11 @@ impl Supervisor for Checkpointer {
     }
 
     fn registered_alignment(&self) -> Option<u64> {
-        self.alignment
+        self.conventions.alignment
+    }
+
+    fn takes_whole_words(&self) -> bool {
+        self.conventions.whole_words
     }
 
     fn expect_outside_writes(&mut self) {
@@ -88,6 +100,7 @@ impl Supervisor for Checkpointer {
                     self.log_effect(state, address, len)?;
                 }
                 self.end_launch()?;
+                self.print_after_launch(state)?;
             }
             _ => {}
         }
@@ -169,6 +182,7 @@ impl Supervisor for Checkpointer {
         }
         self.log_effects(state)?;
         self.end_launch()?;
+        self.print_after_launch(state)?;
         Ok(unprotected.map_or(Launched::Yes, Launched::Unprotected))
     }
 

@@ -53,14 +53,22 @@ unsafe fn bytes<'a>(address: u64, len: usize) -> &'a [u8] {
 }
 
 /// The runs in which `now` differs from `before`, joined over at most `gap` equal bytes.
-fn changes(now: &[u8], before: &[u8], gap: usize) -> Vec<Range<usize>> {
+/// `unit` gives the bytes that count as changed along with one.
+fn changes(
+    now: &[u8],
+    before: &[u8],
+    gap: usize,
+    unit: impl Fn(usize) -> Range<usize>,
+) -> Vec<Range<usize>> {
+    let len = now.len();
     let mut runs: Vec<Range<usize>> = Vec::new();
     let blocks = now.chunks(BLOCK).zip(before.chunks(BLOCK)).zip((0..).step_by(BLOCK));
     for ((now, before), start) in blocks.filter(|((now, before), _)| now != before) {
         for at in (0..now.len()).filter(|&at| now[at] != before[at]).map(|at| start + at) {
+            let Range { start, end } = unit(at);
             match runs.last_mut() {
-                Some(run) if at - run.end <= gap => run.end = at + 1,
-                _ => runs.push(at..at + 1),
+                Some(run) if start <= run.end + gap => run.end = end.min(len),
+                _ => runs.push(start..end.min(len)),
             }
         }
     }
@@ -151,7 +159,13 @@ impl Shadows {
         // A write of bytes that the host left alone would, in a replay, mend a fault that the host
         // has not seen yet. Once it has seen them, fewer and longer writes are as good.
         let gap = if shadow.read_at == Some(self.launches) { PAGE as usize } else { 3 };
-        for run in changes(now, before, gap) {
+        let size =
+            if journal.ask(|supervisor, _| Ok(supervisor.takes_whole_words()))? { 8 } else { 1 };
+        let unit = |at: usize| {
+            let end = at + size - (range.start as usize + at) % size;
+            end.saturating_sub(size)..end
+        };
+        for run in changes(now, before, gap, unit) {
             before[run.clone()].copy_from_slice(&now[run.clone()]);
             let (address, data) = (range.start + run.start as u64, &before[run.clone()]);
             journal.before()?;
@@ -267,8 +281,15 @@ mod tests {
     fn changes_are_joined_over_small_gaps_only() {
         let mut now = vec![0; 1000];
         [3, 255, 256, 260, 999].into_iter().for_each(|at| now[at] = 1);
-        assert_eq!(changes(&now, &[0; 1000], 0), [3..4, 255..257, 260..261, 999..1000]);
-        assert_eq!(changes(&now, &[0; 1000], 3), [3..4, 255..261, 999..1000]);
+        assert_eq!(
+            changes(&now, &[0; 1000], 0, |at| at..at + 1),
+            [3..4, 255..257, 260..261, 999..1000]
+        );
+        assert_eq!(changes(&now, &[0; 1000], 3, |at| at..at + 1), [3..4, 255..261, 999..1000]);
+        assert_eq!(
+            changes(&now, &[0; 1000], 3, |at| at & !7..(at | 7) + 1),
+            [0..8, 248..264, 992..1000]
+        );
     }
 
     #[test]

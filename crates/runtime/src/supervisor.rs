@@ -27,6 +27,12 @@ pub trait Supervisor: Send {
         None
     }
 
+    /// Whether the host's writes to shared memory are reported in whole words. Their extents then don't depend on
+    /// which bytes of a pointer happen to change.
+    fn takes_whole_words(&self) -> bool {
+        false
+    }
+
     /// From now on, something may write device memory without a call that the runtime sees.
     fn expect_outside_writes(&mut self) {}
 

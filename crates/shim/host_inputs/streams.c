@@ -252,6 +252,12 @@ __attribute__((constructor)) static void start(void) {
     // numbers. If that heap can't grow, malloc goes on at high addresses, which a restart can recognise.
     uintptr_t page = sysconf(_SC_PAGESIZE), end = ((uintptr_t)sbrk(0) + page - 1) & -page;
     if (end >> 32 == 0) mmap((void *)end, page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+    // The monotonic clocks stand still between a checkpoint and its restart, or every timeout would expire.
+    int64_t offset = 0;
+    snprintf(path, sizeof path, "%s/.offset", folder);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file >= 0 && (read(file, &offset, sizeof offset) != sizeof offset || close(file))) fail(path);
+    offsets[CLOCK_MONOTONIC] = offsets[CLOCK_MONOTONIC_RAW] = offsets[CLOCK_MONOTONIC_COARSE] = offsets[CLOCK_BOOTTIME] = offset;
     pthread_atfork(NULL, NULL, forked);
-    follow_this_thread(1, (int64_t[2]){0, 0});
+    follow_this_thread(1, (int64_t[2]){-offset, 0});
 }

@@ -94,8 +94,13 @@ fn files_and_output_are_those_of_an_unbroken_run(desk: &Desk) {
         [(r#"exec "$@" >>out"#, ""), (r#"{ echo first; exec "$@"; } >out"#, "--protect dmr")];
     for (line, protect) in lines {
         let [unbroken, broken] = [(); 2].map(|()| Desk::new(desk.device));
-        Answer::of(&mut in_shell(with_files(&unbroken), line, "run", &["files", CHANGES]))
-            .success();
+        Answer::of(&mut in_shell(
+            with_files(&unbroken),
+            line,
+            &format!("run {protect}"),
+            &["files", CHANGES],
+        ))
+        .success();
         with_files(&broken);
         in_many_runs(|_| {
             in_shell(&broken, line, &format!("{ALWAYS} {protect}"), &["files", CHANGES])
@@ -143,7 +148,7 @@ fn a_damaged_journal_is_refused() {
     let mut job =
         in_shell(with_files(&desk), r#"exec "$@""#, ALWAYS, &["files", "kill $PPID; sleep 30"]);
     Answer::of(&mut job).fails(75, &[]);
-    for name in ["copy-1", "entries", "ranges"] {
+    for name in ["copy-0", "entries", "ranges"] {
         let path = desk.path("../saved/warpguard-files").join(name);
         let good = fs::read(&path).unwrap();
         fs::write(&path, [&[good[0] ^ 1], &good[1..]].concat()).unwrap();

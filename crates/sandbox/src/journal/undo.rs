@@ -279,10 +279,10 @@ impl Undoing<'_> {
             self.done.cuts.push((path.to_owned(), place));
         }
         if was_absent && !inherited::has(path) && file.metadata()?.len() == 0 {
-            fs::remove_file(path)
-        } else {
-            Ok(())
+            self.done.cuts.extend(go.is_empty().then(|| (path.to_owned(), "/dev/null".into())));
+            fs::remove_file(path)?;
         }
+        Ok(())
     }
 }
 

@@ -156,13 +156,15 @@ impl<'a> Job<'a> {
                  use another folder",
                 path.display()
             ))),
-            false => Ok((finish, State::Succeeded)),
+            false if self.ranks.is_alone() => Ok((finish, State::Succeeded)),
+            // Another rank may yet be stopped, and then the launcher kills this one without waiting.
+            false => self.require_checkpoint().map(|()| (finish, State::Succeeded)),
         });
         let mut state = ran.as_ref().map_or(State::Failed, |(_, state)| *state);
         let others = self.ranks.finish(state);
         // The other ranks' restart needs this rank's.
         if state == State::Succeeded && others == State::Suspended {
-            state = self.require_checkpoint().map(|()| State::Suspended)?;
+            state = State::Suspended;
         }
         let Job { session, folder, files, ranks, has_past, .. } = self;
         // What a program says when it fails by itself must stay in its files.
