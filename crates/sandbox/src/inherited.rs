@@ -99,26 +99,26 @@ pub(crate) fn replace(command: &mut Command, folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The descriptors that we were given for writing, the standard ones included, with their paths.
+pub(crate) fn outputs() -> impl Iterator<Item = (RawFd, PathBuf)> {
+    let files = INHERITED.iter().filter(|(_, kind)| matches!(kind, Kind::FileToWrite));
+    let all =
+        files.map(|(descriptor, _)| *descriptor).chain([libc::STDOUT_FILENO, libc::STDERR_FILENO]);
+    all.filter_map(|descriptor| Some((descriptor, link(descriptor).read_link().ok()?)))
+}
+
+pub(crate) fn is_output(path: &Path) -> bool {
+    outputs().any(|(_, file)| file == path)
+}
+
 /// After the length of `path` has changed from `old_len`, our descriptors that were at its end move to the new one.
 pub(crate) fn follow_end(path: &Path, old_len: u64) {
-    let written = INHERITED.iter().filter(|(_, kind)| matches!(kind, Kind::FileToWrite));
-    let standard = [libc::STDOUT_FILENO, libc::STDERR_FILENO];
-    for descriptor in written.map(|(descriptor, _)| *descriptor).chain(standard) {
+    for (descriptor, _) in outputs().filter(|(_, file)| file == path) {
         // SAFETY: these calls take and give only numbers.
         unsafe {
-            if link(descriptor).read_link().is_ok_and(|file| file == path)
-                && libc::lseek(descriptor, 0, libc::SEEK_CUR) as u64 == old_len
-            {
+            if libc::lseek(descriptor, 0, libc::SEEK_CUR) as u64 == old_len {
                 libc::lseek(descriptor, 0, libc::SEEK_END);
             }
         }
     }
-}
-
-/// Whether we were given this file as our standard output or error.
-pub(crate) fn has(path: &Path) -> bool {
-    let standard = [libc::STDOUT_FILENO, libc::STDERR_FILENO];
-    standard
-        .into_iter()
-        .any(|descriptor| link(descriptor).read_link().is_ok_and(|file| file == path))
 }

@@ -192,6 +192,14 @@ impl Tracee {
         link.read_link().map_err(|_| io::Error::from_raw_os_error(libc::EBADF))
     }
 
+    /// A descriptor's position and flags.
+    pub fn position_and_flags(self, descriptor: c_int) -> Option<(u64, c_int)> {
+        let text =
+            std::fs::read_to_string(self.proc().join(format!("fdinfo/{descriptor}"))).ok()?;
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        Some((field("pos:")?.parse().ok()?, c_int::from_str_radix(field("flags:")?, 8).ok()?))
+    }
+
     /// Whether the address is mapped to a byte of a file in `folder`, and not beyond that file's end.
     pub fn maps_file_in(self, address: u64, folder: &Path) -> bool {
         let maps = std::fs::read(self.proc().join("maps")).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use crate::support::{
     Answer, Desk, await_that, in_place_of, mpirun, on_both_devices, portable, preloadable,
-    sabotage, words,
+    sabotage, text, words,
 };
 use std::collections::BTreeMap;
 use std::fs;
@@ -143,6 +143,43 @@ fn what_others_write_between_runs_is_never_lost() {
 }
 
 #[test]
+fn a_file_that_no_longer_takes_the_output_is_left_alone() {
+    let desk = Desk::new("cpu");
+    let job = |line| {
+        Answer::of(&mut in_shell(
+            &desk,
+            line,
+            ALWAYS,
+            &["files", "[ -z $STOP ] || { kill $PPID; sleep 30; }"],
+        ))
+    };
+    with_files(&desk);
+    job(r#"STOP=1 exec "$@" >first"#).fails(75, &[]);
+    job(r#"exec "$@" >second"#).success();
+    let [first, second] =
+        ["first", "second"].map(|name| fs::read_to_string(desk.path(name)).unwrap());
+    assert!(
+        first.ends_with("step 0\n") && second.starts_with(&first) && second.ends_with("step 3\n")
+    );
+}
+
+#[test]
+fn a_run_resumes_from_the_sample_of_version_2() {
+    let (desk, sample) = (Desk::new("cpu"), "tests/samples/v2/checkpoints/run");
+    let program =
+        text(warpguard_testkit::program(format!("{sample}/tally.c"), &["-ldl", "-cudart", "none"]));
+    desk.copy_in(&warpguard_testkit::root().join(sample).join("job"), "");
+    // A copy has lost the times of its files.
+    desk.write("saved/warpguard-files/alive", "closed");
+    let before = fs::read_to_string(desk.path("log")).unwrap();
+    let seed: u64 = words(&before).last().unwrap().parse().unwrap();
+    let answer = desk.ask(&["run", "--checkpoint", "saved", "--", &program]).success();
+    assert!(answer.stdout == "k\nk\nk\n" && answer.stderr.contains("Resumed after 2"));
+    let after = ["log", "total"].map(|name| fs::read_to_string(desk.path(name)).unwrap());
+    assert_eq!(after, [format!("{before}3 {}\n", seed + 1), "13\n".into()]);
+}
+
+#[test]
 fn a_damaged_journal_is_refused() {
     let desk = Desk::new("cpu");
     let mut job =
@@ -274,11 +311,13 @@ fn ranks_stop_together_and_share_their_files() {
         command,
     ]);
     desk.write("log", "earlier\n");
-    Answer::of(mpirun("2", &job).env("STOP", "yes")).fails(75, &[]);
+    let out = || fs::File::options().append(true).create(true).open(desk.path("out")).unwrap();
+    Answer::of(mpirun("2", &job).env("STOP", "yes").stdout(out())).fails(75, &[]);
     ["saved/0", "saved/1"]
         .iter()
         .for_each(|folder| _ = desk.ask(&["checkpoint", "verify", folder]).success());
-    Answer::of(&mut mpirun("2", &job)).fails(0, &["Resumed after 4 launches"]);
+    Answer::of(mpirun("2", &job).stdout(out())).fails(0, &["Resumed after 4 launches"]);
+    assert_eq!(fs::read_to_string(desk.path("out")).unwrap().matches("step ").count(), 8);
     let log = fs::read_to_string(desk.path("log")).unwrap();
     let mut lines: Vec<&str> = log.lines().collect();
     lines.sort_unstable();

@@ -58,13 +58,6 @@ struct Append {
     start: u64,
 }
 
-/// A descriptor's position and flags.
-fn position_and_flags(tracee: Tracee, descriptor: c_int) -> Option<(u64, c_int)> {
-    let text = std::fs::read_to_string(tracee.proc().join(format!("fdinfo/{descriptor}"))).ok()?;
-    let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    Some((field("pos:")?.parse().ok()?, c_int::from_str_radix(field("flags:")?, 8).ok()?))
-}
-
 impl Follower<'_> {
     fn is_journaled(&self, path: &Path) -> bool {
         let is_system = ["/dev", "/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
@@ -109,7 +102,7 @@ impl Follower<'_> {
             .filter(|path| !self.journal.is_saved(path) && self.is_journaled(path));
         let found = path
             .filter(is_named)
-            .and_then(|path| Some((path, position_and_flags(tracee, descriptor)?)));
+            .and_then(|path| Some((path, tracee.position_and_flags(descriptor)?)));
         let found = found.filter(|(_, (_, flags))| flags & libc::O_ACCMODE != libc::O_RDONLY);
         Ok(found.map(|(path, (position, flags))| (path, data, position, flags)))
     }
@@ -227,7 +220,7 @@ impl Handler for Follower<'_> {
         let Append { path, file, descriptor, start } = append;
         let len = registers.result().max(0) as u64;
         let is_alone = file.metadata().is_ok_and(|data| data.len() == start + len);
-        let position = || position_and_flags(tracee, descriptor).map(|(position, _)| position);
+        let position = || tracee.position_and_flags(descriptor).map(|(position, _)| position);
         let end = (!is_alone)
             .then(position)
             .flatten()

@@ -34,6 +34,8 @@ pub struct Entry {
     pub time: u64,
     pub path: Name,
     pub before: Before,
+    /// The run was given the file open, as by `>>`.
+    pub is_stream: bool,
 }
 
 /// A path, which is relative if it lies below the working folder, so that the job can move.
@@ -62,6 +64,8 @@ pub enum Before {
     /// The same, less the ranges that have this entry's number.
     Shorter {
         is_new: bool,
+        /// A process outside the program wrote them, and others may have written among them.
+        is_shared: bool,
     },
 }
 

@@ -10,6 +10,8 @@
 mod appended;
 mod follow;
 mod format;
+mod launcher;
+mod put_back;
 mod undo;
 mod writer;
 

@@ -1,9 +1,9 @@
 //! Puts files back as they were before a run, and keeps what that takes from them.
 
 use super::appended::{Found, Range, divide};
-use super::format::{Before, Stored, copy_in};
-use super::writer::{Change, Journal};
-use super::{FOLDER, absent_is_fine, at, copy};
+use super::format::{Before, Entry, Stored, copy_in};
+use super::writer::Journal;
+use super::{FOLDER, absent_is_fine, at, copy, launcher};
 use crate::inherited;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use warpguard_files::have_same_content;
 
 /// In the checkpoint's folder: the run's output, until a restart has made it again.
-const SET_ASIDE: &str = "warpguard-set-aside";
+pub(super) const SET_ASIDE: &str = "warpguard-set-aside";
 /// The same, for what may be somebody else's. It is never removed.
 const KEPT: &str = "warpguard-kept";
 
@@ -29,9 +29,9 @@ pub enum IfChanged {
 #[derive(Default)]
 pub struct Undone {
     /// Each path, and where its file is now. `None` for one that didn't exist, or for a folder.
-    files: Vec<(PathBuf, Option<PathBuf>)>,
+    pub(super) files: Vec<(PathBuf, Option<PathBuf>)>,
     /// Each file, and one with the bytes that were taken out of it.
-    cuts: Vec<(PathBuf, PathBuf)>,
+    pub(super) cuts: Vec<(PathBuf, PathBuf)>,
     /// For the user.
     pub notes: Vec<String>,
 }
@@ -57,6 +57,14 @@ impl Step<'_> {
     }
 }
 
+/// What all ranks have appended to one file.
+#[derive(Default)]
+struct Appended {
+    ranges: Vec<Range>,
+    is_new: bool,
+    is_shared: bool,
+}
+
 struct Undoing<'a> {
     folder: &'a Path,
     here: PathBuf,
@@ -65,23 +73,37 @@ struct Undoing<'a> {
     done: Undone,
 }
 
-/// Undoes the runs of all ranks together, the latest change first, and empties their journals. What it takes
-/// away goes into the checkpoint's `folder`. It can be repeated if it is interrupted.
-pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Result<Undone> {
-    let here = std::env::current_dir()?;
+/// The latest change comes first. A file that took the output of that run, and doesn't take this one's, is left alone.
+fn steps_of<'a>(journals: &'a [Stored], here: &Path) -> Vec<Step<'a>> {
+    let outputs: Vec<PathBuf> =
+        inherited::outputs().map(|(_, path)| path).chain(launcher::appended_outputs()).collect();
+    let is_former_output =
+        |entry: &Entry| entry.is_stream && !outputs.contains(&entry.path.path(here));
+    // We can't see where the output of other ranks goes, and take it to have moved if ours has.
+    let has_moved =
+        journals.iter().take(1).flat_map(|journal| &journal.entries).any(is_former_output);
     let mut steps = Vec::new();
     for journal in journals {
         let mut time = 0;
         for (number, entry) in journal.entries.iter().enumerate() {
             time = entry.time.max(time);
-            steps.push((
-                time,
-                Step { journal, number, path: entry.path.path(&here), before: entry.before },
-            ));
+            if !(has_moved && is_former_output(entry)) {
+                steps.push((
+                    time,
+                    Step { journal, number, path: entry.path.path(here), before: entry.before },
+                ));
+            }
         }
     }
     steps.sort_by_key(|(time, _)| *time);
-    let mut steps: Vec<Step> = steps.into_iter().rev().map(|(_, step)| step).collect();
+    steps.into_iter().rev().map(|(_, step)| step).collect()
+}
+
+/// Undoes the runs of all ranks together, this rank's being the first, and empties their journals. What it takes
+/// away goes into the checkpoint's `folder`. It can be repeated if it is interrupted.
+pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Result<Undone> {
+    let here = std::env::current_dir()?;
+    let mut steps = steps_of(journals, &here);
     let end = journals.iter().map(|journal| journal.end).max();
     let is_changed = |step: &&Step| {
         let data =
@@ -95,7 +117,7 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
     let is_input = |step: &&Step| {
         matches!(step.before, Before::File { .. })
             && changed.contains(&step.path)
-            && !inherited::has(&step.path)
+            && !inherited::is_output(&step.path)
     };
     match steps.iter().find(is_input) {
         Some(step) if if_changed == IfChanged::Refuse => return Err(changed_since(&step.path)),
@@ -103,19 +125,21 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
     }
 
     let mut undoing = Undoing { folder, here, changed, done: Undone::default() };
-    let mut appended: BTreeMap<&Path, (Vec<Range>, bool)> = BTreeMap::new();
+    let mut appended: BTreeMap<&Path, Appended> = BTreeMap::new();
     for step in &steps {
-        if let Before::Shorter { is_new } = step.before {
-            let (ranges, was_absent) = appended.entry(&step.path).or_default();
-            ranges.extend(step.ranges());
-            *was_absent |= is_new;
+        if let Before::Shorter { is_new, is_shared } = step.before {
+            let all = appended.entry(&step.path).or_default();
+            all.ranges.extend(step.ranges());
+            (all.is_new, all.is_shared) = (all.is_new || is_new, all.is_shared || is_shared);
         }
     }
     // A refusal comes before any change.
     let is_restored = |path: &Path| {
         steps.iter().any(|step| step.path == path && !matches!(step.before, Before::Shorter { .. }))
     };
-    for (path, (ranges, _)) in appended.iter().filter(|_| if_changed == IfChanged::Refuse) {
+    for (path, Appended { ranges, .. }) in
+        appended.iter().filter(|_| if_changed == IfChanged::Refuse)
+    {
         let Ok(file) = File::open(path) else { continue };
         if ranges.iter().any(|range| matches!(range.find_in(&file), Ok(Found::Edited)))
             && !is_restored(path)
@@ -124,8 +148,8 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
         }
     }
     steps.iter().try_for_each(|step| undoing.restore(step).map_err(at(&step.path)))?;
-    for (path, (ranges, was_absent)) in appended {
-        undoing.cut(path, &ranges, was_absent).or_else(absent_is_fine).map_err(at(path))?;
+    for (path, all) in appended {
+        undoing.cut(path, all).or_else(absent_is_fine).map_err(at(path))?;
     }
     for step in steps.iter().filter(|step| matches!(step.before, Before::Nothing)) {
         // It stays if it has files of others.
@@ -156,7 +180,7 @@ fn append_parts(
 }
 
 /// Gives a file the content of another, so that its other names and open descriptors see that too.
-fn overwrite(path: &Path, source: &Path) -> io::Result<()> {
+pub(super) fn overwrite(path: &Path, source: &Path) -> io::Result<()> {
     let data = source.metadata()?;
     // Only its owner can change its mode and time.
     _ = fs::set_permissions(path, PermissionsExt::from_mode(data.mode() | 0o200));
@@ -241,7 +265,11 @@ impl Undoing<'_> {
     }
 
     /// Takes the ranges out of a file, and moves up what others have written.
-    fn cut(&mut self, path: &Path, ranges: &[Range], was_absent: bool) -> io::Result<()> {
+    fn cut(
+        &mut self,
+        path: &Path,
+        Appended { ranges, is_new, is_shared }: Appended,
+    ) -> io::Result<()> {
         let mut file = File::options().read(true).append(true).open(path)?;
         let (len, mut cuts, mut unsure, mut is_replaced) =
             (file.metadata()?.len(), Vec::new(), u64::MAX, false);
@@ -268,7 +296,7 @@ impl Undoing<'_> {
         }
         let [go, stay] = divide(cuts, len);
         if let Some(first) = go.first() {
-            let (place, mut others) = (self.place_for(path, false)?, Vec::new());
+            let (place, mut others) = (self.place_for(path, is_shared)?, Vec::new());
             append_parts(&mut file, &go, &mut File::create(&place)?)?;
             append_parts(&mut file, &stay, &mut others)?;
             // Another job may have added to the file meanwhile.
@@ -278,62 +306,10 @@ impl Undoing<'_> {
             inherited::follow_end(path, len);
             self.done.cuts.push((path.to_owned(), place));
         }
-        if was_absent && !inherited::has(path) && file.metadata()?.len() == 0 {
+        if is_new && !inherited::is_output(path) && file.metadata()?.len() == 0 {
             self.done.cuts.extend(go.is_empty().then(|| (path.to_owned(), "/dev/null".into())));
             fs::remove_file(path)?;
         }
         Ok(())
     }
-}
-
-impl Undone {
-    /// Where what was taken away is, if there is any.
-    pub fn place(folder: &Path) -> Option<PathBuf> {
-        Some(folder.join(SET_ASIDE)).filter(|place| place.exists())
-    }
-
-    /// A restart has made the output again.
-    pub fn forget(folder: &Path) {
-        _ = fs::remove_dir_all(folder.join(SET_ASIDE));
-    }
-
-    /// Brings back what was taken away, as changes in `journal`. The files must be as undoing left them.
-    pub fn put_back(self, journal: &mut Journal) -> io::Result<()> {
-        for (path, place) in self.cuts {
-            append_again(journal, &path, &place).map_err(at(&path))?;
-        }
-        for (path, place) in self.files.into_iter().rev() {
-            replace_again(journal, &path, place.as_deref()).map_err(at(&path))?;
-        }
-        Ok(())
-    }
-}
-
-fn make_parents(journal: &mut Journal, path: &Path) -> io::Result<()> {
-    let Some(parent) = path.parent().filter(|parent| !parent.exists()) else { return Ok(()) };
-    make_parents(journal, parent)?;
-    journal.save(parent, Change::Overwrite).and_then(|()| fs::create_dir(parent))
-}
-
-fn append_again(journal: &mut Journal, path: &Path, bytes: &Path) -> io::Result<()> {
-    if !path.exists() {
-        make_parents(journal, path).and_then(|()| journal.begin_append(path, None))?;
-    }
-    let mut file = File::options().read(true).append(true).create(true).open(path)?;
-    let start = file.metadata()?.len();
-    journal.begin_append(path, Some(start))?;
-    let len = io::copy(&mut File::open(bytes)?, &mut file)?;
-    inherited::follow_end(path, start);
-    journal.end_append(path, &file, start..start + len)
-}
-
-fn replace_again(journal: &mut Journal, path: &Path, place: Option<&Path>) -> io::Result<()> {
-    let is_file = |path: &Path| path.symlink_metadata().is_ok_and(|data| data.is_file());
-    if let Some(place) = place.filter(|place| is_file(place) && is_file(path)) {
-        return journal.save(path, Change::Update).and_then(|()| overwrite(path, place));
-    }
-    make_parents(journal, path).and_then(|()| journal.save(path, Change::Move))?;
-    // A folder that has files of others stays.
-    _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
-    place.map_or(Ok(()), |place| fs::rename(place, path).or_else(|_| copy(place, path)))
 }

@@ -2,17 +2,21 @@
 
 use super::appended::Range;
 use super::format::{self, ALIVE, Before, CLOSED, ENTRIES, Entry, Header, Name, RANGES, copy_in};
-use super::{FOLDER, at, copy};
+use super::{FOLDER, at, copy, launcher};
+use crate::inherited;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 /// A larger file is copied only if the program has opened it for reading.
 const ALWAYS_COPIED: u64 = 64 << 20;
+
+/// A launcher has passed on all output after this time.
+const FORWARDING: Duration = Duration::from_millis(100);
 
 /// A file by its device and inode.
 type FileId = (u64, u64);
@@ -53,6 +57,8 @@ pub struct Journal {
     linked: HashMap<FileId, Vec<PathBuf>>,
     /// Those over [`ALWAYS_COPIED`].
     read: HashSet<FileId>,
+    /// The files to which a launcher appends the program's output, and their lengths at the start.
+    launchers_output: Vec<(PathBuf, u64)>,
 }
 
 /// Shows that the run is alive, and puts on disk the entries that didn't wait for that.
@@ -93,8 +99,20 @@ impl Journal {
         let (entries, ranges) = create().map_err(at(&journal))?;
         let inherited = fs::read_dir("/proc/self/fd")?.flatten();
         let read = inherited.filter_map(|link| Some(id(&link.path().metadata().ok()?))).collect();
-        let (here, (count, slots, paths, linked)) = (std::env::current_dir()?, Default::default());
-        Ok(Journal { folder: journal, here, entries, ranges, count, slots, paths, linked, read })
+        let (here, (count, slots, paths, linked, launchers_output)) =
+            (std::env::current_dir()?, Default::default());
+        Ok(Journal {
+            folder: journal,
+            here,
+            entries,
+            ranges,
+            count,
+            slots,
+            paths,
+            linked,
+            read,
+            launchers_output,
+        })
     }
 
     pub(super) fn heartbeat(&self) -> io::Result<Heartbeat> {
@@ -102,8 +120,22 @@ impl Journal {
         Ok(Heartbeat([alive, self.entries.try_clone()?, self.ranges.try_clone()?]))
     }
 
+    /// Takes what `mpirun` appends to its standard output and error, from now on, for the program's.
+    pub fn follow_launcher(&mut self) -> io::Result<()> {
+        launcher::appended_outputs().into_iter().try_for_each(|path| {
+            let len = path.metadata()?.len();
+            self.launchers_output.push((path.clone(), len));
+            self.begin_append(&path, Some(len))
+        })
+    }
+
     /// The program has ended, and all its changes are in the journal.
-    pub fn close(self) -> io::Result<()> {
+    pub fn close(mut self) -> io::Result<()> {
+        for (path, start) in std::mem::take(&mut self.launchers_output) {
+            std::thread::sleep(FORWARDING);
+            let Ok(file) = File::open(&path) else { continue };
+            self.end_append(&path, &file, start..file.metadata()?.len())?;
+        }
         let closed = self.heartbeat().and_then(|Heartbeat([mut alive, entries, ranges])| {
             entries.sync_data().and_then(|()| ranges.sync_data())?;
             alive.write_all(CLOSED.as_bytes()).and_then(|()| alive.sync_all())
@@ -113,7 +145,9 @@ impl Journal {
 
     fn add(&mut self, path: &Path, before: Before) -> io::Result<()> {
         let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let entry = Entry { time, path: Name::of(path, &self.here), before };
+        let is_stream =
+            inherited::is_output(path) || matches!(before, Before::Shorter { is_shared: true, .. });
+        let entry = Entry { time, path: Name::of(path, &self.here), before, is_stream };
         self.entries.write_all(&format::line(&entry)).map_err(at(&self.folder))?;
         self.count += 1;
         // A new file that the journal misses is overwritten by the restart all the same.
@@ -206,7 +240,13 @@ impl Journal {
                 (Range::at(range.entry as usize, start), self.slots, false)
             }
             None => {
-                self.add(path, Before::Shorter { is_new: len.is_none() })?;
+                self.add(
+                    path,
+                    Before::Shorter {
+                        is_new: len.is_none(),
+                        is_shared: self.launchers_output.iter().any(|(file, _)| file == path),
+                    },
+                )?;
                 (Range::at(self.count - 1, start), self.slots, true)
             }
         };

@@ -69,12 +69,9 @@ impl Files {
             undone = journal::undo(&journals, folder, if_changed).map_err(refused)?;
             undone.notes.iter().for_each(|note| session.observer.note(note));
         }
-        Ok(Files {
-            journal: Journal::begin(folder, &command).map_err(failed)?,
-            command,
-            undone,
-            has_older_output,
-        })
+        let mut journal = Journal::begin(folder, &command).map_err(failed)?;
+        journal.follow_launcher().map_err(failed)?;
+        Ok(Files { journal, command, undone, has_older_output })
     }
 
     /// The restart has made the earlier runs' output again.
