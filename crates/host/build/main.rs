@@ -16,8 +16,9 @@ fn main() {
     let out = PathBuf::from(variable("OUT_DIR"));
     let shim = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../shim");
     let fti = shim.with_file_name("fti");
-    build(&shim, "release", CORE, &out);
-    build(&fti, "library", FTI, &out);
+    let optimised = variable("PROFILE") == "release";
+    build(&shim, if optimised { "release" } else { "embedded-dev" }, CORE, &out);
+    build(&fti, if optimised { "library" } else { "embedded-dev" }, FTI, &out);
     // Two thirds of it are of no use to a linker. It serves without this too.
     _ = Command::new("strip")
         .args(["-S", "-R", ".llvmbc", "-R", ".llvmcmd"])
@@ -58,7 +59,7 @@ fn run(command: &mut Command) {
 }
 
 /// Cargo can't embed one crate's library in another, so it is run again. The outer build holds the
-/// lock of its own folder; all its profiles share the inner one, which is always optimised.
+/// lock of its own folder; all its profiles share the inner one.
 fn build(package: &Path, profile: &str, library: &str, out: &Path) {
     let outer = out.ancestors().find(|folder| folder.join("CACHEDIR.TAG").exists());
     let folder = outer.unwrap_or(out).join("shims");
