@@ -56,7 +56,7 @@ pub enum Command {
         after_help = "Compiler flags with one dash, such as -I, -D, -O1, -std=c99 and -funsigned-char, are passed on.\n\n\
                       Examples:\n  warpguard test filter.c -Iinclude --cases cases.jsonl --junit report.xml\n  \
                       warpguard test decoder.c --cases frames.bin --record-size 688 --bless\n  \
-                      warpguard test add.c --config add.config --cases tests.txt"
+                      warpguard test add.c --config add.config --cases tests.txt --results out.jsonl"
     )]
     Test(Box<Test>),
     /// Join the shards of a campaign

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use warpguard_ctest::{
-    CaseFile, CrossCheck, Event, Failure, Format, Limits, Settings, Sources, Suite, Summary,
+    CaseFile, Checks, CrossCheck, Event, Failure, Format, Limits, Settings, Sources, Suite, Summary,
 };
 use warpguard_device::DeviceKind;
 use warpguard_workflow::{self as workflow, Error, Observer, Result, Session};
@@ -81,6 +81,9 @@ pub struct Test {
     #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = "Limits")]
     max_output: Option<u32>,
 
+    /// Leave out the run-time checks on memory and arithmetic
+    #[arg(long, help_heading = "Speed")]
+    no_checks: bool,
     /// The heap and the stack of a case's first run; one that needs more runs again
     #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = "Speed")]
     memory: Option<u32>,
@@ -170,7 +173,11 @@ impl Test {
     }
 
     fn sources(&self) -> Sources {
-        Sources { files: self.sources.clone(), flags: [&self.cflag[..], &self.rest].concat() }
+        Sources {
+            files: self.sources.clone(),
+            flags: [&self.cflag[..], &self.rest].concat(),
+            checks: if self.no_checks { Checks::Off } else { Checks::On },
+        }
     }
 
     fn suite(&self) -> Result<Suite> {
@@ -208,7 +215,8 @@ pub fn test(args: &Test) -> Result<i32> {
     let (results, terminal) = (Results::take(false)?, Terminal::default());
     if let Some(path) = &args.save_module {
         let session = Session::new(Some(DeviceKind::Cpu), None, false, &terminal)?;
-        return workflow::save_module(&session, &args.sources(), path).map(|()| 0);
+        warn(&terminal, &workflow::save_module(&session, &args.sources(), path)?);
+        return Ok(0);
     }
     let suite = args.suite()?;
     let device = match args.device {
@@ -225,6 +233,7 @@ pub fn test(args: &Test) -> Result<i32> {
         workflow::test(&session, &suite, args.device == Runner::Native, &|event| match event {
             Event::Stage(text) => terminal.stage(text),
             Event::Note(text) => terminal.note(text),
+            Event::Warnings(text) => warn(&terminal, text),
             Event::Draft(path) => ending::remove_at_end(path),
             Event::Progress { cases, failures, share } => {
                 terminal.advance((share.unwrap_or(0.0) * 1e3) as u64, 1000, |seconds| {
@@ -242,6 +251,12 @@ pub fn test(args: &Test) -> Result<i32> {
         printable(&describe(&summary, &suite))
     })?;
     Ok(if summary.is_success() { 0 } else { GATE_FAILED })
+}
+
+fn warn(terminal: &Terminal, warnings: &str) {
+    if !warnings.is_empty() {
+        terminal.note(&format!("the compiler warns:\n{}", warnings.trim_end()));
+    }
 }
 
 fn indented(lines: &[String]) -> String {

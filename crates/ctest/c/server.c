@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -43,6 +44,20 @@ static void pass(int to, int from, size_t size) {
     }
 }
 
+/* A case that is stopped still shows what it has printed. The signal then ends it. */
+static void flush_and_end(int number) {
+    fflush_unlocked(stdout);
+    syscall(SYS_kill, syscall(SYS_getpid), number);
+}
+
+static void flush_at_signals(void) {
+    static char stack[1 << 16];
+    must(syscall(SYS_sigaltstack, &(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, 0));
+    struct sigaction action = {.sa_handler = flush_and_end, .sa_flags = SA_ONSTACK | SA_RESETHAND};
+    const int numbers[] = {SIGABRT, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGPROF};
+    for (size_t at = 0; at < sizeof numbers / sizeof *numbers; at++) must(sigaction(numbers[at], &action, 0));
+}
+
 static void become_case(const int files[5], const uint32_t request[4]) {
     size_t size = request[0], list = (size + 2) * sizeof(char *);
     arguments = mmap(0, list + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -68,6 +83,7 @@ static void become_case(const int files[5], const uint32_t request[4]) {
 
 __attribute__((constructor(101))) static void serve(void) {
     int files[5];
+    flush_at_signals();
     for (int at = 0; at < 5; at++) files[at] = must(syscall(SYS_memfd_create, "case", 0));
     must(syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL));
     for (;;) {

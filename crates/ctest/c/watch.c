@@ -82,7 +82,8 @@ void warpguard_assign(const struct warpguard_view *view, volatile void *place, u
         int64_t kept = load(at, leaf->kind).whole;
         double real = leaf->kind & WARPGUARD_SIGNED ? (double)kept : (double)(uint64_t)kept;
         /* A character has no double, and any sign. */
-        if (!(leaf->kind & WARPGUARD_FLOAT) && (real < value->real || real > value->real))
+        int overflows = __builtin_isinf(load(at, leaf->kind).real) && !__builtin_isinf(value->real);
+        if (leaf->kind & WARPGUARD_FLOAT ? overflows : real < value->real || real > value->real)
             refuse(view->name, ": the case has a value that the variable can't hold\n");
         value++;
     }

@@ -9,6 +9,9 @@ pub const MAX_INPUT: usize = 64 << 20;
 
 pub type Results = Map<String, Value>;
 
+/// A case's columns or keys that mean nothing to warpguard, such as a requirement's number.
+pub type Labels = Vec<(String, Value)>;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Expected {
     pub stdout: Option<Vec<u8>>,
@@ -22,6 +25,7 @@ pub struct Case {
     /// Its line, or the number of its record, from 1.
     pub line: u64,
     pub expected: Option<Box<Expected>>,
+    pub labels: Labels,
     pub ticket: Ticket,
     /// Of its input, if the run is being saved.
     pub fingerprint: u64,
@@ -56,7 +60,14 @@ impl Batch {
         }
         let ticket = Ticket { offset, args: args.len() as u32, stdin: stdin.len() as u32, slot };
         self.other_bytes += id.len();
-        self.cases.push(Case { id, line: 0, expected: None, ticket, fingerprint: 0 });
+        self.cases.push(Case {
+            id,
+            line: 0,
+            expected: None,
+            labels: Vec::new(),
+            ticket,
+            fingerprint: 0,
+        });
     }
 
     /// Says more about the last case.
@@ -69,6 +80,13 @@ impl Batch {
                 size_of::<Expected>() + expected.stdout.as_ref().map_or(0, Vec::len) + results;
             case.expected = Some(expected.into());
         }
+    }
+
+    /// Gives the last case its labels.
+    pub(crate) fn label(&mut self, labels: Labels) {
+        self.other_bytes +=
+            labels.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>();
+        self.cases.last_mut().expect("one was pushed").labels = labels;
     }
 
     pub(crate) fn bytes(&self) -> usize {

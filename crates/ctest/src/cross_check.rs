@@ -33,10 +33,11 @@ pub(crate) struct Reference<'a> {
 }
 
 impl Reference<'_> {
-    pub fn start(&self, flags: &[&str]) -> Result<Native> {
-        let program =
+    /// Also gives the compiler's warnings.
+    pub fn start(&self, flags: &[&str]) -> Result<(Native, String)> {
+        let (program, warnings) =
             Toolchain::host(flags)?.server(self.units, &self.sources.flags, self.folder)?;
-        Native::start(&program, self.threads, self.limits)
+        Ok((Native::start(&program, self.threads, self.limits)?, warnings))
     }
 
     /// How `outcome` differs from `native`. Crashes are alike, whatever their words.
@@ -58,8 +59,8 @@ impl Reference<'_> {
             exit: Some(code),
             results: results(native),
         };
-        let verdict = Verdict::of(outcome, results(outcome), Some(&expected));
-        Some((verdict.reason.clone()?, verdict.details()))
+        let verdict = Verdict::of(outcome, results(outcome), Some(&expected), None);
+        Some((verdict.reason.clone()?, verdict.differences()))
     }
 
     fn suspects(&self) -> Vec<String> {
@@ -112,7 +113,7 @@ impl Sample {
             for ((_, (case, outcome)), wide) in part.iter().zip(native.outcomes(&batch)?) {
                 let Some((reason, details)) = reference.compare(outcome, &wide) else { continue };
                 let second = narrow
-                    .get_or_insert_with(|| reference.start(NARROW).ok())
+                    .get_or_insert_with(|| reference.start(NARROW).ok().map(|(native, _)| native))
                     .as_mut()
                     .and_then(|own| own.outcomes(case).ok());
                 let explained =

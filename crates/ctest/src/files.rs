@@ -1,20 +1,20 @@
-//! The files that a suite writes as it goes: results, and JUnit XML.
+//! The files that a suite writes as it goes, and the lines of its results.
 
-use crate::batch::Results;
+use crate::batch::{Case, Labels, Results};
 use crate::verdict::{Status, Verdict};
-use crate::{Error, Failure, Result, Summary};
-use serde::Serialize;
+use crate::{Error, Result};
+use serde::{Serialize, Serializer};
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
 /// A file that takes its name only when it is whole, so that a failed run leaves the old one.
 pub(crate) struct Output {
-    path: PathBuf,
-    writer: BufWriter<File>,
+    pub path: PathBuf,
+    pub writer: BufWriter<File>,
     /// None for a pipe or a terminal.
     draft: Option<TempPath>,
 }
@@ -92,16 +92,30 @@ pub(crate) struct ResultLine<'a> {
     reason: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     results: Option<&'a Results>,
+    #[serde(flatten, serialize_with = "beside_our_keys")]
+    labels: &'a Labels,
+}
+
+/// A label that has the name of a key of the result gets `case.` before it.
+fn beside_our_keys<S: Serializer>(
+    labels: &Labels,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_map(labels.iter().map(|(name, value)| match name.as_str() {
+        "status" | "reason" => (Cow::from(format!("case.{name}")), value),
+        _ => (Cow::from(name), value),
+    }))
 }
 
 impl<'a> ResultLine<'a> {
-    pub fn of(id: &'a str, verdict: &'a Verdict) -> ResultLine<'a> {
+    pub fn of(case: &'a Case, verdict: &'a Verdict) -> ResultLine<'a> {
         let Verdict { status, reason, outcome, results, .. } = verdict;
         let mut stdout = Printed::exact(&outcome.stdout);
         stdout.stdout.get_or_insert_with(|| String::from_utf8_lossy(&outcome.stdout));
         let stderr = String::from_utf8_lossy(&outcome.stderr);
         ResultLine {
-            id,
+            id: &case.id,
+            labels: &case.labels,
             status: *status,
             stdout,
             exit: verdict.exit(),
@@ -109,66 +123,5 @@ impl<'a> ResultLine<'a> {
             reason: reason.as_deref(),
             results: results.as_ref(),
         }
-    }
-}
-
-/// The counts come first in the file, so the cases wait in another.
-pub(crate) struct Junit {
-    pub output: Output,
-    cases: BufWriter<File>,
-    suite: String,
-}
-
-/// XML has no way to write most control characters.
-fn xml(text: &str) -> String {
-    let forbidden =
-        |own: char| own < ' ' && !"\t\n".contains(own) || matches!(own, '\u{fffe}' | '\u{ffff}');
-    quick_xml::escape::escape(text.replace(forbidden, "\u{fffd}")).into_owned()
-}
-
-impl Junit {
-    pub fn create(path: &Path, suite: &str, folder: &Path) -> Result<Junit> {
-        let cases = BufWriter::new(tempfile::tempfile_in(folder).map_err(Error::file(folder))?);
-        Ok(Junit { output: Output::create(path)?, cases, suite: xml(suite) })
-    }
-
-    pub fn add(&mut self, id: &str, failure: Option<&Failure>) -> Result<()> {
-        let start = format!("    <testcase classname=\"{}\" name=\"{}\"", self.suite, xml(id));
-        let written = match failure {
-            None => writeln!(self.cases, "{start}/>"),
-            Some(Failure { status, reason, details, rerun, .. }) => {
-                let tag = if *status == Status::Failed { "failure" } else { "error" };
-                let (reason, text) = (
-                    xml(reason),
-                    xml([details.join("\n"), format!("again: {rerun}")].join("\n").trim_start()),
-                );
-                writeln!(
-                    self.cases,
-                    "{start}><{tag} type=\"{status}\" message=\"{reason}\">{text}</{tag}></testcase>"
-                )
-            }
-        };
-        written.map_err(Error::file(&self.output.path))
-    }
-
-    pub fn finish(self, summary: &Summary) -> Result<()> {
-        let Junit { mut output, cases, suite } = self;
-        let (errors, time) = (summary.crashed + summary.timeout, summary.seconds.total);
-        let counts = format!(
-            "name=\"{suite}\" tests=\"{}\" failures=\"{}\" errors=\"{errors}\" time=\"{time:.3}\"",
-            summary.cases, summary.failed
-        );
-        let write = |to: &mut BufWriter<File>| {
-            writeln!(
-                to,
-                "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n  <testsuite {counts}>"
-            )?;
-            let mut cases = cases.into_inner()?;
-            cases.rewind()?;
-            io::copy(&mut cases, to)?;
-            writeln!(to, "  </testsuite>\n</testsuites>")
-        };
-        write(&mut output.writer).map_err(Error::file(&output.path))?;
-        output.finish()
     }
 }

@@ -11,6 +11,7 @@
 
 mod batch;
 mod cases;
+mod checks;
 mod compile;
 mod config;
 mod cross_check;
@@ -18,6 +19,7 @@ mod device;
 mod expected;
 mod files;
 mod ir;
+mod junit;
 mod native;
 mod outcome;
 mod suite;
@@ -27,7 +29,8 @@ mod verdict;
 
 pub use batch::Batch;
 pub use cases::{CaseFile, Format};
-pub use compile::{Sources, Toolchain};
+pub use checks::Checks;
+pub use compile::{Module, Sources, Toolchain};
 pub use config::Interface;
 pub use device::{Machine, Settings};
 pub use outcome::{Ending, Limits, Outcome};

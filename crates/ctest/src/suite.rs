@@ -1,5 +1,6 @@
 //! Builds the program, and streams the cases through it.
 
+use crate::batch::Expected;
 use crate::cases::Reader;
 use crate::config::Config;
 use crate::cross_check::Reference;
@@ -7,7 +8,8 @@ use crate::expected::Saved;
 use crate::outcome::Engine;
 use crate::tally::Tally;
 use crate::{
-    Batch, CaseFile, Error, Limits, Machine, Result, Settings, Sources, Summary, Toolchain,
+    Batch, CaseFile, Checks, Error, Format, Limits, Machine, Result, Settings, Sources, Summary,
+    Toolchain,
 };
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -66,6 +68,8 @@ impl<'a> Runner<'a> {
 pub enum Event<'a> {
     Stage(&'a str),
     Note(&'a str),
+    /// What the compiler has said of sources that it could build.
+    Warnings(&'a str),
     /// A file that should go if the process is killed.
     Draft(&'a Path),
     /// `share` is that of the file, where it has a size.
@@ -82,11 +86,13 @@ impl Suite {
     }
 
     pub(crate) fn rerun(&self, id: &str) -> String {
-        let case = if id.starts_with('-') {
+        let mut case = if id.starts_with('-') {
             vec![format!("--case={id}")]
         } else {
             vec!["--case".into(), id.into()]
         };
+        // A suite that expects nothing runs only if its results are asked for.
+        case.extend(self.results.as_ref().map(|_| "--results=/dev/null".into()));
         let end = self.command.iter().position(|own| own == "--").unwrap_or(self.command.len());
         let words = self.command[..end].iter().chain(&case).chain(&self.command[end..]);
         shlex::Quoter::new()
@@ -156,6 +162,19 @@ impl Suite {
         Ok(())
     }
 
+    /// A suite that expects nothing can't fail, so it must not pass as a test.
+    fn allow_no_expectations(&self) -> Result<()> {
+        if self.bless || self.results.is_some() {
+            return Ok(());
+        }
+        Err(Error::Input(format!(
+            "no case of {} expects anything, and there is no saved run {}; give cases `stdout` or `exit`, \
+             save a good run with --bless, or ask only for the results with --results FILE",
+            self.cases.path.display(),
+            self.expected_path().display()
+        )))
+    }
+
     pub fn run(&self, runner: &Runner, observe: &dyn Fn(Event)) -> Result<Summary> {
         let (started, Runner { device, threads, folder, cache }) = (Instant::now(), *runner);
         self.validate(runner)?;
@@ -176,27 +195,53 @@ impl Suite {
         if is_saved && self.expected.is_none() {
             observe(Event::Note(&format!("expecting the results in {}", expected.display())));
         }
+        if !is_saved && matches!(self.cases.format, Format::Records(_) | Format::Partecl) {
+            // Such cases can't expect anything themselves, so there is no need to run them first.
+            self.allow_no_expectations()?;
+        }
         let mut tally = Tally::new(self, interface, folder)?;
         tally.drafts().for_each(|path| observe(Event::Draft(path)));
 
         let limits = self.settings.limits;
         let reference =
             Reference { sources: &self.sources, units: &units, interface, folder, threads, limits };
+        let warn = |warnings: &str| {
+            if !warnings.is_empty() {
+                observe(Event::Warnings(warnings));
+            }
+        };
         let (module, program);
         let mut engine: Box<dyn Engine> = match device {
-            None => Box::new(reference.start(&[])?),
+            None => Box::new(reference.start(&[]).inspect(|(_, warnings)| warn(warnings))?.0),
             Some(device) => {
-                (module, tally.summary.cached) = match self.sources.module() {
+                module = match self.sources.module() {
                     Some(path) => {
-                        (warpguard_files::read(path, MAX_MODULE).map_err(Error::file(path))?, false)
+                        warpguard_files::read(path, MAX_MODULE).map_err(Error::file(path))?
                     }
                     None => {
-                        Toolchain::clang()?.module(&units, &self.sources.flags, folder, cache)?
+                        let built =
+                            Toolchain::clang()?.module(&self.sources, &units, folder, cache)?;
+                        warn(&built.warnings);
+                        tally.summary.cached = built.is_cached;
+                        built.bytes
                     }
                 };
                 let refuse =
                     |why| Error::Input(format!("{}: {why}", self.sources.files[0].display()));
                 program = Program::load(&module).map_err(refuse)?;
+                tally.summary.checks = program.layout.checked;
+                match (self.sources.checks, program.layout.checked) {
+                    (Checks::On, false) => observe(Event::Note(
+                        "the module has no run-time checks; --save-module builds one that has",
+                    )),
+                    (Checks::Off, true) if self.sources.module().is_some() => {
+                        return Err(Error::Input(
+                            "the module was built with checks; give --no-checks to --save-module"
+                                .into(),
+                        ));
+                    }
+                    _ => {}
+                }
                 // SAFETY: the runner's maker has promised it.
                 Box::new(unsafe { Machine::new(device, &program, self.settings)?.pipelined() })
             }
@@ -208,7 +253,7 @@ impl Suite {
         observe(Event::Stage("Running the first cases"));
         self.stream(reader, saved, &mut *engine, &mut tally, observe)?;
         engine.describe(&mut tally.summary);
-        if let Some((sample, native)) = tally.sample.take().zip(native) {
+        if let Some((sample, (native, _))) = tally.sample.take().zip(native) {
             observe(Event::Stage("Running the sample natively"));
             tally.summary.cross_check = Some(sample.check(native, &reference)?);
         }
@@ -257,8 +302,10 @@ impl Suite {
         to: SyncSender<Batch>,
     ) -> Result<()> {
         let (mut batch, mut missing, mut is_empty) = (Batch::default(), self.only.clone(), true);
+        let mut has_expectations = saved.is_some();
         while let Some((id, draft)) = reader.next()? {
             is_empty = false;
+            has_expectations = has_expectations || draft.expected != Expected::default();
             let fingerprint = if self.bless || saved.is_some() { draft.fingerprint() } else { 0 };
             if let Some(saved) = &mut saved {
                 saved.complete(&id, fingerprint, &mut draft.expected)?;
@@ -269,6 +316,7 @@ impl Suite {
             missing.retain(|own| *own != id);
             batch.push(id, &draft.args, &draft.stdin);
             batch.describe(draft.line, std::mem::take(&mut draft.expected), fingerprint);
+            batch.label(std::mem::take(&mut draft.labels));
             if batch.cases.len() >= size.load(Ordering::Relaxed) || batch.bytes() >= BATCH_BYTES {
                 reader.mark(&mut batch);
                 let next = Batch::like(&batch);
@@ -282,6 +330,8 @@ impl Suite {
             return Err(Error::Input(format!("{path} has no cases")));
         } else if let Some(id) = missing.first() {
             return Err(Error::Input(format!("{path} has no case `{id}`")));
+        } else if !has_expectations {
+            self.allow_no_expectations()?;
         }
         saved.as_mut().map(Saved::finish).transpose()?;
         reader.mark(&mut batch);

@@ -11,12 +11,14 @@ pub struct Summary {
     pub failed: u64,
     pub crashed: u64,
     pub timeout: u64,
-    /// Of those that passed, the ones that expected nothing.
+    /// Of those that passed, the ones that had no expectation of their own, and no saved one.
     pub unchecked: u64,
     /// The cases that needed more memory than a first run has.
     pub run_again: u64,
     /// The module came from the cache.
     pub cached: bool,
+    /// Whether the program had run-time checks.
+    pub checks: bool,
     pub block_size: Option<u32>,
     pub grouped: bool,
     pub seconds: Times,
@@ -28,8 +30,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn is_success(&self) -> bool {
-        self.passed == self.cases
-            && self.cross_check.as_ref().is_none_or(|own| own.differing == own.explained)
+        self.passed == self.cases && self.cross_check.as_ref().is_none_or(CrossCheck::is_success)
     }
 }
 
@@ -76,6 +77,12 @@ pub struct CrossCheck {
     pub explanation: Option<String>,
     /// The first lines of the sources that use a type whose size differs.
     pub suspects: Vec<String>,
+}
+
+impl CrossCheck {
+    pub fn is_success(&self) -> bool {
+        self.differing == self.explained
+    }
 }
 
 #[derive(Debug, Serialize)]

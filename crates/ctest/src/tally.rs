@@ -3,7 +3,8 @@
 use crate::config::Interface;
 use crate::cross_check::Sample;
 use crate::expected::Blessing;
-use crate::files::{Junit, Output, ResultLine};
+use crate::files::{Output, ResultLine};
+use crate::junit::Junit;
 use crate::outcome::Ran;
 use crate::verdict::{Status, Verdict};
 use crate::{Failure, Result, Suite, Summary};
@@ -19,17 +20,18 @@ pub(crate) struct Tally<'a> {
     blessing: Option<Blessing>,
     pub sample: Option<Sample>,
     pub summary: Summary,
-    /// The cases that passed with a code other than 0, which nothing checked.
-    unchecked_codes: u64,
+    /// The cases that name no exit code, and were saved with another than 0.
+    saved_codes: u64,
 }
 
 impl<'a> Tally<'a> {
     pub fn new(suite: &'a Suite, interface: Option<&'a Interface>, folder: &Path) -> Result<Self> {
         let name = suite.sources.files[0].file_stem().unwrap_or_default().to_string_lossy();
+        let results = suite.results.as_deref().filter(|path| *path != Path::new("/dev/null"));
         Ok(Tally {
             suite,
             interface,
-            results: suite.results.as_deref().map(Output::create).transpose()?,
+            results: results.map(Output::create).transpose()?,
             junit: suite
                 .junit
                 .as_deref()
@@ -38,7 +40,7 @@ impl<'a> Tally<'a> {
             blessing: suite.bless.then(|| Blessing::create(&suite.expected_path())).transpose()?,
             sample: suite.cross_check.map(|size| Sample::new(size, suite.seed)),
             summary: Summary::default(),
-            unchecked_codes: 0,
+            saved_codes: 0,
         })
     }
 
@@ -50,11 +52,13 @@ impl<'a> Tally<'a> {
     }
 
     pub fn add(&mut self, Ran { batch, first, outcomes }: &Ran) -> Result<()> {
+        // Blessing is how a user says that the codes of this run are right.
+        let usual_exit = (!self.suite.bless).then_some(0);
         for (index, outcome) in (*first..).zip(outcomes) {
             let (case, summary) = (&batch.cases[index], &mut self.summary);
             let (expected, results) =
                 (case.expected.as_deref(), self.interface.map(|own| own.decode(&outcome.results)));
-            let verdict = Verdict::of(outcome, results, expected);
+            let verdict = Verdict::of(outcome, results, expected, usual_exit);
             summary.cases += 1;
             *[
                 &mut summary.passed,
@@ -64,7 +68,7 @@ impl<'a> Tally<'a> {
             ][verdict.status as usize] += 1;
             if verdict.status == Status::Passed {
                 summary.unchecked += u64::from(expected.is_none());
-                self.unchecked_codes += u64::from(
+                self.saved_codes += u64::from(
                     verdict.exit() != Some(0) && expected.is_none_or(|own| own.exit.is_none()),
                 );
             }
@@ -78,11 +82,11 @@ impl<'a> Tally<'a> {
                 rerun: self.suite.rerun(&case.id),
             });
             if let Some(junit) = &mut self.junit {
-                junit.add(&case.id, failure.as_ref())?;
+                junit.add(case, outcome, failure.as_ref())?;
             }
             summary.failures.extend(failure.filter(|_| summary.failures.len() < SHOWN));
             if let Some(results) = &mut self.results {
-                results.json(&ResultLine::of(&case.id, &verdict))?;
+                results.json(&ResultLine::of(case, &verdict))?;
             }
             if let Some(blessing) = &mut self.blessing {
                 blessing.add(&case.id, case.fingerprint, &verdict)?;
@@ -95,10 +99,11 @@ impl<'a> Tally<'a> {
     }
 
     pub fn finish(self) -> Result<Summary> {
-        let Tally { suite, results, junit, blessing, mut summary, unchecked_codes, .. } = self;
+        let Tally { suite, results, junit, blessing, mut summary, saved_codes, .. } = self;
         results.map(Output::finish).transpose()?;
         junit.map(|own| own.finish(&summary)).transpose()?;
-        let share = |count| format!("{count} of {} cases", summary.cases);
+        let cases = summary.cases;
+        let share = |count| format!("{count} of {cases} cases");
         if let Some(blessing) = blessing {
             blessing.0.finish()?;
             let saved = share(summary.passed + summary.failed);
@@ -106,22 +111,18 @@ impl<'a> Tally<'a> {
                 "saved the results of {saved} in {}",
                 suite.expected_path().display()
             ));
-            return Ok(summary);
-        }
-        let mut notes = Vec::new();
-        if summary.unchecked > 0 {
-            notes.push(format!(
-                "{} passed with nothing expected of them; --bless saves this run for later ones",
+            if saved_codes > 0 {
+                summary.notes.push(format!(
+                    "{} exited with another code than 0, which later runs will expect of them",
+                    share(saved_codes)
+                ));
+            }
+        } else if summary.unchecked > 0 {
+            summary.notes.push(format!(
+                "{} had only to exit with 0; --bless saves this run's output for later ones",
                 share(summary.unchecked)
             ));
         }
-        if unchecked_codes > 0 {
-            notes.push(format!(
-                "{} passed with an exit code other than 0; give them an `exit` to check it",
-                share(unchecked_codes)
-            ));
-        }
-        summary.notes.extend(notes);
         Ok(summary)
     }
 }

@@ -6,6 +6,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 const SHOWN_LINES: usize = 4;
+/// Of the output of a case that has no diff: its first lines, and its last.
+const SHOWN_OUTPUT: [usize; 2] = [5, 15];
 const SHOWN_LETTERS: usize = 100;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -34,10 +36,12 @@ pub(crate) struct Verdict<'a> {
 }
 
 impl<'a> Verdict<'a> {
+    /// `usual_exit` is the code that is expected of a case that names none.
     pub fn of(
         outcome: &'a Outcome,
         results: Option<Results>,
         expected: Option<&'a Expected>,
+        usual_exit: Option<u8>,
     ) -> Self {
         let verdict = |status, reason: &str| Verdict {
             status,
@@ -57,15 +61,14 @@ impl<'a> Verdict<'a> {
             Ending::TimedOut(reason) => return verdict(Status::Timeout, reason),
         };
         let (mut reasons, mut missed) = (Vec::new(), None);
+        let wanted_code = expected.and_then(|expected| expected.exit).or(usual_exit);
         if let Some(expected) = expected {
-            missed = expected.stdout.as_deref().filter(|own| *own != outcome.stdout);
+            missed = expected.stdout.as_deref().filter(|stdout| *stdout != outcome.stdout);
             reasons.extend(missed.map(|_| "the output differs".into()));
-            reasons.extend(
-                expected
-                    .exit
-                    .filter(|own| *own != code)
-                    .map(|own| format!("the exit code is {code}, not {own}")),
-            );
+        }
+        let wrong_code = wanted_code.filter(|wanted| *wanted != code);
+        reasons.extend(wrong_code.map(|wanted| format!("the exit code is {code}, not {wanted}")));
+        if let Some(expected) = expected {
             for (name, wanted) in expected.results.iter().flatten() {
                 reasons.extend(mismatch(
                     name,
@@ -88,19 +91,35 @@ impl<'a> Verdict<'a> {
         if let Ending::Exited(code) = self.outcome.ending { Some(code) } else { None }
     }
 
-    /// A few lines on how the output differs, and the end of standard error.
-    pub fn details(&self) -> Vec<String> {
-        let mut lines = self.missed.map_or(Vec::new(), |own| diff(own, &self.outcome.stdout));
-        if self.missed.is_some_and(|own| self.outcome.stdout.strip_suffix(b"\n") == Some(own)) {
+    /// A few lines on how the output differs.
+    pub fn differences(&self) -> Vec<String> {
+        let Some(expected) = self.missed else { return Vec::new() };
+        let mut lines = diff(expected, &self.outcome.stdout);
+        if self.outcome.stdout.strip_suffix(b"\n") == Some(expected) {
             lines.push("only the last line break is missing from the case; in a spreadsheet's cell, Alt+Enter types it".into());
         }
-        let stderr = String::from_utf8_lossy(&self.outcome.stderr);
-        let said: Vec<&str> = stderr.lines().rev().take(SHOWN_LINES).collect();
-        lines.extend(
-            said.iter().rev().map(|own| format!("stderr: {}", shorten(own, 2 * SHOWN_LETTERS))),
-        );
         lines
     }
+
+    /// What the case has printed: standard output, as a diff if it differs, and standard error.
+    pub fn details(&self) -> Vec<String> {
+        let stdout = match self.missed {
+            Some(_) => self.differences(),
+            None => excerpt("stdout", &self.outcome.stdout),
+        };
+        [stdout, excerpt("stderr", &self.outcome.stderr)].concat()
+    }
+}
+
+fn excerpt(stream: &str, bytes: &[u8]) -> Vec<String> {
+    let (text, [first, last]) = (String::from_utf8_lossy(bytes), SHOWN_OUTPUT);
+    let lines: Vec<&str> = text.lines().collect();
+    let left_out = first..lines.len().saturating_sub(last).max(first);
+    let show = |(at, line): (usize, &&str)| match left_out.contains(&at) {
+        false => Some(format!("{stream}: {}", shorten(line, 2 * SHOWN_LETTERS))),
+        true => (at == first).then(|| format!("({} more lines)", left_out.len())),
+    };
+    lines.iter().enumerate().filter_map(show).collect()
 }
 
 fn shorten(text: &str, most: usize) -> String {

@@ -8,7 +8,7 @@ const FORMATS: [Format; 4] = [Format::JsonLines, Format::Csv, Format::Partecl, F
 
 static SHAPES: LazyLock<Interface> = LazyLock::new(|| {
     let path = |name: &str| root().join("tests/suites").join(name);
-    let sources = Sources { files: vec![path("shapes.c")], flags: Vec::new() };
+    let sources = Sources { files: vec![path("shapes.c")], ..Sources::default() };
     Interface::read(&path("shapes.config"), &sources, crate::folder().path()).expect("it is right")
 });
 

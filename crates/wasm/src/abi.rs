@@ -108,6 +108,10 @@ pub enum Stop {
     /// The function is a WASI call that cases don't have.
     Unsupported = 12,
     BadFree = 13,
+    /// A check in the program's code has failed. The detail is the check's number.
+    Check = 14,
+    /// The detail is the access's shadow, for [`State::of`](crate::shadow::State::of).
+    Shadow = 15,
 }
 
 impl Stop {
@@ -127,6 +131,8 @@ impl Stop {
             BadCall,
             Unsupported,
             BadFree,
+            Check,
+            Shadow,
         ];
         all.into_iter().find(|stop| *stop as u32 == number)
     }
@@ -135,6 +141,8 @@ impl Stop {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
     pub stop: Stop,
+    /// For [`Program::place`](crate::Program::place). It shares a word with `stop`.
+    pub place: u32,
     pub detail: u32,
     /// For [`Program::function_name`](crate::Program::function_name).
     pub function: u32,
@@ -150,7 +158,7 @@ impl Header {
         let [stop, detail, function, written] = *slot.as_chunks().0.first_chunk()?;
         let [stop, detail, function, written] =
             [stop, detail, function, written].map(u32::from_le_bytes);
-        Some(Header { stop: Stop::of(stop)?, detail, function, written })
+        Some(Header { stop: Stop::of(stop & 0xff)?, place: stop >> 8, detail, function, written })
     }
 }
 

@@ -25,6 +25,10 @@ pub(crate) fn groups(program: &Program) -> Vec<Group> {
     }
     for (caller, function) in (0..).zip(&program.functions) {
         graph.extend_with_edges(callees(function).map(|callee| (caller, callee)));
+        // Any function may stop the case.
+        let save_output =
+            program.save_output.filter(|callee| *callee != caller && function.intrinsic.is_none());
+        graph.extend_with_edges(save_output.map(|callee| (caller, callee)));
     }
     let reached: HashSet<NodeIndex> = Dfs::new(&graph, program.entry.into()).iter(&graph).collect();
     let has_code = |node: NodeIndex| program.functions[node.index()].intrinsic.is_none();

@@ -3,20 +3,22 @@
 //! ```text
 //! addresses:  null | constants | data, zeros | stack | heap          (a fitted module)
 //!                  ^ readable  ^ writable            ^ stack top     ^ end
-//! a thread:   globals | memory from `private` on | registers that recursion has saved
+//! a thread:   globals | memory from `private` on | registers that recursion has saved | shadow
 //! ```
 //!
 //! All threads can read constants from one image. A module that warpguard links is *fitted*: it asks
 //! where its heap is, so stack and heap get just the room that a case needs. Any other has the
 //! pages and the stack that its linker chose.
 
-use crate::Error;
+use crate::{Error, shadow};
 
 /// No case has more addresses than this.
 pub const MAX_MEMORY: u32 = 1 << 30;
 pub const PAGE: u32 = 1 << 16;
 /// Linkers leave this many addresses unused.
 const NULL_GUARD: u32 = 1024;
+/// The lowest address of a fitted module's data.
+pub const FITTED_DATA: u32 = 1 << 20;
 /// Up to this many bytes of constants are copied for each thread. A load that may go to either
 /// place takes twice the instructions.
 const COPIED: u32 = 8 << 10;
@@ -45,7 +47,11 @@ pub struct Layout {
     pub(crate) max_pages: u32,
     /// The bytes of the thread's globals.
     pub(crate) state: u32,
-    /// The first contents of memory from `readable` on, in multiples of 16 bytes. Zeros follow.
+    /// Whether memory has a [shadow](crate::shadow).
+    pub checked: bool,
+    /// The bytes from `readable` on that have first contents, as a multiple of 16. Zeros follow.
+    pub(crate) initialised: u32,
+    /// Those contents, and then their shadow, if there is one.
     pub image: Vec<u8>,
 }
 
@@ -58,11 +64,13 @@ pub(crate) struct Declared<'a> {
     pub stack_pointer: Option<u32>,
     pub data_end: Option<u32>,
     pub fitted: bool,
+    pub checked: bool,
 }
 
 impl Layout {
     pub(crate) fn of(declared: &Declared, state: u32) -> Result<Layout, Error> {
-        let Declared { pages: (pages, most), segments, stack_pointer, data_end, fitted } = declared;
+        let Declared { pages: (pages, most), segments, stack_pointer, data_end, fitted, checked } =
+            declared;
         let size = pages * u64::from(PAGE);
         if size > u64::from(MAX_MEMORY / 2) {
             return Err(Error(format!("its data take {size} bytes; a case can have 512 MiB")));
@@ -78,6 +86,7 @@ impl Layout {
         let guard = if stack_pointer.is_some() || lowest.is_some() { NULL_GUARD } else { 0 };
         let readable = match lowest {
             Some(lowest) if *fitted => lowest,
+            None if *fitted => data_end.unwrap_or(0).min(FITTED_DATA),
             _ => lowest.unwrap_or(size).min(guard).min(stack_pointer.unwrap_or(size)),
         } / 16
             * 16;
@@ -93,6 +102,10 @@ impl Layout {
         for (at, bytes, _) in segments {
             image[(at - readable) as usize..][..bytes.len()].copy_from_slice(bytes);
         }
+        let initialised = image.len() as u32;
+        if *checked {
+            image.extend(shadow::of_image(&image));
+        }
         let max_pages = most.unwrap_or(u64::MAX).min((MAX_MEMORY / PAGE).into()) as u32;
         Ok(Layout {
             readable,
@@ -107,6 +120,8 @@ impl Layout {
             },
             max_pages: if *fitted { 0 } else { max_pages },
             state: state.next_multiple_of(16),
+            checked: *checked,
+            initialised,
             image,
         })
     }
@@ -118,7 +133,13 @@ impl Layout {
 
     /// What one thread needs in all.
     pub fn work_bytes(&self, room: Room) -> u64 {
-        u64::from(self.state + room.calls) + self.capacity(room) - u64::from(self.private)
+        let memory = self.capacity(room) - u64::from(self.private);
+        u64::from(self.state + room.calls) + memory * (1 + u64::from(self.checked))
+    }
+
+    /// From one of the thread's bytes to its shadow.
+    pub(crate) fn shadow_distance(&self, room: Room) -> i64 {
+        (self.capacity(room) + u64::from(room.calls)) as i64 - i64::from(self.private)
     }
 
     /// Whether a build can have this room in local memory.

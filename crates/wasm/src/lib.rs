@@ -10,8 +10,9 @@ mod emit;
 mod layout;
 mod load;
 mod program;
+pub mod shadow;
 
-pub use layout::{Layout, MAX_MEMORY, Room};
+pub use layout::{FITTED_DATA, Layout, MAX_MEMORY, Room};
 pub use program::Program;
 
 /// The name of the kernel.

@@ -2,6 +2,7 @@
 
 use crate::layout::{Layout, PAGE, Room};
 use crate::{Build, Result, calls, emit, load};
+use std::borrow::Cow;
 use std::collections::HashMap;
 use warpguard_ptx::{Module, Type};
 use wasmparser::Operator;
@@ -24,6 +25,11 @@ pub(crate) enum Intrinsic {
     /// Writes this many of its output.
     Poke(u32),
     Stop,
+    /// The rest are the imports that [`shadow`](crate::shadow) describes.
+    Paint,
+    Poison,
+    Place,
+    PlaceOfUse,
 }
 
 #[derive(Default)]
@@ -54,6 +60,9 @@ pub struct Program<'a> {
     pub(crate) stack_pointer: Option<u32>,
     /// Runs a case from start to exit.
     pub(crate) entry: u32,
+    /// Adds what standard output has buffered to the output of a case that was stopped.
+    pub(crate) save_output: Option<u32>,
+    pub(crate) places: Vec<&'a [u8]>,
     /// The functions that it can reach, callees first. Those that call each other are one group.
     pub(crate) groups: Vec<calls::Group>,
     pub layout: Layout,
@@ -72,6 +81,11 @@ impl<'a> Program<'a> {
 
     pub fn function_name(&self, function: u32) -> &str {
         self.functions.get(function as usize).map_or("?", |own| &own.name)
+    }
+
+    /// The source line of this number, as `file:line`.
+    pub fn place(&self, number: u32) -> Option<Cow<'a, str>> {
+        self.places.get(number.checked_sub(1)? as usize).map(|place| String::from_utf8_lossy(place))
     }
 
     /// What most cases will need. The stack is exact unless frames are unbounded.

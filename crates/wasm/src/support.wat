@@ -7,8 +7,13 @@
   (import "kernel" "peek8" (func $peek8 (param i64) (result i32)))
   (import "kernel" "peek64" (func $peek64 (param i64) (result i64)))
   (import "kernel" "poke8" (func $poke8 (param i64 i32)))
+  (import "kernel" "poke32" (func $poke32 (param i64 i32)))
   (import "kernel" "poke64" (func $poke64 (param i64 i64)))
   (import "kernel" "stop" (func $stop (param i32 i32)))
+  (func (export "paint") (import "kernel" "paint") (param i32 i32 i32))
+  (func (export "poison") (import "kernel" "poison") (param i32 i32))
+  (func (export "place") (import "kernel" "place") (param i32))
+  (func (export "place_of_use") (import "kernel" "place_of_use") (param i32))
   (export "stop" (func $stop))
   (memory 0)
 
@@ -27,6 +32,11 @@
   (global $max_pages (export "$max_pages") (mut i32) (i32.const 0))
   (global $calls (export "$calls") (mut i32) (i32.const 0))
   (global $calls_end (export "$calls_end") (mut i32) (i32.const 0))
+  (global $place (export "$place") (mut i32) (i32.const 0))
+  ;; Where the C library keeps the end and then the start of what standard output has buffered.
+  (global $buffer (mut i32) (i32.const 0))
+  ;; The call of `fd_write` that is under way has already taken those bytes.
+  (global $flushing (mut i32) (i32.const 0))
   (global $stdin_at (mut i32) (i32.const 0))
   ;; A bit for each standard stream.
   (global $closed (mut i32) (i32.const 0))
@@ -104,11 +114,11 @@
       (br $bytes)))))
 
   ;; Adds a frame to the output, and stores as much of it as there is room for.
-  (func $emit (param $fd i32) (param $from i32) (param $len i32) (local $at i32) (local $to i64) (local $last i32)
+  (func $emit (param $fd i32) (param $from i32) (param $len i32) (local $at i32) (local $to i64) (local $last i32) (local $end i32)
     (if (i32.eqz (local.get $len)) (then (return)))
     (call $within (local.get $from) (local.get $len))
     (local.set $at (global.get $written))
-    (global.set $written (i32.and (i32.add (i32.add (local.get $at) (local.get $len)) (i32.const 15)) (i32.const -8)))
+    (local.set $end (i32.and (i32.add (i32.add (local.get $at) (local.get $len)) (i32.const 15)) (i32.const -8)))
     (if (i32.lt_u (local.get $at) (global.get $output_room)) (then
       (local.set $to (i64.add (global.get $slot) (i64.extend_i32_u (i32.add (local.get $at) (i32.const 16)))))
       (call $poke64 (local.get $to)
@@ -129,7 +139,30 @@
         (local.set $from (i32.add (local.get $from) (i32.const 1)))
         (local.set $to (i64.add (local.get $to) (i64.const 1)))
         (br $bytes))))))
+    (global.set $written (local.get $end))
     (if (i32.gt_u (global.get $written) (global.get $max_output)) (then (call $stop (i32.const 6) (i32.const 0)))))
+
+  (func $output_buffer (export "output_buffer") (param $at i32) (global.set $buffer (local.get $at)))
+
+  ;; Runs after the header of a stopped case is written, and adds a frame with its buffered output.
+  ;; Every function may call it, so it can call none.
+  (func $save_output (export "$save_output") (local $from i32) (local $len i32) (local $at i32) (local $end i32)
+    (if (i32.or (global.get $flushing) (i32.eqz (global.get $buffer))) (then (return)))
+    (local.set $from (i32.load offset=4 (global.get $buffer)))
+    (local.set $len (i32.sub (i32.load (global.get $buffer)) (local.get $from)))
+    (if (i32.or (i32.eqz (local.get $len)) (i32.gt_u (local.get $len) (global.get $max_output))) (then (return)))
+    (local.set $at (i32.add (global.get $written) (i32.const 8)))
+    (local.set $end (i32.add (local.get $at) (local.get $len)))
+    (if (i32.lt_u (global.get $written) (global.get $output_room)) (then
+      (call $poke64 (i64.add (global.get $slot) (i64.extend_i32_u (i32.add (local.get $at) (i32.const 8))))
+        (i64.or (i64.const 1) (i64.shl (i64.extend_i32_u (local.get $len)) (i64.const 32))))
+      (loop $bytes (if (i32.and (i32.lt_u (local.get $at) (local.get $end)) (i32.lt_u (local.get $at) (global.get $output_room))) (then
+        (call $poke8 (i64.add (global.get $slot) (i64.extend_i32_u (i32.add (local.get $at) (i32.const 16))))
+          (i32.load8_u (local.get $from)))
+        (local.set $from (i32.add (local.get $from) (i32.const 1)))
+        (local.set $at (i32.add (local.get $at) (i32.const 1)))
+        (br $bytes))))))
+    (call $poke32 (i64.add (global.get $slot) (i64.const 12)) (i32.and (i32.add (local.get $end) (i32.const 7)) (i32.const -8))))
 
   (func $is_closed (param $fd i32) (result i32)
     (i32.or (i32.gt_u (local.get $fd) (i32.const 2)) (i32.and (i32.shr_u (global.get $closed) (local.get $fd)) (i32.const 1))))
@@ -141,10 +174,12 @@
       (then (return (i32.const 8))))
     (loop $next (if (local.get $count) (then
       (call $emit (local.get $fd) (i32.load (local.get $list)) (local.tee $len (i32.load offset=4 (local.get $list))))
+      (global.set $flushing (i32.eq (local.get $fd) (i32.const 1)))
       (local.set $sum (i32.add (local.get $sum) (local.get $len)))
       (local.set $list (i32.add (local.get $list) (i32.const 8)))
       (local.set $count (i32.sub (local.get $count) (i32.const 1)))
       (br $next))))
+    (global.set $flushing (i32.const 0))
     (i32.store (local.get $done) (local.get $sum))
     (i32.const 0))
 
@@ -186,10 +221,22 @@
     (i32.const 0))
 
   ;; Of no known type, so no terminal, and with all rights.
-  (func $fd_fdstat_get (export "fd_fdstat_get") (param i32) (param $to i32) (result i32)
+  (func $fd_fdstat_get (export "fd_fdstat_get") (param $fd i32) (param $to i32) (result i32)
+    (if (i32.and (call $is_closed (local.get $fd)) (i32.ne (local.get $fd) (i32.const 3))) (then (return (i32.const 8))))
     (i64.store (local.get $to) (i64.const 0))
     (i64.store offset=8 (local.get $to) (i64.const -1))
     (i64.store offset=16 (local.get $to) (i64.const -1))
+    (i32.const 0))
+
+  ;; Standard input is a regular file (type 4) with its size, and the others have no known type.
+  (func $fd_filestat_get (export "fd_filestat_get") (param $fd i32) (param $to i32) (result i32)
+    (if (call $is_closed (local.get $fd)) (then (return (i32.const 8))))
+    (call $memory.fill (local.get $to) (i32.const 0) (i32.const 64))
+    (i64.store offset=8 (local.get $to) (i64.extend_i32_u (i32.add (local.get $fd) (i32.const 1))))
+    (i64.store offset=24 (local.get $to) (i64.const 1))
+    (if (i32.eqz (local.get $fd)) (then
+      (i32.store8 offset=16 (local.get $to) (i32.const 4))
+      (i64.store offset=32 (local.get $to) (i64.extend_i32_u (global.get $stdin_len)))))
     (i32.const 0))
 
   ;; There is a folder, ".", so that opening a file reaches `path_open`, which stops the case and
@@ -240,5 +287,43 @@
     (global.set $clock (i64.add (global.get $clock) (i64.const 1000000)))
     (i64.store (local.get $to) (global.get $clock))
     (i32.const 0))
+
+  (func $clock_res_get (export "clock_res_get") (param i32) (param $to i32) (result i32)
+    (i64.store (local.get $to) (i64.const 1000000))
+    (i32.const 0))
+
+  ;; The nanoseconds until a subscription is due. Streams are always ready.
+  (func $wait (param $at i32) (result i64) (local $time i64)
+    (if (i32.load8_u offset=8 (local.get $at)) (then (return (i64.const 0))))
+    (local.set $time (i64.load offset=24 (local.get $at)))
+    (if (i32.eqz (i32.and (i32.load16_u offset=40 (local.get $at)) (i32.const 1))) (then (return (local.get $time))))
+    (select (i64.sub (local.get $time) (global.get $clock)) (i64.const 0) (i64.gt_u (local.get $time) (global.get $clock))))
+
+  ;; A sleep takes no time: it moves the clock on to the first subscription that is due.
+  (func $poll_oneoff (export "poll_oneoff") (param $list i32) (param $to i32) (param $count i32) (param $done i32) (result i32)
+    (local $at i32) (local $left i32) (local $wait i64) (local $shortest i64) (local $events i32)
+    (if (i32.eqz (local.get $count)) (then (return (i32.const 28))))
+    (local.set $shortest (i64.const -1))
+    (local.set $at (local.get $list))
+    (local.set $left (local.get $count))
+    (loop $next
+      (local.set $wait (call $wait (local.get $at)))
+      (local.set $shortest (select (local.get $wait) (local.get $shortest) (i64.lt_u (local.get $wait) (local.get $shortest))))
+      (local.set $at (i32.add (local.get $at) (i32.const 48)))
+      (br_if $next (local.tee $left (i32.sub (local.get $left) (i32.const 1)))))
+    (loop $next
+      (if (i64.eq (call $wait (local.get $list)) (local.get $shortest)) (then
+        (call $memory.fill (local.get $to) (i32.const 0) (i32.const 32))
+        (i64.store (local.get $to) (i64.load (local.get $list)))
+        (i32.store8 offset=10 (local.get $to) (i32.load8_u offset=8 (local.get $list)))
+        (local.set $to (i32.add (local.get $to) (i32.const 32)))
+        (local.set $events (i32.add (local.get $events) (i32.const 1)))))
+      (local.set $list (i32.add (local.get $list) (i32.const 48)))
+      (br_if $next (local.tee $count (i32.sub (local.get $count) (i32.const 1)))))
+    (global.set $clock (i64.add (global.get $clock) (local.get $shortest)))
+    (i32.store (local.get $done) (local.get $events))
+    (i32.const 0))
+
+  (func $sched_yield (export "sched_yield") (result i32) (i32.const 0))
 
   (func $proc_exit (export "proc_exit") (param $code i32) (call $stop (i32.const 1) (local.get $code))))

@@ -32,13 +32,14 @@ pub fn test(
     suite.run(&runner, observe).map_err(convert)
 }
 
-/// Saves the module for a machine that has no clang.
-pub fn save_module(session: &Session, sources: &Sources, path: &Path) -> Result<()> {
+/// Saves the module for a machine that has no clang, and gives the compiler's warnings.
+pub fn save_module(session: &Session, sources: &Sources, path: &Path) -> Result<String> {
     if path.extension().is_none_or(|own| own != "wasm") {
         return Err(Error::Input(format!("{}: a module's name ends in .wasm", path.display())));
     }
-    std::fs::write(path, sources.build(session.scratch()).map_err(convert)?)
-        .map_err(Error::input(path))
+    let module = sources.build(session.scratch()).map_err(convert)?;
+    std::fs::write(path, module.bytes).map_err(Error::input(path))?;
+    Ok(module.warnings)
 }
 
 fn convert(error: warpguard_ctest::Error) -> Error {

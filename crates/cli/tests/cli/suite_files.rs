@@ -27,12 +27,12 @@ fn shapes(device: &'static str) -> Desk {
 #[test]
 fn every_format_gives_the_same_cases() {
     let desk = echo();
-    let rows = "ID,args,stdin,stdout,exit\na,3 '#4 5',\"x\ny\",\"[3][#4 5]x\ny\",2\n\nb,#,,[#],\n";
+    let rows = "ID,args,stdin,stdout,exit\na,3 '#4 5',\"x\ny\",\"[3][#4 5]x\ny\",2\n\nb,#,,[#],1\n";
     let utf16: Vec<u8> = format!("\u{feff}{}", rows.replace(',', "\t"))
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let json = "{\"id\": \"a\", \"args\": [3, \"#4 5\"], \"stdin_hex\": \"780a79\", \"exit\": 2}\n\n{\"id\": \"b\", \"args\": [\"#\"]}";
+    let json = "{\"id\": \"a\", \"args\": [3, \"#4 5\"], \"stdin_hex\": \"780a79\", \"exit\": 2}\n\n{\"id\": \"b\", \"args\": [\"#\"], \"exit\": 1}";
     desk.write("config", "stdin: char* text\ninput: int a 1\ninput: char* b 2");
     for (name, contents, flags) in [
         ("plain.csv", rows.into(), ""),
@@ -44,7 +44,7 @@ fn every_format_gives_the_same_cases() {
             "",
         ),
         ("wide.tsv", utf16, ""),
-        ("columns", "arg2,id,arg1,stdin\n#4 5,a,3,\"x\ny\"\n,b,#,".into(), "--format csv"),
+        ("columns", "arg2,id,arg1,stdin,exit\n#4 5,a,3,\"x\ny\",2\n,b,#,,1".into(), "--format csv"),
         ("cases.jsonl", format!("\u{feff}{}", json.replace('\n', "\r\n")).into(), ""),
     ] {
         desk.write(name, contents);
@@ -60,9 +60,9 @@ fn every_format_gives_the_same_cases() {
         );
     }
     desk.write("piece", "y");
-    desk.write("tests.txt", "a 3 \"#4 \\\"5\" <\"x\" < piece\r\n\r\nb # \r\n");
+    desk.write("tests.txt", "# two cases\r\na 3 \"#4 \\\"5\" <\"x\" < piece\r\n\r\nb # \r\n");
     let (_, results) = test(&desk, &["echo.c"], "--cases tests.txt --config config");
-    assert_eq!([&results[0]["stdout"], &results[1]["stdout"]], ["[3][#4 \"5]x\ny\n", "[#]"]);
+    assert_eq!([&results[0]["stdout"], &results[1]["stdout"]], ["[3][#4 \"5]x\ny", "[#]"]);
     desk.write("cases.bin", b"ab\xff\0");
     let (_, results) = test(&desk, &["echo.c"], "--cases cases.bin --record-size 2");
     assert_eq!(
@@ -89,6 +89,10 @@ fn a_malformed_case_names_its_line_and_nothing_is_lost() {
         ("a.csv", "id,stdin\na,1,2", &["a.csv:2", "quote"]),
         ("a.csv", "id,stdin\na,\"1\nb,2\n", &["a.csv:2", "quote"]),
         ("a.csv", "stdin,stdout\na,a\n\"\",\"\"\n", &["a.csv:3", "`id`"]),
+        ("a.csv", "id,stdin\nz,\na,\"1\nb,2\nc,\"3\"\n", &["a.csv:3", "closing quote"]),
+        ("a.csv", "id,stdin\r\na,\"1\" \r\n", &["a.csv:2", "closing quote"]),
+        ("a.csv", "id,\"a\"b\n", &["a.csv:1", "closing quote"]),
+        ("a.jsonl", "{\"tag\": 1, \"exit\": 1, \"exit\": 0}", &["twice"]),
         ("a.csv", "id\ra\rb\r", &["CR alone"]),
         ("a.jsonl", "{\"exit\": \"1\"}", &["`exit` takes"]),
         ("a.csv", "id,stdouts\n", &["a.csv:1", "`stdout`"]),
@@ -106,7 +110,7 @@ fn a_malformed_case_names_its_line_and_nothing_is_lost() {
 #[test]
 fn bad_programs_and_flags_get_their_remedy() {
     let desk = echo();
-    desk.write("cases", "{}");
+    desk.write("cases", r#"{"exit": 0}"#);
     desk.write("broken.c", "int main(void) {\n return missing; }");
     desk.write("broken.wasm", b"\0asm\x01\0\0\0\x01");
     desk.write("empty.wasm", b"\0asm\x01\0\0\0");
@@ -231,6 +235,10 @@ fn a_wrong_configuration_or_test_file_names_its_line() {
         ("input: int sums[n]", "1", &["no earlier integer input"]),
         (&whole, "\n1 2 1 2 3", &["tests:2", "`points` takes 4 values"]),
         (&whole, "1 1 1 x 1 1 a", &["tests:1", "whole number"]),
+        (&whole, "1 1 1 0X80000000 1 1 a", &["tests:1", "can't hold 0X80000000"]),
+        (&whole, "1 1 1 1 1e999 1 a", &["tests:1", "too large"]),
+        (&whole, "1 1 1 1 1 1 a 4294967296", &["tests:1", "`height` can't hold"]),
+        (&whole, "1 1 1 1 1 1 \"a\"1", &["tests:1", "closing quote"]),
         (&whole, "1 1 1 1 1 1 a 1 extra", &["tests:1", "`extra`"]),
         (&whole, "1 1 1 1 1 1 a <absent", &["tests:1", "absent"]),
     ] {
@@ -261,13 +269,13 @@ fn a_configuration_never_takes_the_wrong_variable_or_value() {
     run("input: int twin", "1 1", "").0.fails(2, &["several variables"]);
     run("input: int first", "1 1", "").0.fails(2, &["declare it alone"]);
     let config = "input: int small\nresult: int small variable: small\nresult: int filled function: fill ARG 1";
-    let results = run(config, "1 30\n2 300\n3 -1", "--bless").1;
+    let results = run(config, "1 0X1E\n2 300\n3 -0x1", "--bless").1;
     assert_eq!(
         (&results[0]["results"], &results[0]["exit"]),
         (&json!({"small": 31, "filled": 4}), &json!(0))
     );
     assert!(results[1..].iter().all(|own| own["reason"].as_str().unwrap().contains("can't hold")));
-    run(&format!("{config}\nresult: int more variable: second"), "1 30", "")
+    run(&format!("{config}\nresult: int more variable: second"), "1 0X1E", "")
         .0
         .fails(2, &["other results", "--bless"]);
 }

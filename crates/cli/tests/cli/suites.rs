@@ -15,7 +15,7 @@ on_both_devices!(
 );
 
 /// The words for a program. A GPU gets the module, since its machine may have no clang.
-fn program(desk: &Desk, sources: &[&str], flags: &[&str]) -> Vec<String> {
+pub fn program(desk: &Desk, sources: &[&str], flags: &[&str]) -> Vec<String> {
     let module = module(desk.command(&["test"]).get_program(), sources, flags);
     if desk.device == "cuda" {
         return vec![text(module)];
@@ -39,7 +39,7 @@ pub fn test(desk: &Desk, program: &[impl AsRef<str>], flags: &str) -> (Answer, V
 }
 
 /// Saves what the host compiler's build gives.
-fn bless_natively(desk: &Desk, sources: &[&str], flags: &str) {
+pub fn bless_natively(desk: &Desk, sources: &[&str], flags: &str) {
     let mut command = Command::new(desk.command(&["test"]).get_program());
     command.current_dir(desk.path("")).args(words("test --device native --bless"));
     Answer::of(command.args(sources.iter().map(|own| root().join(own))).args(words(flags)))
@@ -51,7 +51,7 @@ fn the_examples_match_the_host_compiler(desk: &Desk) {
         (embedded_examples(), if desk.device == "cuda" { 131_072 } else { 1100 });
     let sizes: Vec<&str> = examples.iter().map(|(_, size)| size.as_str()).collect();
     assert_eq!(sizes, words("2000 4849 2000 1856 1024 512 604 1024 688"));
-    for (name, size) in &examples {
+    for (index, (name, size)) in examples.iter().enumerate() {
         let cases = File::create(desk.path("cases.bin")).unwrap();
         assert!(
             Command::new(&generator)
@@ -67,16 +67,25 @@ fn the_examples_match_the_host_compiler(desk: &Desk) {
             format!("--cases cases.bin --record-size {size}"),
         );
         bless_natively(desk, &[&source], &flags);
-        let program = program(desk, &[&source], &[]);
-        let summary = desk
-            .ask(&[&["test", "--json", &program[0]], &words(&flags)[..]].concat())
-            .success()
-            .json();
-        assert_eq!(
-            (&summary["passed"], &summary["unchecked"]),
-            (&json!(count), &json!(0)),
-            "{name}"
-        );
+        // The CPU device takes long enough for one build of each. It still saves both for a GPU.
+        let builds = [&[][..], &["--no-checks"]].map(|build| program(desk, &[&source], build));
+        let chosen = if desk.device == "cuda" {
+            &builds[..]
+        } else {
+            &builds[usize::from(index % 3 > 0)..][..1]
+        };
+        for program in chosen {
+            let program: Vec<&str> = program.iter().map(String::as_str).collect();
+            let summary = desk
+                .ask(&[&["test", "--json"], &program[..], &words(&flags)].concat())
+                .success()
+                .json();
+            assert_eq!(
+                (&summary["passed"], &summary["unchecked"]),
+                (&json!(count), &json!(0)),
+                "{name}"
+            );
+        }
         // The cases get past the programs' checks of their input.
         let saved = fs::read_to_string(desk.path("cases.bin.expected")).unwrap();
         assert!(saved.matches("\"exit\":0").count() > count * 9 / 10, "{name}");
@@ -85,7 +94,7 @@ fn the_examples_match_the_host_compiler(desk: &Desk) {
 
 fn every_mishap_stays_within_its_case(desk: &Desk) {
     let table = [
-        ("null", 8, "crashed", "a null access, at 0x8, in `main`"),
+        ("null", 8, "crashed", "a null access, at 0x8 ("),
         ("outside", 9_000_000, "crashed", "an access outside the case's memory"),
         ("register", 1, "crashed", "at 0x40020014"),
         ("outside", -9_000_000, "crashed", "outside the case's memory"),
@@ -245,7 +254,7 @@ fn the_native_build_contains_its_cases_too() {
         "--cases cases --max-steps 1000",
     );
     let statuses: Vec<&str> = results.iter().map(|own| own["status"].as_str().unwrap()).collect();
-    assert_eq!(statuses, words("crashed crashed crashed crashed crashed timeout passed passed"));
+    assert_eq!(statuses, words("crashed crashed crashed crashed crashed timeout failed passed"));
     assert_eq!((&results[6]["exit"], &results[7]["stdout"]), (&json!(3), &json!("1\n")));
 }
 
@@ -299,9 +308,8 @@ fn a_module_is_cached_until_anything_changes() {
     let run = |flags: &str| {
         let mut command = desk
             .command(&words(&format!("test main.c --cases cases --json --results out {flags}")));
-        let cached = Answer::of(command.env("XDG_CACHE_HOME", desk.path("cache"))).success().json()
-            ["cached"]
-            == true;
+        let cached =
+            Answer::of(command.env("XDG_CACHE_HOME", desk.path("cache"))).json()["cached"] == true;
         (
             cached,
             serde_json::from_slice::<Value>(&fs::read(desk.path("out")).unwrap()).unwrap()["exit"]

@@ -1,6 +1,7 @@
 //! Cases as CSV with a header.
 
-use super::{Draft, Lines, MAX_LINE, Problem, Source, data, exit_code, require_utf8};
+use super::quotes::Strict;
+use super::{Draft, Lines, MAX_LINE, Problem, Source, data, exit_code, labels, require_utf8};
 use serde_json::Value;
 use std::io::{Read, Take};
 
@@ -25,6 +26,7 @@ enum Column {
     },
     Exit,
     Result(String),
+    Label(String),
     Unnamed,
 }
 
@@ -80,21 +82,19 @@ impl Rows {
                 [b'|', b'\t', b';', b','].into_iter().filter_map(split).max_by_key(|own| own.0);
             let Some((1.., delimiter, names)) = best else { continue };
             let (mut columns, header_line) = (Vec::new(), lines.number);
+            let at_header = |problem| (header_line, problem);
+            std::io::copy(&mut Strict::new(&line[..], delimiter), &mut std::io::sink())
+                .map_err(|cause| at_header(cause.to_string()))?;
             for name in &names {
-                let unknown = || {
-                    (
-                        header_line,
-                        format!(
-                            "there is no column `{name:.80}`; {}",
-                            warpguard_files::suggest(name, &NAMES)
-                        ),
-                    )
+                let label = || {
+                    labels::check("column", name, &NAMES)
+                        .map(|()| Column::Label(name.trim().into()))
                 };
-                let own = column(name).ok_or_else(unknown)?;
-                if own != Column::Unnamed && columns.contains(&own) {
-                    return Err((header_line, format!("there are two columns `{name}`; keep one")));
+                let column = column(name).map_or_else(label, Ok).map_err(at_header)?;
+                if column != Column::Unnamed && columns.contains(&column) {
+                    return Err(at_header(format!("there are two columns `{name}`; keep one")));
                 }
-                columns.push(own);
+                columns.push(column);
             }
             if columns.contains(&Column::Args)
                 && columns.iter().any(|own| matches!(own, Column::Arg(_)))
@@ -107,7 +107,9 @@ impl Rows {
             let (crlf, reader) = (
                 lines.line.ends_with(b"\r\n"),
                 builder(delimiter).from_reader(
-                    (Box::new(lines.reader.chain(END)) as Box<dyn Read + Send>).take(0),
+                    (Box::new(Strict::new(lines.reader.chain(END), delimiter))
+                        as Box<dyn Read + Send>)
+                        .take(0),
                 ),
             );
             let spaced = names.len() > 1 && names[1..].iter().all(|own| own.starts_with(' '));
@@ -203,6 +205,10 @@ impl Source for Rows {
                     let value =
                         serde_json::from_str(&trimmed).unwrap_or(Value::String(trimmed.into()));
                     draft.expected.results.get_or_insert_default().insert(name.clone(), value);
+                }
+                Column::Label(name) => {
+                    let text = String::from_utf8_lossy(&self.text(cell.trim_ascii())).into();
+                    draft.labels.push((name.clone(), Value::String(text)));
                 }
                 Column::Unnamed => {
                     return Err(format!(

@@ -1,9 +1,11 @@
 //! Cases as JSON Lines.
 
-use super::{Draft, Lines, Problem, Source, data, exit_code, require_utf8};
-use crate::batch::{Expected, Results};
-use serde::Deserialize;
+use super::{Draft, Lines, Problem, Source, data, exit_code, labels, require_utf8};
+use crate::batch::{Expected, Labels, Results};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use std::collections::HashSet;
 
 const KEYS: [&str; 8] =
     ["id", "args", "stdin", "stdin_hex", "stdout", "stdout_hex", "exit", "results"];
@@ -21,6 +23,8 @@ struct Object {
     stdout_hex: Option<String>,
     exit: Option<i64>,
     results: Option<Results>,
+    #[serde(skip)]
+    labels: Labels,
 }
 
 /// A float has no one spelling, so only whole numbers may go without quotes.
@@ -32,52 +36,75 @@ fn word(key: &str, value: Value) -> Result<String, Problem> {
     }
 }
 
-/// The slow way, for a line that the plain one has refused: its keys may be in another letter case.
-fn retry(line: &[u8], error: &serde_json::Error) -> Result<Object, Problem> {
+/// The keys and values of a line, in their order and with any repeats.
+struct Entries(Vec<(String, Value)>);
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<(String, Value)>;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a case")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self.0)
+    }
+}
+
+/// The slow way, for a line that the plain one has refused: it may have labels, or keys in another letter case.
+fn retry(line: &[u8]) -> Result<Object, Problem> {
     require_utf8(line)?;
-    let written = serde_json::from_slice::<Results>(line).unwrap_or_default();
-    let mut object = Results::new();
-    for (key, value) in &written {
-        if object.insert(key.to_ascii_lowercase(), value.clone()).is_some() {
+    let mut reader = serde_json::Deserializer::from_slice(line);
+    let entries = reader
+        .deserialize_map(Entries(Vec::new()))
+        .and_then(|entries| reader.end().map(|()| entries));
+    let entries =
+        entries.map_err(|error| error.to_string().replace(" at line 1 column ", ", at column "))?;
+    let (mut ours, mut labels, mut seen) = (Results::new(), Labels::new(), HashSet::new());
+    for (key, value) in entries {
+        let lower = key.trim().to_ascii_lowercase();
+        if !seen.insert(lower.clone()) {
             return Err(format!("it has `{key:.80}` twice; keep one"));
+        } else if KEYS.contains(&lower.as_str()) {
+            ours.insert(lower, value);
+        } else {
+            labels::check("key", &key, &KEYS)?;
+            labels.push((key, value));
         }
     }
-    let renamed = (object != written).then(|| Object::deserialize(&object).ok());
-    renamed.flatten().ok_or_else(|| explain(&object, error))
+    let object = Object::deserialize(&ours).map_err(|error| explain(&ours, &error))?;
+    Ok(Object { labels, ..object })
 }
 
 fn explain(object: &Results, error: &serde_json::Error) -> Problem {
     let is_wrong = |(key, value): &(&String, &Value)| {
         Object::deserialize(serde_json::json!({*key: value})).is_err()
     };
-    match object.keys().find(|key| !KEYS.contains(&key.as_str())) {
-        Some(key) => {
-            format!("a case has no key `{key:.80}`; {}", warpguard_files::suggest(key, &KEYS))
-        }
-        None if let Some(key) = object.iter().find(is_wrong).map(|own| own.0) => {
-            let kind = match key.as_str() {
-                "args" => "a list, such as [\"3\", \"4\"]",
-                "exit" => "a whole number without quotes",
-                "results" => "an object",
-                _ => "text in quotes",
-            };
-            format!("`{key}` takes {kind}")
-        }
-        None => error.to_string().replace(" at line 1 column ", ", at column "),
-    }
+    let Some((key, _)) = object.iter().find(is_wrong) else { return error.to_string() };
+    let kind = match key.as_str() {
+        "args" => "a list, such as [\"3\", \"4\"]",
+        "exit" => "a whole number without quotes",
+        "results" => "an object",
+        _ => "text in quotes",
+    };
+    format!("`{key}` takes {kind}")
 }
 
 impl Source for Objects {
     fn read(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
         let parse = |line: &[u8]| {
             match line.trim_ascii_start().starts_with(b"{") {
-            true => serde_json::from_slice::<Object>(line).or_else(|error| retry(line, &error)),
+            true => serde_json::from_slice::<Object>(line).or_else(|_| retry(line)),
             false => Err("expected a JSON object on each line; for a table, add --format csv; --record-size and --config choose other formats".into()),
         }
         };
         let object = self.0.next().and_then(|line| line.map(parse).transpose());
         draft.line = self.0.number;
         let Some(object) = object? else { return Ok(false) };
+        draft.labels = object.labels;
         draft.id = object.id.map(|id| word("id", id)).transpose()?;
         for argument in object.args.into_iter().flatten() {
             draft.argument(word("args", argument)?.as_bytes())?;

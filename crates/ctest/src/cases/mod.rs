@@ -2,9 +2,11 @@
 
 mod csv;
 mod json;
+mod labels;
 mod partecl;
+mod quotes;
 
-use crate::batch::{Batch, Expected, MAX_INPUT};
+use crate::batch::{Batch, Expected, Labels, MAX_INPUT};
 use crate::config::Interface;
 use crate::{Error, Result};
 use std::fs::File;
@@ -50,6 +52,7 @@ pub(crate) struct Draft {
     pub args: Vec<u8>,
     pub stdin: Vec<u8>,
     pub expected: Expected,
+    pub labels: Labels,
     /// Where standard input starts with values for `watch.c`: their length, and the columns that they
     /// were made of.
     values: Option<(usize, Vec<u8>)>,
@@ -197,6 +200,7 @@ impl<'a> Reader<'a> {
         let draft = &mut self.draft;
         draft.args.clear();
         draft.stdin.clear();
+        draft.labels.clear();
         draft.expected = Expected::default();
         let read = self.source.read(draft).and_then(|more| {
             let names = || self.interface.map_or(Vec::new(), Interface::result_names);

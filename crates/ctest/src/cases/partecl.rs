@@ -28,6 +28,11 @@ fn column(rest: &mut &[u8]) -> Result<(Vec<u8>, bool), Problem> {
     loop {
         match *rest {
             [] => return Err("a quote isn't closed".into()),
+            [b'"', next, ..] if !next.is_ascii_whitespace() && *next != b'<' => {
+                return Err(
+                    "text follows a closing quote; a quote inside a string is written \\\"".into(),
+                );
+            }
             [b'"', after @ ..] => {
                 *rest = after.trim_ascii_start();
                 return Ok((text, true));
@@ -66,8 +71,8 @@ impl Tests<'_> {
                 }
                 continue;
             }
-            // The program reads one stream, in which each piece is a line.
-            stdin.extend(piece.iter().chain((quoted || !piece.ends_with(b"\n")).then_some(&b'\n')));
+            // The program reads one stream, in which a string is a line and a file is its bytes.
+            stdin.extend(piece.iter().chain(quoted.then_some(&b'\n')));
         }
         let (arguments, values) = self.interface.arrange(&columns)?;
         arguments.iter().try_for_each(|own| draft.argument(own))?;
@@ -80,8 +85,14 @@ impl Tests<'_> {
 
 impl Source for Tests<'_> {
     fn read(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
-        let line = self.lines.next().map(|own| own.map(<[u8]>::to_vec));
-        draft.line = self.lines.number;
-        line?.map_or(Ok(false), |line| self.parse(&line, draft).map(|()| true))
+        loop {
+            let line = self.lines.next().map(|line| line.map(<[u8]>::to_vec));
+            draft.line = self.lines.number;
+            match line? {
+                None => return Ok(false),
+                Some(line) if line.trim_ascii_start().starts_with(b"#") => {}
+                Some(line) => return self.parse(&line, draft).map(|()| true),
+            }
+        }
     }
 }

@@ -7,6 +7,7 @@ mod parse;
 mod rewrite;
 mod shape;
 mod syntax;
+mod values;
 
 pub(crate) use parse::Config;
 
@@ -18,6 +19,7 @@ use serde_json::Value;
 use shape::{Number, Shape};
 use std::path::Path;
 use syntax::Node;
+use values::Given;
 
 /// Syntax trees nest as deeply as a chain of `else if` is long.
 const STACK: usize = 512 << 20;
@@ -55,7 +57,7 @@ impl Config {
     /// Also gives the files to compile in place of `units`.
     pub fn apply(&self, units: &[Unit], folder: &Path) -> Result<(Interface, Vec<Unit>)> {
         let work = || {
-            let clang = Toolchain::clang()?;
+            let clang = Toolchain::clang()?.with_headers(folder)?;
             let trees: Result<Vec<Node>> =
                 units.iter().map(|unit| Node::of(unit, &clang)).collect();
             let trees = trees.map_err(|error| clang.check(folder).err().unwrap_or(error))?;
@@ -94,8 +96,9 @@ impl Config {
         let port = |field: &Field, earlier: Option<usize>| {
             let at = |problem| Error::at(&self.path, field.line, problem);
             let find = |all: &[Field], name: &str| {
-                let is_integer =
-                    |own: &Field| Shape::of(&own.ty, files) == Ok(Shape::Number(Number::Integer));
+                let is_integer = |field: &Field| {
+                    matches!(Shape::of(&field.ty, files), Ok(Shape::Number(Number::Integer { .. })))
+                };
                 all.iter().position(|own| {
                     own.name == name && own.length == Length::One && is_integer(own)
                 })
@@ -130,27 +133,6 @@ impl Config {
             reads_stdin: self.reads_stdin,
         })
     }
-}
-
-/// A value as an integer and as a float.
-type Given = (i64, f64);
-
-fn given(text: &[u8], number: Number) -> Option<Given> {
-    let word = std::str::from_utf8(text).unwrap_or_default();
-    let whole: i128 = match (number, text) {
-        (Number::Float, _) => return word.parse().ok().map(|real: f64| (real as i64, real)),
-        (Number::Letter, [letter]) => return Some(((*letter).into(), f64::NAN)),
-        (Number::Letter, _) => return None,
-        (_, b"true" | b"false") => (word == "true").into(),
-        _ => match word.strip_prefix("0x") {
-            Some(digits) => u64::from_str_radix(digits, 16).ok()?.into(),
-            None => word
-                .parse::<i128>()
-                .ok()
-                .filter(|own| (i64::MIN.into()..=u64::MAX.into()).contains(own))?,
-        },
-    };
-    Some((whole as i64, whole as f64))
 }
 
 impl Interface {
@@ -209,15 +191,15 @@ impl Interface {
                 .iter()
                 .flat_map(|(_, number, count)| std::iter::repeat_n(*number, *count))
                 .cycle();
-            let parse = |(text, number): (&Vec<u8>, Number)| {
-                let kind = ["a whole number", "a number", "one character"][number as usize];
-                given(text, number).ok_or(format!(
-                    "`{name}` takes {kind}, not `{}`",
-                    String::from_utf8_lossy(text)
-                ))
-            };
+            let parse = |(text, number): (&Vec<u8>, Number)| values::require(name, text, number);
             values.push(match count {
-                _ if is_plain => Vec::new(),
+                Count::Text if is_plain => Vec::new(),
+                // The program reads an argument itself, and may be tested on one that is no number.
+                _ if is_plain => {
+                    let check =
+                        |(text, number): (&Vec<u8>, _)| values::parse(name, text, number).map(drop);
+                    own.iter().zip(numbers).try_for_each(check).map(|()| Vec::new())?
+                }
                 Count::Text => {
                     own[0].iter().chain(&[0]).map(|byte| ((*byte).into(), f64::NAN)).collect()
                 }

@@ -3,7 +3,7 @@
 use super::parse::Origin;
 use super::syntax::Node;
 use super::{Count, Interface, Port};
-use crate::compile::Unit;
+use crate::compile::{Author, Unit};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -313,7 +313,11 @@ pub(super) fn sources(
         let path = Unit::written(&alone, &format!("warpguard-{at}.c"), text)?.path;
         let flags =
             quote_folder(&unit.path).into_iter().chain(["-include".into(), header.clone().into()]);
-        all.push(Unit { path, flags: flags.chain(unit.flags.clone()).collect() });
+        all.push(Unit {
+            path,
+            flags: flags.chain(unit.flags.clone()).collect(),
+            author: Author::User,
+        });
     }
     Ok(all)
 }

@@ -7,10 +7,38 @@ const MOST_DEPTH: u32 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Number {
-    Integer,
-    Float,
+    Integer {
+        lowest: i64,
+        highest: u64,
+    },
+    Float {
+        bits: u32,
+    },
     /// A plain `char`, which a test file gives as itself.
     Letter,
+}
+
+impl Number {
+    /// The integer type that these words of C name. `long` has 32 bits, as on the device.
+    fn integer(words: &[&str]) -> Number {
+        let count = |word| words.iter().filter(|other| **other == word).count();
+        let bits = match () {
+            _ if count("_Bool") + count("bool") > 0 => {
+                return Number::Integer { lowest: 0, highest: 1 };
+            }
+            _ if count("char") > 0 => 8,
+            _ if count("short") > 0 => 16,
+            _ if count("long") > 1 => 64,
+            _ => 32,
+        };
+        match count("unsigned") {
+            0 => Number::Integer {
+                lowest: i64::MIN >> (64 - bits),
+                highest: u64::MAX >> (65 - bits),
+            },
+            _ => Number::Integer { lowest: 0, highest: u64::MAX >> (64 - bits) },
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -101,9 +129,13 @@ impl Finder<'_> {
         let unknown = || format!("there is no type `{name}`; name its header with `include:`");
         match words[..] {
             ["char"] => Ok(Shape::Number(Number::Letter)),
-            ["float"] | ["double"] | ["long", "double"] => Ok(Shape::Number(Number::Float)),
-            ["enum", _] => Ok(Shape::Number(Number::Integer)),
-            _ if words.iter().all(integer) => Ok(Shape::Number(Number::Integer)),
+            ["float"] => Ok(Shape::Number(Number::Float { bits: 32 })),
+            ["double"] | ["long", "double"] => Ok(Shape::Number(Number::Float { bits: 64 })),
+            ["enum", _] => Ok(Shape::Number(Number::Integer {
+                lowest: i32::MIN.into(),
+                highest: u32::MAX.into(),
+            })),
+            _ if words.iter().all(integer) => Ok(Shape::Number(Number::integer(&words))),
             ["struct" | "union", tag] => {
                 let mut all = self.files.iter().flat_map(|file| file.all());
                 self.record(

@@ -1,9 +1,10 @@
 //! From what the kernel reports to an outcome, or to what the case needs for another run.
 
 use crate::outcome::{EXCERPT, Ending, Limits, Outcome};
-use crate::{Error, Result};
+use crate::{Error, Result, checks};
 use warpguard_wasm::abi::{Header, RESULTS_FD, Stop, frames};
-use warpguard_wasm::{MAX_MEMORY, Program, Room};
+use warpguard_wasm::shadow::State;
+use warpguard_wasm::{Layout, MAX_MEMORY, Program, Room};
 
 const GROWTH: u32 = 16;
 
@@ -83,64 +84,59 @@ fn more(header: &Header, mut needs: Needs, program: &Program, limits: &Limits) -
 }
 
 fn ending(header: &Header, program: &Program, limits: &Limits) -> Ending {
-    let (layout, address) = (&program.layout, header.detail);
     let function = match program.function_name(header.function) {
-        "__main_argc_argv" | "__original_main" | "__main_void" => "main",
+        "__main_argc_argv" | "__original_main" | "__main_void" | "warpguard_main" => "main",
         other => other,
     };
+    match header.stop {
+        Stop::Exit => Ending::Exited(header.detail as u8),
+        Stop::Output => limits.too_much_output(),
+        Stop::Steps => Ending::TimedOut(format!(
+            "still in `{function}` after {} steps; if it does end, raise --max-steps",
+            limits.steps
+        )),
+        _ => {
+            let place = program.place(header.place).map(|place| format!(" ({place})"));
+            Ending::Crashed(
+                crash(header, function, &program.layout, limits) + &place.unwrap_or_default(),
+            )
+        }
+    }
+}
+
+fn crash(header: &Header, function: &str, layout: &Layout, limits: &Limits) -> String {
+    let address = header.detail;
     // The kernel cuts a large address down to 2 GiB before it adds an offset.
     let is_inexact =
         (1 << 31..(1 << 31) + layout.capacity(Room::default()) + 1).contains(&u64::from(address));
+    let mismatched =
+        function.strip_prefix("signature_mismatch:").or(function.strip_suffix("_bitcast_invalid"));
     let problem = match header.stop {
-        Stop::Exit => return Ending::Exited(header.detail as u8),
-        Stop::Output => return limits.too_much_output(),
-        Stop::Steps => {
-            let steps = limits.steps;
-            return Ending::TimedOut(format!(
-                "still in `{function}` after {steps} steps; if it does end, raise --max-steps"
-            ));
-        }
+        Stop::Exit | Stop::Output | Stop::Steps => unreachable!("those are no crashes"),
         Stop::Heap => {
-            return Ending::Crashed(format!(
+            return format!(
                 "it needs a heap of more than {} bytes; raise --max-memory",
                 limits.heap
-            ));
+            );
         }
         Stop::Unsupported if function.starts_with("path_") => {
-            return Ending::Crashed(
-                "it uses a file, and a case has only its arguments and standard streams".into(),
-            );
+            return "it uses a file, and a case has only its arguments and standard streams".into();
         }
         Stop::Unsupported => {
-            return Ending::Crashed(format!(
-                "it calls WASI's `{function}`, which a case doesn't have"
-            ));
+            return format!("it calls WASI's `{function}`, which a case doesn't have");
         }
-        Stop::Unreachable if function == "abort" => return Ending::Crashed("abort".into()),
-        Stop::Unreachable
-            if function.starts_with("signature_mismatch:")
-                || function.ends_with("_bitcast_invalid") =>
-        {
-            let callee = function
-                .trim_start_matches("signature_mismatch:")
-                .trim_end_matches("_bitcast_invalid");
-            return Ending::Crashed(format!(
-                "it calls `{callee}` with other types than its definition has"
-            ));
-        }
-        Stop::DivisionByZero if function.starts_with("__ubsan") => {
-            return Ending::Crashed("division by zero, or of the lowest integer by -1".into());
+        Stop::Unreachable if function == "abort" => return "abort".into(),
+        Stop::Unreachable if let Some(callee) = mismatched => {
+            return format!("it calls `{callee}` with other types than its definition has");
         }
         Stop::BadCall => {
-            return Ending::Crashed(
-                "a call through a pointer that is null, or to no function of that type".into(),
-            );
+            return "a call through a pointer that is null, or to no function of that type".into();
         }
         Stop::BadFree => {
-            return Ending::Crashed(
-                "it frees a pointer that is free already, or never came from malloc".into(),
-            );
+            return "it frees a pointer that is free already, or never came from malloc".into();
         }
+        Stop::Check => checks::message(header.detail).into(),
+        Stop::Shadow => violation(State::of(header.detail)).into(),
         Stop::Access if address < layout.readable => format!("a null access, at {address:#x}"),
         Stop::Access if address < layout.writable => {
             format!("a write to a constant, at {address:#x}")
@@ -156,5 +152,17 @@ fn ending(header: &Header, program: &Program, limits: &Limits) -> Ending {
         Stop::DivisionOverflow => "the lowest integer divided by -1".into(),
         Stop::Conversion => "a float that no integer can hold".into(),
     };
-    Ending::Crashed(format!("{problem}, in `{function}`"))
+    // The line says more, since the function may be the library's, or one that took the code in.
+    if header.place > 0 { problem } else { format!("{problem}, in `{function}`") }
+}
+
+fn violation(state: State) -> &'static str {
+    match state {
+        State::Unset => "a read of memory that was never set, or whose function has returned",
+        State::StackRedzone => "an overrun of a variable on the stack",
+        State::HeapRedzone => "an overrun of a block on the heap",
+        State::GlobalRedzone => "an overrun of a global variable or a constant",
+        State::Freed => "a use of memory after it was freed",
+        State::OutOfScope => "a use of a variable after the end of its block",
+    }
 }

@@ -71,6 +71,7 @@ impl Emitter<'_> {
         let arguments: Vec<Value> = params.iter().map(load).collect();
         self.begin(&arguments[0], &arguments[1]);
         self.load_end();
+        self.begin_checks(group);
         if group.recursive {
             self.recursive(group, &arguments[2..], results);
         } else {
@@ -105,6 +106,7 @@ impl Emitter<'_> {
     }
 
     fn give_back(&mut self, values: &[Value]) {
+        self.restore_place();
         for (offset, value) in
             (0..).step_by(8).zip([&Value::new(self.fuel_type(), FUEL)].into_iter().chain(values))
         {
@@ -213,6 +215,7 @@ impl Emitter<'_> {
             arguments.resize(types.len(), Value::new(Type::B64, 0));
             results.fill(Type::B64);
         }
+        self.publish_place();
         if !self.recursion.entries.is_empty() {
             self.set_state("$calls", CALLS);
         }
@@ -291,8 +294,14 @@ impl Emitter<'_> {
                     arguments[1].operand
                 ));
             }
+            Intrinsic::Paint => self.paint(&arguments[0], &arguments[1], Some(&arguments[2])),
+            Intrinsic::Poison => self.paint(&arguments[0], &arguments[1], None),
+            Intrinsic::Place | Intrinsic::PlaceOfUse => {
+                self.set_place(&arguments[0]);
+                self.load_is_used = intrinsic == Intrinsic::PlaceOfUse;
+            }
             Intrinsic::Stop => {
-                self.report(first, &arguments[1].operand);
+                self.stop(&arguments[0], &arguments[1]);
                 (self.dead, self.unpaid) = (Some(0), 0);
             }
         }

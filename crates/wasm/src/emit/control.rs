@@ -31,6 +31,10 @@ impl Emitter<'_> {
     /// It also takes all code that can't be reached.
     pub(super) fn control(&mut self, operator: &Operator) -> bool {
         use Operator::*;
+        // A load after one of these may be reached from elsewhere.
+        if matches!(operator, Loop { .. } | Else | End) {
+            self.load_is_used = false;
+        }
         match (operator, self.dead) {
             (Block { .. } | Loop { .. } | If { .. }, Some(depth)) => self.dead = Some(depth + 1),
             (End, Some(depth @ 1..)) => self.dead = Some(depth - 1),

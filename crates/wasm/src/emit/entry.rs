@@ -4,6 +4,7 @@ use super::memory::{AHEAD, at};
 use super::{Emitter, Value, array, function};
 use crate::abi::{Header, INPUT_ALIGN, Launch, REGISTERS, Ticket};
 use crate::{KERNEL, Room};
+use std::ops::Range;
 use warpguard_passes::build::{Arg, when};
 use warpguard_passes::op;
 use warpguard_ptx::Type::{B32, B64, Pred};
@@ -33,11 +34,15 @@ impl Emitter<'_> {
                 self.code.statement(Statement::Variable(array(Space::Local, "bytes", 16, len)));
                 self.compute(B64, op!("mov.u64", "bytes"))
             }
+            None if layout.checked => {
+                let shadow = self.sum(&capacity, -i64::from(layout.private));
+                let stride = self.sum(&calls_end, shadow);
+                Value::new(B64, self.element("work", &thread, stride))
+            }
             None => Value::new(B64, self.element("work", &thread, &calls_end)),
         };
         let fuel = Value::new(self.fuel_type(), self.param("steps", self.fuel_type()));
         self.begin(&base, &fuel);
-        self.fill_memory();
 
         for (index, global) in (0..).zip(&program.globals).filter(|(_, own)| own.offset.is_some()) {
             self.set_global(index, global.initial);
@@ -55,6 +60,8 @@ impl Emitter<'_> {
         ] {
             self.set_state(name, value);
         }
+        self.load_shadow_distance();
+        self.fill_memory();
         self.take_ticket(&thread);
         self.call_out(program.entry, Vec::new());
         self.code.push(op!("ret"));
@@ -105,31 +112,41 @@ impl Emitter<'_> {
     /// Copies the data, and clears the rest of local memory, which holds what another case left.
     fn fill_memory(&mut self) {
         let layout = &self.program.layout;
-        let filled = (layout.readable + layout.image.len() as u32).max(layout.private);
-        self.fill(layout.private, filled, true);
-        if let Some(room) = self.build.local {
-            self.fill(filled, layout.capacity(room) as u32, false);
+        let filled = (layout.readable + layout.initialised).max(layout.private);
+        let data = (super::BASE.operand(), layout.place(0));
+        let shadow = layout.checked.then(|| self.shadow_of(&data.0, data.1));
+        let image = self.build.image + u64::from(layout.private - layout.readable);
+        let images = [image, image + u64::from(layout.initialised)];
+        for (origin, image) in [data].into_iter().chain(shadow).zip(images) {
+            self.fill(&origin, layout.private..filled, Some(image));
+            if let Some(room) = self.build.local {
+                self.fill(&origin, filled..layout.capacity(room) as u32, None);
+            }
         }
     }
 
-    fn fill(&mut self, start: u32, end: u32, copies: bool) {
+    /// Fills these addresses from `image`, or with zeros. `origin` is where address 0 would lie.
+    fn fill(
+        &mut self,
+        origin: &(Operand, i64),
+        Range { start, end }: Range<u32>,
+        image: Option<u64>,
+    ) {
         if start >= end {
             return;
         }
-        let layout = &self.program.layout;
         let words =
             Operand::Vector((0..4).map(|_| self.compute(B32, op!("mov.b32", 0)).operand).collect());
         let (done, again) = (self.code.value(B64, op!("mov.b64", 0)), self.code.label());
         self.code.place(&again);
-        if copies {
-            let image = self.build.image + u64::from(start - layout.readable);
+        if let Some(image) = image {
             let from = self.compute(B64, op!("add.s64", done, image));
             self.code.push(op!("ld.global.nc.v4.b32", words, at(&from.operand, 0)));
         }
-        let to = self.compute(B64, op!("add.s64", super::BASE, done));
+        let to = self.compute(B64, op!("add.s64", origin.0, done));
         self.code.push(op!(
             format!("st.{}.v4.b32", self.space()),
-            at(&to.operand, layout.place(start)),
+            at(&to.operand, origin.1 + i64::from(start)),
             words
         ));
         self.code.push(op!("add.s64", done, done, 16));

@@ -53,11 +53,11 @@ fn loaded(operator: &Operator) -> Option<(MemArg, Type, bool)> {
 }
 
 /// One way to reach the bytes of an access.
-struct Route {
-    guard: Option<Guard>,
-    space: &'static str,
-    register: Operand,
-    offset: i64,
+pub(super) struct Route {
+    pub guard: Option<Guard>,
+    pub space: &'static str,
+    pub register: Operand,
+    pub offset: i64,
 }
 
 impl Emitter<'_> {
@@ -233,6 +233,7 @@ impl Emitter<'_> {
     fn load(&mut self, access: MemArg, ty: Type, signed: bool) {
         let (address, (bytes, piece)) = (self.pop(), self.sizes(access));
         let routes = self.routes(&address, access, false);
+        self.check_load(&routes, (bytes, piece));
         self.fetch_ahead(&address, &routes[0]);
         let mut words: Vec<Value> = Vec::new();
         for offset in (0..bytes).step_by(piece as usize) {
@@ -268,8 +269,9 @@ impl Emitter<'_> {
 
     fn store(&mut self, access: MemArg) {
         let (value, address, (bytes, piece)) = (self.pop(), self.pop(), self.sizes(access));
-        let Route { guard, space, register, offset: start } =
-            self.routes(&address, access, true).remove(0);
+        let route = self.routes(&address, access, true).remove(0);
+        self.check_store(&route, (bytes, piece));
+        let Route { guard, space, register, offset: start } = route;
         for offset in (0..bytes).step_by(piece as usize) {
             let mut part = value.clone();
             if offset > 0 {

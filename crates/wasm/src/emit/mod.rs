@@ -9,14 +9,16 @@ mod control;
 mod entry;
 mod memory;
 mod numeric;
+mod shadow;
+mod stops;
 
 use crate::Build;
 use crate::abi::Stop;
 use crate::calls::Group;
 use crate::load::literal;
 use crate::program::Program;
-use std::collections::{BTreeMap, HashMap};
-use warpguard_passes::build::{Arg, Code, when};
+use std::collections::HashMap;
+use warpguard_passes::build::{Arg, Code};
 use warpguard_passes::op;
 use warpguard_ptx::{
     Function, Instruction, Item, Module, Operand, Space, Statement, Type, Variable,
@@ -81,6 +83,8 @@ struct Emitter<'p> {
     homes: &'p HashMap<u32, &'p Group>,
     code: Code,
     recursion: calls::Recursion,
+    /// Whether a function of this group names its source lines.
+    tracks_place: bool,
     // The rest belongs to the function that is being written.
     function: u32,
     position: usize,
@@ -91,7 +95,11 @@ struct Emitter<'p> {
     dead: Option<u32>,
     /// Steps that aren't yet taken from the fuel.
     unpaid: u32,
-    stops: BTreeMap<Stop, String>,
+    stops: stops::Stops,
+    /// Whether it was compiled with checks, which the C library was not.
+    is_instrumented: bool,
+    /// The next load must not read unset memory.
+    load_is_used: bool,
 }
 
 pub(crate) fn module(program: &Program, build: Build) -> Module {
@@ -110,7 +118,10 @@ pub(crate) fn module(program: &Program, build: Build) -> Module {
         blocks: Vec::new(),
         dead: None,
         unpaid: 0,
-        stops: BTreeMap::new(),
+        stops: Default::default(),
+        tracks_place: false,
+        is_instrumented: false,
+        load_is_used: false,
     };
     let functions = program.groups.iter().map(|group| emitter().group(group));
     let items = functions.chain([emitter().kernel()]).map(Item::Function).collect();
@@ -216,16 +227,6 @@ impl Emitter<'_> {
         }
     }
 
-    /// Where to go to stop for this reason. An earlier failed access takes its place.
-    fn stop_label(&mut self, why: Stop) -> String {
-        self.stops.entry(why).or_insert_with(|| self.code.label()).clone()
-    }
-
-    fn stop_if(&mut self, test: Instruction, why: Stop) {
-        let (test, label) = (self.code.value(Type::Pred, test), self.stop_label(why));
-        self.code.guarded(when(&test), op!("bra", label));
-    }
-
     /// Stops if the steps are spent or an access has failed.
     fn check(&mut self) {
         self.pay();
@@ -233,37 +234,11 @@ impl Emitter<'_> {
         self.stop_if(test, Stop::Steps);
     }
 
-    /// Writes the header, and ends the thread.
-    fn report(&mut self, why: impl Arg, detail: impl Arg) {
-        let address = self.code.value(Type::B32, op!("add.s32", AT, self.program.layout.readable));
-        let why = self.code.value(Type::B32, op!("selp.b32", why, Stop::Access as u32, OK));
-        let detail = self.code.value(Type::B32, op!("selp.b32", detail, address, OK));
-        let function = self.code.value(Type::B32, op!("mov.b32", self.function));
-        let (slot, written) = (self.state("$slot"), self.state("$written"));
-        let words = vec![why.operand(), detail.operand(), function.operand(), written.operand];
-        self.code.push(op!(
-            "st.global.v4.b32",
-            memory::at(&slot.operand, 0),
-            Operand::Vector(words)
-        ));
-        self.code.push(op!("exit"));
-    }
-
-    fn place_stops(&mut self) {
-        let (why, all) = (self.code.register(Type::B32), self.code.label());
-        for (stop, label) in std::mem::take(&mut self.stops) {
-            self.code.place(&label);
-            self.code.push(op!("mov.b32", why, stop as u32));
-            self.code.push(op!("bra", all));
-        }
-        self.code.place(&all);
-        self.report(why, 0);
-    }
-
     /// Writes a function whose arguments are `arguments`. It goes on with its results on the stack.
     fn body(&mut self, function: u32, arguments: &[Value]) {
         let source = &self.program.functions[function as usize];
         (self.function, self.dead, self.stack) = (function, None, Vec::new());
+        self.is_instrumented = shadow::has_places(self.program, function);
         let local = |(index, ty): (usize, &Type)| Local {
             value: Value::new(*ty, format!("%local{function}_{index}")),
             writes: u32::from(index < arguments.len()),

@@ -1,9 +1,11 @@
 //! Reads a module, and links it with the support code.
 
+mod indirect;
+
 use crate::abi::Stop;
 use crate::layout::{Declared, Layout};
 use crate::program::{Function, Global, Intrinsic, Program, Signature};
-use crate::{Error, Result};
+use crate::{Error, Result, shadow};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 use warpguard_ptx::Type;
@@ -14,7 +16,7 @@ use wasmparser::{
 };
 
 static SUPPORT: LazyLock<Vec<u8>> =
-    LazyLock::new(|| wat::parse_str(include_str!("support.wat")).expect("it is valid"));
+    LazyLock::new(|| wat::parse_str(include_str!("../support.wat")).expect("it is valid"));
 
 /// One module's indices, as the program's.
 #[derive(Default)]
@@ -58,6 +60,10 @@ pub(crate) fn link(bytes: &[u8]) -> Result<Program<'_>> {
     code.extend(stop(&program, Stop::Exit));
     code.push(End);
     program.entry = add(&mut program, "the start", Signature::default(), code);
+
+    if unit.functions.contains(&program.support["output_buffer"]) {
+        program.save_output = Some(program.support["$save_output"]);
+    }
 
     let value = |global: u32| program.globals[global as usize].initial as u32;
     let data_end = exported("__data_end", ExternalKind::Global).map(value);
@@ -131,6 +137,10 @@ impl<'a> Unit<'a> {
                     }
                 }
                 Payload::CodeSectionEntry(body) => bodies.push(body),
+                Payload::CustomSection(section) if section.name() == shadow::SECTION => {
+                    unit.memory.checked = true;
+                    program.places = section.data().split(|byte| *byte == 0).collect();
+                }
                 // Names only improve messages and checks, and nothing has validated them.
                 Payload::CustomSection(section) => {
                     if let KnownCustom::Name(names) = section.as_known() {
@@ -174,7 +184,12 @@ impl<'a> Unit<'a> {
                 "peek8" => Intrinsic::Peek(1),
                 "peek64" => Intrinsic::Peek(8),
                 "poke8" => Intrinsic::Poke(1),
+                "poke32" => Intrinsic::Poke(4),
                 "poke64" => Intrinsic::Poke(8),
+                "paint" => Intrinsic::Paint,
+                "poison" => Intrinsic::Poison,
+                "place" => Intrinsic::Place,
+                "place_of_use" => Intrinsic::PlaceOfUse,
                 _ => Intrinsic::Stop,
             });
             own
@@ -345,51 +360,4 @@ impl<'a> Unit<'a> {
         }
         Ok(operator)
     }
-
-    /// A function that takes the index last, and calls that entry of the table by its name.
-    fn dispatcher(&mut self, program: &mut Program<'a>, ty: u32) -> u32 {
-        let wanted = &self.types[ty as usize];
-        if let Some(known) = self.dispatchers.get(wanted) {
-            return *known;
-        }
-        let fits =
-            |function: u32| self.types[self.function_types[function as usize] as usize] == *wanted;
-        let entries = self.table.iter().filter(|(_, function)| fits(**function));
-        let entries: Vec<_> =
-            entries.map(|(at, own)| (*at, self.functions[*own as usize])).collect();
-        let (mut signature, mut code) = (self.signature(program, ty), Vec::new());
-        search(&entries, signature.params.len() as u32, &mut code);
-        code.extend(stop(program, Stop::BadCall).into_iter().chain([End]));
-        signature.params.push(Type::B32);
-        let dispatcher = add(program, "a call through a pointer", signature, code);
-        *self.dispatchers.entry(wanted.clone()).or_insert(dispatcher)
-    }
-}
-
-/// A binary search for the entry that local `index` names. The locals before it are the arguments.
-fn search(entries: &[(u32, u32)], index: u32, code: &mut Vec<Operator>) {
-    let test = |at: u32, compare| {
-        [
-            LocalGet { local_index: index },
-            I32Const { value: at as i32 },
-            compare,
-            If { blockty: BlockType::Empty },
-        ]
-    };
-    match *entries {
-        [] => return,
-        [(at, function_index)] => {
-            code.extend(test(at, I32Eq));
-            code.extend((0..index).map(|local_index| LocalGet { local_index }));
-            code.extend([Call { function_index }, Return]);
-        }
-        _ => {
-            let (low, high) = entries.split_at(entries.len() / 2);
-            code.extend(test(high[0].0, I32LtU));
-            search(low, index, code);
-            code.push(Else);
-            search(high, index, code);
-        }
-    }
-    code.push(End);
 }

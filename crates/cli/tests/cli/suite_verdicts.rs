@@ -1,0 +1,90 @@
+//! `warpguard test`: what a case is held to, and what is reported of it.
+
+use crate::suites::{lines, test};
+use crate::support::{Desk, words};
+use serde_json::json;
+use std::fs;
+
+/// It prints a line, and then ends as its first argument says.
+const SELF_TEST: &str = r#"#include <stdio.h>
+#include <stdlib.h>
+int main(int argc, char **argv) {
+    printf("valve <%d> is shut\n", argc);
+    if (argc > 1 && argv[1][0] == 'a') abort();
+    if (argc > 1 && argv[1][0] == 'r') printf("%d", rand());
+    return argc > 1 ? atoi(argv[1]) : 0;
+}"#;
+
+fn self_test(device: &'static str) -> Desk {
+    let desk = Desk::new(device);
+    desk.write("main.c", SELF_TEST);
+    desk
+}
+
+#[test]
+fn a_case_expects_exit_0_unless_it_or_its_saved_run_says_otherwise() {
+    let desk = self_test("native");
+    desk.write("c.csv", "id,args,exit\nsays,3,3\nsilent,3,\nfine,0,\n");
+    let (answer, results) = test(&desk, &["main.c"], "--cases c.csv");
+    assert_eq!((answer.code, &answer.json()["passed"]), (1, &json!(2)));
+    assert_eq!(results[1]["reason"], "the exit code is 3, not 0");
+    let blessed = test(&desk, &["main.c"], "--cases c.csv --bless").0.success();
+    assert!(blessed.stderr.contains("1 of 3 cases exited with another code"), "{}", blessed.stderr);
+    test(&desk, &["main.c"], "--cases c.csv").0.success();
+}
+
+#[test]
+fn a_suite_that_expects_nothing_is_no_test() {
+    let desk = self_test("native");
+    desk.write("c.jsonl", "{}\n{}");
+    for cases in ["c.jsonl", "c.jsonl --record-size 1"] {
+        let command = format!("test main.c --junit out.xml --cases {cases}");
+        desk.ask(&words(&command)).fails(2, &["c.jsonl.expected", "--bless", "--results"]);
+        assert!(!desk.path("out.xml").exists());
+    }
+    test(&desk, &["main.c"], "--cases c.jsonl").0.success();
+}
+
+#[test]
+fn labels_and_what_a_case_printed_reach_the_results_and_junit() {
+    for device in ["cpu", "native"] {
+        let desk = self_test(device);
+        desk.write(
+            "c.csv",
+            "id,Requirement,args,exit,status\na,\"R<1>\n&2\",0,0,draft\nb,,1,0,\nc,R3,abort,0,\n",
+        );
+        let answer = desk.ask(&words("test main.c --cases c.csv --junit out.xml --results out"));
+        assert_eq!(
+            (answer.code, answer.stdout.matches("stdout: valve <2> is shut").count()),
+            (1, 2)
+        );
+        let first =
+            fs::read_to_string(desk.path("out")).unwrap().lines().next().unwrap().to_owned();
+        assert_eq!(
+            first.parse::<serde_json::Value>().unwrap(),
+            json!({"id": "a", "status": "passed", "stdout": "valve <2> is shut\n", "exit": 0,
+                   "Requirement": "R<1>\n&2", "case.status": "draft"})
+        );
+        let xml = fs::read_to_string(desk.path("out.xml")).unwrap();
+        let document = roxmltree::Document::parse(&xml).unwrap();
+        let all = |tag| document.descendants().filter(move |node| node.has_tag_name(tag));
+        let values: Vec<_> = all("property").map(|node| node.attribute("value").unwrap()).collect();
+        assert_eq!(values, ["R<1>\n&2", "draft", "R3"]);
+        let printed: Vec<_> = all("system-out").map(|node| node.text().unwrap()).collect();
+        assert_eq!(printed, ["valve <2> is shut\n"; 2], "{device}");
+    }
+}
+
+#[test]
+fn a_cross_check_that_fails_is_a_failure_in_junit() {
+    let desk = self_test("cpu");
+    desk.write("c.jsonl", lines([json!({"args": ["rand"], "Exit": 0, "covers": [7, 8]})]));
+    let (answer, results) =
+        test(&desk, &["main.c"], "--cases c.jsonl --cross-check 1 --junit out.xml");
+    assert_eq!(
+        (answer.code, &results[0]["status"], &results[0]["covers"]),
+        (1, &json!("passed"), &json!([7, 8]))
+    );
+    let xml = fs::read_to_string(desk.path("out.xml")).unwrap();
+    assert!(xml.contains("tests=\"2\" failures=\"1\"") && xml.contains("<failure"), "{xml}");
+}

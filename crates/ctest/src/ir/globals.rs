@@ -1,0 +1,47 @@
+//! Keeps the optimiser from removing writes to constants, and puts a redzone after each global.
+
+use super::text::{names, split_type};
+use crate::Checks;
+use regex::Regex;
+use std::collections::HashSet;
+use warpguard_wasm::shadow::GLOBAL_REDZONE;
+
+/// LLVM deletes a store that it knows goes to a constant, and the case would pass. So constants become
+/// variables in the constants' section. It finds out for itself which of them are never written.
+pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
+    let regex = |pattern| Regex::new(pattern).expect("it is valid");
+    let head = regex(r#"^(@[\w.$]+|@"[^"]+") = ((?:[a-z_]+ )*?)(constant|global) "#);
+    let reader = regex(r"call .*@(f?printf|\w*scanf|f?puts|\w+cmp|strlen|__assert_fail)\(");
+    // Text that only the C library reads stays, so that a plain `printf` can still become `puts`.
+    let others = ir.lines().filter(|line| !reader.is_match(line));
+    let used: HashSet<&str> =
+        others.flat_map(|line| names(line.strip_prefix('@').unwrap_or(line), '@')).collect();
+    let redzone: String = GLOBAL_REDZONE.iter().map(|byte| format!("\\{byte:02X}")).collect();
+
+    let rewrite = |line: &str| {
+        let (whole, [name, linkage, kind]) = head.captures(line)?.extract();
+        let (value, alignment) = line[whole.len()..].rsplit_once(", align ")?;
+        let is_defined_elsewhere = linkage.contains("extern") || linkage.contains("common");
+        // Variables in a section of their own may be meant to lie side by side.
+        if is_defined_elsewhere || name.starts_with("@llvm.") || value.contains(", section \"") {
+            return None;
+        }
+        let is_only_read =
+            name.starts_with("@__const.") || !used.contains(name) && !linkage.contains("hidden");
+        let section = match kind {
+            "constant" if is_only_read => return None,
+            "constant" => format!(", section \".rodata.{}\"", name.trim_matches(['@', '"'])),
+            _ => String::new(),
+        };
+        let value = match checks {
+            Checks::On => {
+                let (ty, padding) =
+                    (split_type(value).0, format!("[{} x i8]", GLOBAL_REDZONE.len()));
+                format!("<{{ {ty}, {padding} }}> <{{ {value}, {padding} c\"{redzone}\" }}>")
+            }
+            Checks::Off => value.to_owned(),
+        };
+        Some(format!("{name} = {linkage}global {value}{section}, align {alignment}"))
+    };
+    ir.lines().map(|line| rewrite(line).unwrap_or_else(|| line.to_owned()) + "\n").collect()
+}

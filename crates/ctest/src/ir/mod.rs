@@ -1,0 +1,71 @@
+//! Changes to the sources' LLVM code, before it is optimised.
+//!
+//! The checks go in here, since the optimiser removes errors whose results it doesn't need. They
+//! work on the text that clang writes, in which each instruction has a line of its own.
+
+mod accesses;
+mod globals;
+pub(crate) mod library;
+mod locals;
+mod places;
+mod text;
+
+pub(crate) use places::Places;
+
+use crate::checks::{self, Checks};
+use regex::{Captures, Regex};
+use warpguard_wasm::abi::Stop;
+
+/// `places` gains the source lines that the checks name.
+pub(crate) fn amend(ir: &str, checks: Checks, places: &mut Places) -> String {
+    let mut ir = globals::rewrite(ir, checks);
+    if checks == Checks::On {
+        ir = accesses::instrument(&ir, places);
+    }
+    adapt_main(&stop_at_handlers(&ir)) + &helpers()
+}
+
+/// What the added code calls. The linker imports only those that are used.
+fn helpers() -> String {
+    include_str!("helpers.ll")
+        .replace("FAILED_CHECK", &(Stop::Check as u32).to_string())
+        .replace("UNSET_VARIABLE", &checks::UNSET_VARIABLE.to_string())
+}
+
+/// A failed check of clang's sanitizer stops the case where it stands, so it needs no library.
+fn stop_at_handlers(ir: &str) -> String {
+    let call = Regex::new(r"call void @__ubsan_handle_(\w+?)_minimal(?:_abort)?\(\)")
+        .expect("it is valid");
+    let stop = |found: &Captures| {
+        let (why, check) = (Stop::Check as u32, checks::number_of(&found[1]));
+        format!("call void @warpguard.stop(i32 {why}, i32 {check})")
+    };
+    call.replace_all(ir, stop).into_owned()
+}
+
+/// WebAssembly calls a function only by its exact type, and the C library knows two for `main`.
+/// A `void` one exits with 0, and one that asks for the environment gets an empty one.
+fn adapt_main(ir: &str) -> String {
+    let definition = Regex::new(r"(?m)^define [^@]*?(void|i32) @(main|__main_argc_argv)\((.*?)\)")
+        .expect("it is valid");
+    let Some(found) = definition.captures(ir) else { return ir.into() };
+    let [result, name, params] = found.extract().1;
+    let count = params.split(',').filter(|param| param.contains('%')).count();
+    if result == "i32" && count != 3 || count > 3 {
+        return ir.into();
+    }
+    let arguments = ["i32 %count", "ptr %words", "ptr @warpguard_environment"][..count].join(", ");
+    let call = match result {
+        "void" => format!("call void @warpguard_main({arguments})\n  ret i32 0"),
+        _ => format!("%code = call i32 @warpguard_main({arguments})\n  ret i32 %code"),
+    };
+    let (head, params) = if count == 0 {
+        ("__main_void", "")
+    } else {
+        ("__main_argc_argv", "i32 %count, ptr %words")
+    };
+    format!(
+        "{}\n@warpguard_environment = internal global ptr null\ndefine hidden i32 @{head}({params}) {{\n  {call}\n}}\n",
+        ir.replace(&format!("@{name}("), "@warpguard_main(")
+    )
+}

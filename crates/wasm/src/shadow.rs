@@ -1,0 +1,53 @@
+//! What a module with run-time checks tells the translator.
+//!
+//! Each byte of its memory has a shadow byte, which lies outside its addresses. Every access is held
+//! against the shadow, also in the C library, and a store marks its bytes as set. The module changes
+//! the shadow through these imports from `warpguard`:
+//!
+//! - `paint(address, bytes, state)` gives bytes a [`State`]. The address is a multiple of 16.
+//! - `poison(address, bytes)` makes them [`State::Unset`], and fills them with [`POISON`].
+//! - `place(number)` says which source line the following code comes from.
+//! - `place_of_use(number)` also says that the next load must not read unset memory.
+//!
+//! Saved modules hold the numbers of this file, so they are fixed.
+
+/// A module that has this custom section has checks. It lists the places from 1 on, as
+/// `file:line`, each ended by a zero.
+pub const SECTION: &str = "warpguard.places";
+/// The contents of memory that the program has not set.
+pub const POISON: u8 = 0xaa;
+/// These bytes follow each global variable. The translator finds them, and forbids access to them.
+pub const GLOBAL_REDZONE: &[u8; 32] = b"\xf9warpguard: after a variable\x9d\xc3\x85\xe1";
+
+/// A shadow byte. It is 0 for memory that is set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// The only state that allows access.
+    Unset = 1,
+    StackRedzone = 2,
+    HeapRedzone = 4,
+    GlobalRedzone = 8,
+    Freed = 16,
+    OutOfScope = 32,
+}
+
+impl State {
+    /// The gravest state among the shadow bytes of an access that has failed.
+    pub fn of(shadow: u32) -> State {
+        use State::*;
+        let all = shadow.to_le_bytes().into_iter().fold(0, |all, byte| all | byte);
+        let forbidden = [Freed, OutOfScope, StackRedzone, HeapRedzone, GlobalRedzone];
+        forbidden.into_iter().find(|state| all & *state as u8 != 0).unwrap_or(Unset)
+    }
+}
+
+/// The first shadow of a module's initialised data.
+pub(crate) fn of_image(image: &[u8]) -> Vec<u8> {
+    let mut shadow = vec![0; image.len()];
+    for (at, bytes) in image.windows(GLOBAL_REDZONE.len()).enumerate() {
+        if bytes[0] == GLOBAL_REDZONE[0] && bytes == GLOBAL_REDZONE {
+            shadow[at..][..bytes.len()].fill(State::GlobalRedzone as u8);
+        }
+    }
+    shadow
+}

@@ -1,0 +1,69 @@
+/* Makes the error that its first argument names, if the second is 1. With 0, the same code is correct.
+ * The line that is to blame has the error's name in quotes, or in brackets if it is another line. */
+#include <alloca.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct far { char gap[1 << 15]; int field; };
+struct record { char name[4]; int count; };
+static char global[5], initialised[3] = {1, 2, 3};
+static const char tiny[] = "a";
+static const short table[3] = {1, 2, 3};
+
+static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] */ }
+static int get(const short *from, int at) { return from[at]; /* [table] */ }
+static int *address_of(int *variable) { return variable; }
+static int *dangling(void) { int local = 1; return address_of(&local); }
+static int forever(int depth, int end) { return depth == end ? 0 : forever(depth | 1, end); /* [recursion] */ }
+static int order(const void *a, const void *b) { return memcmp(a, b, 1); /* [qsort] */ }
+
+int main(int argc, char **argv) {
+    if (argc != 3) return 2;
+    const int wrong = argv[2][0] == '1';
+    char local[6], *block = malloc(10), *text = "x";
+    int words[2] = {1, 2}, *cells = malloc(2 * sizeof *cells), result = 0, unset;
+    struct record record, copy;
+    static struct far far;
+    fputs("started", stdout);
+#define IS(name) (!strcmp(argv[1], name))
+    if IS("null") (wrong ? NULL : &far)->field = 1;
+    if IS("stack") put(local, 5 + wrong);
+    if IS("before") put(local, -wrong);
+    if IS("global") put(global, 4 + wrong);
+    if IS("initialised") put(initialised, 2 + wrong);
+    if IS("table") get(table, 2 + wrong);
+    if IS("member") record.name[3 + wrong] = 1;
+    if IS("vla") { char array[argc + 4]; put(array, 6 + wrong); }
+    if IS("alloca") put(alloca(7), 6 + wrong);
+    if IS("strcpy") strcpy(local, wrong ? "sixsix" : "five5");
+    if IS("memcpy") memcpy(&copy, words, sizeof words + wrong);
+    if IS("strlen") memset(local, 'x', 6), local[5] = wrong, result = strlen(local);
+    if IS("qsort") memset(block, 0, 10), qsort(block, 10 + wrong, 1, order);
+    if IS("write") memset(block, '.', 10), fwrite(block, 1, 10 + wrong, stderr);
+    if IS("heap") put(block, 9 + wrong);
+    if IS("heap before") put(block, -wrong);
+    if IS("aligned") put(aligned_alloc(64, 64), 63 + wrong);
+    if IS("grown") put(realloc(malloc(290), 301), 300 + wrong);
+    if IS("freed") { if (wrong) free(block); free(malloc(10)); block[0] = 1; }
+    if IS("moved") { char *moved = realloc(block, 11); (wrong ? block : moved)[0] = 1; }
+    if IS("free twice") free(block), free(wrong ? block : NULL);
+    if IS("free local") free(wrong ? local : block);
+    if IS("scope") { int *pointer = words; { int inner = 1; if (wrong) pointer = &inner; } result = *pointer; }
+    if IS("returned") result = *(wrong ? dangling() : words) + 1;
+    if IS("unset variable") { if (!wrong) unset = 1; result = unset; }
+    if IS("unset member") { if (!wrong) record.count = 1; result = record.count > 0; }
+    if IS("unset heap") { cells[0] = 1; result = cells[wrong] + 1; }
+    if IS("tiny constant") (wrong ? (char *)tiny : local)[1] = 0;
+    if IS("literal") (wrong ? text : local)[0] = 'y';
+    if IS("recursion") forever(0, -wrong);
+    if IS("shift") (void)(1u << (31 + wrong));
+    if IS("add") (void)(INT_MAX + wrong);
+    if IS("multiply") result = (INT_MAX / 2 + wrong) * 2;
+    if IS("negate") result = -(INT_MIN + !wrong);
+    if IS("remainder") result = (INT_MIN + !wrong) % (argc - 4);
+    if IS("convert") result = (unsigned char)(255.0 + wrong);
+    if IS("clz") result = __builtin_clz(!wrong);
+    return 0 * result;
+}
