@@ -34,6 +34,7 @@ int main(int argc, char **argv) {
     if IS("global") put(global, 4 + wrong);
     if IS("initialised") put(initialised, 2 + wrong);
     if IS("table") get(table, 2 + wrong);
+    if IS("memcmp") result = memcmp("ab\0\0", "ab", 3 + wrong);
     if IS("member") record.name[3 + wrong] = 1;
     if IS("vla") { char array[argc + 4]; put(array, 6 + wrong); }
     if IS("alloca") put(alloca(7), 6 + wrong);

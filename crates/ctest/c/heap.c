@@ -5,6 +5,7 @@
  * and a freed block first spends some time in quarantine, where any access to it is found. */
 IMPORT("heap_start") char *warpguard_heap_start(void);
 IMPORT("heap_end") char *warpguard_heap_end(void);
+IMPORT("heap_limit") size_t warpguard_heap_limit(void);
 IMPORT("paint") void warpguard_paint(void *start, size_t size, int state);
 IMPORT("poison") void warpguard_poison(void *start, size_t size);
 
@@ -47,8 +48,9 @@ static void reuse(Header *block, size_t class) {
     waiting[class] = block;
 }
 
+/* The quarantine must leave the program nearly all of a small heap. */
 static void shorten_quarantine(void) {
-    while (quarantined > QUARANTINE_BYTES) {
+    while (quarantined > QUARANTINE_BYTES || quarantined > warpguard_heap_limit() / 32) {
         Header *block = oldest, header = read_header(block);
         oldest = header.next;
         quarantined -= sizeof header + room_of(header.class);

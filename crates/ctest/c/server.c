@@ -21,6 +21,10 @@ static char **arguments;
 int __real_main(int, char **, char **);
 int __wrap_main(void) { return __real_main(argument_count, arguments, environ); }
 
+/* A sanitizer would exit with 1, which a case may expect. Leaks are no error on a device either. */
+__attribute__((weak)) const char *__asan_default_options(void) { return "abort_on_error=1:detect_leaks=0"; }
+__attribute__((weak)) const char *__ubsan_default_options(void) { return "abort_on_error=1"; }
+
 static long must(long result) {
     if (result < 0) _exit(1);
     return result;

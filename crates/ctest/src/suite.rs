@@ -168,11 +168,24 @@ impl Suite {
             return Ok(());
         }
         Err(Error::Input(format!(
-            "no case of {} expects anything, and there is no saved run {}; give cases `stdout` or `exit`, \
+            "no case of {} expects anything, and no results are saved in {}; give cases `stdout` or `exit`, \
              save a good run with --bless, or ask only for the results with --results FILE",
             self.cases.path.display(),
             self.expected_path().display()
         )))
+    }
+
+    /// Checks can't be added to a ready module, or taken out of it.
+    fn require_chosen_checks(&self, program: &Program) -> Result<()> {
+        let Some(path) = self.sources.module() else { return Ok(()) };
+        let problem = match (self.sources.checks, program.layout.checked) {
+            (Checks::On, false) => {
+                "has no run-time checks; build it with --save-module, or run it with --no-checks"
+            }
+            (Checks::Off, true) => "was built with checks; give --no-checks to --save-module",
+            _ => return Ok(()),
+        };
+        Err(Error::Input(format!("{} {problem}", path.display())))
     }
 
     pub fn run(&self, runner: &Runner, observe: &dyn Fn(Event)) -> Result<Summary> {
@@ -230,18 +243,7 @@ impl Suite {
                     |why| Error::Input(format!("{}: {why}", self.sources.files[0].display()));
                 program = Program::load(&module).map_err(refuse)?;
                 tally.summary.checks = program.layout.checked;
-                match (self.sources.checks, program.layout.checked) {
-                    (Checks::On, false) => observe(Event::Note(
-                        "the module has no run-time checks; --save-module builds one that has",
-                    )),
-                    (Checks::Off, true) if self.sources.module().is_some() => {
-                        return Err(Error::Input(
-                            "the module was built with checks; give --no-checks to --save-module"
-                                .into(),
-                        ));
-                    }
-                    _ => {}
-                }
+                self.require_chosen_checks(&program)?;
                 // SAFETY: the runner's maker has promised it.
                 Box::new(unsafe { Machine::new(device, &program, self.settings)?.pipelined() })
             }
@@ -302,14 +304,14 @@ impl Suite {
         to: SyncSender<Batch>,
     ) -> Result<()> {
         let (mut batch, mut missing, mut is_empty) = (Batch::default(), self.only.clone(), true);
-        let mut has_expectations = saved.is_some();
+        let mut has_expectations = false;
         while let Some((id, draft)) = reader.next()? {
             is_empty = false;
-            has_expectations = has_expectations || draft.expected != Expected::default();
             let fingerprint = if self.bless || saved.is_some() { draft.fingerprint() } else { 0 };
             if let Some(saved) = &mut saved {
                 saved.complete(&id, fingerprint, &mut draft.expected)?;
             }
+            has_expectations = has_expectations || draft.expected != Expected::default();
             if !self.only.is_empty() && !self.only.contains(&id) {
                 continue;
             }

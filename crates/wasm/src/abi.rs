@@ -22,6 +22,8 @@ pub struct Launch {
     pub output_room: u32,
     /// The case goes on past its room, so as to learn how much it needs, but not past this.
     pub max_output: u32,
+    /// The most heap that a case can get in any run.
+    pub max_heap: u32,
     pub steps: u64,
     /// For a build with global memory: [`Layout::work_bytes`](crate::Layout::work_bytes) of zeros
     /// for each thread.
@@ -30,13 +32,14 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub(crate) const NAMES: [&str; 11] = [
+    pub(crate) const NAMES: [&str; 12] = [
         "tickets",
         "count",
         "inputs",
         "outputs",
         "output_room",
         "max_output",
+        "max_heap",
         "steps",
         "work",
         "stack",
@@ -53,6 +56,7 @@ impl Launch {
             self.outputs,
             self.output_room.into(),
             self.max_output.into(),
+            self.max_heap.into(),
             self.steps,
             self.work,
             stack.into(),

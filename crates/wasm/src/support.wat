@@ -25,6 +25,7 @@
   (global $stdin_len (export "$stdin_len") (mut i32) (i32.const 0))
   (global $output_room (export "$output_room") (mut i32) (i32.const 0))
   (global $max_output (export "$max_output") (mut i32) (i32.const 0))
+  (global $max_heap (export "$max_heap") (mut i32) (i32.const 0))
   (global $written (export "$written") (mut i32) (i32.const 0))
   (global $stack_top (export "$stack_top") (mut i32) (i32.const 0))
   (global $end (export "$end") (mut i32) (i32.const 0))
@@ -44,6 +45,7 @@
 
   (func $heap_start (export "heap_start") (result i32) (global.get $stack_top))
   (func $heap_end (export "heap_end") (result i32) (global.get $end))
+  (func $heap_limit (export "heap_limit") (result i32) (global.get $max_heap))
   (func $memory.size (export "memory.size") (result i32)
     (i32.shr_u (i32.add (global.get $end) (i32.const 0xffff)) (i32.const 16)))
 

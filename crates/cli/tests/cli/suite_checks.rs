@@ -19,7 +19,7 @@ const ERRORS: &str = "tests/suites/errors.c";
 const REASONS: [(&str, &[&str]); 16] = [
     ("a null access", &["null"]),
     ("on the stack", &["stack", "before", "vla", "alloca", "strcpy", "memcpy", "strlen"]),
-    ("a global variable", &["global", "initialised", "table"]),
+    ("a global variable", &["global", "initialised", "table", "memcmp"]),
     ("outside its array", &["member"]),
     ("on the heap", &["heap", "heap before", "aligned", "grown", "write", "qsort"]),
     ("after it was freed", &["freed", "moved"]),
@@ -108,9 +108,35 @@ fn ptxas_takes_a_kernel_with_checks() {
     desk.write("cases", r#"{"exit": 0}"#);
     desk.ask(&words("test main.wasm --no-checks --cases cases")).fails(2, &["--save-module"]);
     let plain = module(desk.command(&["test"]).get_program(), &[ERRORS], &["--no-checks"]);
-    assert!(
-        desk.ask(&["test", &text(plain), "--cases", "cases"]).stderr.contains("no run-time checks")
+    desk.ask(&["test", &text(plain), "--cases", "cases"]).fails(2, &["no run-time checks"]);
+}
+
+#[test]
+fn freed_blocks_that_are_held_back_leave_room_in_a_small_heap() {
+    let desk = Desk::new("cpu");
+    desk.write(
+        "main.c",
+        "#include <stdlib.h>\nint main(void) { for (int at = 0; at < 200; at++) free(malloc(100)); }",
     );
+    desk.write("cases", r#"{"exit": 0}"#);
+    desk.ask(&words("test main.c --cases cases --max-memory 4K")).success();
+}
+
+#[test]
+fn network_headers_define_the_byte_order() {
+    let desk = Desk::new("cpu");
+    desk.write("main.c", "#include <arpa/inet.h>\nint main(void) { return BYTE_ORDER != 1234; }");
+    desk.write("cases", r#"{"exit": 0}"#);
+    desk.ask(&words("test main.c --cases cases")).success();
+}
+
+#[test]
+fn the_finding_of_a_native_sanitizer_is_no_exit_code() {
+    let desk = Desk::new("native");
+    desk.write("main.c", "int main(int count, char **words) { return 1 << 32 * count; }");
+    desk.write("cases", r#"{"exit": 1}"#);
+    let (_, results) = test(&desk, &["main.c"], "--cases cases -fsanitize=undefined");
+    assert_eq!(results[0]["status"], "crashed");
 }
 
 #[test]

@@ -43,6 +43,12 @@ fn a_suite_that_expects_nothing_is_no_test() {
         assert!(!desk.path("out.xml").exists());
     }
     test(&desk, &["main.c"], "--cases c.jsonl").0.success();
+
+    // Nothing is saved of a case that crashes.
+    desk.write("crash.jsonl", r#"{"args": ["abort"]}"#);
+    assert_eq!(desk.ask(&words("test main.c --cases crash.jsonl --bless")).code, 1);
+    desk.write("main.c", "int main(void) { return 0; }");
+    desk.ask(&words("test main.c --cases crash.jsonl")).fails(2, &["--bless"]);
 }
 
 #[test]

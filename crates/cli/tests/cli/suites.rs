@@ -18,7 +18,8 @@ on_both_devices!(
 pub fn program(desk: &Desk, sources: &[&str], flags: &[&str]) -> Vec<String> {
     let module = module(desk.command(&["test"]).get_program(), sources, flags);
     if desk.device == "cuda" {
-        return vec![text(module)];
+        let no_checks = flags.iter().filter(|flag| **flag == "--no-checks");
+        return [text(module)].into_iter().chain(no_checks.map(ToString::to_string)).collect();
     }
     let rooted = |flag: &&str| flag.replace("-I", &format!("-I{}/", root().display()));
     sources.iter().map(|own| text(root().join(own))).chain(flags.iter().map(rooted)).collect()
@@ -277,7 +278,7 @@ fn a_module_that_clang_alone_has_linked_runs_too() {
             .args(words(flags))
             .arg(root().join("tests/suites/mishaps.c"));
         Answer::of(clang.arg("-o").arg(desk.path("ready.wasm"))).success();
-        let (_, results) = test(&desk, &["ready.wasm"], "--cases cases");
+        let (_, results) = test(&desk, &["ready.wasm"], "--cases cases --no-checks");
         let said =
             results.iter().map(|own| own["reason"].as_str().or(own["stdout"].as_str()).unwrap());
         let expected =

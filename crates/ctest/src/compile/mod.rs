@@ -16,11 +16,14 @@ const INSTALL: &str =
     "on Debian: apt-get install clang-19 lld-19 wasi-libc libclang-rt-19-dev-wasm32";
 const DEBIAN_HEADERS: &str = "/usr/include/wasm32-wasi";
 /// Headers that stand in front of wasi-libc's, where it differs from Linux and newlib.
-const HEADERS: [(&str, &str); 3] = [
+const HEADERS: [(&str, &str); 2] = [
     ("errno.h", include_str!("../../c/include/errno.h")),
     ("math.h", include_str!("../../c/include/math.h")),
-    ("stdlib.h", include_str!("../../c/include/stdlib.h")),
 ];
+/// On Linux these define the byte order. Without it, `#if BYTE_ORDER == BIG_ENDIAN` would hold.
+const BYTE_ORDER_HEADERS: [&str; 6] =
+    ["stdlib.h", "ctype.h", "sys/socket.h", "sys/uio.h", "netinet/in.h", "arpa/inet.h"];
+const BYTE_ORDER: &str = include_str!("../../c/include/byte_order.h");
 /// Of a compiler's errors, this many lines are shown.
 const SHOWN_LINES: usize = 40;
 
@@ -137,8 +140,12 @@ impl Toolchain {
     /// Adds the headers that the user's sources get. `folder` is a private one.
     pub(crate) fn with_headers(&self, folder: &Path) -> Result<Toolchain> {
         let folder = folder.join("include");
-        fs::create_dir_all(&folder).map_err(Error::file(&folder))?;
-        for (name, text) in HEADERS {
+        let with_byte_order =
+            BYTE_ORDER_HEADERS.map(|name| (name, format!("#include_next <{name}>\n{BYTE_ORDER}")));
+        let replaced = HEADERS.map(|(name, text)| (name, text.to_owned()));
+        for (name, text) in replaced.into_iter().chain(with_byte_order) {
+            let parent = folder.join(name).with_file_name("");
+            fs::create_dir_all(&parent).map_err(Error::file(&parent))?;
             Unit::written(&folder, name, text)?;
         }
         let mut clang = self.clone();

@@ -156,6 +156,7 @@ impl<'a> Machine<'a> {
             outputs,
             output_room: output_room as u32,
             max_output: self.settings.limits.output,
+            max_heap: self.settings.limits.heap,
             steps: self.settings.limits.steps,
             work: self.work.start(),
             room: needs.room,

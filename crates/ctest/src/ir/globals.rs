@@ -11,7 +11,11 @@ use warpguard_wasm::shadow::GLOBAL_REDZONE;
 pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
     let regex = |pattern| Regex::new(pattern).expect("it is valid");
     let head = regex(r#"^(@[\w.$]+|@"[^"]+") = ((?:[a-z_]+ )*?)(constant|global) "#);
-    let reader = regex(r"call .*@(f?printf|\w*scanf|f?puts|\w+cmp|strlen|__assert_fail)\(");
+    let reader = regex(match checks {
+        // A function that takes a length, as `memcmp` does, can read past the end of a literal.
+        Checks::On => r"call .*@(f?printf|[fs]?scanf|f?puts|__assert_fail)\(",
+        Checks::Off => r"call .*@(f?printf|\w*scanf|f?puts|\w+cmp|strlen|__assert_fail)\(",
+    });
     // Text that only the C library reads stays, so that a plain `printf` can still become `puts`.
     let others = ir.lines().filter(|line| !reader.is_match(line));
     let used: HashSet<&str> =

@@ -104,6 +104,7 @@ impl Emitter<'_> {
             ("$stdin_len", stdin),
             ("$output_room", room),
             ("$max_output", self.param("max_output", B32)),
+            ("$max_heap", self.param("max_heap", B32)),
         ] {
             self.set_state(name, value);
         }

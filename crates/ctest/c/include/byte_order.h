@@ -1,5 +1,5 @@
-/* On Linux and in newlib, this header brings the byte order with it. */
-#include_next <stdlib.h>
+/* The end of each header that defines the byte order on Linux, and not in wasi-libc. */
+#include <bits/alltypes.h>
 
 #if (defined _BSD_SOURCE || defined _GNU_SOURCE) && !defined BYTE_ORDER
 #undef BIG_ENDIAN
