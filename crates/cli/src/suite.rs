@@ -114,10 +114,12 @@ enum Runner {
 pub fn mark_compiler_flags(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let (mut words, mut marked) = (words.fuse(), Vec::new());
     marked.extend(words.by_ref().take(2));
-    while let Some(word) = marked.get(1).filter(|own| *own == "test").and_then(|_| words.next()) {
+    while let Some(word) =
+        marked.get(1).filter(|command| *command == "test").and_then(|_| words.next())
+    {
         let flag = |parts: &[&OsString]| {
-            parts.iter().fold(OsString::from("--cflag="), |mut all, own| {
-                all.push(own);
+            parts.iter().fold(OsString::from("--cflag="), |mut all, part| {
+                all.push(part);
                 all
             })
         };
@@ -138,7 +140,7 @@ pub fn mark_compiler_flags(words: impl Iterator<Item = OsString>) -> Vec<OsStrin
 
 /// The words of this command, less those that choose cases or write files.
 fn command() -> Vec<String> {
-    let mut words = std::env::args_os().map(|own| own.to_string_lossy().into_owned());
+    let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     let mut kept = Vec::new();
     while let Some(word) = words.next() {
         match word.split('=').next().unwrap_or_default() {
@@ -198,7 +200,7 @@ impl Test {
             bless: self.bless,
             results: self.results.clone(),
             junit: self.junit.clone(),
-            cross_check: self.cross_check.map(|own| own as usize),
+            cross_check: self.cross_check.map(|count| count as usize),
             seed: self.seed,
             settings: Settings {
                 limits,
@@ -237,8 +239,8 @@ pub fn test(args: &Test) -> Result<i32> {
             Event::Draft(path) => ending::remove_at_end(path),
             Event::Progress { cases, failures, share } => {
                 terminal.advance((share.unwrap_or(0.0) * 1e3) as u64, 1000, |seconds| {
-                    let left = share.filter(|_| seconds > 1.0).map(|own| {
-                        format!(", {} left", span(seconds * (1.0 - own).max(0.0) / own))
+                    let left = share.filter(|_| seconds > 1.0).map(|done| {
+                        format!(", {} left", span(seconds * (1.0 - done).max(0.0) / done))
                     });
                     format!("{cases} cases, {failures} not passed{}", left.unwrap_or_default())
                 })
@@ -280,17 +282,17 @@ fn describe(summary: &Summary, suite: &Suite) -> String {
         &summary.cross_check
     {
         text += &format!("The native build differs on {differing} of {compared} sampled cases.\n");
-        for own in differences {
+        for difference in differences {
             text += &format!(
                 "  case {}, with the native result as the expected one: {}\n{}",
-                own.id,
-                own.reason,
-                indented(&own.details)
+                difference.id,
+                difference.reason,
+                indented(&difference.details)
             );
         }
-        text += &explanation
-            .as_ref()
-            .map_or(String::new(), |own| format!("{own}\n{}\n", indented(suspects)));
+        text += &explanation.as_ref().map_or(String::new(), |explanation| {
+            format!("{explanation}\n{}\n", indented(suspects))
+        });
     }
     let noun = if *cases == 1 { "case" } else { "cases" };
     text + &format!(

@@ -75,7 +75,8 @@ impl Batch {
         let case = self.cases.last_mut().expect("one was pushed");
         (case.line, case.fingerprint) = (line, fingerprint);
         if expected != Expected::default() {
-            let results = expected.results.as_ref().map_or(0, |own| own.values().map(weight).sum());
+            let results =
+                expected.results.as_ref().map_or(0, |results| results.values().map(weight).sum());
             self.other_bytes +=
                 size_of::<Expected>() + expected.stdout.as_ref().map_or(0, Vec::len) + results;
             case.expected = Some(expected.into());
@@ -96,8 +97,8 @@ impl Batch {
     /// The arguments and the standard input.
     pub(crate) fn input(&self, case: &Case) -> (&[u8], &[u8]) {
         let Ticket { offset, args, stdin, .. } = case.ticket;
-        let (own, args) = (&self.inputs[offset as usize..], args as usize);
-        (&own[..args], &own[args.next_multiple_of(INPUT_ALIGN)..][..stdin as usize])
+        let (input, args) = (&self.inputs[offset as usize..], args as usize);
+        (&input[..args], &input[args.next_multiple_of(INPUT_ALIGN)..][..stdin as usize])
     }
 
     /// A batch of some of its cases.

@@ -53,7 +53,8 @@ impl Reference<'_> {
             ));
         }
         let Ending::Exited(code) = native.ending else { return None };
-        let results = |outcome: &Outcome| self.interface.map(|own| own.decode(&outcome.results));
+        let results =
+            |outcome: &Outcome| self.interface.map(|interface| interface.decode(&outcome.results));
         let expected = Expected {
             stdout: Some(native.stdout.clone()),
             exit: Some(code),
@@ -109,15 +110,15 @@ impl Sample {
         let mut narrow: Option<Option<Native>> = None;
         for part in kept.chunks(256) {
             let mut batch = Batch::default();
-            part.iter().for_each(|(_, (own, _))| batch.push_from(own, 0));
+            part.iter().for_each(|(_, (single, _))| batch.push_from(single, 0));
             for ((_, (case, outcome)), wide) in part.iter().zip(native.outcomes(&batch)?) {
                 let Some((reason, details)) = reference.compare(outcome, &wide) else { continue };
                 let second = narrow
                     .get_or_insert_with(|| reference.start(NARROW).ok().map(|(native, _)| native))
                     .as_mut()
-                    .and_then(|own| own.outcomes(case).ok());
-                let explained =
-                    second.is_some_and(|own| reference.compare(outcome, &own[0]).is_none());
+                    .and_then(|build| build.outcomes(case).ok());
+                let explained = second
+                    .is_some_and(|outcomes| reference.compare(outcome, &outcomes[0]).is_none());
                 (check.differing, check.explained) =
                     (check.differing + 1, check.explained + u64::from(explained));
                 check.differences.push(Difference {
@@ -126,7 +127,7 @@ impl Sample {
                     details,
                     explained,
                 });
-                check.differences.sort_by_key(|own| own.explained);
+                check.differences.sort_by_key(|difference| difference.explained);
                 check.differences.truncate(SHOWN);
             }
         }

@@ -45,7 +45,7 @@ pub(crate) struct Blessing(pub Output);
 
 impl Blessing {
     pub fn create(path: &Path) -> Result<Blessing> {
-        if path.metadata().is_ok_and(|own| own.is_file() && own.len() > 0) {
+        if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
             Saved::open(path)
                 .map_err(|error| Error::Input(format!("--bless won't replace it: {error}")))?;
         }
@@ -71,9 +71,12 @@ pub(crate) struct Saved {
 impl Saved {
     pub fn open(path: &Path) -> Result<Saved> {
         let mut lines = Lines::new(std::fs::File::open(path).map_err(Error::file(path))?);
-        let header =
-            lines.next().ok().flatten().and_then(|own| serde_json::from_slice::<Header>(own).ok());
-        match header.map(|own| own.warpguard_expected) {
+        let header = lines
+            .next()
+            .ok()
+            .flatten()
+            .and_then(|line| serde_json::from_slice::<Header>(line).ok());
+        match header.map(|header| header.warpguard_expected) {
             Some(VERSION) => Ok(Saved { path: path.into(), lines, results: BTreeSet::new() }),
             Some(other) => Err(Error::at(
                 path,
@@ -100,7 +103,7 @@ impl Saved {
                 return Err(format!("case `{id}` had another input when it was saved"));
             } else if entry.exit.is_some()
                 && self.results
-                    != entry.results.iter().flat_map(|own| own.keys().cloned()).collect()
+                    != entry.results.iter().flat_map(|results| results.keys().cloned()).collect()
             {
                 return Err("it was saved with other results than the configuration names".into());
             }

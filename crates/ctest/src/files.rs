@@ -29,14 +29,15 @@ impl Output {
                     io::stdout().as_fd().try_clone_to_owned()?.into(),
                     None,
                 ));
-            } else if path.starts_with("/dev/fd") || path.metadata().is_ok_and(|own| !own.is_file())
+            } else if path.starts_with("/dev/fd")
+                || path.metadata().is_ok_and(|file| !file.is_file())
             {
                 return Ok((path.to_owned(), File::options().append(true).open(path)?, None));
             }
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let file = warpguard_files::draft_for(&path).map_err(|own| match own.kind() {
+            let file = warpguard_files::draft_for(&path).map_err(|cause| match cause.kind() {
                 io::ErrorKind::NotFound => io::Error::other("its folder doesn't exist"),
-                _ => own,
+                _ => cause,
             })?;
             let (file, draft) = file.into_parts();
             Ok((path, file, Some(draft)))
@@ -55,7 +56,7 @@ impl Output {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        let rename = |draft: TempPath| draft.persist(&self.path).map_err(|own| own.error);
+        let rename = |draft: TempPath| draft.persist(&self.path).map_err(|failure| failure.error);
         self.writer
             .flush()
             .and_then(|()| self.draft.map_or(Ok(()), rename))

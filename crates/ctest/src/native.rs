@@ -46,8 +46,8 @@ impl Native {
         };
         let parts: io::Result<Vec<Vec<_>>> = std::thread::scope(|scope| {
             let workers: Vec<_> =
-                self.servers.iter_mut().map(|own| scope.spawn(|| work(own))).collect();
-            workers.into_iter().map(|own| own.join().expect("it doesn't panic")).collect()
+                self.servers.iter_mut().map(|server| scope.spawn(|| work(server))).collect();
+            workers.into_iter().map(|worker| worker.join().expect("it doesn't panic")).collect()
         });
         let mut all: Vec<_> = parts.map_err(failed)?.into_iter().flatten().collect();
         all.sort_unstable_by_key(|(at, _)| *at);
@@ -100,7 +100,8 @@ impl Server {
             Some(_) => crashed(&status.to_string()),
         };
         if matches!(status.signal(), Some(libc::SIGPROF | libc::SIGALRM | libc::SIGXFSZ)) {
-            [stdout, stderr] = [stdout, stderr].map(|own| own[..own.len().min(EXCERPT)].to_vec());
+            [stdout, stderr] =
+                [stdout, stderr].map(|stream| stream[..stream.len().min(EXCERPT)].to_vec());
         }
         Ok(Outcome { ending, stdout, stderr, results })
     }

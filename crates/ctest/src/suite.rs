@@ -93,7 +93,7 @@ impl Suite {
         };
         // A suite that expects nothing runs only if its results are asked for.
         case.extend(self.results.as_ref().map(|_| "--results=/dev/null".into()));
-        let end = self.command.iter().position(|own| own == "--").unwrap_or(self.command.len());
+        let end = self.command.iter().position(|word| word == "--").unwrap_or(self.command.len());
         let words = self.command[..end].iter().chain(&case).chain(&self.command[end..]);
         shlex::Quoter::new()
             .allow_nul(true)
@@ -120,7 +120,7 @@ impl Suite {
             }
         } else if let Some(other) = files
             .iter()
-            .find(|own| own.extension().is_none_or(|own| !own.eq_ignore_ascii_case("c")))
+            .find(|file| file.extension().is_none_or(|end| !end.eq_ignore_ascii_case("c")))
         {
             return refuse(&format!(
                 "{}: sources are .c files or one .wasm; cases go after --cases",
@@ -135,7 +135,7 @@ impl Suite {
         }
         let steps = ["-c", "-S", "-E", "-o"];
         if let Some(flag) =
-            steps.into_iter().find(|own| self.sources.flags.iter().any(|flag| flag == own))
+            steps.into_iter().find(|step| self.sources.flags.iter().any(|flag| flag == step))
         {
             return refuse(&format!(
                 "warpguard chooses the compiler's output itself; leave out {flag}, and see --save-module"
@@ -195,7 +195,7 @@ impl Suite {
         let (interface, units) = match &self.config {
             Some(path) => Config::read(path)?
                 .apply(&self.sources.units(), folder)
-                .map(|(own, units)| (Some(own), units))?,
+                .map(|(interface, units)| (Some(interface), units))?,
             None => (None, self.sources.units()),
         };
         let (interface, expected) = (interface.as_ref(), self.expected_path());
@@ -249,7 +249,8 @@ impl Suite {
             }
         };
         let native = self.cross_check.map(|_| reference.start(&[])).transpose()?;
-        tally.summary.device = device.map_or("native".into(), |own| own.info().kind.to_string());
+        tally.summary.device =
+            device.map_or("native".into(), |device| device.info().kind.to_string());
         tally.summary.seconds.compile = started.elapsed().as_secs_f64();
 
         observe(Event::Stage("Running the first cases"));
@@ -274,7 +275,7 @@ impl Suite {
         observe: &dyn Fn(Event),
     ) -> Result<()> {
         let size = &AtomicUsize::new(engine.batch_size());
-        let total = self.cases.path.metadata().map_or(0, |own| own.len());
+        let total = self.cases.path.metadata().map_or(0, |file| file.len());
         let ((batches_in, batches), (outcomes_in, outcomes)) = (sync_channel(0), sync_channel(0));
         std::thread::scope(|scope| {
             let reading = scope.spawn(move || self.read(reader, saved, size, batches_in));
@@ -291,7 +292,8 @@ impl Suite {
                 observe(Event::Progress { cases, failures: cases - passed, share });
                 Ok(())
             });
-            let [ran, read] = [running, reading].map(|own| own.join().expect("it doesn't panic"));
+            let [ran, read] =
+                [running, reading].map(|thread| thread.join().expect("it doesn't panic"));
             judged.and(ran).and(read)
         })
     }
@@ -315,7 +317,7 @@ impl Suite {
             if !self.only.is_empty() && !self.only.contains(&id) {
                 continue;
             }
-            missing.retain(|own| *own != id);
+            missing.retain(|wanted| *wanted != id);
             batch.push(id, &draft.args, &draft.stdin);
             batch.describe(draft.line, std::mem::take(&mut draft.expected), fingerprint);
             batch.label(std::mem::take(&mut draft.labels));

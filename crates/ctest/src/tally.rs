@@ -46,8 +46,11 @@ impl<'a> Tally<'a> {
 
     /// The files that are not yet whole.
     pub fn drafts(&self) -> impl Iterator<Item = &Path> {
-        let others =
-            self.junit.iter().map(|own| &own.output).chain(self.blessing.iter().map(|own| &own.0));
+        let others = self
+            .junit
+            .iter()
+            .map(|junit| &junit.output)
+            .chain(self.blessing.iter().map(|blessing| &blessing.0));
         self.results.iter().chain(others).filter_map(Output::draft)
     }
 
@@ -56,8 +59,10 @@ impl<'a> Tally<'a> {
         let usual_exit = (!self.suite.bless).then_some(0);
         for (index, outcome) in (*first..).zip(outcomes) {
             let (case, summary) = (&batch.cases[index], &mut self.summary);
-            let (expected, results) =
-                (case.expected.as_deref(), self.interface.map(|own| own.decode(&outcome.results)));
+            let (expected, results) = (
+                case.expected.as_deref(),
+                self.interface.map(|interface| interface.decode(&outcome.results)),
+            );
             let verdict = Verdict::of(outcome, results, expected, usual_exit);
             summary.cases += 1;
             *[
@@ -69,7 +74,8 @@ impl<'a> Tally<'a> {
             if verdict.status == Status::Passed {
                 summary.unchecked += u64::from(expected.is_none());
                 self.saved_codes += u64::from(
-                    verdict.exit() != Some(0) && expected.is_none_or(|own| own.exit.is_none()),
+                    verdict.exit() != Some(0)
+                        && expected.is_none_or(|expected| expected.exit.is_none()),
                 );
             }
             let is_wanted = self.junit.is_some() || summary.failures.len() < SHOWN;
@@ -101,7 +107,7 @@ impl<'a> Tally<'a> {
     pub fn finish(self) -> Result<Summary> {
         let Tally { suite, results, junit, blessing, mut summary, saved_codes, .. } = self;
         results.map(Output::finish).transpose()?;
-        junit.map(|own| own.finish(&summary)).transpose()?;
+        junit.map(|junit| junit.finish(&summary)).transpose()?;
         let cases = summary.cases;
         let share = |count| format!("{count} of {cases} cases");
         if let Some(blessing) = blessing {

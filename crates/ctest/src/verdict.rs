@@ -55,8 +55,8 @@ impl<'a> Verdict<'a> {
             Ending::Crashed(reason) => {
                 // `watch.c` says why it aborts.
                 let said = String::from_utf8_lossy(&outcome.stderr);
-                let own = said.lines().last().and_then(|own| own.strip_prefix("warpguard: "));
-                return verdict(Status::Crashed, own.unwrap_or(reason));
+                let cause = said.lines().last().and_then(|line| line.strip_prefix("warpguard: "));
+                return verdict(Status::Crashed, cause.unwrap_or(reason));
             }
             Ending::TimedOut(reason) => return verdict(Status::Timeout, reason),
         };
@@ -72,7 +72,7 @@ impl<'a> Verdict<'a> {
             for (name, wanted) in expected.results.iter().flatten() {
                 reasons.extend(mismatch(
                     name,
-                    results.as_ref().and_then(|own| own.get(name)).unwrap_or(&Value::Null),
+                    results.as_ref().and_then(|results| results.get(name)).unwrap_or(&Value::Null),
                     wanted,
                 ));
             }
@@ -139,13 +139,13 @@ fn mismatch(name: &str, found: &Value, wanted: &Value) -> Option<String> {
             differing.filter_map(|(at, (a, b))| mismatch(&format!("{name}[{at}]"), a, b)).next()
         }
         (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => {
-            a.iter().find_map(|(key, own)| mismatch(&format!("{name}.{key}"), own, &b[key]))
+            a.iter().find_map(|(key, member)| mismatch(&format!("{name}.{key}"), member, &b[key]))
         }
         _ if found == wanted => None,
         (Value::Null, _) => Some(format!("`{name}` was never reached")),
         _ => {
             let [found, wanted] =
-                [found, wanted].map(|own| shorten(&own.to_string(), SHOWN_LETTERS));
+                [found, wanted].map(|value| shorten(&value.to_string(), SHOWN_LETTERS));
             Some(format!("`{name}` is {found}, not {wanted}"))
         }
     }
@@ -153,11 +153,11 @@ fn mismatch(name: &str, found: &Value, wanted: &Value) -> Option<String> {
 
 fn diff(expected: &[u8], found: &[u8]) -> Vec<String> {
     let same = expected.iter().zip(found).take_while(|(a, b)| a == b).count();
-    let text = |bytes| std::str::from_utf8(bytes).ok().filter(|own| !own.contains('\0'));
+    let text = |bytes| std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let Some((old, new)) = text(expected).zip(text(found)) else {
         let window = |sign, bytes: &[u8]| {
             let digits: String =
-                bytes[same..].iter().take(16).map(|own| format!(" {own:02x}")).collect();
+                bytes[same..].iter().take(16).map(|byte| format!(" {byte:02x}")).collect();
             format!("{sign}{digits} ({} bytes in all)", bytes.len())
         };
         return vec![
@@ -166,26 +166,26 @@ fn diff(expected: &[u8], found: &[u8]) -> Vec<String> {
             window('+', found),
         ];
     };
-    let start = expected[..same].iter().rposition(|own| *own == b'\n').map_or(0, |at| at + 1);
+    let start = expected[..same].iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
     let [mut old, mut new] =
-        [old, new].map(|own| own[start..].split_inclusive('\n').collect::<Vec<_>>());
+        [old, new].map(|text| text[start..].split_inclusive('\n').collect::<Vec<_>>());
     while !old.is_empty() && old.last() == new.last() {
         _ = (old.pop(), new.pop());
     }
-    let line = 1 + expected[..start].iter().filter(|own| **own == b'\n').count();
+    let line = 1 + expected[..start].iter().filter(|byte| **byte == b'\n').count();
     let mut lines = vec![format!("from line {line}, - expected, + found:")];
     for (sign, all) in [('-', old), ('+', new)] {
-        for (at, own) in all.iter().take(SHOWN_LINES).enumerate() {
+        for (at, text) in all.iter().take(SHOWN_LINES).enumerate() {
             // Of a long line, the part around the difference.
             let skip = if at == 0 {
-                own.floor_char_boundary((same - start).saturating_sub(SHOWN_LETTERS / 2))
+                text.floor_char_boundary((same - start).saturating_sub(SHOWN_LETTERS / 2))
             } else {
                 0
             };
             lines.push(format!(
                 "{sign} {}{:?}",
                 if skip > 0 { "…" } else { "" },
-                shorten(&own[skip..], SHOWN_LETTERS)
+                shorten(&text[skip..], SHOWN_LETTERS)
             ));
         }
         lines.extend(

@@ -44,14 +44,14 @@ pub(crate) fn groups(program: &Program) -> Vec<Group> {
 pub(crate) fn stack(program: &Program) -> (u64, bool) {
     let (mut depths, mut bounded) = (vec![0; program.functions.len()], true);
     for Group { members, .. } in &program.groups {
-        let functions = || members.iter().map(|own| &program.functions[*own as usize]);
+        let functions = || members.iter().map(|member| &program.functions[*member as usize]);
         let below = functions().flat_map(callees).map(|callee| depths[callee as usize]).max();
         let mut depth = below.unwrap_or(0);
         for function in functions() {
             let (size, fixed) = frame(function, program.stack_pointer);
             (depth, bounded) = (depth + size, bounded && fixed);
         }
-        members.iter().for_each(|own| depths[*own as usize] = depth);
+        members.iter().for_each(|member| depths[*member as usize] = depth);
     }
     (depths[program.entry as usize], bounded)
 }

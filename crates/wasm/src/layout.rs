@@ -91,7 +91,8 @@ impl Layout {
         } / 16
             * 16;
         let variables = segments.iter().filter(|(.., constant)| !constant).map(|(at, ..)| *at);
-        let starts_constant = segments.iter().any(|(at, _, own)| *own && Some(*at) == lowest);
+        let starts_constant =
+            segments.iter().any(|(at, _, constant)| *constant && Some(*at) == lowest);
         let writable = match starts_constant && !stack_first {
             true => variables.min().unwrap_or(filled) / 8 * 8,
             false => readable,

@@ -80,7 +80,7 @@ impl<'a> Program<'a> {
     }
 
     pub fn function_name(&self, function: u32) -> &str {
-        self.functions.get(function as usize).map_or("?", |own| &own.name)
+        self.functions.get(function as usize).map_or("?", |found| &found.name)
     }
 
     /// The source line of this number, as `file:line`.
@@ -90,7 +90,8 @@ impl<'a> Program<'a> {
 
     /// What most cases will need. The stack is exact unless frames are unbounded.
     pub fn first_room(&self) -> Room {
-        let uses = |name| self.groups.iter().any(|own| own.members.contains(&self.support[name]));
+        let uses =
+            |name| self.groups.iter().any(|group| group.members.contains(&self.support[name]));
         let spare = |wanted: bool| if wanted { FIRST_ROOM } else { 0 };
         let recursive = self.groups.iter().any(|group| group.recursive);
         if !self.layout.fitted {

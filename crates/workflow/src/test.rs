@@ -21,8 +21,8 @@ pub fn test(
         DeviceKind::Cpu => Some(Box::new(CpuDevice::in_place(session.threads)?)),
     };
     // Without a cache, it only takes longer.
-    let cache = warpguard_host::cache_folder().ok().map(|own| own.join("modules"));
-    let cache = cache.filter(|own| std::fs::create_dir_all(own).is_ok());
+    let cache = warpguard_host::cache_folder().ok().map(|folder| folder.join("modules"));
+    let cache = cache.filter(|folder| std::fs::create_dir_all(folder).is_ok());
     let mut runner = Runner::native(session.threads, session.scratch());
     runner.cache = cache.as_deref();
     if let Some(device) = &device {
@@ -34,7 +34,7 @@ pub fn test(
 
 /// Saves the module for a machine that has no clang, and gives the compiler's warnings.
 pub fn save_module(session: &Session, sources: &Sources, path: &Path) -> Result<String> {
-    if path.extension().is_none_or(|own| own != "wasm") {
+    if path.extension().is_none_or(|extension| extension != "wasm") {
         return Err(Error::Input(format!("{}: a module's name ends in .wasm", path.display())));
     }
     let module = sources.build(session.scratch()).map_err(convert)?;

@@ -155,9 +155,9 @@ fn a_failure_shows_its_diff_and_a_command_that_runs_it_again() {
     }
     let xml = fs::read_to_string(desk.path("out.xml")).unwrap();
     let document = roxmltree::Document::parse(&xml).unwrap();
-    let find = |tag| document.descendants().find(|own| own.has_tag_name(tag)).unwrap();
+    let find = |tag| document.descendants().find(|node| node.has_tag_name(tag)).unwrap();
     assert_eq!(
-        ["tests", "failures", "errors"].map(|own| find("testsuite").attribute(own).unwrap()),
+        ["tests", "failures", "errors"].map(|name| find("testsuite").attribute(name).unwrap()),
         ["2", "1", "0"]
     );
     assert_eq!(
@@ -176,7 +176,7 @@ fn a_failure_shows_its_diff_and_a_command_that_runs_it_again() {
 fn a_blessed_run_is_expected_until_the_cases_change() {
     let desk = echo();
     let cases = |stdin: &[&str]| {
-        desk.write("cases", lines(stdin.iter().map(|own| json!({"stdin_hex": own}))))
+        desk.write("cases", lines(stdin.iter().map(|digits| json!({"stdin_hex": digits}))))
     };
     cases(&["41", "ff"]);
     test(&desk, &["echo.c"], "--cases cases --bless").0.success();
@@ -274,7 +274,9 @@ fn a_configuration_never_takes_the_wrong_variable_or_value() {
         (&results[0]["results"], &results[0]["exit"]),
         (&json!({"small": 31, "filled": 4}), &json!(0))
     );
-    assert!(results[1..].iter().all(|own| own["reason"].as_str().unwrap().contains("can't hold")));
+    assert!(
+        results[1..].iter().all(|result| result["reason"].as_str().unwrap().contains("can't hold"))
+    );
     run(&format!("{config}\nresult: int more variable: second"), "1 0X1E", "")
         .0
         .fails(2, &["other results", "--bless"]);

@@ -22,7 +22,7 @@ pub fn program(desk: &Desk, sources: &[&str], flags: &[&str]) -> Vec<String> {
         return [text(module)].into_iter().chain(no_checks.map(ToString::to_string)).collect();
     }
     let rooted = |flag: &&str| flag.replace("-I", &format!("-I{}/", root().display()));
-    sources.iter().map(|own| text(root().join(own))).chain(flags.iter().map(rooted)).collect()
+    sources.iter().map(|source| text(root().join(source))).chain(flags.iter().map(rooted)).collect()
 }
 
 pub fn lines(cases: impl IntoIterator<Item = Value>) -> String {
@@ -43,7 +43,7 @@ pub fn test(desk: &Desk, program: &[impl AsRef<str>], flags: &str) -> (Answer, V
 pub fn bless_natively(desk: &Desk, sources: &[&str], flags: &str) {
     let mut command = Command::new(desk.command(&["test"]).get_program());
     command.current_dir(desk.path("")).args(words("test --device native --bless"));
-    Answer::of(command.args(sources.iter().map(|own| root().join(own))).args(words(flags)))
+    Answer::of(command.args(sources.iter().map(|source| root().join(source))).args(words(flags)))
         .success();
 }
 
@@ -127,7 +127,7 @@ fn every_mishap_stays_within_its_case(desk: &Desk) {
     let sound = json!({"args": ["none", 0], "stdout": "1\n", "exit": 0});
     desk.write(
         "cases",
-        lines(table.iter().flat_map(|own| [json!({"args": [own.0, own.1]}), sound.clone()])),
+        lines(table.iter().flat_map(|row| [json!({"args": [row.0, row.1]}), sound.clone()])),
     );
     let program = program(desk, &["tests/suites/mishaps.c"], &[]);
     let (answer, results) = test(
@@ -254,7 +254,8 @@ fn the_native_build_contains_its_cases_too() {
         &[text(root().join("tests/suites/mishaps.c"))],
         "--cases cases --max-steps 1000",
     );
-    let statuses: Vec<&str> = results.iter().map(|own| own["status"].as_str().unwrap()).collect();
+    let statuses: Vec<&str> =
+        results.iter().map(|result| result["status"].as_str().unwrap()).collect();
     assert_eq!(statuses, words("crashed crashed crashed crashed crashed timeout failed passed"));
     assert_eq!((&results[6]["exit"], &results[7]["stdout"]), (&json!(3), &json!("1\n")));
 }
@@ -279,8 +280,9 @@ fn a_module_that_clang_alone_has_linked_runs_too() {
             .arg(root().join("tests/suites/mishaps.c"));
         Answer::of(clang.arg("-o").arg(desk.path("ready.wasm"))).success();
         let (_, results) = test(&desk, &["ready.wasm"], "--cases cases --no-checks");
-        let said =
-            results.iter().map(|own| own["reason"].as_str().or(own["stdout"].as_str()).unwrap());
+        let said = results
+            .iter()
+            .map(|result| result["reason"].as_str().or(result["stdout"].as_str()).unwrap());
         let expected =
             ["7\n", "500\n", "25442\n", "a null access", "stack overflow", "it needs a heap"];
         assert!(
@@ -337,7 +339,7 @@ fn a_cross_check_tells_the_size_of_long_from_other_causes() {
          unsigned long square = atoi(argv[1]);\n printf(\"%lu\\n\", square ? square * square : rand()); }",
     );
     let check = |numbers: &[u32]| {
-        desk.write("cases", lines(numbers.iter().map(|own| json!({"args": [own]}))));
+        desk.write("cases", lines(numbers.iter().map(|number| json!({"args": [number]}))));
         let (answer, _) = test(&desk, &["main.c"], "--cases cases --cross-check 3");
         let check = answer.json()["cross_check"].take();
         (

@@ -41,7 +41,7 @@ fn column(name: &str) -> Option<Column> {
         "exit" => Column::Exit,
         _ if lower.starts_with("result.") => Column::Result(name["result.".len()..].into()),
         _ => Column::Arg(
-            lower.strip_prefix("arg")?.parse().ok().filter(|own| (1..=4096).contains(own))?,
+            lower.strip_prefix("arg")?.parse().ok().filter(|number| (1..=4096).contains(number))?,
         ),
     })
 }
@@ -66,20 +66,22 @@ fn builder(delimiter: u8) -> csv::ReaderBuilder {
 impl Rows {
     pub fn new(mut lines: Lines) -> Result<Rows, (u64, Problem)> {
         for _ in 0..TITLES {
-            let line = lines.next().map(|own| own.map(<[u8]>::to_vec));
+            let line = lines.next().map(|line| line.map(<[u8]>::to_vec));
             let Some(line) = line.map_err(|problem| (lines.number, problem))? else { break };
             let split = |delimiter| {
                 let cells =
                     builder(delimiter).from_reader(&line[..]).byte_records().next()?.ok()?;
                 let names: Vec<String> =
-                    cells.iter().map(|own| String::from_utf8_lossy(own).into()).collect();
+                    cells.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
                 let known = names
                     .iter()
-                    .filter(|own| column(own).is_some_and(|own| own != Column::Unnamed));
+                    .filter(|name| column(name).is_some_and(|column| column != Column::Unnamed));
                 Some((known.count(), delimiter, names))
             };
-            let best =
-                [b'|', b'\t', b';', b','].into_iter().filter_map(split).max_by_key(|own| own.0);
+            let best = [b'|', b'\t', b';', b',']
+                .into_iter()
+                .filter_map(split)
+                .max_by_key(|candidate| candidate.0);
             let Some((1.., delimiter, names)) = best else { continue };
             let (mut columns, header_line) = (Vec::new(), lines.number);
             let at_header = |problem| (header_line, problem);
@@ -97,7 +99,7 @@ impl Rows {
                 columns.push(column);
             }
             if columns.contains(&Column::Args)
-                && columns.iter().any(|own| matches!(own, Column::Arg(_)))
+                && columns.iter().any(|column| matches!(column, Column::Arg(_)))
             {
                 return Err((
                     header_line,
@@ -112,7 +114,7 @@ impl Rows {
                         .take(0),
                 ),
             );
-            let spaced = names.len() > 1 && names[1..].iter().all(|own| own.starts_with(' '));
+            let spaced = names.len() > 1 && names[1..].iter().all(|name| name.starts_with(' '));
             return Ok(Rows {
                 reader,
                 row: csv::ByteRecord::new(),
@@ -164,8 +166,11 @@ impl Source for Rows {
             }
         }
         require_utf8(self.row.as_slice())?;
-        let named =
-            self.columns.iter().rposition(|own| *own != Column::Unnamed).map_or(0, |last| last + 1);
+        let named = self
+            .columns
+            .iter()
+            .rposition(|column| *column != Column::Unnamed)
+            .map_or(0, |last| last + 1);
         if self.row.len() < named {
             return Err(format!("it has {} cells, and the header has {named}", self.row.len()));
         }
@@ -218,13 +223,14 @@ impl Source for Rows {
                 }
             }
         }
-        arguments.iter().try_for_each(|own| draft.argument(own))?;
+        arguments.iter().try_for_each(|argument| draft.argument(argument))?;
         // Of two columns for one thing, the empty one doesn't count.
         let either = |name, [text, hex]: [Option<&[u8]>; 2]| {
-            let hex = hex.map(<[u8]>::trim_ascii).filter(|own| !own.is_empty() || text.is_none());
+            let hex =
+                hex.map(<[u8]>::trim_ascii).filter(|digits| !digits.is_empty() || text.is_none());
             data(
                 name,
-                text.filter(|own| !own.is_empty() || hex.is_none()).map(|own| self.text(own)),
+                text.filter(|cell| !cell.is_empty() || hex.is_none()).map(|cell| self.text(cell)),
                 hex,
             )
         };
@@ -240,7 +246,9 @@ fn escape_comments(text: &[u8]) -> Vec<u8> {
     for (at, &byte) in text.iter().enumerate() {
         let before = at.checked_sub(1).map(|at| text[at]);
         match (byte, quote) {
-            (b'#', None) if before.is_none_or(|own| own.is_ascii_whitespace()) => out.extend(b"''"),
+            (b'#', None) if before.is_none_or(|previous| previous.is_ascii_whitespace()) => {
+                out.extend(b"''")
+            }
             (b'"' | b'\'', None) if before != Some(b'\\') => quote = Some(byte),
             (_, Some(open)) if byte == open && (open == b'\'' || before != Some(b'\\')) => {
                 quote = None

@@ -116,7 +116,7 @@ impl Source for Objects {
         draft.expected = Expected {
             stdout: either("stdout", object.stdout, object.stdout_hex)?,
             exit: object.exit.map(exit_code).transpose()?,
-            results: object.results.filter(|own| !own.is_empty()),
+            results: object.results.filter(|results| !results.is_empty()),
         };
         Ok(true)
     }

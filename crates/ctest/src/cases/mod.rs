@@ -65,7 +65,8 @@ impl Draft {
     /// Saved runs hold it, so it is fixed, and depends only on what the user wrote.
     pub fn fingerprint(&self) -> u64 {
         use twox_hash::XxHash3_64 as Hash;
-        let (skipped, words) = self.values.as_ref().map_or((0, &self.args), |own| (own.0, &own.1));
+        let (skipped, words) =
+            self.values.as_ref().map_or((0, &self.args), |values| (values.0, &values.1));
         Hash::oneshot_with_seed(Hash::oneshot(words), &self.stdin[skipped..])
     }
 
@@ -204,8 +205,8 @@ impl<'a> Reader<'a> {
         draft.expected = Expected::default();
         let read = self.source.read(draft).and_then(|more| {
             let names = || self.interface.map_or(Vec::new(), Interface::result_names);
-            let mut wanted = draft.expected.results.iter().flat_map(|own| own.keys());
-            if let Some(name) = wanted.find(|own| !names().contains(&own.as_str())) {
+            let mut wanted = draft.expected.results.iter().flat_map(|results| results.keys());
+            if let Some(name) = wanted.find(|name| !names().contains(&name.as_str())) {
                 let hint = self.interface.map_or("results need a --config".into(), |_| {
                     warpguard_files::suggest(name, &names())
                 });

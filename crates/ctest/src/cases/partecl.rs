@@ -18,10 +18,10 @@ pub(super) struct Tests<'a> {
 /// Takes the next column off `rest`, and says whether it was quoted.
 fn column(rest: &mut &[u8]) -> Result<(Vec<u8>, bool), Problem> {
     let Some(inside) = rest.strip_prefix(b"\"") else {
-        let (own, after) =
+        let (word, after) =
             rest.split_at(rest.iter().position(u8::is_ascii_whitespace).unwrap_or(rest.len()));
         *rest = after.trim_ascii_start();
-        return Ok((own.to_vec(), false));
+        return Ok((word.to_vec(), false));
     };
     let mut text = Vec::new();
     *rest = inside;
@@ -75,8 +75,9 @@ impl Tests<'_> {
             stdin.extend(piece.iter().chain(quoted.then_some(&b'\n')));
         }
         let (arguments, values) = self.interface.arrange(&columns)?;
-        arguments.iter().try_for_each(|own| draft.argument(own))?;
-        let words = || columns.iter().flat_map(|own| own.iter().chain(&[0])).copied().collect();
+        arguments.iter().try_for_each(|argument| draft.argument(argument))?;
+        let words =
+            || columns.iter().flat_map(|column| column.iter().chain(&[0])).copied().collect();
         draft.values = (!values.is_empty()).then(|| (values.len(), words()));
         draft.stdin = [values, stdin].concat();
         Ok(())

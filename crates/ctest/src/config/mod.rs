@@ -49,7 +49,7 @@ pub struct Interface {
 impl Interface {
     /// Reads a configuration for these sources. `folder` is a private one.
     pub fn read(config: &Path, sources: &Sources, folder: &Path) -> Result<Interface> {
-        Config::read(config)?.apply(&sources.units(), folder).map(|own| own.0)
+        Config::read(config)?.apply(&sources.units(), folder).map(|applied| applied.0)
     }
 }
 
@@ -81,10 +81,10 @@ impl Config {
         let mut unit = Unit::written(
             folder,
             "include.c",
-            names.map(|own| format!("#include \"{own}\"\n")).collect::<String>(),
+            names.map(|name| format!("#include \"{name}\"\n")).collect::<String>(),
         )?;
         unit.flags = units[0].flags.clone();
-        for beside in [&self.path].into_iter().chain(units.iter().map(|own| &own.path)) {
+        for beside in [&self.path].into_iter().chain(units.iter().map(|unit| &unit.path)) {
             unit.flags.extend(rewrite::quote_folder(beside));
         }
         Node::of(&unit, clang).map_err(|error| {
@@ -99,8 +99,8 @@ impl Config {
                 let is_integer = |field: &Field| {
                     matches!(Shape::of(&field.ty, files), Ok(Shape::Number(Number::Integer { .. })))
                 };
-                all.iter().position(|own| {
-                    own.name == name && own.length == Length::One && is_integer(own)
+                all.iter().position(|other| {
+                    other.name == name && other.length == Length::One && is_integer(other)
                 })
             };
             let count = match (&field.length, earlier) {
@@ -127,9 +127,9 @@ impl Config {
                 .inputs
                 .iter()
                 .enumerate()
-                .map(|(at, own)| port(own, Some(at)))
+                .map(|(at, field)| port(field, Some(at)))
                 .collect::<Result<_>>()?,
-            results: self.results.iter().map(|own| port(own, None)).collect::<Result<_>>()?,
+            results: self.results.iter().map(|field| port(field, None)).collect::<Result<_>>()?,
             reads_stdin: self.reads_stdin,
         })
     }
@@ -137,11 +137,11 @@ impl Config {
 
 impl Interface {
     pub fn result_names(&self) -> Vec<&str> {
-        self.results.iter().map(|own| own.field.name.as_str()).collect()
+        self.results.iter().map(|port| port.field.name.as_str()).collect()
     }
 
     fn is_length(&self, input: usize) -> bool {
-        self.inputs.iter().chain(&self.results).any(|own| own.count == Count::ByInput(input))
+        self.inputs.iter().chain(&self.results).any(|port| port.count == Count::ByInput(input))
     }
 
     /// Whether cases carry values for `watch.c`.
@@ -149,7 +149,7 @@ impl Interface {
         self.inputs
             .iter()
             .enumerate()
-            .any(|(at, own)| !matches!(own.field.origin, Origin::Argv(_)) || self.is_length(at))
+            .any(|(at, port)| !matches!(port.field.origin, Origin::Argv(_)) || self.is_length(at))
     }
 
     /// Where the program has no standard input, `< file` stands for the columns in that file.
@@ -175,13 +175,14 @@ impl Interface {
             let wanted = elements.saturating_mul(shape.numbers());
             let is_plain = matches!(origin, Origin::Argv(_)) && !self.is_length(at);
             // A case may leave out its last arguments.
-            let own = columns.split_off(..if is_plain && columns.is_empty() { 0 } else { wanted });
-            let own = own.ok_or(format!(
+            let texts =
+                columns.split_off(..if is_plain && columns.is_empty() { 0 } else { wanted });
+            let texts = texts.ok_or(format!(
                 "`{name}` takes {wanted} values, and the line has {} left",
                 columns.len()
             ))?;
             if let Origin::Argv(index) = origin {
-                for (at, text) in (index - 1..).zip(own) {
+                for (at, text) in (index - 1..).zip(texts) {
                     arguments.resize(arguments.len().max(at + 1), Vec::new());
                     arguments[at] = text.clone();
                 }
@@ -198,12 +199,12 @@ impl Interface {
                 _ if is_plain => {
                     let check =
                         |(text, number): (&Vec<u8>, _)| values::parse(name, text, number).map(drop);
-                    own.iter().zip(numbers).try_for_each(check).map(|()| Vec::new())?
+                    texts.iter().zip(numbers).try_for_each(check).map(|()| Vec::new())?
                 }
                 Count::Text => {
-                    own[0].iter().chain(&[0]).map(|byte| ((*byte).into(), f64::NAN)).collect()
+                    texts[0].iter().chain(&[0]).map(|byte| ((*byte).into(), f64::NAN)).collect()
                 }
-                _ => own.iter().zip(numbers).map(parse).collect::<std::result::Result<_, _>>()?,
+                _ => texts.iter().zip(numbers).map(parse).collect::<std::result::Result<_, _>>()?,
             });
         }
         if let Some(extra) = columns.first() {
@@ -214,7 +215,7 @@ impl Interface {
         }
         let pairs = values
             .iter()
-            .flat_map(|own| [(own.len() as i64, 0.0)].into_iter().chain(own.iter().copied()));
+            .flat_map(|input| [(input.len() as i64, 0.0)].into_iter().chain(input.iter().copied()));
         let bytes: Vec<u8> = pairs
             .flat_map(|(whole, real)| [whole.to_le_bytes(), real.to_le_bytes()])
             .flatten()
@@ -226,10 +227,10 @@ impl Interface {
     /// What `watch.c` has written. A result that the case never reached is null.
     pub fn decode(&self, mut bytes: &[u8]) -> Results {
         let mut all: Results =
-            self.results.iter().map(|own| (own.field.name.clone(), Value::Null)).collect();
+            self.results.iter().map(|port| (port.field.name.clone(), Value::Null)).collect();
         all.extend(std::iter::from_fn(|| {
             let mut word = || {
-                bytes.split_off(..4)?.try_into().ok().map(|own| u32::from_le_bytes(own) as usize)
+                bytes.split_off(..4)?.try_into().ok().map(|word| u32::from_le_bytes(word) as usize)
             };
             let (port, elements) = (self.results.get(word()?)?, word()?);
             let mut values = (0..elements)
@@ -239,7 +240,7 @@ impl Interface {
                 Count::One => values.pop()?,
                 Count::Text => {
                     let letters: Vec<u8> =
-                        values.iter().filter_map(Value::as_i64).map(|own| own as u8).collect();
+                        values.iter().filter_map(Value::as_i64).map(|code| code as u8).collect();
                     String::from_utf8(letters).map_or(values.into(), Value::String)
                 }
                 _ => values.into(),
@@ -254,7 +255,7 @@ fn value(shape: &Shape, bytes: &mut &[u8]) -> Option<Value> {
     match shape {
         Shape::Array(inner, count) => (0..*count).map(|_| value(inner, bytes)).collect(),
         Shape::Struct(all) => {
-            all.iter().map(|(name, own)| Some((name.clone(), value(own, bytes)?))).collect()
+            all.iter().map(|(name, member)| Some((name.clone(), value(member, bytes)?))).collect()
         }
         Shape::Number(_) => {
             let (kind, bits) = (

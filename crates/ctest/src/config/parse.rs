@@ -61,8 +61,9 @@ impl Config {
         let mut lines = Lines::new(std::io::Cursor::new(bytes));
         let mut config = Config { path: path.into(), ..Config::default() };
         loop {
-            let line =
-                lines.next().map(|own| own.map(|own| String::from_utf8_lossy(own).into_owned()));
+            let line = lines
+                .next()
+                .map(|line| line.map(|line| String::from_utf8_lossy(line).into_owned()));
             let at = |problem| Error::at(path, lines.number, problem);
             let Some(line) = line.map_err(at)? else { break };
             config
@@ -104,11 +105,11 @@ impl Config {
             }
         };
         let parts = FIELD.captures(rest).ok_or(format!("expected {form}"))?;
-        let part = |name| parts.name(name).map(|own| own.as_str().to_owned());
+        let part = |name| parts.name(name).map(|found| found.as_str().to_owned());
         let count = |text: String| {
             text.parse()
                 .ok()
-                .filter(|own| (1..=4096).contains(own))
+                .filter(|index| (1..=4096).contains(index))
                 .ok_or("arguments count from 1, up to 4096")
         };
         let name = parts["name"].to_owned();
@@ -124,20 +125,23 @@ impl Config {
                 _ => return Err(format!("expected {form}")),
             };
         let words: Vec<&str> =
-            parts["ty"].split_whitespace().filter(|own| *own != "const").collect();
+            parts["ty"].split_whitespace().filter(|word| *word != "const").collect();
         let length = match part("length") {
-            Some(text) if text.starts_with(|own: char| own.is_ascii_digit()) => Length::Fixed(
-                text.parse()
-                    .ok()
-                    .filter(|own| *own < 1 << 24)
-                    .ok_or("an array can have 16 million elements")?,
-            ),
+            Some(text) if text.starts_with(|letter: char| letter.is_ascii_digit()) => {
+                Length::Fixed(
+                    text.parse()
+                        .ok()
+                        .filter(|length| *length < 1 << 24)
+                        .ok_or("an array can have 16 million elements")?,
+                )
+            }
             Some(other) => Length::Named(other),
             None if part("pointer").is_some() && words == ["char"] => Length::Text,
             None => Length::One,
         };
-        let same_index = |own: &Field| matches!(origin, Origin::Argv(_)) && own.origin == origin;
-        if let Some(twin) = fields.iter().find(|own| own.name == name || same_index(own)) {
+        let same_index =
+            |other: &Field| matches!(origin, Origin::Argv(_)) && other.origin == origin;
+        if let Some(twin) = fields.iter().find(|other| other.name == name || same_index(other)) {
             return Err(format!("line {} has the same name or argument", twin.line));
         }
         if fields.len() == MOST_FIELDS {

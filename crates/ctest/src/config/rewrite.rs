@@ -41,7 +41,7 @@ impl Place<'_> {
     ) -> std::result::Result<(String, String), String> {
         let Place { name, ty } = self;
         let is_pointer = ty
-            .trim_end_matches(|own: char| own.is_alphabetic() || "_ ".contains(own))
+            .trim_end_matches(|letter: char| letter.is_alphabetic() || "_ ".contains(letter))
             .ends_with('*');
         let leaves = port.shape.leaves("");
         let own_dimensions = leaves[0].0.split('.').next().unwrap_or_default().matches('[').count();
@@ -86,16 +86,17 @@ type Found<'a> = (&'a Node, Option<&'a Node>);
 
 /// The variables of that name: in the outermost block of `main`, global, and in inner blocks.
 fn candidates<'a>(tree: &'a Node, name: &str) -> [Vec<Found<'a>>; 3] {
-    let is_it =
-        |own: &&Node| own.kind == "VarDecl" && own.name == name && own.storage_class != "extern";
-    let mains = tree.inner.iter().filter(|own| own.kind == "FunctionDecl" && own.name == "main");
-    let mut blocks = mains.flat_map(Node::all).filter(|own| own.kind == "CompoundStmt");
+    let is_it = |node: &&Node| {
+        node.kind == "VarDecl" && node.name == name && node.storage_class != "extern"
+    };
+    let mains = tree.inner.iter().filter(|node| node.kind == "FunctionDecl" && node.name == "main");
+    let mut blocks = mains.flat_map(Node::all).filter(|node| node.kind == "CompoundStmt");
     let within = |block: &'a Node| {
-        let statements = block.inner.iter().filter(|own| own.kind == "DeclStmt");
-        statements.filter_map(move |own| Some((own.inner.iter().find(is_it)?, Some(own))))
+        let statements = block.inner.iter().filter(|node| node.kind == "DeclStmt");
+        statements.filter_map(move |node| Some((node.inner.iter().find(is_it)?, Some(node))))
     };
     let outer = blocks.next().into_iter().flat_map(within).collect();
-    let global = tree.inner.iter().rfind(is_it).map(|own| (own, None));
+    let global = tree.inner.iter().rfind(is_it).map(|node| (node, None));
     [outer, global.into_iter().collect(), blocks.flat_map(within).collect()]
 }
 
@@ -110,7 +111,8 @@ fn variable(
     let view = format!("warpguard_{}{number}", if is_input { "input" } else { "result" });
     let code = |node: &Node| {
         let ty = node.plain_type();
-        if is_input && ty.rsplit('*').next().is_some_and(|own| own.contains("const")) {
+        if is_input && ty.rsplit('*').next().is_some_and(|qualifiers| qualifiers.contains("const"))
+        {
             return Err(format!("`{name}` is constant, so a case can't set it"));
         }
         let (declaration, place) = Place { name, ty }.view(&view, number, port)?;
@@ -123,17 +125,19 @@ fn variable(
     let of_rank = |rank: usize| {
         all.iter()
             .enumerate()
-            .flat_map(|(at, own)| own[rank].iter().map(move |found| (at, *found)))
+            .flat_map(|(at, candidates)| candidates[rank].iter().map(move |found| (at, *found)))
             .collect::<Vec<_>>()
     };
-    let (file, (node, statement)) = match (0..3).map(of_rank).find(|own| !own.is_empty()).as_deref()
-    {
-        None => return Ok(false),
-        Some(&[(at, found)]) => (&mut files[at], found),
-        Some(_) => {
-            return Err(format!("the program has several variables `{name}`; rename all but one"));
-        }
-    };
+    let (file, (node, statement)) =
+        match (0..3).map(of_rank).find(|found| !found.is_empty()).as_deref() {
+            None => return Ok(false),
+            Some(&[(at, found)]) => (&mut files[at], found),
+            Some(_) => {
+                return Err(format!(
+                    "the program has several variables `{name}`; rename all but one"
+                ));
+            }
+        };
     let mut code = code(node)?;
     let Some(statement) = statement else {
         file.after +=
@@ -149,8 +153,8 @@ fn variable(
         );
     } else if statement
         .all()
-        .filter_map(|own| own.referenced_decl.as_ref())
-        .any(|own| own.id == node.id)
+        .filter_map(|used| used.referenced_decl.as_ref())
+        .any(|used| used.id == node.id)
     {
         return Err(format!(
             "`{name}` is used in the statement that declares it, before a case can set it; declare it alone"
@@ -167,18 +171,18 @@ fn calls(
     results: &[(usize, &Port)],
 ) -> std::result::Result<usize, String> {
     let mut count = 0;
-    for call in file.tree.all().filter(|own| own.kind == "CallExpr") {
+    for call in file.tree.all().filter(|node| node.kind == "CallExpr") {
         let (callee, arguments) = (call.inner[0].bare(), &call.inner[1..]);
         if callee
             .referenced_decl
             .as_ref()
-            .is_none_or(|own| own.kind != "FunctionDecl" || own.name != function)
+            .is_none_or(|callee| callee.kind != "FunctionDecl" || callee.name != function)
         {
             continue;
         }
         let token = callee
             .last_token(&file.text, function)
-            .filter(|own| file.text[own.end..].trim_ascii_start().starts_with(b"("));
+            .filter(|span| file.text[span.end..].trim_ascii_start().starts_with(b"("));
         let token = token.ok_or(format!(
             "a call of `{function}` is in a header or is pasted together, where it can't be reached"
         ))?;
@@ -199,7 +203,7 @@ fn calls(
                 if argument.plain_type().ends_with('*')
                     && !argument
                         .all()
-                        .any(|own| ["DeclRefExpr", "StringLiteral"].contains(&own.kind.as_str()))
+                        .any(|node| ["DeclRefExpr", "StringLiteral"].contains(&node.kind.as_str()))
                 {
                     // A null pointer has nothing to keep.
                     continue;
@@ -299,7 +303,7 @@ pub(super) fn sources(
             .as_os_str()
             .as_encoded_bytes()
             .iter()
-            .map(|own| format!("\\{own:03o}"))
+            .map(|byte| format!("\\{byte:03o}"))
             .collect();
         let mut text = format!("{}#line 1 \"{name}\"\n", file.before).into_bytes();
         let mut done = if file.text.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };

@@ -64,7 +64,7 @@ impl Shape {
             Shape::Number(_) => 1,
             Shape::Array(inner, count) => inner.numbers().saturating_mul(*count),
             Shape::Struct(all) => {
-                all.iter().fold(0, |sum, own| own.1.numbers().saturating_add(sum))
+                all.iter().fold(0, |sum, member| member.1.numbers().saturating_add(sum))
             }
         }
     }
@@ -79,7 +79,7 @@ impl Shape {
     fn leaf_count(&self) -> usize {
         match self {
             Shape::Array(inner, count) if !inner.is_flat() => inner.leaf_count() * count,
-            Shape::Struct(all) => all.iter().map(|own| own.1.leaf_count()).sum(),
+            Shape::Struct(all) => all.iter().map(|member| member.1.leaf_count()).sum(),
             _ => 1,
         }
     }
@@ -95,9 +95,10 @@ impl Shape {
             Shape::Array(inner, count) => {
                 (0..*count).flat_map(|at| inner.leaves(&format!("{path}[{at}]"))).collect()
             }
-            Shape::Struct(all) => {
-                all.iter().flat_map(|(name, own)| own.leaves(&format!("{path}.{name}"))).collect()
-            }
+            Shape::Struct(all) => all
+                .iter()
+                .flat_map(|(name, member)| member.leaves(&format!("{path}.{name}")))
+                .collect(),
         }
     }
 }
@@ -122,7 +123,7 @@ impl Finder<'_> {
             ));
         }
         let words: Vec<&str> =
-            name.split_whitespace().filter(|own| !["const", "volatile"].contains(own)).collect();
+            name.split_whitespace().filter(|word| !["const", "volatile"].contains(word)).collect();
         let integer = |word: &&str| {
             ["signed", "unsigned", "char", "short", "int", "long", "_Bool", "bool"].contains(word)
         };
@@ -139,13 +140,13 @@ impl Finder<'_> {
             ["struct" | "union", tag] => {
                 let mut all = self.files.iter().flat_map(|file| file.all());
                 self.record(
-                    all.find(|own| own.complete_definition && own.name == tag)
+                    all.find(|node| node.complete_definition && node.name == tag)
                         .ok_or_else(unknown)?,
                     depth,
                 )
             }
             [alias] => {
-                let is_it = |own: &&Node| own.kind == "TypedefDecl" && own.name == alias;
+                let is_it = |node: &&Node| node.kind == "TypedefDecl" && node.name == alias;
                 let (file, alias) = self
                     .files
                     .iter()
@@ -154,10 +155,10 @@ impl Finder<'_> {
                 // A struct with no tag is known only by its ID.
                 let target = alias
                     .all()
-                    .filter(|own| own.kind == "RecordType")
-                    .find_map(|own| own.referenced_decl.as_ref());
+                    .filter(|node| node.kind == "RecordType")
+                    .find_map(|node| node.referenced_decl.as_ref());
                 match target.and_then(|target| {
-                    file.all().find(|own| own.id == target.id && own.complete_definition)
+                    file.all().find(|node| node.id == target.id && node.complete_definition)
                 }) {
                     Some(record) if !alias.plain_type().contains(['[', '*']) => {
                         self.record(record, depth)
@@ -170,19 +171,20 @@ impl Finder<'_> {
     }
 
     fn record(&self, record: &Node, depth: u32) -> Result<Shape, String> {
-        let member =
-            |own: &Node| match own.is_bitfield || record.tag_used == "union" || own.name.is_empty()
-            {
-                true => Err(format!(
-                    "`{}` is a bit-field, has no name or is in a union, so it has no one value",
-                    own.name
-                )),
-                false => Ok((own.name.clone(), self.named(own.type_name(), depth + 1)?)),
-            };
+        let member = |field: &Node| match field.is_bitfield
+            || record.tag_used == "union"
+            || field.name.is_empty()
+        {
+            true => Err(format!(
+                "`{}` is a bit-field, has no name or is in a union, so it has no one value",
+                field.name
+            )),
+            false => Ok((field.name.clone(), self.named(field.type_name(), depth + 1)?)),
+        };
         record
             .inner
             .iter()
-            .filter(|own| own.kind == "FieldDecl")
+            .filter(|field| field.kind == "FieldDecl")
             .map(member)
             .collect::<Result<_, _>>()
             .map(Shape::Struct)

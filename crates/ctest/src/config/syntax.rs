@@ -78,7 +78,7 @@ impl Node {
     /// Itself and all below it, outer ones first.
     pub fn all(&self) -> impl Iterator<Item = &Node> {
         let mut queue = std::collections::VecDeque::from([self]);
-        std::iter::from_fn(move || queue.pop_front().inspect(|own| queue.extend(&own.inner)))
+        std::iter::from_fn(move || queue.pop_front().inspect(|node| queue.extend(&node.inner)))
     }
 
     /// An expression, less its parentheses and implicit casts.

@@ -73,7 +73,7 @@ impl<'a> Machine<'a> {
         }
         if let Some(bytes) = settings.first_room {
             let stack = if program.layout.fitted { room.stack.max(bytes) } else { 0 };
-            let more = |own: u32| if own > 0 { bytes } else { 0 };
+            let more = |size: u32| if size > 0 { bytes } else { 0 };
             room = Room { stack, heap: more(room.heap), calls: more(room.calls) };
         }
         let mut image = Region::on_device(0);
@@ -127,7 +127,8 @@ impl<'a> Machine<'a> {
 
     fn compile(&self, build: Build) -> Result<KernelId> {
         let module = self.program.kernel(build);
-        let size: usize = module.definitions().map(|own| own.instructions().count()).sum();
+        let size: usize =
+            module.definitions().map(|function| function.instructions().count()).sum();
         Ok(match size > SMALL_MODULE {
             true => self.device.compile_and_link(&module, KERNEL, REGISTERS),
             false => self.device.compile(&module, KERNEL),
@@ -255,7 +256,7 @@ impl<'a> Machine<'a> {
             same.into_iter().zip(again).for_each(|(at, report)| reports[at] = report);
         }
         for Needs { room, .. } in
-            reports.iter().map(|own| own.needs).filter(|own| own.room != self.first.room)
+            reports.iter().map(|report| report.needs).filter(|needs| needs.room != self.first.room)
         {
             self.grown =
                 (self.grown.0 + 1, self.grown.1.max(room.stack.max(room.heap).max(room.calls)));
@@ -281,7 +282,9 @@ impl<'a> Machine<'a> {
                 fits
             };
             let mut part: Vec<Report> = std::iter::from_fn(|| reports.next_if(&mut fits)).collect();
-            while let Some(needs) = part.iter().find(|own| own.is_cut).map(|own| own.needs) {
+            while let Some(needs) =
+                part.iter().find(|report| report.is_cut).map(|report| report.needs)
+            {
                 let same = |at: &usize| part[at - first].is_cut && part[at - first].needs == needs;
                 let same: Vec<usize> = (first..first + part.len()).filter(same).collect();
                 for (at, report) in same.iter().zip(self.attempt(&batch, &same, needs, room)?) {

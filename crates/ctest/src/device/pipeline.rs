@@ -50,28 +50,35 @@ impl<'a> Machine<'a> {
 
     fn step(&mut self, stages: &[Option<Flight>; 5]) -> Result<Option<Vec<Report>>> {
         let [loading, uploading, running, downloading, unloading] = stages;
-        let up =
-            uploading.iter().map(|own| [own.places[1], own.places[0], packed(&own.batch).1 as u64]);
-        let down =
-            downloading.iter().map(|own| [own.places[3], own.places[2], own.output_bytes() as u64]);
+        let up = uploading
+            .iter()
+            .map(|flight| [flight.places[1], flight.places[0], packed(&flight.batch).1 as u64]);
+        let down = downloading
+            .iter()
+            .map(|flight| [flight.places[3], flight.places[2], flight.output_bytes() as u64]);
         let copies: Vec<_> = up.chain(down).collect();
-        let prepare = |own: &Flight| {
-            self.prepare(&own.batch, self.first, [own.places[1], own.places[2]], own.output_room)
+        let prepare = |flight: &Flight| {
+            self.prepare(
+                &flight.batch,
+                self.first,
+                [flight.places[1], flight.places[2]],
+                flight.output_room,
+            )
         };
         let launch = running.as_ref().map(prepare).transpose()?;
         let (grouped, needs, program, limits) =
             (self.tuning.grouped, self.first, self.program, self.settings.limits);
         std::thread::scope(|scope| {
             // SAFETY: the batch that last used this buffer was uploaded in the step before.
-            loading.as_ref().map(|own| scope.spawn(move || unsafe { own.load(grouped) }));
-            let unload = move |own: &Flight| {
+            loading.as_ref().map(|flight| scope.spawn(move || unsafe { flight.load(grouped) }));
+            let unload = move |flight: &Flight| {
                 // SAFETY: the download ended in the step before, and this step's goes to the other buffer.
                 let slots = unsafe {
-                    std::slice::from_raw_parts(own.places[3] as *const u8, own.output_bytes())
+                    std::slice::from_raw_parts(flight.places[3] as *const u8, flight.output_bytes())
                 };
-                ending::reports(slots, Header::SIZE + own.output_room, needs, program, &limits)
+                ending::reports(slots, Header::SIZE + flight.output_room, needs, program, &limits)
             };
-            let reports = unloading.as_ref().map(|own| scope.spawn(move || unload(own)));
+            let reports = unloading.as_ref().map(|flight| scope.spawn(move || unload(flight)));
             if self.settings.no_overlap {
                 let transfers = self.timed(|device| device.overlap(None, &copies))?;
                 let kernels = self.timed(|device| device.overlap(launch.as_ref(), &[]))?;
@@ -80,7 +87,7 @@ impl<'a> Machine<'a> {
                 self.times.device +=
                     self.timed(|device| device.overlap(launch.as_ref(), &copies))?;
             }
-            reports.map(|own| own.join().expect("it doesn't panic")).transpose()
+            reports.map(|thread| thread.join().expect("it doesn't panic")).transpose()
         })
     }
 

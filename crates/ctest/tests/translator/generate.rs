@@ -38,8 +38,8 @@ struct Generator {
 }
 
 pub fn input(seed: u64) -> Vec<u8> {
-    let mut own = Generator::new(seed);
-    (0..32).flat_map(|at| own.bits(TYPES[at % 4]).to_le_bytes()).collect()
+    let mut generator = Generator::new(seed);
+    (0..32).flat_map(|at| generator.bits(TYPES[at % 4]).to_le_bytes()).collect()
 }
 
 impl Generator {
@@ -122,7 +122,7 @@ impl Generator {
     }
 
     fn value(&mut self, ty: &str, depth: u32) -> String {
-        let ty = TYPES[TYPES.iter().position(|own| *own == ty).unwrap()];
+        let ty = TYPES[TYPES.iter().position(|other| *other == ty).unwrap()];
         let (next, size, is_float) = (depth.saturating_sub(1), &ty[1..], ty.starts_with('f'));
         match self.below(if depth == 0 { 4 } else { 20 }) {
             0 if is_float => {
@@ -152,15 +152,19 @@ impl Generator {
             ),
             9 => {
                 let test = self.value("i32", next);
-                let mut arm =
-                    || self.within(Some(ty), |own| own.statements(next / 2) + &own.value(ty, next));
+                let mut arm = || {
+                    self.within(Some(ty), |generator| {
+                        generator.statements(next / 2) + &generator.value(ty, next)
+                    })
+                };
                 format!("(if (result {ty}) {test} (then {}) (else {}))", arm(), arm())
             }
             10 => self.call(ty, next),
             11 => {
                 // The loop's two parameters change places in each round.
-                let (first, other) =
-                    self.within(None, |own| (own.value(ty, next), own.value(ty, next)));
+                let (first, other) = self.within(None, |generator| {
+                    (generator.value(ty, next), generator.value(ty, next))
+                });
                 format!(
                     "(block (result {ty}) {first} {other} (loop (param {ty} {ty}) (result {ty} {ty}) local.set ${ty}_0 \
                      local.set ${ty}_1 local.get ${ty}_0 local.get ${ty}_1 (br_if 0 (i32.and (call $spend) (global.get $budget)))) drop)"
@@ -173,7 +177,7 @@ impl Generator {
 
     fn call(&mut self, ty: &str, depth: u32) -> String {
         let (callee, arguments) =
-            (self.below(FUNCTIONS), TYPES.map(|own| self.value(own, depth / 2)).concat());
+            (self.below(FUNCTIONS), TYPES.map(|ty| self.value(ty, depth / 2)).concat());
         let call = match self.below(100) {
             0 => format!(
                 "(call_indirect (type $work) {arguments} (i32.const {}))",
@@ -307,22 +311,28 @@ impl Generator {
             7..9 => {
                 let test = self.value("i32", next);
                 let leave = self.below(4) == 0;
-                let arm = self.within(Some(""), |own| {
-                    own.statements(next) + if leave { "(br 0) (loop (unreachable))" } else { "" }
+                let arm = self.within(Some(""), |generator| {
+                    generator.statements(next)
+                        + if leave { "(br 0) (loop (unreachable))" } else { "" }
                 });
                 format!("(if {test} (then {arm}))")
             }
             9 => {
-                let body = self.within(None, |own| {
-                    own.statements(next)
-                        + &format!("(br_if 0 (i32.and (call $spend) {}))", own.value("i32", 1))
+                let body = self.within(None, |generator| {
+                    generator.statements(next)
+                        + &format!(
+                            "(br_if 0 (i32.and (call $spend) {}))",
+                            generator.value("i32", 1)
+                        )
                 });
                 format!("(loop {body})")
             }
             10 => {
-                let (value, index) = self.within(None, |own| {
-                    own.within(None, |own| {
-                        own.within(None, |own| (own.value(ty, 1), own.value("i32", 1)))
+                let (value, index) = self.within(None, |generator| {
+                    generator.within(None, |generator| {
+                        generator.within(None, |generator| {
+                            (generator.value(ty, 1), generator.value("i32", 1))
+                        })
                     })
                 });
                 format!(
@@ -351,9 +361,11 @@ impl Generator {
     fn function(&mut self, number: usize) -> String {
         let params = TYPES.map(|ty| format!("(param ${ty}_0 {ty})")).concat();
         let locals = TYPES.map(|ty| format!("(local ${ty}_1 {ty}) (local ${ty}_2 {ty})")).concat();
-        let body =
-            self.within(Some(""), |own| (0..4).map(|_| own.statement(3)).collect::<String>());
-        let results = self.within(None, |own| TYPES.map(|ty| own.value(ty, 1)).concat());
+        let body = self.within(Some(""), |generator| {
+            (0..4).map(|_| generator.statement(3)).collect::<String>()
+        });
+        let results =
+            self.within(None, |generator| TYPES.map(|ty| generator.value(ty, 1)).concat());
         format!(
             "(func $work{number} {params} (result i32 i64 f32 f64) {locals} (local $frame i32)
                (global.set $__stack_pointer (local.tee $frame (i32.sub (global.get $__stack_pointer) (i32.const 32))))
@@ -367,10 +379,10 @@ impl Generator {
 }
 
 pub fn module(seed: u64) -> String {
-    let mut own = Generator::new(seed);
+    let mut generator = Generator::new(seed);
     let constants: String =
-        (1024..own.constants).map(|_| format!("\\{:02x}", own.below(256))).collect();
-    let functions: String = (0..FUNCTIONS).map(|number| own.function(number)).collect();
+        (1024..generator.constants).map(|_| format!("\\{:02x}", generator.below(256))).collect();
+    let functions: String = (0..FUNCTIONS).map(|number| generator.function(number)).collect();
     let each = |text: &str| {
         (0..)
             .zip(TYPES)
@@ -383,8 +395,10 @@ pub fn module(seed: u64) -> String {
     );
     let picks = each("(func $pick_T (param i32 i64 f32 f64) (result T) (local.get #))");
     let settles = ["f32", "f64"].map(|ty| format!("(func $settle_{ty} (param {ty}) (result {ty}) (select (local.get 0) ({ty}.const 7) ({ty}.eq (local.get 0) (local.get 0))))")).concat();
-    let (fitted, variables) =
-        (if seed % 2 == 1 { r#"(func (export "warpguard_fitted"))"# } else { "" }, own.constants);
+    let (fitted, variables) = (
+        if seed % 2 == 1 { r#"(func (export "warpguard_fitted"))"# } else { "" },
+        generator.constants,
+    );
     format!(
         r#"(module (type $work (func (param i32 i64 f32 f64) (result i32 i64 f32 f64)))
         (import "wasi_snapshot_preview1" "fd_read" (func $read (param i32 i32 i32 i32) (result i32)))

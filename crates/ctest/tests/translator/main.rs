@@ -62,7 +62,7 @@ fn interpret(module: &Module, stdin: &[u8]) -> (Vec<u8>, Option<&'static str>) {
 }
 
 fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("WARPGUARD_SEEDS").map_or(usual, |own| own.parse().unwrap())
+    0..std::env::var("WARPGUARD_SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
 
 fn agrees(open: impl Fn() -> Box<dyn Device>, seeds: std::ops::Range<u64>) {
@@ -88,8 +88,8 @@ fn agrees(open: impl Fn() -> Box<dyn Device>, seeds: std::ops::Range<u64>) {
                 format!("seed {seed}, case {case}: {:?} against {reason:?}", outcome.ending);
             match (&outcome.ending, reason) {
                 (Ending::Exited(0), None) => exits += 1,
-                (Ending::Crashed(own), Some(starts))
-                    if starts.split('|').any(|start| own.starts_with(start)) =>
+                (Ending::Crashed(reason), Some(starts))
+                    if starts.split('|').any(|start| reason.starts_with(start)) =>
                 {
                     crashes += 1
                 }

@@ -37,10 +37,12 @@ impl Emitter<'_> {
     /// The parameters after the base and the fuel, and the number of results. A recursive group
     /// takes the member's number first.
     fn interface(&self, group: &Group) -> (Vec<Type>, usize) {
-        let all =
-            || group.members.iter().map(|own| &self.program.functions[*own as usize].signature);
-        let results = all().map(|own| own.results.len()).max().unwrap_or(0);
-        let widest = all().max_by_key(|own| own.params.len()).expect("no group is empty");
+        let all = || {
+            group.members.iter().map(|member| &self.program.functions[*member as usize].signature)
+        };
+        let results = all().map(|signature| signature.results.len()).max().unwrap_or(0);
+        let widest =
+            all().max_by_key(|signature| signature.params.len()).expect("no group is empty");
         match group.recursive {
             true => (vec![Type::B64; 1 + widest.params.len()], results),
             false => (widest.params.clone(), results),
@@ -140,7 +142,7 @@ impl Emitter<'_> {
         let index = self.code.value(Type::B32, op!("cvt.u32.u64", arguments[0].operand));
         self.switch(
             &index,
-            group.members.iter().map(|own| self.recursion.entries[own].0.clone()).collect(),
+            group.members.iter().map(|member| self.recursion.entries[member].0.clone()).collect(),
         );
         for member in &group.members {
             let (label, params) = self.recursion.entries[member].clone();
@@ -210,7 +212,8 @@ impl Emitter<'_> {
         let ((types, count), fuel) = (self.interface(group), self.fuel_type());
         let mut results = self.program.functions[callee as usize].signature.results.clone();
         if group.recursive {
-            let index = group.members.iter().position(|own| *own == callee).expect("a member");
+            let index =
+                group.members.iter().position(|member| *member == callee).expect("a member");
             arguments.insert(0, Value::new(Type::B64, index));
             arguments.resize(types.len(), Value::new(Type::B64, 0));
             results.fill(Type::B64);
@@ -220,11 +223,13 @@ impl Emitter<'_> {
             self.set_state("$calls", CALLS);
         }
         let arguments: Vec<_> =
-            arguments.iter().zip(types).map(|(own, ty)| self.resize(own, ty)).collect();
+            arguments.iter().zip(types).map(|(value, ty)| self.resize(value, ty)).collect();
         let (results, mark, returned) = (self.fresh(&results), self.code.mark(), self.code.label());
         let common = [Value::new(Type::B64, BASE), Value::new(fuel, FUEL)];
-        let list =
-            common.iter().chain(&arguments).map(|own| self.code.argument(own.ty, &own.operand));
+        let list = common
+            .iter()
+            .chain(&arguments)
+            .map(|value| self.code.argument(value.ty, &value.operand));
         let list = Operand::List(list.collect());
         self.code.statement(Statement::Variable(array(
             Space::Param,
@@ -252,14 +257,14 @@ impl Emitter<'_> {
         self.detach(None);
         self.stack = self.pop_many(self.stack.len());
         let mut saved: Vec<Value> =
-            self.stack.iter().filter(|own| own.constant().is_none()).cloned().collect();
+            self.stack.iter().filter(|value| value.constant().is_none()).cloned().collect();
         let looping = self.blocks.iter().find_map(|block| block.looping);
         let read_later =
-            self.locals.iter().filter(|own| own.last_read > looping.unwrap_or(self.position));
+            self.locals.iter().filter(|local| local.last_read > looping.unwrap_or(self.position));
         let (written, zero): (Vec<_>, Vec<_>) = read_later
             .cloned()
-            .partition(|own| looping.is_some() || own.first_write < self.position);
-        saved.extend(written.into_iter().map(|own| own.value));
+            .partition(|local| looping.is_some() || local.first_write < self.position);
+        saved.extend(written.into_iter().map(|local| local.value));
         let ((entry, params), site) = (self.recursion.entries[&callee].clone(), self.code.label());
         self.save(&saved, &site);
         params.iter().zip(arguments).for_each(|(to, from)| self.assign(to, from));
@@ -272,10 +277,10 @@ impl Emitter<'_> {
             let load = format!("ld.{}.b{}", self.space(), value.ty.bits());
             self.code.push(op!(load, value.operand, at(&address, offset)));
         }
-        zero.iter().for_each(|own| self.assign(&own.value, &Value::new(own.value.ty, 0)));
+        zero.iter().for_each(|local| self.assign(&local.value, &Value::new(local.value.ty, 0)));
         let count = self.program.functions[callee as usize].signature.results.len();
         let results = self.recursion.results[..count].to_vec();
-        results.iter().map(|own| Value { known: Known::Nothing, ..self.copy(own) }).collect()
+        results.iter().map(|result| Value { known: Known::Nothing, ..self.copy(result) }).collect()
     }
 
     fn intrinsic(&mut self, intrinsic: Intrinsic, arguments: &[Value]) {

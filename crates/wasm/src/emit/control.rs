@@ -149,7 +149,7 @@ impl Emitter<'_> {
         let index = self.pop();
         self.pay();
         let (mut stubs, mut order) = (HashMap::new(), Vec::new());
-        let depths = table.targets().map(|own| own.expect("the module is valid"));
+        let depths = table.targets().map(|depth| depth.expect("the module is valid"));
         let mut label = |depth| match self.block(depth) {
             block if block.targets.is_empty() => block.label.clone(),
             _ => {

@@ -13,15 +13,15 @@ use warpguard_ptx::{Directive, Function, Operand, Space, Statement, Type, Variab
 impl Emitter<'_> {
     pub(super) fn kernel(mut self) -> Function {
         let (program, layout) = (self.program, &self.program.layout);
-        let [block, size, lane] =
-            ["%ctaid.x", "%ntid.x", "%tid.x"].map(|own| self.code.value(B32, op!("mov.u32", own)));
+        let [block, size, lane] = ["%ctaid.x", "%ntid.x", "%tid.x"]
+            .map(|special| self.code.value(B32, op!("mov.u32", special)));
         let thread = self.code.value(B32, op!("mad.lo.u32", block, size, lane));
         let count = self.param("count", B32);
         let idle = self.code.value(Pred, op!("setp.ge.u32", thread, count));
         self.code.guarded(when(&idle), op!("ret"));
 
         let [stack, heap, calls] = match self.build.local {
-            Some(Room { stack, heap, calls }) => [stack, heap, calls].map(|own| own.operand()),
+            Some(Room { stack, heap, calls }) => [stack, heap, calls].map(|size| size.operand()),
             None => ["stack", "heap", "calls"].map(|name| self.param(name, B32)),
         };
         let room = self.sum(&stack, heap);
@@ -44,7 +44,9 @@ impl Emitter<'_> {
         let fuel = Value::new(self.fuel_type(), self.param("steps", self.fuel_type()));
         self.begin(&base, &fuel);
 
-        for (index, global) in (0..).zip(&program.globals).filter(|(_, own)| own.offset.is_some()) {
+        for (index, global) in
+            (0..).zip(&program.globals).filter(|(_, global)| global.offset.is_some())
+        {
             self.set_global(index, global.initial);
         }
         let top = self.sum(stack, layout.stack.1);

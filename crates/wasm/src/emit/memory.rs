@@ -150,7 +150,7 @@ impl Emitter<'_> {
         let (layout, (bytes, piece), space) =
             (&self.program.layout, self.sizes(access), self.space());
         let offset = access.offset.min(MAX_MEMORY.into()) as u32;
-        if let Some(place) = address.constant().map(|own| u64::from(own as u32) + access.offset)
+        if let Some(place) = address.constant().map(|base| u64::from(base as u32) + access.offset)
             && place >= MAX_MEMORY.into()
         {
             // As of a peripheral's register. The message should name it exactly.
@@ -166,7 +166,7 @@ impl Emitter<'_> {
         {
             return direct(self.in_thread(&address.operand), layout.place(offset));
         }
-        if let Some(place) = address.constant().and_then(|own| (own as u32).checked_add(offset))
+        if let Some(place) = address.constant().and_then(|base| (base as u32).checked_add(offset))
             && (layout.writable..=layout.fixed_end.saturating_sub(bytes)).contains(&place)
             && place + bytes <= layout.fixed_end
             && place.is_multiple_of(piece)
@@ -204,26 +204,29 @@ impl Emitter<'_> {
         self.code.push(op!("setp.lt.and.u32", OK, index, count, OK));
 
         let register = self.in_thread(AT);
-        let own = Route { guard: when(OK), space, register, offset: layout.place(layout.readable) };
+        let private =
+            Route { guard: when(OK), space, register, offset: layout.place(layout.readable) };
         // Threads look a table up at different places, so one copy of it is faster than their own.
         let is_table = address.known == Known::Table || offset >= layout.readable;
         let shared_end = (layout.writable - layout.readable) / 16 * 16;
         if is_variable || shared_end <= 16 || layout.private == layout.readable && !is_table {
-            return vec![own];
+            return vec![private];
         }
-        let [is_own, is_shared] = [(); 2].map(|()| self.code.register(Type::Pred));
-        let both = Operand::Pair(is_own.operand().into(), is_shared.operand().into());
+        let [is_private, is_shared] = [(); 2].map(|()| self.code.register(Type::Pred));
+        let both = Operand::Pair(is_private.operand().into(), is_shared.operand().into());
         self.code.push(op!("setp.ge.and.u32", both, AT, shared_end - 16, OK));
         let register =
             self.code.value(Type::B64, op!("mad.wide.u32", AT, 1, self.build.image)).operand();
         let shared = Route { guard: when(&is_shared), space: "global.nc", register, offset: 0 };
-        vec![Route { guard: when(&is_own), ..own }, shared]
+        vec![Route { guard: when(&is_private), ..private }, shared]
     }
 
     /// The cases of an SM outgrow its cache, and a short loop would wait for memory in each turn.
     fn fetch_ahead(&mut self, address: &Value, Route { guard, register, offset, .. }: &Route) {
         let may_walk = guard.is_some() && !matches!(address.known, Known::Table | Known::Derived);
-        if may_walk && self.build.local.is_some() && self.blocks.iter().any(|own| own.is_short_loop)
+        if may_walk
+            && self.build.local.is_some()
+            && self.blocks.iter().any(|block| block.is_short_loop)
         {
             let place = at(register, offset + i64::from(AHEAD));
             self.code.guarded(guard.clone(), op!("prefetch.local.L1", place));

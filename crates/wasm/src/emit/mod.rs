@@ -103,7 +103,8 @@ struct Emitter<'p> {
 }
 
 pub(crate) fn module(program: &Program, build: Build) -> Module {
-    let homes = program.groups.iter().flat_map(|own| own.members.iter().map(move |at| (*at, own)));
+    let homes =
+        program.groups.iter().flat_map(|group| group.members.iter().map(move |at| (*at, group)));
     let homes = &homes.collect();
     let emitter = || Emitter {
         program,
@@ -214,7 +215,7 @@ impl Emitter<'_> {
         for at in 0..self.stack.len() {
             let value = self.stack[at].clone();
             let is_local = value.operand.as_name().is_some_and(|name| name.starts_with("%local"));
-            if is_local && only.is_none_or(|own| *own == value.operand) {
+            if is_local && only.is_none_or(|local| *local == value.operand) {
                 self.stack[at] = self.copy(&value);
             }
         }

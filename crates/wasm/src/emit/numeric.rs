@@ -184,9 +184,9 @@ impl Emitter<'_> {
             let constants =
                 i64::from(self.program.layout.readable)..self.program.layout.writable.into();
             let is_table = matches!(operator, I32Add)
-                && last.constant().is_some_and(|own| constants.contains(&own));
+                && last.constant().is_some_and(|number| constants.contains(&number));
             let is_sum = matches!(operator, I32Add | I32Sub)
-                && [first, last].iter().all(|own| own.known != Known::Derived);
+                && [first, last].iter().all(|value| value.known != Known::Derived);
             let known = match () {
                 () if is_table => Known::Table,
                 () if is_sum => Known::Nothing,
@@ -241,7 +241,7 @@ impl Emitter<'_> {
 
     fn divide(&mut self, mnemonic: &str, first: &Value, last: &Value) -> Instruction {
         let (ty, a) = (first.ty, &first.operand);
-        if last.constant().is_some_and(|own| own != 0 && own != -1) {
+        if last.constant().is_some_and(|divisor| divisor != 0 && divisor != -1) {
             return op!(sized(mnemonic, ty), a, last.operand);
         }
         let mut b = self.copy(last).operand;

@@ -18,7 +18,7 @@ impl<'a> Unit<'a> {
             |function: u32| self.types[self.function_types[function as usize] as usize] == *wanted;
         let entries = self.table.iter().filter(|(_, function)| fits(**function));
         let entries: Vec<_> =
-            entries.map(|(at, own)| (*at, self.functions[*own as usize])).collect();
+            entries.map(|(at, function)| (*at, self.functions[*function as usize])).collect();
         let (mut signature, mut code) = (self.signature(program, ty), Vec::new());
         search(&entries, signature.params.len() as u32, &mut code);
         code.extend(stop(program, Stop::BadCall).into_iter().chain([End]));

@@ -42,12 +42,14 @@ pub(crate) fn link(bytes: &[u8]) -> Result<Program<'_>> {
     Validator::new_with_features(WasmFeatures::WASM2 - WasmFeatures::SIMD).validate_all(bytes)?;
     let mut program = Program::default();
     let support = Unit::read(&mut program, &SUPPORT)?;
-    program.support = support.exports.iter().map(|(name, (_, own))| (*name, *own)).collect();
+    program.support = support.exports.iter().map(|(name, (_, index))| (*name, *index)).collect();
     let mut unit = Unit::read(&mut program, bytes)?;
 
-    let exported = |name, kind| unit.exports.get(name).filter(|own| own.0 == kind).map(|own| own.1);
+    let exported = |name, kind| {
+        unit.exports.get(name).filter(|export| export.0 == kind).map(|export| export.1)
+    };
     let takes_nothing =
-        |own: &u32| program.functions[*own as usize].signature == Signature::default();
+        |index: &u32| program.functions[*index as usize].signature == Signature::default();
     let main = exported("_start", ExternalKind::Func)
         .filter(takes_nothing)
         .ok_or(Error("it exports no `_start`; link it as a WASI command, with a `main`".into()))?;
@@ -71,14 +73,14 @@ pub(crate) fn link(bytes: &[u8]) -> Result<Program<'_>> {
     unit.memory.stack_pointer = program.stack_pointer.map(value);
     unit.memory.data_end = data_end;
     let has_variables =
-        program.globals[unit.first_global as usize..].iter().any(|own| own.offset.is_some());
+        program.globals[unit.first_global as usize..].iter().any(|global| global.offset.is_some());
     if unit.memory.fitted && has_variables && program.stack_pointer.is_none() {
         return Err(Error("its names are gone; link it without stripping them".into()));
     }
     if unit.memory.stack_pointer.is_some_and(|top| top % 16 != 0) {
         return Err(Error("its stack is not aligned to 16 bytes".into()));
     }
-    let state = program.globals.iter().filter_map(|own| own.offset).max().unwrap_or(0) + 8;
+    let state = program.globals.iter().filter_map(|global| global.offset).max().unwrap_or(0) + 8;
     program.layout = Layout::of(&unit.memory, state)?;
     Ok(program)
 }
@@ -145,25 +147,26 @@ impl<'a> Unit<'a> {
                 Payload::CustomSection(section) => {
                     if let KnownCustom::Name(names) = section.as_known() {
                         names
-                            .map_while(|own| own.ok())
-                            .for_each(|own| unit.name(program, own, imported));
+                            .map_while(|subsection| subsection.ok())
+                            .for_each(|subsection| unit.name(program, subsection, imported));
                     }
                 }
                 other => unit.declare(program, other)?,
             }
         }
         for (index, body) in (imported..).zip(bodies) {
-            let own = unit.functions[index] as usize;
+            let number = unit.functions[index] as usize;
             for group in body.get_locals_reader()? {
                 let (count, ty) = group?;
-                program.functions[own]
+                program.functions[number]
                     .locals
                     .extend(std::iter::repeat_n(width(ty)?, count as usize));
             }
             let operators = body.get_operators_reader()?.into_iter();
-            let code: Result<_> = operators.map(|own| unit.resolve(program, own?)).collect();
-            let within = |error| Error(format!("`{}`: {error}", program.functions[own].name));
-            program.functions[own].code = code.map_err(within)?;
+            let code: Result<_> =
+                operators.map(|operator| unit.resolve(program, operator?)).collect();
+            let within = |error| Error(format!("`{}`: {error}", program.functions[number].name));
+            program.functions[number].code = code.map_err(within)?;
         }
         Ok(unit)
     }
@@ -179,8 +182,8 @@ impl<'a> Unit<'a> {
         let TypeRef::Func(ty) = ty else { return Err(unknown()) };
         let signature = self.signature(program, ty);
         let function = if program.support.is_empty() {
-            let own = add(program, name, signature, Vec::new());
-            program.functions[own as usize].intrinsic = Some(match name {
+            let number = add(program, name, signature, Vec::new());
+            program.functions[number as usize].intrinsic = Some(match name {
                 "peek8" => Intrinsic::Peek(1),
                 "peek64" => Intrinsic::Peek(8),
                 "poke8" => Intrinsic::Poke(1),
@@ -192,12 +195,13 @@ impl<'a> Unit<'a> {
                 "place_of_use" => Intrinsic::PlaceOfUse,
                 _ => Intrinsic::Stop,
             });
-            own
+            number
         } else if !["wasi_snapshot_preview1", "warpguard"].contains(&module) {
             return Err(unknown());
-        } else if let Some(own) = program.support.get(name).filter(|_| !name.starts_with('$')) {
-            let fits = program.functions[*own as usize].signature == signature;
-            fits.then_some(*own).ok_or(Error(format!("it imports `{name}` with a wrong type")))?
+        } else if let Some(number) = program.support.get(name).filter(|_| !name.starts_with('$')) {
+            let fits = program.functions[*number as usize].signature == signature;
+            fits.then_some(*number)
+                .ok_or(Error(format!("it imports `{name}` with a wrong type")))?
         } else {
             let code = stop(program, Stop::Unsupported).into_iter().chain([End]).collect();
             add(program, name, signature, code)
@@ -233,13 +237,13 @@ impl<'a> Unit<'a> {
             }
             Payload::MemorySection(memories) => {
                 for memory in memories {
-                    self.memory.pages = memory.map(|own| (own.initial, own.maximum))?;
+                    self.memory.pages = memory.map(|memory| (memory.initial, memory.maximum))?;
                 }
             }
             Payload::GlobalSection(globals) => {
                 for global in globals {
                     let wasmparser::Global { ty, init_expr } = global?;
-                    let last = program.globals.iter().rev().find_map(|own| own.offset);
+                    let last = program.globals.iter().rev().find_map(|global| global.offset);
                     program.globals.push(Global {
                         ty: width(ty.content_type)?,
                         initial: constant(&init_expr)?,
@@ -250,11 +254,11 @@ impl<'a> Unit<'a> {
             Payload::ExportSection(exports) => {
                 for export in exports {
                     let wasmparser::Export { name, kind, index } = export?;
-                    let own = match kind {
+                    let number = match kind {
                         ExternalKind::Func => self.functions[index as usize],
                         _ => self.first_global + index,
                     };
-                    self.exports.insert(name, (kind, own));
+                    self.exports.insert(name, (kind, number));
                 }
             }
             Payload::StartSection { func, .. } => self.start = Some(self.functions[func as usize]),
@@ -297,17 +301,17 @@ impl<'a> Unit<'a> {
         let (Name::Function(map) | Name::Global(map) | Name::Data(map)) = names.clone() else {
             return;
         };
-        for wasmparser::Naming { index, name } in map.into_iter().map_while(|own| own.ok()) {
+        for wasmparser::Naming { index, name } in map.into_iter().map_while(|naming| naming.ok()) {
             let at = index as usize;
             match names {
                 Name::Function(_) if (imported..self.functions.len()).contains(&at) => {
                     program.functions[self.functions[at] as usize].name = name.into();
                 }
                 Name::Global(_) if name == "__stack_pointer" => {
-                    let own = self.first_global.saturating_add(index);
-                    let fits = |own: &Global| own.ty == Type::B32 && own.offset.is_some();
+                    let number = self.first_global.saturating_add(index);
+                    let fits = |global: &Global| global.ty == Type::B32 && global.offset.is_some();
                     program.stack_pointer =
-                        program.globals.get(own as usize).is_some_and(fits).then_some(own);
+                        program.globals.get(number as usize).is_some_and(fits).then_some(number);
                 }
                 Name::Data(_) if at < self.memory.segments.len() => {
                     self.memory.segments[at].2 = name.starts_with(".rodata");
