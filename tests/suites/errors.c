@@ -8,11 +8,15 @@
 
 struct far { char gap[1 << 15]; int field; };
 struct record { char name[4]; int count; };
+struct wide { char gap[90], last; };
+static struct wide rows[2];
 static char global[5], initialised[3] = {1, 2, 3};
 static const char tiny[] = "a";
 static const short table[3] = {1, 2, 3};
 
-static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] */ }
+static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] [by value] */ }
+static void put_last(struct wide *all, int at) { all[at].last = 1; /* [stack rows] [global rows] [heap rows] */ }
+static void take(struct wide copy, int at) { put(&copy.last, at); }
 static int get(const short *from, int at) { return from[at]; /* [table] */ }
 static int *address_of(int *variable) { return variable; }
 static int *dangling(void) { int local = 1; return address_of(&local); }
@@ -38,6 +42,10 @@ int main(int argc, char **argv) {
     if IS("member") record.name[3 + wrong] = 1;
     if IS("vla") { char array[argc + 4]; put(array, 6 + wrong); }
     if IS("alloca") put(alloca(7), 6 + wrong);
+    if IS("by value") take(rows[0], wrong);
+    if IS("stack rows") { struct wide pair[2]; put_last(pair, 1 + wrong); }
+    if IS("global rows") put_last(rows, 1 + wrong);
+    if IS("heap rows") put_last(malloc(sizeof rows), 1 + wrong);
     if IS("strcpy") strcpy(local, wrong ? "sixsix" : "five5");
     if IS("memcpy") memcpy(&copy, words, sizeof words + wrong);
     if IS("strlen") memset(local, 'x', 6), local[5] = wrong, result = strlen(local);
@@ -46,8 +54,9 @@ int main(int argc, char **argv) {
     if IS("heap") put(block, 9 + wrong);
     if IS("heap before") put(block, -wrong);
     if IS("aligned") put(aligned_alloc(64, 64), 63 + wrong);
-    if IS("grown") put(realloc(malloc(290), 301), 300 + wrong);
+    if IS("grown") put(realloc(malloc(260), 291), 290 + wrong);
     if IS("freed") { if (wrong) free(block); free(malloc(10)); block[0] = 1; }
+    if IS("freed large") { char *large = malloc(270000); if (wrong) free(large); (void)malloc(270000), *large = 1; }
     if IS("moved") { char *moved = realloc(block, 11); (wrong ? block : moved)[0] = 1; }
     if IS("free twice") free(block), free(wrong ? block : NULL);
     if IS("free local") free(wrong ? local : block);
@@ -56,6 +65,7 @@ int main(int argc, char **argv) {
     if IS("unset variable") { if (!wrong) unset = 1; result = unset; }
     if IS("unset member") { if (!wrong) record.count = 1; result = record.count > 0; }
     if IS("unset heap") { cells[0] = 1; result = cells[wrong] + 1; }
+    if IS("unset byte") { local[0] = 1; result = local[wrong]; }
     if IS("tiny constant") (wrong ? (char *)tiny : local)[1] = 0;
     if IS("literal") (wrong ? text : local)[0] = 'y';
     if IS("recursion") forever(0, -wrong);

@@ -11,7 +11,7 @@ IMPORT("poison") void warpguard_poison(void *start, size_t size);
 
 /* Those of `shadow::State`. */
 enum { SET = 0, UNSET = 1, REDZONE = 4, FREED = 16 };
-enum { QUARANTINE_BYTES = 256 << 10 };
+enum { QUARANTINE_BYTES = 256 << 10, WIDEST_REDZONE = 1024 };
 enum { USED = 0x75736564, FREE = 0x66726565, ALIGNED = 0x616c6967 };
 /* With checks, `size` is what the program asked for. Of an aligned block, `next` is the header of the
  * one that it lies in. */
@@ -43,17 +43,22 @@ static void link_to(Header *block, Header *next) {
 
 static size_t room_of(size_t class) { return class < 8 ? (class + 1) * 16 : ((class % 4 + 5) << (class / 4 - 1)) * 16; }
 
+/* The redzone after an array holds one more element, if it has two or more and they aren't very large. */
+static size_t with_redzone(size_t size) { return size + CHECKS * (size / 2 < WIDEST_REDZONE ? size / 2 : WIDEST_REDZONE); }
+
 static void reuse(Header *block, size_t class) {
     link_to(block, waiting[class]);
     waiting[class] = block;
 }
 
-/* The quarantine must leave the program nearly all of a small heap. */
+/* A block leaves when enough has been freed after it, or when the program may need its room. */
 static void shorten_quarantine(void) {
-    while (quarantined > QUARANTINE_BYTES || quarantined > warpguard_heap_limit() / 32) {
+    while (oldest) {
         Header *block = oldest, header = read_header(block);
+        size_t later = quarantined - sizeof header - room_of(header.class);
+        if (later < QUARANTINE_BYTES && quarantined <= warpguard_heap_limit() / 32) return;
         oldest = header.next;
-        quarantined -= sizeof header + room_of(header.class);
+        quarantined = later;
         reuse(block, header.class);
     }
 }
@@ -73,7 +78,7 @@ static void *allocate(size_t size) {
         return 0;
     }
     if (CHECKS) shorten_quarantine();
-    size_t units = size ? (size - 1) / 16 : 0;
+    size_t units = size ? (with_redzone(size) - 1) / 16 : 0;
     int shift = units < 8 ? 0 : 29 - __builtin_clz(units);
     size_t class = 4 * shift + (units >> shift), room = room_of(class);
     Header *block = waiting[class];
@@ -146,7 +151,8 @@ WEAK void *realloc(void *old, size_t size) {
     Header header = header_of(old);
     if (!CHECKS && size <= header.size) return old;
     /* With checks, a small block always moves, so that a pointer to the old one is found. */
-    if (CHECKS && header.state == USED && size > 256 && size >= header.size && size <= room_of(header.class)) {
+    if (CHECKS && header.state == USED && size > 256 && size >= header.size && size <= 1u << 30 &&
+        with_redzone(size) <= room_of(header.class)) {
         grow_in_place(old, header, size);
         return old;
     }

@@ -18,6 +18,8 @@ pub const SECTION: &str = "warpguard.places";
 pub const POISON: u8 = 0xaa;
 /// These bytes follow each global variable. The translator finds them, and forbids access to them.
 pub const GLOBAL_REDZONE: &[u8; 32] = b"\xf9warpguard: after a variable\x9d\xc3\x85\xe1";
+/// These start a wider redzone, which goes on through the next [`GLOBAL_REDZONE`].
+pub const WIDE_REDZONE_START: &[u8; 32] = b"\xf9warpguard: behind the array\x9d\xc3\x85\xe1";
 
 /// A shadow byte. It is 0 for memory that is set.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,10 +45,13 @@ impl State {
 
 /// The first shadow of a module's initialised data.
 pub(crate) fn of_image(image: &[u8]) -> Vec<u8> {
-    let mut shadow = vec![0; image.len()];
-    for (at, bytes) in image.windows(GLOBAL_REDZONE.len()).enumerate() {
-        if bytes[0] == GLOBAL_REDZONE[0] && bytes == GLOBAL_REDZONE {
-            shadow[at..][..bytes.len()].fill(State::GlobalRedzone as u8);
+    let (mut shadow, mut start) = (vec![0; image.len()], None);
+    let windows = image.windows(GLOBAL_REDZONE.len()).enumerate();
+    for (at, bytes) in windows.filter(|(_, bytes)| bytes[0] == GLOBAL_REDZONE[0]) {
+        if bytes == WIDE_REDZONE_START {
+            start = Some(at);
+        } else if bytes == GLOBAL_REDZONE {
+            shadow[start.take().unwrap_or(at)..at + bytes.len()].fill(State::GlobalRedzone as u8);
         }
     }
     shadow

@@ -208,8 +208,11 @@ fn a_configuration_reaches_variables_calls_and_custom_types() {
                "box": {"corners": corners([0, 9], [7, 7]), "weight": 3.0, "flags": [1, 200]}}),
     ];
     for device in ["cpu", "native"] {
-        let (answer, results) =
-            test(&shapes(device), &["shapes.c"], "--config shapes.config --cases shapes.tests");
+        let (answer, results) = test(
+            &shapes(device),
+            &["shapes.c"],
+            "--config shapes.config --cases shapes.tests --bless",
+        );
         answer.success();
         assert_eq!(
             [&results[0]["results"], &results[1]["results"]],

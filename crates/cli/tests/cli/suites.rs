@@ -202,7 +202,7 @@ fn a_long_suite_keeps_its_order(desk: &Desk) {
         7 => {
             json!({"args": ["print", at % 211], "stdout": "0123456789abcde\n".repeat(at % 211) + "1\n"})
         }
-        8 => json!({"args": ["descend", 500], "stdout": "500\n"}),
+        8 => json!({"args": ["descend", 200], "stdout": "200\n"}),
         9 => json!({"args": ["null", 0]}),
         _ if at.is_multiple_of(2) => {
             json!({"args": ["exit", at % 251], "stdout": "", "exit": at % 251})

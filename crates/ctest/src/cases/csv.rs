@@ -1,6 +1,6 @@
 //! Cases as CSV with a header.
 
-use super::quotes::Strict;
+use super::quotes::{Strict, refused_line};
 use super::{Draft, Lines, MAX_LINE, Problem, Source, data, exit_code, labels, require_utf8};
 use serde_json::Value;
 use std::io::{Read, Take};
@@ -129,21 +129,22 @@ impl Rows {
 
     fn next_row(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
         self.reader.get_mut().set_limit(MAX_LINE as u64);
-        let more = self.reader.read_byte_record(&mut self.row).map_err(|cause| cause.to_string());
+        let more = self.reader.read_byte_record(&mut self.row);
         // The reader stands behind the row, or just before the LF of its CRLF.
         let inside = self.row.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
         let start = self.row.position().map_or(1, csv::Position::line);
         let is_open = self.row.as_slice().ends_with(END);
         let from_end =
             (self.reader.position().line() + u64::from(self.crlf)).saturating_sub(inside + 1);
-        draft.line = self.header_line + start.max(from_end);
+        let refused = more.as_ref().err().and_then(refused_line);
+        draft.line = self.header_line + refused.unwrap_or(start.max(from_end));
         if self.reader.get_ref().limit() == 0 {
             return Err(format!("a row can have {} MiB; is a quote missing?", MAX_LINE >> 20));
         }
         if is_open {
             return Err("a quote isn't closed".into());
         }
-        Ok(more? && self.row.as_slice() != END.trim_ascii())
+        Ok(more.map_err(|cause| cause.to_string())? && self.row.as_slice() != END.trim_ascii())
     }
 
     fn text(&self, cell: &[u8]) -> Vec<u8> {

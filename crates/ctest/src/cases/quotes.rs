@@ -5,7 +5,20 @@
 
 use std::io::{self, Read};
 
-pub(super) const PROBLEM: &str = "text follows a closing quote; is a quote missing in this row? A quote inside a quoted cell is written twice";
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "text follows a closing quote; is a quote missing in this row? A quote inside a quoted cell is written twice"
+)]
+struct StrayText {
+    /// Where the cell's quote opens, counted from 1.
+    line: u64,
+}
+
+/// The line of the cell that [`Strict`] has refused, if that is the cause of this error.
+pub(super) fn refused_line(error: &csv::Error) -> Option<u64> {
+    let csv::ErrorKind::Io(cause) = error.kind() else { return None };
+    Some(cause.get_ref()?.downcast_ref::<StrayText>()?.line)
+}
 
 #[derive(Clone, Copy)]
 enum Within {
@@ -22,30 +35,40 @@ pub(super) struct Strict<R> {
     reader: R,
     delimiter: u8,
     within: Within,
+    line: u64,
+    /// The line on which the last quoted cell starts.
+    opened: u64,
 }
 
 impl<R: Read> Strict<R> {
     pub fn new(reader: R, delimiter: u8) -> Strict<R> {
-        Strict { reader, delimiter, within: Within::Nothing }
+        Strict { reader, delimiter, within: Within::Nothing, line: 1, opened: 1 }
+    }
+
+    fn refusal(&self) -> io::Error {
+        io::Error::other(StrayText { line: self.opened })
     }
 }
 
 impl<R: Read> Read for Strict<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if matches!(self.within, Within::Error) {
-            return Err(io::Error::other(PROBLEM));
+            return Err(self.refusal());
         }
         let len = self.reader.read(buffer)?;
         for (at, &byte) in buffer[..len].iter().enumerate() {
+            self.line += u64::from(byte == b'\n');
             self.within = match (self.within, byte) {
                 (Within::QuotedCell, b'"') => Within::Quote,
-                (Within::QuotedCell, _) | (Within::Nothing | Within::Quote, b'"') => {
+                (Within::QuotedCell, _) | (Within::Quote, b'"') => Within::QuotedCell,
+                (Within::Nothing, b'"') => {
+                    self.opened = self.line;
                     Within::QuotedCell
                 }
                 _ if [self.delimiter, b'\n', b'\r'].contains(&byte) => Within::Nothing,
                 (Within::Quote, _) => {
                     self.within = Within::Error;
-                    return if at > 0 { Ok(at) } else { Err(io::Error::other(PROBLEM)) };
+                    return if at > 0 { Ok(at) } else { Err(self.refusal()) };
                 }
                 _ => Within::PlainCell,
             };

@@ -1,10 +1,10 @@
 //! Keeps the optimiser from removing writes to constants, and puts a redzone after each global.
 
-use super::text::{names, split_type};
+use super::text::{aggregate_element, names, split_type};
 use crate::Checks;
 use regex::Regex;
 use std::collections::HashSet;
-use warpguard_wasm::shadow::GLOBAL_REDZONE;
+use warpguard_wasm::shadow::{GLOBAL_REDZONE, WIDE_REDZONE_START};
 
 /// LLVM deletes a store that it knows goes to a constant, and the case would pass. So constants become
 /// variables in the constants' section. It finds out for itself which of them are never written.
@@ -20,7 +20,6 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
     let others = ir.lines().filter(|line| !reader.is_match(line));
     let used: HashSet<&str> =
         others.flat_map(|line| names(line.strip_prefix('@').unwrap_or(line), '@')).collect();
-    let redzone: String = GLOBAL_REDZONE.iter().map(|byte| format!("\\{byte:02X}")).collect();
 
     let rewrite = |line: &str| {
         let (whole, [name, linkage, kind]) = head.captures(line)?.extract();
@@ -38,14 +37,25 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
             _ => String::new(),
         };
         let value = match checks {
-            Checks::On => {
-                let (ty, padding) =
-                    (split_type(value).0, format!("[{} x i8]", GLOBAL_REDZONE.len()));
-                format!("<{{ {ty}, {padding} }}> <{{ {value}, {padding} c\"{redzone}\" }}>")
-            }
+            Checks::On => with_redzone(value),
             Checks::Off => value.to_owned(),
         };
         Some(format!("{name} = {linkage}global {value}{section}, align {alignment}"))
     };
     ir.lines().map(|line| rewrite(line).unwrap_or_else(|| line.to_owned()) + "\n").collect()
+}
+
+/// `value` is a type and a constant. The redzone of an array holds one more element.
+fn with_redzone(value: &str) -> String {
+    let marker = |bytes: &[u8]| {
+        let escaped: String = bytes.iter().map(|byte| format!("\\{byte:02X}")).collect();
+        format!("[{} x i8] c\"{escaped}\"", bytes.len())
+    };
+    let mut parts = vec![value.to_owned()];
+    if let Some(element) = aggregate_element(split_type(value).0) {
+        parts.extend([marker(WIDE_REDZONE_START), format!("{element} zeroinitializer")]);
+    }
+    parts.push(marker(GLOBAL_REDZONE));
+    let types: Vec<&str> = parts.iter().map(|part| split_type(part).0).collect();
+    format!("<{{ {} }}> <{{ {} }}>", types.join(", "), parts.join(", "))
 }

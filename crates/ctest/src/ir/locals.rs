@@ -5,14 +5,16 @@
 //! its scope starts, and forbidden where that ends. At a return, all that memory becomes unset, since
 //! the frames of the C library will lie there.
 
-use super::text::{Instruction, names, number_after, split_type};
+use super::text::{
+    Instruction, aggregate_element, is_aggregate, names, number_after, size_of, split_type,
+};
 use std::collections::{BTreeMap, HashMap};
 use warpguard_wasm::MAX_MEMORY;
 use warpguard_wasm::shadow::{POISON, State};
 
 /// Painting starts at a multiple of this, which is also the least redzone before a variable.
 const ALIGN: u32 = 16;
-/// The room after a variable. Its redzone starts at the multiple of [`ALIGN`] before its end.
+/// The least room after a variable. Its redzone starts at the multiple of [`ALIGN`] before its end.
 const AFTER: u32 = 32;
 
 /// The instructions that use each local name.
@@ -48,6 +50,8 @@ enum Local<'a> {
 #[derive(Clone)]
 struct Padded<'a> {
     ty: &'a str,
+    /// The type of its elements, if it is an array of structs or of arrays.
+    element: Option<&'a str>,
     /// The start of the names that its code defines.
     stem: String,
     /// The size of the redzone before it, which is also its alignment.
@@ -57,7 +61,13 @@ struct Padded<'a> {
 
 impl Padded<'_> {
     fn size(&self) -> String {
-        format!("ptrtoint (ptr getelementptr ({}, ptr null, i32 1) to i32)", self.ty)
+        size_of(self.ty)
+    }
+
+    /// The type of the room after it. It holds one more element of an array, since an overrun of
+    /// that may touch only a later member.
+    fn after(&self) -> String {
+        format!("<{{ [{AFTER} x i8], {} }}>", self.element.unwrap_or("{}"))
     }
 
     /// Defines `name` within the memory that is already at `STEM.all`, and paints the redzones.
@@ -68,7 +78,7 @@ impl Padded<'_> {
             format!("  {stem}.whole = and i32 {size}, -{ALIGN}"),
             format!("  {stem}.end = getelementptr i8, ptr {name}, i32 {stem}.whole"),
             paint(&format!("{stem}.all"), before, State::StackRedzone),
-            paint(&format!("{stem}.end"), AFTER, State::StackRedzone),
+            paint(&format!("{stem}.end"), size_of(&self.after()), State::StackRedzone),
         ]);
         out.extend((!self.has_scope).then(|| poison(name, size)));
     }
@@ -103,10 +113,13 @@ impl<'a> Locals<'a> {
                 user.calls("@llvm.lifetime.")
                     || user.access() == Some((ty, name)) && is_only_address
             };
-            let is_register =
-                !ty.starts_with(['[', '{', '<', '%']) && users.iter().all(is_plain_use);
+            let is_register = !is_aggregate(ty) && users.iter().all(is_plain_use);
             let padded = Padded {
                 ty,
+                element: match count {
+                    Some(_) => is_aggregate(ty).then_some(ty),
+                    None => aggregate_element(ty),
+                },
                 stem: stem.clone(),
                 before: number_after(rest, ", align ").unwrap_or(1).max(ALIGN),
                 has_scope: users.iter().any(|user| user.calls("@llvm.lifetime.start")),
@@ -188,8 +201,9 @@ impl<'a> Locals<'a> {
                 ]);
             }
             Local::Memory(padded @ Padded { ty, stem, before, .. }) => {
-                out.push(format!("  {stem}.all = alloca <{{ [{before} x i8], {ty}, [{AFTER} x i8] }}>, align {before}"));
-                out.push(format!("  {stem}.total = add i32 {}, {}", padded.size(), before + AFTER));
+                let all = format!("<{{ [{before} x i8], {ty}, {} }}>", padded.after());
+                out.push(format!("  {stem}.all = alloca {all}, align {before}"));
+                out.push(format!("  {stem}.total = add i32 {}, 0", size_of(&all)));
                 padded.place(name, &padded.size(), out);
             }
             Local::Dynamic(padded @ Padded { stem, before, .. }, count) => {
@@ -203,7 +217,8 @@ impl<'a> Locals<'a> {
                     format!("  {stem}.known = trunc i64 {stem}.limited to i32"),
                     // With a size that it knows, LLVM would move the memory into the fixed frame.
                     format!("  {stem}.size = call i32 asm sideeffect \"\", \"=r,0\"(i32 {stem}.known)"),
-                    format!("  {stem}.total = add i32 {stem}.size, {}", before + AFTER),
+                    format!("  {stem}.room = add i32 {before}, {}", size_of(&padded.after())),
+                    format!("  {stem}.total = add i32 {stem}.size, {stem}.room"),
                     format!("  {stem}.all = alloca i8, i32 {stem}.total, align {before}"),
                 ]);
                 padded.place(name, &format!("{stem}.size"), out);

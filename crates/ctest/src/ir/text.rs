@@ -16,6 +16,21 @@ pub(super) fn split_type(text: &str) -> (&str, &str) {
     (text, "")
 }
 
+/// A constant expression for the bytes of a type.
+pub(super) fn size_of(ty: &str) -> String {
+    format!("ptrtoint (ptr getelementptr ({ty}, ptr null, i32 1) to i32)")
+}
+
+pub(super) fn is_aggregate(ty: &str) -> bool {
+    ty.starts_with(['[', '{', '<', '%'])
+}
+
+/// For an array of structs or of arrays: the type of its elements.
+pub(super) fn aggregate_element(ty: &str) -> Option<&str> {
+    let element = ty.strip_prefix('[')?.strip_suffix(']')?.split_once(" x ")?.1;
+    is_aggregate(element).then_some(element)
+}
+
 /// The names in `text` that start with `sigil`, which is `%` or `@`, with it.
 pub(super) fn names(text: &str, sigil: char) -> impl Iterator<Item = &str> {
     text.match_indices(sigil).map(|(at, _)| {
