@@ -48,6 +48,7 @@ int main(int argc, char **argv) {
     if IS("heap rows") put_last(malloc(sizeof rows), 1 + wrong);
     if IS("strcpy") strcpy(local, wrong ? "sixsix" : "five5");
     if IS("memcpy") memcpy(&copy, words, sizeof words + wrong);
+    if IS("overlap") memcpy(local + 3 - wrong, local, 3);
     if IS("strlen") memset(local, 'x', 6), local[5] = wrong, result = strlen(local);
     if IS("qsort") memset(block, 0, 10), qsort(block, 10 + wrong, 1, order);
     if IS("write") memset(block, '.', 10), fwrite(block, 1, 10 + wrong, stderr);

@@ -16,7 +16,7 @@ on_both_devices!(
 const ERRORS: &str = "tests/suites/errors.c";
 
 /// A part of the reason, and the errors that have it.
-const REASONS: [(&str, &[&str]); 16] = [
+const REASONS: [(&str, &[&str]); 17] = [
     ("a null access", &["null"]),
     (
         "on the stack",
@@ -33,6 +33,7 @@ const REASONS: [(&str, &[&str]); 16] = [
         ],
     ),
     ("a global variable", &["global", "initialised", "table", "memcmp", "global rows"]),
+    ("ranges overlap", &["overlap"]),
     ("outside its array", &["member"]),
     ("on the heap", &["heap", "heap before", "aligned", "grown", "write", "qsort", "heap rows"]),
     ("after it was freed", &["freed", "freed large", "moved"]),
@@ -116,12 +117,27 @@ fn without_checks_constants_and_output_are_still_kept(desk: &Desk) {
 fn ptxas_takes_a_kernel_with_checks() {
     let desk = Desk::new("cpu");
     desk.write("main.c", "#include <stdlib.h>\nint main(int count, char **words) { char line[count]; short *all = malloc(count); line[0] = all[1] = 1; return all[count] + line[1]; }");
-    desk.ask(&words("test main.c --save-module main.wasm")).success();
-    assemble(&desk.ask(&["ptx", "main.wasm"]).success().stdout, "sm_90").unwrap();
+    desk.write("large.c", "__attribute__((used)) char large[1 << 16];");
+    // With the large array, a case no longer fits into local memory.
+    for (sources, is_local) in [("main.c", true), ("main.c large.c", false)] {
+        desk.ask(&words(&format!("test {sources} --save-module main.wasm"))).success();
+        let ptx = desk.ask(&["ptx", "main.wasm"]).success().stdout;
+        assert_eq!(ptx.contains("ld.local"), is_local);
+        assemble(&ptx, "sm_90").unwrap();
+    }
     desk.write("cases", r#"{"exit": 0}"#);
     desk.ask(&words("test main.wasm --no-checks --cases cases")).fails(2, &["--save-module"]);
     let plain = module(desk.command(&["test"]).get_program(), &[ERRORS], &["--no-checks"]);
     desk.ask(&["test", &text(plain), "--cases", "cases"]).fails(2, &["no run-time checks"]);
+}
+
+#[test]
+fn checks_work_in_an_unoptimised_freestanding_build() {
+    let desk = Desk::new("cpu");
+    desk.write("cases", lines(["scope", "overlap"].map(|name| json!({"args": [name, 1]}))));
+    let flags = "--cases cases -O0 -ffreestanding";
+    let (answer, _) = test(&desk, &[text(root().join(ERRORS))], flags);
+    assert_eq!(answer.json()["crashed"], 2, "{}", answer.stdout);
 }
 
 #[test]

@@ -107,6 +107,8 @@ pub(super) fn for_checks(checks: Checks, flags: &[OsString]) -> Vec<OsString> {
     if checks == Checks::On {
         // Endless recursion must not become a loop.
         all.extend([UNDEFINED, "-fno-optimize-sibling-calls"].map(Into::into));
+        // At `-O0`, clang would not mark where the scopes of variables end.
+        all.extend(["-Xclang", "-fsanitize-address-use-after-scope"].map(Into::into));
         all.extend(
             MEMORY_FUNCTIONS.split_whitespace().map(|name| format!("-fno-builtin-{name}").into()),
         );

@@ -91,6 +91,9 @@ fn function(
             let marker = if is_used { "place_of_use" } else { "place" };
             out.push(format!("  call void @warpguard.{marker}(i32 {place})"));
         }
+        if let Some([to, from, size]) = instruction.memcpy_arguments() {
+            out.push(format!("  call void @warpguard.require_apart({to}, {from}, {size})"));
+        }
         out.push(match opcode {
             "load" | "store"
                 if !operands.starts_with("volatile ") && !operands.starts_with("atomic ") =>

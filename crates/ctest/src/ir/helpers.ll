@@ -15,3 +15,22 @@ unset:
 set:
   ret void
 }
+
+; The ranges of a `memcpy` may be the same, as when a struct is assigned to itself.
+define internal void @warpguard.require_apart(ptr %to, ptr %from, i32 %size) alwaysinline nounwind {
+  %to.address = ptrtoint ptr %to to i32
+  %from.address = ptrtoint ptr %from to i32
+  %forward = sub i32 %to.address, %from.address
+  %backward = sub i32 0, %forward
+  %is_forward = icmp sgt i32 %forward, 0
+  %distance = select i1 %is_forward, i32 %forward, i32 %backward
+  %is_near = icmp ult i32 %distance, %size
+  %is_other = icmp ne i32 %distance, 0
+  %overlaps = and i1 %is_near, %is_other
+  br i1 %overlaps, label %overlapping, label %apart
+overlapping:
+  call void @warpguard.stop(i32 FAILED_CHECK, i32 OVERLAPPING_COPY)
+  unreachable
+apart:
+  ret void
+}

@@ -30,6 +30,7 @@ fn helpers() -> String {
     include_str!("helpers.ll")
         .replace("FAILED_CHECK", &(Stop::Check as u32).to_string())
         .replace("UNSET_VARIABLE", &checks::UNSET_VARIABLE.to_string())
+        .replace("OVERLAPPING_COPY", &checks::OVERLAPPING_COPY.to_string())
 }
 
 /// A failed check of clang's sanitizer stops the case where it stands, so it needs no library.

@@ -2,14 +2,19 @@
 
 /// The type at the start of `text`, and the rest.
 pub(super) fn split_type(text: &str) -> (&str, &str) {
+    split_outside_brackets(text, &[' ', ','])
+}
+
+/// Splits before the first of `ends` that is outside brackets and quotes.
+fn split_outside_brackets<'a>(text: &'a str, ends: &[char]) -> (&'a str, &'a str) {
     let (mut depth, mut is_quoted) = (0, false);
     for (at, letter) in text.char_indices() {
         match letter {
             '"' => is_quoted = !is_quoted,
             _ if is_quoted => {}
+            _ if depth == 0 && ends.contains(&letter) => return text.split_at(at),
             '[' | '{' | '<' | '(' => depth += 1,
             ']' | '}' | '>' | ')' => depth -= 1,
-            ' ' | ',' if depth == 0 => return text.split_at(at),
             _ => {}
         }
     }
@@ -86,6 +91,20 @@ impl<'a> Instruction<'a> {
     pub fn calls(&self, start: &str) -> bool {
         self.opcode == "call"
             && names(self.operands, '@').next().is_some_and(|name| name.starts_with(start))
+    }
+
+    /// For a call of `memcpy`: its target, source and size, as they are written.
+    pub fn memcpy_arguments(&self) -> Option<[&'a str; 3]> {
+        let mut callees = ["@llvm.memcpy.p0.p0.i32(", "@memcpy("].into_iter();
+        let mut rest = callees.find_map(|callee| self.operands.split_once(callee))?.1;
+        let [to, from, size] = [(); 3].map(|()| {
+            let (argument, after) = split_outside_brackets(rest, &[',', ')']);
+            rest = after.trim_start_matches([',', ' ']);
+            argument
+        });
+        // A freestanding program may declare the function otherwise.
+        let is_usual = [to, from, size].map(|text| split_type(text).0) == ["ptr", "ptr", "i32"];
+        is_usual.then_some([to, from, size])
     }
 
     /// The first local name among the arguments of a call.
