@@ -40,7 +40,8 @@ int main(int argc, char **argv) {
         std::fprintf(stderr, "usage: %s CONFIG [COLUMNS [STEPS]]\nCOLUMNS is from 16 to 16384\n", argv[0]);
         MPI_Abort(MPI_COMM_WORLD, 2);
     }
-    if (FTI_Init(argv[1], MPI_COMM_WORLD) != FTI_SCES) MPI_Abort(MPI_COMM_WORLD, 2);
+    // FTI_NREC means that the checkpoints are lost, and the job starts over.
+    if (FTI_Init(argv[1], MPI_COMM_WORLD) == FTI_NSCS) MPI_Abort(MPI_COMM_WORLD, 2);
     int rank, ranks, devices, step = 0;
     MPI_Comm_rank(FTI_COMM_WORLD, &rank);
     MPI_Comm_size(FTI_COMM_WORLD, &ranks);
@@ -58,7 +59,7 @@ int main(int argc, char **argv) {
 
     const dim3 tile(32, 8), tiles(blocks_for(columns, 32), blocks_for(rows, 8));
     for (; step < steps; ++step) {
-        if (FTI_Snapshot() == FTI_NREC) MPI_Abort(MPI_COMM_WORLD, 2);
+        FTI_Snapshot();
         swap_row(heat + inner, heat, columns, below, above);
         swap_row(heat + columns, heat + inner + columns, columns, above, below);
         FTI_Protect_Kernel(1, 0.001, conduct, tiles, tile, 0, 0, heat, flow, rows, columns);

@@ -167,12 +167,15 @@ impl Image {
 
     /// Checks the pages that lie in other files. Its own file has a checksum.
     pub(crate) fn check_bases(&self) -> Result<()> {
-        let mut all = self.variables().iter().filter(|_| self.index.files.len() > 1);
-        all.try_for_each(|own| self.read(own.id, |_, _| Ok(())))
+        if self.index.files.len() > 1 { self.check_pages() } else { Ok(()) }
+    }
+
+    fn check_pages(&self) -> Result<()> {
+        self.variables().iter().try_for_each(|variable| self.read(variable.id, |_, _| Ok(())))
     }
 
     /// Whether an image of `total` bytes may refer to this one. A chain ends when it takes twice the room of
-    /// a whole image, or has lost a file.
+    /// a whole image, or has a page that is lost or damaged.
     fn serves_as_base(&self, total: u64) -> bool {
         let mut ends = vec![0; self.index.files.len()];
         self.table.iter().for_each(|own| {
@@ -185,6 +188,7 @@ impl Image {
         self.index.page == page_size(total)
             && self.index.files.len() <= CHAIN
             && taken.is_some_and(|taken| taken <= 2 * total)
+            && self.check_pages().is_ok()
     }
 }
 

@@ -5,19 +5,12 @@
 
 #include <cuda_runtime.h>
 
-#include <type_traits>
-
 #include "warpguard_slice.h"
 
 extern "C" {
 void warpguard_backup_track(void *address, uint64_t len);
 void *warpguard_backup_forget(void *address);
-void warpguard_backup_number(const void *bytes, size_t len);
-void warpguard_backup_struct(const void *bytes, size_t len);
-void warpguard_backup_target(const void *address);
-void warpguard_backup_source(const void *address);
-void warpguard_backup_shape(const uint32_t sizes[6]);
-void warpguard_backup_kernel(int line);
+void warpguard_backup_kernel(void);
 int warpguard_backup_slice(warpguard_slice *slice, warpguard_step step);
 }
 
@@ -51,34 +44,11 @@ static inline cudaError_t BACKUP_cudaMalloc3D(cudaPitchedPtr *own, cudaExtent ex
 /* It takes the pointer, or the address of a pointer that lies in ordinary host memory. */
 static inline cudaError_t BACKUP_cudaFree(void *address) { return cudaFree(warpguard_backup_forget(address)); }
 
-/* A restart must bring the same numbers, and what the kernel can write must be saved. */
-template <typename T> void warpguard_argument(const T &own) {
-    /* A long double has padding. */
-    if ((std::is_arithmetic<T>::value || std::is_enum<T>::value) && sizeof own <= 8) warpguard_backup_number(&own, sizeof own);
-    if (std::is_class<T>::value || std::is_union<T>::value) warpguard_backup_struct(&own, sizeof own);
-}
-
-template <typename T> void warpguard_argument(T *const &own) {
-    if (std::is_object<T>::value ? !std::is_const<T>::value : std::is_same<T, void>::value) warpguard_backup_target((const void *)own);
-    else if (!std::is_function<T>::value) warpguard_backup_source((const void *)own);
-}
-
-static inline void warpguard_shape(dim3 grid, dim3 block) {
-    const uint32_t sizes[6] = {grid.x, grid.y, grid.z, block.x, block.y, block.z};
-    warpguard_backup_shape(sizes);
-}
-
-template <typename... T> void warpguard_arguments(int line, T... all) {
-    const int each[] = {0, (warpguard_argument(all), 0)...};
-    (void)each, warpguard_backup_kernel(line);
-}
-
 #define BACKUP_KERNEL_DEF WARPGUARD_KERNEL_DEF
 #define BACKUP_CONTINUE WARPGUARD_CONTINUE
 #define BACKUP_KERNEL_LAUNCH(kernel, grid, block, shared, stream, ...)                                 \
     do {                                                                                               \
-        warpguard_shape(grid, block);                                                                  \
-        warpguard_arguments(__LINE__, ##__VA_ARGS__);                                                  \
+        warpguard_backup_kernel();                                                                     \
         WARPGUARD_SLICES(warpguard_backup_slice, 0, kernel, grid, block, shared, stream, ##__VA_ARGS__); \
     } while (0)
 

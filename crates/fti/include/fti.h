@@ -58,6 +58,7 @@ int FTI_setIDFromString(const char *name);
 int FTI_getIDFromString(const char *name);
 int64_t FTI_GetStoredSize(int id);
 void *FTI_Realloc(int id, void *ptr);
+int FTI_Recover(void);
 int FTI_RecoverVarInit(void);
 int FTI_RecoverVar(int id);
 int FTI_RecoverVarFinalize(void);
@@ -66,7 +67,6 @@ int FTI_AddVarICP(int id);
 /* All ranks make these calls together, as they do FTI_Init and FTI_Protect_Kernel. */
 int FTI_Checkpoint(int id, int level);
 int FTI_Snapshot(void);
-int FTI_Recover(void);
 int FTI_InitICP(int id, int level, bool activate);
 int FTI_FinalizeICP(void);
 int FTI_Finalize(void);
@@ -75,7 +75,8 @@ int FTI_Finalize(void);
 #define FTI_CONTINUE WARPGUARD_CONTINUE
 #define FTI_Protect_Kernel(id, quantum, ...)                                                           \
     do {                                                                                               \
-        if (warpguard_fti_kernel(id)) WARPGUARD_SLICES(warpguard_fti_slice, quantum, __VA_ARGS__);     \
+        if (warpguard_fti_kernel(id, __LINE__))                                                        \
+            WARPGUARD_SLICES(warpguard_fti_slice, quantum, __VA_ARGS__);                               \
     } while (0)
 
 typedef struct FTIT_H5Group FTIT_H5Group;
@@ -127,7 +128,8 @@ struct warpguard_mpi {
 };
 
 int warpguard_fti_init(const char *config, const struct warpguard_mpi *mpi);
-int warpguard_fti_kernel(int id);
+bool warpguard_fti_has_started(const char *config, int ranks, int *result);
+int warpguard_fti_kernel(int id, int line);
 int warpguard_fti_slice(struct warpguard_slice *slice, struct warpguard_step step);
 void warpguard_pause(unsigned tries);
 
@@ -186,6 +188,9 @@ static inline void warpguard_end(int code) {
 static inline int FTI_Init(const char *config, MPI_Comm comm) {
     const struct warpguard_mpi mpi = {warpguard_split, warpguard_place,    warpguard_largest, warpguard_gather,
                                       warpguard_share, warpguard_exchange, warpguard_end};
+    int ranks, result;
+    MPI_Comm_size(comm, &ranks);
+    if (warpguard_fti_has_started(config, ranks, &result)) return result;
     FTI_COMM_WORLD = comm;
     MPI_Comm_dup(comm, warpguard_team(0));
     MPI_Comm_set_errhandler(*warpguard_team(0), MPI_ERRORS_ARE_FATAL);

@@ -8,16 +8,89 @@
 
 struct warpguard_slice {
     uint64_t start, end;
+    /* Unless it is null, the kernel's CONTINUE sets it. */
+    unsigned *reached;
 };
 
 struct warpguard_step {
     double quantum;
     uint64_t blocks, wave;
-    bool failed;
+    bool failed, missed_continue;
 };
+
+/* What the library tells the macro's loop to do. A probe is an empty slice that shows whether the kernel has its CONTINUE. */
+enum { WARPGUARD_END, WARPGUARD_RUN, WARPGUARD_PROBE };
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
+
+#include <type_traits>
+
+extern "C" {
+void warpguard_describe_launch(const void *site, const char *kernel, int line, const uint32_t shape[6], size_t shared);
+void warpguard_describe_number(const void *bytes, size_t len);
+void warpguard_describe_struct(const void *bytes, size_t len);
+void warpguard_describe_target(const void *address);
+void warpguard_describe_source(const void *address);
+void warpguard_module_variable(void **module, void *symbol, const char *name, size_t len, bool is_constant,
+                               void *(*locate)(void **module, void *symbol));
+
+/* CUDA has no call that lists a module's variables. The code that nvcc appends to this file registers each of them, so
+ * these declarations send its calls through the two functions below. */
+#define WARPGUARD_VARIABLE(symbol_type) \
+    void **module, symbol_type symbol, char *address, const char *name, int external, size_t len, int constant, int global
+void warpguard_cuda_register_variable(WARPGUARD_VARIABLE(char *)) __asm__("__cudaRegisterVar");
+void warpguard_cuda_register_managed(WARPGUARD_VARIABLE(void **)) __asm__("__cudaRegisterManagedVar");
+char warpguard_cuda_init_module(void **module) __asm__("__cudaInitModule");
+#ifndef __CUDA_ARCH__
+void __cudaRegisterVar(WARPGUARD_VARIABLE(char *)) __asm__("warpguard_register_variable");
+void __cudaRegisterManagedVar(WARPGUARD_VARIABLE(void **)) __asm__("warpguard_register_managed");
+#endif
+
+static inline void *warpguard_locate_variable(void **, void *symbol) {
+    void *address = nullptr;
+    return cudaGetSymbolAddress(&address, (const void *)symbol) == cudaSuccess ? address : nullptr;
+}
+
+static inline void *warpguard_locate_managed(void **module, void *symbol) {
+    return warpguard_cuda_init_module(module) ? *(void **)symbol : nullptr;
+}
+
+__attribute__((weak, visibility("hidden"))) void warpguard_register_variable(WARPGUARD_VARIABLE(char *)) {
+    warpguard_cuda_register_variable(module, symbol, address, name, external, len, constant, global);
+    if (!external) warpguard_module_variable(module, symbol, name, len, constant, warpguard_locate_variable);
+}
+
+__attribute__((weak, visibility("hidden"))) void warpguard_register_managed(WARPGUARD_VARIABLE(void **)) {
+    warpguard_cuda_register_managed(module, symbol, address, name, external, len, constant, global);
+    if (!external) warpguard_module_variable(module, symbol, name, len, constant, warpguard_locate_managed);
+}
+}
+
+/* Padding may hold anything, and must not count as a difference between two runs. */
+template <typename T> void warpguard_clear_padding(T *, std::false_type) {}
+template <typename T> void warpguard_clear_padding(T *value, std::true_type) {
+    (void)value;
+#if defined(__has_builtin) && !defined(__CUDA_ARCH__)
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(value);
+#endif
+#endif
+}
+
+template <typename T> void warpguard_argument(T &value) {
+    if ((std::is_arithmetic<T>::value || std::is_enum<T>::value) && sizeof value <= 8) {
+        warpguard_describe_number(&value, sizeof value);
+    } else if (!std::is_same<T, decltype(nullptr)>::value) {
+        warpguard_clear_padding(&value, std::is_trivially_copyable<T>());
+        warpguard_describe_struct(&value, sizeof value);
+    }
+}
+
+template <typename T> void warpguard_argument(T *&pointer) {
+    if (std::is_const<T>::value) warpguard_describe_source((const void *)pointer);
+    else if (!std::is_function<T>::value) warpguard_describe_target((const void *)pointer);
+}
 
 static inline uint64_t warpguard_count(dim3 size) { return (uint64_t)size.x * size.y * size.z; }
 
@@ -30,7 +103,40 @@ static inline uint64_t warpguard_wave(dim3 block) {
     return (uint64_t)sms * (threads / (warpguard_count(block) < 64 ? 64 : warpguard_count(block)));
 }
 
+/* Tells the library how the kernel is launched. `site` differs between all places that launch one. */
+template <typename... T>
+void warpguard_describe(warpguard_step *step, const void *site, const char *kernel, int line, double quantum, dim3 grid,
+                        dim3 block, size_t shared, T... arguments) {
+    const uint32_t shape[6] = {grid.x, grid.y, grid.z, block.x, block.y, block.z};
+    warpguard_describe_launch(site, kernel, line, shape, shared);
+    const int each[] = {0, (warpguard_argument(arguments), 0)...};
+    (void)each;
+    step->quantum = quantum, step->blocks = warpguard_count(grid), step->wave = warpguard_wave(block);
+}
+
+static __device__ unsigned warpguard_reached;
+
+/* Gives CUDA's last error, which the program may have handled and may still ask for, so it is not cleared. It would hide
+ * a launch that fails with the same code, so the kernel then has to show that it has run, as it does in a probe. */
+static inline cudaError_t warpguard_before_slice(warpguard_slice *slice, int order, cudaStream_t stream) {
+    const cudaError_t earlier = cudaPeekAtLastError();
+    slice->reached = nullptr;
+    if (order == WARPGUARD_PROBE || earlier != cudaSuccess) {
+        if (cudaGetSymbolAddress((void **)&slice->reached, warpguard_reached) == cudaSuccess)
+            cudaMemsetAsync(slice->reached, 0, sizeof(unsigned), stream);
+    }
+    return earlier;
+}
+
+static inline void warpguard_after_slice(warpguard_step *step, warpguard_slice slice, cudaError_t earlier, cudaStream_t stream) {
+    unsigned reached = !slice.reached;
+    if (slice.reached) cudaMemcpyAsync(&reached, slice.reached, sizeof reached, cudaMemcpyDeviceToHost, stream);
+    step->failed = cudaStreamSynchronize(stream) != cudaSuccess || cudaPeekAtLastError() != earlier;
+    step->missed_continue = !reached;
+}
+
 __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
+    if (slice.reached) *slice.reached = 1;
     const uint64_t block = blockIdx.x + gridDim.x * (blockIdx.y + (uint64_t)gridDim.y * blockIdx.z);
     return block < slice.start || block >= slice.end;
 }
@@ -40,16 +146,22 @@ __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
 #define WARPGUARD_CONTINUE() \
     if (warpguard_is_outside(warpguard_own)) return
 
-/* `next` gives each slice, and hears whether the one before has failed. */
+/* `next` gives each slice, and hears how the one before has ended. */
 #define WARPGUARD_SLICES(next, quantum, kernel, grid, block, shared, stream, ...)                      \
     do {                                                                                               \
+        static char warpguard_site;                                                                    \
         warpguard_slice warpguard_own;                                                                 \
-        bool warpguard_failed = false;                                                                 \
-        while (next(&warpguard_own, {(double)(quantum), warpguard_count(grid), warpguard_wave(block),  \
-                                     warpguard_failed})) {                                             \
-            kernel<<<grid, block, shared, stream>>>(warpguard_own, ##__VA_ARGS__);                     \
-            warpguard_failed = cudaStreamSynchronize(stream) != cudaSuccess;                           \
-            warpguard_failed |= cudaPeekAtLastError() != cudaSuccess;                                  \
+        warpguard_step warpguard_last = {};                                                            \
+        for (;;) {                                                                                     \
+            warpguard_describe(&warpguard_last, &warpguard_site, #kernel, __LINE__, quantum, grid,     \
+                               block, shared, ##__VA_ARGS__);                                          \
+            const int warpguard_order = next(&warpguard_own, warpguard_last);                          \
+            if (warpguard_order == WARPGUARD_END) break;                                               \
+            const cudaStream_t warpguard_stream = stream;                                              \
+            const cudaError_t warpguard_earlier =                                                      \
+                warpguard_before_slice(&warpguard_own, warpguard_order, warpguard_stream);             \
+            kernel<<<grid, block, shared, warpguard_stream>>>(warpguard_own, ##__VA_ARGS__);           \
+            warpguard_after_slice(&warpguard_last, warpguard_own, warpguard_earlier, warpguard_stream); \
         }                                                                                              \
     } while (0)
 #endif

@@ -1,56 +1,96 @@
-//! What `cuda_backup.h` tells of a launch before it begins.
+//! What the macros tell of a launch before each of its slices.
 
 use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt;
 use std::mem::ManuallyDrop;
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Arguments {
+    /// Differs between all places in this process that launch a kernel.
+    pub site: usize,
+    /// The kernel as the source names it. The text lies in the program's read-only data.
+    pub kernel: &'static CStr,
+    pub line: c_int,
+    /// The sizes of the grid and of a block.
+    pub shape: [u32; 6],
+    pub shared: usize,
     pub numbers: Vec<u8>,
     /// The pointers that aren't to `const`, and those that are.
     pub targets: Vec<usize>,
     pub sources: Vec<usize>,
-    /// The words of structs, any of which may be a pointer.
+    /// The words of numbers and structs, any of which may be an address.
     pub words: Vec<usize>,
-    /// The sizes of the grid and of a block.
-    pub shape: [u32; 6],
 }
 
 // It is never dropped, since a launch may come from a handler of `exit`. Between launches it is empty.
 thread_local!(static NEXT: RefCell<ManuallyDrop<Arguments>> = RefCell::default());
 
 impl Arguments {
-    /// Those of this thread's next launch.
+    /// Those of this thread's next slice.
     pub fn take() -> Arguments {
         ManuallyDrop::into_inner(NEXT.take())
+    }
+
+    /// Structs are left out, since not every compiler can clear their padding.
+    pub fn agrees_with(&self, other: &Arguments) -> bool {
+        (self.shape, self.shared, &self.numbers, &self.targets, &self.sources)
+            == (other.shape, other.shared, &other.numbers, &other.targets, &other.sources)
+    }
+
+    fn add_words(&mut self, bytes: &[u8]) {
+        self.words.extend(bytes.chunks(size_of::<usize>()).map(|chunk| {
+            let mut word = [0; size_of::<usize>()];
+            word[..chunk.len()].copy_from_slice(chunk);
+            usize::from_ne_bytes(word)
+        }));
+    }
+}
+
+impl fmt::Display for Arguments {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "`{}` at line {}", self.kernel.to_string_lossy(), self.line)
     }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn warpguard_backup_number(bytes: *const u8, len: usize) {
+unsafe extern "C" fn warpguard_describe_launch(
+    site: usize,
+    kernel: *const c_char,
+    line: c_int,
+    shape: &[u32; 6],
+    shared: usize,
+) {
+    // SAFETY: the header gives a string literal.
+    let kernel = unsafe { CStr::from_ptr(kernel) };
+    NEXT.with_borrow_mut(|next| {
+        **next = Arguments { site, kernel, line, shape: *shape, shared, ..Arguments::default() }
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn warpguard_describe_number(bytes: *const u8, len: usize) {
     // SAFETY: the header gives an argument's own bytes.
     let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    NEXT.with_borrow_mut(|own| own.numbers.extend(bytes));
+    NEXT.with_borrow_mut(|next| {
+        next.numbers.extend(bytes);
+        next.add_words(bytes);
+    });
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn warpguard_backup_struct(bytes: *const u8, len: usize) {
+unsafe extern "C" fn warpguard_describe_struct(bytes: *const u8, len: usize) {
     // SAFETY: the header gives an argument's own bytes.
     let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    let words = bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
-    NEXT.with_borrow_mut(|own| own.words.extend(words));
+    NEXT.with_borrow_mut(|next| next.add_words(bytes));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_target(address: usize) {
-    NEXT.with_borrow_mut(|own| own.targets.push(address));
+extern "C" fn warpguard_describe_target(address: usize) {
+    NEXT.with_borrow_mut(|next| next.targets.push(address));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_source(address: usize) {
-    NEXT.with_borrow_mut(|own| own.sources.push(address));
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_shape(shape: &[u32; 6]) {
-    NEXT.with_borrow_mut(|own| own.shape = *shape);
+extern "C" fn warpguard_describe_source(address: usize) {
+    NEXT.with_borrow_mut(|next| next.sources.push(address));
 }

@@ -5,18 +5,20 @@
 
 use crate::api::lock;
 use crate::arguments::Arguments;
-use crate::memory::{Region, allocation_id, is_cuda_s};
+use crate::launch::{self, Slicer};
+use crate::memory::{Region, allocation_id, hash_of, is_cuda_s};
+use crate::reach::{Fingerprint, Reach};
 use crate::slices::{Progress, Slice, Slices, Step};
-use crate::{REFUSED, say, turn};
+use crate::{REFUSED, on_success, say};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::hash::Hasher;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Instant;
 use twox_hash::XxHash3_64;
-use warpguard_checkpoint::{CHUNK, Error, Folder, Image, Result, Store};
+use warpguard_checkpoint::{Error, Folder, Image, Result, Store};
 
 /// The field names are the stored format.
 #[derive(Serialize, Deserialize)]
@@ -26,11 +28,14 @@ struct State {
     /// A checkpoint that lacks it is resumed without this check.
     #[serde(default)]
     layout: Option<Layout>,
+    /// Of the launch as it began, and as it was saved. Version 1 lacks them.
+    #[serde(default)]
+    fingerprints: Option<[Fingerprint; 2]>,
     progress: Progress,
 }
 
 /// A launch's shape, and the saved allocation and offset of each of its pointers.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 struct Layout {
     shape: [u32; 6],
     pointers: Vec<Option<(i64, u64)>>,
@@ -60,18 +65,17 @@ struct Backup {
     launches: i64,
     slices: Slices,
     saver: Option<Saver>,
-    launch: Launch,
-    /// Each warning is given once for a line.
-    warned: HashSet<(c_int, &'static str)>,
+    may_save: bool,
+    /// Only a launch that takes several slices needs it.
+    input: Option<Input>,
 }
 
-#[derive(Default)]
-struct Launch {
-    numbers: Vec<u8>,
-    layout: Layout,
-    may_save: bool,
-    /// Only one that takes several slices needs it.
-    input: Option<u64>,
+/// What the present launch began with.
+struct Input {
+    hash: u64,
+    reach: Reach,
+    /// Of the unsaved parts of each of the reach's neighbours.
+    neighbours: Vec<u64>,
 }
 
 static BACKUP: Mutex<Option<Backup>> = Mutex::new(None);
@@ -84,8 +88,15 @@ fn with<T>(work: impl FnOnce(&mut Backup) -> Result<T>) -> T {
     })
 }
 
-fn of_another_run() -> Error {
-    Error("the checkpoint is of other arguments or data; use another folder".into())
+fn of_another_run(difference: &str) -> Error {
+    Error(format!(
+        "the checkpoint is of other arguments or data ({difference}); use another folder"
+    ))
+}
+
+/// The ID in a checkpoint of a buffer that isn't from `BACKUP_cudaMalloc`, by its index in the launch's reach.
+fn id_of_buffer(index: usize) -> i64 {
+    -1 - index as i64
 }
 
 fn seconds(name: &str, default: f64) -> Result<f64> {
@@ -96,15 +107,8 @@ fn seconds(name: &str, default: f64) -> Result<f64> {
         .ok_or_else(|| Error(format!("{name} must be seconds, such as 0.5")))
 }
 
-unsafe extern "C" {
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
-/// The next run after one that ends well starts afresh. A forked process has no say in that.
-extern "C" fn ended(code: c_int, process: *mut c_void) {
-    if code != 0 || process as u32 != std::process::id() {
-        return;
-    }
+/// The next run after one that ends well starts afresh.
+fn ended() {
     match lock(&BACKUP).as_mut().and_then(|own| own.saver.take()) {
         Some(Saver { pending: None, folder, .. }) => folder.clear(),
         Some(_) => say(
@@ -115,40 +119,55 @@ extern "C" fn ended(code: c_int, process: *mut c_void) {
 }
 
 impl Backup {
-    fn input(&self) -> Result<u64> {
-        let (mut hasher, mut buffer) = (XxHash3_64::new(), vec![0; CHUNK]);
-        std::env::args_os()
-            .skip(1)
-            .for_each(|own| hasher.write(&[own.as_encoded_bytes(), &[0]].concat()));
-        hasher.write(&self.launch.numbers);
-        for Allocation { region, .. } in self.tracked.values() {
-            hasher.write(&region.len.to_le_bytes());
-            region.read(|fetch| {
-                (0..region.len).step_by(CHUNK).try_for_each(|at| {
-                    let part = &mut buffer[..CHUNK.min((region.len - at) as usize)];
-                    fetch(at, part).map(|()| hasher.write(part))
-                })
-            })?;
-        }
-        Ok(hasher.finish())
+    fn regions(&self) -> Vec<(i64, Region)> {
+        self.tracked.iter().map(|(id, allocation)| (*id, allocation.region)).collect()
     }
 
-    fn start(path: PathBuf) -> Result<Saver> {
+    fn reach(&self, arguments: &Arguments) -> Result<Reach> {
+        Reach::of(arguments, self.regions())?.read()
+    }
+
+    fn input(&self, arguments: &Arguments) -> Result<Input> {
+        let mut hasher = XxHash3_64::new();
+        std::env::args_os()
+            .skip(1)
+            .for_each(|word| hasher.write(&[word.as_encoded_bytes(), &[0]].concat()));
+        hasher.write(&arguments.numbers);
+        for Allocation { region, .. } in self.tracked.values() {
+            hasher.write(&region.len.to_le_bytes());
+            region.for_each_chunk(|chunk| hasher.write(chunk))?;
+        }
+        let reach = self.reach(arguments)?;
+        reach.require_bounds(arguments)?;
+        let neighbours =
+            reach.neighbours.iter().map(|buffer| hash_of(reach.unsaved(buffer.region)));
+        Ok(Input { hash: hasher.finish(), neighbours: neighbours.collect::<Result<_>>()?, reach })
+    }
+
+    fn layout(&self, arguments: &Arguments) -> Layout {
+        let pointers = arguments.targets.iter().chain(&arguments.sources);
+        Layout {
+            shape: arguments.shape,
+            pointers: pointers.map(|address| self.place(*address)).collect(),
+        }
+    }
+
+    fn open(path: PathBuf) -> Result<Saver> {
         let quantum = seconds("BACKUP_QUANTUM", 1.0)?;
         let every = seconds("BACKUP_EVERY", quantum)?;
         let folder = Folder::claim(&path)?;
         let mut store = Store::alone(&folder.path);
+        store.keeps_layers = true;
         let open = |image: Image| {
             State::deserialize(image.state())
                 .map(|state| (image, state))
-                .map_err(|_| of_another_run())
+                .map_err(|_| of_another_run("cuda_backup.h didn't write it"))
         };
         let pending = store
             .recover(|own| say(own))?
             .map(|own| store.open(&own).and_then(open))
             .transpose()?;
-        // SAFETY: the handler is a plain function of the program.
-        unsafe { on_exit(ended, std::process::id() as *mut c_void) };
+        on_success(ended);
         Ok(Saver { folder, store, quantum, every, saved: Instant::now(), pending })
     }
 
@@ -171,67 +190,110 @@ impl Backup {
         });
     }
 
-    /// Whether the launch may write memory that isn't saved. A struct only gets a warning, since nothing tells
-    /// which of its words are pointers, or which of those are to `const`.
-    fn reaches_out(&mut self, line: c_int, Arguments { targets, words, .. }: &Arguments) -> bool {
-        let unsaved = |address: &usize| *address != 0 && self.place(*address).is_none();
-        let reaches_out = targets.iter().any(unsaved);
-        let warning = if reaches_out {
-            "is not saved, since it may write memory that isn't from BACKUP_cudaMalloc; \
-             allocate that so, or pass it as a pointer to const"
-        } else if words.iter().any(|own| unsaved(own) && is_cuda_s(*own)) {
-            "has a struct that points to memory that isn't from BACKUP_cudaMalloc; \
-             if the kernel writes there, a restart gives wrong results, so allocate it with that"
-        } else {
-            return false;
+    /// Loads the checkpoint, if this launch begins as the saved one did.
+    fn resume(&mut self, arguments: &Arguments, image: &Image, state: &State) -> Result<()> {
+        let input = self.input(arguments)?;
+        let require_same = |reach: &Reach, which: usize| {
+            let difference =
+                state.fingerprints.as_ref().and_then(|both| reach.difference_from(&both[which]));
+            difference
+                .map_or(Ok(()), |what| Err(of_another_run(&format!("in {arguments}, {what}"))))
         };
-        if self.warned.insert((line, warning)) {
-            say(format!("the launch at line {line} {warning}"));
-        }
-        reaches_out
-    }
-
-    fn begin(&mut self, line: c_int) -> Result<()> {
-        if self.launches == 0 {
-            let path = std::env::var_os("BACKUP_DIR").and_then(|own| std::path::absolute(own).ok());
-            self.saver = path.map(Backup::start).transpose()?;
-            self.saver.is_none().then(|| say("BACKUP_DIR names no folder, so nothing is saved"));
-        }
-        let (number, arguments) = (self.launches, Arguments::take());
-        self.launches += 1;
-        let (mut reaches_out, mut layout) = (false, Layout::default());
-        if self.saver.is_some() {
-            self.forget_freed();
-            reaches_out = self.reaches_out(line, &arguments);
-            let pointers = arguments.targets.iter().chain(&arguments.sources);
-            layout = Layout {
-                shape: arguments.shape,
-                pointers: pointers.map(|own| self.place(*own)).collect(),
-            };
-        }
-        let resumed = self
-            .saver
-            .as_mut()
-            .and_then(|own| own.pending.take_if(|own| own.1.progress.kernel == number));
-        let may_save = !reaches_out && self.saver.as_ref().is_some_and(|own| own.pending.is_none());
-        self.launch = Launch { numbers: arguments.numbers, layout, may_save, input: None };
-        if let Some((image, State { input, layout, progress })) = &resumed {
-            let has_moved = layout.as_ref().is_some_and(|own| *own != self.launch.layout);
-            if !may_save || has_moved || *self.launch.input.insert(self.input()?) != *input {
-                return Err(of_another_run());
-            }
-            self.tracked.iter().try_for_each(|(id, own)| own.region.load(image, *id))?;
-            say(format!(
-                "launch {number} goes on from block {} of {}",
-                progress.done, progress.blocks
+        require_same(&input.reach, 0)?;
+        if state.layout.as_ref().is_some_and(|layout| *layout != self.layout(arguments)) {
+            return Err(of_another_run(&format!(
+                "{arguments} has another shape or other pointers"
+            )));
+        } else if input.hash != state.input {
+            return Err(of_another_run(
+                "the command line, the launch's numbers or the saved allocations differ",
             ));
         }
-        self.slices.begin(number, line.into(), resumed.map(|own| own.1.progress));
+        self.regions().into_iter().try_for_each(|(id, region)| region.load(image, id))?;
+        for (index, buffer) in input.reach.buffers.iter().enumerate() {
+            if image.variable(id_of_buffer(index)).is_some() {
+                buffer.region.load(image, id_of_buffer(index))?;
+            }
+        }
+        // This finds addresses of the earlier run that the kernel had stored.
+        require_same(&self.reach(arguments)?, 1)?;
+        self.input = Some(input);
         Ok(())
     }
 
-    fn next(&mut self, step: Step) -> Result<Option<Slice>> {
-        let Some(saver) = self.saver.as_mut().filter(|_| self.launch.may_save) else {
+    /// Saves the tracked allocations, and all other memory that the launch has changed so far.
+    fn save(&mut self, arguments: &Arguments) -> Result<()> {
+        let Some(input) = &self.input else { return Ok(()) };
+        let (now, mut regions) = (self.reach(arguments)?, self.regions());
+        for index in now.changed_since(&input.reach.fingerprint) {
+            let buffer = &now.buffers[index];
+            if input.reach.buffers.get(index).map(|earlier| earlier.region) != Some(buffer.region) {
+                return Err(Error(format!(
+                    "{arguments} changes which allocations its pointers lead to, so it can't be resumed; launch it without the macro"
+                )));
+            } else if !now.unsaved(buffer.region).is_empty() {
+                regions.push((id_of_buffer(index), buffer.region));
+            }
+        }
+        for (buffer, hash) in input.reach.neighbours.iter().zip(&input.neighbours) {
+            let is_reached = now.buffers.iter().any(|reached| reached.region == buffer.region);
+            if !is_reached && hash_of(now.unsaved(buffer.region))? != *hash {
+                return Err(Error(format!(
+                    "{arguments} writes to {}; allocate that with BACKUP_cudaMalloc",
+                    buffer.label
+                )));
+            }
+        }
+        let state = State {
+            input: input.hash,
+            layout: Some(self.layout(arguments)),
+            fingerprints: Some([input.reach.fingerprint.clone(), now.fingerprint]),
+            progress: self.slices.progress(),
+        };
+        let Some(saver) = &mut self.saver else { return Ok(()) };
+        let mut draft =
+            saver.store.begin_differential(regions.iter().map(|(_, region)| region.len).sum());
+        regions.iter().for_each(|(id, region)| region.save(&mut draft, *id, None));
+        let state = serde_json::to_value(state).expect("it has only plain fields");
+        saver.store.commit(draft, self.launches - 1, state)?;
+        saver.saved = Instant::now();
+        Ok(())
+    }
+
+    fn forget(&mut self, address: usize) -> bool {
+        let id = self.tracked.iter().rfind(|own| own.1.region.address == address).map(|own| *own.0);
+        id.and_then(|own| self.tracked.remove(&own)).is_some()
+    }
+}
+
+impl Slicer for Backup {
+    fn start(&mut self, arguments: &Arguments, _: Step) -> Result<()> {
+        if self.launches == 0 {
+            let path =
+                std::env::var_os("BACKUP_DIR").and_then(|path| std::path::absolute(path).ok());
+            self.saver = path.map(Backup::open).transpose()?;
+            self.saver.is_none().then(|| say("BACKUP_DIR names no folder, so nothing is saved"));
+        }
+        let number = self.launches;
+        (self.launches, self.input) = (number + 1, None);
+        let pending = self.saver.as_mut().map(|saver| &mut saver.pending);
+        let resumed = pending
+            .and_then(|pending| pending.take_if(|(_, state)| state.progress.kernel == number));
+        self.may_save = self.saver.as_ref().is_some_and(|saver| saver.pending.is_none());
+        if self.may_save {
+            self.forget_freed();
+        }
+        if let Some((image, state)) = &resumed {
+            self.resume(arguments, image, state)?;
+            let Progress { done, blocks, .. } = state.progress;
+            say(format!("launch {number} goes on from block {done} of {blocks}"));
+        }
+        self.slices.begin(number, arguments.site as i64, resumed.map(|(_, state)| state.progress));
+        Ok(())
+    }
+
+    fn next(&mut self, arguments: &Arguments, step: Step) -> Result<Option<Slice>> {
+        let Some(saver) = self.saver.as_ref().filter(|_| self.may_save) else {
             return Ok(self.slices.all_at_once(step));
         };
         let step = Step { quantum: saver.quantum, ..step };
@@ -239,34 +301,13 @@ impl Backup {
         if self.slices.is_over() {
             return Ok(None);
         }
-        let is_due =
-            has_run && !self.slices.failed && saver.saved.elapsed().as_secs_f64() >= saver.every;
-        if let Some(input) = self.launch.input.filter(|_| is_due) {
-            let mut draft = saver
-                .store
-                .begin_differential(self.tracked.values().map(|own| own.region.len).sum());
-            self.tracked.iter().for_each(|(id, own)| own.region.save(&mut draft, *id, None));
-            let state = serde_json::to_value(State {
-                input,
-                layout: Some(self.launch.layout.clone()),
-                progress: self.slices.progress(),
-            });
-            saver.store.commit(
-                draft,
-                self.launches - 1,
-                state.expect("it has only plain fields"),
-            )?;
-            saver.saved = Instant::now();
+        if has_run && !self.slices.failed && saver.saved.elapsed().as_secs_f64() >= saver.every {
+            self.save(arguments)?;
         }
-        if self.launch.input.is_none() && self.slices.planned(step).end < step.blocks {
-            self.launch.input = Some(self.input()?);
+        if self.input.is_none() && self.slices.planned(step).end < step.blocks {
+            self.input = Some(self.input(arguments)?);
         }
         Ok(Some(self.slices.next(step)))
-    }
-
-    fn forget(&mut self, address: usize) -> bool {
-        let id = self.tracked.iter().rfind(|own| own.1.region.address == address).map(|own| *own.0);
-        id.and_then(|own| self.tracked.remove(&own)).is_some()
     }
 }
 
@@ -296,14 +337,11 @@ unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_voi
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_kernel(line: c_int) {
-    turn::take();
-    with(|own| own.begin(line));
+extern "C" fn warpguard_backup_kernel() {
+    launch::begin();
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_slice(slice: &mut Slice, step: Step) -> c_int {
-    let next = with(|own| own.next(step));
-    next.is_none().then(turn::give_up);
-    next.map(|own| *slice = own).is_some().into()
+    with(|backup| launch::advance(backup, slice, step))
 }

@@ -1,21 +1,35 @@
-//! FTI's configuration file. It is read by hand, since it is also rewritten with its comments in place.
+//! The meaning of FTI's configuration file.
 
+use crate::ini::{self, Content};
 use crate::schedule::KINDS;
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 use warpguard_checkpoint::{Error, Result};
 
 pub const MAX_SIZE: u64 = 1 << 20;
 
-const KEYS: &str = "ckpt_dir glbl_dir meta_dir node_size group_size head local_test ckpt_l1 ckpt_l2 ckpt_l3 ckpt_l4 \
-    dcp_l4 inline_l2 inline_l3 inline_l4 keep_last_ckpt keep_l4_ckpt enable_dcp verbosity ckpt_io fast_forward \
-    max_sync_intv failure exec_id";
-/// What only tunes FTI's own files and messages, or a feature that is off.
-const IGNORED: &str = "block_size transfer_size mpi_tag ckpt_tag stage_tag final_tag general_tag dcp_mode \
-    dcp_block_size dcp_stack_size cacheddcp max_var_id gpu_host_bufsize glbl_stash_dir lustre_striping_unit \
-    lustre_striping_factor lustre_striping_offset h5_single_file_dir h5_single_file_prefix h5_single_file_keep \
-    h5_single_file_inline rank index number position frequency";
+/// FTI's sections and their keys, with those that only tune its own files and messages. Any other section is the
+/// application's.
+const SECTIONS: [(&str, &str); 4] = [
+    (
+        "basic",
+        "ckpt_dir glbl_dir meta_dir node_size group_size head ckpt_l1 ckpt_l2 ckpt_l3 ckpt_l4 dcp_l4 inline_l2 \
+        inline_l3 inline_l4 keep_last_ckpt keep_l4_ckpt enable_dcp verbosity ckpt_io max_sync_intv enable_staging \
+        keep_heads_alive dcp_mode dcp_block_size dcp_stack_size cacheddcp max_var_id glbl_stash_dir \
+        h5_single_file_enable h5_single_file_dir h5_single_file_prefix h5_single_file_keep h5_single_file_inline",
+    ),
+    ("restart", "failure exec_id"),
+    (
+        "advanced",
+        "local_test fast_forward block_size transfer_size mpi_tag ckpt_tag stage_tag final_tag general_tag \
+        gpu_host_bufsize lustre_striping_unit lustre_striping_factor lustre_striping_offset lustre_stiping_unit \
+        lustre_stiping_factor lustre_stiping_offset",
+    ),
+    ("injection", "rank index number position frequency"),
+];
 const LACKING: [(&str, &str); 3] = [
     ("enable_staging", "staging"),
     ("h5_single_file_enable", "HDF5 files"),
@@ -43,45 +57,95 @@ pub struct Config {
     pub warnings: Vec<String>,
 }
 
-/// The key in lower case, and the value.
-fn assignment(line: &str) -> Option<(String, &str)> {
-    let (key, value) = line.split_once('=').filter(|_| !line.starts_with(['#', ';']))?;
-    let value = value.trim();
-    let quoted = ['"', '\'']
-        .into_iter()
-        .find_map(|quote| Some(value.strip_prefix(quote)?.split_once(quote)?.0));
-    Some((key.trim().to_lowercase(), quoted.unwrap_or(value.split(['#', ';']).next()?.trim())))
-}
-
-fn bare(line: &str) -> &str {
-    line.trim_start_matches('\u{feff}').trim()
+fn section_of(key: &str) -> Option<&'static str> {
+    SECTIONS
+        .iter()
+        .find(|(_, keys)| keys.split(' ').any(|known| known == key))
+        .map(|(name, _)| *name)
 }
 
 struct Values<'a> {
     file: &'a str,
     /// With their lines.
-    all: HashMap<String, (usize, &'a str)>,
+    all: HashMap<String, (usize, String)>,
+    warnings: RefCell<Vec<String>>,
 }
 
-impl Values<'_> {
+impl<'a> Values<'a> {
+    fn read(file: &'a str, text: &str) -> Result<Values<'a>> {
+        if text.contains('\0') {
+            return Err(Error(format!("{file} is not UTF-8 text; save it as that")));
+        }
+        let (mut all, mut warnings) = (HashMap::new(), Vec::new());
+        for ini::Line { number, section, content, .. } in ini::lines(text.as_bytes()) {
+            if !section.is_empty() && SECTIONS.iter().all(|(name, _)| *name != section) {
+                continue;
+            }
+            let mut warn = |warning: String| warnings.push(format!("{file}:{number}: {warning}"));
+            let (key, value) = match content {
+                Content::Assignment { key, value } => (key, value),
+                Content::Other(text) => {
+                    let word =
+                        text.split([' ', '\t', ':']).next().unwrap_or_default().to_lowercase();
+                    if section_of(&word).is_some() {
+                        return Err(Error(format!(
+                            "{file}:{number}: this is no `key = value`; start a comment with #"
+                        )));
+                    }
+                    warn("this is no `key = value`, and is ignored".into());
+                    continue;
+                }
+            };
+            match section_of(&key) {
+                Some(home) if home == section => {
+                    if key.ends_with("_dir") && (value.starts_with('~') || value.contains('$')) {
+                        warn(format!(
+                            "`~` and `$` are not expanded, so the folder is named `{value}`"
+                        ));
+                    }
+                    all.insert(key, (number, value));
+                }
+                // It goes with `local_test`, and FTI accepts no file whose [Basic] lacks it.
+                Some(_) if key == "node_size" => _ = all.entry(key).or_insert((number, value)),
+                Some(home) => {
+                    warn(format!("`{key}` is ignored here; move it to the section [{home}]"))
+                }
+                None => {
+                    let near = warpguard_files::closest(
+                        &key,
+                        SECTIONS.iter().flat_map(|(_, keys)| keys.split_whitespace()),
+                    );
+                    let hint =
+                        near.map(|known| format!("; did you mean `{known}`?")).unwrap_or_default();
+                    warn(format!("`{key}` is unknown, and ignored{hint}"));
+                }
+            }
+        }
+        Ok(Values { file, all, warnings: warnings.into() })
+    }
+
+    fn text(&self, key: &str) -> Option<&str> {
+        self.all.get(key).map(|(_, value)| value.as_str()).filter(|value| !value.is_empty())
+    }
+
     fn wrong(&self, key: &str, remedy: &str) -> Error {
         Error(match self.all.get(key) {
             Some((line, value)) => format!("{}:{line}: `{key}` is `{value}`; {remedy}", self.file),
-            None => format!("{}: `{key}` is missing; {remedy}", self.file),
+            None => format!(
+                "{}: `{key}` is missing from [{}]; {remedy}",
+                self.file,
+                section_of(key).unwrap_or_default()
+            ),
         })
     }
 
-    fn whole(
-        &self,
-        key: &str,
-        default: Option<i64>,
-        range: std::ops::RangeInclusive<i64>,
-    ) -> Result<i64> {
-        let value = self
-            .all
-            .get(key)
-            .map_or(default, |own| own.1.parse().ok().filter(|own| range.contains(own)));
-        value.ok_or_else(|| {
+    fn warn(&self, key: &str, warning: &str) {
+        self.warnings.borrow_mut().push(self.wrong(key, warning).0);
+    }
+
+    fn whole(&self, key: &str, default: Option<i64>, range: RangeInclusive<i64>) -> Result<i64> {
+        let value = self.text(key).map_or(default, |text| Some(ini::integer(text)?.0));
+        value.filter(|value| range.contains(value)).ok_or_else(|| {
             self.wrong(
                 key,
                 &format!("give a whole number from {} to {}", range.start(), range.end()),
@@ -89,74 +153,67 @@ impl Values<'_> {
         })
     }
 
-    fn flag(&self, key: &str, default: bool) -> Result<bool> {
-        self.whole(key, Some(default.into()), 0..=1).map(|own| own == 1)
+    fn flag(&self, key: &str, default: bool) -> bool {
+        self.text(key).map_or(Some(default), ini::truth).unwrap_or_else(|| {
+            self.warn(
+                key,
+                &format!("that is neither 1 nor 0, and is read as {}", u8::from(default)),
+            );
+            default
+        })
     }
 
     fn minutes(&self, key: &str, speed: i64) -> Result<Option<Duration>> {
-        let minutes = self
-            .all
-            .get(key)
-            .map_or(Some(0.0), |own| own.1.parse().ok())
-            .filter(|own: &f64| *own < 1e9);
-        let minutes = minutes
-            .ok_or_else(|| self.wrong(key, "give minutes, such as 10 or 0.5, or 0 for never"))?;
+        let wrong = || self.wrong(key, "give minutes, such as 10 or 0.5, or 0 for never");
+        let Some(text) = self.text(key) else { return Ok(None) };
+        let Some((minutes, rest)) = ini::number(text) else {
+            return if ini::truth(text) == Some(false) && text != "nan" {
+                Ok(None)
+            } else {
+                Err(wrong())
+            };
+        };
+        // FTI would read `0,5` as never.
+        if minutes >= 1e9 || minutes == 0.0 && rest.starts_with([',', ':']) {
+            return Err(wrong());
+        }
+        let unit = rest.split("//").next().unwrap_or_default().trim().to_lowercase();
+        if minutes > 0.0 && !"minutes".starts_with(&unit) && unit != "mins" {
+            self.warn(key, &format!("that is read as {minutes} minutes"));
+        }
         Ok((minutes > 0.0).then(|| Duration::from_secs_f64(60.0 * minutes / speed as f64)))
     }
 
     fn folder(&self, key: &str) -> Result<PathBuf> {
         // The program may change its folder.
-        let path = self.all.get(key).and_then(|own| std::path::absolute(own.1).ok());
-        path.filter(|own| !own.to_string_lossy().contains('\u{fffd}'))
+        let path = self.text(key).and_then(|text| std::path::absolute(text).ok());
+        path.filter(|path| !path.to_string_lossy().contains('\u{fffd}'))
             .ok_or_else(|| self.wrong(key, "name a folder, in UTF-8"))
     }
 }
 
 impl Config {
     pub fn parse(file: &str, text: &str) -> Result<Config> {
-        let (mut values, mut warnings) = (Values { file, all: HashMap::new() }, Vec::new());
-        let known = || KEYS.split(' ').chain(IGNORED.split(' ')).chain(LACKING.map(|own| own.0));
-        if text.contains('\0') {
-            return Err(Error(format!("{file} is not UTF-8 text; save it as that")));
-        }
-        for (line, number) in text.lines().flat_map(|own| own.split('\r')).map(bare).zip(1..) {
-            let Some((key, value)) = assignment(line) else {
-                if line.is_empty() || line.starts_with(['#', ';', '[']) {
-                    continue;
-                }
-                return Err(Error(format!(
-                    "{file}:{number}: this is no `key = value`; start a comment with #"
-                )));
-            };
-            if !known().any(|own| own == key) {
-                let near = warpguard_files::closest(&key, known());
-                let hint = near.map(|own| format!("; did you mean `{own}`?")).unwrap_or_default();
-                warnings.push(format!("{file}:{number}: `{key}` is unknown, and ignored{hint}"));
-            }
-            if key.ends_with("_dir") && (value.starts_with('~') || value.contains('$')) {
-                warnings.push(format!("{file}:{number}: `~` and `$` are not expanded, so the folder is named `{value}`"));
-            }
-            values.all.insert(key, (number, value));
-        }
+        let values = Values::read(file, text)?;
+        let (least, most) = (i32::MIN.into(), i32::MAX.into());
         for (key, feature) in LACKING {
-            if values.flag(key, false)? {
+            if values.flag(key, false) {
                 return Err(
                     values.wrong(key, &format!("warpguard lacks FTI's {feature}, so set it to 0"))
                 );
             }
         }
         if let Some(format) = ["SIONlib", "HDF5", "IME"]
-            .get((values.whole("ckpt_io", Some(1), 0..=6)? as usize).wrapping_sub(4))
+            .get((values.whole("ckpt_io", Some(1), least..=most)? as usize).wrapping_sub(4))
         {
             return Err(values.wrong(
                 "ckpt_io",
                 &format!("warpguard lacks FTI's {format} files, so set it to 1"),
             ));
         }
-        let most = i32::MAX.into();
         let failure = values.whole("failure", Some(0), 0..=2)? as i32;
         let is_name = |own: &&str| own.starts_with(char::is_alphanumeric) && !own.contains('/');
-        let execution = values.all.get("exec_id").map(|own| own.1).filter(is_name);
+        let execution = values.text("exec_id").filter(is_name);
         if failure != 0 && execution.is_none() {
             return Err(
                 values.wrong("exec_id", "name the execution to resume, or set `failure` to 0")
@@ -172,28 +229,28 @@ impl Config {
                 values.folder("meta_dir")?,
             ],
             pretended_node: values
-                .flag("local_test", false)?
+                .flag("local_test", false)
                 .then(|| values.whole("node_size", None, 1..=most))
                 .transpose()?
                 .map(|own| own as usize),
-            group_size: values.whole("group_size", Some(4), 1..=1024)? as usize,
-            head: values.flag("head", false)?,
+            group_size: values.whole("group_size", Some(4), least..=1024)?.max(1) as usize,
+            head: values.flag("head", false),
             intervals: [l1?, l2?, l3?, differential?, l4?],
             inline: [
                 true,
-                values.flag("inline_l2", true)?,
-                values.flag("inline_l3", true)?,
-                values.flag("inline_l4", true)?,
+                values.flag("inline_l2", true),
+                values.flag("inline_l3", true),
+                values.flag("inline_l4", true),
             ],
-            keep_last: values.flag("keep_last_ckpt", false)?,
-            keep_global: values.flag("keep_l4_ckpt", false)?,
-            differential: values.flag("enable_dcp", false)?,
+            keep_last: values.flag("keep_last_ckpt", false),
+            keep_global: values.flag("keep_l4_ckpt", false),
+            differential: values.flag("enable_dcp", false),
             chatty: values.whole("verbosity", Some(2), 0..=4)? <= 2,
             longest_stride: values
-                .whole("max_sync_intv", Some(0), -1..=most)
+                .whole("max_sync_intv", Some(0), least..=most)
                 .map(|own| if own > 0 { own as u64 } else { 512 })?,
             restart: execution.filter(|_| failure != 0).map(|own| (own.to_owned(), failure)),
-            warnings,
+            warnings: values.warnings.take(),
         };
         match config.inline.iter().position(|own| !own).filter(|_| !config.head) {
             Some(at) => Err(values.wrong(
@@ -207,34 +264,7 @@ impl Config {
 
 /// The same bytes, but for these two values.
 pub fn with_restart(text: &[u8], failure: i32, execution: &str) -> Vec<u8> {
-    let mut wanted =
-        [("failure", failure.to_string(), false), ("exec_id", execution.into(), false)];
-    let mut out = Vec::new();
-    for line in text.split_inclusive(|own| b"\r\n".contains(own)) {
-        let text = String::from_utf8_lossy(line);
-        let found = assignment(bare(&text))
-            .and_then(|(key, old)| Some((wanted.iter_mut().find(|own| own.0 == key)?, old)));
-        match found.zip(line.iter().position(|own| *own == b'=')) {
-            Some((((_, value, seen), old), sign)) => {
-                let rest = &line[sign + 1..];
-                let start = rest.iter().take_while(|own| b" \t\"'".contains(own)).count();
-                let end = if rest[start..].starts_with(old.as_bytes()) {
-                    start + old.len()
-                } else {
-                    rest.trim_ascii_end().len().max(start)
-                };
-                out.extend([&line[..=sign + start], value.as_bytes(), &rest[end..]].concat());
-                *seen = true;
-            }
-            None => out.extend(line),
-        }
-    }
-    let missing: String =
-        wanted.iter().filter(|own| !own.2).map(|own| format!("{} = {}\n", own.0, own.1)).collect();
-    if !missing.is_empty() {
-        out.extend(format!("\n[Restart]\n{missing}").bytes());
-    }
-    out
+    ini::with_values(text, "Restart", &[("failure", &failure.to_string()), ("exec_id", execution)])
 }
 
 #[cfg(test)]
@@ -256,7 +286,7 @@ mod tests {
         );
         let decorated = PLAIN
             .replace("a b", "\"a b\" ; scratch")
-            .replace("0.5", "0.5\t# often\nBlock_size=1024");
+            .replace("0.5", "0.5\t# often\nDcp_block_size=1024");
         for text in [
             PLAIN.replace('\n', "\r\n"),
             PLAIN.replace('\n', "\r"),
@@ -272,24 +302,81 @@ mod tests {
         assert_eq!(parse(str::from_utf8(&marked).unwrap()).unwrap().restart, Some(("e".into(), 2)));
     }
 
+    fn with_basic(lines: &str) -> Result<Config> {
+        parse(&format!("{PLAIN}[ BASIC ]\n{lines}\n"))
+    }
+
+    #[test]
+    fn values_are_read_as_fti_reads_them() {
+        for (value, is_on) in [
+            ("true", true),
+            ("Yes", true),
+            ("1 // keep", true),
+            ("on", true),
+            ("no", false),
+            ("False", false),
+            ("off", false),
+            ("", false),
+        ] {
+            let config =
+                with_basic(&format!("keep_l4_ckpt = {value}\nkeep_last_ckpt = {value}")).unwrap();
+            assert_eq!(
+                (config.keep_global, config.keep_last, config.warnings.len()),
+                (is_on, is_on, 0),
+                "{value}"
+            );
+        }
+        for (value, seconds, warnings) in [
+            ("5 min", 300, 0),
+            ("5// often", 300, 0),
+            ("0x10", 960, 0),
+            ("010", 480, 0),
+            ("1\\\n2", 720, 0),
+            ("1.5min", 90, 0),
+            ("2 h", 120, 1),
+            ("-1", 0, 0),
+            ("never", 0, 0),
+            ("", 0, 0),
+        ] {
+            let config = with_basic(&format!("ckpt_l1 = {value}")).unwrap();
+            assert_eq!(
+                (config.intervals[0].unwrap_or_default().as_secs(), config.warnings.len()),
+                (seconds, warnings),
+                "{value}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_application_s_sections_are_neither_read_nor_rewritten() {
+        let solver = "[solver]\nglbl_dir = results\nverbosity = high\nfailure = 0.5\nfree text\n";
+        assert_eq!(parse(&format!("{PLAIN}{solver}")), parse(PLAIN));
+        let marked = with_restart(format!("{PLAIN}{solver}").as_bytes(), 1, "e");
+        assert!(marked.ends_with(format!("failure = 1\nexec_id = e\n{solver}").as_bytes()));
+        let misplaced = parse(&format!("{PLAIN}head = 1")).unwrap();
+        assert!(!misplaced.head && misplaced.warnings[0].contains("[basic]"));
+    }
+
     #[test]
     fn what_is_wrong_is_named_with_its_line() {
         for (line, part) in [
             ("ckpt_io = 5", "HDF5"),
-            ("enable_staging = 1", "staging"),
-            ("ckpt_l1 = 1,5", "minutes"),
+            ("enable_staging = true", "staging"),
+            ("ckpt_l1 = 0,5", "minutes"),
             ("ckpt_l1 = nan", "minutes"),
             ("inline_l3 = 0", "head = 1"),
-            ("exec_id = ../x\nfailure = 1", "execution"),
             ("head", "key = value"),
         ] {
-            let error = parse(&format!("{PLAIN}{line}")).unwrap_err().0;
-            assert!(error.starts_with("c.fti:9: ") && error.contains(part), "{error}");
+            let error = with_basic(line).unwrap_err().0;
+            assert!(error.starts_with("c.fti:10: ") && error.contains(part), "{error}");
         }
         assert!(
-            parse(&format!("{PLAIN}ckpt_11 = 3")).unwrap().warnings[0]
-                .contains("did you mean `ckpt_l1`")
+            parse(&format!("{PLAIN}exec_id = ../x\nfailure = 1"))
+                .unwrap_err()
+                .0
+                .starts_with("c.fti:9: ")
         );
+        assert!(with_basic("ckpt_11 = 3").unwrap().warnings[0].contains("did you mean `ckpt_l1`"));
         assert!(parse("").unwrap_err().0.contains("`ckpt_dir` is missing"));
     }
 }

@@ -1,13 +1,15 @@
 //! With `head = 1`, the first rank of each node takes checkpoints from level 1 to theirs, while the program goes on.
 
 use serde::{Deserialize, Serialize};
-use warpguard_checkpoint::{Kept, Level, Manifest, Result, Store, Team};
+use warpguard_checkpoint::{Kept, Level, Manifest, Places, Result, Store, Team};
 
 #[derive(Serialize, Deserialize)]
 struct Order {
     manifest: Manifest,
     level: Level,
     kept: Vec<Kept>,
+    /// They change if a restart finds nothing to recover, and begins a new execution.
+    places: Places,
 }
 
 type Answer = Result<(Manifest, Vec<Kept>)>;
@@ -20,7 +22,8 @@ pub struct Line {
 
 /// A head's whole life.
 pub fn serve(mut store: Store, line: &Line) {
-    while let Some(Order { manifest, level, kept }) = line.everyone.receive(line.peer) {
+    while let Some(Order { manifest, level, kept, places }) = line.everyone.receive(line.peer) {
+        store.move_to(places);
         store.kept = kept;
         let answer: Answer = store.raise(manifest, level).map(|own| (own, store.kept.clone()));
         line.everyone.send(line.peer, &answer);
@@ -47,7 +50,12 @@ impl Heads {
     pub fn raise(&mut self, store: &Store, manifest: &Manifest, level: Level) {
         self.send(
             store,
-            Some(Order { manifest: manifest.clone(), level, kept: store.kept.clone() }),
+            Some(Order {
+                manifest: manifest.clone(),
+                level,
+                kept: store.kept.clone(),
+                places: store.places().clone(),
+            }),
         );
         self.busy = true;
     }

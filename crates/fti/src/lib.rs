@@ -6,18 +6,43 @@ mod arguments;
 mod backup;
 mod config;
 mod heads;
+mod ini;
+mod launch;
 mod memory;
+mod module_variables;
 mod mpi;
+mod program;
+mod reach;
 mod schedule;
 mod session;
 mod slices;
 mod turn;
 mod variables;
+mod writes;
 
+use std::ffi::{c_int, c_void};
 use std::io::Write;
 
 /// The exit code where going on would give wrong results.
 const REFUSED: i32 = 3;
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Calls `handler` if this process exits with 0. A forked process doesn't call it.
+fn on_success(handler: fn()) {
+    extern "C" fn ended(code: c_int, argument: *mut c_void) {
+        // SAFETY: it is the box that is leaked below.
+        let (process, handler) = unsafe { *argument.cast::<(u32, fn())>() };
+        if code == 0 && process == std::process::id() {
+            handler();
+        }
+    }
+    let argument = Box::into_raw(Box::new((std::process::id(), handler)));
+    // SAFETY: `ended` is a plain function, and its argument is never freed.
+    unsafe { on_exit(ended, argument.cast()) };
+}
 
 /// One line on standard error, in one piece.
 fn say(message: impl std::fmt::Display) {

@@ -1,21 +1,28 @@
 //! The program's memory, on the host or on any device.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::hash::Hasher;
 use std::ptr::{copy_nonoverlapping, null_mut};
-use warpguard_checkpoint::{Draft, Error, Image, Result, Variable};
+use twox_hash::XxHash3_64;
+use warpguard_checkpoint::{CHUNK, Draft, Error, Image, Result, Variable};
 
 /// Of `CUpointer_attribute` and `CUmemorytype`.
 const CONTEXT: c_int = 1;
 const MEMORY_TYPE: c_int = 2;
 const BUFFER_ID: c_int = 7;
+const IS_MANAGED: c_int = 8;
 const ORDINAL: c_int = 9;
+const RANGE_START: c_int = 11;
+const RANGE_SIZE: c_int = 12;
 const DEVICE: u64 = 2;
+/// Of `CUdevice_attribute`.
+const PAGEABLE_MEMORY_ACCESS: c_int = 88;
 /// The `CUresult`s of a driver that doesn't know an address: it is invalid, or the driver is not initialised, has
 /// shut down, is a stub, has no device, or has no context.
 const UNKNOWN: [c_int; 6] = [1, 3, 4, 34, 100, 201];
 
 /// Bytes that the program has vouched for.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Region {
     pub address: usize,
     pub len: u64,
@@ -100,7 +107,89 @@ pub fn allocation_id(address: usize) -> Option<u64> {
     Driver::loaded()?.attribute(BUFFER_ID, address).ok()
 }
 
+/// The whole allocation of CUDA's in which `address` lies.
+pub fn allocation_at(address: usize) -> Option<Region> {
+    let driver = Driver::loaded()?;
+    driver.attribute(MEMORY_TYPE, address).ok().filter(|kind| *kind != 0)?;
+    let (mut start, mut len) = (0, 0);
+    // The attributes serve without a context, but for mapped memory they give the whole reserved range.
+    if call!(driver, c"cuMemGetAddressRange_v2", &mut start => *mut u64, &mut len => *mut u64, address => usize).is_err() {
+        start = driver.attribute(RANGE_START, address).ok()?;
+        len = driver.attribute(RANGE_SIZE, address).ok()?;
+    }
+    Some(Region { address: start as usize, len }).filter(|region| region.contains(address))
+}
+
+/// Whether only a device can access it.
+pub fn is_device_only(address: usize) -> bool {
+    Driver::loaded().is_some_and(|driver| {
+        driver.attribute(MEMORY_TYPE, address) == Ok(DEVICE)
+            && driver.attribute(IS_MANAGED, address) == Ok(0)
+    })
+}
+
+/// Whether kernels on the current device can use memory from `malloc`.
+pub fn kernels_reach_all_memory() -> bool {
+    let (Some(driver), mut device, mut answer) = (Driver::loaded(), 0, 0) else { return false };
+    call!(driver, c"cuCtxGetDevice", &mut device => *mut c_int).is_ok()
+        && call!(driver, c"cuDeviceGetAttribute", &mut answer => *mut c_int, PAGEABLE_MEMORY_ACCESS => c_int, device => c_int).is_ok()
+        && answer != 0
+}
+
+/// Whether the process has anything mapped there.
+pub fn is_mapped(address: usize) -> bool {
+    // SAFETY: `sysconf` has no conditions, and `mincore` writes one byte for the one page.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        libc::mincore((address / page * page) as *mut c_void, 1, &mut 0) == 0
+    }
+}
+
+/// Of the bytes of all these.
+pub fn hash_of(regions: impl IntoIterator<Item = Region>) -> Result<u64> {
+    let mut hasher = XxHash3_64::new();
+    regions
+        .into_iter()
+        .try_for_each(|region| region.for_each_chunk(|chunk| hasher.write(chunk)))?;
+    Ok(hasher.finish())
+}
+
 impl Region {
+    pub fn end(self) -> usize {
+        self.address + self.len as usize
+    }
+
+    pub fn contains(self, address: usize) -> bool {
+        (self.address..self.end()).contains(&address)
+    }
+
+    /// The parts of this region that lie in none of `others`.
+    pub fn without(self, others: impl Iterator<Item = Region>) -> Vec<Region> {
+        let mut overlaps: Vec<_> = others
+            .filter(|other| other.address < self.end() && self.address < other.end())
+            .collect();
+        overlaps.sort();
+        let (mut parts, mut start) = (Vec::new(), self.address);
+        for other in overlaps.into_iter().chain([Region { address: self.end(), len: 0 }]) {
+            if start < other.address {
+                parts.push(Region { address: start, len: (other.address - start) as u64 });
+            }
+            start = start.max(other.end());
+        }
+        parts
+    }
+
+    /// Gives `take` a copy of each part in turn.
+    pub fn for_each_chunk(self, mut take: impl FnMut(&mut [u8])) -> Result<()> {
+        let mut buffer = vec![0; CHUNK.min(self.len as usize)];
+        self.read(|fetch| {
+            (0..self.len).step_by(CHUNK).try_for_each(|at| {
+                let chunk = &mut buffer[..CHUNK.min((self.len - at) as usize)];
+                fetch(at, chunk).map(|()| take(chunk))
+            })
+        })
+    }
+
     /// `work` gets the way to copy so many bytes to an address from another.
     fn access(
         self,
@@ -122,7 +211,7 @@ impl Region {
     }
 
     /// `work` gets the way to fill a buffer from an offset.
-    pub fn read(
+    fn read(
         self,
         work: impl FnOnce(&dyn Fn(u64, &mut [u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
@@ -139,7 +228,7 @@ impl Region {
         saved.unwrap_or_else(|error| draft.fail(Error(format!("variable {id}: {error}"))));
     }
 
-    pub fn fits(self, image: &Image, id: i64) -> Result<()> {
+    fn fits(self, image: &Image, id: i64) -> Result<()> {
         match image.variable(id).map(|own| own.len) {
             Some(len) if len == self.len => Ok(()),
             Some(len) => Err(Error(format!(

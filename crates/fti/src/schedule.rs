@@ -35,6 +35,11 @@ impl Schedule {
         }
     }
 
+    /// Whether any checkpoint ever comes due.
+    pub fn has_intervals(&self) -> bool {
+        self.intervals.iter().any(Option::is_some)
+    }
+
     /// By this rank's clock: 1 more than the place in [`KINDS`], or 0. The largest of all ranks counts.
     pub fn due(&self) -> u64 {
         let is_due =

@@ -8,8 +8,9 @@ use warpguard_checkpoint::{Error, Pace, Result};
 /// Every slice also starts the blocks outside it. It runs at least this many times as long as those take.
 const WORTH: u32 = 10;
 
+/// The start of the header's `warpguard_slice`.
 #[repr(C)]
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Slice {
     start: u64,
     pub end: u64,
@@ -30,7 +31,10 @@ pub struct Step {
     pub quantum: f64,
     pub blocks: u64,
     pub wave: u64,
+    /// The latest slice gave an error.
     pub failed: bool,
+    /// The latest slice was asked whether it came to its `CONTINUE`, and it did not.
+    pub missed_continue: bool,
 }
 
 struct Timing {

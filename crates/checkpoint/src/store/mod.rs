@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 /// Three folders, each for the checkpoints of one execution.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Places {
     /// On this member's node.
     pub local: PathBuf,
@@ -49,6 +49,8 @@ pub struct Store {
     pub kept: Vec<Kept>,
     /// No checkpoint of level 4 is ever pruned.
     pub keeps_global: bool,
+    /// A differential checkpoint keeps the earlier layers of its chain, for a restart to fall back to.
+    pub keeps_layers: bool,
     next: u64,
     /// The latest of level 4 that this store has written or checked.
     base: Option<u64>,
@@ -59,6 +61,8 @@ pub struct Draft {
     writer: ImageWriter,
     number: u64,
     level: Level,
+    /// For a differential checkpoint, the one that it is compared with.
+    previous: Option<u64>,
     /// The start of [`LOG`](crate::LOG) that belongs to it. That must be synced.
     pub log: Option<Sum>,
 }
@@ -93,6 +97,7 @@ impl Store {
             workers,
             kept: Vec::new(),
             keeps_global: false,
+            keeps_layers: false,
             next: 1,
             base: None,
         }
@@ -115,6 +120,15 @@ impl Store {
 
     pub fn team(&self) -> &dyn Team {
         &*self.team
+    }
+
+    pub fn places(&self) -> &Places {
+        &self.places
+    }
+
+    /// Goes on in other folders. What the present ones hold stays as it is.
+    pub fn move_to(&mut self, places: Places) {
+        (self.places, self.kept, self.next, self.base) = (places, Vec::new(), 1, None);
     }
 
     /// Whether this member looks after its node's folder.
@@ -158,22 +172,22 @@ impl Store {
 
     /// For level 4, with only the pages that differ from the newest checkpoint of that level.
     pub fn begin_differential(&mut self, total: u64) -> Draft {
-        let base = self.base.filter(|number| self.kept.iter().any(|own| own.number == *number));
-        let base =
-            base.and_then(|own| Image::open(&self.places.global, own, self.team.rank()).ok());
-        self.draft(Level::Global, total, base)
+        let previous = self.base.filter(|base| self.kept.iter().any(|kept| kept.number == *base));
+        let base = previous
+            .and_then(|number| Image::open(&self.places.global, number, self.team.rank()).ok());
+        Draft { previous, ..self.draft(Level::Global, total, base) }
     }
 
     fn draft(&mut self, level: Level, total: u64, base: Option<Image>) -> Draft {
         let number = self.next;
         self.next += 1;
         let writer = ImageWriter::create(self.root(level), number, self.team.rank(), total, base);
-        Draft { writer, number, level, log: None }
+        Draft { writer, number, level, previous: None, log: None }
     }
 
     /// After a failure, the earlier checkpoints are as they were.
     pub fn commit(&mut self, draft: Draft, id: i64, state: Value) -> Result<Manifest> {
-        let Draft { writer, number, level, log } = draft;
+        let Draft { writer, number, level, previous, log } = draft;
         let written = self.team.agree(self.topology.require(level).and(writer.finish(state)));
         let committed = written.and_then(|(own, file)| {
             let (data, bases): (Vec<Sum>, Vec<Vec<u64>>) =
@@ -197,19 +211,43 @@ impl Store {
             };
             self.protect(&mut manifest, level)?;
             self.team.agree(file.sync())?;
-            self.raise(manifest, level)
+            let layers = self.earlier_layers(&manifest, previous);
+            self.raise_keeping(manifest, level, &layers)
         });
         committed.inspect_err(|_| self.remove(|own| own == number, |own| own == number))
     }
 
+    /// The checkpoints that a restart may fall back to if this differential one is damaged: the one before it, and
+    /// each older one whose files those two need anyway.
+    fn earlier_layers(&self, manifest: &Manifest, previous: Option<u64>) -> Vec<u64> {
+        let previous = self.kept.iter().find(|kept| Some(kept.number) == previous);
+        let Some(previous) = previous.filter(|_| self.keeps_layers) else { return Vec::new() };
+        let files = [&manifest.bases[..], &previous.bases, &[previous.number]].concat();
+        let has_its_files =
+            |kept: &&Kept| kept.bases.iter().chain([&kept.number]).all(|file| files.contains(file));
+        self.kept.iter().filter(has_its_files).map(|kept| kept.number).collect()
+    }
+
     /// Takes a checkpoint whose data is written and synced to this level, and commits it there.
-    pub fn raise(&mut self, mut manifest: Manifest, level: Level) -> Result<Manifest> {
+    pub fn raise(&mut self, manifest: Manifest, level: Level) -> Result<Manifest> {
+        self.raise_keeping(manifest, level, &[])
+    }
+
+    fn raise_keeping(
+        &mut self,
+        mut manifest: Manifest,
+        level: Level,
+        layers: &[u64],
+    ) -> Result<Manifest> {
         let moves = level == Level::Global && manifest.level != level;
         self.protect(&mut manifest, level)?;
         self.publish(&manifest)?;
         let number = manifest.number;
-        let stays =
-            |own: &Kept| own.level > level || own.level == Level::Global && self.keeps_global;
+        let stays = |kept: &Kept| {
+            kept.level > level
+                || kept.level == Level::Global && self.keeps_global
+                || layers.contains(&kept.number)
+        };
         self.kept.retain(|own| own.number != number && stays(own));
         self.kept.push((&manifest).into());
         self.base = (level == Level::Global).then_some(number).or(self.base);

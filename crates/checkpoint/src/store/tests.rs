@@ -371,3 +371,35 @@ fn a_differential_checkpoint_writes_its_changes_and_its_chain_stays_short() {
     assert!(sizes.iter().filter(|own| **own > 3 * 4096).count() == 1, "{sizes:?}");
     assert!(job.restart() == Ok(99) && job.files().len() < 8);
 }
+
+#[test]
+fn a_damaged_differential_falls_back_to_the_newest_whole_layer() {
+    let job = Job { size: 20 * 4096, ..Job::new(&[0, 1], 2) };
+    job.run(|store| {
+        store.keeps_layers = true;
+        (1..=9).for_each(|version| drop(job.write(store, version, None).unwrap()));
+    });
+    assert_eq!(job.conditions(), [Condition::Whole; 3]);
+    let path = Piece::Data(1).within(&manifest::folder(&job.places(0).global, 9));
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[100] ^= 1;
+    fs::write(path, bytes).unwrap();
+    assert_eq!(job.restart(), Ok(8));
+    fs::remove_file(Piece::Data(0).within(&manifest::folder(&job.places(0).global, 8))).unwrap();
+    assert_eq!(job.restart(), Ok(1));
+}
+
+#[test]
+fn no_layer_is_built_on_a_damaged_base() {
+    let job = Job { size: 20 * 4096, ..Job::new(&[0], 2) };
+    job.run(|store| {
+        job.write(store, 1, None).unwrap();
+        assert_eq!(job.write(store, 2, None).unwrap().bases, [1]);
+        let path = Piece::Data(0).within(&manifest::folder(&job.places(0).global, 1));
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[50_000] ^= 1;
+        fs::write(path, bytes).unwrap();
+        assert!(job.write(store, 3, None).unwrap().bases.is_empty());
+    });
+    assert_eq!(job.restart(), Ok(3));
+}

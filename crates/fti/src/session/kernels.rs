@@ -1,71 +1,186 @@
 //! `FTI_Protect_Kernel`: checkpoints between the slices of a launch, and the way back there.
 
-use super::{Restart, Session};
-use crate::slices::{Slice, Step};
+use super::{Session, State};
+use crate::arguments::Arguments;
+use crate::launch::Slicer;
+use crate::reach::{Fingerprint, Reach};
+use crate::slices::{Progress, Slice, Slices, Step};
+use crate::writes::Writes;
+use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+use warpguard_checkpoint::{Error, Result};
+
+/// The launch in which a checkpoint was taken. The field names are the stored format.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SavedLaunch {
+    line: i32,
+    fingerprint: Fingerprint,
+}
+
+#[derive(Default)]
+pub struct Kernels {
+    slices: Slices,
+    writes: Writes,
+    /// The launch that a restart has yet to come to. Version 1 has only the progress.
+    pub awaited: Option<(Progress, Option<SavedLaunch>)>,
+    pub has_passed_over: bool,
+    /// The same, from the time that its variables are loaded until its arguments are checked.
+    resumed: Option<(Progress, Option<SavedLaunch>)>,
+    /// The hash of the host's protected variables when the latest launch ended.
+    counters: u64,
+    /// The ID and line of each launch since the host last changed those.
+    launched: HashSet<(i64, i32)>,
+}
 
 impl Session {
     /// Gives whether the kernel is to run. A restart passes over all up to the one that it was saved in. There it
     /// loads every variable, which undoes what the host code on the way has done to them.
-    pub fn begin_kernel(&mut self, id: i32) -> bool {
-        let resumed = match self.restart {
-            Restart::InKernel { progress, .. } if progress.kernel != i64::from(id) => return false,
-            Restart::InKernel { progress, .. } => Some(progress),
-            _ => None,
-        };
-        if let Some(own) = resumed {
-            self.load(true).unwrap_or_else(|error| {
+    pub fn begin_kernel(&mut self, id: i32, line: i32) -> bool {
+        self.kernels.resumed = self.kernels.awaited.take_if(|(progress, launch)| {
+            progress.kernel == i64::from(id)
+                && launch.as_ref().is_none_or(|launch| launch.line == line)
+        });
+        if self.kernels.awaited.is_some() {
+            self.kernels.has_passed_over = true;
+            return false;
+        }
+        let resumed = self.kernels.resumed.as_ref().map(|(progress, _)| *progress);
+        if resumed.is_some() {
+            self.load_all().unwrap_or_else(|error| {
                 self.abort(format!("kernel {id} can't be resumed: {error}"))
             });
-            self.tell(format!("kernel {id} goes on from block {} of {}", own.done, own.blocks));
-            self.restart = Restart::None;
+            self.restart = None;
         }
-        self.slices.begin(id.into(), id.into(), resumed);
+        self.require_no_failed_load();
+        self.kernels.slices.begin(id.into(), id.into(), resumed);
         true
     }
 
+    /// Why the results are wrong, if the program ends now.
+    pub fn missed_kernel(&self) -> Option<String> {
+        let (progress, _) = self.kernels.awaited.as_ref()?;
+        let has_loaded =
+            self.restart.as_ref().zip(self.stored.as_ref()).is_some_and(|(restart, stored)| {
+                restart.unloaded.len() < stored.image.variables().len()
+            });
+        (self.kernels.has_passed_over || has_loaded).then(|| {
+            format!(
+                "the restart never came to kernel {}, so the results are wrong",
+                progress.kernel
+            )
+        })
+    }
+
+    fn reach(&self, arguments: &Arguments) -> Result<Reach> {
+        Reach::of(arguments, self.variables.regions())?.read()
+    }
+
+    /// Without intervals, no checkpoint is taken in a kernel, so what it writes needs no protection.
+    fn checks_launch(&self) -> bool {
+        self.schedule.has_intervals() && !self.kernels.slices.failed
+    }
+
+    /// A restart resumes the first launch with the saved ID and line. So only a protected variable can bring it to
+    /// the right round of a loop.
+    fn require_new_round(&mut self, arguments: &Arguments) -> Result<()> {
+        if self.variables.hash_of_counters()? != self.kernels.counters {
+            self.kernels.launched.clear();
+        }
+        if self.kernels.launched.contains(&(self.kernels.slices.progress().kernel, arguments.line))
+        {
+            return Err(Error(format!(
+                "{arguments} is launched again, and the host has changed no protected variable, so a restart couldn't tell the launches apart; protect the counter of each loop around it, in host memory"
+            )));
+        }
+        Ok(())
+    }
+
+    fn end_launch(&mut self, arguments: &Arguments) -> Result<()> {
+        if self.checks_launch() {
+            self.kernels.writes.check_launch(arguments)?;
+            self.kernels.counters = self.variables.hash_of_counters()?;
+            self.kernels.launched.insert((self.kernels.slices.progress().kernel, arguments.line));
+        }
+        Ok(())
+    }
+
+    /// An error means that the launch can't be resumed. A failure to write the files is only reported.
+    fn checkpoint_launch(&mut self, arguments: &Arguments, due: u64) -> Result<()> {
+        self.kernels.writes.check_launch(arguments)?;
+        self.kernels.writes.check_earlier_launches()?;
+        let launch =
+            SavedLaunch { line: arguments.line, fingerprint: self.reach(arguments)?.fingerprint };
+        let state = State {
+            progress: Some(self.kernels.slices.progress()),
+            launch: Some(launch),
+            ..State::default()
+        };
+        if let Err(error) = self.checkpoint_if(due, state) {
+            self.warn(format!(
+                "error: a checkpoint failed, and the earlier ones are kept: {error}"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Slicer for Session {
+    fn start(&mut self, arguments: &Arguments, step: Step) -> Result<()> {
+        self.kernels.slices.failed = step.failed;
+        if let Some((Progress { kernel, done, blocks }, launch)) = self.kernels.resumed.take() {
+            if let Some(launch) = launch
+                && let Some(difference) =
+                    self.reach(arguments)?.difference_from(&launch.fingerprint)
+            {
+                return Err(Error(format!(
+                    "{arguments} can't be resumed, since it is not launched as it was saved: {difference}. All that decides its arguments and its input must be protected, or be the same in each run"
+                )));
+            }
+            self.tell(format!("kernel {kernel} goes on from block {done} of {blocks}"));
+        }
+        if self.checks_launch() {
+            self.require_new_round(arguments)?;
+            self.kernels.writes.begin_launch(arguments, self.variables.regions())?;
+        }
+        Ok(())
+    }
+
     /// `None` once the kernel has ended on every rank. One that ends early joins the others' checkpoints.
-    pub fn next_slice(&mut self, step: Step) -> Option<Slice> {
-        let mut meets = self.slices.arrive(step).unwrap_or_else(|error| self.abort(error));
+    fn next(&mut self, arguments: &Arguments, step: Step) -> Result<Option<Slice>> {
+        let mut meets = self.kernels.slices.arrive(step)?;
         while meets {
-            let progress = self.slices.progress();
-            let may_save = matches!(self.restart, Restart::None)
-                && self.incremental.is_none()
-                && !self.slices.failed;
-            let id = u64::from(progress.kernel as u32);
+            let (slices, kernel) = (&self.kernels.slices, self.kernels.slices.progress().kernel);
+            let id = u64::from(kernel as u32);
             let mut all = [
-                (!self.slices.is_over()).into(),
+                (!slices.is_over()).into(),
                 self.schedule.due(),
-                (!may_save).into(),
-                self.slices.failed.into(),
+                self.incremental.is_some().into(),
+                slices.failed.into(),
+                (!self.has_loaded_all()).into(),
                 id,
                 (1 << 32) - id,
             ];
             self.store.team().largest(&mut all);
-            let [unfinished, due, barred, failed, highest, lowest] = all;
+            let [unfinished, due, is_open, failed, unloaded, highest, lowest] = all;
             if highest + lowest != 1 << 32 {
-                self.abort("the ranks are in different protected kernels; all must launch the same IDs in one order");
+                return Err(Error("the ranks are in different protected kernels; all must launch the same IDs in one order".into()));
             }
-            if barred == 0 {
-                let state = serde_json::to_value(progress).expect("it has only plain fields");
-                self.checkpoint_if(due, state)
-                    .inspect_err(|error| {
-                        self.warn(format!(
-                            "error: a checkpoint failed, and the earlier ones are kept: {error}"
-                        ))
-                    })
-                    .ok();
-            } else if failed > 0 && due > 0 {
-                self.warn(format!(
-                    "no checkpoint is taken in kernel {}, since CUDA has reported an error",
-                    progress.kernel
-                ));
+            if due > 0 && failed + unloaded > 0 {
+                let cause = if failed > 0 {
+                    "its launch has failed"
+                } else {
+                    "the restart has yet to load its variables"
+                };
+                self.warn(format!("no checkpoint is taken in kernel {kernel}, since {cause}"));
                 self.schedule.taken(due);
+            } else if due > 0 && is_open == 0 {
+                self.checkpoint_launch(arguments, due)?;
             }
             if unfinished == 0 {
-                return None;
+                return self.end_launch(arguments).map(|()| None);
             }
-            meets = self.slices.is_over();
+            meets = self.kernels.slices.is_over();
         }
-        Some(self.slices.next(step))
+        Ok(Some(self.kernels.slices.next(step)))
     }
 }

@@ -1,87 +1,42 @@
 //! One rank's life between `FTI_Init` and `FTI_Finalize`.
 
+mod execution;
 mod kernels;
+mod recovery;
 mod start;
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::heads::Heads;
 use crate::mpi::Mpi;
 use crate::schedule::{KINDS, Schedule};
-use crate::slices::{Progress, Slices};
-use crate::variables::Variables;
+use crate::slices::Progress;
+use crate::variables::{Stored, Types, Variables};
 use crate::{REFUSED, say};
-use serde_json::Value;
+use execution::{Execution, FRESH, KEPT, UNFINISHED};
+use kernels::{Kernels, SavedLaunch};
+use recovery::Restart;
+use serde::{Deserialize, Serialize};
 use std::fmt::Display;
-use std::fs;
-use std::path::PathBuf;
 use std::time::Instant;
-use warpguard_checkpoint::{
-    Draft, Error, Folder, Image, Level, Manifest, Places, Result, Store, make_folder, replace,
-};
+use warpguard_checkpoint::{Draft, Error, Folder, Image, Level, Manifest, Result, Store};
 
-/// What `failure` in the configuration says.
-const FRESH: i32 = 0;
-const UNFINISHED: i32 = 1;
-const KEPT: i32 = 2;
-
-#[derive(Clone, Copy)]
-enum Restart {
-    None,
-    /// The program has yet to recover its variables.
-    Pending,
-    /// It has tried, and they didn't fit. It may try again, but not save over what it couldn't use.
-    Unfit,
-    /// The program has yet to come to this kernel, and until then its state is none that may be saved.
-    InKernel {
-        progress: Progress,
-        recovered: bool,
-    },
-    /// What is on the disk can't be used, and must stay as it is.
-    Refused,
+/// What a rank stores beside its variables. The field names are the stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub struct State {
+    #[serde(flatten)]
+    progress: Option<Progress>,
+    launch: Option<SavedLaunch>,
+    #[serde(default)]
+    types: Types,
 }
 
-struct Execution {
-    /// The configuration.
-    file: PathBuf,
-    name: String,
-    places: Places,
-    failure: i32,
-    /// Rank 0 holds it, so that no second job resumes the execution.
-    lock: Option<Folder>,
-}
-
-impl Execution {
-    /// Finds out now what the first checkpoint would, hours later.
-    fn check(&mut self, leads: bool) -> Result<()> {
-        let Places { local, global, meta } = &self.places;
-        for folder in [local, global, meta]
-            .into_iter()
-            .take(if leads { 3 } else { 1 })
-            .filter_map(|own| own.ancestors().nth(2))
-        {
-            make_folder(folder)?;
-        }
-        if leads {
-            let running = || {
-                Error(format!(
-                    "another job is running the execution {}; give each job a configuration of its own",
-                    self.name
-                ))
-            };
-            self.lock = Some(Folder::take(meta)?.ok_or_else(running)?);
-        }
-        if leads && self.failure == FRESH { self.mark(FRESH) } else { Ok(()) }
-    }
-
-    fn mark(&self, failure: i32) -> Result<()> {
-        let text = fs::read(&self.file).map_err(Error::io(&self.file))?;
-        let marked = config::with_restart(&text, failure, &self.name);
-        let explained = |error| {
-            Error(format!(
-                "{error}; this file and its folder must be writable, since it names the execution to resume"
-            ))
-        };
-        if marked == text { Ok(()) } else { replace(&self.file, &marked, 0).map_err(explained) }
+impl State {
+    /// Version 1 has only the progress, or nothing.
+    fn of(image: &Image) -> Result<State> {
+        let state = Option::<State>::deserialize(image.state());
+        state
+            .map(Option::unwrap_or_default)
+            .map_err(|error| Error(format!("fti.h didn't write this checkpoint: {error}")))
     }
 }
 
@@ -101,11 +56,19 @@ pub struct Session {
     store: Store,
     heads: Option<Heads>,
     schedule: Schedule,
-    slices: Slices,
-    restart: Restart,
+    kernels: Kernels,
+    restart: Option<Restart>,
+    /// This is a restart, and the program has yet to call `FTI_Snapshot`. All ranks have the same value.
+    awaits_first_snapshot: bool,
+    /// A restart has found nothing to recover, and has begun a new execution.
+    pub has_started_over: bool,
+    /// With the heads.
+    all_ranks: usize,
+    /// The first of those holds it, so that no second job uses the configuration.
+    _configuration_lock: Option<Folder>,
     /// The latest checkpoint that was written or restored, and this rank's part once that is opened.
     latest: Option<Manifest>,
-    image: Option<Image>,
+    stored: Option<Stored>,
     pub variables: Variables,
     pub incremental: Option<Begun>,
     /// The latest `FTI_InitICP` has failed.
@@ -115,7 +78,7 @@ pub struct Session {
 impl Begun {
     pub fn add(&mut self, variables: &Variables, id: i32) -> Result<()> {
         if self.draft.has(id.into()) {
-            return Err(Error(format!("variable {id} is in this checkpoint already")));
+            return Err(Error(format!("{} is in this checkpoint already", variables.label(id))));
         }
         variables.save(&mut self.draft, id)
     }
@@ -141,17 +104,6 @@ impl Session {
         self.mpi.end(REFUSED)
     }
 
-    pub fn status(&self) -> i32 {
-        match self.restart {
-            Restart::None | Restart::InKernel { recovered: true, .. } => FRESH,
-            _ => self.execution.failure,
-        }
-    }
-
-    pub fn is_refused(&self) -> bool {
-        matches!(self.restart, Restart::Refused)
-    }
-
     fn mark(&mut self, failure: i32) -> Result<()> {
         let team = self.store.team();
         team.agree(if team.rank() == 0 { self.execution.mark(failure) } else { Ok(()) })?;
@@ -161,7 +113,7 @@ impl Session {
 
     fn wait_for_heads(&mut self) {
         match self.heads.as_mut().map(|own| own.wait(&mut self.store)) {
-            Some(Ok(Some(raised))) => (self.latest, self.image) = (Some(raised), None),
+            Some(Ok(Some(raised))) => (self.latest, self.stored) = (Some(raised), None),
             Some(Err(error)) => {
                 self.warn(format!("error: the latest checkpoint stays at level 1: {error}"))
             }
@@ -171,17 +123,11 @@ impl Session {
 
     /// `None` on the way to the kernel that the restart goes on in.
     pub fn begin(&mut self, id: i32, level: Level, differential: bool) -> Result<Option<Begun>> {
-        match self.restart {
-            Restart::Refused | Restart::Unfit => {
-                return Err(Error(
-                    "the restart failed, so the checkpoints are left as they are".into(),
-                ));
-            }
-            Restart::InKernel { .. } => return Ok(None),
-            _ if self.incremental.is_some() => {
-                return Err(Error("another checkpoint is open; call FTI_FinalizeICP first".into()));
-            }
-            _ => {}
+        self.require_no_failed_load();
+        if self.kernels.awaited.is_some() {
+            return Ok(None);
+        } else if self.incremental.is_some() {
+            return Err(Error("another checkpoint is open; call FTI_FinalizeICP first".into()));
         }
         self.wait_for_heads();
         let (total, since) = (self.variables.bytes(), Instant::now());
@@ -200,20 +146,26 @@ impl Session {
     pub fn commit(
         &mut self,
         Begun { mut draft, id, later, since }: Begun,
-        state: Value,
+        state: State,
     ) -> Result<()> {
         let absent: Vec<i32> =
             self.variables.ids().filter(|own| !draft.has((*own).into())).collect();
         for &variable in &absent {
-            if self.stored().is_ok_and(|own| own.0.variable(variable.into()).is_some()) {
-                draft.fail(Error(format!("checkpoint {id} lacks variable {variable}, which the one that it would replace has")));
+            if self
+                .stored()
+                .is_ok_and(|(stored, variables)| variables.find(&stored.image, variable).is_some())
+            {
+                let label = self.variables.label(variable);
+                draft.fail(Error(format!(
+                    "checkpoint {id} lacks {label}, which the one that it would replace has"
+                )));
             }
         }
-        let manifest = self.store.commit(draft, id.into(), state)?;
-        for variable in absent {
-            say(format!(
-                "checkpoint {id} lacks variable {variable}, so only FTI_RecoverVar can restore it"
-            ));
+        let state = serde_json::to_value(State { types: self.variables.types.clone(), ..state });
+        let manifest =
+            self.store.commit(draft, id.into(), state.expect("it has only plain fields"))?;
+        for label in absent.into_iter().map(|variable| self.variables.label(variable)) {
+            say(format!("checkpoint {id} lacks {label}, so only FTI_RecoverVar can restore it"));
         }
         let (level, size) =
             (later.unwrap_or(manifest.level) as u8, manifest.stored() as f64 / f64::from(1 << 20));
@@ -225,7 +177,7 @@ impl Session {
         if let Some((heads, level)) = self.heads.as_mut().zip(later) {
             heads.raise(&self.store, &manifest, level);
         }
-        (self.latest, self.image, self.restart) = (Some(manifest), None, Restart::None);
+        (self.latest, self.stored, self.restart) = (Some(manifest), None, None);
         self.mark(UNFINISHED)
     }
 
@@ -235,7 +187,7 @@ impl Session {
         id: i32,
         level: Level,
         differential: bool,
-        state: Value,
+        state: State,
     ) -> Result<bool> {
         let Some(mut begun) = self.begin(id, level, differential)? else { return Ok(false) };
         self.variables.save_all(&mut begun.draft);
@@ -243,7 +195,7 @@ impl Session {
     }
 
     /// `due` is from the schedule.
-    fn checkpoint_if(&mut self, due: u64, state: Value) -> Result<bool> {
+    fn checkpoint_if(&mut self, due: u64, state: State) -> Result<bool> {
         let Some(&(level, differential)) = KINDS.get((due as usize).wrapping_sub(1)) else {
             return Ok(false);
         };
@@ -253,91 +205,38 @@ impl Session {
         taken
     }
 
+    /// Gives whether it took a checkpoint. The first call of a restart recovers, on each rank that has yet to.
     pub fn snapshot(&mut self) -> Result<bool> {
-        let due = self.schedule.due_at_snapshot(self.store.team());
-        self.checkpoint_if(due, Value::Null)
-    }
-
-    /// This rank's part of the latest checkpoint, and its variables.
-    pub fn stored(&mut self) -> Result<(&Image, &mut Variables)> {
-        let image = match &mut self.image {
-            Some(image) => image,
-            unopened => {
-                let latest = self
-                    .latest
-                    .as_ref()
-                    .ok_or_else(|| Error("there is no checkpoint to recover from".into()))?;
-                // The heads may have moved it by now.
-                let moved = |error| {
-                    self.store
-                        .open(&Manifest { level: Level::Global, ..latest.clone() })
-                        .map_err(|_| error)
-                };
-                unopened.insert(self.store.open(latest).or_else(moved)?)
+        if std::mem::take(&mut self.awaits_first_snapshot) {
+            let mut recovers = [u64::from(self.status() != FRESH)];
+            self.store.team().largest(&mut recovers);
+            if self.status() != FRESH && self.recover().is_err() {
+                self.require_no_failed_load();
             }
-        };
-        Ok((image, &mut self.variables))
-    }
-
-    /// Without `all`, only the variables that are protected so far.
-    fn load(&mut self, all: bool) -> Result<()> {
-        self.wait_for_heads();
-        let matching = self.stored().and_then(|(image, variables)| variables.matching(image, all));
-        let matching = self.store.team().agree(matching)?;
-        let loaded = self
-            .stored()
-            .and_then(|(image, _)| matching.iter().try_for_each(|(id, own)| own.load(image, *id)));
-        loaded.unwrap_or_else(|error| self.abort(format!("the recovery broke off: {error}")));
-        Ok(())
-    }
-
-    pub fn recover(&mut self) -> Result<()> {
-        if self.is_refused() {
-            return Err(Error("the restart failed".into()));
+            if recovers != [0] {
+                return Ok(false);
+            }
         }
-        let in_kernel = matches!(self.restart, Restart::InKernel { .. });
-        let loaded = self.load(!in_kernel).map(|()| self.recovered());
-        if matches!(self.restart, Restart::Pending) {
-            self.restart = Restart::Unfit;
-        }
-        loaded
-    }
-
-    /// For a program that can't mend what was wrong, since it doesn't know of the recovery.
-    pub fn refuse(&mut self) {
-        self.restart = Restart::Refused;
-    }
-
-    pub fn recovered(&mut self) {
-        match &mut self.restart {
-            Restart::InKernel { recovered, .. } => *recovered = true,
-            own @ (Restart::Pending | Restart::Unfit) => *own = Restart::None,
-            _ => {}
-        }
+        let due = self.schedule.due_at_snapshot(self.store.team());
+        self.checkpoint_if(due, State::default())
     }
 
     pub fn finish(mut self) -> Result<()> {
-        if let Restart::InKernel { progress, .. } = self.restart {
-            self.abort(format!(
-                "the restart never came to kernel {}, so the results are wrong",
-                progress.kernel
-            ));
-        }
+        self.missed_kernel().into_iter().for_each(|cause| self.abort(cause));
         self.wait_for_heads();
-        self.heads.take().into_iter().for_each(|own| own.dismiss(&self.store));
-        // No rank may remove what a slower one would need after a failure.
-        self.store.team().barrier();
+        self.heads.take().into_iter().for_each(|heads| heads.dismiss(&self.store));
+        // All ranks meet here, so none removes what a slower one would need after a failure.
+        let mut is_unused = [u64::from(!self.has_loaded_all() || self.kernels.awaited.is_some())];
+        self.store.team().largest(&mut is_unused);
+        if is_unused != [0] {
+            self.warn("the checkpoint is kept, since the program has not loaded all of it");
+            return Ok(());
+        }
         match self.latest.take().filter(|_| self.config.keep_last) {
-            _ if matches!(self.restart, Restart::Refused | Restart::Unfit) => Ok(()),
             Some(latest) => self.store.raise(latest, Level::Global).and_then(|_| self.mark(KEPT)),
             None => self.mark(FRESH).map(|()| {
                 self.store.clear();
-                self.execution.lock.take().into_iter().for_each(Folder::give_up);
-                let Places { local, global, meta } = &self.execution.places;
-                [local, global, meta]
-                    .into_iter()
-                    .flat_map(|own| own.ancestors().take(2))
-                    .for_each(|own| _ = fs::remove_dir(own));
+                self.execution.remove_folders();
             }),
         }
     }

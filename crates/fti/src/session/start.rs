@@ -1,14 +1,15 @@
 //! `FTI_Init`: the configuration, the ranks' places, and the checkpoint to resume from.
 
-use super::{Execution, Restart, Session};
+use super::execution::{self, Execution, FRESH};
+use super::{Restart, Session, State};
 use crate::config::Config;
 use crate::heads::{self, Heads, Line};
 use crate::mpi::Mpi;
 use crate::say;
 use crate::schedule::{KINDS, Schedule};
+use crate::variables::Stored;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
-use warpguard_checkpoint::{Error, PLACES, Places, Result, Store, Team, Topology, utc};
+use warpguard_checkpoint::{Error, Result, Store, Team, Topology};
 
 /// The node of each rank, counted in the order of their first ranks.
 fn nodes(config: &Config, everyone: &dyn Team) -> Vec<usize> {
@@ -24,33 +25,21 @@ fn nodes(config: &Config, everyone: &dyn Team) -> Vec<usize> {
     everyone.gather(&host).into_iter().map(number).collect()
 }
 
-fn places(config: &Config, node: usize, execution: &str) -> Places {
-    let mut folders = config.folders.clone();
-    folders[0].extend(config.pretended_node.map(|_| format!("node{node}")));
-    let [local, global, meta] =
-        std::array::from_fn(|at| folders[at].join(execution).join(PLACES[at]));
-    Places { local, global, meta }
-}
-
-fn new_execution() -> String {
-    let now = utc(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
-    format!("{}_{}", now.replace(' ', "_").replace(':', "-"), std::process::id())
-}
-
 impl Session {
     /// It doesn't return on a head.
     pub fn start(path: &Path, mpi: Mpi) -> Result<Session> {
         let everyone = mpi.everyone();
+        let mut configuration_lock = None;
         let read = || -> Result<(PathBuf, String, String)> {
-            let (file, bytes) = path
-                .canonicalize()
-                .and_then(|own| Ok((own, warpguard_files::read(path, crate::config::MAX_SIZE)?)))
-                .map_err(Error::io(path))?;
+            let file = path.canonicalize().map_err(Error::io(path))?;
             file.to_str()
                 .ok_or_else(|| Error(format!("{}: its path must be UTF-8", path.display())))?;
-            Ok((file, String::from_utf8_lossy(&bytes).into(), new_execution()))
+            configuration_lock = Some(execution::claim_configuration(&file)?);
+            let bytes =
+                warpguard_files::read(path, crate::config::MAX_SIZE).map_err(Error::io(path))?;
+            Ok((file, String::from_utf8_lossy(&bytes).into(), execution::new_name()))
         };
-        let (file, text, fresh) = everyone.share(0, read)?;
+        let (file, text, new_name) = everyone.share(0, read)?;
         let config = Config::parse(&path.to_string_lossy(), &text)?;
         let whole = Topology { nodes: nodes(&config, &*everyone), group_size: config.group_size };
         let (me, all, ranks) = (everyone.rank(), &whole.nodes, whole.ranks_by_node());
@@ -61,23 +50,20 @@ impl Session {
         let order: Vec<usize> =
             (0..all.len()).filter(|rank| !is_head(*rank)).map(|rank| all[rank]).collect();
         let topology = Topology { nodes: order, ..whole };
-        let name = config.restart.as_ref().map_or(fresh, |own| own.0.clone());
-        let places = places(&config, all[me], &name);
-        let mut execution = Execution {
-            file,
-            name,
-            places: places.clone(),
-            lock: None,
-            failure: config.restart.as_ref().map_or(0, |own| own.1),
-        };
+        let (name, failure) = config.restart.clone().unwrap_or((new_name.clone(), FRESH));
+        let mut execution = Execution::new(file, &config, all[me], name, failure);
 
         let mut levels = KINDS.iter().zip(config.intervals).filter(|own| own.1.is_some());
         levels.try_for_each(|((level, _), _)| topology.require(*level))?;
-        everyone.agree(execution.check(Some(me) == (0..all.len()).find(|rank| !is_head(*rank))))?;
+        let leads = Some(me) == (0..all.len()).find(|rank| !is_head(*rank));
+        let is_writable = |execution: &Execution| {
+            if leads && failure == FRESH { execution.mark(FRESH) } else { Ok(()) }
+        };
+        everyone.agree(execution.claim(leads).and_then(|()| is_writable(&execution)))?;
         let (team, neighbours) = (mpi.split(is_head(me)), &ranks[all[me]]);
         let make = if is_head(me) { Store::of_nodes } else { Store::new };
-        let mut store = make(team, places, topology);
-        store.keeps_global = config.keep_global;
+        let mut store = make(team, execution.places.clone(), topology);
+        (store.keeps_global, store.keeps_layers) = (config.keep_global, true);
         if is_head(me) {
             warpguard_job::note_head();
             heads::serve(store, &Line { everyone, peer: neighbours[1] });
@@ -87,10 +73,14 @@ impl Session {
             heads: config.head.then(|| Heads::new(Line { everyone, peer: neighbours[0] })),
             schedule: Schedule::new(config.intervals, config.longest_stride),
             variables: Default::default(),
-            slices: Default::default(),
-            restart: Restart::None,
+            kernels: Default::default(),
+            restart: None,
+            awaits_first_snapshot: false,
+            has_started_over: false,
+            all_ranks: all.len(),
+            _configuration_lock: configuration_lock,
             latest: None,
-            image: None,
+            stored: None,
             incremental: None,
             not_begun: false,
             config,
@@ -102,17 +92,46 @@ impl Session {
         if let Some(size) = session.store.topology().short_group() {
             session.tell(format!("the nodes have different numbers of ranks, so level 3 has a group of only {size}, and survives the loss of {} of those nodes", (size / 2).max(1)));
         }
-        if session.execution.failure != 0 {
-            session.restart = session.find().unwrap_or_else(|error| {
-                let file = session.execution.file.display();
-                session.warn(format!("error: {error}. Nothing is saved in this run; to start afresh, set `failure = 0` in {file}"));
-                Restart::Refused
-            });
+        if failure != FRESH
+            && let Err(error) = session.find()
+        {
+            session.start_over(&error, all[me], new_name)?;
         }
         Ok(session)
     }
 
-    fn find(&mut self) -> Result<Restart> {
+    /// Begins a new execution, and leaves the files of the old one as they are. The configuration names the old one
+    /// until the first checkpoint, so a program that gives up at `FTI_NREC` can try again.
+    fn start_over(&mut self, cause: &Error, node: usize, name: String) -> Result<()> {
+        let mut execution =
+            Execution::new(self.execution.file.clone(), &self.config, node, name, FRESH);
+        let team = self.store.team();
+        if let Err(error) = team.agree(execution.claim(team.rank() == 0)) {
+            self.heads.take().into_iter().for_each(|heads| heads.dismiss(&self.store));
+            return Err(error);
+        }
+        self.warn(format!(
+            "error: {cause}. The job starts over, and the old files are set aside; to try them again, set `failure = 1` and `exec_id = {}` in {}",
+            self.execution.name,
+            self.execution.file.display()
+        ));
+        self.store.move_to(execution.places.clone());
+        (self.execution, self.has_started_over) = (execution, true);
+        Ok(())
+    }
+
+    /// For a second `FTI_Init`: whether it asks for what the first one has started.
+    pub fn is_started_from(&self, path: &Path, ranks: usize) -> bool {
+        path.canonicalize().is_ok_and(|file| file == self.execution.file)
+            && [self.all_ranks, self.store.team().size()].contains(&ranks)
+    }
+
+    /// Whether another session can take the place of this one, with nothing lost.
+    pub fn is_unused(&self) -> bool {
+        self.heads.is_none() && self.variables.ids().next().is_none()
+    }
+
+    fn find(&mut self) -> Result<()> {
         let leads = self.store.team().rank() == 0;
         let found = self.store.recover(|own| {
             if leads {
@@ -123,16 +142,19 @@ impl Session {
         let manifest = found.ok_or_else(|| {
             Error(format!("the folders hold no checkpoint of the execution {name}"))
         })?;
-        let image = self.store.team().agree(self.store.open(&manifest))?;
+        let opened = self.store.open(&manifest).and_then(|image| Ok((State::of(&image)?, image)));
+        let (State { progress, launch, types }, image) = self.store.team().agree(opened)?;
         self.tell(format!(
             "resuming from checkpoint {} of level {}",
             manifest.id, manifest.level as u8
         ));
         warpguard_job::note_restart();
         self.variables.learn_names(&image);
-        let progress = serde_json::from_value(image.state().clone()).ok();
-        (self.latest, self.image) = (Some(manifest), Some(image));
-        Ok(progress
-            .map_or(Restart::Pending, |progress| Restart::InKernel { progress, recovered: false }))
+        let unloaded = image.variables().iter().map(|variable| self.variables.id_for(variable));
+        self.restart = Some(Restart { unloaded: unloaded.collect(), ..Restart::default() });
+        self.kernels.awaited = progress.map(|progress| (progress, launch));
+        self.awaits_first_snapshot = true;
+        (self.latest, self.stored) = (Some(manifest), Some(Stored { image, types }));
+        Ok(())
     }
 }
