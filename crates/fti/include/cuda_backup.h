@@ -11,7 +11,7 @@ extern "C" {
 void warpguard_backup_track(void *address, uint64_t len);
 void *warpguard_backup_forget(void *address);
 void warpguard_backup_kernel(void);
-int warpguard_backup_slice(warpguard_slice *slice, warpguard_step step);
+bool warpguard_backup_slice(warpguard_slice *slice, warpguard_step step);
 }
 
 /* A restart checks that its input is the same, so new memory must not hold leftovers. */

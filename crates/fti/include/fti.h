@@ -75,7 +75,7 @@ int FTI_Finalize(void);
 #define FTI_CONTINUE WARPGUARD_CONTINUE
 #define FTI_Protect_Kernel(id, quantum, ...)                                                           \
     do {                                                                                               \
-        if (warpguard_fti_kernel(id, __LINE__))                                                        \
+        if (warpguard_fti_kernel(id, __FILE__, __LINE__))                                              \
             WARPGUARD_SLICES(warpguard_fti_slice, quantum, __VA_ARGS__);                               \
     } while (0)
 
@@ -129,8 +129,8 @@ struct warpguard_mpi {
 
 int warpguard_fti_init(const char *config, const struct warpguard_mpi *mpi);
 bool warpguard_fti_has_started(const char *config, int ranks, int *result);
-int warpguard_fti_kernel(int id, int line);
-int warpguard_fti_slice(struct warpguard_slice *slice, struct warpguard_step step);
+int warpguard_fti_kernel(int id, const char *file, int line);
+bool warpguard_fti_slice(struct warpguard_slice *slice, struct warpguard_step step);
 void warpguard_pause(unsigned tries);
 
 static inline MPI_Comm *warpguard_team(int team) {

@@ -18,9 +18,6 @@ struct warpguard_step {
     bool failed, missed_continue;
 };
 
-/* What the library tells the macro's loop to do. A probe is an empty slice that shows whether the kernel has its CONTINUE. */
-enum { WARPGUARD_END, WARPGUARD_RUN, WARPGUARD_PROBE };
-
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
 
@@ -117,11 +114,12 @@ void warpguard_describe(warpguard_step *step, const void *site, const char *kern
 static __device__ unsigned warpguard_reached;
 
 /* Gives CUDA's last error, which the program may have handled and may still ask for, so it is not cleared. It would hide
- * a launch that fails with the same code, so the kernel then has to show that it has run, as it does in a probe. */
-static inline cudaError_t warpguard_before_slice(warpguard_slice *slice, int order, cudaStream_t stream) {
+ * a launch that fails with the same code, so the kernel then has to show that it has come to its CONTINUE. It has to
+ * in each slice that lacks some blocks too, since one place may launch several kernels through a pointer. */
+static inline cudaError_t warpguard_before_slice(warpguard_slice *slice, uint64_t blocks, cudaStream_t stream) {
     const cudaError_t earlier = cudaPeekAtLastError();
     slice->reached = nullptr;
-    if (order == WARPGUARD_PROBE || earlier != cudaSuccess) {
+    if (slice->end - slice->start < blocks || earlier != cudaSuccess) {
         if (cudaGetSymbolAddress((void **)&slice->reached, warpguard_reached) == cudaSuccess)
             cudaMemsetAsync(slice->reached, 0, sizeof(unsigned), stream);
     }
@@ -136,8 +134,8 @@ static inline void warpguard_after_slice(warpguard_step *step, warpguard_slice s
 }
 
 __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
-    if (slice.reached) *slice.reached = 1;
     const uint64_t block = blockIdx.x + gridDim.x * (blockIdx.y + (uint64_t)gridDim.y * blockIdx.z);
+    if (slice.reached && block == 0) *slice.reached = 1;
     return block < slice.start || block >= slice.end;
 }
 
@@ -155,11 +153,10 @@ __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
         for (;;) {                                                                                     \
             warpguard_describe(&warpguard_last, &warpguard_site, #kernel, __LINE__, quantum, grid,     \
                                block, shared, ##__VA_ARGS__);                                          \
-            const int warpguard_order = next(&warpguard_own, warpguard_last);                          \
-            if (warpguard_order == WARPGUARD_END) break;                                               \
+            if (!next(&warpguard_own, warpguard_last)) break;                                          \
             const cudaStream_t warpguard_stream = stream;                                              \
             const cudaError_t warpguard_earlier =                                                      \
-                warpguard_before_slice(&warpguard_own, warpguard_order, warpguard_stream);             \
+                warpguard_before_slice(&warpguard_own, warpguard_last.blocks, warpguard_stream);       \
             kernel<<<grid, block, shared, warpguard_stream>>>(warpguard_own, ##__VA_ARGS__);           \
             warpguard_after_slice(&warpguard_last, warpguard_own, warpguard_earlier, warpguard_stream); \
         }                                                                                              \

@@ -2,7 +2,7 @@
 
 use crate::arguments::Arguments;
 use crate::launch::{self, Slicer};
-use crate::memory::{Region, is_cuda_s};
+use crate::memory::{Region, belongs_to_cuda};
 use crate::mpi::Mpi;
 use crate::session::{Session, State};
 use crate::slices::{Slice, Slices, Step};
@@ -100,7 +100,7 @@ fn with_checkpoints<T>(
 unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a OsStr> {
     // SAFETY: the caller vouches for it.
     let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
-    text.map(|own| OsStr::from_bytes(own.to_bytes()))
+    text.map(|text| OsStr::from_bytes(text.to_bytes()))
         .ok_or_else(|| Error("its text is a null pointer".into()))
 }
 
@@ -202,7 +202,7 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
         })?;
         let len = count
             .checked_mul(size as i64)
-            .filter(|own| *own == 0 || *own > 0 && !address.is_null());
+            .filter(|len| *len == 0 || *len > 0 && !address.is_null());
         let len = len.ok_or_else(|| {
             Error(format!("variable {id} can't have {count} elements at {address:?}"))
         })?;
@@ -213,7 +213,7 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
             id,
             Region { address: address as usize, len: len as u64 },
             Some(ty),
-        )?;
+        );
         Ok(SCES)
     })
 }
@@ -252,7 +252,7 @@ unsafe extern "C" fn FTI_Realloc(id: c_int, address: *mut c_void) -> *mut c_void
         let (stored, variables) = session.stored()?;
         let absent = || Error(format!("{} is not in the checkpoint", variables.label(id)));
         let len = variables.find(&stored.image, id).ok_or_else(absent)?.len;
-        if is_cuda_s(address as usize) {
+        if belongs_to_cuda(address as usize) {
             return Err(Error(format!(
                 "variable {id} is CUDA's memory; allocate FTI_GetStoredSize bytes, and protect those"
             )));
@@ -263,7 +263,7 @@ unsafe extern "C" fn FTI_Realloc(id: c_int, address: *mut c_void) -> *mut c_void
             return Err(Error(format!("there is no memory for the {len} bytes of variable {id}")));
         }
         let ty = variables.types.get(&id).or(stored.types.get(&id)).cloned();
-        variables.protect(id, Region { address: moved as usize, len }, ty)?;
+        variables.protect(id, Region { address: moved as usize, len }, ty);
         Ok(moved)
     })
 }
@@ -331,7 +331,7 @@ extern "C" fn FTI_AddVarICP(id: c_int) -> c_int {
         session
             .incremental
             .as_mut()
-            .map_or(Ok(()), |own| own.add(&session.variables, id))
+            .map_or(Ok(()), |begun| begun.add(&session.variables, id))
             .map(|()| SCES)
     })
 }
@@ -345,7 +345,7 @@ extern "C" fn FTI_FinalizeICP() -> c_int {
         session
             .incremental
             .take()
-            .map_or(Ok(()), |own| session.commit(own, State::default()))
+            .map_or(Ok(()), |begun| session.commit(begun, State::default()))
             .map(|()| SCES)
     })
 }
@@ -353,21 +353,24 @@ extern "C" fn FTI_FinalizeICP() -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Finalize() -> c_int {
     let finished = lock(&SESSION).take().map(Session::finish);
-    finished.map_or(NSCS, |own| {
-        own.inspect_err(|error| say(format!("error: FTI_Finalize: {error}")))
+    finished.map_or(NSCS, |result| {
+        result
+            .inspect_err(|error| say(format!("error: FTI_Finalize: {error}")))
             .map_or(NSCS, |()| SCES)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_fti_kernel(id: c_int, line: c_int) -> c_int {
+unsafe extern "C" fn warpguard_fti_kernel(id: c_int, file: *const c_char, line: c_int) -> c_int {
+    // SAFETY: the header gives a string literal.
+    let file = unsafe { CStr::from_ptr(file) };
     let has_waited = launch::begin();
     let call = if lock(&FAILED_START).is_some() { with_checkpoints } else { with };
     let runs = call("FTI_Protect_Kernel", Voice::First, true, |session: &mut Session| {
         if has_waited {
             session.abort("two host threads launch protected kernels at once, and a restart needs them in one order; launch them from one thread");
         }
-        Ok(session.begin_kernel(id, line))
+        Ok(session.begin_kernel(id, file, line))
     });
     (!runs).then(turn::give_up);
     runs.into()
@@ -386,7 +389,7 @@ impl Slicer for Slices {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_fti_slice(slice: &mut Slice, step: Step) -> c_int {
+extern "C" fn warpguard_fti_slice(slice: &mut Slice, step: Step) -> bool {
     match &mut *lock(&SESSION) {
         Some(session) => {
             launch::advance(session, slice, step).unwrap_or_else(|error| session.abort(error))

@@ -6,13 +6,13 @@
 use crate::api::lock;
 use crate::arguments::Arguments;
 use crate::launch::{self, Slicer};
-use crate::memory::{Region, allocation_id, hash_of, is_cuda_s};
+use crate::memory::{Region, allocation_id, belongs_to_cuda, hash_of};
 use crate::reach::{Fingerprint, Reach};
 use crate::slices::{Progress, Slice, Slices, Step};
 use crate::{REFUSED, on_success, say};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::hash::Hasher;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -101,15 +101,15 @@ fn id_of_buffer(index: usize) -> i64 {
 
 fn seconds(name: &str, default: f64) -> Result<f64> {
     let value =
-        std::env::var_os(name).map_or(Some(default), |own| own.to_str()?.trim().parse().ok());
+        std::env::var_os(name).map_or(Some(default), |text| text.to_str()?.trim().parse().ok());
     value
-        .filter(|own| *own >= 0.0)
+        .filter(|seconds| *seconds >= 0.0)
         .ok_or_else(|| Error(format!("{name} must be seconds, such as 0.5")))
 }
 
 /// The next run after one that ends well starts afresh.
 fn ended() {
-    match lock(&BACKUP).as_mut().and_then(|own| own.saver.take()) {
+    match lock(&BACKUP).as_mut().and_then(|backup| backup.saver.take()) {
         Some(Saver { pending: None, folder, .. }) => folder.clear(),
         Some(_) => say(
             "the program never came to the launch that BACKUP_DIR holds a checkpoint of, which is kept",
@@ -164,8 +164,8 @@ impl Backup {
                 .map_err(|_| of_another_run("cuda_backup.h didn't write it"))
         };
         let pending = store
-            .recover(|own| say(own))?
-            .map(|own| store.open(&own).and_then(open))
+            .recover(|note| say(note))?
+            .map(|manifest| store.open(&manifest).and_then(open))
             .transpose()?;
         on_success(ended);
         Ok(Saver { folder, store, quantum, every, saved: Instant::now(), pending })
@@ -179,13 +179,13 @@ impl Backup {
                 fits(&offset, &region.len).then_some((*id, offset))
             })
         };
-        find(u64::lt).or_else(|| find(u64::eq).filter(|_| !is_cuda_s(address)))
+        find(u64::lt).or_else(|| find(u64::eq).filter(|_| !belongs_to_cuda(address)))
     }
 
     /// A plain `cudaFree` or a reset leaves their addresses to memory that isn't saved.
     fn forget_freed(&mut self) {
-        self.tracked.retain(|_, own| {
-            let ids = own.driver_id.zip(allocation_id(own.region.address));
+        self.tracked.retain(|_, allocation| {
+            let ids = allocation.driver_id.zip(allocation_id(allocation.region.address));
             ids.is_none_or(|(then, now)| then == now)
         });
     }
@@ -261,8 +261,10 @@ impl Backup {
     }
 
     fn forget(&mut self, address: usize) -> bool {
-        let id = self.tracked.iter().rfind(|own| own.1.region.address == address).map(|own| *own.0);
-        id.and_then(|own| self.tracked.remove(&own)).is_some()
+        let found =
+            self.tracked.iter().rfind(|(_, allocation)| allocation.region.address == address);
+        let id = found.map(|(id, _)| *id);
+        id.and_then(|id| self.tracked.remove(&id)).is_some()
     }
 }
 
@@ -313,11 +315,11 @@ impl Slicer for Backup {
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
-    with(|own| {
+    with(|backup| {
         let region = Region { address: address as usize, len };
         let driver_id = allocation_id(region.address);
-        own.tracked.insert(own.allocations, Allocation { region, driver_id });
-        own.allocations += 1;
+        backup.tracked.insert(backup.allocations, Allocation { region, driver_id });
+        backup.allocations += 1;
         Ok(())
     });
 }
@@ -325,13 +327,14 @@ extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
 /// Gives the allocation that `address` is, or points to.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_void {
-    with(|own| {
-        if address.is_null() || own.forget(address as usize) || is_cuda_s(address as usize) {
+    with(|backup| {
+        if address.is_null() || backup.forget(address as usize) || belongs_to_cuda(address as usize)
+        {
             return Ok(address);
         }
         // SAFETY: what is no allocation of CUDA's is the address of a pointer to one.
         let inner = unsafe { *address.cast::<*mut c_void>() };
-        own.forget(inner as usize);
+        backup.forget(inner as usize);
         Ok(inner)
     })
 }
@@ -342,6 +345,6 @@ extern "C" fn warpguard_backup_kernel() {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn warpguard_backup_slice(slice: &mut Slice, step: Step) -> c_int {
+extern "C" fn warpguard_backup_slice(slice: &mut Slice, step: Step) -> bool {
     with(|backup| launch::advance(backup, slice, step))
 }

@@ -25,7 +25,8 @@ pub fn serve(mut store: Store, line: &Line) {
     while let Some(Order { manifest, level, kept, places }) = line.everyone.receive(line.peer) {
         store.move_to(places);
         store.kept = kept;
-        let answer: Answer = store.raise(manifest, level).map(|own| (own, store.kept.clone()));
+        let answer: Answer =
+            store.raise(manifest, level).map(|raised| (raised, store.kept.clone()));
         line.everyone.send(line.peer, &answer);
     }
 }
@@ -65,9 +66,9 @@ impl Heads {
         if !std::mem::take(&mut self.busy) {
             return Ok(None);
         }
-        let own: Option<Answer> =
+        let answer: Option<Answer> =
             store.leads_node().then(|| self.line.everyone.receive(self.line.peer));
-        let (manifest, kept) = store.team().share(0, || own).expect("rank 0 leads its node")?;
+        let (manifest, kept) = store.team().share(0, || answer).expect("rank 0 leads its node")?;
         store.kept = kept;
         Ok(Some(manifest))
     }

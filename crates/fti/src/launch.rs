@@ -6,14 +6,10 @@ use crate::reach::{Fingerprint, Reach};
 use crate::slices::{Slice, Step};
 use crate::turn;
 use std::collections::BTreeSet;
-use std::ffi::c_int;
 use std::sync::Mutex;
 use warpguard_checkpoint::{Error, Result};
 
-/// What the macro does next, as `warpguard_slice.h` numbers it.
-const END: c_int = 0;
-const RUN: c_int = 1;
-const PROBE: c_int = 2;
+const REMEDY: &str = "make FTI_CONTINUE() or BACKUP_CONTINUE() its first statement";
 
 /// What decides on the slices of a launch, and saves it between them.
 pub trait Slicer {
@@ -45,27 +41,21 @@ fn contents(arguments: &Arguments) -> Result<Reach> {
     Reach::of(arguments, Vec::new())?.read()
 }
 
-/// The probe is a slice with no blocks, so the kernel must come to its `CONTINUE` and change nothing.
-fn judge_probe(arguments: &Arguments, before: &Fingerprint, step: Step) -> Result<()> {
-    let remedy = "make FTI_CONTINUE() or BACKUP_CONTINUE() its first statement";
-    if step.missed_continue {
-        return Err(Error(format!(
-            "{arguments} never came to its CONTINUE, so each slice would run all its blocks; {remedy}"
-        )));
-    }
+/// The probe is a slice with no blocks, before a site's first launch. The kernel must change nothing in it.
+fn judge_probe(arguments: &Arguments, before: &Fingerprint) -> Result<()> {
     let after = contents(arguments)?;
     if let Some(at) = after.changed_since(before).next() {
         let label = &after.buffers[at].label;
         return Err(Error(format!(
-            "{arguments} writes to {label} before its CONTINUE, which each slice would repeat; {remedy}"
+            "{arguments} writes to {label} before its CONTINUE, which each slice would repeat; {REMEDY}"
         )));
     }
     lock(&PROBED).insert(arguments.site);
     Ok(())
 }
 
-/// One step of the macro's loop. It fills `slice`, and gives what the macro is to do.
-pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result<c_int> {
+/// One step of the macro's loop. It fills `slice`, and gives whether the macro is to launch that.
+pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result<bool> {
     let (arguments, mut current) = (Arguments::take(), lock(&CURRENT));
     let mut is_first = current.is_none();
     let launch =
@@ -75,25 +65,29 @@ pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result
             "the arguments of {arguments} are evaluated for each slice, and have changed; compute them before the launch"
         )));
     }
+    if step.missed_continue && !step.failed {
+        return Err(Error(format!(
+            "{arguments} never came to its CONTINUE, so each slice would run all its blocks; {REMEDY}"
+        )));
+    }
     if let Some(before) = launch.before_probe.take() {
         is_first = true;
         if !step.failed {
-            judge_probe(&arguments, &before, step)?;
+            judge_probe(&arguments, &before)?;
         }
     } else if is_first && step.blocks > 0 && !lock(&PROBED).contains(&arguments.site) {
         launch.before_probe = Some(contents(&arguments)?.fingerprint);
         *slice = Slice::default();
-        return Ok(PROBE);
+        return Ok(true);
     }
-    let step = Step { failed: step.failed || step.missed_continue, ..step };
     if is_first {
         slicer.start(&launch.arguments, step)?;
     }
     let Some(next) = slicer.next(&launch.arguments, step)? else {
         *current = None;
         turn::give_up();
-        return Ok(END);
+        return Ok(false);
     };
     *slice = next;
-    Ok(RUN)
+    Ok(true)
 }

@@ -59,7 +59,7 @@ impl Driver {
         // SAFETY: the library stays loaded.
         let address = unsafe { libc::dlsym(self.0, name.as_ptr()) };
         Some(address)
-            .filter(|own| !own.is_null())
+            .filter(|address| !address.is_null())
             .ok_or_else(|| Error(format!("the CUDA driver lacks {name:?}")))
     }
 
@@ -97,8 +97,8 @@ impl Driver {
     }
 }
 
-pub fn is_cuda_s(address: usize) -> bool {
-    Driver::loaded().is_some_and(|own| !matches!(own.attribute(MEMORY_TYPE, address), Ok(0)))
+pub fn belongs_to_cuda(address: usize) -> bool {
+    Driver::loaded().is_some_and(|driver| !matches!(driver.attribute(MEMORY_TYPE, address), Ok(0)))
 }
 
 /// Tells the allocation at `address` from all others that the process ever has; 0 if there is none, and `None` if
@@ -229,7 +229,7 @@ impl Region {
     }
 
     fn fits(self, image: &Image, id: i64) -> Result<()> {
-        match image.variable(id).map(|own| own.len) {
+        match image.variable(id).map(|variable| variable.len) {
             Some(len) if len == self.len => Ok(()),
             Some(len) => Err(Error(format!(
                 "variable {id} has {len} bytes in the checkpoint, and {} now",

@@ -80,11 +80,14 @@ impl Team for Ranks {
             len: len as c_int,
             bytes,
         };
-        let out =
-            sends.iter().map(|(peer, own)| message(*peer, own.len(), own.as_ptr().cast_mut()));
+        let out = sends
+            .iter()
+            .map(|(peer, bytes)| message(*peer, bytes.len(), bytes.as_ptr().cast_mut()));
         let all: Vec<_> = out
             .chain(
-                receives.iter_mut().map(|(peer, own)| message(*peer, own.len(), own.as_mut_ptr())),
+                receives
+                    .iter_mut()
+                    .map(|(peer, bytes)| message(*peer, bytes.len(), bytes.as_mut_ptr())),
             )
             .collect();
         (self.mpi.exchange)(self.team, all.as_ptr(), sends.len() as c_int, all.len() as c_int);

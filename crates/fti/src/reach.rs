@@ -5,8 +5,9 @@
 
 use crate::arguments::Arguments;
 use crate::memory::{Region, allocation_at, is_mapped, kernels_reach_all_memory};
-use crate::{module_variables, program};
+use crate::{build_hash, module_variables};
 use serde::{Deserialize, Serialize};
+use std::ffi::CStr;
 use std::hash::Hasher;
 use twox_hash::XxHash3_64;
 use warpguard_checkpoint::{Error, Result};
@@ -47,9 +48,16 @@ pub struct Fingerprint {
     shape: [u32; 6],
     shared: usize,
     /// Hashes of the pointer arguments, of all other arguments, and of each buffer's contents.
-    pointers: u64,
+    pub pointers: u64,
     values: u64,
     buffers: Vec<u64>,
+}
+
+impl Fingerprint {
+    /// Whether it was taken in the build that holds this string literal.
+    pub fn is_of_build(&self, literal: &'static CStr) -> bool {
+        self.build == build_hash::of(literal)
+    }
 }
 
 pub struct Reach {
@@ -81,7 +89,7 @@ impl Reach {
             has_host_pointer: false,
             fingerprint: Fingerprint {
                 kernel: arguments.kernel.to_string_lossy().into_owned(),
-                build: program::build_hash(arguments.kernel),
+                build: build_hash::of(arguments.kernel),
                 shape: arguments.shape,
                 shared: arguments.shared,
                 pointers: 0,
@@ -195,10 +203,10 @@ impl Reach {
         let now = &self.fingerprint;
         Some(if now.kernel != saved.kernel {
             format!("the saved kernel is `{}`", saved.kernel)
-        } else if now.build != saved.build && !program::has_same_kernels() {
+        } else if now.build != saved.build && !build_hash::has_same_kernels() {
             format!(
                 "the program is another build; start the one that was saved, or set {}=1 if the kernels are unchanged",
-                program::SAME_KERNELS
+                build_hash::SAME_KERNELS
             )
         } else if (now.shape, now.shared) != (saved.shape, saved.shared) {
             "its grid, its block or its shared memory has another size".into()

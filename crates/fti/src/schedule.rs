@@ -42,8 +42,9 @@ impl Schedule {
 
     /// By this rank's clock: 1 more than the place in [`KINDS`], or 0. The largest of all ranks counts.
     pub fn due(&self) -> u64 {
-        let is_due =
-            |at: &usize| self.intervals[*at].is_some_and(|own| self.last[*at].elapsed() >= own);
+        let is_due = |at: &usize| {
+            self.intervals[*at].is_some_and(|interval| self.last[*at].elapsed() >= interval)
+        };
         (0..KINDS.len()).rfind(is_due).map_or(0, |at| at as u64 + 1)
     }
 

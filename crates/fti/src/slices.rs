@@ -59,7 +59,8 @@ pub struct Slices {
 
 impl Slices {
     pub fn begin(&mut self, kernel: i64, key: i64, resumed: Option<Progress>) {
-        let (done, blocks) = (resumed.map_or(0, |own| own.done), resumed.map(|own| own.blocks));
+        let (done, blocks) =
+            (resumed.map_or(0, |progress| progress.done), resumed.map(|progress| progress.blocks));
         *self = Slices {
             timings: std::mem::take(&mut self.timings),
             kernel,

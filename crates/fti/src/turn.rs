@@ -10,10 +10,11 @@ static FREED: Condvar = Condvar::new();
 pub fn take() -> bool {
     // SAFETY: it has no conditions.
     let me = unsafe { libc::pthread_self() };
-    let is_another_s = |holder: &mut Option<_>| holder.is_some_and(|own| own != me);
+    let is_held_by_another = |holder: &mut Option<_>| holder.is_some_and(|thread| thread != me);
     let mut holder = lock(&HOLDER);
-    let waits = is_another_s(&mut holder);
-    *FREED.wait_while(holder, is_another_s).unwrap_or_else(PoisonError::into_inner) = Some(me);
+    let waits = is_held_by_another(&mut holder);
+    *FREED.wait_while(holder, is_held_by_another).unwrap_or_else(PoisonError::into_inner) =
+        Some(me);
     waits
 }
 

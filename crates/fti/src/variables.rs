@@ -1,10 +1,10 @@
 //! What a program has protected.
 
-use crate::memory::{Region, hash_of, is_cuda_s, is_device_only};
+use crate::memory::{Region, belongs_to_cuda, hash_of, is_device_only};
 use std::collections::BTreeMap;
 use warpguard_checkpoint::{Draft, Error, Image, Result, Variable};
 
-/// The IDs of names begin here, far above the numbers that FTI allows.
+/// The IDs of names begin here, far above the numbers that programs choose.
 const FIRST_NAMED_ID: i32 = 1_987_000_001;
 /// How much of a variable is searched for a loop's counter: all of a small one, and the start of a larger one.
 const SMALL: u64 = 64 << 10;
@@ -30,15 +30,9 @@ pub struct Stored {
 }
 
 impl Variables {
-    pub fn protect(&mut self, id: i32, region: Region, ty: Option<String>) -> Result<()> {
-        if id >= FIRST_NAMED_ID && !self.names.contains_key(&id) {
-            return Err(Error(format!(
-                "the IDs from {FIRST_NAMED_ID} are for names; give variable {id} a smaller one"
-            )));
-        }
+    pub fn protect(&mut self, id: i32, region: Region, ty: Option<String>) {
         self.regions.insert(id, region);
         self.types.extend(ty.map(|ty| (id, ty)));
-        Ok(())
     }
 
     /// Its name in messages.
@@ -67,7 +61,7 @@ impl Variables {
     /// A hash of the protected memory in which the host may keep a loop's counter.
     pub fn hash_of_counters(&self) -> Result<u64> {
         hash_of(self.regions.values().filter_map(|&region| match region.len {
-            len if is_cuda_s(region.address) => {
+            len if belongs_to_cuda(region.address) => {
                 (len <= START && !is_device_only(region.address)).then_some(region)
             }
             ..=SMALL => Some(region),
@@ -100,7 +94,10 @@ impl Variables {
     }
 
     pub fn name(&mut self, name: &str) -> i32 {
-        let next = self.names.last_key_value().map_or(FIRST_NAMED_ID, |(id, _)| id + 1);
+        let mut next = self.names.last_key_value().map_or(FIRST_NAMED_ID, |(id, _)| id + 1);
+        while self.regions.contains_key(&next) {
+            next += 1;
+        }
         let id = self.id_of(name).unwrap_or(next);
         self.names.insert(id, name.into());
         id

@@ -1,8 +1,9 @@
-//! The execution that the configuration file names, and the locks that keep a second job from both.
+//! The execution that the configuration file names, and the lock that keeps a second job from it.
 
+use super::configuration_lock::must_be_writable;
 use crate::config::{self, Config};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 use warpguard_checkpoint::{Error, Folder, PLACES, Places, Result, make_folder, replace, utc};
 
@@ -24,26 +25,6 @@ pub struct Execution {
 pub fn new_name() -> String {
     let now = utc(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
     format!("{}_{}", now.replace(' ', "_").replace(':', "-"), std::process::id())
-}
-
-fn must_be_writable(error: Error) -> Error {
-    Error(format!(
-        "{error}; the configuration and its folder must be writable, since it names the execution to resume"
-    ))
-}
-
-/// A file names one execution, so two jobs that shared it would both resume the one that saved last. The file itself
-/// is replaced when it is rewritten, so the lock is in a folder beside it.
-pub fn claim_configuration(file: &Path) -> Result<Folder> {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    let lock =
-        Folder::take(&file.with_file_name(format!(".{name}.lock"))).map_err(must_be_writable)?;
-    lock.ok_or_else(|| {
-        Error(format!(
-            "another job is running from {}; give each job a configuration of its own",
-            file.display()
-        ))
-    })
 }
 
 impl Execution {

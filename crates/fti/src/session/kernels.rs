@@ -2,19 +2,40 @@
 
 use super::{Session, State};
 use crate::arguments::Arguments;
+use crate::call_path::CallPath;
 use crate::launch::Slicer;
 use crate::reach::{Fingerprint, Reach};
+use crate::rotation::Rotation;
 use crate::slices::{Progress, Slice, Slices, Step};
 use crate::writes::Writes;
 use serde::{Deserialize, Serialize};
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::CStr;
 use warpguard_checkpoint::{Error, Result};
 
 /// The launch in which a checkpoint was taken. The field names are the stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedLaunch {
     line: i32,
+    /// A hash of the call path, if the program has come to this ID by more than one.
+    call_path: Option<u64>,
     fingerprint: Fingerprint,
+    /// By each kernel's ID.
+    rotations: BTreeMap<i64, Rotation>,
+}
+
+impl SavedLaunch {
+    /// For a launch with the saved ID. In another build, lines and addresses have moved, so the first launch counts.
+    fn is_at(&self, file: &'static CStr, line: i32, path: &CallPath) -> bool {
+        !self.fingerprint.is_of_build(file)
+            || self.line == line && self.call_path.is_none_or(|hash| hash == path.stable_hash())
+    }
+}
+
+/// The call paths by which the program has come to one ID.
+struct Callers {
+    latest: CallPath,
+    are_several: bool,
 }
 
 #[derive(Default)]
@@ -30,16 +51,24 @@ pub struct Kernels {
     counters: u64,
     /// The ID and line of each launch since the host last changed those.
     launched: HashSet<(i64, i32)>,
+    /// Both are by each kernel's ID.
+    callers: HashMap<i64, Callers>,
+    rotations: BTreeMap<i64, Rotation>,
 }
 
 impl Session {
     /// Gives whether the kernel is to run. A restart passes over all up to the one that it was saved in. There it
     /// loads every variable, which undoes what the host code on the way has done to them.
-    pub fn begin_kernel(&mut self, id: i32, line: i32) -> bool {
+    pub fn begin_kernel(&mut self, id: i32, file: &'static CStr, line: i32) -> bool {
+        let path = CallPath::here();
         self.kernels.resumed = self.kernels.awaited.take_if(|(progress, launch)| {
             progress.kernel == i64::from(id)
-                && launch.as_ref().is_none_or(|launch| launch.line == line)
+                && launch.as_ref().is_none_or(|launch| launch.is_at(file, line, &path))
         });
+        let earlier = self.kernels.callers.remove(&id.into());
+        let are_several =
+            earlier.is_some_and(|callers| callers.are_several || callers.latest != path);
+        self.kernels.callers.insert(id.into(), Callers { latest: path, are_several });
         if self.kernels.awaited.is_some() {
             self.kernels.has_passed_over = true;
             return false;
@@ -95,6 +124,37 @@ impl Session {
         Ok(())
     }
 
+    fn require_same_rotation(&mut self, arguments: &Arguments) -> Result<()> {
+        let pointers = Reach::of(arguments, self.variables.regions())?.fingerprint.pointers;
+        let kernel = self.kernels.slices.progress().kernel;
+        let Some(rotation) = self.kernels.rotations.get_mut(&kernel) else {
+            self.kernels.rotations.insert(kernel, Rotation::new(pointers));
+            return Ok(());
+        };
+        if rotation.advance(pointers) {
+            return Ok(());
+        }
+        Err(Error(format!(
+            "{arguments} had swapped its buffers at every launch, and the restart has them in another order; choose them by a protected variable, or protect them again after each swap"
+        )))
+    }
+
+    /// Fails unless this launch is the saved one, with the same arguments and input.
+    fn require_same_launch(&self, arguments: &Arguments, saved: &SavedLaunch) -> Result<()> {
+        let has_moved =
+            saved.call_path.is_some() && !saved.fingerprint.is_of_build(arguments.kernel);
+        let difference = if has_moved {
+            Some("the program is another build, and launches this ID from several places".into())
+        } else {
+            self.reach(arguments)?.difference_from(&saved.fingerprint)
+        };
+        difference.map_or(Ok(()), |difference| {
+            Err(Error(format!(
+                "{arguments} can't be resumed, since it is not launched as it was saved: {difference}. All that decides its arguments and its input must be protected, or be the same in each run"
+            )))
+        })
+    }
+
     fn end_launch(&mut self, arguments: &Arguments) -> Result<()> {
         if self.checks_launch() {
             self.kernels.writes.check_launch(arguments)?;
@@ -108,8 +168,15 @@ impl Session {
     fn checkpoint_launch(&mut self, arguments: &Arguments, due: u64) -> Result<()> {
         self.kernels.writes.check_launch(arguments)?;
         self.kernels.writes.check_earlier_launches()?;
-        let launch =
-            SavedLaunch { line: arguments.line, fingerprint: self.reach(arguments)?.fingerprint };
+        let callers = self.kernels.callers.get(&self.kernels.slices.progress().kernel);
+        let launch = SavedLaunch {
+            line: arguments.line,
+            call_path: callers
+                .filter(|callers| callers.are_several)
+                .map(|callers| callers.latest.stable_hash()),
+            fingerprint: self.reach(arguments)?.fingerprint,
+            rotations: self.kernels.rotations.clone(),
+        };
         let state = State {
             progress: Some(self.kernels.slices.progress()),
             launch: Some(launch),
@@ -128,15 +195,13 @@ impl Slicer for Session {
     fn start(&mut self, arguments: &Arguments, step: Step) -> Result<()> {
         self.kernels.slices.failed = step.failed;
         if let Some((Progress { kernel, done, blocks }, launch)) = self.kernels.resumed.take() {
-            if let Some(launch) = launch
-                && let Some(difference) =
-                    self.reach(arguments)?.difference_from(&launch.fingerprint)
-            {
-                return Err(Error(format!(
-                    "{arguments} can't be resumed, since it is not launched as it was saved: {difference}. All that decides its arguments and its input must be protected, or be the same in each run"
-                )));
+            if let Some(launch) = launch {
+                self.require_same_launch(arguments, &launch)?;
+                self.kernels.rotations = launch.rotations;
             }
             self.tell(format!("kernel {kernel} goes on from block {done} of {blocks}"));
+        } else if self.checks_launch() {
+            self.require_same_rotation(arguments)?;
         }
         if self.checks_launch() {
             self.require_new_round(arguments)?;

@@ -1,5 +1,6 @@
 //! One rank's life between `FTI_Init` and `FTI_Finalize`.
 
+mod configuration_lock;
 mod execution;
 mod kernels;
 mod recovery;
@@ -12,13 +13,14 @@ use crate::schedule::{KINDS, Schedule};
 use crate::slices::Progress;
 use crate::variables::{Stored, Types, Variables};
 use crate::{REFUSED, say};
+use configuration_lock::ConfigurationLock;
 use execution::{Execution, FRESH, KEPT, UNFINISHED};
 use kernels::{Kernels, SavedLaunch};
 use recovery::Restart;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::time::Instant;
-use warpguard_checkpoint::{Draft, Error, Folder, Image, Level, Manifest, Result, Store};
+use warpguard_checkpoint::{Draft, Error, Image, Level, Manifest, Result, Store};
 
 /// What a rank stores beside its variables. The field names are the stored format.
 #[derive(Default, Serialize, Deserialize)]
@@ -62,10 +64,10 @@ pub struct Session {
     awaits_first_snapshot: bool,
     /// A restart has found nothing to recover, and has begun a new execution.
     pub has_started_over: bool,
-    /// With the heads.
+    /// The number of ranks, heads included.
     all_ranks: usize,
-    /// The first of those holds it, so that no second job uses the configuration.
-    _configuration_lock: Option<Folder>,
+    /// Only rank 0 of all holds it.
+    configuration_lock: Option<ConfigurationLock>,
     /// The latest checkpoint that was written or restored, and this rank's part once that is opened.
     latest: Option<Manifest>,
     stored: Option<Stored>,
@@ -112,7 +114,7 @@ impl Session {
     }
 
     fn wait_for_heads(&mut self) {
-        match self.heads.as_mut().map(|own| own.wait(&mut self.store)) {
+        match self.heads.as_mut().map(|heads| heads.wait(&mut self.store)) {
             Some(Ok(Some(raised))) => (self.latest, self.stored) = (Some(raised), None),
             Some(Err(error)) => {
                 self.warn(format!("error: the latest checkpoint stays at level 1: {error}"))
@@ -134,7 +136,7 @@ impl Session {
         let differential = differential && self.config.differential;
         self.store.topology().require(level)?;
         let later =
-            Some(level).filter(|own| !differential && !self.config.inline[*own as usize - 1]);
+            Some(level).filter(|level| !differential && !self.config.inline[*level as usize - 1]);
         let draft = match later {
             _ if differential => self.store.begin_differential(total),
             Some(_) => self.store.begin(Level::Local, total),
@@ -149,7 +151,7 @@ impl Session {
         state: State,
     ) -> Result<()> {
         let absent: Vec<i32> =
-            self.variables.ids().filter(|own| !draft.has((*own).into())).collect();
+            self.variables.ids().filter(|variable| !draft.has((*variable).into())).collect();
         for &variable in &absent {
             if self
                 .stored()
@@ -199,7 +201,7 @@ impl Session {
         let Some(&(level, differential)) = KINDS.get((due as usize).wrapping_sub(1)) else {
             return Ok(false);
         };
-        let id = self.latest.as_ref().map_or(1, |own| (own.id as i32).wrapping_add(1));
+        let id = self.latest.as_ref().map_or(1, |manifest| (manifest.id as i32).wrapping_add(1));
         let taken = self.checkpoint(id, level, differential, state);
         self.schedule.taken(due);
         taken
@@ -237,6 +239,7 @@ impl Session {
             None => self.mark(FRESH).map(|()| {
                 self.store.clear();
                 self.execution.remove_folders();
+                self.configuration_lock.iter().for_each(ConfigurationLock::forget_refused_jobs);
             }),
         }
     }

@@ -1,7 +1,7 @@
 //! `FTI_Init`: the configuration, the ranks' places, and the checkpoint to resume from.
 
 use super::execution::{self, Execution, FRESH};
-use super::{Restart, Session, State};
+use super::{ConfigurationLock, Restart, Session, State};
 use crate::config::Config;
 use crate::heads::{self, Heads, Line};
 use crate::mpi::Mpi;
@@ -34,16 +34,20 @@ impl Session {
             let file = path.canonicalize().map_err(Error::io(path))?;
             file.to_str()
                 .ok_or_else(|| Error(format!("{}: its path must be UTF-8", path.display())))?;
-            configuration_lock = Some(execution::claim_configuration(&file)?);
+            configuration_lock = Some(ConfigurationLock::take(&file)?);
             let bytes =
                 warpguard_files::read(path, crate::config::MAX_SIZE).map_err(Error::io(path))?;
             Ok((file, String::from_utf8_lossy(&bytes).into(), execution::new_name()))
         };
         let (file, text, new_name) = everyone.share(0, read)?;
         let config = Config::parse(&path.to_string_lossy(), &text)?;
+        let is_restart = config.restart.is_some();
+        everyone.agree(
+            configuration_lock.as_ref().map_or(Ok(()), |lock| lock.become_owner(is_restart)),
+        )?;
         let whole = Topology { nodes: nodes(&config, &*everyone), group_size: config.group_size };
         let (me, all, ranks) = (everyone.rank(), &whole.nodes, whole.ranks_by_node());
-        if config.head && ranks.iter().any(|own| own.len() < 2) {
+        if config.head && ranks.iter().any(|node| node.len() < 2) {
             return Err(Error("`head = 1` takes a rank of each node, and one has no other; start more ranks, or set it to 0".into()));
         }
         let is_head = |rank: usize| config.head && ranks[all[rank]][0] == rank;
@@ -53,7 +57,8 @@ impl Session {
         let (name, failure) = config.restart.clone().unwrap_or((new_name.clone(), FRESH));
         let mut execution = Execution::new(file, &config, all[me], name, failure);
 
-        let mut levels = KINDS.iter().zip(config.intervals).filter(|own| own.1.is_some());
+        let mut levels =
+            KINDS.iter().zip(config.intervals).filter(|(_, interval)| interval.is_some());
         levels.try_for_each(|((level, _), _)| topology.require(*level))?;
         let leads = Some(me) == (0..all.len()).find(|rank| !is_head(*rank));
         let is_writable = |execution: &Execution| {
@@ -78,7 +83,7 @@ impl Session {
             awaits_first_snapshot: false,
             has_started_over: false,
             all_ranks: all.len(),
-            _configuration_lock: configuration_lock,
+            configuration_lock,
             latest: None,
             stored: None,
             incremental: None,
@@ -88,7 +93,7 @@ impl Session {
             store,
             mpi,
         };
-        session.config.warnings.iter().for_each(|own| session.warn(own));
+        session.config.warnings.iter().for_each(|warning| session.warn(warning));
         if let Some(size) = session.store.topology().short_group() {
             session.tell(format!("the nodes have different numbers of ranks, so level 3 has a group of only {size}, and survives the loss of {} of those nodes", (size / 2).max(1)));
         }
@@ -133,9 +138,9 @@ impl Session {
 
     fn find(&mut self) -> Result<()> {
         let leads = self.store.team().rank() == 0;
-        let found = self.store.recover(|own| {
+        let found = self.store.recover(|note| {
             if leads {
-                say(own)
+                say(note)
             }
         })?;
         let name = &self.execution.name;

@@ -19,7 +19,7 @@ struct Search {
 }
 
 unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-    // SAFETY: the loader gives a valid description with so many headers, and `build_hash` gives its `Search`.
+    // SAFETY: the loader gives a valid description with so many headers, and `of` gives its `Search`.
     let (base, headers, search) = unsafe {
         let headers = std::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
         ((*info).dlpi_addr as usize, headers, &mut *search.cast::<Search>())
@@ -36,7 +36,7 @@ unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut
 }
 
 /// A hash of the read-only segment that holds this string literal. The linker puts the kernels' code there too.
-pub fn build_hash(literal: &'static CStr) -> u64 {
+pub fn of(literal: &'static CStr) -> u64 {
     static KNOWN: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
     let mut search = Search { address: literal.as_ptr() as usize, segment: &[] };
     // SAFETY: `visit` takes this pointer for a `Search`, and doesn't keep it.

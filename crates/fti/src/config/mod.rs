@@ -1,7 +1,11 @@
 //! The meaning of FTI's configuration file.
 
-use crate::ini::{self, Content};
+mod ini;
+#[cfg(test)]
+mod tests;
+
 use crate::schedule::KINDS;
+use ini::Content;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -153,6 +157,20 @@ impl<'a> Values<'a> {
         })
     }
 
+    /// The number of a key that only tunes something. As in FTI, a word there counts as 0.
+    fn tuning(&self, key: &str) -> i64 {
+        self.text(key).and_then(ini::integer).map_or(0, |(value, _)| value)
+    }
+
+    /// The value of `failure`, which may also be a word such as `no`.
+    fn failure(&self) -> Result<i32> {
+        let word = self.text("failure").filter(|text| ini::integer(text).is_none());
+        match word.and_then(ini::truth) {
+            Some(has_failed) => Ok(has_failed.into()),
+            None => self.whole("failure", Some(0), 0..=2).map(|value| value as i32),
+        }
+    }
+
     fn flag(&self, key: &str, default: bool) -> bool {
         self.text(key).map_or(Some(default), ini::truth).unwrap_or_else(|| {
             self.warn(
@@ -203,16 +221,16 @@ impl Config {
                 );
             }
         }
-        if let Some(format) = ["SIONlib", "HDF5", "IME"]
-            .get((values.whole("ckpt_io", Some(1), least..=most)? as usize).wrapping_sub(4))
+        if let Some(format) =
+            ["SIONlib", "HDF5", "IME"].get((values.tuning("ckpt_io") as usize).wrapping_sub(4))
         {
             return Err(values.wrong(
                 "ckpt_io",
                 &format!("warpguard lacks FTI's {format} files, so set it to 1"),
             ));
         }
-        let failure = values.whole("failure", Some(0), 0..=2)? as i32;
-        let is_name = |own: &&str| own.starts_with(char::is_alphanumeric) && !own.contains('/');
+        let failure = values.failure()?;
+        let is_name = |name: &&str| name.starts_with(char::is_alphanumeric) && !name.contains('/');
         let execution = values.text("exec_id").filter(is_name);
         if failure != 0 && execution.is_none() {
             return Err(
@@ -221,7 +239,7 @@ impl Config {
         }
         let speed = values.whole("fast_forward", Some(1), 1..=most)?;
         let [l1, l2, l3, differential, l4] = ["ckpt_l1", "ckpt_l2", "ckpt_l3", "dcp_l4", "ckpt_l4"]
-            .map(|own| values.minutes(own, speed));
+            .map(|key| values.minutes(key, speed));
         let config = Config {
             folders: [
                 values.folder("ckpt_dir")?,
@@ -232,7 +250,7 @@ impl Config {
                 .flag("local_test", false)
                 .then(|| values.whole("node_size", None, 1..=most))
                 .transpose()?
-                .map(|own| own as usize),
+                .map(|size| size as usize),
             group_size: values.whole("group_size", Some(4), least..=1024)?.max(1) as usize,
             head: values.flag("head", false),
             intervals: [l1?, l2?, l3?, differential?, l4?],
@@ -246,13 +264,14 @@ impl Config {
             keep_global: values.flag("keep_l4_ckpt", false),
             differential: values.flag("enable_dcp", false),
             chatty: values.whole("verbosity", Some(2), 0..=4)? <= 2,
-            longest_stride: values
-                .whole("max_sync_intv", Some(0), least..=most)
-                .map(|own| if own > 0 { own as u64 } else { 512 })?,
-            restart: execution.filter(|_| failure != 0).map(|own| (own.to_owned(), failure)),
+            longest_stride: match values.tuning("max_sync_intv") {
+                calls @ 1.. => calls as u64,
+                _ => 512,
+            },
+            restart: execution.filter(|_| failure != 0).map(|name| (name.to_owned(), failure)),
             warnings: values.warnings.take(),
         };
-        match config.inline.iter().position(|own| !own).filter(|_| !config.head) {
+        match config.inline.iter().position(|is_inline| !is_inline).filter(|_| !config.head) {
             Some(at) => Err(values.wrong(
                 &format!("inline_l{}", at + 1),
                 "that needs `head = 1`, and a rank more on each node",
@@ -265,118 +284,4 @@ impl Config {
 /// The same bytes, but for these two values.
 pub fn with_restart(text: &[u8], failure: i32, execution: &str) -> Vec<u8> {
     ini::with_values(text, "Restart", &[("failure", &failure.to_string()), ("exec_id", execution)])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const PLAIN: &str = "[Basic]\nckpt_dir = a b\nglbl_dir = g\nmeta_dir = m\nckpt_l2 = 0.5\n[Restart]\nfailure = 0\nexec_id = NULL\n";
-
-    fn parse(text: &str) -> Result<Config> {
-        Config::parse("c.fti", text)
-    }
-
-    #[test]
-    fn a_file_means_the_same_however_it_was_saved() {
-        let plain = parse(PLAIN).unwrap();
-        assert!(
-            plain.folders[0].ends_with("a b")
-                && plain.intervals[1] == Some(Duration::from_secs(30))
-        );
-        let decorated = PLAIN
-            .replace("a b", "\"a b\" ; scratch")
-            .replace("0.5", "0.5\t# often\nDcp_block_size=1024");
-        for text in [
-            PLAIN.replace('\n', "\r\n"),
-            PLAIN.replace('\n', "\r"),
-            format!("\u{feff}{PLAIN}"),
-            PLAIN.replace("ckpt_", "  Ckpt_"),
-            decorated,
-        ] {
-            assert_eq!(parse(&text).unwrap(), plain);
-            let marked = String::from_utf8(with_restart(text.as_bytes(), 1, "e-1")).unwrap();
-            assert_eq!(marked, text.replace("failure = 0", "failure = 1").replace("NULL", "e-1"));
-        }
-        let marked = with_restart(PLAIN.split("[Restart]").next().unwrap().as_bytes(), 2, "e");
-        assert_eq!(parse(str::from_utf8(&marked).unwrap()).unwrap().restart, Some(("e".into(), 2)));
-    }
-
-    fn with_basic(lines: &str) -> Result<Config> {
-        parse(&format!("{PLAIN}[ BASIC ]\n{lines}\n"))
-    }
-
-    #[test]
-    fn values_are_read_as_fti_reads_them() {
-        for (value, is_on) in [
-            ("true", true),
-            ("Yes", true),
-            ("1 // keep", true),
-            ("on", true),
-            ("no", false),
-            ("False", false),
-            ("off", false),
-            ("", false),
-        ] {
-            let config =
-                with_basic(&format!("keep_l4_ckpt = {value}\nkeep_last_ckpt = {value}")).unwrap();
-            assert_eq!(
-                (config.keep_global, config.keep_last, config.warnings.len()),
-                (is_on, is_on, 0),
-                "{value}"
-            );
-        }
-        for (value, seconds, warnings) in [
-            ("5 min", 300, 0),
-            ("5// often", 300, 0),
-            ("0x10", 960, 0),
-            ("010", 480, 0),
-            ("1\\\n2", 720, 0),
-            ("1.5min", 90, 0),
-            ("2 h", 120, 1),
-            ("-1", 0, 0),
-            ("never", 0, 0),
-            ("", 0, 0),
-        ] {
-            let config = with_basic(&format!("ckpt_l1 = {value}")).unwrap();
-            assert_eq!(
-                (config.intervals[0].unwrap_or_default().as_secs(), config.warnings.len()),
-                (seconds, warnings),
-                "{value}"
-            );
-        }
-    }
-
-    #[test]
-    fn the_application_s_sections_are_neither_read_nor_rewritten() {
-        let solver = "[solver]\nglbl_dir = results\nverbosity = high\nfailure = 0.5\nfree text\n";
-        assert_eq!(parse(&format!("{PLAIN}{solver}")), parse(PLAIN));
-        let marked = with_restart(format!("{PLAIN}{solver}").as_bytes(), 1, "e");
-        assert!(marked.ends_with(format!("failure = 1\nexec_id = e\n{solver}").as_bytes()));
-        let misplaced = parse(&format!("{PLAIN}head = 1")).unwrap();
-        assert!(!misplaced.head && misplaced.warnings[0].contains("[basic]"));
-    }
-
-    #[test]
-    fn what_is_wrong_is_named_with_its_line() {
-        for (line, part) in [
-            ("ckpt_io = 5", "HDF5"),
-            ("enable_staging = true", "staging"),
-            ("ckpt_l1 = 0,5", "minutes"),
-            ("ckpt_l1 = nan", "minutes"),
-            ("inline_l3 = 0", "head = 1"),
-            ("head", "key = value"),
-        ] {
-            let error = with_basic(line).unwrap_err().0;
-            assert!(error.starts_with("c.fti:10: ") && error.contains(part), "{error}");
-        }
-        assert!(
-            parse(&format!("{PLAIN}exec_id = ../x\nfailure = 1"))
-                .unwrap_err()
-                .0
-                .starts_with("c.fti:9: ")
-        );
-        assert!(with_basic("ckpt_11 = 3").unwrap().warnings[0].contains("did you mean `ckpt_l1`"));
-        assert!(parse("").unwrap_err().0.contains("`ckpt_dir` is missing"));
-    }
 }
