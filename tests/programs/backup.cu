@@ -1,5 +1,5 @@
 // The macros for programs without MPI, on a grid of three dimensions. The variable STEP changes its
-// input; with PLAIN, one output is not saved.
+// input; with PLAIN, one output is not from BACKUP_cudaMalloc.
 #include <cuda_backup.h>
 
 #include "../../examples/common.h"

@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
         const char level = argv[1][at.step++];
         if (level == 'i') {
             FTI_InitICP(at.step, 2, true), FTI_AddVarICP(data), FTI_AddVarICP(place);
-            REQUIRE(FTI_FinalizeICP() == (started == FTI_SCES ? FTI_SCES : FTI_NSCS));
+            REQUIRE(FTI_FinalizeICP() == FTI_SCES);
             FTI_InitICP(0, 4, true), FTI_AddVarICP(place);
             REQUIRE(FTI_FinalizeICP() == FTI_NSCS);
         } else if ((level == 's' ? FTI_Snapshot() : FTI_Checkpoint(at.step, level - '0')) == FTI_DONE && rank == 0) {

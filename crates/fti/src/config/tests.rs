@@ -1,4 +1,3 @@
-
 use super::{Config, with_restart};
 use std::time::Duration;
 use warpguard_checkpoint::Result;
