@@ -23,6 +23,8 @@ __global__ void FTI_KERNEL_DEF(count) {
 
 __global__ void FTI_KERNEL_DEF(idle, long *) { FTI_CONTINUE(); }
 
+__global__ void FTI_KERNEL_DEF(takes_surface, cudaSurfaceObject_t) { FTI_CONTINUE(); }
+
 __global__ void FTI_KERNEL_DEF(lacks_continue, long *to) {
     if (blockIdx.x == 0 && threadIdx.x == 0) ++*to;
 }
@@ -68,9 +70,15 @@ int main(int argc, char **argv) {
     if (way == "variable") FTI_Protect_Kernel(3, 0, count, BLOCKS, 1, 0, 0);
     if (way == "no-continue") FTI_Protect_Kernel(3, 0, lacks_continue, BLOCKS, 1, 0, 0, a);
     if (way == "late-continue") FTI_Protect_Kernel(3, 0, continues_late, BLOCKS, 1, 0, 0, a);
+    if (way == "surface") {
+        // The CPU device makes no surfaces, so only the library hears of this one.
+        const cudaSurfaceObject_t surface = 1;
+        warpguard_created(cudaSuccess, &surface);
+        FTI_Protect_Kernel(3, 0, takes_surface, BLOCKS, 1, 0, 0, surface);
+    }
     for (; way == "kernel-pointer" && step < 2; ++step) {
         const auto kernel = step == 0 ? idle : lacks_continue;
-        FTI_Protect_Kernel(3, 0, kernel, 600, 1024, 0, 0, a);
+        FTI_Protect_Kernel(3, 0, kernel, BLOCKS, 1, 0, 0, a);
     }
 
     const bool swaps = way.find("swap") == 0;

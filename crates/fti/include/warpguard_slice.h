@@ -29,6 +29,9 @@ void warpguard_describe_number(const void *bytes, size_t len);
 void warpguard_describe_struct(const void *bytes, size_t len);
 void warpguard_describe_target(const void *address);
 void warpguard_describe_source(const void *address);
+void warpguard_describe_handle(unsigned long long handle);
+void warpguard_handle_created(unsigned long long handle);
+void warpguard_handle_destroyed(unsigned long long handle);
 void warpguard_module_variable(void **module, void *symbol, const char *name, size_t len, bool is_constant,
                                void *(*locate)(void **module, void *symbol));
 
@@ -64,6 +67,34 @@ __attribute__((weak, visibility("hidden"))) void warpguard_register_managed(WARP
 }
 }
 
+/* The memory behind a texture or a surface can't be found from its handle, so the library is told which handles exist. */
+static inline cudaError_t warpguard_created(cudaError_t error, const unsigned long long *handle) {
+    if (error == cudaSuccess) warpguard_handle_created(*handle);
+    return error;
+}
+
+static inline cudaError_t warpguard_create_texture(cudaTextureObject_t *texture, const cudaResourceDesc *resource,
+                                                   const cudaTextureDesc *sampling, const cudaResourceViewDesc *view) {
+    return warpguard_created(cudaCreateTextureObject(texture, resource, sampling, view), texture);
+}
+
+static inline cudaError_t warpguard_create_surface(cudaSurfaceObject_t *surface, const cudaResourceDesc *resource) {
+    return warpguard_created(cudaCreateSurfaceObject(surface, resource), surface);
+}
+
+static inline cudaError_t warpguard_destroy_texture(cudaTextureObject_t texture) {
+    return warpguard_handle_destroyed(texture), cudaDestroyTextureObject(texture);
+}
+
+static inline cudaError_t warpguard_destroy_surface(cudaSurfaceObject_t surface) {
+    return warpguard_handle_destroyed(surface), cudaDestroySurfaceObject(surface);
+}
+
+#define cudaCreateTextureObject warpguard_create_texture
+#define cudaCreateSurfaceObject warpguard_create_surface
+#define cudaDestroyTextureObject warpguard_destroy_texture
+#define cudaDestroySurfaceObject warpguard_destroy_surface
+
 /* Padding may hold anything, and must not count as a difference between two runs. */
 template <typename T> void warpguard_clear_padding(T *, std::false_type) {}
 template <typename T> void warpguard_clear_padding(T *value, std::true_type) {
@@ -82,6 +113,12 @@ template <typename T> void warpguard_argument(T &value) {
         warpguard_clear_padding(&value, std::is_trivially_copyable<T>());
         warpguard_describe_struct(&value, sizeof value);
     }
+}
+
+/* Textures and surfaces have this type. */
+static inline void warpguard_argument(unsigned long long &value) {
+    warpguard_describe_number(&value, sizeof value);
+    warpguard_describe_handle(value);
 }
 
 template <typename T> void warpguard_argument(T *&pointer) {
@@ -113,21 +150,18 @@ void warpguard_describe(warpguard_step *step, const void *site, const char *kern
 
 static __device__ unsigned warpguard_reached;
 
-/* Gives CUDA's last error, which the program may have handled and may still ask for, so it is not cleared. It would hide
- * a launch that fails with the same code, so the kernel then has to show that it has come to its CONTINUE. It has to
- * in each slice that lacks some blocks too, since one place may launch several kernels through a pointer. */
-static inline cudaError_t warpguard_before_slice(warpguard_slice *slice, uint64_t blocks, cudaStream_t stream) {
+/* Gives CUDA's last error, which the program may have handled and may still ask for, so it is not cleared. */
+static inline cudaError_t warpguard_before_slice(warpguard_slice *slice, cudaStream_t stream) {
     const cudaError_t earlier = cudaPeekAtLastError();
-    slice->reached = nullptr;
-    if (slice->end - slice->start < blocks || earlier != cudaSuccess) {
-        if (cudaGetSymbolAddress((void **)&slice->reached, warpguard_reached) == cudaSuccess)
-            cudaMemsetAsync(slice->reached, 0, sizeof(unsigned), stream);
-    }
+    if (cudaGetSymbolAddress((void **)&slice->reached, warpguard_reached) == cudaSuccess)
+        cudaMemsetAsync(slice->reached, 0, sizeof(unsigned), stream);
+    else slice->reached = nullptr;
     return earlier;
 }
 
+/* An earlier error hides a launch that fails with the same code, but that launch misses its CONTINUE. */
 static inline void warpguard_after_slice(warpguard_step *step, warpguard_slice slice, cudaError_t earlier, cudaStream_t stream) {
-    unsigned reached = !slice.reached;
+    unsigned reached = 0;
     if (slice.reached) cudaMemcpyAsync(&reached, slice.reached, sizeof reached, cudaMemcpyDeviceToHost, stream);
     step->failed = cudaStreamSynchronize(stream) != cudaSuccess || cudaPeekAtLastError() != earlier;
     step->missed_continue = !reached;
@@ -155,10 +189,9 @@ __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
                                block, shared, ##__VA_ARGS__);                                          \
             if (!next(&warpguard_own, warpguard_last)) break;                                          \
             const cudaStream_t warpguard_stream = stream;                                              \
-            const cudaError_t warpguard_earlier =                                                      \
-                warpguard_before_slice(&warpguard_own, warpguard_last.blocks, warpguard_stream);       \
+            const cudaError_t warpguard_error = warpguard_before_slice(&warpguard_own, warpguard_stream); \
             kernel<<<grid, block, shared, warpguard_stream>>>(warpguard_own, ##__VA_ARGS__);           \
-            warpguard_after_slice(&warpguard_last, warpguard_own, warpguard_earlier, warpguard_stream); \
+            warpguard_after_slice(&warpguard_last, warpguard_own, warpguard_error, warpguard_stream); \
         }                                                                                              \
     } while (0)
 #endif

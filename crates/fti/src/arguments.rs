@@ -21,6 +21,8 @@ pub struct Arguments {
     pub sources: Vec<usize>,
     /// The words of numbers and structs, any of which may be an address.
     pub words: Vec<usize>,
+    /// The words of structs, and the numbers that have the type of a texture or a surface.
+    pub handles: Vec<u64>,
 }
 
 // It is never dropped, since a launch may come from a handler of `exit`. Between launches it is empty.
@@ -82,7 +84,15 @@ unsafe extern "C" fn warpguard_describe_number(bytes: *const u8, len: usize) {
 unsafe extern "C" fn warpguard_describe_struct(bytes: *const u8, len: usize) {
     // SAFETY: the header gives an argument's own bytes.
     let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
-    NEXT.with_borrow_mut(|next| next.add_words(bytes));
+    NEXT.with_borrow_mut(|next| {
+        next.add_words(bytes);
+        next.handles.extend(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn warpguard_describe_handle(handle: u64) {
+    NEXT.with_borrow_mut(|next| next.handles.push(handle));
 }
 
 #[unsafe(no_mangle)]

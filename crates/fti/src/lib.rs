@@ -17,6 +17,7 @@ mod rotation;
 mod schedule;
 mod session;
 mod slices;
+mod textures;
 mod turn;
 mod variables;
 mod writes;

@@ -5,7 +5,7 @@
 
 use crate::arguments::Arguments;
 use crate::memory::{Region, allocation_at, is_mapped, kernels_reach_all_memory};
-use crate::{build_hash, module_variables};
+use crate::{build_hash, module_variables, textures};
 use serde::{Deserialize, Serialize};
 use std::ffi::CStr;
 use std::hash::Hasher;
@@ -184,7 +184,11 @@ impl Reach {
 
     /// Fails if the kernel can use memory whose extent nothing tells.
     pub fn require_bounds(&self, arguments: &Arguments) -> Result<()> {
-        if self.has_host_pointer && kernels_reach_all_memory() {
+        if textures::is_any_among(&arguments.handles) {
+            return Err(Error(format!(
+                "{arguments} gets a texture or a surface, whose memory no checkpoint holds; launch it without the macro"
+            )));
+        } else if self.has_host_pointer && kernels_reach_all_memory() {
             return Err(Error(format!(
                 "{arguments} gets a pointer to ordinary host memory that isn't saved; allocate that with CUDA"
             )));

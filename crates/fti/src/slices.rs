@@ -33,7 +33,7 @@ pub struct Step {
     pub wave: u64,
     /// The latest slice gave an error.
     pub failed: bool,
-    /// The latest slice was asked whether it came to its `CONTINUE`, and it did not.
+    /// The latest slice did not come to its `CONTINUE`.
     pub missed_continue: bool,
 }
 

@@ -132,6 +132,7 @@ fn a_launch_that_could_not_be_resumed_ends_the_first_run(desk: &Desk) {
         ("no-continue", "never came to its CONTINUE"),
         ("kernel-pointer", "never came to its CONTINUE"),
         ("late-continue", "before its CONTINUE"),
+        ("surface", "gets a texture or a surface"),
         ("counter", "protect the counter"),
         ("output", "writes to unprotected memory in an allocation of 32 bytes"),
         ("variable", "writes to unprotected memory in the module variable `tally`"),
