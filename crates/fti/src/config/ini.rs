@@ -97,7 +97,7 @@ pub fn truth(text: &str) -> Option<bool> {
     match (integer(text), text.to_lowercase().as_bytes()) {
         (Some((value @ 0..=1, _)), _) => Some(value == 1),
         (_, [b'1' | b'y' | b't', ..] | [b'o', b'n', ..]) => Some(true),
-        (_, [b'n' | b'f', ..] | [b'o', b'f', b'f', ..] | b"disabled") => Some(false),
+        (_, [b'n' | b'f', ..] | [b'o', b'f', b'f', ..]) => Some(false),
         _ => None,
     }
 }

@@ -34,11 +34,12 @@ const SECTIONS: [(&str, &str); 4] = [
     ),
     ("injection", "rank index number position frequency"),
 ];
-const LACKING: [(&str, &str); 3] = [
-    ("enable_staging", "staging"),
-    ("h5_single_file_enable", "HDF5 files"),
-    ("keep_heads_alive", "heads that return"),
-];
+const LACKING: [(&str, &str); 2] =
+    [("h5_single_file_enable", "HDF5 files"), ("keep_heads_alive", "heads that return")];
+/// The `ckpt_io` whose files other programs read. Its other values only choose how FTI writes its own files.
+const HDF5: i64 = 5;
+/// FTI reads any word as an interval of 0, but only these mean that.
+const NEVER: [&str; 7] = ["never", "no", "none", "null", "false", "off", "disabled"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
@@ -185,7 +186,7 @@ impl<'a> Values<'a> {
         let wrong = || self.wrong(key, "give minutes, such as 10 or 0.5, or 0 for never");
         let Some(text) = self.text(key) else { return Ok(None) };
         let Some((minutes, rest)) = ini::number(text) else {
-            return if ini::truth(text) == Some(false) && text != "nan" {
+            return if NEVER.contains(&text.to_lowercase().as_str()) {
                 Ok(None)
             } else {
                 Err(wrong())
@@ -221,13 +222,8 @@ impl Config {
                 );
             }
         }
-        if let Some(format) =
-            ["SIONlib", "HDF5", "IME"].get((values.tuning("ckpt_io") as usize).wrapping_sub(4))
-        {
-            return Err(values.wrong(
-                "ckpt_io",
-                &format!("warpguard lacks FTI's {format} files, so set it to 1"),
-            ));
+        if values.tuning("ckpt_io") == HDF5 {
+            return Err(values.wrong("ckpt_io", "warpguard lacks FTI's HDF5 files, so set it to 1"));
         }
         let failure = values.failure()?;
         let is_name = |name: &&str| name.starts_with(char::is_alphanumeric) && !name.contains('/');

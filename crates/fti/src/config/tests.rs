@@ -91,7 +91,8 @@ fn the_application_s_sections_are_neither_read_nor_rewritten() {
 fn what_is_wrong_is_named_with_its_line() {
     for (line, part) in [
         ("ckpt_io = 5", "HDF5"),
-        ("enable_staging = true", "staging"),
+        ("keep_heads_alive = true", "heads that return"),
+        ("ckpt_l1 = five", "minutes"),
         ("ckpt_l1 = 0,5", "minutes"),
         ("ckpt_l1 = nan", "minutes"),
         ("inline_l3 = 0", "head = 1"),
@@ -112,7 +113,6 @@ fn what_is_wrong_is_named_with_its_line() {
 
 #[test]
 fn words_are_accepted_where_fti_accepts_them() {
-    let words =
-        "ckpt_io = posix\nmax_sync_intv = auto\nckpt_l1 = disabled\n[Restart]\nfailure = no";
+    let words = "ckpt_io = posix\nenable_staging = yes\nmax_sync_intv = auto\nckpt_l1 = disabled\n[Restart]\nfailure = no";
     assert_eq!(with_basic(words), parse(PLAIN));
 }

@@ -224,7 +224,9 @@ impl Session {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.missed_kernel().into_iter().for_each(|cause| self.abort(cause));
+        if let Some(cause) = self.missed_kernel() {
+            self.abort(cause);
+        }
         self.wait_for_heads();
         self.heads.take().into_iter().for_each(|heads| heads.dismiss(&self.store));
         // All ranks meet here, so none removes what a slower one would need after a failure.
