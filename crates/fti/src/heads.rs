@@ -1,13 +1,15 @@
 //! With `head = 1`, the first rank of each node takes checkpoints from level 1 to theirs, while the program goes on.
 
 use serde::{Deserialize, Serialize};
-use warpguard_checkpoint::{Kept, Level, Manifest, Result, Store, Team};
+use warpguard_checkpoint::{Kept, Level, Manifest, Places, Result, Store, Team};
 
 #[derive(Serialize, Deserialize)]
 struct Order {
     manifest: Manifest,
     level: Level,
     kept: Vec<Kept>,
+    /// They change if a restart finds nothing to recover, and begins a new execution.
+    places: Places,
 }
 
 type Answer = Result<(Manifest, Vec<Kept>)>;
@@ -20,9 +22,11 @@ pub struct Line {
 
 /// A head's whole life.
 pub fn serve(mut store: Store, line: &Line) {
-    while let Some(Order { manifest, level, kept }) = line.everyone.receive(line.peer) {
+    while let Some(Order { manifest, level, kept, places }) = line.everyone.receive(line.peer) {
+        store.move_to(places);
         store.kept = kept;
-        let answer: Answer = store.raise(manifest, level).map(|own| (own, store.kept.clone()));
+        let answer: Answer =
+            store.raise(manifest, level).map(|raised| (raised, store.kept.clone()));
         line.everyone.send(line.peer, &answer);
     }
 }
@@ -47,7 +51,12 @@ impl Heads {
     pub fn raise(&mut self, store: &Store, manifest: &Manifest, level: Level) {
         self.send(
             store,
-            Some(Order { manifest: manifest.clone(), level, kept: store.kept.clone() }),
+            Some(Order {
+                manifest: manifest.clone(),
+                level,
+                kept: store.kept.clone(),
+                places: store.places().clone(),
+            }),
         );
         self.busy = true;
     }
@@ -57,9 +66,9 @@ impl Heads {
         if !std::mem::take(&mut self.busy) {
             return Ok(None);
         }
-        let own: Option<Answer> =
+        let answer: Option<Answer> =
             store.leads_node().then(|| self.line.everyone.receive(self.line.peer));
-        let (manifest, kept) = store.team().share(0, || own).expect("rank 0 leads its node")?;
+        let (manifest, kept) = store.team().share(0, || answer).expect("rank 0 leads its node")?;
         store.kept = kept;
         Ok(Some(manifest))
     }
