@@ -1,6 +1,6 @@
 //! What checkpoints cost. It fails if a target is missed.
 //!
-//! The arguments `levels` and `slices` choose parts. `TMPDIR` chooses the disk; `slices` needs a GPU.
+//! The arguments `levels`, `slices` and `host` choose parts. `TMPDIR` chooses the disk; `slices` needs a GPU.
 
 mod support;
 
@@ -110,7 +110,19 @@ fn slices(gpu: bool) -> bool {
     matmul <= 1.03 && relu <= 1.1 && longest <= 1e6 + wave
 }
 
+/// What the journal of files and the log of times cost. It has no target.
+fn host() -> bool {
+    let timer = program("crates/cli/benches/host_calls.cu", &["-O2", "-cudart", "shared"]);
+    let folder = tempfile::tempdir().expect("a folder");
+    let [file, saved] = ["lines", "saved"].map(|name| folder.path().join(name).display().to_string());
+    let [plain, traced] = ["--threads 1".into(), format!("--checkpoint {saved}")].map(|flags| printed_times(&flags, &timer, &[&file]));
+    for ((call, plain), traced) in ["open", "write", "gettimeofday"].into_iter().zip(plain).zip(traced) {
+        println!("{call} takes {:.3} µs, and {:.3} µs under --checkpoint", 1e6 * plain, 1e6 * traced);
+    }
+    true
+}
+
 fn main() -> ExitCode {
     let gpu = introduce_the_machine();
-    run_parts(&[("levels", &levels), ("slices", &|| slices(gpu))])
+    run_parts(&[("levels", &levels), ("slices", &|| slices(gpu)), ("host", &host)])
 }
