@@ -9,7 +9,9 @@
 #include <string>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/time.h>
+#include <sys/times.h>
 #include <thread>
 #include <unistd.h>
 #include <vector>
@@ -71,6 +73,11 @@ static unsigned from_every_source() {
     FILE *file = fopen("/dev/urandom", "r");
     if (getrandom(&parts[0], 4, 0) + fread(&parts[1], 1, 4, file) + read(fileno(file), &parts[2], 4) != 12) exit(1);
     std::thread([&] { parts[3] = steady_clock::now().time_since_epoch().count(); }).join();
+    rusage usage;
+    tms ticks;
+    timespec of_thread;
+    getrusage(RUSAGE_SELF, &usage), clock_gettime(CLOCK_THREAD_CPUTIME_ID, &of_thread);
+    parts[0] += usage.ru_utime.tv_usec + usage.ru_stime.tv_usec + usage.ru_minflt + times(&ticks) + of_thread.tv_nsec;
     return parts[0] + parts[1] + parts[2] + parts[3] + now.tv_usec + time(nullptr) + clock() + getpid() + std::random_device()();
 }
 

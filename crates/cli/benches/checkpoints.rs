@@ -114,10 +114,18 @@ fn slices(gpu: bool) -> bool {
 fn host() -> bool {
     let timer = program("crates/cli/benches/host_calls.cu", &["-O2", "-cudart", "shared"]);
     let folder = tempfile::tempdir().expect("a folder");
-    let [file, saved] = ["lines", "saved"].map(|name| folder.path().join(name).display().to_string());
-    let [plain, traced] = ["--threads 1".into(), format!("--checkpoint {saved}")].map(|flags| printed_times(&flags, &timer, &[&file]));
-    for ((call, plain), traced) in ["open", "write", "gettimeofday"].into_iter().zip(plain).zip(traced) {
-        println!("{call} takes {:.3} µs, and {:.3} µs under --checkpoint", 1e6 * plain, 1e6 * traced);
+    let [file, saved] =
+        ["lines", "saved"].map(|name| folder.path().join(name).display().to_string());
+    let [plain, traced] = ["--threads 1".into(), format!("--checkpoint {saved}")]
+        .map(|flags| printed_times(&flags, &timer, &[&file]));
+    for ((call, plain), traced) in
+        ["open", "write", "gettimeofday"].into_iter().zip(plain).zip(traced)
+    {
+        println!(
+            "{call} takes {:.3} µs, and {:.3} µs under --checkpoint",
+            1e6 * plain,
+            1e6 * traced
+        );
     }
     true
 }

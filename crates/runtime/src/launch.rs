@@ -151,7 +151,10 @@ impl Runtime {
         }
         self.journal.ask(|supervisor, state| supervisor.before_opaque(state, name))?;
         let ran = self.journal.device().synchronize().map(|()| run());
-        self.journal.ask(|supervisor, _| Ok(supervisor.after_opaque()))?;
+        self.journal.ask(|supervisor, _| {
+            supervisor.after_opaque();
+            Ok(())
+        })?;
         let nanos = self.count(name, Some(reason), ran?)?;
         self.may_have_written_all(written)?;
         let opaque = Opaque {

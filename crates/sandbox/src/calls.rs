@@ -207,15 +207,11 @@ pub enum Purpose {
 impl Purpose {
     fn needs(self, call: Call) -> bool {
         match call {
-            Look(_)
-            | ChangeOpenFile
-            | List
-            | WorkingFolder
-            | Bind
-            | Connect
-            | Write(_, Nowhere) => self == Purpose::Redirect,
-            Write(..) | Unsupported(_) => self != Purpose::Observe,
-            Execute(_) | Change(_) => self != Purpose::Journal,
+            Look(_) | List | WorkingFolder | Connect | Write(_, Nowhere) => {
+                self == Purpose::Redirect
+            }
+            Write(..) | ChangeOpenFile | Bind | Unsupported(_) => self != Purpose::Observe,
+            Execute(_) => self != Purpose::Journal,
             Resize | MapShared => self == Purpose::Journal,
             ReadInput => self == Purpose::Observe,
             _ => true,

@@ -5,7 +5,7 @@
 
 use crate::calls::{Call, PathArg};
 use crate::listing::{Batch, Listings};
-use crate::resolve::{Layers, Resolved, errno, open_flags, resolve};
+use crate::resolve::{Layers, Resolved, errno, open_flags, resolve, socket_name};
 use crate::tracee::{Registers, Tracee};
 use crate::view::{Content, Refusal, View, require_access};
 use libc::{O_ACCMODE, O_CREAT, O_EXCL, O_RDONLY, O_TMPFILE, O_TRUNC, W_OK, c_int};
@@ -237,12 +237,8 @@ impl Redirect<'_> {
 
     /// A Unix socket is a file too.
     fn socket(&mut self, binds: bool) -> Result {
-        let len = (self.registers.int(2) as usize).min(size_of::<libc::sockaddr_un>());
-        let address = self.tracee.read(self.registers.argument(1), len)?;
-        let family = (libc::AF_UNIX as u16).to_ne_bytes();
-        let name = address.strip_prefix(&family).and_then(|own| own.split(|own| *own == 0).next());
-        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(Action::Pass) };
-        let found = resolve(self.view, self.tracee, libc::AT_FDCWD, name, !binds)?;
+        let Some(name) = socket_name(self.tracee, self.registers)? else { return Ok(Action::Pass) };
+        let found = resolve(self.view, self.tracee, libc::AT_FDCWD, &name, !binds)?;
         if binds {
             if self.view.file(&found.path).symlink_metadata().is_ok() {
                 errno(libc::EADDRINUSE)?;
@@ -254,6 +250,7 @@ impl Redirect<'_> {
             None if found.is_diverted => found.path,
             None => return Ok(Action::Pass),
         };
+        let family = (libc::AF_UNIX as u16).to_ne_bytes();
         let address = [&family, file.as_os_str().as_bytes(), &[0]].concat();
         if address.len() > size_of::<libc::sockaddr_un>() {
             return Ok(Action::Unsupported("uses a socket whose name is too long to be moved"));

@@ -82,6 +82,15 @@ pub fn open_flags(index: Option<usize>, registers: Registers) -> c_int {
     }
 }
 
+/// The path in the address that `bind` or `connect` is given, if that is of a socket with a file.
+pub fn socket_name(tracee: Tracee, registers: Registers) -> io::Result<Option<Vec<u8>>> {
+    let len = (registers.int(2) as usize).min(size_of::<libc::sockaddr_un>());
+    let address = tracee.read(registers.argument(1), len)?;
+    let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes());
+    let name = path.and_then(|path| path.split(|byte| *byte == 0).next());
+    Ok(name.filter(|name| !name.is_empty()).map(Vec::from))
+}
+
 /// A relative `name` starts in the folder with this descriptor.
 pub fn resolve(
     layers: &impl Layers,

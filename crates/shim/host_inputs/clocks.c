@@ -1,8 +1,11 @@
 // The functions that read a clock, and those that wait until a time that was worked out from one.
 #include "wrapper.h"
 #include <semaphore.h>
+#include <sys/resource.h>
 #include <sys/time.h>
+#include <sys/times.h>
 #include <time.h>
+#include <unistd.h>
 
 static const int64_t SECOND = 1000000000;
 
@@ -11,7 +14,7 @@ static struct timespec as_timespec(int64_t time) { return (struct timespec){time
 // The time is rounded down to a multiple of `unit`, which keeps the log short.
 static int read_clock(clockid_t clock, struct timespec *time, int64_t unit, const void *caller) {
     int result = REAL(clock_gettime)(clock, time);
-    bool is_logged = result == 0 && clock >= 0 && clock < CLOCKS && clock != CLOCK_THREAD_CPUTIME_ID;
+    bool is_logged = result == 0 && clock >= 0 && clock < CLOCKS;
     Stream *stream = is_logged ? stream_for(clock, caller) : NULL;
     if (stream) *time = as_timespec(repeat_time(stream, time->tv_sec * SECOND + time->tv_nsec / unit * unit));
     return result;
@@ -43,6 +46,35 @@ clock_t clock(void) {
     struct timespec used;
     if (read_clock(CLOCK_PROCESS_CPUTIME_ID, &used, 1000, CALLER)) return -1;
     return used.tv_sec * CLOCKS_PER_SEC + used.tv_nsec / 1000;
+}
+
+// `time` and the result are in units of `unit` nanoseconds.
+static int64_t repeat_in_units(int kind, int64_t time, int64_t unit, const void *caller) {
+    Stream *stream = stream_for(kind, caller);
+    return stream ? repeat_time(stream, time * unit) / unit : time;
+}
+
+int getrusage(__rusage_who_t who, struct rusage *usage) {
+    if (REAL(getrusage)(who, usage)) return -1;
+    int kind = PROCESSOR_TIMES + (who == RUSAGE_SELF ? 0 : who == RUSAGE_CHILDREN ? 2 : 4);
+    for (struct timeval *time = &usage->ru_utime; time <= &usage->ru_stime; time++) {
+        int64_t micros = repeat_in_units(kind++, time->tv_sec * 1000000 + time->tv_usec, 1000, CALLER);
+        *time = (struct timeval){micros / 1000000, micros % 1000000};
+    }
+    for (long *count = &usage->ru_maxrss; count <= &usage->ru_nivcsw; count++) {
+        Stream *stream = stream_for(USAGE, CALLER);
+        if (stream) *count = repeat(stream, *count);
+    }
+    return 0;
+}
+
+clock_t times(struct tms *used) {
+    int64_t tick = SECOND / sysconf(_SC_CLK_TCK), now = REAL(times)(used);
+    for (int i = 0; used && i < 4; i++) {
+        clock_t *time = &used->tms_utime + i;
+        *time = repeat_in_units(PROCESSOR_TIMES + i, *time, tick, CALLER);
+    }
+    return repeat_in_units(TICKS, now, tick, CALLER);
 }
 
 // MPI's own calls are not followed, but this one is the program's.

@@ -57,6 +57,8 @@ typedef struct {
 typedef struct {
     uint64_t name, children;
     int64_t shifts[2];
+    // As the process's below, for the clocks that each thread has for itself.
+    _Atomic int64_t floors[KINDS], offsets[KINDS];
     size_t stream_count, modules_seen;
     Stream streams[MOST_STREAMS];
     Module modules[MOST_MODULES];
@@ -196,19 +198,21 @@ uint64_t repeat(Stream *stream, uint64_t value) {
 int64_t repeat_time(Stream *stream, int64_t now) {
     int kind = stream->kind;
     bool is_calendar = kind == CLOCK_REALTIME || kind == CLOCK_REALTIME_COARSE || kind == CLOCK_TAI;
-    bool is_repeated = has_past(stream);
-    int64_t time = now + offsets[kind];
-    if (!is_repeated && !is_calendar && time < floors[kind]) offsets[kind] = (time = floors[kind]) - now;
+    bool is_repeated = has_past(stream), is_of_thread = kind == CLOCK_THREAD_CPUTIME_ID || kind >= PROCESSOR_TIMES + 4;
+    _Atomic int64_t *floor = is_of_thread ? &thread->floors[kind] : &floors[kind];
+    _Atomic int64_t *offset = is_of_thread ? &thread->offsets[kind] : &offsets[kind];
+    int64_t time = now + *offset;
+    if (!is_repeated && !is_calendar && time < *floor) *offset = (time = *floor) - now;
     stream->spins = now - stream->latest_call_ns < SPIN_NS ? stream->spins + 1 : 0;
     stream->latest_call_ns = now;
     if (!is_repeated && stream->spins > SPINS) {
         int64_t latest = stream->log->entries[stream->log->count - 1].value;
         if (time >= latest && time - latest < STEP_NS) time = latest;
     }
-    bool is_held = !is_repeated && time != now + offsets[kind];
+    bool is_held = !is_repeated && time != now + *offset;
     time = repeat(stream, time);
-    if (is_repeated && time > floors[kind]) floors[kind] = time;
-    if (!is_held && kind != CLOCK_PROCESS_CPUTIME_ID && kind != MPI_TIME) thread->shifts[is_calendar] = now - time;
+    if (is_repeated && time > *floor) *floor = time;
+    if (!is_held && kind != CLOCK_PROCESS_CPUTIME_ID && !is_of_thread && kind < CLOCKS) thread->shifts[is_calendar] = now - time;
     return time;
 }
 
@@ -239,6 +243,7 @@ void follow_this_thread(uint64_t name, const int64_t shifts[2]) {
 static void forked(void) {
     occurrence = logged_pid = threads = 0;
     floors[CLOCK_PROCESS_CPUTIME_ID] = offsets[CLOCK_PROCESS_CPUTIME_ID] = 0;
+    for (int kind = PROCESSOR_TIMES; kind < KINDS; kind++) floors[kind] = offsets[kind] = 0;
     if (thread) thread->name = 1, thread->children = thread->stream_count = 0;
 }
 

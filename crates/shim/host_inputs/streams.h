@@ -11,8 +11,8 @@
 
 #pragma GCC visibility push(hidden)
 
-// A clock's kind is its ID.
-enum { CLOCKS = 12, MPI_TIME = CLOCKS, RANDOM, DEVICE, PROCESS_ID, KINDS };
+// A clock's kind is its ID. The processor's times are the user's and the system's, of a process, its children and a thread.
+enum { CLOCKS = 12, MPI_TIME = CLOCKS, RANDOM, DEVICE, PROCESS_ID, USAGE, TICKS, PROCESSOR_TIMES, KINDS = PROCESSOR_TIMES + 6 };
 
 typedef struct Stream Stream;
 

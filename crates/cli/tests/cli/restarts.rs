@@ -323,3 +323,99 @@ fn ranks_stop_together_and_share_their_files() {
     lines.sort_unstable();
     assert_eq!(lines.join(","), "0 0,0 1,0 2,0 3,1 0,1 1,1 2,1 3,earlier");
 }
+
+/// Runs `script` around the program as the job `name`. With `$STOP` set, the job is stopped where the script calls `stop`.
+fn scripted(desk: &Desk, name: &str, redirect: &str, script: &str) -> Command {
+    let script = format!(
+        r#"stop() {{ [ -z "$STOP" ] || {{ kill $$; sleep 30; }}; }}; "$0" pointers >/dev/null; {script}"#
+    );
+    let flags = format!("run --checkpoint ../{name} --");
+    let inner = desk.command(&[&words(&flags)[..], &["sh", "-c", &script, &program()]].concat());
+    let mut shell = in_place_of(&inner, "sh");
+    shell.args(["-c", &format!(r#"exec "$@" {redirect}"#), "sh"]);
+    shell.arg(inner.get_program()).args(inner.get_args());
+    shell
+}
+
+#[test]
+fn decisions_by_a_files_time_size_or_mode_are_those_of_an_unbroken_run() {
+    let script = r#"[ data -nt source ] || echo made >>data; [ stamp -nt source ] || { echo once >>log; touch stamp; }
+        [ -x source ] || { echo unlocked >>log; chmod +x source; }
+        [ -s big ] && echo big >>log; echo small >big; [ -s gone ] && rm gone && echo gone >>log
+        echo one >>first; printf X 1<>second; echo two >>first
+        perl -MIO::Socket::UNIX -e 'IO::Socket::UNIX->new(Local => "socket", Listen => 1) or die' || exit 1
+        echo before; mv out moved; stop; echo after"#;
+    for redirect in [">out", ">>out"] {
+        let desk = Desk::new("cpu");
+        let setup = "touch -d yesterday data stamp; touch source; truncate -s 65M big gone; echo a >first; ln first second";
+        assert!(
+            Command::new("sh")
+                .args(["-c", setup])
+                .current_dir(desk.path(""))
+                .status()
+                .unwrap()
+                .success()
+        );
+        let mut job = scripted(&desk, "saved", redirect, script);
+        (0..2).for_each(|_| _ = Answer::of(job.env("STOP", "1")).fails(75, &[]));
+        Answer::of(job.env("STOP", "")).success();
+        let texts = ["data", "log", "first", "moved"]
+            .map(|name| fs::read_to_string(desk.path(name)).unwrap());
+        assert_eq!(
+            texts,
+            ["made\n", "once\nunlocked\nbig\ngone\n", "X\none\ntwo\n", "before\nafter\n"]
+        );
+    }
+}
+
+#[test]
+fn jobs_that_share_a_file_each_write_their_lines_once() {
+    let desk = Desk::new("cpu");
+    let job = |name| {
+        scripted(
+            &desk,
+            name,
+            ">>out",
+            &format!("echo {name} begins; echo same; stop; echo {name} ends"),
+        )
+    };
+    for name in ["a", "bb", "a", "bb"] {
+        Answer::of(job(name).env("STOP", "1")).fails(75, &[]);
+    }
+    for name in ["a", "bb"] {
+        Answer::of(&mut job(name)).success();
+    }
+    let out = fs::read_to_string(desk.path("out")).unwrap();
+    assert_eq!(out, "a begins\nsame\na ends\nbb begins\nsame\nbb ends\n");
+}
+
+#[test]
+fn a_process_that_writes_to_the_jobs_file_during_a_restart_loses_nothing() {
+    use std::io::Write;
+    for keeps_it_open in [false, true] {
+        let desk = Desk::new("cpu");
+        let mut job = scripted(&desk, "saved", "", "echo job >>log; stop");
+        Answer::of(job.env("STOP", "1")).fails(75, &[]);
+        let open = || fs::File::options().append(true).open(desk.path("log")).unwrap();
+        let (held, mut lines) = (keeps_it_open.then(open), 0);
+        let answer = std::thread::scope(|scope| {
+            let restart = scope.spawn(|| Answer::of(job.env("STOP", "")));
+            while !restart.is_finished() {
+                open().write_all(format!("{lines}\n").as_bytes()).unwrap();
+                lines += 1;
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+            restart.join().unwrap()
+        });
+        drop(held);
+        assert!(
+            answer.code == 0 || keeps_it_open && answer.stderr.contains("keeps writing"),
+            "{}",
+            answer.stderr
+        );
+        let log = fs::read_to_string(desk.path("log")).unwrap();
+        let (ours, others): (Vec<&str>, Vec<&str>) = log.lines().partition(|line| *line == "job");
+        assert_eq!(ours.len(), 1);
+        assert!(others.into_iter().map(|line| line.parse::<u32>().unwrap()).eq(0..lines));
+    }
+}

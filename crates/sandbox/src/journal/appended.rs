@@ -1,9 +1,9 @@
-//! The bytes that a program has appended to a file, and how to take them out again.
+//! The bytes that a program has appended to a file, and where they are now.
 
 use std::fs::File;
 use std::io;
 use std::ops;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use twox_hash::XxHash3_64;
 
 /// This many bytes at each end of a range tell whether a file still has it.
@@ -20,18 +20,20 @@ pub struct Range {
     /// The hashes of its first and last bytes.
     head: u64,
     tail: u64,
+    /// That of the file which had it.
+    inode: u64,
 }
 
-/// What a file has of a range.
-pub enum Found {
-    Nothing,
-    /// Other bytes, as when the file was replaced.
-    Other,
-    /// Its start, but not its end.
-    Edited,
-    Exactly(ops::Range<u64>),
-    /// It goes on at least to the range's end, and perhaps to the file's.
-    AtLeast(ops::Range<u64>),
+/// What a file has of one run's ranges.
+#[derive(Default)]
+pub struct Located {
+    pub found: Vec<ops::Range<u64>>,
+    /// From here to the file's end may be the bytes of a write that was under way.
+    pub unsure_from: Option<u64>,
+    /// The file has other bytes in place of some, as when it was replaced.
+    pub is_replaced: bool,
+    /// It has the start of what was written, but not all that followed.
+    pub is_edited: bool,
 }
 
 fn hash(file: &File, bytes: ops::Range<u64>) -> io::Result<u64> {
@@ -61,6 +63,7 @@ impl Range {
         let has_head = self.end - self.start >= SAMPLE;
         (self.end, self.is_open) = (end, false);
         if !has_head {
+            self.inode = file.metadata()?.ino();
             self.head = hash(file, self.first_bytes())?;
         }
         self.tail = hash(file, self.last_bytes())?;
@@ -68,9 +71,9 @@ impl Range {
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
-        let Range { entry, start, end, is_open, head, tail } = self;
+        let Range { entry, start, end, is_open, head, tail, inode } = self;
         let mut bytes =
-            [entry, start, end, is_open.into(), head, tail, 0].map(u64::to_le_bytes).concat();
+            [entry, start, end, is_open.into(), head, tail, inode].map(u64::to_le_bytes).concat();
         bytes.extend(XxHash3_64::oneshot(&bytes).to_le_bytes());
         bytes
     }
@@ -78,27 +81,87 @@ impl Range {
     /// `None` if one is damaged. After a machine's failure, the latest may be zeros.
     pub fn parse_all(bytes: &[u8]) -> Option<Vec<Range>> {
         let parse = |bytes: &[u8; Range::SIZE]| {
-            let [entry, start, end, is_open, head, tail] =
+            let [entry, start, end, is_open, head, tail, inode] =
                 std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));
-            let range = Range { entry, start, end, is_open: is_open != 0, head, tail };
+            let range = Range { entry, start, end, is_open: is_open != 0, head, tail, inode };
             (range.to_bytes() == bytes && start <= end).then_some(range)
         };
         bytes.as_chunks().0.iter().filter(|bytes| **bytes != [0; Range::SIZE]).map(parse).collect()
     }
 
-    pub fn find_in(&self, file: &File) -> io::Result<Found> {
-        let len = file.metadata()?.len();
-        let has = |bytes: ops::Range<u64>, wanted| {
-            bytes.is_empty() || hash(file, bytes).is_ok_and(|found| found == wanted)
-        };
-        Ok(match () {
-            () if len <= self.start => Found::Nothing,
-            () if !has(self.first_bytes(), self.head) => Found::Other,
-            () if self.is_open => Found::AtLeast(self.start..self.end.min(len)),
-            () if has(self.last_bytes(), self.tail) => Found::Exactly(self.start..self.end),
-            () => Found::Edited,
-        })
+    fn len(&self) -> u64 {
+        self.end - self.start
     }
+
+    /// Whether the file has the range's first and last bytes, if the range is taken to begin at `start`.
+    fn ends_at(&self, file: &File, start: u64) -> [bool; 2] {
+        let moved = Range { start, end: start + self.len(), ..*self };
+        [(moved.first_bytes(), self.head), (moved.last_bytes(), self.tail)]
+            .map(|(bytes, wanted)| bytes.is_empty() || hash(file, bytes).ok() == Some(wanted))
+    }
+
+    /// The latest place up to `latest` at which the file has the range. A short one must begin a line, since
+    /// the end of another line may well look like it.
+    fn search(&self, file: &File, latest: u64) -> io::Result<Option<u64>> {
+        const CHUNK: u64 = 1 << 16;
+        let sample = self.len().min(SAMPLE);
+        let mut last = latest;
+        loop {
+            let first = last.saturating_sub(CHUNK);
+            let base = first.saturating_sub(1);
+            let mut bytes = vec![0; (last + sample - base) as usize];
+            file.read_exact_at(&mut bytes, base)?;
+            let is_here = |start: &u64| {
+                let index = (start - base) as usize;
+                (sample == SAMPLE || *start == 0 || bytes[index - 1] == b'\n')
+                    && XxHash3_64::oneshot(&bytes[index..][..sample as usize]) == self.head
+                    && self.ends_at(file, *start) == [true; 2]
+            };
+            match (first..=last).rev().find(is_here) {
+                None if first > 0 => last = first - 1,
+                found => return Ok(found),
+            }
+        }
+    }
+}
+
+/// Finds the ranges of one run, which are in the order of their writes. They lie earlier than where they were
+/// written if the restart of another job has taken its bytes out of the same file.
+pub fn locate(ranges: &[Range], file: &File) -> io::Result<Located> {
+    let data = file.metadata()?;
+    let (mut located, mut limit, mut shift) = (Located::default(), data.len(), 0);
+    let mut lacks_later = false;
+    for range in ranges.iter().rev() {
+        let is_at = |start| start + range.len() <= limit && range.ends_at(file, start) == [true; 2];
+        let likely = [range.start.saturating_sub(shift), range.start];
+        let mut start = likely.into_iter().find(|start| is_at(*start));
+        if let (None, Some(latest)) = (start, limit.checked_sub(range.len()))
+            && range.inode == data.ino()
+            && !lacks_later
+        {
+            start = range.search(file, latest.min(range.start))?;
+        }
+        let has_head = range.start < limit && range.ends_at(file, range.start)[0];
+        match start.or(Some(range.start).filter(|_| range.is_open && has_head)) {
+            Some(start) => {
+                let end = limit.min(start + range.len());
+                located.found.push(start..end);
+                located.is_edited |= lacks_later && start < end;
+                if range.is_open {
+                    located.unsure_from = Some(end);
+                }
+                (limit, shift) = (start, range.start - start);
+            }
+            None if range.len() == 0 => {}
+            None if has_head => located.is_edited = true,
+            None => {
+                located.is_replaced |= range.start < data.len();
+                // After a machine's failure, the file may lack the latest writes.
+                lacks_later |= range.start < data.len();
+            }
+        }
+    }
+    Ok(located)
 }
 
 /// Splits the bytes from the first of `cuts` up to `len` into those that go and those that stay, in order.
@@ -116,9 +179,38 @@ pub fn divide(mut cuts: Vec<ops::Range<u64>>, len: u64) -> [Vec<ops::Range<u64>>
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+    use std::io::Write;
+
     #[test]
     fn overlapping_cuts_remove_each_byte_once() {
-        let [go, stay] = super::divide(vec![8..9, 2..5, 3..4, 4..6], 12);
+        let [go, stay] = divide(vec![8..9, 2..5, 3..4, 4..6], 12);
         assert_eq!((go, stay), (vec![2..5, 5..6, 8..9], vec![6..8, 9..12]));
+    }
+
+    /// Where `ours` of the text `written` are found once the file has the text `now`.
+    fn located(written: &str, ours: &[[u64; 2]], now: &str) -> Located {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(written.as_bytes()).unwrap();
+        let range = |&[start, end]: &[u64; 2]| {
+            let mut range = Range::at(0, start);
+            range.extend(&file, end).map(|()| range).unwrap()
+        };
+        let ranges: Vec<Range> = ours.iter().map(range).collect();
+        file.write_all_at(now.as_bytes(), 0).and_then(|()| file.set_len(now.len() as u64)).unwrap();
+        locate(&ranges, &file).unwrap()
+    }
+
+    #[test]
+    fn ranges_are_found_after_another_job_has_taken_out_its_own() {
+        let found = located("a\n1\nb\n2\n", &[[2, 4], [6, 8]], "1\n2\n12\n").found;
+        assert_eq!(found, [2..4, 0..2]);
+    }
+
+    #[test]
+    fn a_file_that_has_only_the_first_ranges_is_edited() {
+        assert!(located("1\na\n2\n", &[[0, 2], [4, 6]], "1\na\n3\n").is_edited);
+        let rotated = located("1\na\n2\n", &[[0, 2], [4, 6]], "b\n");
+        assert!(!rotated.is_edited && rotated.found.is_empty());
     }
 }

@@ -4,13 +4,13 @@ use super::at;
 use super::format::HEARTBEAT;
 use super::writer::{Change, Journal};
 use crate::calls::{Call, PathArg, Place, Purpose};
-use crate::resolve::{Real, open_flags};
+use crate::resolve::{self, Real, open_flags, socket_name};
 use crate::tracee::{Registers, Tracee};
 use crate::tracer::{Handler, Root, trace};
 use crate::{Error, Result};
 use std::ffi::c_int;
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -71,10 +71,10 @@ impl Follower<'_> {
             Err(_) if has(libc::O_APPEND) => self.journal.begin_append(path, None),
             Err(_) => self.journal.save(path, Change::Overwrite),
             Ok(data) if !data.is_file() || has(libc::O_EXCL) && has(libc::O_CREAT) => Ok(()),
-            // An empty file stays as it is.
             Ok(data) if has(libc::O_TRUNC) && data.len() > 0 => {
                 self.journal.save(path, Change::Overwrite)
             }
+            Ok(_) if has(libc::O_TRUNC) => self.journal.save_attributes(path),
             // Such a file may be written asynchronously, which we don't see.
             Ok(_) if has(libc::O_DIRECT) && access != libc::O_RDONLY => {
                 self.journal.save(path, Change::Update)
@@ -153,6 +153,22 @@ impl Follower<'_> {
                 let path = find(arg).filter(|path| !exists(path));
                 save(self.journal, path, Change::Overwrite)?
             }
+            Call::Bind => {
+                let name = socket_name(tracee, registers).unwrap_or_default();
+                let found = name.and_then(|name| {
+                    resolve::resolve(&Real, tracee, libc::AT_FDCWD, &name, false).ok()
+                });
+                let path = found
+                    .map(|found| found.path)
+                    .filter(|path| self.is_journaled(path) && !exists(path));
+                save(self.journal, path, Change::Overwrite)?
+            }
+            Call::Change(_) | Call::ChangeOpenFile => {
+                let named = if let Call::Change(arg) = call { resolve(arg) } else { None };
+                let path = named.or_else(|| tracee.path_of(registers.int(0)).ok());
+                let path = path.filter(|path| path.is_absolute() && self.is_journaled(path));
+                path.map_or(Ok(()), |path| self.journal.save_attributes(&path))?
+            }
             Call::Truncate(arg) => {
                 let path = find(arg).filter(exists);
                 save(self.journal, path, Change::Update)?
@@ -220,12 +236,19 @@ impl Handler for Follower<'_> {
         let Append { path, file, descriptor, start } = append;
         let len = registers.result().max(0) as u64;
         let is_alone = file.metadata().is_ok_and(|data| data.len() == start + len);
-        let position = || tracee.position_and_flags(descriptor).map(|(position, _)| position);
-        let end = (!is_alone)
-            .then(position)
-            .flatten()
-            .filter(|end| *end >= start + len)
-            .unwrap_or(start + len);
+        // Another process has written too, and may even share the descriptor's position.
+        let by_content = || {
+            let (written, mut added) =
+                (tracee.read(registers.argument(1), len as usize).ok()?, Vec::new());
+            (&file)
+                .seek(SeekFrom::Start(start))
+                .and_then(|_| (&file).read_to_end(&mut added))
+                .ok()?;
+            memchr::memmem::find(&added, &written).map(|offset| start + offset as u64 + len)
+        };
+        let by_position = || tracee.position_and_flags(descriptor).map(|(position, _)| position);
+        let end = (!is_alone).then(|| by_content().or_else(by_position)).flatten();
+        let end = end.filter(|end| *end >= start + len).unwrap_or(start + len);
         self.journal.end_append(&path, &file, end - len..end).map_err(Error::Folder)
     }
 

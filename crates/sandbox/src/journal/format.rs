@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::hash::Hasher;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use twox_hash::XxHash3_64;
@@ -59,14 +60,38 @@ pub enum Before {
         inode: u64,
         hash: Option<u64>,
     },
-    /// A large file that the program has replaced without reading it. It is put back empty.
-    Unread,
+    /// A large file that the program has replaced without reading it. It is put back filled with zeros.
+    Unread(Attributes),
+    /// The same file or folder, with these attributes.
+    Attributes(Attributes),
     /// The same, less the ranges that have this entry's number.
     Shorter {
         is_new: bool,
         /// A process outside the program wrote them, and others may have written among them.
         is_shared: bool,
     },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: u32,
+    pub len: u64,
+    pub modified: SystemTime,
+}
+
+impl Attributes {
+    pub fn of(data: &std::fs::Metadata) -> io::Result<Attributes> {
+        // An earlier time can't be stored.
+        let modified = data.modified()?.max(SystemTime::UNIX_EPOCH);
+        Ok(Attributes { mode: data.mode(), len: data.len(), modified })
+    }
+}
+
+impl Before {
+    /// Whether undoing replaces all that is at the path.
+    pub fn is_whole(self) -> bool {
+        !matches!(self, Before::Shorter { .. } | Before::Attributes(_))
+    }
 }
 
 impl Name {

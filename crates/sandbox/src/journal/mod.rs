@@ -8,9 +8,11 @@
 //! One that is only moved or removed is kept by a hard link, where the file system allows.
 
 mod appended;
+mod cut;
 mod follow;
 mod format;
 mod launcher;
+mod other_writers;
 mod put_back;
 mod undo;
 mod writer;

@@ -1,14 +1,15 @@
 //! Puts files back as they were before a run, and keeps what that takes from them.
 
-use super::appended::{Found, Range, divide};
-use super::format::{Before, Entry, Stored, copy_in};
+use super::appended::Range;
+use super::cut::Appended;
+use super::format::{Attributes, Before, Entry, Stored, copy_in};
+use super::other_writers::open_alone;
 use super::writer::Journal;
 use super::{FOLDER, absent_is_fine, at, copy, launcher};
 use crate::inherited;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read, Seek, SeekFrom};
-use std::ops;
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use warpguard_files::have_same_content;
@@ -57,20 +58,12 @@ impl Step<'_> {
     }
 }
 
-/// What all ranks have appended to one file.
-#[derive(Default)]
-struct Appended {
-    ranges: Vec<Range>,
-    is_new: bool,
-    is_shared: bool,
-}
-
-struct Undoing<'a> {
+pub(super) struct Undoing<'a> {
     folder: &'a Path,
     here: PathBuf,
     /// The files that were changed after the run, and not by it.
     changed: BTreeSet<PathBuf>,
-    done: Undone,
+    pub(super) done: Undone,
 }
 
 /// The latest change comes first. A file that took the output of that run, and doesn't take this one's, is left alone.
@@ -108,7 +101,7 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
     let is_changed = |step: &&Step| {
         let data =
             step.path.symlink_metadata().ok().filter(|data| data.is_file() && data.len() > 0);
-        !matches!(step.before, Before::Shorter { .. })
+        step.before.is_whole()
             && data.and_then(|data| data.modified().ok()) > end
             && !have_same_content(&step.path, &step.copy()).unwrap_or(false)
     };
@@ -129,27 +122,36 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
     for step in &steps {
         if let Before::Shorter { is_new, is_shared } = step.before {
             let all = appended.entry(&step.path).or_default();
-            all.ranges.extend(step.ranges());
+            all.ranges.push(step.ranges());
             (all.is_new, all.is_shared) = (all.is_new || is_new, all.is_shared || is_shared);
         }
     }
     // A refusal comes before any change.
-    let is_restored = |path: &Path| {
-        steps.iter().any(|step| step.path == path && !matches!(step.before, Before::Shorter { .. }))
-    };
-    for (path, Appended { ranges, .. }) in
-        appended.iter().filter(|_| if_changed == IfChanged::Refuse)
-    {
+    let is_restored =
+        |path: &Path| steps.iter().any(|step| step.path == path && step.before.is_whole());
+    for (path, all) in appended.iter().filter(|(path, _)| !is_restored(path)) {
         let Ok(file) = File::open(path) else { continue };
-        if ranges.iter().any(|range| matches!(range.find_in(&file), Ok(Found::Edited)))
-            && !is_restored(path)
-        {
+        if if_changed == IfChanged::Refuse && all.locate(&file).map_err(at(path))?.is_edited {
             return Err(changed_since(path));
+        }
+        drop(file);
+        match open_alone(path) {
+            // The job may have made the file read-only, which is undone below.
+            Err(error) if error.kind() != io::ErrorKind::PermissionDenied => {
+                return Err(at(path)(error));
+            }
+            _ => {}
         }
     }
     steps.iter().try_for_each(|step| undoing.restore(step).map_err(at(&step.path)))?;
-    for (path, all) in appended {
+    for (path, all) in &appended {
         undoing.cut(path, all).or_else(absent_is_fine).map_err(at(path))?;
+    }
+    for step in &steps {
+        if let Before::Attributes(attributes) = step.before {
+            // Only its owner can change a file's mode and time.
+            _ = restore_attributes(&step.path, attributes);
+        }
     }
     for step in steps.iter().filter(|step| matches!(step.before, Before::Nothing)) {
         // It stays if it has files of others.
@@ -168,15 +170,15 @@ fn changed_since(path: &Path) -> io::Error {
     ))
 }
 
-fn append_parts(
-    from: &mut File,
-    parts: &[ops::Range<u64>],
-    to: &mut impl io::Write,
-) -> io::Result<()> {
-    parts.iter().try_for_each(|part| {
-        from.seek(SeekFrom::Start(part.start))?;
-        io::copy(&mut from.take(part.end - part.start), to).map(drop)
-    })
+/// A file that others have added to keeps its new time, since it is newer than it was.
+fn restore_attributes(path: &Path, attributes: Attributes) -> io::Result<()> {
+    let Attributes { mode, modified, len } = attributes;
+    if path.symlink_metadata()?.is_symlink() {
+        return Ok(());
+    }
+    fs::set_permissions(path, PermissionsExt::from_mode(mode))?;
+    let file = File::open(path)?;
+    if file.metadata()?.len() == len { file.set_modified(modified) } else { Ok(()) }
 }
 
 /// Gives a file the content of another, so that its other names and open descriptors see that too.
@@ -193,7 +195,7 @@ pub(super) fn overwrite(path: &Path, source: &Path) -> io::Result<()> {
 
 impl Undoing<'_> {
     /// A free path for what is taken from `path`.
-    fn place_for(&mut self, path: &Path, may_be_others: bool) -> io::Result<PathBuf> {
+    pub(super) fn place_for(&mut self, path: &Path, may_be_others: bool) -> io::Result<PathBuf> {
         let name = path.strip_prefix(&self.here).or(path.strip_prefix("/")).unwrap_or(path);
         let folder = self.folder.join(if may_be_others { KEPT } else { SET_ASIDE });
         let mut places = (1..).map(|number: u32| folder.join(number.to_string()).join(name));
@@ -235,20 +237,25 @@ impl Undoing<'_> {
         let now = path.symlink_metadata().ok();
         match (step.before, &now) {
             (Before::Shorter { .. }, _) | (Before::Nothing, None) => return Ok(()),
+            (Before::Attributes(attributes), _) => {
+                return Ok(_ = restore_attributes(path, attributes));
+            }
             (Before::Nothing | Before::Folder { .. }, Some(now)) if now.is_dir() => return Ok(()),
             (Before::File { .. }, Some(now))
                 if now.ino() == kept.symlink_metadata()?.ino() && now.nlink() > 1 =>
             {
                 return Ok(());
             }
+            // The file that takes this run's output must stay the one that we have open.
             (Before::File { inode, .. }, Some(now))
-                if now.is_file() && now.ino() == inode && !kept.is_symlink() =>
+                if now.is_file()
+                    && (now.ino() == inode || inherited::is_output(path))
+                    && !kept.is_symlink() =>
             {
-                if !have_same_content(path, &kept)? {
-                    self.set_aside(path, now, true)?;
-                    overwrite(path, &kept)?;
+                if have_same_content(path, &kept)? {
+                    return Ok(_ = restore_attributes(path, Attributes::of(&kept.metadata()?)?));
                 }
-                return Ok(());
+                return self.set_aside(path, now, true).and_then(|()| overwrite(path, &kept));
             }
             (_, Some(now)) if now.is_dir() => fs::remove_dir(path)?,
             (_, Some(now)) => self.set_aside(path, now, false)?,
@@ -259,57 +266,11 @@ impl Undoing<'_> {
         match step.before {
             Before::Folder { mode } => fs::DirBuilder::new().mode(mode).create(path),
             Before::File { .. } => fs::hard_link(&kept, path).or_else(|_| copy(&kept, path)),
-            Before::Unread => File::create(path).map(drop),
-            Before::Nothing | Before::Shorter { .. } => Ok(()),
-        }
-    }
-
-    /// Takes the ranges out of a file, and moves up what others have written.
-    fn cut(
-        &mut self,
-        path: &Path,
-        Appended { ranges, is_new, is_shared }: Appended,
-    ) -> io::Result<()> {
-        let mut file = File::options().read(true).append(true).open(path)?;
-        let (len, mut cuts, mut unsure, mut is_replaced) =
-            (file.metadata()?.len(), Vec::new(), u64::MAX, false);
-        for range in ranges {
-            match range.find_in(&file)? {
-                Found::Nothing => {}
-                Found::Other | Found::Edited => is_replaced = true,
-                Found::Exactly(bytes) => cuts.push(bytes),
-                Found::AtLeast(bytes) => {
-                    unsure = unsure.min(bytes.end);
-                    cuts.push(bytes.start..len);
-                }
+            Before::Unread(attributes) => {
+                File::create(path)?.set_len(attributes.len)?;
+                restore_attributes(path, attributes)
             }
+            Before::Nothing | Before::Shorter { .. } | Before::Attributes(_) => Ok(()),
         }
-        if is_replaced {
-            self.done.notes.push(format!(
-                "{} no longer has what the job wrote where it wrote it, so that is written again",
-                path.display()
-            ));
-        }
-        if unsure < len {
-            let mut kept = File::create(self.place_for(path, true)?)?;
-            append_parts(&mut file, std::slice::from_ref(&(unsure..len)), &mut kept)?;
-        }
-        let [go, stay] = divide(cuts, len);
-        if let Some(first) = go.first() {
-            let (place, mut others) = (self.place_for(path, is_shared)?, Vec::new());
-            append_parts(&mut file, &go, &mut File::create(&place)?)?;
-            append_parts(&mut file, &stay, &mut others)?;
-            // Another job may have added to the file meanwhile.
-            file.seek(SeekFrom::Start(len)).and_then(|_| file.read_to_end(&mut others))?;
-            file.set_len(first.start)?;
-            io::Write::write_all(&mut file, &others).and_then(|()| file.sync_data())?;
-            inherited::follow_end(path, len);
-            self.done.cuts.push((path.to_owned(), place));
-        }
-        if is_new && !inherited::is_output(path) && file.metadata()?.len() == 0 {
-            self.done.cuts.extend(go.is_empty().then(|| (path.to_owned(), "/dev/null".into())));
-            fs::remove_file(path)?;
-        }
-        Ok(())
     }
 }

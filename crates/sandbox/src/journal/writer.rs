@@ -1,7 +1,9 @@
 //! Adds to the journal. Each method comes before the change that it is told of.
 
 use super::appended::Range;
-use super::format::{self, ALIVE, Before, CLOSED, ENTRIES, Entry, Header, Name, RANGES, copy_in};
+use super::format::{
+    self, ALIVE, Attributes, Before, CLOSED, ENTRIES, Entry, Header, Name, RANGES, copy_in,
+};
 use super::{FOLDER, at, copy, launcher};
 use crate::inherited;
 use std::collections::{HashMap, HashSet};
@@ -53,6 +55,8 @@ pub struct Journal {
     count: usize,
     slots: u64,
     paths: HashMap<PathBuf, State>,
+    /// The paths whose attributes are in the journal.
+    attributed: HashSet<PathBuf>,
     /// The files that are kept by a hard link, and so must be copied before they are written.
     linked: HashMap<FileId, Vec<PathBuf>>,
     /// Those over [`ALWAYS_COPIED`].
@@ -99,7 +103,7 @@ impl Journal {
         let (entries, ranges) = create().map_err(at(&journal))?;
         let inherited = fs::read_dir("/proc/self/fd")?.flatten();
         let read = inherited.filter_map(|link| Some(id(&link.path().metadata().ok()?))).collect();
-        let (here, (count, slots, paths, linked, launchers_output)) =
+        let (here, (count, slots, paths, attributed, linked, launchers_output)) =
             (std::env::current_dir()?, Default::default());
         Ok(Journal {
             folder: journal,
@@ -109,6 +113,7 @@ impl Journal {
             count,
             slots,
             paths,
+            attributed,
             linked,
             read,
             launchers_output,
@@ -180,6 +185,8 @@ impl Journal {
         if self.is_saved(path) {
             return Ok(());
         }
+        let linked = data.as_ref().filter(|data| is_written && data.is_file() && data.nlink() > 1);
+        let other_names = linked.map(|data| self.other_names(data)).unwrap_or_default();
         let before = match data {
             None => Before::Nothing,
             Some(data) if data.is_dir() => Before::Folder { mode: data.mode() },
@@ -191,19 +198,39 @@ impl Journal {
         };
         self.add(path, before)?;
         self.paths.insert(path.to_owned(), State::Saved);
-        Ok(())
+        other_names.iter().try_for_each(|name| self.save(name, Change::Update))
+    }
+
+    /// The other paths under which the program has appended to this file.
+    fn other_names(&self, data: &Metadata) -> Vec<PathBuf> {
+        let is_same =
+            |path: &Path| path.symlink_metadata().is_ok_and(|other| id(&other) == id(data));
+        let appended =
+            self.paths.iter().filter(|(_, state)| matches!(state, State::Appended { .. }));
+        appended.map(|(path, _)| path).filter(|path| is_same(path)).cloned().collect()
+    }
+
+    /// The mode or time of `path` is about to change. Programs such as `make` decide by them.
+    pub(super) fn save_attributes(&mut self, path: &Path) -> io::Result<()> {
+        let Ok(data) = path.symlink_metadata() else { return Ok(()) };
+        self.unshare(&data)?;
+        let is_ordinary = data.is_file() || data.is_dir();
+        if !is_ordinary || self.is_saved(path) || !self.attributed.insert(path.to_owned()) {
+            return Ok(());
+        }
+        self.add(path, Before::Attributes(Attributes::of(&data)?))
     }
 
     fn keep(&mut self, path: &Path, data: &Metadata, change: Change) -> io::Result<Before> {
         let (kept, inode) = (copy_in(&self.folder, self.count), data.ino());
         let is_dropped = matches!(change, Change::Overwrite | Change::Remove);
-        let hash = if is_dropped && data.len() > ALWAYS_COPIED && !self.read.contains(&id(data)) {
-            return Ok(Before::Unread);
-        } else if matches!(change, Change::Remove | Change::Move)
+        let hash = if matches!(change, Change::Remove | Change::Move)
             && fs::hard_link(path, &kept).is_ok()
         {
             self.linked.entry(id(data)).or_default().push(kept);
             None
+        } else if is_dropped && data.len() > ALWAYS_COPIED && !self.read.contains(&id(data)) {
+            return Attributes::of(data).map(Before::Unread);
         } else {
             copy(path, &kept)?;
             data.is_file().then(|| format::hash_of(&kept)).transpose()?
@@ -240,6 +267,7 @@ impl Journal {
                 (Range::at(range.entry as usize, start), self.slots, false)
             }
             None => {
+                self.save_attributes(path)?;
                 self.add(
                     path,
                     Before::Shorter {
