@@ -327,7 +327,7 @@ fn ranks_stop_together_and_share_their_files() {
 /// Runs `script` around the program as the job `name`. With `$STOP` set, the job is stopped where the script calls `stop`.
 fn scripted(desk: &Desk, name: &str, redirect: &str, script: &str) -> Command {
     let script = format!(
-        r#"stop() {{ [ -z "$STOP" ] || {{ kill $$; sleep 30; }}; }}; "$0" pointers >/dev/null; {script}"#
+        r#"stop() {{ [ -z "$STOP" ] || {{ kill $PPID; sleep 30; }}; }}; "$0" pointers >/dev/null; {script}"#
     );
     let flags = format!("run --checkpoint ../{name} --");
     let inner = desk.command(&[&words(&flags)[..], &["sh", "-c", &script, &program()]].concat());
