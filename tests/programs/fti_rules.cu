@@ -25,6 +25,11 @@ __global__ void FTI_KERNEL_DEF(idle, long *) { FTI_CONTINUE(); }
 
 __global__ void FTI_KERNEL_DEF(takes_surface, cudaSurfaceObject_t) { FTI_CONTINUE(); }
 
+__global__ void FTI_KERNEL_DEF(writes_through, long *const *table) {
+    FTI_CONTINUE();
+    if (blockIdx.x == 0) ++**table;
+}
+
 __global__ void FTI_KERNEL_DEF(lacks_continue, long *to) {
     if (blockIdx.x == 0 && threadIdx.x == 0) ++*to;
 }
@@ -33,6 +38,13 @@ __global__ void FTI_KERNEL_DEF(continues_late, long *to) {
     ++to[blockIdx.x];
     FTI_CONTINUE();
 }
+
+#ifdef HEAP
+__global__ void FTI_KERNEL_DEF(allocates, long *to) {
+    FTI_CONTINUE();
+    to[blockIdx.x] = (long)malloc(8);
+}
+#endif
 
 static int step, launches;
 static long *input, add = 7;
@@ -70,11 +82,23 @@ int main(int argc, char **argv) {
     if (way == "variable") FTI_Protect_Kernel(3, 0, count, BLOCKS, 1, 0, 0);
     if (way == "no-continue") FTI_Protect_Kernel(3, 0, lacks_continue, BLOCKS, 1, 0, 0, a);
     if (way == "late-continue") FTI_Protect_Kernel(3, 0, continues_late, BLOCKS, 1, 0, 0, a);
-    if (way == "surface") {
+#ifdef HEAP
+    FTI_Protect_Kernel(3, 0, allocates, BLOCKS, 1, 0, 0, a);
+#endif
+    if (way == "large-table") {
+        long **table, *inside;
+        CHECK(cudaMalloc(&table, 1 << 17));
+        CHECK(cudaMalloc(&inside, 24));
+        inside += 1;
+        CHECK(cudaMemcpy(table, &inside, sizeof inside, cudaMemcpyHostToDevice));
+        FTI_Protect_Kernel(3, 0, writes_through, BLOCKS, 1, 0, 0, table);
+    }
+    if (way.find("surface") == 0) {
         // The CPU device makes no surfaces, so only the library hears of this one.
         const cudaSurfaceObject_t surface = 1;
         warpguard_created(cudaSuccess, &surface);
-        FTI_Protect_Kernel(3, 0, takes_surface, BLOCKS, 1, 0, 0, surface);
+        CHECK(cudaMemcpy(input, &surface, sizeof surface, cudaMemcpyHostToDevice));
+        if (way == "surface") FTI_Protect_Kernel(3, 0, takes_surface, BLOCKS, 1, 0, 0, surface);
     }
     for (; way == "kernel-pointer" && step < 2; ++step) {
         const auto kernel = step == 0 ? idle : lacks_continue;

@@ -11,15 +11,21 @@ struct record { char name[4]; int count; };
 struct wide { char gap[90], last; };
 static struct wide rows[2];
 static char global[5], initialised[3] = {1, 2, 3};
+static char placed[3] __attribute__((section(".noinit")));
 static const char tiny[] = "a";
 static const short table[3] = {1, 2, 3};
 
-static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] [by value] */ }
+static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] [by value] [section] [returned and reused] */ }
 static void put_last(struct wide *all, int at) { all[at].last = 1; /* [stack rows] [global rows] [heap rows] */ }
 static void take(struct wide copy, int at) { put(&copy.last, at); }
 static int get(const short *from, int at) { return from[at]; /* [table] */ }
 static int *address_of(int *variable) { return variable; }
 static int *dangling(void) { int local = 1; return address_of(&local); }
+static char *kept;
+static void keep_address(void) { char local[1]; kept = local; }
+static char *buffer(int is_local) { char local[1], *result = is_local ? local : global; return result; }
+static void put_beside_local(char *to) { char local[1]; put(local, 0), put(to, 0); }
+static int count_of(struct record passed) { return passed.count + 1; /* [unset argument] */ }
 static int forever(int depth, int end) { return depth == end ? 0 : forever(depth | 1, end); /* [recursion] */ }
 static int order(const void *a, const void *b) { return memcmp(a, b, 1); /* [qsort] */ }
 
@@ -63,6 +69,19 @@ int main(int argc, char **argv) {
     if IS("free local") free(wrong ? local : block);
     if IS("scope") { int *pointer = words; { int inner = 1; if (wrong) pointer = &inner; } result = *pointer; }
     if IS("returned") result = *(wrong ? dangling() : words) + 1;
+    if IS("returned and reused") put_beside_local(buffer(wrong));
+    if IS("kept address") keep_address(), *(wrong ? kept : local) = 1;
+    if IS("unset half") { memset(cells, 0, 4 - wrong); result = *cells + 1; }
+    if IS("unset digit") { local[0] = '1'; if (!wrong) local[1] = 0; result = atoi(local); }
+    if IS("unset text") { memset(block, 'x', 4 + 5 * !wrong), block[9] = 0; result = strlen(block); }
+    if IS("unset output") memset(block, '.', 10 - wrong), fwrite(block, 1, 10, stderr);
+    if IS("unset copy") { if (!wrong) record.count = 1; copy = record; result = copy.count > 0; }
+    if IS("unset argument") { if (!wrong) record.count = 1; result = count_of(record); }
+    if IS("unset after realloc") { cells[0] = 1, cells = realloc(cells, 40); result = cells[wrong] + 1; }
+    if IS("section") put(placed, 2 + wrong);
+    if IS("last member") { struct { int count; char text[4]; } both[2], *first = both; first->text[3 + wrong] = 1; }
+    if IS("overlapping strings") strcpy(local, "abc"), strcpy(local, local + 2 - wrong);
+    if IS("function type") { int (*call)(int, int) = (int (*)(int, int))abs; if (wrong) call(1, 2); }
     if IS("unset variable") { if (!wrong) unset = 1; result = unset; }
     if IS("unset member") { if (!wrong) record.count = 1; result = record.count > 0; }
     if IS("unset heap") { cells[0] = 1; result = cells[wrong] + 1; }

@@ -22,6 +22,7 @@ int main(int argc, char **argv) {
     printf("%d %d %d\n", BYTE_ORDER == LITTLE_ENDIAN, BYTE_ORDER == BIG_ENDIAN, EAGAIN);
     ERROR_OF(strtod("1e999", NULL)), ERROR_OF(log(zero)), ERROR_OF(acosf(zero + 2)), ERROR_OF(pow(zero + 10, -400));
     ERROR_OF(sqrt(zero + 4)), ERROR_OF(exp(-1 / zero)), ERROR_OF(fstat(77, &status));
+    ERROR_OF(strtol("z", NULL, 10)), ERROR_OF(strtod("z", NULL)), ERROR_OF(strtol("1", NULL, 99)), ERROR_OF(sscanf("z", "%d", &argc));
     errno = ENOENT;
     perror("kept");
     printf("%d %s\n", errno, strerror(EINVAL));

@@ -50,6 +50,9 @@ static void records(int size) {
     Either either;
     either.byte = size;
     Single unset, kept = pass(*(unset.only = size, &unset));
+    union { uint32_t word; uint8_t bytes[4]; } partly;
+    partly.bytes[2] = size;
+    printf("%u ", partly.word >> 16 & 0xff);
     uint32_t mask[2];
     mask[1] &= ~0xffu, mask[1] |= 5;
     printf("%c %d %d %d %d %d %u\n", other.tag, same.middle, same.high, first_byte(either), kept.only, add(2, other, *all), mask[1] & 0xff);

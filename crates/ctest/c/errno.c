@@ -3,8 +3,11 @@
  * line at the end of this file for each math function that the program calls. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -54,6 +57,22 @@ void warpguard_perror(const char *text) {
 int warpguard_clock_nanosleep(clockid_t clock, int flags, const struct timespec *time, struct timespec *left) {
     return to_linux(clock_nanosleep(clock, flags, time, left));
 }
+
+/* Where text is no number, the C library sets EINVAL. glibc and newlib do so only for a bad base. */
+#define CONVERT(type, call, base) \
+    int before = errno; \
+    type result = call; \
+    if (errno == EINVAL && (unsigned)base <= 36 && base != 1) errno = before; \
+    return result;
+#define INTEGER(type, name) type warpguard_##name(const char *text, char **end, int base) { CONVERT(type, name(text, end, base), base) }
+#define REAL(type, name) type warpguard_##name(const char *text, char **end) { CONVERT(type, name(text, end), 0) }
+#define SCAN(call) { va_list all; va_start(all, format); CONVERT(int, call, 0) }
+INTEGER(long, strtol) INTEGER(unsigned long, strtoul) INTEGER(long long, strtoll) INTEGER(unsigned long long, strtoull)
+INTEGER(intmax_t, strtoimax) INTEGER(uintmax_t, strtoumax) REAL(float, strtof) REAL(double, strtod) REAL(long double, strtold)
+double warpguard_atof(const char *text) { return warpguard_strtod(text, 0); }
+int warpguard_scanf(const char *format, ...) SCAN(vscanf(format, all))
+int warpguard_fscanf(FILE *file, const char *format, ...) SCAN(vfscanf(file, format, all))
+int warpguard_sscanf(const char *text, const char *format, ...) SCAN(vsscanf(text, format, all))
 
 /* A NaN from numbers is a domain error. An infinity from finite ones, or a zero by underflow, is a range error. */
 #define WRAP(type, name, underflows, parameters, ...) \

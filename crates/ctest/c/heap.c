@@ -8,6 +8,8 @@ IMPORT("heap_end") char *warpguard_heap_end(void);
 IMPORT("heap_limit") size_t warpguard_heap_limit(void);
 IMPORT("paint") void warpguard_paint(void *start, size_t size, int state);
 IMPORT("poison") void warpguard_poison(void *start, size_t size);
+IMPORT("unset") void warpguard_unset(void *byte);
+void warpguard_copy_state(char *to, const char *from, size_t size);
 
 /* Those of `shadow::State`. */
 enum { SET = 0, UNSET = 1, REDZONE = 4, FREED = 16 };
@@ -137,11 +139,11 @@ WEAK void *calloc(size_t count, size_t size) { return allocate_zeros(count, size
 WEAK void *__libc_calloc(size_t count, size_t size) { return allocate_zeros(count, size); }
 WEAK size_t malloc_usable_size(void *pointer) { return pointer ? header_of(pointer).size : 0; }
 
-/* Painting starts at a multiple of 16, so it takes in some old bytes. Storing those marks them as set again. */
-static void grow_in_place(volatile char *start, Header header, size_t size) {
-    size_t whole = header.size & -16;
-    paint((char *)start + whole, size - whole, UNSET);
-    for (size_t at = whole; at < header.size; at++) start[at] = start[at];
+/* Painting starts at a multiple of 16. */
+static void grow_in_place(char *start, Header header, size_t size) {
+    size_t at = header.size;
+    for (; at % 16 && at < size; at++) warpguard_unset(start + at);
+    if (at < size) paint(start + at, size - at, UNSET);
     header.size = size;
     write_header((Header *)start - 1, header);
 }
@@ -158,7 +160,9 @@ WEAK void *realloc(void *old, size_t size) {
     }
     void *moved = allocate(size);
     if (moved) {
-        memcpy(moved, old, size < header.size ? size : header.size);
+        if (header.size < size) size = header.size;
+        memcpy(moved, old, size);
+        if (CHECKS) warpguard_copy_state(moved, old, size);
         release(old);
     }
     return moved;

@@ -10,7 +10,7 @@ IMPORT("output_buffer") void warpguard_output_buffer(void *end_and_start);
 IMPORT("stop") _Noreturn void warpguard_stop(int why, size_t detail);
 /* The reasons are those of `abi::Stop`, and the check's number is that of `checks.rs`. */
 enum { NEEDS_HEAP = 5, BAD_FREE = 13, FAILED_CHECK = 14 };
-enum { STACK_PROTECTOR = 1 };
+enum { STACK_PROTECTOR = 1, OVERLAPPING_COPY = 3 };
 
 /* It tells the translator that stack and heap may be sized freely. */
 __attribute__((export_name("warpguard_fitted"))) void warpguard_fitted(void) {}
@@ -33,3 +33,6 @@ __attribute__((constructor(101))) static void buffer_output(void) {
 }
 
 #include "heap.c"
+#if CHECKS
+#include "library.c"
+#endif

@@ -2,7 +2,8 @@
  *
  * Standard input starts with its own size in 8 bytes. Then each input has its number of values in
  * 16 bytes, and each value is an integer and a double. At the exit, descriptor 255 gets each result
- * that was reached: its number and its elements as words, and then a kind and 8 bytes a number. */
+ * that was reached: its number and its elements as words, and then a kind and 8 bytes a number.
+ * The kind of a number that was never set is 0. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,12 @@ static struct {
     size_t size, elements, room;
     char *kept;
 } results[WARPGUARD_RESULTS + 1];
+
+/* Only a module with checks has these. */
+__attribute__((weak)) int warpguard_is_set(const void *start, size_t size);
+__attribute__((weak)) void warpguard_copy_state(char *to, const char *from, size_t size);
+
+static int is_set(const void *start, size_t size) { return !warpguard_is_set || warpguard_is_set(start, size); }
 
 static _Noreturn void refuse(const char *name, const char *problem) {
     const char *parts[] = {"warpguard: ", name, problem};
@@ -96,25 +103,28 @@ void warpguard_watch(const struct warpguard_view *view, const volatile void *pla
 }
 
 static void keep(unsigned number) {
-    __typeof__(&results[0]) own = &results[number];
-    if (!own->place) return;
-    const struct warpguard_view *view = own->view;
-    const char *start = own->size ? own->place : *(const char *const *)own->place;
+    __typeof__(&results[0]) result = &results[number];
+    if (!result->place) return;
+    const struct warpguard_view *view = result->view;
+    if (!result->size && !is_set(result->place, sizeof(char *))) return;
+    const char *start = result->size ? result->place : *(const char *const *)result->place;
     int64_t elements = view->length;
-    if (!start) return;
-    if (view->rule == WARPGUARD_STRING) elements = strnlen(start, own->size ? own->size : SIZE_MAX / 2);
+    if (!start || (view->rule == WARPGUARD_STRING && !is_set(start, 1))) return;
+    if (view->rule == WARPGUARD_STRING) elements = strnlen(start, result->size ? result->size : SIZE_MAX / 2);
     if (view->rule == WARPGUARD_BY_INPUT) elements = input(view->length)[1].whole;
     if (view->rule == WARPGUARD_BY_RESULT) {
         keep(view->length);
         if (!results[view->length].kept) refuse(view->name, ": its length has no value yet\n");
+        if (!is_set(results[view->length].kept, 1)) return;
         elements = load(results[view->length].kept, results[view->length].view->leaves->kind).whole;
     }
-    if (elements < 0 || (uint64_t)elements > (own->size ? own->size : 1 << 28) / view->stride)
+    if (elements < 0 || (uint64_t)elements > (result->size ? result->size : 1 << 28) / view->stride)
         refuse(view->name, ": its length is more than the variable holds, or negative\n");
     size_t bytes = (size_t)elements * view->stride;
-    if (bytes >= own->room) own->kept = realloc(own->kept, own->room = bytes + 1);
-    memcpy(own->kept, start, bytes);
-    own->elements = (size_t)elements;
+    if (bytes >= result->room) result->kept = realloc(result->kept, result->room = bytes + 1);
+    memcpy(result->kept, start, bytes);
+    if (warpguard_copy_state) warpguard_copy_state(result->kept, start, bytes);
+    result->elements = (size_t)elements;
 }
 
 void warpguard_keep(const struct warpguard_view **view) {
@@ -141,7 +151,7 @@ __attribute__((destructor)) static void report(void) {
         put((uint32_t[]){number, results[number].elements}, 8);
         EACH_NUMBER(results[number].view, results[number].kept, results[number].elements) {
             Value value = load(at, leaf->kind);
-            put(&(unsigned char){leaf->kind}, 1);
+            put(&(unsigned char){is_set(at, leaf->kind % WARPGUARD_SIGNED) ? leaf->kind : 0}, 1);
             put(leaf->kind & WARPGUARD_FLOAT ? (void *)&value.real : &value.whole, 8);
         }
     }

@@ -10,7 +10,7 @@ pub enum Checks {
 
 /// The number of the check that a variable in a register was set.
 pub(crate) const UNSET_VARIABLE: usize = 2;
-/// The number of the check on the ranges of a `memcpy`.
+/// The number of the check on the ranges of a copy.
 pub(crate) const OVERLAPPING_COPY: usize = 3;
 
 /// The handler that clang's sanitizer would call, if there is one, and the message. Saved modules
@@ -19,7 +19,7 @@ const ALL: &[(&str, &str)] = &[
     ("", "undefined behaviour"),
     ("", "the stack protector has found an overrun"),
     ("", "a read of a variable that was never set"),
-    ("", "a `memcpy` whose ranges overlap, or whose size is too large"),
+    ("", "a copy whose ranges overlap, or whose size is too large"),
     ("divrem_overflow", "division by zero, or of the lowest integer by -1"),
     ("add_overflow", "integer overflow in an addition"),
     ("sub_overflow", "integer overflow in a subtraction"),

@@ -105,6 +105,12 @@ impl Junit {
         self.write_case("--cross-check", &failure.unwrap_or_default())
     }
 
+    /// The file of a suite that could not be run. That of an earlier run would stand for this one.
+    pub fn fail(mut self, error: &Error) -> Result<()> {
+        self.write_case("the suite", &problem("error", "not run", &error.to_string(), &[]))?;
+        self.finish(&Summary { cases: 1, crashed: 1, ..Summary::default() })
+    }
+
     pub fn finish(mut self, summary: &Summary) -> Result<()> {
         let (mut tests, mut failures) = (summary.cases, summary.failed);
         if let Some(check) = &summary.cross_check {

@@ -5,6 +5,7 @@ use crate::cases::Reader;
 use crate::config::Config;
 use crate::cross_check::Reference;
 use crate::expected::Saved;
+use crate::junit::Junit;
 use crate::outcome::Engine;
 use crate::tally::Tally;
 use crate::{
@@ -81,6 +82,10 @@ pub enum Event<'a> {
 }
 
 impl Suite {
+    pub(crate) fn name(&self) -> String {
+        self.sources.files[0].file_stem().unwrap_or_default().to_string_lossy().into()
+    }
+
     pub(crate) fn expected_path(&self) -> PathBuf {
         self.expected.clone().unwrap_or_else(|| self.cases.path.with_added_extension("expected"))
     }
@@ -189,8 +194,17 @@ impl Suite {
     }
 
     pub fn run(&self, runner: &Runner, observe: &dyn Fn(Event)) -> Result<Summary> {
-        let (started, Runner { device, threads, folder, cache }) = (Instant::now(), *runner);
         self.validate(runner)?;
+        self.build_and_run(runner, observe).inspect_err(|error| {
+            if let Some(path) = &self.junit {
+                _ = Junit::create(path, &self.name(), runner.folder)
+                    .and_then(|file| file.fail(error));
+            }
+        })
+    }
+
+    fn build_and_run(&self, runner: &Runner, observe: &dyn Fn(Event)) -> Result<Summary> {
+        let (started, Runner { device, threads, folder, cache }) = (Instant::now(), *runner);
         observe(Event::Stage("Compiling"));
         let (interface, units) = match &self.config {
             Some(path) => Config::read(path)?

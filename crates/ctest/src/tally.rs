@@ -8,6 +8,7 @@ use crate::junit::Junit;
 use crate::outcome::Ran;
 use crate::verdict::{Status, Verdict};
 use crate::{Failure, Result, Suite, Summary};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 const SHOWN: usize = 10;
@@ -22,11 +23,12 @@ pub(crate) struct Tally<'a> {
     pub summary: Summary,
     /// The cases that name no exit code, and were saved with another than 0.
     saved_codes: u64,
+    /// The names of the first few labels.
+    labels: BTreeSet<String>,
 }
 
 impl<'a> Tally<'a> {
     pub fn new(suite: &'a Suite, interface: Option<&'a Interface>, folder: &Path) -> Result<Self> {
-        let name = suite.sources.files[0].file_stem().unwrap_or_default().to_string_lossy();
         let results = suite.results.as_deref().filter(|path| *path != Path::new("/dev/null"));
         Ok(Tally {
             suite,
@@ -35,12 +37,13 @@ impl<'a> Tally<'a> {
             junit: suite
                 .junit
                 .as_deref()
-                .map(|path| Junit::create(path, &name, folder))
+                .map(|path| Junit::create(path, &suite.name(), folder))
                 .transpose()?,
             blessing: suite.bless.then(|| Blessing::create(&suite.expected_path())).transpose()?,
             sample: suite.cross_check.map(|size| Sample::new(size, suite.seed)),
             summary: Summary::default(),
             saved_codes: 0,
+            labels: BTreeSet::new(),
         })
     }
 
@@ -65,6 +68,11 @@ impl<'a> Tally<'a> {
             );
             let verdict = Verdict::of(outcome, results, expected, usual_exit);
             summary.cases += 1;
+            for (name, _) in &case.labels {
+                if self.labels.len() < SHOWN && !self.labels.contains(name) {
+                    self.labels.insert(name.clone());
+                }
+            }
             *[
                 &mut summary.passed,
                 &mut summary.failed,
@@ -105,11 +113,15 @@ impl<'a> Tally<'a> {
     }
 
     pub fn finish(self) -> Result<Summary> {
-        let Tally { suite, results, junit, blessing, mut summary, saved_codes, .. } = self;
+        let Tally { suite, results, junit, blessing, mut summary, saved_codes, labels, .. } = self;
         results.map(Output::finish).transpose()?;
         junit.map(|junit| junit.finish(&summary)).transpose()?;
         let cases = summary.cases;
         let share = |count| format!("{count} of {cases} cases");
+        if !labels.is_empty() {
+            let names = Vec::from_iter(labels.iter().map(|name| format!("`{name:.80}`")));
+            summary.notes.push(format!("taken as labels, and not checked: {}", names.join(", ")));
+        }
         if let Some(blessing) = blessing {
             blessing.0.finish()?;
             let saved = share(summary.passed + summary.failed);

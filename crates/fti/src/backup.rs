@@ -225,6 +225,7 @@ impl Backup {
     fn save(&mut self, arguments: &Arguments) -> Result<()> {
         let Some(input) = &self.input else { return Ok(()) };
         let (now, mut regions) = (self.reach(arguments)?, self.regions());
+        now.require_all_state(arguments)?;
         for index in now.changed_since(&input.reach.fingerprint) {
             let buffer = &now.buffers[index];
             if input.reach.buffers.get(index).map(|earlier| earlier.region) != Some(buffer.region) {

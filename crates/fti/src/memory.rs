@@ -17,6 +17,8 @@ const RANGE_SIZE: c_int = 12;
 const DEVICE: u64 = 2;
 /// Of `CUdevice_attribute`.
 const PAGEABLE_MEMORY_ACCESS: c_int = 88;
+/// Of `CUlimit`.
+const HEAP_SIZE: c_int = 2;
 /// The `CUresult`s of a driver that doesn't know an address: it is invalid, or the driver is not initialised, has
 /// shut down, is a stub, has no device, or has no context.
 const UNKNOWN: [c_int; 6] = [1, 3, 4, 34, 100, 201];
@@ -134,6 +136,13 @@ pub fn kernels_reach_all_memory() -> bool {
     call!(driver, c"cuCtxGetDevice", &mut device => *mut c_int).is_ok()
         && call!(driver, c"cuDeviceGetAttribute", &mut answer => *mut c_int, PAGEABLE_MEMORY_ACCESS => c_int, device => c_int).is_ok()
         && answer != 0
+}
+
+/// Whether a kernel that calls `malloc` has run in the current context. From then on, CUDA refuses to set the heap's size.
+pub fn has_used_device_heap() -> bool {
+    let (Some(driver), mut size) = (Driver::loaded(), 0) else { return false };
+    call!(driver, c"cuCtxGetLimit", &mut size => *mut usize, HEAP_SIZE => c_int).is_ok()
+        && call!(driver, c"cuCtxSetLimit", HEAP_SIZE => c_int, size => usize).is_err()
 }
 
 /// Whether the process has anything mapped there.

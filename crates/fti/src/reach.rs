@@ -4,7 +4,9 @@
 //! all of these lead to. Addresses differ between runs, so each counts by what it points to.
 
 use crate::arguments::Arguments;
-use crate::memory::{Region, allocation_at, is_mapped, kernels_reach_all_memory};
+use crate::memory::{
+    Region, allocation_at, has_used_device_heap, is_mapped, kernels_reach_all_memory,
+};
 use crate::{build_hash, module_variables, textures};
 use serde::{Deserialize, Serialize};
 use std::ffi::CStr;
@@ -67,6 +69,8 @@ pub struct Reach {
     pub neighbours: Vec<Buffer>,
     /// An argument points to ordinary host memory that isn't saved.
     has_host_pointer: bool,
+    /// The index of a buffer that holds a number which is the handle of a texture or a surface.
+    holder_of_handle: Option<usize>,
     /// Its `buffers` are empty until [`Reach::read`].
     pub fingerprint: Fingerprint,
 }
@@ -87,6 +91,7 @@ impl Reach {
             buffers: module_variables::all()?,
             neighbours: Vec::new(),
             has_host_pointer: false,
+            holder_of_handle: None,
             fingerprint: Fingerprint {
                 kernel: arguments.kernel.to_string_lossy().into_owned(),
                 build: build_hash::of(arguments.kernel),
@@ -153,7 +158,18 @@ impl Reach {
     }
 
     /// Hashes each buffer, and adds those that pointers in it lead to.
-    pub fn read(mut self) -> Result<Reach> {
+    pub fn read(self) -> Result<Reach> {
+        self.read_with(SMALL)
+    }
+
+    /// It misses no pointer, but its fingerprint may differ between runs.
+    pub fn read_every_pointer(self) -> Result<Reach> {
+        self.read_with(u64::MAX)
+    }
+
+    /// In a buffer of up to `small` bytes, every address counts as a pointer.
+    fn read_with(mut self, small: u64) -> Result<Reach> {
+        let handles = textures::handles();
         while let Some(Buffer { region, .. }) = self.buffers.get(self.fingerprint.buffers.len()) {
             let (region, mut hasher) = (*region, XxHash3_64::new());
             let starts = || self.buffers.iter().map(|buffer| buffer.region.address);
@@ -162,9 +178,12 @@ impl Reach {
             region.for_each_chunk(|chunk| {
                 for bytes in chunk.as_chunks_mut().0 {
                     let word = usize::from_ne_bytes(*bytes);
+                    if handles.contains(&(word as u64)) {
+                        self.holder_of_handle = Some(self.fingerprint.buffers.len());
+                    }
                     if near.start <= word
                         && word < near.end
-                        && (region.len <= SMALL || starts_allocation(word))
+                        && (region.len <= small || starts_allocation(word))
                         && let Some(place) = self.follow(word, false)
                     {
                         *bytes = code(&place).to_ne_bytes();
@@ -184,7 +203,7 @@ impl Reach {
 
     /// Fails if the kernel can use memory whose extent nothing tells.
     pub fn require_bounds(&self, arguments: &Arguments) -> Result<()> {
-        if textures::is_any_among(&arguments.handles) {
+        if textures::handles().iter().any(|handle| arguments.handles.contains(handle)) {
             return Err(Error(format!(
                 "{arguments} gets a texture or a surface, whose memory no checkpoint holds; launch it without the macro"
             )));
@@ -194,6 +213,22 @@ impl Reach {
             )));
         }
         Ok(())
+    }
+
+    /// Before a checkpoint, and after [`Reach::read`]: fails if the kernel may have state that none holds.
+    pub fn require_all_state(&self, arguments: &Arguments) -> Result<()> {
+        let state = match self.holder_of_handle {
+            Some(at) => {
+                format!("a texture or a surface, whose handle is in {}", self.buffers[at].label)
+            }
+            None if has_used_device_heap() => {
+                "the device's heap, since a kernel has called malloc or new".into()
+            }
+            None => return Ok(()),
+        };
+        Err(Error(format!(
+            "{arguments} can reach {state}, and no checkpoint holds that memory; launch it without the macro"
+        )))
     }
 
     /// The indices of the buffers whose contents are not as in `earlier`.

@@ -19,6 +19,6 @@ extern "C" fn warpguard_handle_destroyed(handle: u64) {
     }
 }
 
-pub fn is_any_among(words: &[u64]) -> bool {
-    lock(&HANDLES).iter().any(|handle| words.contains(handle))
+pub fn handles() -> Vec<u64> {
+    lock(&HANDLES).clone()
 }

@@ -67,7 +67,7 @@ impl Writes {
         reach.require_bounds(arguments)?;
         let (site, direct) = (self.sites.entry(arguments.site).or_default(), reach.buffers.len());
         if site.launches == 0 {
-            reach = reach.read()?;
+            reach = reach.read_every_pointer()?;
             let with_id = |buffer: Buffer| (allocation_id(buffer.region.address), buffer);
             site.indirect = reach.buffers.drain(direct..).map(with_id).collect();
         }

@@ -28,8 +28,10 @@ pub(crate) enum Intrinsic {
     /// The rest are the imports that [`shadow`](crate::shadow) describes.
     Paint,
     Poison,
+    Unset,
+    State,
     Place,
-    PlaceOfUse,
+    PlaceOfAccess,
 }
 
 #[derive(Default)]

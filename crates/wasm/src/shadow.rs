@@ -6,8 +6,11 @@
 //!
 //! - `paint(address, bytes, state)` gives bytes a [`State`]. The address is a multiple of 16.
 //! - `poison(address, bytes)` makes them [`State::Unset`], and fills them with [`POISON`].
+//! - `unset(address)` makes one byte [`State::Unset`].
+//! - `state(address)` gives the shadow of the aligned word in which the address lies.
 //! - `place(number)` says which source line the following code comes from.
-//! - `place_of_use(number)` also says that the next load must not read unset memory.
+//! - `place_of_access(number, needed)` also says that the next access is one of the source's. If that
+//!   is a load, `needed` has a bit for each of its bytes that must be set.
 //!
 //! Saved modules hold the numbers of this file, so they are fixed.
 
@@ -16,6 +19,9 @@
 pub const SECTION: &str = "warpguard.places";
 /// The contents of memory that the program has not set.
 pub const POISON: u8 = 0xaa;
+/// A function that returns a pointer to a variable of its own gives this address instead, since the
+/// next call would put other variables there. It lies below the memory.
+pub const DANGLING: u32 = 0xd_ead0;
 /// These bytes follow each global variable. The translator finds them, and forbids access to them.
 pub const GLOBAL_REDZONE: &[u8; 32] = b"\xf9warpguard: after a variable\x9d\xc3\x85\xe1";
 /// These start a wider redzone, which goes on through the next [`GLOBAL_REDZONE`].
@@ -24,13 +30,16 @@ pub const WIDE_REDZONE_START: &[u8; 32] = b"\xf9warpguard: behind the array\x9d\
 /// A shadow byte. It is 0 for memory that is set.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
-    /// The only state that allows access.
+    /// It allows stores, and loads whose value isn't needed.
     Unset = 1,
     StackRedzone = 2,
     HeapRedzone = 4,
     GlobalRedzone = 8,
     Freed = 16,
     OutOfScope = 32,
+    /// A variable of a function that has returned. For the C library, whose frames will lie there, it
+    /// is the same as [`State::Unset`].
+    Returned = 64,
 }
 
 impl State {
@@ -38,7 +47,7 @@ impl State {
     pub fn of(shadow: u32) -> State {
         use State::*;
         let all = shadow.to_le_bytes().into_iter().fold(0, |all, byte| all | byte);
-        let forbidden = [Freed, OutOfScope, StackRedzone, HeapRedzone, GlobalRedzone];
+        let forbidden = [Freed, OutOfScope, StackRedzone, HeapRedzone, GlobalRedzone, Returned];
         forbidden.into_iter().find(|state| all & *state as u8 != 0).unwrap_or(Unset)
     }
 }

@@ -13,7 +13,9 @@
   (func (export "paint") (import "kernel" "paint") (param i32 i32 i32))
   (func (export "poison") (import "kernel" "poison") (param i32 i32))
   (func (export "place") (import "kernel" "place") (param i32))
-  (func (export "place_of_use") (import "kernel" "place_of_use") (param i32))
+  (func (export "place_of_access") (import "kernel" "place_of_access") (param i32 i32))
+  (func (export "unset") (import "kernel" "unset") (param i32))
+  (func (export "state") (import "kernel" "state") (param i32) (result i32))
   (export "stop" (func $stop))
   (memory 0)
 

@@ -16,7 +16,7 @@ on_both_devices!(
 const ERRORS: &str = "tests/suites/errors.c";
 
 /// A part of the reason, and the errors that have it.
-const REASONS: [(&str, &[&str]); 17] = [
+const REASONS: [(&str, &[&str]); 19] = [
     ("a null access", &["null"]),
     (
         "on the stack",
@@ -32,14 +32,31 @@ const REASONS: [(&str, &[&str]); 17] = [
             "stack rows",
         ],
     ),
-    ("a global variable", &["global", "initialised", "table", "memcmp", "global rows"]),
-    ("ranges overlap", &["overlap"]),
-    ("outside its array", &["member"]),
+    ("a global variable", &["global", "initialised", "table", "memcmp", "global rows", "section"]),
+    ("ranges overlap", &["overlap", "overlapping strings"]),
+    ("outside its array", &["member", "last member"]),
     ("on the heap", &["heap", "heap before", "aligned", "grown", "write", "qsort", "heap rows"]),
     ("after it was freed", &["freed", "freed large", "moved"]),
     ("it frees a pointer", &["free twice", "free local"]),
     ("the end of its block", &["scope"]),
-    ("never set", &["returned", "unset variable", "unset member", "unset heap", "unset byte"]),
+    ("has returned", &["returned", "returned and reused", "kept address"]),
+    (
+        "that was never set",
+        &[
+            "unset variable",
+            "unset member",
+            "unset heap",
+            "unset byte",
+            "unset half",
+            "unset digit",
+            "unset text",
+            "unset output",
+            "unset copy",
+            "unset argument",
+            "unset after realloc",
+        ],
+    ),
+    ("no function of that type", &["function type"]),
     ("a write to a constant", &["tiny constant", "literal"]),
     ("stack overflow", &["recursion"]),
     ("an undefined shift", &["shift"]),
@@ -93,7 +110,7 @@ fn a_correct_program_raises_no_alarm(desk: &Desk) {
 
 fn errors_clocks_and_byte_order_are_as_on_linux(desk: &Desk) {
     let source = "tests/suites/platform.c";
-    let stdout = "1 0 11\n34 34 33 34 0 0 9 2 Invalid argument\n0 1 0 1 1 5\n";
+    let stdout = "1 0 11\n34 34 33 34 0 0 9 0 0 22 0 2 Invalid argument\n0 1 0 1 1 5\n";
     desk.write("cases", lines([json!({"stdin": "12345", "stdout": stdout})]));
     bless_natively(desk, &[source], "--cases cases");
     let (answer, results) = test(desk, &program(desk, &[source], &[]), "--cases cases");
@@ -207,7 +224,7 @@ fn warnings_are_shown_each_time_and_undeclared_functions_refused() {
         );
     }
     desk.write("bare.c", "int main(void) { return helper(); } int helper(void) { return 0; }");
-    desk.ask(&words("test bare.c -std=gnu89 --cases cases")).fails(2, &["bare.c:1", "helper"]);
+    desk.ask(&words("test bare.c -std=gnu89 -w --cases cases")).fails(2, &["bare.c:1", "helper"]);
 }
 
 #[test]

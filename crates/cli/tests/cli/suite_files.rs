@@ -280,6 +280,11 @@ fn a_configuration_never_takes_the_wrong_variable_or_value() {
     assert!(
         results[1..].iter().all(|result| result["reason"].as_str().unwrap().contains("can't hold"))
     );
+    desk.write("unset.c", "int main(void) { int some[2]; some[1] = 5; }");
+    desk.write("unset", "result: int some[2] variable: some");
+    desk.write("one", "1");
+    let unset = test(&desk, &["unset.c"], "--config unset --cases one").1;
+    assert_eq!(unset[0]["results"], json!({"some": [null, 5]}));
     run(&format!("{config}\nresult: int more variable: second"), "1 0X1E", "")
         .0
         .fails(2, &["other results", "--bless"]);

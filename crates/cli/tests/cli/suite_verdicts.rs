@@ -40,7 +40,7 @@ fn a_suite_that_expects_nothing_is_no_test() {
     for cases in ["c.jsonl", "c.jsonl --record-size 1"] {
         let command = format!("test main.c --junit out.xml --cases {cases}");
         desk.ask(&words(&command)).fails(2, &["c.jsonl.expected", "--bless", "--results"]);
-        assert!(!desk.path("out.xml").exists());
+        assert!(fs::read_to_string(desk.path("out.xml")).unwrap().contains("errors=\"1\""));
     }
     test(&desk, &["main.c"], "--cases c.jsonl").0.success();
 
@@ -49,6 +49,16 @@ fn a_suite_that_expects_nothing_is_no_test() {
     assert_eq!(desk.ask(&words("test main.c --cases crash.jsonl --bless")).code, 1);
     desk.write("main.c", "int main(void) { return 0; }");
     desk.ask(&words("test main.c --cases crash.jsonl")).fails(2, &["--bless"]);
+}
+
+#[test]
+fn a_case_or_an_expectation_in_the_wrong_place_is_refused() {
+    let desk = self_test("native");
+    desk.write("above.csv", "first,1,0\nid,args,exit\nsecond,0,0\n");
+    desk.write("nested.jsonl", r#"{"exit": 0, "check": {"stdout": "other"}}"#);
+    desk.ask(&words("test main.c --cases above.csv"))
+        .fails(2, &["above.csv:1", "above the header"]);
+    desk.ask(&words("test main.c --cases nested.jsonl")).fails(2, &["`stdout`", "inside `check`"]);
 }
 
 #[test]
@@ -64,6 +74,7 @@ fn labels_and_what_a_case_printed_reach_the_results_and_junit() {
             (answer.code, answer.stdout.matches("stdout: valve <2> is shut").count()),
             (1, 2)
         );
+        assert!(answer.stderr.contains("not checked: `Requirement`, `status`"));
         let first =
             fs::read_to_string(desk.path("out")).unwrap().lines().next().unwrap().to_owned();
         assert_eq!(

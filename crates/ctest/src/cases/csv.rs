@@ -63,16 +63,19 @@ fn builder(delimiter: u8) -> csv::ReaderBuilder {
     builder
 }
 
+fn cells(line: &[u8], delimiter: u8) -> Option<Vec<String>> {
+    let row = builder(delimiter).from_reader(line).byte_records().next()?.ok()?;
+    Some(row.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect())
+}
+
 impl Rows {
     pub fn new(mut lines: Lines) -> Result<Rows, (u64, Problem)> {
+        let mut titles = Vec::new();
         for _ in 0..TITLES {
             let line = lines.next().map(|line| line.map(<[u8]>::to_vec));
             let Some(line) = line.map_err(|problem| (lines.number, problem))? else { break };
             let split = |delimiter| {
-                let cells =
-                    builder(delimiter).from_reader(&line[..]).byte_records().next()?.ok()?;
-                let names: Vec<String> =
-                    cells.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
+                let names = cells(&line, delimiter)?;
                 let known = names
                     .iter()
                     .filter(|name| column(name).is_some_and(|column| column != Column::Unnamed));
@@ -82,7 +85,19 @@ impl Rows {
                 .into_iter()
                 .filter_map(split)
                 .max_by_key(|candidate| candidate.0);
-            let Some((1.., delimiter, names)) = best else { continue };
+            let Some((1.., delimiter, names)) = best else {
+                titles.push((lines.number, line));
+                continue;
+            };
+            let is_filled = |cell: &&String| !cell.trim().is_empty();
+            let is_row = |row: Vec<String>| {
+                row.len() == names.len() && row.iter().filter(is_filled).count() > 1
+            };
+            if let Some((number, _)) =
+                titles.iter().find(|(_, title)| cells(title, delimiter).is_some_and(is_row))
+            {
+                return Err((*number, "this row has the cells of a case, but stands above the header; move it, or delete it".into()));
+            }
             let (mut columns, header_line) = (Vec::new(), lines.number);
             let at_header = |problem| (header_line, problem);
             std::io::copy(&mut Strict::new(&line[..], delimiter), &mut std::io::sink())

@@ -72,6 +72,12 @@ fn retry(line: &[u8]) -> Result<Object, Problem> {
             ours.insert(lower, value);
         } else {
             labels::check("key", &key, &KEYS)?;
+            let is_ours = |inner: &&String| KEYS[1..].contains(&inner.to_lowercase().as_str());
+            if let Some(inner) = value.as_object().and_then(|all| all.keys().find(is_ours)) {
+                return Err(format!(
+                    "`{inner}` would not count inside `{key:.80}`; make it a key of the case itself"
+                ));
+            }
             labels.push((key, value));
         }
     }

@@ -6,7 +6,10 @@ use super::Problem;
 
 /// Words that make a name sound like input or an expectation, and the name that was likely meant.
 const SYNONYMS: [(&str, &str); 5] = [
-    ("stdout", "stdout stderr output outputs out expect expects expected want wanted"),
+    (
+        "stdout",
+        "stdout stderr output outputs out expect expects expected want wanted exp golden gold answer answers oracle response",
+    ),
     ("exit", "exit exitcode exitstatus return returns returncode retcode retval ret rc"),
     ("stdin", "stdin input inputs"),
     ("args", "arg args argv argument arguments param params parameters"),
@@ -29,6 +32,12 @@ pub(super) fn check(noun: &str, name: &str, known: &[&str]) -> Result<(), Proble
     };
     let synonym = SYNONYMS.iter().find(|(_, all)| {
         all.split(' ').any(|word| word == joined || words.iter().any(|part| part == word))
+    });
+    // These are suspect only alone: `code_owner` is a label.
+    let synonym = synonym.or(match joined.as_str() {
+        "code" => Some(&SYNONYMS[1]),
+        "in" => Some(&SYNONYMS[2]),
+        _ => None,
     });
     let meant = match (known.iter().copied().find(is_misspelt), synonym) {
         (Some(ours), _) => ours,
@@ -68,6 +77,8 @@ mod tests {
             ("expectedOutput", "stdout"),
             ("exit_code", "exit"),
             ("eixt", "exit"),
+            ("code", "exit"),
+            ("golden", "stdout"),
             ("arg0", "args"),
             ("reslt", "result.NAME"),
             ("results.sum", "result.NAME"),
@@ -85,6 +96,7 @@ mod tests {
             "description",
             "author",
             "step",
+            "code_owner",
         ] {
             assert_eq!(check("column", name, &KNOWN), Ok(()));
         }

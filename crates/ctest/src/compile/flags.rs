@@ -11,8 +11,9 @@ pub(super) const FAITHFUL: &[&str] = &[
     "-fno-delete-null-pointer-checks",
     "-fno-finite-loops",
     "-fsigned-char",
-    "-Werror=implicit-function-declaration",
+    UNDECLARED,
 ];
+const UNDECLARED: &str = "-Werror=implicit-function-declaration";
 /// GCC takes these old habits with a warning, and so did clang.
 pub(super) const LENIENT: &[&str] = &[
     "-Wno-error=implicit-int",
@@ -25,7 +26,7 @@ const UNDEFINED: &str = "-fsanitize=shift,signed-integer-overflow,float-cast-ove
 /// The optimiser would remove a call of these whose result it knows or doesn't need, with any error in it.
 const MEMORY_FUNCTIONS: &str = "malloc calloc realloc free aligned_alloc memalign strdup strndup memchr memcmp memccpy \
     bcmp strcpy stpcpy strncpy stpncpy strcat strncat strlen strnlen strcmp strncmp strcasecmp strncasecmp strchr \
-    strrchr strstr strspn strcspn strpbrk sprintf snprintf vsprintf vsnprintf";
+    strrchr strstr strspn strcspn strpbrk atoi atol atoll atof sprintf snprintf vsprintf vsnprintf";
 /// Sanitizers that need a library of their own. The checks take their place.
 const REPLACED_SANITIZERS: [&str; 5] =
     ["address", "kernel-address", "hwaddress", "memory", "thread"];
@@ -82,6 +83,8 @@ pub(super) fn for_module(flags: &[OsString]) -> Vec<OsString> {
                 let kept = names.filter(|name| !REPLACED_SANITIZERS.contains(name));
                 all.extend(kept.map(|name| format!("-fsanitize={name}").into()));
             }
+            // `-w` would also silence the error for an undeclared function.
+            None if flag == "-w" => all.extend(["-Wno-everything", UNDECLARED].map(Into::into)),
             None => all.push(flag.clone()),
         }
     }
@@ -107,6 +110,8 @@ pub(super) fn for_checks(checks: Checks, flags: &[OsString]) -> Vec<OsString> {
     if checks == Checks::On {
         // Endless recursion must not become a loop.
         all.extend([UNDEFINED, "-fno-optimize-sibling-calls"].map(Into::into));
+        // An array at the end of a struct may be longer than it says only if it says 0 or 1.
+        all.push("-fstrict-flex-arrays=1".into());
         // At `-O0`, clang would not mark where the scopes of variables end.
         all.extend(["-Xclang", "-fsanitize-address-use-after-scope"].map(Into::into));
         all.extend(

@@ -20,7 +20,9 @@ const LINK: &[&str] = &[
     "-lm",
     "-lwasi-emulated-process-clocks",
 ];
-const HEAP: &str = include_str!("../../c/heap.c");
+/// The files that `runtime.c` includes.
+const RUNTIME_PARTS: [(&str, &str); 2] =
+    [("heap.c", include_str!("../../c/heap.c")), ("library.c", include_str!("../../c/library.c"))];
 
 pub struct Module {
     pub bytes: Vec<u8>,
@@ -101,7 +103,9 @@ impl Toolchain {
             Unit::written(folder, name, text)
                 .map(|unit| support.push(Unit { flags: flags.into(), ..unit }))
         };
-        Unit::written(folder, "heap.c", HEAP)?;
+        for (name, text) in RUNTIME_PARTS {
+            Unit::written(folder, name, text)?;
+        }
         add("runtime.c", include_str!("../../c/runtime.c"))?;
 
         let clang = self.with_headers(folder)?;
@@ -119,6 +123,9 @@ impl Toolchain {
         }
         if uses_errno {
             add("errno.c", &library::translate_errno(&mut code))?;
+        }
+        if checks == Checks::On {
+            library::check_calls(&mut code);
         }
         let mut places = Places::default();
         let code: Vec<String> =
@@ -195,7 +202,7 @@ impl Toolchain {
             flags,
             flags::FAITHFUL,
             LINK,
-            HEAP,
+            RUNTIME_PARTS,
             library.ok(),
         );
         let mut hash = XxHash3_128::new();

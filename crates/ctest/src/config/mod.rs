@@ -265,6 +265,7 @@ fn value(shape: &Shape, bytes: &mut &[u8]) -> Option<Value> {
             let real = f64::from_bits(bits);
             // The kinds are those of `watch.h`. A float keeps its own shortest spelling.
             Some(match kind {
+                0 => Value::Null,
                 64..128 if !real.is_finite() => real.to_string().to_lowercase().into(),
                 68 => (real as f32).to_string().parse::<f64>().ok()?.into(),
                 64..128 => real.into(),

@@ -3,7 +3,7 @@
 use crate::outcome::{EXCERPT, Ending, Limits, Outcome};
 use crate::{Error, Result, checks};
 use warpguard_wasm::abi::{Header, RESULTS_FD, Stop, frames};
-use warpguard_wasm::shadow::State;
+use warpguard_wasm::shadow::{DANGLING, State};
 use warpguard_wasm::{Layout, MAX_MEMORY, Program, Room};
 
 const GROWTH: u32 = 16;
@@ -137,6 +137,9 @@ fn crash(header: &Header, function: &str, layout: &Layout, limits: &Limits) -> S
         }
         Stop::Check => checks::message(header.detail).into(),
         Stop::Shadow => violation(State::of(header.detail)).into(),
+        Stop::Access if layout.checked && address.abs_diff(DANGLING) < 1 << 16 => {
+            violation(State::Returned).into()
+        }
         Stop::Access if address < layout.readable => format!("a null access, at {address:#x}"),
         Stop::Access if address < layout.writable => {
             format!("a write to a constant, at {address:#x}")
@@ -158,7 +161,10 @@ fn crash(header: &Header, function: &str, layout: &Layout, limits: &Limits) -> S
 
 fn violation(state: State) -> &'static str {
     match state {
-        State::Unset => "a read of memory that was never set, or whose function has returned",
+        State::Unset => "a read of memory that was never set",
+        State::Returned => {
+            "a use of a variable after its function has returned, or of stack memory that was never set"
+        }
         State::StackRedzone => "an overrun of a variable on the stack",
         State::HeapRedzone => "an overrun of a block on the heap",
         State::GlobalRedzone => "an overrun of a global variable or a constant",

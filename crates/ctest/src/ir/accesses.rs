@@ -5,8 +5,9 @@
 
 use super::locals::{Locals, Uses};
 use super::places::{Metadata, Places};
-use super::text::{Instruction, names, size_of, split_type};
-use regex::{Captures, Regex};
+use super::text::{Instruction, names, size_of, split_outside_brackets};
+use super::usage::needed_bytes;
+use regex::Regex;
 
 /// Functions that the added code calls, and that a source may have declared already.
 const INTRINSICS: [&str; 3] = [
@@ -14,11 +15,9 @@ const INTRINSICS: [&str; 3] = [
     "declare i64 @llvm.umin.i64(i64, i64)",
     "declare void @llvm.memcpy.p0.p0.i32(ptr, ptr, i32, i1)",
 ];
-/// How far a loaded value is followed through conversions and masks.
-const DEPTH: u32 = 8;
 
 pub(super) fn instrument(ir: &str, places: &mut Places) -> String {
-    let ir = &copy_struct_parameters(ir);
+    let ir = &copy_struct_arguments(ir);
     let (metadata, mut lines, mut out) = (Metadata::of(ir), ir.lines(), Vec::new());
     while let Some(line) = lines.next() {
         // A call of a `pure` function, such as `strlen`, is removed only if it is sure to return.
@@ -39,25 +38,37 @@ pub(super) fn instrument(ir: &str, places: &mut Places) -> String {
     out.join("\n") + "\n"
 }
 
-/// A struct that is passed by value lies in its caller's frame, without redzones. So the function
-/// works on a local copy.
-fn copy_struct_parameters(ir: &str) -> String {
+/// The copy of a struct that is passed by value would have no redzones, and count as set. So it becomes
+/// a variable of the caller's. WebAssembly passes a pointer either way.
+fn copy_struct_arguments(ir: &str) -> String {
     let regex = |pattern| Regex::new(pattern).expect("it is valid");
-    let head = regex(r"(?m)^define .* byval\(.*\nentry:\n");
-    let parameter = regex(r"byval\(([^()]+)\) align (\d+) (%[\w.$]+)");
-    let rewrite = |head: &Captures| {
-        let mut text = parameter.replace_all(&head[0], "$0.passed").into_owned();
-        for found in parameter.captures_iter(&head[0]) {
-            let [ty, alignment, name] = found.extract().1;
-            text += &format!(
-                "  {name} = alloca {ty}, align {alignment}\n  \
-                 call void @llvm.memcpy.p0.p0.i32(ptr {name}, ptr {name}.passed, i32 {}, i1 false)\n",
-                size_of(ty)
-            );
+    let (attribute, argument) =
+        (regex(r" byval\([^()]+\)"), regex(r"byval\(([^()]+)\) align (\d+) "));
+    let (mut out, mut entry, mut copies) = (Vec::<String>::new(), 0, 0);
+    for line in ir.lines() {
+        let (mut rest, mut rewritten) = (line, String::new());
+        let is_call = Instruction::of(line).opcode == "call";
+        while let Some(found) = argument.captures(rest).filter(|_| is_call) {
+            let ([ty, alignment], whole) = (found.extract().1, found.get_match());
+            let (original, after) = split_outside_brackets(&rest[whole.end()..], &[',', ')']);
+            let copy = format!("%warpguard.argument{copies}");
+            copies += 1;
+            out[entry] += &format!("\n  {copy} = alloca {ty}, align {alignment}");
+            out.push(format!(
+                "  call void @llvm.memcpy.p0.p0.i32(ptr {copy}, ptr {original}, i32 {}, i1 false){}",
+                size_of(ty),
+                line.rfind(", !dbg ").map_or("", |at| &line[at..])
+            ));
+            rewritten.extend([&rest[..whole.start()], &copy]);
+            rest = after;
         }
-        text
-    };
-    head.replace_all(ir, rewrite).into_owned()
+        if line == "entry:" {
+            entry = out.len();
+        }
+        let is_head = line.starts_with("define ") || line.starts_with("declare ");
+        out.push(if is_head { attribute.replace_all(line, "").into() } else { rewritten + rest });
+    }
+    out.join("\n")
 }
 
 fn function(
@@ -71,7 +82,7 @@ fn function(
     let labels = body.iter().take_while(|instruction| instruction.opcode.is_empty()).count();
     out.extend(body[..labels].iter().map(|label| label.line.to_owned()));
     locals.enter(out);
-    for instruction in &body[labels..] {
+    for (number, instruction) in body.iter().enumerate().skip(labels) {
         let Instruction { line, opcode, operands, .. } = *instruction;
         let is_copy = instruction.calls("@llvm.mem");
         let is_call =
@@ -83,16 +94,22 @@ fn function(
         if locals.rewrite(instruction, place, out) {
             continue;
         }
-        let is_used = instruction
-            .access()
-            .zip(instruction.result)
-            .is_some_and(|((ty, _), value)| matters(value, ty, ty, &uses, DEPTH));
-        if is_copy || is_call || is_access {
-            let marker = if is_used { "place_of_use" } else { "place" };
-            out.push(format!("  call void @warpguard.{marker}(i32 {place})"));
+        if let Some((ty, _)) = instruction.access() {
+            let needed = instruction.result.map_or(0, |value| needed_bytes(value, ty, &uses));
+            out.push(format!("  call void @warpguard.place_of_access(i32 {place}, i32 {needed})"));
+        } else if is_copy || is_call || is_access {
+            out.push(format!("  call void @warpguard.place(i32 {place})"));
         }
-        if let Some([to, from, size]) = instruction.memcpy_arguments() {
+        let memcpy = instruction.copy_arguments("memcpy");
+        if let Some([to, from, size]) = memcpy {
             out.push(format!("  call void @warpguard.require_apart({to}, {from}, {size})"));
+        }
+        // If the optimiser knew the function, it would adapt a call that has other types.
+        if let Some(callee) = instruction.indirect_callee() {
+            let hidden = format!("%warpguard.callee{number}");
+            out.push(format!("  {hidden} = call ptr asm sideeffect \"\", \"=r,0\"(ptr {callee})"));
+            out.push(line.replacen(&format!(" {callee}("), &format!(" {hidden}("), 1));
+            continue;
         }
         out.push(match opcode {
             "load" | "store"
@@ -104,34 +121,10 @@ fn function(
             _ if is_copy => line.replace(", i1 false)", ", i1 true)"),
             _ => line.to_owned(),
         });
+        let copy = memcpy.or_else(|| instruction.copy_arguments("memmove"));
+        // An initialiser is set.
+        if let Some([to, from, size]) = copy.filter(|[_, from, _]| !from.contains(" @__const.")) {
+            out.push(format!("  call void @warpguard_copy_state({to}, {from}, {size})"));
+        }
     }
-}
-
-/// Whether the program depends on a value that it has loaded as `loaded`, and now has as `ty`. Correct
-/// programs copy unset memory, such as padding, and set some bits of it, as for a bit-field. A value
-/// that ends with another type is no copy.
-fn matters(value: &str, loaded: &str, ty: &str, uses: &Uses, depth: u32) -> bool {
-    let follow = |user: &Instruction, ty| {
-        depth > 0 && user.result.is_some_and(|result| matters(result, loaded, ty, uses, depth - 1))
-    };
-    let is_converted = ty != loaded;
-    uses.of_value(value).iter().any(|user| match user.opcode {
-        "store" => is_converted || user.access().is_some_and(|(_, address)| address == value),
-        "zext" | "sext" | "trunc" => {
-            let target = user.operands.rsplit_once(" to ").unwrap_or_default().1;
-            follow(user, split_type(target).0)
-        }
-        "bitcast" | "and" | "or" | "phi" | "insertelement" | "shufflevector" => follow(user, ty),
-        "ret" => is_converted,
-        "insertvalue" => false,
-        "call" if user.calls("@llvm.") => true,
-        // A struct in a register lacks `noundef`, and a byte may be one of a struct's padding.
-        "call" => {
-            let arguments = user.operands.split([',', '(', ')']).map(str::trim);
-            let mut passed =
-                arguments.filter(|argument| argument.rsplit(' ').next() == Some(value));
-            ty != "i8" && passed.any(|argument| argument.contains("noundef"))
-        }
-        _ => true,
-    })
 }

@@ -2,7 +2,7 @@
 
 use super::text::{aggregate_element, names, split_type};
 use crate::Checks;
-use regex::Regex;
+use regex::{Captures, Regex};
 use std::collections::HashSet;
 use warpguard_wasm::shadow::{GLOBAL_REDZONE, WIDE_REDZONE_START};
 
@@ -11,6 +11,8 @@ use warpguard_wasm::shadow::{GLOBAL_REDZONE, WIDE_REDZONE_START};
 pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
     let regex = |pattern| Regex::new(pattern).expect("it is valid");
     let head = regex(r#"^(@[\w.$]+|@"[^"]+") = ((?:[a-z_]+ )*?)(constant|global) "#);
+    // Such a section matters only to the target's linker script.
+    let placement = regex(r#", section "([^"]*[^\w"][^"]*)""#);
     let reader = regex(match checks {
         // A function that takes a length, as `memcmp` does, can read past the end of a literal.
         Checks::On => r"call .*@(f?printf|[fs]?scanf|f?puts|__assert_fail)\(",
@@ -25,7 +27,13 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
         let (whole, [name, linkage, kind]) = head.captures(line)?.extract();
         let (value, alignment) = line[whole.len()..].rsplit_once(", align ")?;
         let is_defined_elsewhere = linkage.contains("extern") || linkage.contains("common");
-        // Variables in a section of their own may be meant to lie side by side.
+        let value = &*placement.replace(value, |found: &Captures| {
+            let is_special = [".init_array", ".fini_array", ".custom_section"]
+                .iter()
+                .any(|start| found[1].starts_with(start));
+            if is_special { found[0].to_owned() } else { String::new() }
+        });
+        // A program can ask the linker for the ends of a section whose name is one of C's, and walk through it.
         if is_defined_elsewhere || name.starts_with("@llvm.") || value.contains(", section \"") {
             return None;
         }

@@ -3,7 +3,8 @@ declare void @warpguard.stop(i32, i32) cold noreturn nounwind "wasm-import-modul
 declare void @warpguard.paint(ptr, i32, i32) nounwind "wasm-import-module"="warpguard" "wasm-import-name"="paint"
 declare void @warpguard.poison(ptr, i32) nounwind "wasm-import-module"="warpguard" "wasm-import-name"="poison"
 declare void @warpguard.place(i32) nounwind "wasm-import-module"="warpguard" "wasm-import-name"="place"
-declare void @warpguard.place_of_use(i32) nounwind "wasm-import-module"="warpguard" "wasm-import-name"="place_of_use"
+declare void @warpguard.place_of_access(i32, i32) nounwind "wasm-import-module"="warpguard" "wasm-import-name"="place_of_access"
+declare void @warpguard_copy_state(ptr, ptr, i32) nounwind
 
 ; A branch in the caller's text would rename the blocks that its `phi` instructions name.
 define internal void @warpguard.require_set(i1 %is_set, i32 %place) alwaysinline nounwind {
@@ -33,4 +34,14 @@ overlapping:
   unreachable
 apart:
   ret void
+}
+
+; What a function returns for `%result`, if its variables lie in `%size` bytes from `%start`.
+define internal ptr @warpguard.unless_dangling(ptr %result, ptr %start, i32 %size) alwaysinline nounwind {
+  %result.address = ptrtoint ptr %result to i32
+  %start.address = ptrtoint ptr %start to i32
+  %offset = sub i32 %result.address, %start.address
+  %dangles = icmp ult i32 %offset, %size
+  %returned = select i1 %dangles, ptr inttoptr (i32 DANGLING to ptr), ptr %result
+  ret ptr %returned
 }

@@ -1,10 +1,14 @@
-//! Sends calls of the C library to other functions, where wasi-libc differs from Linux or from Arm.
+//! Sends calls of the C library to other functions, for checks, and where wasi-libc differs from Linux or from Arm.
 
 use super::text::names;
 use std::collections::HashSet;
 
 /// The functions that `errno.c` replaces because they take or give error numbers.
 const ERROR_FUNCTIONS: [&str; 4] = ["strerror", "strerror_r", "perror", "clock_nanosleep"];
+/// Those that it replaces because they set `errno` for text that is no number.
+const CONVERSIONS: &str = "strtol strtoul strtoll strtoull strtoimax strtoumax strtof strtod strtold atof scanf fscanf sscanf";
+/// The functions that `library.c` checks.
+const CHECKED_FUNCTIONS: [&str; 5] = ["fwrite", "write", "strcpy", "strncpy", "strcat"];
 /// The math functions that set `errno`: the macro of `errno.c`, whether a zero is an underflow, and the names.
 const FALLIBLE_MATH: [(&str, bool, &str); 5] = [
     (
@@ -77,6 +81,13 @@ pub(crate) fn narrow_long_double(sources: &mut [String]) {
     }
 }
 
+pub(crate) fn check_calls(sources: &mut [String]) {
+    let imported = imported(sources);
+    for name in CHECKED_FUNCTIONS.into_iter().filter(|name| imported.contains(*name)) {
+        rename(sources, name, &format!("warpguard_{name}"));
+    }
+}
+
 pub(crate) fn uses_errno(sources: &[String]) -> bool {
     let imported = imported(sources);
     ERROR_FUNCTIONS.iter().chain(&["__errno_location"]).any(|name| imported.contains(*name))
@@ -86,6 +97,7 @@ pub(crate) fn uses_errno(sources: &[String]) -> bool {
 pub(crate) fn translate_errno(sources: &mut [String]) -> String {
     let (imported, mut text) = (imported(sources), include_str!("../../c/errno.c").to_owned());
     let mut wrapped = Vec::from(ERROR_FUNCTIONS.map(String::from));
+    wrapped.extend(CONVERSIONS.split(' ').map(String::from));
     for (form, underflows, names) in FALLIBLE_MATH {
         for name in names.split_whitespace() {
             for (ty, suffix) in [("double", ""), ("float", "f"), ("long double", "l")] {

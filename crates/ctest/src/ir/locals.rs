@@ -2,8 +2,8 @@
 //!
 //! A number or a pointer whose address is never taken gets a flag that says whether it was set, which
 //! the optimiser nearly always removes. Any other variable lies between redzones. It is poisoned where
-//! its scope starts, and forbidden where that ends. At a return, all that memory becomes unset, since
-//! the frames of the C library will lie there.
+//! its scope starts, and forbidden where that ends. At a return, all that memory is marked as
+//! returned, which lets the frames of the C library lie there.
 
 use super::text::{
     Instruction, aggregate_element, is_aggregate, names, number_after, size_of, split_type,
@@ -164,16 +164,13 @@ impl<'a> Locals<'a> {
             "load" | "store" => return self.access(instruction, place, out),
             "call" if instruction.calls("@llvm.lifetime.") => self.scope(instruction, out),
             "call" if instruction.calls("@llvm.stackrestore") => {
-                instruction.first_local().inspect(|top| self.release_dynamic(top, out));
+                instruction.first_local().inspect(|top| {
+                    let (start, size) = self.dynamic_memory(top, out);
+                    out.push(paint(&start, size, State::Returned));
+                });
                 return false;
             }
-            "ret" => {
-                // Nothing may come between a call that must be a jump and its return.
-                let call = out.pop_if(|last| last.contains("musttail call"));
-                self.leave(out);
-                out.extend(call);
-                return false;
-            }
+            "ret" => self.leave(instruction, out),
             _ => return false,
         }
         true
@@ -260,26 +257,42 @@ impl<'a> Locals<'a> {
         });
     }
 
-    /// Removes the redzones between the stack pointer and `top`.
-    fn release_dynamic(&mut self, top: &str, out: &mut Vec<String>) {
+    /// The start and the size of the memory between the stack pointer and `top`.
+    fn dynamic_memory(&mut self, top: &str, out: &mut Vec<String>) -> (String, String) {
         let stem = self.new_name();
         out.extend([
             format!("  {stem} = call ptr @llvm.stacksave.p0()"),
             format!("  {stem}.low = ptrtoint ptr {stem} to i32"),
             format!("  {stem}.high = ptrtoint ptr {top} to i32"),
             format!("  {stem}.size = sub i32 {stem}.high, {stem}.low"),
-            paint(&stem, format!("{stem}.size"), State::Unset),
         ]);
+        (stem.clone(), format!("{stem}.size"))
     }
 
-    fn leave(&mut self, out: &mut Vec<String>) {
-        if self.has_dynamic() {
-            self.release_dynamic("%warpguard.top", out);
-        }
+    fn leave(&mut self, ret: &Instruction, out: &mut Vec<String>) {
+        // Nothing may come between a call that must be a jump and its return.
+        let call = out.pop_if(|last| last.contains("musttail call"));
+        let mut pointer = ret
+            .first_local()
+            .filter(|_| ret.operands.starts_with("ptr %") && call.is_none())
+            .map(String::from);
+        let mut memory =
+            Vec::from_iter(self.has_dynamic().then(|| self.dynamic_memory("%warpguard.top", out)));
         for local in self.all.values() {
             if let Local::Memory(Padded { stem, .. }) = local {
-                out.push(paint(&format!("{stem}.all"), format!("{stem}.total"), State::Unset));
+                memory.push((format!("{stem}.all"), format!("{stem}.total")));
             }
         }
+        for (start, size) in memory {
+            out.push(paint(&start, &size, State::Returned));
+            if let Some(pointer) = &mut pointer {
+                let old = std::mem::replace(pointer, self.new_name());
+                out.push(format!(
+                    "  {pointer} = call ptr @warpguard.unless_dangling(ptr {old}, ptr {start}, i32 {size})"
+                ));
+            }
+        }
+        out.extend(call);
+        out.push(pointer.map_or(ret.line.to_owned(), |pointer| format!("  ret ptr {pointer}")));
     }
 }

@@ -9,6 +9,7 @@ pub(crate) mod library;
 mod locals;
 mod places;
 mod text;
+mod usage;
 
 pub(crate) use places::Places;
 
@@ -29,6 +30,7 @@ pub(crate) fn amend(ir: &str, checks: Checks, places: &mut Places) -> String {
 fn helpers() -> String {
     include_str!("helpers.ll")
         .replace("FAILED_CHECK", &(Stop::Check as u32).to_string())
+        .replace("DANGLING", &warpguard_wasm::shadow::DANGLING.to_string())
         .replace("UNSET_VARIABLE", &checks::UNSET_VARIABLE.to_string())
         .replace("OVERLAPPING_COPY", &checks::OVERLAPPING_COPY.to_string())
 }

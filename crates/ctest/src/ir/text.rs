@@ -6,7 +6,7 @@ pub(super) fn split_type(text: &str) -> (&str, &str) {
 }
 
 /// Splits before the first of `ends` that is outside brackets and quotes.
-fn split_outside_brackets<'a>(text: &'a str, ends: &[char]) -> (&'a str, &'a str) {
+pub(super) fn split_outside_brackets<'a>(text: &'a str, ends: &[char]) -> (&'a str, &'a str) {
     let (mut depth, mut is_quoted) = (0, false);
     for (at, letter) in text.char_indices() {
         match letter {
@@ -93,10 +93,10 @@ impl<'a> Instruction<'a> {
             && names(self.operands, '@').next().is_some_and(|name| name.starts_with(start))
     }
 
-    /// For a call of `memcpy`: its target, source and size, as they are written.
-    pub fn memcpy_arguments(&self) -> Option<[&'a str; 3]> {
-        let mut callees = ["@llvm.memcpy.p0.p0.i32(", "@memcpy("].into_iter();
-        let mut rest = callees.find_map(|callee| self.operands.split_once(callee))?.1;
+    /// For a call of `function`, which is `memcpy` or `memmove`: its target, source and size, as they are written.
+    pub fn copy_arguments(&self, function: &str) -> Option<[&'a str; 3]> {
+        let callees = [format!("@llvm.{function}.p0.p0.i32("), format!("@{function}(")];
+        let mut rest = callees.iter().find_map(|callee| self.operands.split_once(callee))?.1;
         let [to, from, size] = [(); 3].map(|()| {
             let (argument, after) = split_outside_brackets(rest, &[',', ')']);
             rest = after.trim_start_matches([',', ' ']);
@@ -105,6 +105,12 @@ impl<'a> Instruction<'a> {
         // A freestanding program may declare the function otherwise.
         let is_usual = [to, from, size].map(|text| split_type(text).0) == ["ptr", "ptr", "i32"];
         is_usual.then_some([to, from, size])
+    }
+
+    /// For a call through a pointer: the name of that.
+    pub fn indirect_callee(&self) -> Option<&'a str> {
+        let is_called = |name: &&str| self.operands.contains(&format!(" {name}("));
+        (self.opcode == "call").then(|| names(self.operands, '%').find(is_called))?
     }
 
     /// The first local name among the arguments of a call.

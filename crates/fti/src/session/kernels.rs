@@ -168,13 +168,15 @@ impl Session {
     fn checkpoint_launch(&mut self, arguments: &Arguments, due: u64) -> Result<()> {
         self.kernels.writes.check_launch(arguments)?;
         self.kernels.writes.check_earlier_launches()?;
+        let reach = self.reach(arguments)?;
+        reach.require_all_state(arguments)?;
         let callers = self.kernels.callers.get(&self.kernels.slices.progress().kernel);
         let launch = SavedLaunch {
             line: arguments.line,
             call_path: callers
                 .filter(|callers| callers.are_several)
                 .map(|callers| callers.latest.stable_hash()),
-            fingerprint: self.reach(arguments)?.fingerprint,
+            fingerprint: reach.fingerprint,
             rotations: self.kernels.rotations.clone(),
         };
         let state = State {

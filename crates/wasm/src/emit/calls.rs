@@ -301,10 +301,9 @@ impl Emitter<'_> {
             }
             Intrinsic::Paint => self.paint(&arguments[0], &arguments[1], Some(&arguments[2])),
             Intrinsic::Poison => self.paint(&arguments[0], &arguments[1], None),
-            Intrinsic::Place | Intrinsic::PlaceOfUse => {
-                self.set_place(&arguments[0]);
-                self.load_is_used = intrinsic == Intrinsic::PlaceOfUse;
-            }
+            Intrinsic::Unset => self.unset(&arguments[0]),
+            Intrinsic::State => self.push_state(&arguments[0]),
+            Intrinsic::Place | Intrinsic::PlaceOfAccess => self.set_place(arguments),
             Intrinsic::Stop => {
                 self.stop(&arguments[0], &arguments[1]);
                 (self.dead, self.unpaid) = (Some(0), 0);

@@ -31,9 +31,9 @@ impl Emitter<'_> {
     /// It also takes all code that can't be reached.
     pub(super) fn control(&mut self, operator: &Operator) -> bool {
         use Operator::*;
-        // A load after one of these may be reached from elsewhere.
+        // An access after one of these may be reached from elsewhere.
         if matches!(operator, Loop { .. } | Else | End) {
-            self.load_is_used = false;
+            self.needed_bytes = None;
         }
         match (operator, self.dead) {
             (Block { .. } | Loop { .. } | If { .. }, Some(depth)) => self.dead = Some(depth + 1),

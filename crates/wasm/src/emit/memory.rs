@@ -146,7 +146,7 @@ impl Emitter<'_> {
     }
 
     /// Checks an access. Of the routes that it gives, at most one is open.
-    fn routes(&mut self, address: &Value, access: MemArg, write: bool) -> Vec<Route> {
+    pub(super) fn routes(&mut self, address: &Value, access: MemArg, write: bool) -> Vec<Route> {
         let (layout, (bytes, piece), space) =
             (&self.program.layout, self.sizes(access), self.space());
         let offset = access.offset.min(MAX_MEMORY.into()) as u32;

@@ -98,8 +98,8 @@ struct Emitter<'p> {
     stops: stops::Stops,
     /// Whether it was compiled with checks, which the C library was not.
     is_instrumented: bool,
-    /// The next load must not read unset memory.
-    load_is_used: bool,
+    /// If the next access is one of the source's: a bit for each of its bytes that must be set.
+    needed_bytes: Option<u8>,
 }
 
 pub(crate) fn module(program: &Program, build: Build) -> Module {
@@ -122,7 +122,7 @@ pub(crate) fn module(program: &Program, build: Build) -> Module {
         stops: Default::default(),
         tracks_place: false,
         is_instrumented: false,
-        load_is_used: false,
+        needed_bytes: None,
     };
     let functions = program.groups.iter().map(|group| emitter().group(group));
     let items = functions.chain([emitter().kernel()]).map(Item::Function).collect();

@@ -9,7 +9,7 @@ use warpguard_passes::build::{Arg, unless, when};
 use warpguard_passes::op;
 use warpguard_ptx::Type::{B32, B64, Pred};
 use warpguard_ptx::{Guard, Operand};
-use wasmparser::Operator;
+use wasmparser::{MemArg, Operator};
 
 /// The shadow bits that made an access fail, or 0.
 const VIOLATION: &str = "%violation";
@@ -19,10 +19,20 @@ const CALLER_PLACE: &str = "%caller_place";
 /// From a byte to its shadow, in a build that doesn't know the distance.
 const DISTANCE: &str = "%distance";
 
-/// The bits of four shadow bytes that forbid any access.
-const FORBIDDEN: u32 = !(State::Unset as u32 * 0x0101_0101);
-/// Functions of the library that read words, and never more than they are asked to.
+/// Repeats a shadow byte for each byte of the widest access.
+const EACH_BYTE: u64 = u64::MAX / 0xff;
+/// The states in which a byte has no value.
+const WITHOUT_VALUE: u64 = State::Unset as u64 | State::Returned as u64;
+/// The shadow bits that forbid any access.
+const FORBIDDEN: u64 = !(WITHOUT_VALUE * EACH_BYTE);
+/// Those that forbid an access of the source's.
+const FORBIDDEN_TO_SOURCE: u64 = FORBIDDEN | (State::Returned as u64 * EACH_BYTE);
+/// Functions of the library that don't need the values that they read, and never read more than they
+/// are asked to.
 const COPIERS: [&str; 3] = ["memcpy", "memmove", "memory.copy"];
+/// Those that search a string by the word.
+const SCANNERS: [&str; 7] =
+    ["strlen", "strlcpy", "memchr", "memccpy", "__strchrnul", "__stpcpy", "__stpncpy"];
 /// Up to this many bytes are painted without a loop.
 const UNROLLED: i64 = 64;
 
@@ -31,7 +41,7 @@ pub(super) fn has_places(program: &Program, function: u32) -> bool {
     program.functions[function as usize].code.iter().any(|operator| {
         matches!(operator, Operator::Call { function_index } if matches!(
             program.functions[*function_index as usize].intrinsic,
-            Some(Intrinsic::Place | Intrinsic::PlaceOfUse)
+            Some(Intrinsic::Place | Intrinsic::PlaceOfAccess)
         ))
     })
 }
@@ -78,12 +88,13 @@ impl Emitter<'_> {
         }
     }
 
-    pub(super) fn set_place(&mut self, place: &Value) {
+    pub(super) fn set_place(&mut self, arguments: &[Value]) {
         if self.tracks_place {
-            self.code.guarded(when(OK), op!("mov.b32", PLACE, place.operand));
+            self.code.guarded(when(OK), op!("mov.b32", PLACE, arguments[0].operand));
         }
-        // The call and its argument are no work of the program's.
-        self.unpaid = self.unpaid.saturating_sub(2);
+        self.needed_bytes = arguments.get(1).map(|bytes| bytes.constant().unwrap_or(0) as u8);
+        // The call and its arguments are no work of the program's.
+        self.unpaid = self.unpaid.saturating_sub(1 + arguments.len() as u32);
     }
 
     /// Adds the line and any violation to the first two words of a header.
@@ -116,53 +127,69 @@ impl Emitter<'_> {
         Route { guard: route.guard.clone(), space: route.space, register, offset }
     }
 
-    /// Clears [`OK`] if the shadow has a bit of `first` in its first word, or of `rest` in a later one.
-    fn test_shadow(
-        &mut self,
-        shadows: &[Route],
-        (bytes, piece): (u32, u32),
-        [first, rest]: [u32; 2],
-    ) {
+    fn load_shadow(&mut self, shadows: &[Route], offset: u32, bytes: u32) -> String {
+        let found = self.code.register(B32);
+        if shadows[0].guard.is_some() {
+            self.code.push(op!("mov.b32", found, 0));
+        }
+        for Route { guard, space, register, offset: start } in shadows {
+            let place = at(register, start + i64::from(offset));
+            self.code
+                .guarded(guard.clone(), op!(format!("ld.{space}.u{}", 8 * bytes), found, place));
+        }
+        found
+    }
+
+    /// Clears [`OK`] if the shadow has a bit of `mask`.
+    fn test_shadow(&mut self, shadows: &[Route], (bytes, piece): (u32, u32), mask: u64) {
         let piece = piece.min(4);
         for offset in (0..bytes).step_by(piece as usize) {
-            let found = self.code.register(B32);
-            if shadows[0].guard.is_some() {
-                self.code.push(op!("mov.b32", found, 0));
-            }
-            for Route { guard, space, register, offset: start } in shadows {
-                let place = at(register, start + i64::from(offset));
-                self.code.guarded(
-                    guard.clone(),
-                    op!(format!("ld.{space}.u{}", 8 * piece), found, place),
-                );
-            }
-            let mask = if offset == 0 { first } else { rest };
+            let found = self.load_shadow(shadows, offset, piece);
+            let mask = (mask >> (8 * offset)) as u32;
             self.code.guarded(when(OK), op!("and.b32", VIOLATION, found, mask));
             self.code.push(op!("setp.eq.and.b32", OK, VIOLATION, 0, OK));
         }
     }
 
+    /// The shadow bits that stop a load of the C library.
+    fn library_mask(&self, bytes: u32) -> u64 {
+        let name = self.program.function_name(self.function);
+        match bytes {
+            _ if COPIERS.contains(&name) => FORBIDDEN,
+            1 => FORBIDDEN | WITHOUT_VALUE,
+            // It may read up to three bytes past the end of a string.
+            4 if SCANNERS.contains(&name) => 0xff,
+            4 => FORBIDDEN & 0xff,
+            _ => FORBIDDEN,
+        }
+    }
+
     pub(super) fn check_load(&mut self, routes: &[Route], sizes: (u32, u32)) {
-        let unset = if std::mem::take(&mut self.load_is_used) { State::Unset as u32 } else { 0 };
+        let needed = self.needed_bytes.take();
         // The library reaches nothing but its own variables by a fixed address.
         if !self.program.layout.checked || !self.is_instrumented && routes[0].guard.is_none() {
             return;
         }
-        // The library scans strings by the word, and so reads up to three bytes past their end.
-        let name = self.program.function_name(self.function);
-        let scans = !self.is_instrumented && sizes.0 == 4 && !COPIERS.contains(&name);
-        let masks = if scans { [FORBIDDEN & 0xff, 0] } else { [FORBIDDEN | unset, FORBIDDEN] };
+        let mask = match needed {
+            Some(needed) => {
+                let unset = std::array::from_fn(|at| (needed >> at & 1) * State::Unset as u8);
+                FORBIDDEN_TO_SOURCE | u64::from_le_bytes(unset)
+            }
+            None if self.is_instrumented => FORBIDDEN,
+            None => self.library_mask(sizes.0),
+        };
         let shadows: Vec<Route> = routes.iter().map(|route| self.shadow_route(route)).collect();
-        self.test_shadow(&shadows, sizes, masks);
+        self.test_shadow(&shadows, sizes, mask);
     }
 
     pub(super) fn check_store(&mut self, route: &Route, (bytes, piece): (u32, u32)) {
+        let mask = self.needed_bytes.take().map_or(FORBIDDEN, |_| FORBIDDEN_TO_SOURCE);
         if !self.program.layout.checked {
             return;
         }
         let shadow = [self.shadow_route(route)];
         if self.is_instrumented || route.guard.is_some() {
-            self.test_shadow(&shadow, (bytes, piece), [FORBIDDEN; 2]);
+            self.test_shadow(&shadow, (bytes, piece), mask);
         }
         let [Route { space, register, offset: start, .. }] = shadow;
         let ty = if piece == 8 { B64 } else { B32 };
@@ -170,6 +197,42 @@ impl Emitter<'_> {
         for offset in (0..bytes).step_by(piece as usize) {
             let place = at(&register, start + i64::from(offset));
             self.code.guarded(when(OK), op!(format!("st.{space}.u{}", 8 * piece), place, zero));
+        }
+    }
+
+    /// The routes to the shadow of an aligned access of `1 << align` bytes.
+    fn shadow_routes(&mut self, address: &Value, align: u8, write: bool) -> Vec<Route> {
+        let address = self.compute(B32, op!("and.b32", address.operand, -1 << align));
+        let routes = self.routes(
+            &address,
+            MemArg {
+                align,
+                max_align: align,
+                offset: 0,
+                target: Default::default(),
+                ordering: None,
+            },
+            write,
+        );
+        routes.iter().map(|route| self.shadow_route(route)).collect()
+    }
+
+    pub(super) fn push_state(&mut self, address: &Value) {
+        let mut state = Value::new(B32, 0);
+        if self.program.layout.checked {
+            let shadows = self.shadow_routes(address, 2, false);
+            state = Value::new(B32, self.load_shadow(&shadows, 0, 4));
+        }
+        let state = self.copy(&state);
+        self.stack.push(state);
+    }
+
+    pub(super) fn unset(&mut self, address: &Value) {
+        if self.program.layout.checked {
+            let Route { space, register, offset, .. } = &self.shadow_routes(address, 0, true)[0];
+            let state = self.copy(&Value::new(B32, State::Unset as u32)).operand;
+            self.code
+                .guarded(when(OK), op!(format!("st.{space}.u8"), at(register, *offset), state));
         }
     }
 

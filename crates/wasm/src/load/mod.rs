@@ -192,7 +192,9 @@ impl<'a> Unit<'a> {
                 "paint" => Intrinsic::Paint,
                 "poison" => Intrinsic::Poison,
                 "place" => Intrinsic::Place,
-                "place_of_use" => Intrinsic::PlaceOfUse,
+                "place_of_access" => Intrinsic::PlaceOfAccess,
+                "unset" => Intrinsic::Unset,
+                "state" => Intrinsic::State,
                 _ => Intrinsic::Stop,
             });
             number

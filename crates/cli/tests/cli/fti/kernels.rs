@@ -133,6 +133,8 @@ fn a_launch_that_could_not_be_resumed_ends_the_first_run(desk: &Desk) {
         ("kernel-pointer", "never came to its CONTINUE"),
         ("late-continue", "before its CONTINUE"),
         ("surface", "gets a texture or a surface"),
+        ("surface-in-memory", "whose handle is in an allocation of 32 bytes"),
+        ("large-table", "unprotected memory in an allocation of 24 bytes"),
         ("counter", "protect the counter"),
         ("output", "writes to unprotected memory in an allocation of 32 bytes"),
         ("variable", "writes to unprotected memory in the module variable `tally`"),
@@ -140,6 +142,16 @@ fn a_launch_that_could_not_be_resumed_ends_the_first_run(desk: &Desk) {
         start_afresh(desk);
         rules(desk, way, &[]).fails(3, &[cause]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_can_reach_the_device_s_heap_is_not_saved() {
+    let desk = Desk::new("cuda");
+    start_afresh(&desk);
+    let program = build(&desk, "tests/programs/fti_rules.cu", &format!("{WITH_MPI} -DHEAP"));
+    Answer::of(&mut mpirun("1", &unsupervised(&desk, &program, &["heap"])))
+        .fails(3, &["the device's heap"]);
 }
 
 fn a_restart_whose_launch_differs_is_refused(desk: &Desk) {
