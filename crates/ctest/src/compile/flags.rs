@@ -26,7 +26,7 @@ const UNDEFINED: &str = "-fsanitize=shift,signed-integer-overflow,float-cast-ove
 /// The optimiser would remove a call of these whose result it knows or doesn't need, with any error in it.
 const MEMORY_FUNCTIONS: &str = "malloc calloc realloc free aligned_alloc memalign strdup strndup memchr memcmp memccpy \
     bcmp strcpy stpcpy strncpy stpncpy strcat strncat strlen strnlen strcmp strncmp strcasecmp strncasecmp strchr \
-    strrchr strstr strspn strcspn strpbrk atoi atol atoll atof sprintf snprintf vsprintf vsnprintf";
+    strrchr strstr strspn strcspn strpbrk sprintf snprintf vsprintf vsnprintf";
 /// Sanitizers that need a library of their own. The checks take their place.
 const REPLACED_SANITIZERS: [&str; 5] =
     ["address", "kernel-address", "hwaddress", "memory", "thread"];

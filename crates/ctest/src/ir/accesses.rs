@@ -20,9 +20,7 @@ pub(super) fn instrument(ir: &str, places: &mut Places) -> String {
     let ir = &copy_struct_arguments(ir);
     let (metadata, mut lines, mut out) = (Metadata::of(ir), ir.lines(), Vec::new());
     while let Some(line) = lines.next() {
-        // A call of a `pure` function, such as `strlen`, is removed only if it is sure to return.
-        let is_attributes = line.starts_with("attributes #");
-        out.push(if is_attributes { line.replace(" willreturn", "") } else { line.to_owned() });
+        out.push(if line.starts_with("attributes #") { keep_calls(line) } else { line.to_owned() });
         if line.starts_with("define ") {
             let body: Vec<_> =
                 lines.by_ref().take_while(|line| *line != "}").map(Instruction::of).collect();
@@ -36,6 +34,14 @@ pub(super) fn instrument(ir: &str, places: &mut Places) -> String {
     let is_missing = |line: &&str| !declared.contains(&names(line, '@').next());
     out.extend(INTRINSICS.into_iter().filter(is_missing).map(Into::into));
     out.join("\n") + "\n"
+}
+
+/// Changes a function's attributes so that the optimiser keeps a call whose result is not needed. It would
+/// remove that of a `pure` function that is sure to return, and it knows `atoi` although clang has no flag for it.
+fn keep_calls(attributes: &str) -> String {
+    let unknown =
+        ["atoi", "atol", "atoll", "atof", "strlen"].map(|name| format!("\"no-builtin-{name}\""));
+    attributes.replace(" willreturn", "").replace("\"no-builtin-strlen\"", &unknown.join(" "))
 }
 
 /// The copy of a struct that is passed by value would have no redzones, and count as set. So it becomes
