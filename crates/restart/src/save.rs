@@ -145,7 +145,10 @@ impl Checkpointer {
                 .as_ref()
                 .and_then(|kept| kept.get(&address))
             {
-                Some(kept) => Ok(data.copy_from_slice(&kept[at as usize..][..data.len()])),
+                Some(kept) => {
+                    data.copy_from_slice(&kept[at as usize..][..data.len()]);
+                    Ok(())
+                }
                 None => self.read_agreed(state, address + at, data),
             };
             draft.add(Variable { id: address as i64, name: None, len: size }, fetch)?;

@@ -357,7 +357,7 @@ fn decisions_by_a_files_time_size_or_mode_are_those_of_an_unbroken_run() {
                 .success()
         );
         let mut job = scripted(&desk, "saved", redirect, script);
-        (0..2).for_each(|_| _ = Answer::of(job.env("STOP", "1")).fails(75, &[]));
+        (0..2).for_each(|_| Answer::of(job.env("STOP", "1")).fails(75, &[]));
         Answer::of(job.env("STOP", "")).success();
         let texts = ["data", "log", "first", "moved"]
             .map(|name| fs::read_to_string(desk.path(name)).unwrap());

@@ -79,7 +79,10 @@ impl Follower<'_> {
             Ok(_) if has(libc::O_DIRECT) && access != libc::O_RDONLY => {
                 self.journal.save(path, Change::Update)
             }
-            Ok(data) if access != libc::O_WRONLY => Ok(self.journal.note_read(&data)),
+            Ok(data) if access != libc::O_WRONLY => {
+                self.journal.note_read(&data);
+                Ok(())
+            }
             Ok(_) => Ok(()),
         }
     }
