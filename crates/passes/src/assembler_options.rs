@@ -5,10 +5,13 @@
 //! instructions. Recordings, passes and both devices then need no knowledge of the options.
 
 use crate::may_contract;
-use warpguard_ptx::{Instruction, Module, Opcode, ParseError, Space, edit_mnemonics, parse};
+use warpguard_ir::{Instruction, Modifier, Opcode, Qualifier, Space, Type};
+use warpguard_ptx::{self as ptx, Module, ParseError, edit_mnemonics, parse};
 
-const ROUNDINGS: [&str; 4] = ["rn", "rz", "rm", "rp"];
-const CACHE_OPERATORS: [&str; 7] = ["ca", "cg", "cs", "lu", "cv", "wb", "wt"];
+const CACHE_OPERATORS: [Qualifier; 7] = {
+    use Qualifier::*;
+    [Ca, Cg, Cs, Lu, Cv, Wb, Wt]
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct AssemblerOptions {
@@ -26,8 +29,8 @@ pub struct AssemblerOptions {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 struct Caching {
     /// For accesses that name no cache operator.
-    default: Option<&'static str>,
-    forced: Option<&'static str>,
+    default: Option<Qualifier>,
+    forced: Option<Qualifier>,
 }
 
 impl AssemblerOptions {
@@ -37,7 +40,9 @@ impl AssemblerOptions {
         let words: Vec<&str> = line.split([' ', '=']).filter(|word| !word.is_empty()).collect();
         for (at, word) in words.iter().enumerate() {
             let value = words.get(at + 1).copied().unwrap_or_default();
-            let bypass = || ["cg", "cv", "wt"].into_iter().find(|own| *own == value);
+            let bypasses_cache =
+                |operator: &_| matches!(operator, Qualifier::Cg | Qualifier::Cv | Qualifier::Wt);
+            let bypass = || value.parse().ok().filter(bypasses_cache);
             match *word {
                 "-fmad" | "--fmad" => options.no_fmad = matches!(value, "false" | "0"),
                 "-g" | "--device-debug" => options.debug = true,
@@ -64,11 +69,15 @@ impl AssemblerOptions {
         if !rounds && [&self.loads, &self.stores] == [&Caching::default(); 2] {
             return Ok(module);
         }
-        *text = edit_mnemonics(text, |instruction| match instruction.opcode() {
-            Opcode::Mul if rounds => round(instruction),
-            Opcode::Ld => self.loads.apply(instruction),
-            Opcode::St => self.stores.apply(instruction),
-            _ => {}
+        *text = edit_mnemonics(text, |parsed| {
+            let mut instruction = Instruction::from_mnemonic(&parsed.mnemonic());
+            match instruction.opcode {
+                Opcode::Mul if rounds => round(&mut instruction),
+                Opcode::Ld => self.loads.apply(&mut instruction),
+                Opcode::St => self.stores.apply(&mut instruction),
+                _ => return,
+            }
+            *parsed = ptx::Instruction::new(&instruction.mnemonic(), Vec::new());
         })?;
         parse(text)
     }
@@ -76,28 +85,20 @@ impl AssemblerOptions {
 
 /// A product with a rounding modifier is never fused.
 fn round(mul: &mut Instruction) {
-    if mul.ty().is_some_and(|ty| ty.is_float()) && !ROUNDINGS.iter().any(|own| mul.has(own)) {
-        mul.modifiers.insert(0, "rn".into());
+    if mul.ty().is_some_and(Type::is_float) && !mul.has_any(&Qualifier::ROUNDINGS) {
+        mul.modifiers.insert(0, Qualifier::Rn.into());
     }
 }
 
 impl Caching {
     fn apply(&self, access: &mut Instruction) {
-        let takes_no_operator = |modifier: &String| {
-            let kinds =
-                ["nc", "volatile", "relaxed", "acquire", "release", "mmio", "async", "bulk"];
-            kinds.contains(&modifier.as_str())
-                || modifier.starts_with("L1::")
-                || modifier.starts_with("L2::evict")
-        };
-        if !matches!(access.space(), None | Some(Space::Global))
-            || access.modifiers.iter().any(takes_no_operator)
-        {
-            return;
-        }
-        let has_own = CACHE_OPERATORS.iter().any(|own| access.has(own));
-        if let Some(operator) = self.forced.or(self.default.filter(|_| !has_own)) {
-            access.modifiers.retain(|own| !CACHE_OPERATORS.contains(&own.as_str()));
+        use Qualifier::*;
+        let takes_no_operator = !matches!(access.space(), None | Some(Space::Global))
+            || access.has_any(&[Nc, Volatile, Relaxed, Acquire, Release, Mmio, Async, Bulk])
+            || access.modifiers.iter().any(|modifier| matches!(modifier, Modifier::Eviction(_)));
+        let default = self.default.filter(|_| !access.has_any(&CACHE_OPERATORS));
+        if let Some(operator) = self.forced.or(default).filter(|_| !takes_no_operator) {
+            CACHE_OPERATORS.into_iter().for_each(|replaced| access.remove(replaced));
             access.modifiers.insert(0, operator.into());
         }
     }

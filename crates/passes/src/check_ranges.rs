@@ -1,26 +1,23 @@
-//! Holds the accumulators of tensor cores against a bound.
+//! Checks the accumulators of tensor cores against a bound.
 //!
 //! A NaN, an infinity or a huge term stays in a sum. So an accumulator is only looked at where it leaves
 //! the chain of multiplications. Those that aren't finite are counted apart, so that a program's own
 //! infinity hides no other sum.
 //!
 //! A second run needs the memory that the first has read. The host saves only what it expects to be
-//! overwritten, so each access is also held against that expectation. A tuned kernel has neither registers
-//! nor instructions to spare, so a thread only keeps the nearest of its loads and the furthest of its
+//! overwritten, so each access is also checked against that expectation. A tuned kernel has neither registers
+//! nor instructions to spare, so a thread only keeps the lowest of its loads and the highest of its
 //! stores, in units that fit 32 bits.
 
-use crate::build::{Arg, Code, op, unless, when};
-use crate::extract::definitions_mut;
-use crate::fold_parameters::plain_move;
-use crate::replicate::{accesses, names_a_variable};
-use crate::words::words;
-use std::collections::{BTreeSet, HashMap};
+use crate::Prepared;
+use crate::word_struct::word_struct;
+use std::collections::HashMap;
 use warpguard_device::ALIGN;
 use warpguard_device::layout::{BASE, END, RANGE_REPORT};
-use warpguard_ptx::analysis::Declarations;
-use warpguard_ptx::{Function, Instruction, Mma, Module, Opcode, Operand, Statement, Type};
+use warpguard_ir::{AccessKind, Base, Builder, Flow, Function, Instruction, Mma, Operand, Origin};
+use warpguard_ir::{Qualifier, Reg, Statement, ToOperand, Type, op, unless, when};
 
-words! {
+word_struct! {
     /// What lies at `layout::RANGE_REPORT`. The kernel writes the first three.
     RangeReport, Field {
         /// The bits of the largest finite size, if that is above the bound.
@@ -39,46 +36,41 @@ words! {
 }
 
 const INFINITY: u32 = f32::INFINITY.to_bits();
-const PEAK: &str = "%range_peak";
-const UNBOUNDED: &str = "%range_unbounded";
-const BOUND: &str = "%range_bound";
-const START: &str = "%range_start";
-const NEAREST: &str = "%range_nearest";
-const FURTHEST: &str = "%range_furthest";
+/// The thread's share of the report's fields of these names.
+const PEAK: Reg = Reg::reserved("range_peak", Type::B32);
+const UNBOUNDED: Reg = Reg::reserved("range_unbounded", Type::B32);
+const BOUND: Reg = Reg::reserved("range_bound", Type::B32);
+/// The negated unit of the report's `start`, and the lowest load and highest store in units from there.
+const START: Reg = Reg::reserved("range_start", Type::B32);
+const LOWEST_LOAD: Reg = Reg::reserved("range_lowest_load", Type::B32);
+const HIGHEST_STORE: Reg = Reg::reserved("range_highest_store", Type::B32);
+/// The report's address.
+const REPORT: Reg = Reg::reserved("range_report", Type::B64);
 /// No two buffers share a unit, and 32 bits count all units of the arena.
 const UNIT_BITS: u32 = 8;
 const _: () = assert!(ALIGN >= 1 << UNIT_BITS && END - BASE <= 1 << (32 + UNIT_BITS));
-const REPORT: &str = "%range_report";
 
-/// For a prepared kernel; `None` if it has no accumulator. With `clamp`, they are also kept in bounds.
-pub fn check_ranges(prepared: &Module, clamp: bool) -> Option<Module> {
-    let (mut module, mut any) = (prepared.clone(), false);
-    for function in definitions_mut(&mut module) {
-        let sums = accumulators(function);
-        any |= !sums.is_empty();
-        function.body = Some(check(function, &sums, clamp));
-    }
-    any.then_some(module)
+/// `None` if the kernel has no accumulator. With `clamp`, accumulators are also kept within the bound.
+pub fn check_ranges(prepared: &Prepared, clamp: bool) -> Option<Prepared> {
+    prepared.instructions().find_map(Mma::of)?;
+    let mut module = prepared.clone().into_module();
+    module.functions.iter_mut().for_each(|function| rewrite(function, clamp));
+    Some(Prepared::new(module))
 }
 
-fn field(own: Field) -> Operand {
-    Operand::address(REPORT, own.offset() as i64)
-}
-
-/// The registers that may hold a result of `mma`, with its type.
-fn accumulators(function: &Function) -> HashMap<String, Type> {
+/// The registers that may hold a result of `mma`, each with that result's type.
+fn accumulators(function: &Function) -> HashMap<Reg, Type> {
     let mut sums = HashMap::new();
-    for (instruction, form) in function.instructions().filter_map(|own| Some((own, Mma::of(own)?)))
-    {
-        sums.extend(
-            instruction.destinations().into_iter().map(|own| (own.to_owned(), form.accumulator)),
-        );
+    for instruction in function.instructions() {
+        if let Some(form) = Mma::of(instruction) {
+            sums.extend(instruction.writes().into_iter().map(|reg| (reg, form.accumulator)));
+        }
     }
-    let moves: Vec<_> = function.instructions().filter_map(plain_move).collect();
+    let moves: Vec<_> = function.instructions().filter_map(Instruction::as_register_move).collect();
     loop {
         let known = sums.len();
         for (to, from) in &moves {
-            sums.get(*from).copied().inspect(|ty| _ = sums.insert((*to).to_owned(), *ty));
+            sums.get(from).copied().inspect(|ty| _ = sums.insert(*to, *ty));
         }
         if sums.len() == known {
             return sums;
@@ -86,69 +78,71 @@ fn accumulators(function: &Function) -> HashMap<String, Type> {
     }
 }
 
-fn check(function: &Function, sums: &HashMap<String, Type>, clamp: bool) -> Vec<Statement> {
-    let (mut code, names) = (Code::new("range"), Declarations::of(function));
-    for (name, first) in [(PEAK, 0), (UNBOUNDED, 0), (FURTHEST, 0), (NEAREST, -1)] {
-        code.declare(Type::B32, name);
-        code.push(op!("mov.b32", name, first));
+fn rewrite(function: &mut Function, clamp: bool) {
+    let (mut code, sums) = (Builder::new("range", function), accumulators(function));
+    for (reg, first) in [(PEAK, 0), (UNBOUNDED, 0), (HIGHEST_STORE, 0), (LOWEST_LOAD, -1)] {
+        code.push(op!(Mov.B32, reg, first));
     }
-    [BOUND, START].into_iter().for_each(|name| code.declare(Type::B32, name));
-    code.declare(Type::B64, REPORT);
-    code.push(op!("mov.b64", REPORT, RANGE_REPORT));
+    code.push(op!(Mov.B64, REPORT, RANGE_REPORT));
     if clamp {
-        code.push(op!("ld.global.b32", BOUND, field(Field::Bound)));
+        code.push(op!(Ld.Global.B32, BOUND, Field::Bound.at(REPORT)));
     }
-    let start = code.value(Type::B64, op!("ld.global.b64", field(Field::Start)));
-    let start = unit(&mut code, &start);
-    code.push(op!("neg.s32", START, start));
-    for statement in function.statements() {
-        if let Statement::Instruction(instruction) = statement {
-            code.line = (instruction.line, instruction.source);
-            let read: BTreeSet<&str> = match Mma::of(instruction) {
-                Some(_) => {
-                    instruction.operands.iter().skip(1).take(2).flat_map(Operand::names).collect()
-                }
-                None if plain_move(instruction).is_some() => BTreeSet::new(),
-                None => instruction.sources().into_iter().collect(),
-            };
-            for (name, ty) in read.into_iter().filter_map(|own| sums.get_key_value(own)) {
-                look_at(&mut code, instruction, name, *ty, clamp);
+    let start = code.compute(op!(Ld.Global.B64, Field::Start.at(REPORT)));
+    let start = unit(&mut code, start);
+    code.push(op!(Neg.S32, START, start));
+    for statement in std::mem::take(&mut function.body) {
+        if let Statement::Instruction(instruction) = &statement {
+            code.origin = instruction.origin;
+            let mut leaving = used_outside_sums(instruction);
+            leaving.retain(|reg| sums.contains_key(reg));
+            // The checks are fault sites, and stored fault IDs count them in this order.
+            leaving.sort_by_key(|reg| function.register_name(*reg));
+            leaving.dedup();
+            leaving.iter().for_each(|reg| check(&mut code, instruction, *reg, sums[reg], clamp));
+            if !clamp {
+                note_access(&mut code, instruction);
             }
-            if !clamp && !names_a_variable(instruction, &names) {
-                watch(&mut code, instruction);
-            }
-            if matches!(instruction.opcode(), Opcode::Ret | Opcode::Exit | Opcode::Call) {
+            if matches!(instruction.effects().flow, Flow::Return | Flow::Exit | Flow::Call) {
                 report(&mut code);
             }
         }
-        code.statement(statement.clone());
+        code.keep(statement);
     }
-    code.line = (0, None);
+    code.origin = Origin::Added;
     report(&mut code);
-    code.finish()
+    code.finish(function);
 }
 
-fn look_at(code: &mut Code, user: &Instruction, name: &str, ty: Type, clamp: bool) {
+/// The registers that an instruction reads other than to move them or to go on accumulating in them.
+fn used_outside_sums(instruction: &Instruction) -> Vec<Reg> {
+    match Mma::of(instruction) {
+        Some(_) => instruction.inputs().iter().take(2).flat_map(Operand::registers).collect(),
+        None if instruction.as_register_move().is_some() => Vec::new(),
+        None => instruction.reads(),
+    }
+}
+
+/// Checks an accumulator of type `ty` before `user` reads it.
+fn check(code: &mut Builder, user: &Instruction, accumulator: Reg, ty: Type, clamp: bool) {
     let halves = (ty == Type::F16).then(|| [(); 2].map(|()| code.register(Type::B16)));
-    let pair = halves.as_ref().map(|own| Operand::Vector(own.iter().map(Arg::operand).collect()));
-    pair.as_ref().inspect(|pair| code.push(op!("mov.b32", pair, name)));
-    let values = match &halves {
+    let values = match halves {
         Some(halves) => {
-            halves.iter().map(|own| code.value(Type::B32, op!("cvt.f32.f16", own))).collect()
+            code.push(op!(Mov.B32, Operand::vector(halves), accumulator));
+            halves.map(|half| code.compute(op!(Cvt.F32.F16, half))).into()
         }
-        None => vec![code.value(Type::B32, op!("mov.b32", name))],
+        None => vec![code.compute(op!(Mov.B32, accumulator))],
     };
     for value in &values {
-        let size = code.value(Type::B32, op!("abs.f32", value));
-        let limit = code.value(Type::B32, op!("mov.b32", INFINITY));
-        let finite = code.value(Type::Pred, op!("setp.lt.f32", size, limit));
+        let size = code.compute(op!(Abs.F32, value));
+        let limit = code.compute(op!(Mov.B32, INFINITY));
+        let finite = code.compute(op!(Setp.Lt.F32, size, limit));
         let [known, other] =
-            [when(&finite), unless(&finite)].map(|own| code.both(own, user.guard.clone()));
-        code.guarded(known, op!("max.f32", PEAK, PEAK, size));
-        code.guarded(other, op!("add.u32", UNBOUNDED, UNBOUNDED, 1));
+            [when(finite), unless(finite)].map(|case| code.both(case, user.predicate));
+        code.push_if(known, op!(Max.F32, PEAK, PEAK, size));
+        code.push_if(other, op!(Add.U32, UNBOUNDED, UNBOUNDED, 1));
         if clamp {
-            let beyond = code.value(Type::Pred, op!("setp.gtu.f32", size, BOUND));
-            code.guarded(when(&beyond), op!("copysign.f32", value, value, BOUND));
+            let beyond = code.compute(op!(Setp.Gtu.F32, size, BOUND));
+            code.push_if(when(beyond), op!(Copysign.F32, value, value, BOUND));
         }
     }
     if clamp {
@@ -156,47 +150,50 @@ fn look_at(code: &mut Code, user: &Instruction, name: &str, ty: Type, clamp: boo
             .iter()
             .flatten()
             .zip(&values)
-            .for_each(|(half, value)| code.push(op!("cvt.rz.f16.f32", half, value)));
-        code.guarded(user.guard.clone(), op!("mov.b32", name, pair.unwrap_or(values[0].operand())));
+            .for_each(|(half, value)| code.push(op!(Cvt.Rz.F16.F32, half, value)));
+        let clamped = halves.map_or(values[0].to_operand(), Operand::vector);
+        code.push_if(user.predicate, op!(Mov.B32, accumulator, clamped));
     }
 }
 
-fn watch(code: &mut Code, instruction: &Instruction) {
-    let Some(access) = accesses(instruction) else { return };
-    let Operand::Address { base, offset } = &instruction.operands[access.operand] else { return };
-    let address = match base {
-        Some(base) => code.value(Type::B64, op!("add.s64", base, *offset)),
-        None => code.value(Type::B64, op!("mov.b64", *offset)),
+fn note_access(code: &mut Builder, instruction: &Instruction) {
+    let Some(access) = instruction.global_access() else { return };
+    let address = match access.address.base {
+        // All variables that are left are shared or local.
+        Base::Variable(_) => return,
+        Base::Reg(base) => code.compute(op!(Add.S64, base, access.address.offset)),
+        Base::Zero => code.compute(op!(Mov.B64, access.address.offset)),
     };
-    let place = unit(code, &address);
-    let within = code.value(Type::B32, op!("add.u32", place, START));
-    let global = access.generic.then(|| code.value(Type::Pred, op!("isspacep.global", address)));
-    let made = code.both(global.as_deref().and_then(when), instruction.guard.clone());
-    if access.writes {
-        code.guarded(made.clone(), op!("max.u32", FURTHEST, FURTHEST, within));
+    let place = unit(code, address);
+    let within = code.compute(op!(Add.U32, place, START));
+    let is_global = access.space.is_none().then(|| code.compute(op!(Isspacep.Global, address)));
+    let is_made = code.both(is_global.map(when), instruction.predicate);
+    if access.writes() {
+        code.push_if(is_made, op!(Max.U32, HIGHEST_STORE, HIGHEST_STORE, within));
     }
-    if instruction.opcode() != Opcode::St {
-        code.guarded(made, op!("min.u32", NEAREST, NEAREST, within));
+    if access.kind != AccessKind::Write {
+        code.push_if(is_made, op!(Min.U32, LOWEST_LOAD, LOWEST_LOAD, within));
     }
 }
 
-fn unit(code: &mut Code, address: &str) -> String {
-    let shifted = code.value(Type::B64, op!("shr.u64", address, UNIT_BITS));
-    code.value(Type::B32, op!("cvt.u32.u64", shifted))
+fn unit(code: &mut Builder, address: Reg) -> Reg {
+    let shifted = code.compute(op!(Shr.U64, address, UNIT_BITS));
+    code.compute(op!(Cvt.U32.U64, shifted))
 }
 
-fn report(code: &mut Code) {
-    let bound = code.value(Type::B32, op!("ld.global.b32", field(Field::Bound)));
-    let beyond = code.value(Type::Pred, op!("setp.gt.u32", PEAK, bound));
-    code.guarded(when(&beyond), op!("red.global.max.u32", field(Field::Peak), PEAK));
-    let any = code.value(Type::Pred, op!("setp.ne.u32", UNBOUNDED, 0));
-    code.guarded(when(&any), op!("red.global.add.u32", field(Field::Unbounded), UNBOUNDED));
-    code.push(op!("mov.b32", UNBOUNDED, 0));
-    for (place, relation, len) in [(FURTHEST, "ge", Field::Written), (NEAREST, "lt", Field::Unread)]
+/// Adds what the thread has found to the report.
+fn report(code: &mut Builder) {
+    let bound = code.compute(op!(Ld.Global.B32, Field::Bound.at(REPORT)));
+    let beyond = code.compute(op!(Setp.Gt.U32, PEAK, bound));
+    code.push_if(when(beyond), op!(Red.Global.Max.U32, Field::Peak.at(REPORT), PEAK));
+    let any = code.compute(op!(Setp.Ne.U32, UNBOUNDED, 0));
+    code.push_if(when(any), op!(Red.Global.Add.U32, Field::Unbounded.at(REPORT), UNBOUNDED));
+    code.push(op!(Mov.B32, UNBOUNDED, 0));
+    for (place, relation, len) in [(HIGHEST_STORE, Qualifier::Ge, Field::Written), (LOWEST_LOAD, Qualifier::Lt, Field::Unread)]
     {
-        let bytes = code.value(Type::B64, op!("mul.wide.u32", place, 1 << UNIT_BITS));
-        let len = code.value(Type::B64, op!("ld.global.b64", field(len)));
-        let astray = code.value(Type::Pred, op!(format!("setp.{relation}.u64"), bytes, len));
-        code.guarded(when(&astray), op!("red.global.or.b32", field(Field::Strayed), 1));
+        let bytes = code.compute(op!(Mul.Wide.U32, place, 1 << UNIT_BITS));
+        let len = code.compute(op!(Ld.Global.B64, len.at(REPORT)));
+        let astray = code.compute(op!(Setp[relation].U64, bytes, len));
+        code.push_if(when(astray), op!(Red.Global.Or.B32, Field::Strayed.at(REPORT), 1));
     }
 }

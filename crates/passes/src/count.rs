@@ -3,14 +3,14 @@
 //! Each function counts in registers, and adds them to memory when it ends. What belongs to a warp
 //! is counted by the lowest of the lanes that it concerns.
 
-use crate::build::{Arg, Code, op, when};
-use crate::extract::definitions_mut;
-use crate::words::words;
-use std::collections::{BTreeMap, BTreeSet};
-use warpguard_ptx::analysis::Declarations;
-use warpguard_ptx::{
-    Family, Function, Instruction, Module, Opcode, Operand, Space, Statement, Type,
-};
+use crate::assumptions::require_volta;
+use crate::prepare::{fix_arithmetic, move_into_arena};
+use crate::word_struct::word_struct;
+use crate::{Placement, Prepared};
+use std::collections::BTreeMap;
+use warpguard_ir::{Access, AccessKind, Base, Builder, Family, Flow, Function, Instruction};
+use warpguard_ir::{Predicate, Refusal, Reg, Space, Special, Statement, Type, at, lower, op, when};
+use warpguard_ptx as ptx;
 
 /// Threads add to one of this many sets of counters, by their SM.
 const SLOTS: u64 = 32;
@@ -21,7 +21,7 @@ pub const SECTOR: u64 = 32;
 /// The bytes in a row of all banks of shared memory.
 const BANK_ROW: u32 = 128;
 
-words! {
+word_struct! {
     /// What a kernel has done, besides the instructions of each [`Family`].
     Events, Event {
         /// Instructions that warps issued, and the lanes that were with them.
@@ -45,211 +45,216 @@ pub fn totals(bytes: &[u8]) -> (Events, [u64; Family::ALL.len()]) {
     for (index, word) in bytes.as_chunks().0.iter().enumerate() {
         sums[index % sums.len()] += u64::from_le_bytes(*word);
     }
-    let events = Events::from_bytes(&std::array::from_fn(|at| sums[at / 8].to_le_bytes()[at % 8]));
+    let events = Events::from_bytes(&std::array::from_fn(|byte| sums[byte / 8].to_le_bytes()[byte % 8]));
     (events, std::array::from_fn(|family| sums[Events::SIZE / 8 + family]))
 }
 
-/// The module's functions must be flat. The counters lie at `address`.
-pub(crate) fn count(module: &mut Module, address: u64) {
-    crate::build::require_volta(module);
-    for function in definitions_mut(module) {
-        let counter = Counter { code: Code::new("count"), used: BTreeSet::new(), address };
-        function.body = Some(counter.rewrite(function));
+/// As [`prepare`](crate::prepare), for a build whose counters lie at `address`.
+pub fn counted(
+    module: &ptx::Module,
+    kernel: &str,
+    placement: &Placement,
+    address: u64,
+) -> Result<Prepared, Refusal> {
+    let mut lowered = lower(module, kernel)?;
+    fix_arithmetic(&mut lowered);
+    require_volta(&mut lowered);
+    // This comes before constants move to the arena, where they would pass for global memory.
+    for function in &mut lowered.functions {
+        let code = Builder::new("count", function);
+        Counter { code, counters: BTreeMap::new(), address }.rewrite(function);
     }
+    move_into_arena(lowered, module, placement)
 }
 
 struct Counter {
-    code: Code,
-    /// By their offsets in a slot.
-    used: BTreeSet<u64>,
+    code: Builder,
+    /// The register of each counter that the function uses, by the counter's offset in a slot.
+    counters: BTreeMap<u64, Reg>,
     address: u64,
 }
 
-fn register(offset: u64) -> String {
-    format!("%count_at_{offset}")
-}
-
+/// The offset of a family's counter in a slot.
 fn of_family(family: Family) -> u64 {
     Events::SIZE as u64 + 8 * family as u64
 }
 
-/// Not all that enter a run of instructions may come to the next.
+/// Whether the threads that run the next statement may be others than those that run this one.
 fn ends_a_run(statement: &Statement) -> bool {
-    use Opcode::*;
     match statement {
-        Statement::Instruction(own) => matches!(own.opcode(), Bra | Brx | Call | Ret | Exit),
+        Statement::Instruction(last) => !matches!(last.effects().flow, Flow::Next | Flow::Trap),
         other => matches!(other, Statement::Label(_)),
     }
 }
 
 impl Counter {
-    fn rewrite(mut self, function: &Function) -> Vec<Statement> {
-        let (names, body) =
-            (Declarations::of(function), function.body.as_deref().unwrap_or_default());
+    fn rewrite(mut self, function: &mut Function) {
         let [returns, exits] = [(); 2].map(|()| self.code.label());
-        for run in body.split_inclusive(ends_a_run) {
-            self.enter(run);
+        for run in function.body.split_inclusive(ends_a_run) {
+            self.count_run(run);
             for statement in run {
-                let Statement::Instruction(own) = statement else {
-                    self.code.statement(statement.clone());
+                let Statement::Instruction(instruction) = statement else {
+                    self.code.keep(statement.clone());
                     continue;
                 };
-                if own.guard.is_some() {
-                    self.add(of_family(Family::of(own)), own.guard.clone(), 1);
+                let (effects, predicate) = (instruction.effects(), instruction.predicate);
+                if predicate.is_some() {
+                    self.add(of_family(effects.family), predicate, 1);
                 }
-                self.access(own, &names);
-                match own.opcode() {
-                    Opcode::Ret => self.code.guarded(own.guard.clone(), op!("bra", returns)),
-                    Opcode::Exit => self.code.guarded(own.guard.clone(), op!("bra", exits)),
-                    _ => self.code.statement(statement.clone()),
+                self.count_accesses(instruction);
+                match effects.flow {
+                    Flow::Return => self.code.push_if(predicate, op!(Bra, returns)),
+                    Flow::Exit => self.code.push_if(predicate, op!(Bra, exits)),
+                    _ => self.code.keep(statement.clone()),
                 }
             }
         }
-        for (label, end) in [(returns, "ret"), (exits, "exit")] {
-            self.code.place(&label);
+        for (label, end) in [(returns, op!(Ret)), (exits, op!(Exit))] {
+            self.code.place(label);
             self.flush();
-            self.code.push(op!(end));
+            self.code.push(end);
         }
-        let mut start = Code::new("count");
-        for name in self.used.iter().copied().map(register) {
-            start.declare(Type::B64, &name);
-            start.push(op!("mov.b64", name, 0));
-        }
-        [start.finish(), self.code.finish()].concat()
+        // Only now is it known which counters need clearing at the start.
+        function.body = self.code.take_statements();
+        self.counters.values().for_each(|counter| self.code.push(op!(Mov.B64, counter, 0)));
+        self.code.prepend_to(function);
     }
 
-    fn add(&mut self, offset: u64, guard: Option<warpguard_ptx::Guard>, amount: u64) {
-        self.used.insert(offset);
-        self.code.guarded(guard, op!("add.u64", register(offset), register(offset), amount));
+    fn add(&mut self, offset: u64, predicate: impl Into<Option<Predicate>>, amount: u64) {
+        let counter = *self.counters.entry(offset).or_insert_with(|| self.code.register(Type::B64));
+        self.code.push_if(predicate, op!(Add.U64, counter, counter, amount));
     }
 
+    /// Adds the thread's counters to those in memory.
     fn flush(&mut self) {
-        let sm = self.code.value(Type::B32, op!("mov.u32", "%smid"));
-        let slot = self.code.value(Type::B32, op!("rem.u32", sm, SLOTS));
-        let slot = self.code.value(Type::B64, op!("mad.wide.u32", slot, SLOT_SIZE, self.address));
-        for &offset in &self.used {
-            let (place, sum) = (Operand::address(&slot, offset as i64), register(offset));
-            let any = self.code.value(Type::Pred, op!("setp.ne.u64", sum, 0));
-            self.code.guarded(when(&any), op!("red.global.add.u64", place, sum));
+        let sm = self.code.compute(op!(Mov.U32, Special::Smid));
+        let slot = self.code.compute(op!(Rem.U32, sm, SLOTS));
+        let slot = self.code.compute(op!(Mad.Wide.U32, slot, SLOT_SIZE, self.address));
+        for (&offset, counter) in &self.counters {
+            let any = self.code.compute(op!(Setp.Ne.U64, counter, 0));
+            self.code.push_if(when(any), op!(Red.Global.Add.U64, at(slot, offset as i64), counter));
         }
     }
 
-    /// The lanes of `group` below this one.
-    fn rank(&mut self, group: &str) -> String {
-        let below = self.code.value(Type::B32, op!("mov.u32", "%lanemask_lt"));
-        let below = self.code.value(Type::B32, op!("and.b32", below, group));
-        self.code.value(Type::B32, op!("popc.b32", below))
+    /// The number of lanes in `group` that are below this one.
+    fn rank(&mut self, group: Reg) -> Reg {
+        let below = self.code.compute(op!(Mov.U32, Special::LanemaskLt));
+        let below = self.code.compute(op!(And.B32, below, group));
+        self.code.compute(op!(Popc.B32, below))
     }
 
-    fn enter(&mut self, run: &[Statement]) {
+    /// Counts the instructions of a straight run that have no predicate, and all of them as issued.
+    fn count_run(&mut self, run: &[Statement]) {
         let (mut all, mut working, mut certain) = (0, 0, BTreeMap::new());
         for statement in run {
-            let Statement::Instruction(own) = statement else { continue };
-            (all, working) = (all + 1, working + u64::from(Family::of(own) != Family::Move));
-            *certain.entry(Family::of(own)).or_insert(0) += u64::from(own.guard.is_none());
+            let Statement::Instruction(instruction) = statement else { continue };
+            let family = instruction.effects().family;
+            (all, working) = (all + 1, working + u64::from(family != Family::Move));
+            *certain.entry(family).or_insert(0) += u64::from(instruction.predicate.is_none());
         }
         if all == 0 {
             return;
         }
         certain.into_iter().for_each(|(family, count)| self.add(of_family(family), None, count));
-        let present = self.code.value(Type::B32, op!("activemask.b32"));
-        let rank = self.rank(&present);
-        let leads = self.code.value(Type::Pred, op!("setp.eq.u32", rank, 0));
+        let present = self.code.compute(op!(Activemask.B32));
+        let rank = self.rank(present);
+        let leads = self.code.compute(op!(Setp.Eq.U32, rank, 0));
         self.add(Event::Lanes.offset(), None, all);
-        self.add(Event::Issued.offset(), when(&leads), all);
-        self.add(Event::Working.offset(), when(&leads), working);
+        self.add(Event::Issued.offset(), when(leads), all);
+        self.add(Event::Working.offset(), when(leads), working);
     }
 
     /// Among the lanes for which `takes_part` holds: how many lower ones have the same 64-bit key,
     /// and whether this one is the first with it.
-    fn first_with(&mut self, key: &str, takes_part: &str) -> (String, String) {
-        let present = self.code.value(Type::B32, op!("activemask.b32"));
-        let key = self.code.value(Type::B64, op!("selp.b64", key, -1, takes_part));
-        let peers = self.code.value(Type::B32, op!("match.any.sync.b64", key, present));
-        let rank = self.rank(&peers);
-        let first = self.code.value(Type::Pred, op!("setp.eq.and.u32", rank, 0, takes_part));
+    fn first_with(&mut self, key: Reg, takes_part: Reg) -> (Reg, Reg) {
+        let present = self.code.compute(op!(Activemask.B32));
+        let key = self.code.compute(op!(Selp.B64, key, -1, takes_part));
+        let peers = self.code.compute(op!(Match.Any.Sync.B64, key, present));
+        let rank = self.rank(peers);
+        let first = self.code.compute(op!(Setp.Eq.And.U32, rank, 0, takes_part));
         (rank, first)
     }
 
-    fn access(&mut self, instruction: &Instruction, names: &Declarations) {
-        use Opcode::*;
-        let (opcode, space) = (instruction.opcode(), instruction.space());
-        if let (Cp, [_, Operand::Address { base: Some(base), offset }, Operand::Int(size), ..]) =
-            (opcode, &instruction.operands[..])
-        {
-            let address = self.code.value(Type::B64, op!("add.s64", base, *offset));
-            let takes_part = self.code.value(Type::Pred, op!("mov.pred", 0));
-            self.code.guarded(instruction.guard.clone(), op!("mov.pred", takes_part, 1));
-            return self.global(&address, *size as u32, true, &takes_part);
+    /// Loads of whole matrices are left out, and so is the side of a copy that is in shared memory.
+    fn count_accesses(&mut self, instruction: &Instruction) {
+        let effects = instruction.effects();
+        let mut accesses = effects.accesses();
+        match (accesses.next(), accesses.next()) {
+            (Some(_), Some(Access { address, bytes: Some(size), .. })) => {
+                let address = self.code.compute(op!(Add.S64, address.base, address.offset));
+                let takes_part = self.code.compute(op!(Mov.Pred, 0));
+                self.code.push_if(instruction.predicate, op!(Mov.Pred, takes_part, 1));
+                self.global(address, size, true, takes_part);
+            }
+            (Some(access), None) if !effects.shares_with_lanes => {
+                self.count_access(access, instruction.predicate)
+            }
+            _ => {}
         }
-        let (Some((Some(base), offset)), Some(ty)) = (instruction.address(), instruction.ty())
+    }
+
+    fn count_access(&mut self, access: Access, predicate: Option<Predicate>) {
+        let is_counted = access.may_be_global || access.space == Some(Space::Shared);
+        let Some(size) = access.bytes.filter(|_| is_counted && access.kind != AccessKind::Prefetch)
         else {
             return;
         };
-        if !matches!(opcode, Ld | Ldu | St | Atom | Red)
-            || !matches!(space, None | Some(Space::Global | Space::Shared))
-        {
-            return;
-        }
-        let narrow = names.register(base).is_some_and(|ty| ty.bits() == 32);
-        let start =
-            self.code.value(Type::B64, op!(if narrow { "cvt.u64.u32" } else { "mov.u64" }, base));
-        let address = self.code.value(Type::B64, op!("add.s64", start, offset));
-        let size = ty.bytes() * instruction.vector();
-        for own in [Space::Global, Space::Shared] {
-            let test = match space {
-                None => op!(format!("isspacep.{}", own.name()), address),
-                Some(space) if space == own => op!("mov.pred", 1),
+        let start = match access.address.base {
+            Base::Zero => return,
+            Base::Reg(base) if base.bits() == 32 => self.code.compute(op!(Cvt.U64.U32, base)),
+            base => self.code.compute(op!(Mov.U64, base)),
+        };
+        let address = self.code.compute(op!(Add.S64, start, access.address.offset));
+        for space in [Space::Global, Space::Shared] {
+            let takes_part = match access.space {
+                None => self.code.compute(op!(Isspacep[space], address)),
+                Some(named) if named == space => self.code.compute(op!(Mov.Pred, 1)),
                 Some(_) => continue,
             };
-            let takes_part = self.code.value(Type::Pred, test);
-            if let Some(guard) = &instruction.guard {
-                let skipped = warpguard_ptx::Guard { negated: !guard.negated, ..guard.clone() };
-                self.code.guarded(Some(skipped), op!("mov.pred", takes_part, 0));
+            if let Some(predicate) = predicate {
+                self.code.push_if(!predicate, op!(Mov.Pred, takes_part, 0));
             }
-            match own {
-                Space::Global => {
-                    self.global(&address, size, matches!(opcode, Ld | Ldu), &takes_part)
-                }
-                _ => self.shared(&address, size.max(4), &takes_part),
+            match space {
+                Space::Global => self.global(address, size, !access.writes(), takes_part),
+                _ => self.shared(address, size.max(4), takes_part),
             }
         }
     }
 
-    fn shifted(&mut self, value: impl Arg, divisor: u64) -> String {
-        self.code.value(Type::B64, op!("shr.u64", value, divisor.ilog2()))
+    fn shifted(&mut self, value: Reg, divisor: u64) -> Reg {
+        self.code.compute(op!(Shr.U64, value, divisor.ilog2()))
     }
 
-    fn global(&mut self, address: &str, size: u32, loads: bool, takes_part: &str) {
+    fn global(&mut self, address: Reg, size: u32, loads: bool, takes_part: Reg) {
         let sector = self.shifted(address, SECTOR);
-        let (_, first) = self.first_with(&sector, takes_part);
+        let (_, first) = self.first_with(sector, takes_part);
         let event = if loads { Event::LoadSectors } else { Event::StoreSectors };
-        self.add(event.offset(), when(&first), 1);
+        self.add(event.offset(), when(first), 1);
         if loads {
             let (_, first) = self.first_with(address, takes_part);
-            self.add(Event::LoadBytes.offset(), when(&first), size.into());
+            self.add(Event::LoadBytes.offset(), when(first), size.into());
         }
     }
 
     /// A warp is served in phases, each of as many lanes as fill a row. A phase takes as many passes
     /// as its busiest bank has distinct elements.
-    fn shared(&mut self, address: &str, size: u32, takes_part: &str) {
+    fn shared(&mut self, address: Reg, size: u32, takes_part: Reg) {
         let per_row = u64::from(BANK_ROW / size);
-        let lane = self.code.value(Type::B32, op!("mov.u32", "%laneid"));
-        let lane = self.code.value(Type::B64, op!("cvt.u64.u32", lane));
-        let (phase, element) = (self.shifted(&lane, per_row), self.shifted(address, size.into()));
+        let lane = self.code.compute(op!(Mov.U32, Special::Laneid));
+        let lane = self.code.compute(op!(Cvt.U64.U32, lane));
+        let (phase, element) = (self.shifted(lane, per_row), self.shifted(address, size.into()));
         let in_phase =
-            |code: &mut Code, key: &str| code.value(Type::B64, op!("mad.lo.u64", key, 32, phase));
-        let key = in_phase(&mut self.code, &element);
-        let (_, distinct) = self.first_with(&key, takes_part);
-        let bank = self.code.value(Type::B64, op!("and.b64", element, per_row - 1));
-        let key = in_phase(&mut self.code, &bank);
-        let (pass, _) = self.first_with(&key, &distinct);
-        let wide = self.code.value(Type::B64, op!("cvt.u64.u32", pass));
-        let key = in_phase(&mut self.code, &wide);
-        let (_, begins) = self.first_with(&key, &distinct);
-        let is_first = self.code.value(Type::Pred, op!("setp.eq.and.u32", pass, 0, begins));
-        self.add(Event::Passes.offset(), when(&begins), 1);
-        self.add(Event::LeastPasses.offset(), when(&is_first), 1);
+            |code: &mut Builder, key: Reg| code.compute(op!(Mad.Lo.U64, key, 32, phase));
+        let key = in_phase(&mut self.code, element);
+        let (_, distinct) = self.first_with(key, takes_part);
+        let bank = self.code.compute(op!(And.B64, element, per_row - 1));
+        let key = in_phase(&mut self.code, bank);
+        let (pass, _) = self.first_with(key, distinct);
+        let wide = self.code.compute(op!(Cvt.U64.U32, pass));
+        let key = in_phase(&mut self.code, wide);
+        let (_, begins) = self.first_with(key, distinct);
+        let is_first = self.code.compute(op!(Setp.Eq.And.U32, pass, 0, begins));
+        self.add(Event::Passes.offset(), when(begins), 1);
+        self.add(Event::LeastPasses.offset(), when(is_first), 1);
     }
 }

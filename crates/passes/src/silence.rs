@@ -1,26 +1,23 @@
 //! Keeps a kernel from printing.
 
-use crate::build::library;
-use crate::extract::definitions_mut;
-use crate::number_functions::call_operands;
-use warpguard_ptx::{Item, Module, Statement};
+use crate::Prepared;
+use warpguard_ir::{Module, Var, lower_library};
 
-const QUIET: &str = ".version 6.3 .target sm_70 .address_size 64
-    .func (.param .b32 result) wg$quiet(.param .b64 format, .param .b64 arguments)
-    { st.param.b32 [result], 0; ret; }";
+/// Makes `printf` do nothing.
+pub fn silence(prepared: Prepared) -> Prepared {
+    Prepared::new(silence_module(prepared.into_module()))
+}
 
-/// Makes a prepared module's `printf` do nothing. The calls stay, since `ptxas` 13 crashes on
-/// parameters that belong to no call.
-pub fn silence(prepared: &mut Module) {
-    let is_printf = |item: &Item| matches!(item, Item::Function(f) if f.name == "vprintf");
-    let Some(at) = prepared.items.iter().position(is_printf) else { return };
-    prepared.items.splice(at..=at, library(QUIET));
-    for statement in definitions_mut(prepared).flat_map(|own| own.body.iter_mut().flatten()) {
-        if let Statement::Instruction(own) = statement
-            && let Some(call) = own.call().filter(|call| call.callee == "vprintf")
-        {
-            own.operands =
-                call_operands(call.returns.to_vec(), "wg$quiet", call.arguments.to_vec());
-        }
+/// The calls stay and go to an empty function, since `ptxas` 13 crashes on parameters that belong to no call.
+pub(crate) fn silence_module(mut module: Module) -> Module {
+    if module.externals.extract_if(.., |external| external.id.is_printf()).count() == 0 {
+        return module;
     }
+    let quiet = lower_library(include_str!("silence.ptx")).remove(0);
+    let instructions = module.functions.iter_mut().flat_map(|function| function.instructions_mut());
+    for call in instructions.filter(|instruction| instruction.calls_printf()) {
+        call.redirect_call(quiet.id.clone(), None::<Var>);
+    }
+    module.functions.insert(0, quiet);
+    module
 }

@@ -1,46 +1,26 @@
-//! Makes a kernel run any stretch of its blocks, so that a launch can stop between two of them.
+//! Makes a kernel run any range of its blocks, so that a launch can stop between two of them.
 //!
-//! The host chooses each stretch. A flag that blocks look at would cost every block a load and a barrier,
+//! The host chooses each range. A flag that blocks look at would cost every block a load and a barrier,
 //! and the replicas of a protected launch would see it at different blocks.
 
-use crate::Refusal;
-use crate::build::{Code, axes, op, when};
-use crate::extract::definitions_mut;
-use crate::number_functions::call_operands;
-use crate::replicate::{Traits, substitute, usual_name};
-use std::collections::HashMap;
+use crate::Prepared;
+use crate::replicate::KernelTraits;
+use crate::specials::{GRID, check_single_axes, substitute};
 use std::ops::Range;
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_ptx::{Function, Item, Module, Opcode, Operand, Space, Statement, Type, Variable};
+use warpguard_ir::{Builder, Coordinates, Function, FunctionId, Instruction, Operand, Refusal, Reg};
+use warpguard_ir::{Scope, Statement, Type, at, op, unless};
 
-/// The special registers whose values a slice makes wrong, in the order of the parameters that it gains.
-fn specials() -> Vec<String> {
-    ["%ctaid", "%nctaid"].map(axes).concat()
-}
-
-fn stand_in(special: &str) -> String {
-    format!("%slice_{}", special[1..].replace('.', "_"))
-}
-
-/// For a prepared kernel. Launch the result with [`slice_of`].
-pub fn slice(prepared: &Module) -> Result<Module, Refusal> {
-    let traits = Traits::of(prepared);
-    let mut all = prepared.definitions().flat_map(Function::instructions);
-    let fences =
-        all.any(|own| matches!(own.opcode(), Opcode::Membar | Opcode::Fence) && !own.has("cta"));
-    if traits.loops && (traits.scheduling.polls || fences) {
-        return Err(Refusal::new(0, "its blocks may wait for each other"));
+/// Launch the result with [`slice_of`].
+pub fn slice(prepared: &Prepared) -> Result<Prepared, Refusal> {
+    let traits = KernelTraits::of(prepared);
+    let is_wide_fence = |found: &Instruction| found.effects().fence == Some(Scope::BeyondBlock);
+    if traits.loops && (traits.scheduling.polls || prepared.instructions().any(is_wide_fence)) {
+        return Err(Refusal::new("its blocks may wait for each other"));
     }
-    let mut module = prepared.clone();
-    definitions_mut(&mut module).try_for_each(|function| rewrite(function, prepared))?;
-    let params: HashMap<_, _> =
-        module.definitions().map(|own| (own.name.clone(), own.params.clone())).collect();
-    for item in &mut module.items {
-        if let Item::Function(declared) = item {
-            params.get(&declared.name).inspect(|own| declared.params.clone_from(own));
-        }
-    }
-    Ok(module)
+    let mut module = prepared.clone().into_module();
+    module.functions.iter_mut().try_for_each(rewrite)?;
+    Ok(Prepared::new(module))
 }
 
 /// The launch of a [sliced](slice) kernel that runs these blocks of `shape`: fewer than 2³¹, by linear index.
@@ -53,44 +33,51 @@ pub fn slice_of(shape: &LaunchShape, params: &[u8], blocks: &Range<u64>) -> (Lau
     (LaunchShape { grid: Dim3::new((blocks.end - blocks.start) as u32, 1, 1), ..*shape }, all)
 }
 
-fn rewrite(function: &mut Function, prepared: &Module) -> Result<(), Refusal> {
-    let (mut code, specials) = (Code::new("slice"), specials());
-    let registers: Vec<String> = specials.iter().map(|own| stand_in(own)).collect();
-    for register in &registers {
-        let param = format!("slice${}", &register[1..]);
-        code.declare(Type::B32, register);
-        code.push(op!("ld.param.b32", register, Operand::address(&param, 0)));
-        function.params.push(Variable::scalar(Space::Param, Type::B32, param));
+/// Every function gains six parameters, for the block's index and the grid's size that the program expects.
+/// The kernel is given the index of the slice's first block there.
+fn rewrite(function: &mut Function) -> Result<(), Refusal> {
+    let mut code = Builder::new("slice", function);
+    let specials = GRID.map(Coordinates::axes).concat();
+    let receive = |_| {
+        let param = code.parameter(Type::B32);
+        let value = code.compute(op!(Ld.Param.B32, at(param.var, 0)));
+        function.params.push(param);
+        value
+    };
+    let registers: [Reg; 6] = std::array::from_fn(receive);
+    if function.is_kernel {
+        add_own_index(&mut code, registers);
     }
-    if let ([x, y, z, width, height, _], true) = (&registers[..], function.is_kernel) {
-        let (own, placed) = (code.value(Type::B32, op!("mov.u32", "%ctaid.x")), code.label());
-        code.push(op!("add.u32", x, x, own));
-        let in_row = code.value(Type::Pred, op!("setp.lt.u32", x, width));
-        code.guarded(when(&in_row), op!("bra", placed));
-        for (index, size, next) in [(x, width, y), (y, height, z)] {
-            let carry = code.value(Type::B32, op!("div.u32", index, size));
-            code.push(op!("rem.u32", index, index, size));
-            code.push(op!("add.u32", next, next, carry));
-        }
-        code.place(&placed);
-    }
-    for mut statement in function.body.take().unwrap_or_default() {
-        if let Statement::Instruction(own) = &mut statement {
-            if own.sources().iter().any(|name| ["%ctaid", "%nctaid"].contains(&&*usual_name(name)))
-            {
-                return Err(Refusal::of(own, "reads all axes of a special register at once"));
-            }
-            substitute(own, |name| {
-                specials.iter().any(|own| own == name).then(|| Operand::Name(stand_in(name)))
+    for mut statement in std::mem::take(&mut function.body) {
+        if let Statement::Instruction(instruction) = &mut statement {
+            check_single_axes(instruction, &GRID)?;
+            substitute(instruction, |special| {
+                let index = specials.iter().position(|replaced| *replaced == special)?;
+                Some(Operand::Reg(registers[index]))
             });
-            if let Some(call) = own.call().filter(|call| prepared.function(call.callee).is_some()) {
-                let more = registers.iter().map(|register| code.argument(Type::B32, register));
-                let arguments = call.arguments.iter().cloned().chain(more).collect();
-                own.operands = call_operands(call.returns.to_vec(), call.callee, arguments);
+            if let Some(callee) = instruction.callee().cloned()
+                && !matches!(callee, FunctionId::External(_))
+            {
+                let arguments = registers.map(|value| code.argument(Type::B32, value));
+                instruction.redirect_call(callee, arguments);
             }
         }
-        code.statement(statement);
+        code.keep(statement);
     }
-    function.body = Some(code.finish());
+    code.finish(function);
     Ok(())
+}
+
+/// Adds the block's index in the slice to the coordinates of the slice's first block.
+fn add_own_index(code: &mut Builder, [x, y, z, width, height, _]: [Reg; 6]) {
+    let index_in_slice = code.compute(op!(Mov.U32, Coordinates::BlockIndex.x()));
+    code.push(op!(Add.U32, x, x, index_in_slice));
+    let is_in_row = code.compute(op!(Setp.Lt.U32, x, width));
+    let done = code.skip_unless(unless(is_in_row));
+    for (index, size, next) in [(x, width, y), (y, height, z)] {
+        let carry = code.compute(op!(Div.U32, index, size));
+        code.push(op!(Rem.U32, index, index, size));
+        code.push(op!(Add.U32, next, next, carry));
+    }
+    code.place(done);
 }

@@ -2,16 +2,18 @@
 //!
 //! It comes after all other passes, and sees the addresses that really are accessed.
 
-use crate::build::{Code, op, when};
-use crate::global_accesses::{self, AccessPass, Address};
+use crate::global_accesses::{self, AccessPass};
+use crate::silence::silence_module;
+use crate::verified;
 use warpguard_device::layout::{
     BASE, HOST_ACCESSED, HOST_PAGES_ACCESSED, ORIGIN, PAGE_BITS, PRIVATE_HOST_OFFSET, PROGRAM_END,
     SNAPSHOT_OFFSET,
 };
-use warpguard_ptx::{Instruction, Module, Operand, Type};
+use warpguard_ir::{Access, Address, Builder, Instruction, Refusal, Reg, Type, at, lower, op, when};
+use warpguard_ptx as ptx;
 
 /// Whether the thread has accessed host-visible memory in this function.
-const SEEN: &str = "%watch_seen";
+const SEEN: Reg = Reg::reserved("watch_seen", Type::Pred);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Watch {
@@ -21,54 +23,56 @@ pub enum Watch {
     Pages,
     /// The same, and those accesses go to the [private copy](PRIVATE_HOST_OFFSET).
     PagesOfPrivateCopy,
-    /// The same, and all accesses to the arena go to its [snapshot](SNAPSHOT_OFFSET).
+    /// The same, and all accesses to the arena go to its [snapshot](SNAPSHOT_OFFSET). It prints nothing.
     PagesOfSnapshot,
 }
 
-pub fn watch(module: &Module, how: Watch) -> Module {
-    global_accesses::apply(&how, module)
+/// Rewrites a kernel on its way to the device, and so takes and returns PTX.
+pub fn watch(module: &ptx::Module, kernel: &str, how: Watch) -> Result<ptx::Module, Refusal> {
+    let watched = global_accesses::apply(&how, lower(module, kernel)?);
+    let watched = if how == Watch::PagesOfSnapshot { silence_module(watched) } else { watched };
+    Ok(verified(watched).to_ptx())
 }
 
 impl AccessPass for Watch {
-    const PREFIX: &'static str = "watch";
+    const NAME: &'static str = "watch";
 
-    fn enter(&self, code: &mut Code) {
+    fn enter(&self, code: &mut Builder) {
         if *self == Watch::Any {
-            code.declare(Type::Pred, SEEN);
-            code.push(op!("mov.pred", SEEN, 0));
+            code.push(op!(Mov.Pred, SEEN, 0));
         }
     }
 
-    fn access(&self, code: &mut Code, access: &Instruction, address: &Address) -> Option<String> {
-        let Address { base, offset, .. } = address;
-        let above = code.value(Type::B64, op!("add.s64", base, offset.wrapping_sub(BASE as i64)));
+    fn access(&self, code: &mut Builder, instruction: &Instruction, access: &Access) -> Option<Reg> {
+        let Address { base, offset } = access.address;
+        let above = code.compute(op!(Add.S64, base, offset.wrapping_sub(BASE as i64)));
         if *self == Watch::Any {
-            let note = op!("setp.lt.or.u64", SEEN, above, ORIGIN - BASE, SEEN);
-            code.guarded(access.guard.clone(), note);
+            let note = op!(Setp.Lt.Or.U64, SEEN, above, ORIGIN - BASE, SEEN);
+            code.push_if(instruction.predicate, note);
             return None;
         }
-        let on_host = code.value(Type::Pred, op!("setp.lt.u64", above, ORIGIN - BASE));
-        let page = code.value(Type::B64, op!("shr.u64", above, PAGE_BITS));
-        let marks = code.value(Type::B64, op!("mad.lo.u64", page, 2, HOST_PAGES_ACCESSED));
-        let made = code.both(access.guard.clone(), when(&on_host));
-        let mark = Operand::address(marks, address.access.writes.into());
-        code.guarded(made, op!("st.global.u8", mark, 1));
+        let on_host = code.compute(op!(Setp.Lt.U64, above, ORIGIN - BASE));
+        let page = code.compute(op!(Shr.U64, above, PAGE_BITS));
+        let marks = code.compute(op!(Mad.Lo.U64, page, 2, HOST_PAGES_ACCESSED));
+        let made = code.both(instruction.predicate, when(on_host));
+        let mark = at(marks, access.writes().into());
+        code.push_if(made, op!(St.Global.U8, mark, 1));
         let (moves, distance) = match self {
             Watch::Any | Watch::Pages => return None,
             Watch::PagesOfPrivateCopy => (on_host, PRIVATE_HOST_OFFSET),
             Watch::PagesOfSnapshot => {
-                let in_arena = op!("setp.lt.u64", above, PROGRAM_END - BASE);
-                (code.value(Type::Pred, in_arena), SNAPSHOT_OFFSET)
+                let in_arena = op!(Setp.Lt.U64, above, PROGRAM_END - BASE);
+                (code.compute(in_arena), SNAPSHOT_OFFSET)
             }
         };
-        let distance = code.value(Type::B64, op!("selp.b64", distance, 0, moves));
-        Some(code.value(Type::B64, op!("add.s64", base, distance)))
+        let distance = code.compute(op!(Selp.B64, distance, 0, moves));
+        Some(code.compute(op!(Add.S64, base, distance)))
     }
 
-    fn leave(&self, code: &mut Code) {
+    fn leave(&self, code: &mut Builder) {
         if *self == Watch::Any {
-            let flag = code.value(Type::B64, op!("mov.b64", HOST_ACCESSED));
-            code.guarded(when(SEEN), op!("st.global.u8", Operand::address(flag, 0), 1));
+            let flag = code.compute(op!(Mov.B64, HOST_ACCESSED));
+            code.push_if(when(SEEN), op!(St.Global.U8, at(flag, 0), 1));
         }
     }
 }

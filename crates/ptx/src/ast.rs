@@ -108,13 +108,13 @@ pub enum Statement {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Instruction {
-    pub guard: Option<Guard>,
+    pub predicate: Option<Predicate>,
     /// The opcode as written: `ld` in `ld.global.f32`.
     pub name: String,
     /// Without dots: `global` and `f32`.
     pub modifiers: Vec<String>,
     pub operands: Vec<Operand>,
-    /// The line of the parsed text, from 1. Passes keep it; 0 marks code that a pass added.
+    /// The line of the parsed text, from 1. It is 0 for code that a pass added.
     pub line: u32,
     /// From the latest `.loc`.
     pub source: Option<SourceLine>,
@@ -122,8 +122,8 @@ pub struct Instruction {
 
 /// `@predicate` or `@!predicate`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Guard {
-    pub predicate: String,
+pub struct Predicate {
+    pub register: String,
     pub negated: bool,
 }
 
@@ -165,12 +165,17 @@ pub enum Operand {
 }
 
 impl Module {
-    /// Functions with a body.
-    pub fn definitions(&self) -> impl Iterator<Item = &Function> {
+    /// Definitions and declarations.
+    pub fn functions(&self) -> impl Iterator<Item = &Function> {
         self.items.iter().filter_map(|item| match item {
-            Item::Function(function) if function.body.is_some() => Some(function),
+            Item::Function(function) => Some(function),
             _ => None,
         })
+    }
+
+    /// Functions with a body.
+    pub fn definitions(&self) -> impl Iterator<Item = &Function> {
+        self.functions().filter(|function| function.body.is_some())
     }
 
     /// The definition of that name.
@@ -191,23 +196,57 @@ impl Module {
 
     /// The number in the target's name: 90 for `sm_90a`.
     pub fn architecture(&self) -> Option<u32> {
-        let digits = self.target.iter().find_map(|word| word.strip_prefix("sm_"))?;
-        digits.trim_end_matches(char::is_alphabetic).parse().ok()
+        architecture(&self.target)
     }
+}
 
-    /// The path that `.file index` names.
-    pub fn source_file(&self, index: u32) -> Option<String> {
-        self.items.iter().find_map(|item| match item {
-            Item::Directive(Directive { name, text }) if name == "file" => {
-                let (number, rest) = text.split_once('"')?;
-                (number.trim().parse() == Ok(index)).then(|| crate::lexer::unquote(rest))
-            }
+/// The number in the words of a `.target`: 90 for `sm_90a`.
+pub fn architecture(target: &[String]) -> Option<u32> {
+    let digits = target.iter().find_map(|word| word.strip_prefix("sm_"))?;
+    digits.trim_end_matches(char::is_alphabetic).parse().ok()
+}
+
+impl Directive {
+    /// The index and the path, if this is a `.file`.
+    pub fn source_file(&self) -> Option<(u32, String)> {
+        let (index, rest) = self.text.split_once('"').filter(|_| self.name == "file")?;
+        Some((index.trim().parse().ok()?, crate::lexer::unquote(rest)))
+    }
+}
+
+impl Statement {
+    /// The name of a label, prototype or list of targets.
+    pub fn label(&self) -> Option<&str> {
+        match self {
+            Statement::Label(name)
+            | Statement::Prototype { name, .. }
+            | Statement::Targets { name, .. } => Some(name),
             _ => None,
-        })
+        }
+    }
+}
+
+impl AsRef<Variable> for Variable {
+    fn as_ref(&self) -> &Variable {
+        self
     }
 }
 
 impl Function {
+    /// The function without its body.
+    pub fn declaration(&self) -> Function {
+        Function {
+            linkage: self.linkage.clone(),
+            attribute: self.attribute.clone(),
+            returns: self.returns.clone(),
+            name: self.name.clone(),
+            params: self.params.clone(),
+            directives: self.directives.clone(),
+            body: None,
+            ..*self
+        }
+    }
+
     /// The body's statements in order, with those of nested blocks in place of the blocks.
     pub fn statements(&self) -> impl Iterator<Item = &Statement> {
         let mut stack = vec![self.body.as_deref().unwrap_or_default().iter()];
@@ -290,12 +329,12 @@ impl Variable {
 }
 
 impl Instruction {
-    /// An unguarded instruction from its dotted mnemonic, such as `add.s32`.
+    /// An instruction without a predicate, from its dotted mnemonic, such as `add.s32`.
     pub fn new(mnemonic: &str, operands: Vec<Operand>) -> Instruction {
         let mut words = mnemonic.split('.').map(str::to_owned);
         let name = words.next().unwrap_or_default();
         Instruction {
-            guard: None,
+            predicate: None,
             name,
             modifiers: words.collect(),
             operands,

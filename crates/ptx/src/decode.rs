@@ -1,35 +1,27 @@
-//! The typed view of an instruction.
+//! Opcodes, and shortcuts for reading an instruction's words.
 
 use crate::{Instruction, Operand, Space, Type};
+use strum::{EnumString, IntoStaticStr};
 
-macro_rules! opcodes {
-    ($($variant:ident $name:literal)*) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        pub enum Opcode { $($variant,)* Unknown }
-
-        impl Opcode {
-            pub fn from_name(name: &str) -> Opcode {
-                match name { $($name => Opcode::$variant,)* _ => Opcode::Unknown }
-            }
-        }
-    };
+/// Being named here says nothing about safety. The IR's `effects` states what each one does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+#[rustfmt::skip]
+pub enum Opcode {
+    Abs, Activemask, Add, Addc, Alloca, And, Atom, Bar, Barrier, Bfe, Bfi, Bfind, Bmsk, Bra, Brev,
+    Brkpt, Brx, Call, Clz, Cnot, Copysign, Cos, Cp, Createpolicy, Cvt, Cvta, Div, Dp2a, Dp4a, Elect,
+    Ex2, Exit, Fence, Fma, Fns, Getctarank, Griddepcontrol, Isspacep, Ld, Ldmatrix, Ldu, Lg2, Lop3,
+    Mad, Mad24, Madc, Mapa, Match, Max, Mbarrier, Membar, Min, Mma, Mov, Movmatrix, Mul, Mul24,
+    Nanosleep, Neg, Not, Or, Pmevent, Popc, Prefetch, Prefetchu, Prmt, Rcp, Red, Redux, Rem, Ret,
+    Rsqrt, Sad, Selp, Set, Setmaxnreg, Setp, Shf, Shfl, Shl, Shr, Sin, Slct, Sqrt, St, Stmatrix, Sub,
+    Subc, Szext, Tanh, Testp, Tex, Trap, Vote, Wgmma, Wmma, Xor,
+    Unknown,
 }
 
-opcodes! {
-    Abs "abs" Activemask "activemask" Add "add" Addc "addc" Alloca "alloca" And "and" Atom "atom"
-    Bar "bar" Barrier "barrier" Bfe "bfe" Bfi "bfi" Bfind "bfind" Bmsk "bmsk" Bra "bra"
-    Brev "brev" Brkpt "brkpt" Brx "brx" Call "call" Clz "clz" Cnot "cnot" Copysign "copysign"
-    Cos "cos" Cp "cp" Createpolicy "createpolicy" Cvt "cvt" Cvta "cvta" Div "div" Dp2a "dp2a"
-    Dp4a "dp4a" Elect "elect" Ex2 "ex2" Exit "exit" Fence "fence" Fma "fma" Fns "fns"
-    Griddepcontrol "griddepcontrol" Isspacep "isspacep" Ld "ld" Ldmatrix "ldmatrix" Ldu "ldu"
-    Lg2 "lg2" Lop3 "lop3" Mad "mad" Mad24 "mad24" Madc "madc" Match "match" Max "max"
-    Mbarrier "mbarrier" Membar "membar" Min "min" Mma "mma" Mov "mov" Movmatrix "movmatrix"
-    Mul "mul" Mul24 "mul24" Nanosleep "nanosleep" Neg "neg" Not "not" Or "or" Pmevent "pmevent"
-    Popc "popc" Prefetch "prefetch" Prefetchu "prefetchu" Prmt "prmt" Rcp "rcp" Red "red"
-    Redux "redux" Rem "rem" Ret "ret" Rsqrt "rsqrt" Sad "sad" Selp "selp" Set "set" Setp "setp"
-    Shf "shf" Shfl "shfl" Shl "shl" Shr "shr" Sin "sin" Slct "slct" Sqrt "sqrt" St "st"
-    Stmatrix "stmatrix" Sub "sub" Subc "subc" Szext "szext" Tanh "tanh" Testp "testp" Tex "tex"
-    Trap "trap" Vote "vote" Wgmma "wgmma" Wmma "wmma" Xor "xor"
+impl Opcode {
+    pub fn from_name(name: &str) -> Opcode {
+        name.parse().unwrap_or(Opcode::Unknown)
+    }
 }
 
 /// The operands of a `call`.
@@ -49,7 +41,7 @@ impl Instruction {
     }
 
     pub fn has(&self, modifier: &str) -> bool {
-        self.modifiers.iter().any(|own| own == modifier)
+        self.modifiers.iter().any(|found| found == modifier)
     }
 
     /// The type modifiers in order. With two, the first is the result's.
@@ -75,31 +67,9 @@ impl Instruction {
             .unwrap_or(1)
     }
 
-    /// The operand that receives the result. An unknown opcode is taken to have none.
-    pub fn result(&self) -> Option<&Operand> {
-        use Opcode::*;
-        let first = self.operands.first()?;
-        let writes = match self.opcode() {
-            Bar | Barrier => self.has("red"),
-            Call => matches!(first, Operand::List(_)),
-            Bra | Brx | Nanosleep | Pmevent | Unknown => false,
-            _ => !matches!(first, Operand::Address { .. } | Operand::Bracket(_) | Operand::Int(_)),
-        };
-        writes.then_some(first)
-    }
-
-    /// The names written, without sinks.
-    pub fn destinations(&self) -> Vec<&str> {
-        let mut names = self.result().map(Operand::names).unwrap_or_default();
-        names.retain(|name| *name != "_");
-        names
-    }
-
-    /// The names read, with the guard's. Labels and variables are among them.
-    pub fn sources(&self) -> Vec<&str> {
-        let operands = self.operands.iter().skip(usize::from(self.result().is_some()));
-        let guard = self.guard.iter().map(|guard| guard.predicate.as_str());
-        operands.flat_map(Operand::names).chain(guard).collect()
+    /// Every name in its operands, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.operands.iter().flat_map(Operand::names)
     }
 
     /// The first `[base+offset]` operand.

@@ -4,7 +4,7 @@ use crate::lexer::{Kind, tokenize};
 use crate::{Instruction, Opcode, ParseError};
 
 /// Calls `edit` on the mnemonic of each known instruction that has a type, and writes its changes
-/// back. The instructions that `edit` sees have no guard and no operands.
+/// back. The instructions that `edit` sees have no predicate and no operands.
 pub fn edit_mnemonics(
     text: &str,
     mut edit: impl FnMut(&mut Instruction),
@@ -38,7 +38,7 @@ mod tests {
     fn only_mnemonics_change_and_lines_stay() {
         let text =
             "// mul.f32\n.pragma \"mul.f32\"; mul: @%p mul.f32 mul, a, b; mul\n.f64 c, d, e;";
-        let edited = super::edit_mnemonics(text, |own| own.modifiers.insert(0, "rn".into()));
+        let edited = super::edit_mnemonics(text, |found| found.modifiers.insert(0, "rn".into()));
         assert_eq!(
             edited.unwrap(),
             "// mul.f32\n.pragma \"mul.f32\"; mul: @%p mul.rn.f32 mul, a, b; mul.rn.f64\n c, d, e;"

@@ -86,3 +86,8 @@ mod tests {
         assert_eq!(super::unquote(r#"/donn\303\251es/\"a\\b.cu", 1, 2"#), r#"/données/"a\b.cu"#);
     }
 }
+
+/// Whether the text of an expression holds anything but numbers and operators.
+pub fn has_names(expression: &str) -> bool {
+    tokenize(expression).map_or(true, |tokens| tokens.iter().any(|token| token.kind == Kind::Word))
+}

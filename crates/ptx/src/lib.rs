@@ -1,27 +1,26 @@
-//! PTX as data: a parser, a printer, a typed decode and the analyses that passes need.
+//! The syntax of PTX: a parser and a printer.
 //!
 //! The [syntax tree](ast) is generic, so an instruction or directive that this crate has never
-//! heard of survives a round trip. [`Instruction::opcode`] and its neighbours put types on top.
+//! heard of survives a round trip. Passes work on the typed form in `warpguard-ir`.
 
 pub mod analysis;
 pub mod ast;
+mod combine;
 mod decode;
 mod edit;
 mod error;
-mod family;
 mod lexer;
 mod names;
 mod parser;
 mod printer;
-mod tensor;
 mod types;
 
 pub use ast::*;
+pub use combine::combine;
 pub use decode::{Call, Opcode};
 pub use edit::edit_mnemonics;
 pub use error::ParseError;
-pub use family::Family;
-pub use names::{demangle, is_special_register, plain_name, spellings, with_prefix};
+pub use lexer::has_names;
+pub use names::{demangle, plain_name, spellings};
 pub use parser::{MAX_TEXT, parse};
-pub use tensor::Mma;
 pub use types::{Space, Type};

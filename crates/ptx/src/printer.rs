@@ -143,8 +143,8 @@ impl Display for Init {
 
 impl Display for Instruction {
     fn fmt(&self, f: &mut Formatter) -> Result {
-        if let Some(guard) = &self.guard {
-            write!(f, "@{}{} ", if guard.negated { "!" } else { "" }, guard.predicate)?;
+        if let Some(predicate) = &self.predicate {
+            write!(f, "@{}{} ", if predicate.negated { "!" } else { "" }, predicate.register)?;
         }
         f.write_str(&self.name)?;
         self.modifiers.iter().try_for_each(|modifier| write!(f, ".{modifier}"))?;

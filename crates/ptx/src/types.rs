@@ -1,40 +1,61 @@
 //! Fundamental types and state spaces.
 
-macro_rules! types {
-    ($($variant:ident $name:literal $bits:literal,)*) => {
-        /// A fundamental or packed PTX type.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        pub enum Type { $($variant,)* }
+use strum::{Display, EnumString, IntoStaticStr};
 
-        impl Type {
-            /// Reads a modifier, without its dot.
-            pub fn from_name(name: &str) -> Option<Type> {
-                match name { $($name => Some(Type::$variant),)* _ => None }
-            }
-
-            pub fn name(self) -> &'static str {
-                match self { $(Type::$variant => $name,)* }
-            }
-
-            pub fn bits(self) -> u32 {
-                match self { $(Type::$variant => $bits,)* }
-            }
-        }
-    };
-}
-
-types! {
-    Pred "pred" 1,
-    B8 "b8" 8, B16 "b16" 16, B32 "b32" 32, B64 "b64" 64, B128 "b128" 128,
-    U8 "u8" 8, U16 "u16" 16, U32 "u32" 32, U64 "u64" 64, U16x2 "u16x2" 32,
-    S8 "s8" 8, S16 "s16" 16, S32 "s32" 32, S64 "s64" 64, S16x2 "s16x2" 32,
-    F16 "f16" 16, F16x2 "f16x2" 32, BF16 "bf16" 16, BF16x2 "bf16x2" 32,
-    TF32 "tf32" 32, F32 "f32" 32, F32x2 "f32x2" 64, F64 "f64" 64,
-    E4M3x2 "e4m3x2" 16, E5M2x2 "e5m2x2" 16,
-    TexRef "texref" 64, SamplerRef "samplerref" 64, SurfRef "surfref" 64,
+/// A fundamental or packed PTX type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+#[rustfmt::skip]
+pub enum Type {
+    Pred,
+    B8, B16, B32, B64, B128,
+    U8, U16, U32, U64, U16x2,
+    S8, S16, S32, S64, S16x2,
+    F16, F16x2, BF16, BF16x2, TF32, F32, F32x2, F64, E4M3x2, E5M2x2,
+    TexRef, SamplerRef, SurfRef,
 }
 
 impl Type {
+    /// Reads a modifier, without its dot.
+    pub fn from_name(name: &str) -> Option<Type> {
+        name.parse().ok()
+    }
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub const fn bits(self) -> u32 {
+        use Type::*;
+        match self {
+            Pred => 1,
+            B8 | U8 | S8 => 8,
+            B16 | U16 | S16 | F16 | BF16 | E4M3x2 | E5M2x2 => 16,
+            B32 | U32 | S32 | U16x2 | S16x2 | F16x2 | BF16x2 | TF32 | F32 => 32,
+            B64 | U64 | S64 | F32x2 | F64 | TexRef | SamplerRef | SurfRef => 64,
+            B128 => 128,
+        }
+    }
+
+    /// The narrowest of `.b8` to `.b128` that has at least so many bits.
+    pub fn untyped(bits: u32) -> Type {
+        Type::narrowest([Type::B8, Type::B16, Type::B32, Type::B64], bits).unwrap_or(Type::B128)
+    }
+
+    /// As [`untyped`](Self::untyped), up to `.u64`.
+    pub fn unsigned(bits: u32) -> Type {
+        Type::narrowest([Type::U8, Type::U16, Type::U32], bits).unwrap_or(Type::U64)
+    }
+
+    /// As [`untyped`](Self::untyped), up to `.s64`.
+    pub fn signed(bits: u32) -> Type {
+        Type::narrowest([Type::S8, Type::S16, Type::S32], bits).unwrap_or(Type::S64)
+    }
+
+    fn narrowest<const N: usize>(types: [Type; N], bits: u32) -> Option<Type> {
+        types.into_iter().find(|ty| ty.bits() >= bits)
+    }
+
     pub fn bytes(self) -> u32 {
         self.bits().div_ceil(8)
     }
@@ -70,7 +91,8 @@ impl Type {
 }
 
 /// A state space. An access that names none is generic.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Space {
     Reg,
     Param,
@@ -84,27 +106,10 @@ pub enum Space {
 impl Space {
     /// Reads a modifier, without its dot. Sub-spaces such as `shared::cta` give their space.
     pub fn from_name(name: &str) -> Option<Space> {
-        Some(match name.split("::").next()? {
-            "reg" => Space::Reg,
-            "param" => Space::Param,
-            "local" => Space::Local,
-            "shared" => Space::Shared,
-            "const" => Space::Const,
-            "global" => Space::Global,
-            "tex" => Space::Tex,
-            _ => return None,
-        })
+        name.split("::").next()?.parse().ok()
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Space::Reg => "reg",
-            Space::Param => "param",
-            Space::Local => "local",
-            Space::Shared => "shared",
-            Space::Const => "const",
-            Space::Global => "global",
-            Space::Tex => "tex",
-        }
+        self.into()
     }
 }

@@ -1,11 +1,11 @@
 //! What the host tells a replica.
 
-use crate::build::{Code, op};
-use crate::words::words;
+use crate::word_struct::word_struct;
 use std::ops::Range;
-use warpguard_ptx::{Operand, Type};
+use warpguard_ir::{Builder, Reg, Space, Type, Var, at, op};
 
-pub const PARAM: &str = "rep$assignment";
+/// The parameter that holds the [`ReplicaParams`], and after them the bounds of any outputs.
+pub const PARAM: Var = Var::reserved("rep$params", Space::Param);
 /// The size of the record of a block's start: the time, and its SM plus 1.
 pub const AUDIT_RECORD: u64 = 16;
 /// Blocks whose numbers are this far apart share a stamp, which only makes them wait more.
@@ -29,9 +29,9 @@ pub mod placement {
     pub const TICKET_SIZE: u64 = 32;
 }
 
-words! {
+word_struct! {
     /// The parameter that a replica's kernel gains.
-    Assignment, Field {
+    ReplicaParams, Field {
         /// For a launch of one replica: its number, and how far its mirror lies above the arena.
         replica Replica,
         offset Offset,
@@ -57,7 +57,7 @@ words! {
         pieces Pieces,
         first First,
         end End,
-        /// For claims: up to [`Assignment::MOST_AVOIDED`] SMs that take no work, each as its number
+        /// For claims: up to [`ReplicaParams::MOST_AVOIDED`] SMs that take no work, each as its number
         /// plus 1 in 16 bits. The other `sms` are numbered through, and number `s` is in the set
         /// `min((s + rotation) % sms / set_size, last_set)`.
         avoided Avoided,
@@ -80,12 +80,12 @@ words! {
     }
 }
 
-impl Assignment {
+impl ReplicaParams {
     pub const MOST_AVOIDED: usize = 4;
 
     /// The value of [`avoided`](Self::avoided).
     pub fn avoiding(sms: &[u32]) -> u64 {
-        sms.iter().fold(0, |all, sm| all << 16 | u64::from(sm + 1))
+        sms.iter().fold(0, |packed, sm| packed << 16 | u64::from(sm + 1))
     }
 
     /// Turns a kernel's parameters into a replica's. `bounds` has its outputs, if it shares its inputs.
@@ -102,15 +102,18 @@ impl Field {
     pub const GRID: [Field; 3] = [Field::GridX, Field::GridY, Field::GridZ];
     pub const BLOCK: [Field; 3] = [Field::BlockX, Field::BlockY, Field::BlockZ];
 
-    pub fn word(self, code: &mut Code) -> String {
+    /// Loads the low 32 bits of this field.
+    pub fn word(self, code: &mut Builder) -> Reg {
         load(code, Type::B32, self.offset())
     }
 
-    pub fn wide(self, code: &mut Code) -> String {
+    /// Loads all 64 bits.
+    pub fn wide(self, code: &mut Builder) -> Reg {
         load(code, Type::B64, self.offset())
     }
 }
 
-pub fn load(code: &mut Code, ty: Type, offset: u64) -> String {
-    code.value(ty, op!(format!("ld.param.{}", ty.name()), Operand::address(PARAM, offset as i64)))
+/// Loads from this offset in the added parameter.
+pub fn load(code: &mut Builder, ty: Type, offset: u64) -> Reg {
+    code.compute(op!(Ld.Param[ty], at(PARAM, offset as i64)))
 }

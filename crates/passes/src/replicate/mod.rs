@@ -1,42 +1,39 @@
 //! Makes a kernel run as one of several replicas, each on a mirror of its own.
 //!
 //! The result has two parts. The [`Prologue`] finds out which replica and block a thread belongs
-//! to, and for [`Form::Claimed`] makes it so. The body is the kernel, in which
+//! to, and for [`Arrangement::Claimed`] makes it so. The body is the kernel, in which
 //!
 //! - [`identity`] gives `%ctaid` and its kin the values that the program expects,
 //! - [`translate`] sends each access to the replica's mirror,
-//! - [`cohabit`] lets replicas share a block, and blocks follow each other in one,
+//! - [`shared_block`] lets replicas share a block, and blocks follow each other in one,
 //! - `printf` leaves a record for the host to vote on (`capture.ptx`).
 //!
-//! The guard takes the body as it takes any kernel, so faults hit all that is added there. The
+//! The sandbox takes the body as it takes any kernel, so faults hit all that is added there. The
 //! prologue is put in front afterwards, since a fault can't be named before its block is known.
 
 mod abi;
 mod claim;
-mod cohabit;
 mod identity;
+pub(crate) mod position;
 mod prologue;
 mod rewriter;
+mod shared_block;
 mod traits;
 mod translate;
 
-pub use abi::{AUDIT_RECORD, Assignment, STAMPS, placement};
-pub(crate) use identity::{substitute, usual_name};
+pub use abi::{AUDIT_RECORD, ReplicaParams, STAMPS, placement};
 pub use prologue::Prologue;
-pub(crate) use prologue::seat;
-pub use traits::Traits;
-pub(crate) use translate::names_a_variable;
-pub use translate::{Access, accesses};
+pub use traits::KernelTraits;
 
-use crate::Refusal;
-use crate::build::{library, require_volta};
-use crate::promises::{allow_dynamic_shared, allow_parameters};
+use crate::Prepared;
+use crate::assumptions::{allow_dynamic_shared, allow_parameters, require_volta};
 use crate::shared_layout::SharedLayout;
-use rewriter::{Common, Rewriter};
+use rewriter::{ModuleContext, Rewriter};
 use warpguard_device::layout::{BASE, PROGRAM_END};
-use warpguard_ptx::analysis::{Pointers, Root, RootSet};
-use warpguard_ptx::{Function, Item, Module, Space, Variable};
+use warpguard_ir::analysis::{Pointers, Root, RootSet};
+use warpguard_ir::{Function, Module, Refusal, Variable, lower_library};
 
+/// The axis along which replicas lie in one launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Axis {
     X,
@@ -45,7 +42,7 @@ pub enum Axis {
 
 /// How the threads of a launch stand for those of the replicas.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Form {
+pub enum Arrangement {
     /// A launch is one replica, in the program's own shape.
     Whole,
     /// The grid is as many times as long as there are replicas.
@@ -61,8 +58,8 @@ pub enum Form {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Options {
-    pub form: Form,
-    /// 2 or 3.
+    pub arrangement: Arrangement,
+    /// The number of replicas: 2 or 3.
     pub copies: u32,
     pub cooperative: bool,
     /// The kernel's [`roots`] that point into the arena.
@@ -73,11 +70,12 @@ pub struct Options {
 }
 
 pub struct Replica {
-    /// Its kernel takes the parameters that [`Assignment::append`] makes.
-    pub body: Module,
+    /// Its kernel takes the parameters that [`ReplicaParams::append`] makes.
+    pub body: Prepared,
     pub prologue: Prologue,
 }
 
+/// Whether a number lies in the arena.
 pub fn is_address(value: u64) -> bool {
     (BASE..PROGRAM_END).contains(&value)
 }
@@ -89,57 +87,42 @@ pub fn roots(kernel: &Function) -> Vec<Root> {
 
 /// Whether each of a prepared kernel's accesses comes from an argument or a variable in the arena.
 pub fn keeps_to_roots(prepared: &Module, params: &[u8]) -> bool {
-    prepared.definitions().all(|function| {
+    prepared.functions.iter().all(|function| {
         let roots = if function.is_kernel { roots(function) } else { Vec::new() };
         let in_arena = roots.iter().map(|root| RootSet::from(is_address(root.value(params))));
         let chosen = in_arena.enumerate().map(|(bit, is_chosen)| is_chosen << bit).sum();
         let pointers = Pointers::trace(function, &roots, chosen);
         function.instructions().all(|instruction| {
-            let address = accesses(instruction).map(|access| &instruction.operands[access.operand]);
+            let address = instruction.global_access().map(|access| &instruction.operands[access.operand]);
             address.is_none_or(|address| pointers.origin(address) != 0)
         })
     })
 }
 
-/// Rewrites the kernel of a [prepared](crate::prepare) module that the guard would accept.
-/// [`Traits`] says which forms suit it.
-pub fn replicate(prepared: &Module, options: &Options) -> Result<Replica, Refusal> {
-    let mut source = prepared.clone();
-    allow_dynamic_shared(&mut source);
-    let is_printf = |item: &Item| matches!(item, Item::Function(f) if f.name == "vprintf");
-    if source.items.iter().any(is_printf) {
-        source.items.retain(|item| !is_printf(item));
-        source.items.extend(library(include_str!("capture.ptx")));
+/// Rewrites a kernel that the sandbox would accept.
+/// [`KernelTraits`] says which arrangements suit it.
+pub fn replicate(prepared: &Prepared, options: &Options) -> Result<Replica, Refusal> {
+    let mut module = prepared.clone().into_module();
+    allow_dynamic_shared(&mut module);
+    if module.externals.extract_if(.., |external| external.id.is_printf()).count() > 0 {
+        module.functions.extend(lower_library(include_str!("capture.ptx")));
     }
-    let kernel = source.kernels().next().ok_or(Refusal::new(0, "the module has no kernel"))?;
-    let (shared, roots) = (SharedLayout::of(&source, kernel)?, roots(kernel));
-    let common = Common::new(&source, kernel, &roots, &shared, options);
-    let functions = source.definitions().map(|function| Rewriter::new(&common, function).emit());
-    let functions = functions.collect::<Result<Vec<_>, _>>()?;
-
-    let stays = |item: &&Item| match item {
-        Item::Function(function) => source.function(&function.name).is_none(),
-        Item::Variable(_) => !common.moves_shared(),
-        Item::Directive(_) => true,
-    };
-    let mut items: Vec<Item> = source.items.iter().filter(stays).cloned().collect();
-    if common.moves_shared() {
-        items.push(dynamic_array(cohabit::SHARED_ARRAY, shared.align));
+    let kernel = prepared.kernel();
+    let (shared, roots) = (SharedLayout::of(&module, kernel)?, roots(kernel));
+    let context = ModuleContext::new(&module, kernel, &roots, &shared, options);
+    let mut functions = Vec::new();
+    if context.waits_between_turns() {
+        functions.push(shared_block::AT_WORK.function());
     }
-    if common.waits_between_turns() {
-        items.extend(cohabit::AT_WORK.function());
+    for function in &module.functions {
+        functions.push(Rewriter::new(&context, function).emit()?);
     }
-    let declarations = functions.iter().filter(|function| !function.is_kernel);
-    items.extend(declarations.map(|f| Item::Function(Function { body: None, ..f.clone() })));
-    items.extend(functions.into_iter().map(Item::Function));
-    let (version, target) = (source.version, source.target.clone());
-    let mut body = Module { version, target, address_size: source.address_size, items };
-    require_volta(&mut body);
-    allow_parameters(&mut body);
-    Ok(Replica { body, prologue: Prologue::new(options, shared.align) })
-}
-
-fn dynamic_array(name: &str, align: u32) -> Item {
-    let array = Variable::bytes(Space::Shared, name, align, None);
-    Item::Variable(Variable { linkage: Some("extern".into()), ..array })
+    if context.moves_shared() {
+        let array = Variable::reserved_bytes(shared_block::SHARED_ARRAY, shared.align, None);
+        module.variables = vec![array];
+    }
+    module.functions = functions;
+    require_volta(&mut module);
+    allow_parameters(&mut module);
+    Ok(Replica { body: Prepared::new(module), prologue: Prologue::new(options, shared.align) })
 }

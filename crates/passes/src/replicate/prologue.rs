@@ -1,28 +1,14 @@
 //! The code that runs before a replica's body, and that no fault hits.
 
-use super::abi::{AUDIT_RECORD, Assignment, Field};
+use super::abi::{AUDIT_RECORD, Field, ReplicaParams};
 use super::identity::Split;
-use super::{Form, Options, claim, dynamic_array};
-use crate::build::{Arg, Code, axes, op, when};
-use crate::extract::definitions_mut;
+use super::{Arrangement, Options, claim, position};
+use crate::{Prepared, verified};
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_ptx::{Module, Operand, Statement, Type};
+use warpguard_ir::Coordinates::{self, BlockIndex, BlockSize, GridSize, ThreadIndex};
+use warpguard_ir::{Builder, Module, Operand, Reg, Special, ToOperand, Variable, at, op, unless, when};
 
-/// The registers that the prologue leaves to the body and to the guard.
-pub mod seat {
-    pub const REPLICA: &str = "%at_replica";
-    /// The replica of a claimed block, read a second time.
-    pub const WITNESS: &str = "%at_witness";
-    /// The block's index over all replicas, the thread's in it, and their number. All have 64 bits.
-    pub const BLOCK: &str = "%at_block";
-    pub const THREAD: &str = "%at_thread";
-    pub const THREADS: &str = "%at_threads";
-    /// Its index in the [grid](super::Prologue::grid), in 64 bits.
-    pub const UNIT: &str = "%at_unit";
-    /// The coordinates of a claimed block.
-    pub const CLAIMED: [&str; 3] = ["%at_x", "%at_y", "%at_z"];
-}
-
+/// Sets the [`position`] registers, and notes the block's start for the audit.
 pub struct Prologue {
     options: Options,
     /// The alignment of the dynamic shared memory, if the prologue uses its end.
@@ -31,124 +17,121 @@ pub struct Prologue {
 
 impl Prologue {
     pub(super) fn new(options: &Options, shared_align: u32) -> Prologue {
-        let shared_align = (options.form == Form::Claimed).then_some(shared_align);
+        let shared_align = (options.arrangement == Arrangement::Claimed).then_some(shared_align);
         Prologue { options: *options, shared_align }
     }
 
     /// Whether blocks claim their work, in an order that their SMs decide.
     pub fn claims(&self) -> bool {
-        self.options.form == Form::Claimed
+        self.options.arrangement == Arrangement::Claimed
     }
 
     /// The grid in which a block's coordinates say what work it does. Where blocks claim their work,
     /// that is the program's, with the replicas one behind the other.
     pub fn grid(&self, shape: &LaunchShape, params: &[u8]) -> Dim3 {
-        let Options { form, copies, outputs, .. } = self.options;
+        let Options { arrangement, copies, outputs, .. } = self.options;
         let end = params.len() - 16 * outputs.unwrap_or(0) as usize;
-        match params[..end].last_chunk().map(Assignment::from_bytes) {
-            Some(Assignment { grid_x, grid_y, grid_z, .. }) if form == Form::Claimed => {
+        match params[..end].last_chunk().map(ReplicaParams::from_bytes) {
+            Some(ReplicaParams { grid_x, grid_y, grid_z, .. }) if arrangement == Arrangement::Claimed => {
                 Dim3::new(grid_x as u32, grid_y as u32, grid_z as u32 * copies)
             }
             _ => shape.grid,
         }
     }
 
-    /// Without `claims`, each block is told its place in the [grid](Self::grid).
-    fn statements(&self, claims: bool) -> Vec<Statement> {
-        let (options, code) = (&self.options, &mut Code::new("at"));
-        [seat::BLOCK, seat::THREAD, seat::THREADS, seat::UNIT]
-            .iter()
-            .for_each(|n| code.declare(Type::B64, n));
-        seat::CLAIMED
-            .iter()
-            .chain(&[seat::REPLICA, seat::WITNESS])
-            .for_each(|n| code.declare(Type::B32, n));
-        let (mut block, mut grid) = (axes("%ctaid"), Field::GRID.map(|field| field.word(code)));
-        let (mut thread, mut threads) = (axes("%tid"), axes("%ntid"));
-        let mut replica = Field::Replica.word(code);
-        let mut split = |index: &mut String, size: &str, code: &mut Code| {
-            let split = Split::new(code, index, size, options.copies);
-            (replica, *index) = (split.times(code, 1), split.index);
+    /// A replica's kernel for a run without the sandbox: this prologue, and then `body`.
+    pub fn attach(&self, body: &Prepared) -> Module {
+        let mut module = body.clone().into_module();
+        self.prepend(&mut module, self.claims(), false);
+        verified(module)
+    }
+
+    pub(crate) fn attach_to_sandboxed(&self, module: &mut Module) {
+        // The sandbox clears all shared memory, so each thread must have read its claim first.
+        self.prepend(module, self.claims(), self.claims());
+    }
+
+    /// For block replay, where each block is told its place in the [grid](Self::grid).
+    pub(crate) fn attach_without_claims(&self, module: &mut Module) {
+        self.prepend(module, false, false);
+    }
+
+    fn prepend(&self, module: &mut Module, claims: bool, ends_with_barrier: bool) {
+        for kernel in module.kernels_mut() {
+            let mut code = Builder::new("at", kernel);
+            self.emit(&mut code, claims);
+            if ends_with_barrier {
+                code.push(op!(Bar.Sync, 0));
+            }
+            code.prepend_to(kernel);
+            kernel.preset.clear();
+        }
+        if let Some(align) = self.shared_align.filter(|_| claims) {
+            module.variables.insert(0, Variable::reserved_bytes(claim::SHARED_ARRAY, align, None));
+        }
+    }
+
+    fn emit(&self, code: &mut Builder, claims: bool) {
+        let (place, is_claimed) = (self.find_place(code, claims), self.claims());
+        let [block, thread, threads] = place.linear_indices(code);
+        code.push(op!(Mov.B32, position::REPLICA, place.replica));
+        let unit =
+            if is_claimed { block } else { code.linear_index(BlockIndex.axes(), GridSize.axes()).0 };
+        code.push(op!(Mov.B64, position::BLOCK, block));
+        code.push(op!(Mov.B64, position::THREAD, thread));
+        code.push(op!(Mov.B64, position::THREADS, threads));
+        code.push(op!(Mov.B64, position::UNIT, unit));
+        // A claim records its own start.
+        if !is_claimed {
+            let audit = Field::Audit.wide(code);
+            let is_off = code.compute(op!(Setp.Eq.U64, audit, 0));
+            let done = code.skip_unless(unless(is_off));
+            // Without the sandbox nothing uses the position, so only an audit should pay for the indices. `ptxas`
+            // would work them out before the branch, but can't move them past the read of the clock.
+            let now = code.compute(op!(Mov.U64, Special::Globaltimer));
+            let [block, thread, _] = place.linear_indices(code);
+            let follows = code.compute(op!(Setp.Ne.U64, thread, 0));
+            code.push_if(when(follows), op!(Bra, done));
+            record_start(code, block, now);
+            code.place(done);
+        }
+    }
+
+    fn find_place(&self, code: &mut Builder, claims: bool) -> Place {
+        let special = |vector: Coordinates| vector.axes().map(Operand::Special);
+        let grid = Field::GRID.map(|field| field.word(code).to_operand());
+        let (block, thread, threads) = (special(BlockIndex), special(ThreadIndex), special(BlockSize));
+        let mut place = Place { replica: Field::Replica.word(code), block, grid, thread, threads };
+        let mut split = |index: &mut Operand, size: &Operand, code: &mut Builder| {
+            let split = Split::new(code, &*index, size, self.options.copies);
+            (place.replica, *index) = (split.times(code, 1), split.index.to_operand());
         };
-        match options.form {
-            Form::Whole => {}
-            Form::Blocks(axis) => split(&mut block[axis as usize], &grid[axis as usize], code),
-            Form::Threads(axis) => {
-                threads = Field::BLOCK.map(|field| field.word(code));
-                split(&mut thread[axis as usize], &threads[axis as usize], code);
+        match self.options.arrangement {
+            Arrangement::Whole => {}
+            Arrangement::Blocks(axis) => {
+                split(&mut place.block[axis as usize], &place.grid[axis as usize], code)
             }
-            Form::Claimed if claims => {
-                (replica, block) = (claim::emit(code), seat::CLAIMED.map(String::from))
+            Arrangement::Threads(axis) => {
+                place.threads = Field::BLOCK.map(|field| field.word(code).to_operand());
+                split(&mut place.thread[axis as usize], &place.threads[axis as usize], code);
             }
-            Form::Claimed => {
-                split(&mut block[2], &grid[2], code);
-                for (name, value) in seat::CLAIMED.iter().zip(&block) {
-                    code.push(op!("mov.u32", name, value));
+            Arrangement::Claimed if claims => {
+                (place.replica, place.block) = (claim::emit(code), position::CLAIMED.map(Operand::Reg))
+            }
+            Arrangement::Claimed => {
+                split(&mut place.block[2], &place.grid[2], code);
+                for (coordinate, value) in position::CLAIMED.iter().zip(&place.block) {
+                    code.push(op!(Mov.U32, coordinate, value));
                 }
-                code.push(op!("mov.b32", seat::WITNESS, replica));
+                code.push(op!(Mov.B32, position::REPLICA_AGAIN, place.replica));
             }
-            Form::Reshaped { .. } => {
-                let (first, own) =
-                    (Field::First.word(code), code.value(Type::B32, op!("mov.u32", block[0])));
-                block[0] = code.value(Type::B32, op!("add.u32", first, own));
-                grid = axes("%nctaid");
+            Arrangement::Reshaped { .. } => {
+                let (first, launched) = (Field::First.word(code), code.compute(op!(Mov.U32, BlockIndex.x())));
+                place.block[0] = code.compute(op!(Add.U32, first, launched)).to_operand();
+                place.grid = special(GridSize);
             }
         }
-        let numbers = |code: &mut Code| {
-            let (block, _) = code.linear(block.clone(), grid.clone());
-            (overall(code, &replica, &block), code.linear(thread.clone(), threads.clone()))
-        };
-        let (index, (thread, threads)) = numbers(code);
-        code.push(op!("mov.b32", seat::REPLICA, replica));
-        let unit = match options.form {
-            Form::Claimed => index.clone(),
-            _ => code.linear(axes("%ctaid"), axes("%nctaid")).0,
-        };
-        for (name, value) in [
-            (seat::BLOCK, &index),
-            (seat::THREAD, &thread),
-            (seat::THREADS, &threads),
-            (seat::UNIT, &unit),
-        ] {
-            code.push(op!("mov.b64", name, value));
-        }
-        if options.form != Form::Claimed {
-            let (audit, done) = (Field::Audit.wide(code), code.label());
-            let off = code.value(Type::Pred, op!("setp.eq.u64", audit, 0));
-            code.guarded(when(&off), op!("bra", done));
-            // Without a guard nothing uses the seat, so only an audit pays for the numbers. `ptxas`
-            // would work them out before the branch, but can't move the look at the clock.
-            let now = code.value(Type::B64, op!("mov.u64", "%globaltimer"));
-            let (index, (thread, _)) = numbers(code);
-            let follows = code.value(Type::Pred, op!("setp.ne.u64", thread, 0));
-            code.guarded(when(&follows), op!("bra", done));
-            record(code, &index, &now);
-            code.place(&done);
-        }
-        std::mem::replace(code, Code::new("at")).finish()
-    }
-
-    /// Puts it in front of the kernel of a replica's body, which may be `guarded` by now.
-    pub fn attach(&self, module: &mut Module, guarded: bool) {
-        // The guard clears all shared memory, so each thread must have read its claim first.
-        let barrier = (guarded && self.shared_align.is_some()).then(|| op!("bar.sync", 0));
-        for kernel in definitions_mut(module).filter(|function| function.is_kernel) {
-            let own = self
-                .statements(true)
-                .into_iter()
-                .chain(barrier.clone().map(Statement::Instruction));
-            kernel.body.get_or_insert_default().splice(0..0, own);
-        }
-        if let Some(align) = self.shared_align {
-            module.items.insert(0, dynamic_array(claim::SHARED_ARRAY, align));
-        }
-    }
-
-    /// As [`attach`](Self::attach), for a guarded kernel whose blocks are jobs.
-    pub(crate) fn attach_to_jobs(&self, module: &mut Module) {
-        for kernel in definitions_mut(module).filter(|function| function.is_kernel) {
-            kernel.body.get_or_insert_default().splice(0..0, self.statements(false));
-        }
+        place
     }
 
     /// The shape of a launch, with the shared memory that the prologue needs.
@@ -158,20 +141,39 @@ impl Prologue {
     }
 }
 
-/// A block's index over all replicas.
-pub(super) fn overall(code: &mut Code, replica: &str, block: &str) -> String {
+/// A thread's replica, and its coordinates and sizes within that replica.
+struct Place {
+    replica: Reg,
+    block: [Operand; 3],
+    grid: [Operand; 3],
+    thread: [Operand; 3],
+    threads: [Operand; 3],
+}
+
+impl Place {
+    /// Returns the block's index over all replicas, the thread's in its block, and the number of threads in that.
+    fn linear_indices(&self, code: &mut Builder) -> [Reg; 3] {
+        let (block, _) = code.linear_index(self.block.each_ref(), self.grid.each_ref());
+        let block = overall_index(code, self.replica, block);
+        let (thread, threads) = code.linear_index(self.thread.each_ref(), self.threads.each_ref());
+        [block, thread, threads]
+    }
+}
+
+/// Returns a block's index over all replicas.
+pub(super) fn overall_index(code: &mut Builder, replica: Reg, block: Reg) -> Reg {
     let (replica, blocks) =
-        (code.value(Type::B64, op!("cvt.u64.u32", replica)), Field::Blocks.wide(code));
-    code.value(Type::B64, op!("mad.lo.u64", replica, blocks, block))
+        (code.compute(op!(Cvt.U64.U32, replica)), Field::Blocks.wide(code));
+    code.compute(op!(Mad.Lo.U64, replica, blocks, block))
 }
 
 /// Notes for the audit, if there is one, that the block with this overall index starts here `now`.
-pub(super) fn record(code: &mut Code, index: &str, now: &str) {
+pub(super) fn record_start(code: &mut Builder, index: Reg, now: Reg) {
     let audit = Field::Audit.wide(code);
-    let wanted = code.value(Type::Pred, op!("setp.ne.u64", audit, 0));
-    let place = code.value(Type::B64, op!("mad.lo.u64", index, AUDIT_RECORD, audit));
-    let sm = code.value(Type::B32, op!("mov.u32", "%smid"));
-    let sm = code.value(Type::B64, op!("mad.wide.u32", sm, 1, 1));
-    let both = Operand::Vector(vec![now.operand(), sm.operand()]);
-    code.guarded(when(&wanted), op!("st.global.v2.u64", Operand::address(place, 0), both));
+    let wanted = code.compute(op!(Setp.Ne.U64, audit, 0));
+    let place = code.compute(op!(Mad.Lo.U64, index, AUDIT_RECORD, audit));
+    let sm = code.compute(op!(Mov.U32, Special::Smid));
+    let sm = code.compute(op!(Mad.Wide.U32, sm, 1, 1));
+    let both = Operand::vector([now, sm]);
+    code.push_if(when(wanted), op!(St.Global.V2.U64, at(place, 0), both));
 }

@@ -1,187 +1,220 @@
 //! Walks one function of a replica, and carries the replica's state into those that it calls.
 
-use super::abi::{self, Assignment};
-use super::identity::{self, Turns};
-use super::{Form, Options, Traits, cohabit};
-use crate::Refusal;
-use crate::build::{Code, op};
-use crate::instrument::Wait;
-use crate::number_functions::call_operands;
-use crate::promises::allow_divergence;
+use super::abi::{self, ReplicaParams};
+use super::{Arrangement, KernelTraits, Options, position, shared_block};
+use crate::assumptions::allow_divergence;
 use crate::shared_layout::SharedLayout;
-use std::collections::BTreeSet;
+use crate::specials::{BLOCK, GRID};
+use strum::EnumString;
 use warpguard_device::layout::PRINTED;
-use warpguard_ptx::analysis::{Declarations, Pointers, Root, maybe_undefined};
-use warpguard_ptx::{Function, Instruction, Module, Opcode, Operand};
-use warpguard_ptx::{Space, Statement, Type, Variable};
+use warpguard_ir::analysis::{Pointers, Root, maybe_undefined};
+use warpguard_ir::{AccessKind, Builder, Coordinates, DirectiveKind, Flow, Function, FunctionId};
+use warpguard_ir::{Instruction, Label, Module, Origin, Refusal, Reg, Space, Special, Statement};
+use warpguard_ir::{Type, Variable, Wait, at, op};
 
 /// How far the replica's mirror lies above the arena.
-pub const OFFSET: &str = "%rep_offset";
+pub const OFFSET: Reg = Reg::reserved("rep_offset", Type::B64);
 /// Our stand-in for `vprintf`, from `capture.ptx`.
 const CAPTURE: &str = "rep$printf";
 
+/// The instructions that `capture.ptx` has beyond PTX. Each sets a register to one end of `layout::PRINTED`.
+#[derive(EnumString)]
+enum CapturePrimitive {
+    #[strum(serialize = "rep.start")]
+    Start,
+    #[strum(serialize = "rep.end")]
+    End,
+}
+
 /// What the functions of one module have in common.
-pub struct Common<'a> {
-    module: &'a Module,
+pub struct ModuleContext<'a> {
     pub options: &'a Options,
-    pub traits: Traits,
+    pub traits: KernelTraits,
     pub shared: &'a SharedLayout,
-    pub replaced: BTreeSet<String>,
+    /// The special registers that the module reads, and whose real values the arrangement makes wrong.
+    replaced: Vec<Special>,
     pointers: Pointers<'a>,
 }
 
-impl<'a> Common<'a> {
+impl<'a> ModuleContext<'a> {
     pub fn new(
-        module: &'a Module,
+        module: &Module,
         kernel: &'a Function,
         roots: &'a [Root],
         shared: &'a SharedLayout,
         options: &'a Options,
     ) -> Self {
-        let (traits, replaced) = (Traits::of(module), identity::replaced(module, options));
-        let pointers =
-            Pointers::trace(kernel, roots, options.outputs.map_or(options.pointers, |_| 0));
-        Common { module, options, traits, shared, replaced, pointers }
+        let (traits, replaced) = (KernelTraits::of(module), replaced_specials(module, options));
+        let followed = if options.outputs.is_some() { 0 } else { options.pointers };
+        ModuleContext { options, traits, shared, replaced, pointers: Pointers::trace(kernel, roots, followed) }
     }
 
+    /// Whether replicas share a block, and so each needs its own part of shared memory.
     pub fn moves_shared(&self) -> bool {
-        matches!(self.options.form, Form::Threads(_)) && !self.shared.offsets.is_empty()
+        matches!(self.options.arrangement, Arrangement::Threads(_)) && !self.shared.offsets.is_empty()
     }
 
+    /// Whether replicas share a block, and so its barriers must count each replica's threads apart.
     pub fn counts_apart(&self) -> bool {
-        matches!(self.options.form, Form::Threads(_)) && self.traits.counting_barriers
+        matches!(self.options.arrangement, Arrangement::Threads(_)) && self.traits.counting_barriers
     }
 
+    /// Whether a block's threads must all finish one piece of work before any starts the next.
     pub fn waits_between_turns(&self) -> bool {
-        matches!(self.options.form, Form::Reshaped { looped: true, .. })
+        matches!(self.options.arrangement, Arrangement::Reshaped { looped: true, .. })
             && (self.traits.barriers || self.traits.shared.is_some())
-    }
-
-    /// The registers that every function has, and gets from its caller.
-    fn state(&self) -> Vec<(String, Type)> {
-        let mut words: Vec<String> = self.replaced.iter().map(|n| identity::stand_in(n)).collect();
-        words.extend(self.moves_shared().then(|| cohabit::SHARED.into()));
-        words.extend(self.counts_apart().then(|| cohabit::REPLICA.into()));
-        words
-            .into_iter()
-            .map(|name| (name, Type::B32))
-            .chain([(OFFSET.into(), Type::B64)])
-            .collect()
     }
 }
 
+fn replaced_specials(module: &Module, options: &Options) -> Vec<Special> {
+    let along = |vectors: [Coordinates; 2], axis| vectors.map(|vector| vector.axes()[axis]).into();
+    let mut replaced: Vec<Special> = match options.arrangement {
+        Arrangement::Whole => Vec::new(),
+        Arrangement::Blocks(axis) => along(GRID, axis as usize),
+        Arrangement::Threads(axis) => along(BLOCK, axis as usize),
+        Arrangement::Claimed | Arrangement::Reshaped { divided: false, .. } => {
+            GRID.map(Coordinates::axes).concat()
+        }
+        Arrangement::Reshaped { divided: true, .. } => {
+            GRID.into_iter().chain(BLOCK).flat_map(Coordinates::axes).collect()
+        }
+    };
+    replaced.push(Special::DynamicSmemSize);
+    let read: Vec<Special> = module.instructions().flat_map(Instruction::specials).collect();
+    replaced.retain(|special| read.iter().any(|read| read.without_clusters() == *special));
+    // A function's loads of these are fault sites, and stored fault IDs count them in this order.
+    replaced.sort_by_cached_key(Special::to_string);
+    replaced
+}
+
+/// The loop in which a reshaped block takes its pieces of work.
+pub struct Turns {
+    /// The number of the current piece.
+    pub piece: Reg,
+    pub start: Label,
+    /// Where a thread goes in place of its end.
+    pub next: Label,
+}
+
 pub struct Rewriter<'a, 'b> {
-    pub common: &'b Common<'a>,
-    function: &'a Function,
-    pub names: Declarations<'a>,
-    pub code: Code,
+    pub context: &'b ModuleContext<'a>,
+    function: &'b Function,
+    pub code: Builder,
+    /// The register that stands in for each replaced special register.
+    stand_ins: Vec<(Special, Reg)>,
     pub turns: Option<Turns>,
 }
 
 impl<'a, 'b> Rewriter<'a, 'b> {
-    pub fn new(common: &'b Common<'a>, function: &'a Function) -> Self {
-        let (names, code) = (Declarations::of(function), Code::new("rep"));
-        Rewriter { common, function, names, code, turns: None }
+    pub fn new(context: &'b ModuleContext<'a>, function: &'b Function) -> Self {
+        let mut code = Builder::new("rep", function);
+        let stand_in = |special: &Special| (*special, code.register(Type::B32));
+        let stand_ins = context.replaced.iter().map(stand_in).collect();
+        Rewriter { context, function, code, stand_ins, turns: None }
+    }
+
+    pub fn stand_in(&self, special: Special) -> Option<Reg> {
+        self.stand_ins.iter().find(|(replaced, _)| *replaced == special).map(|(_, reg)| *reg)
     }
 
     /// Only a kernel's own pointers are followed.
     pub fn pointers(&self) -> Option<&'b Pointers<'a>> {
-        self.function.is_kernel.then_some(&self.common.pointers)
+        self.function.is_kernel.then_some(&self.context.pointers)
+    }
+
+    /// The registers that every function has, and gets from its caller.
+    fn state(&self) -> Vec<Reg> {
+        let mut state: Vec<Reg> = self.stand_ins.iter().map(|(_, reg)| *reg).collect();
+        state.extend(self.context.moves_shared().then_some(shared_block::SHARED));
+        state.extend(self.context.counts_apart().then_some(shared_block::REPLICA));
+        state.push(OFFSET);
+        state
     }
 
     pub fn emit(mut self) -> Result<Function, Refusal> {
         let function = self.function;
-        let own_line = (if function.name == CAPTURE { 0 } else { function.line }, None);
-        let moved = |own: &&Variable| own.space == Space::Shared && self.common.moves_shared();
-        for variable in function.variables().filter(|own| own.space != Space::Param && !moved(own))
-        {
-            self.code.statement(Statement::Variable(variable.clone()));
+        // The code that makes a thread a replica's takes faults like the program's own.
+        self.code.origin = function.origin;
+        let added_params = self.enter();
+        self.code.origin = Origin::Added;
+        // Compilers store undefined registers as padding, which would differ between replicas.
+        for reg in maybe_undefined(function).into_iter().filter(|reg| reg.bits() != 8) {
+            self.code.clear_if(None, reg);
         }
-        self.code.line = own_line;
-        let gained = self.enter();
-        self.code.line = (0, None);
-        self.define_registers();
-        for statement in function.statements() {
+        for statement in &function.body {
             match statement {
-                Statement::Instruction(instruction) => self.instruction(instruction)?,
-                Statement::Variable(variable) if variable.space != Space::Param => {}
-                other => self.code.statement(other.clone()),
+                Statement::Instruction(instruction) => self.emit_instruction(instruction)?,
+                Statement::Variable(variable)
+                    if variable.space == Space::Shared && self.context.moves_shared() => {}
+                other => self.code.keep(other.clone()),
             }
         }
-        self.code.line = own_line;
+        self.code.origin = function.origin;
         self.end_turn();
 
-        let mut rewritten = Function { body: Some(self.code.finish()), ..function.clone() };
-        rewritten.params.extend(gained);
-        if matches!(
-            self.common.options.form,
-            Form::Threads(_) | Form::Reshaped { divided: true, .. }
-        ) {
-            let bounds = ["maxntid", "reqntid", "minnctapersm", "maxnreg"];
-            rewritten.directives.retain(|directive| !bounds.contains(&directive.name.as_str()));
+        let mut rewritten = function.clone();
+        self.code.finish(&mut rewritten);
+        rewritten.params.extend(added_params);
+        if function.is_kernel {
+            rewritten.preset.extend(position::READ_BY_BODY);
+        }
+        if let Arrangement::Threads(_) | Arrangement::Reshaped { divided: true, .. } =
+            self.context.options.arrangement
+        {
+            use DirectiveKind::*;
+            let is_bound = |kind: &_| matches!(kind, Maxntid | Reqntid | Minnctapersm | Maxnreg);
+            rewritten.directives.retain(|directive| !is_bound(&directive.kind));
         }
         Ok(rewritten)
     }
 
-    /// Sets the replica's state, and gives the parameters that the function gains.
+    /// Sets the replica's state, and returns the parameters that the function gains.
     fn enter(&mut self) -> Vec<Variable> {
-        let state = self.common.state();
-        state.iter().for_each(|(name, ty)| self.code.declare(*ty, name));
         if self.function.is_kernel {
             self.identify();
             self.begin_turn();
-            let outputs = self.common.options.outputs.unwrap_or(0);
-            let size = Assignment::SIZE as u64 + 16 * u64::from(outputs);
-            return vec![Variable::bytes(Space::Param, abi::PARAM, 8, Some(size))];
+            let outputs = self.context.options.outputs.unwrap_or(0);
+            let size = ReplicaParams::SIZE as u64 + 16 * u64::from(outputs);
+            return vec![Variable::reserved_bytes(abi::PARAM, 8, Some(size))];
         }
-        let receive = |(name, ty): (String, Type)| {
-            let param = format!("rep${}", &name[1..]);
-            self.code.push(op!(
-                format!("ld.param.{}", ty.name()),
-                name,
-                Operand::address(&param, 0)
-            ));
-            Variable::scalar(Space::Param, ty, param)
+        let state = self.state().into_iter();
+        let receive = |reg: Reg| {
+            let param = self.code.parameter(reg.ty);
+            self.code.push(op!(Ld.Param[reg.ty], reg, at(param.var, 0)));
+            param
         };
-        state.into_iter().map(receive).collect()
-    }
-
-    /// Compilers store undefined registers as padding, which would differ between replicas.
-    fn define_registers(&mut self) {
-        for name in maybe_undefined(self.function, &self.names) {
-            match self.names.register(name).map(Type::bits) {
-                Some(1) => self.code.push(op!("mov.pred", name, 0)),
-                Some(bits @ (16 | 32 | 64)) => self.code.push(op!(format!("mov.b{bits}"), name, 0)),
-                _ => {}
-            }
-        }
+        state.map(receive).collect()
     }
 
     /// Emits one of the function's own instructions.
     pub fn keep(&mut self, instruction: Instruction) {
-        self.code.statement(Statement::Instruction(instruction));
+        self.code.keep(Statement::Instruction(instruction));
     }
 
-    fn instruction(&mut self, original: &Instruction) -> Result<(), Refusal> {
-        self.code.line = (original.line, original.source);
-        let mut instruction = original.clone();
+    fn emit_instruction(&mut self, original: &Instruction) -> Result<(), Refusal> {
+        self.code.origin = original.origin;
+        let (effects, mut instruction) = (original.effects(), original.clone());
         self.replace_specials(&mut instruction)?;
         self.resolve_shared(&mut instruction);
         // A warp may hold threads of several replicas or turns, which need not branch alike.
-        if matches!(self.common.options.form, Form::Threads(_) | Form::Reshaped { .. }) {
+        if let Arrangement::Threads(_) | Arrangement::Reshaped { .. } = self.context.options.arrangement {
             allow_divergence(&mut instruction);
         }
-        match (original.opcode(), &self.turns) {
-            (Opcode::Prefetch | Opcode::Prefetchu, _) => {}
-            (Opcode::Ret | Opcode::Exit, Some(turns)) => {
-                self.code.guarded(instruction.guard, op!("bra", turns.next));
+        let primitive = original.unknown_opcode.as_ref().and_then(|_| original.mnemonic().parse().ok());
+        match (effects.flow, &self.turns, primitive) {
+            (Flow::Return | Flow::Exit, Some(turns), _) => {
+                self.code.push_if(instruction.predicate, op!(Bra, turns.next));
             }
-            (Opcode::Call, _) => self.call(instruction),
-            _ if Wait::of(original) == Some(Wait::Block) => self.barrier(instruction),
-            _ if original.name == "rep" => {
-                let bound = if original.has("start") { PRINTED.start } else { PRINTED.end };
-                self.code.push(op!("mov.b64", original.operands[0], bound));
+            (Flow::Call, ..) => self.emit_call(instruction),
+            (.., Some(CapturePrimitive::Start)) => {
+                self.code.push(op!(Mov.B64, original.operands[0], PRINTED.start))
             }
+            (.., Some(CapturePrimitive::End)) => {
+                self.code.push(op!(Mov.B64, original.operands[0], PRINTED.end))
+            }
+            // It would fetch from the wrong mirror, and changes no result.
+            _ if effects.accesses().any(|access| access.kind == AccessKind::Prefetch) => {}
+            _ if effects.wait == Some(Wait::Block) => self.emit_barrier(instruction),
             _ => {
                 self.translate(&mut instruction, original);
                 self.move_back(&mut instruction, original);
@@ -192,16 +225,14 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         Ok(())
     }
 
-    fn call(&mut self, mut instruction: Instruction) {
-        let operands = instruction.call().and_then(|call| {
-            let callee = if call.callee == "vprintf" { CAPTURE } else { call.callee };
-            self.common.module.function(callee)?;
-            let state = self.common.state().into_iter();
-            let state = state.map(|(name, ty)| self.code.argument(ty, name));
-            let arguments = call.arguments.iter().cloned().chain(state).collect();
-            Some(call_operands(call.returns.to_vec(), callee, arguments))
-        });
-        instruction.operands = operands.unwrap_or(instruction.operands);
-        self.keep(instruction);
+    fn emit_call(&mut self, mut call: Instruction) {
+        let callee = match call.callee() {
+            Some(callee) if callee.is_printf() => FunctionId::added(CAPTURE),
+            Some(FunctionId::External(_)) | None => return self.keep(call),
+            Some(callee) => callee.clone(),
+        };
+        let state = self.state().into_iter().map(|reg| self.code.argument(reg.ty, reg));
+        call.redirect_call(callee, state);
+        self.keep(call);
     }
 }

@@ -1,16 +1,15 @@
 //! What in a kernel decides how it can be replicated.
 
-use crate::Refusal;
-use crate::extract::definitions_mut;
-use crate::instrument::Wait;
 use crate::shared_layout::SharedLayout;
+use crate::specials::GRID_BARRIER;
 use std::collections::HashSet;
-use warpguard_ptx::analysis::Scheduling;
-use warpguard_ptx::{Function, Instruction, Module, Opcode, Operand, Space, Statement};
+use warpguard_ir::analysis::Scheduling;
+use warpguard_ir::{Access, Base, Flow, Function, Instruction, Module, Opcode, Operand, Qualifier};
+use warpguard_ir::{Refusal, Reg, Space, Special, Statement, Type, Wait};
 
 #[derive(Debug, Clone, Default)]
-pub struct Traits {
-    /// Apart from the barrier of a cooperative launch, whose order changes no result.
+pub struct KernelTraits {
+    /// This leaves out the barrier of a cooperative launch, whose order changes no result.
     pub scheduling: Scheduling,
     pub adds_floats: bool,
     pub prints: bool,
@@ -23,34 +22,35 @@ pub struct Traits {
     pub counting_barriers: bool,
     /// The first instruction that waits for only a part of the block.
     pub partial_barrier: Option<Refusal>,
-    /// The first that depends on which threads form a warp.
+    /// The first instruction that depends on which threads form a warp.
     pub warps: Option<Refusal>,
-    /// The first whose last bits differ between devices.
+    /// The first instruction whose last bits differ between devices.
     pub approximate: Option<Refusal>,
     /// A function other than the kernel ends its thread.
     pub exits_in_call: bool,
+    /// It takes the generic address of a parameter.
     pub addresses_parameters: bool,
 }
 
-impl Traits {
-    /// Of a [prepared](crate::prepare) module.
-    pub fn of(module: &Module) -> Traits {
-        let layout = module.kernels().next().and_then(|own| SharedLayout::of(module, own).ok());
-        let mut traits = Traits {
+impl KernelTraits {
+    pub fn of(module: &Module) -> KernelTraits {
+        let layout = module.kernels().next().and_then(|kernel| SharedLayout::of(module, kernel).ok());
+        let layout = layout.filter(|layout| !layout.offsets.is_empty());
+        let mut traits = KernelTraits {
             scheduling: Scheduling::of(&without_grid_barriers(module)),
-            shared: layout.filter(|own| !own.offsets.is_empty()).map(|own| (own.fixed, own.align)),
-            ..Traits::default()
+            shared: layout.map(|layout| (layout.static_size, layout.align)),
+            ..KernelTraits::default()
         };
-        for function in module.definitions() {
-            let mut labels = HashSet::new();
-            for statement in function.statements() {
+        for function in &module.functions {
+            let mut passed_labels = HashSet::new();
+            for statement in &function.body {
                 match statement {
-                    Statement::Label(label) => _ = labels.insert(label.as_str()),
+                    Statement::Label(label) => _ = passed_labels.insert(*label),
                     Statement::Instruction(instruction) => {
-                        let mut names = instruction.operands.iter().filter_map(Operand::as_name);
-                        traits.loops |= names.any(|name| labels.contains(name));
+                        let mut targets = instruction.operands.iter().filter_map(Operand::as_label);
+                        traits.loops |= targets.any(|label| passed_labels.contains(&label));
                         traits.exits_in_call |=
-                            !function.is_kernel && instruction.opcode() == Opcode::Exit;
+                            !function.is_kernel && instruction.effects().flow == Flow::Exit;
                         traits.note(instruction);
                     }
                     _ => {}
@@ -61,49 +61,35 @@ impl Traits {
     }
 
     fn note(&mut self, instruction: &Instruction) {
-        use Opcode::*;
-        let (opcode, space, wait) =
-            (instruction.opcode(), instruction.space(), Wait::of(instruction));
-        let first = |slot: &mut Option<Refusal>, found: bool, problem: &str| {
-            if found {
-                slot.get_or_insert_with(|| Refusal::of(instruction, problem));
-            }
+        let (opcode, space, effects) = (instruction.opcode, instruction.space(), instruction.effects());
+        let keep_first = |slot: &mut Option<Refusal>, problem: &str| {
+            slot.get_or_insert_with(|| Refusal::of(instruction, problem));
         };
-        let reads_lanes = instruction.sources().iter().any(|name| name.starts_with("%lane"));
         // Old code lets a warp talk through volatile shared memory, with no barrier.
-        let in_step = instruction.has("volatile") && matches!(space, None | Some(Space::Shared));
-        let by_warp = matches!(wait, Some(Wait::Lanes | Wait::Warp)) || opcode == Activemask;
-        first(
-            &mut self.warps,
-            by_warp || reads_lanes || in_step,
-            if reads_lanes {
-                "reads its lane's number, which depends on which threads form a warp"
-            } else {
-                "depends on which threads form a warp"
-            },
-        );
+        let is_in_step =
+            instruction.has(Qualifier::Volatile) && matches!(space, None | Some(Space::Shared));
+        if instruction.specials().any(Special::depends_on_lane) {
+            let problem = "reads its lane's number, which depends on which threads form a warp";
+            keep_first(&mut self.warps, problem);
+        } else if effects.shares_with_lanes || effects.wait == Some(Wait::Lanes) || is_in_step {
+            keep_first(&mut self.warps, "depends on which threads form a warp");
+        }
         // Tiles of several warps meet in the shared memory that the driver reserves, once a block.
-        let tiles = instruction.sources().iter().any(|name| name.starts_with("%reserved_smem"));
-        first(
-            &mut self.partial_barrier,
-            wait == Some(Wait::Named) || tiles,
-            "waits for a part of the block",
-        );
-        let approximate = instruction.has("approx")
-            || instruction.has("full")
-            || instruction.opcode() == Opcode::Mma;
-        first(
-            &mut self.approximate,
-            approximate,
-            "is approximate, so its last bits differ between devices",
-        );
-        self.barriers |= matches!(wait, Some(Wait::Block | Wait::Named));
-        self.counting_barriers |= wait == Some(Wait::Block) && instruction.has("red");
+        let has_tiles = instruction.specials().any(Special::locates_reserved_shared_memory);
+        if effects.wait == Some(Wait::NamedBarrier) || has_tiles {
+            keep_first(&mut self.partial_barrier, "waits for a part of the block");
+        }
+        if instruction.has_any(&[Qualifier::Approx, Qualifier::Full]) || opcode == Opcode::Mma {
+            let problem = "is approximate, so its last bits differ between devices";
+            keep_first(&mut self.approximate, problem);
+        }
+        self.barriers |= matches!(effects.wait, Some(Wait::Block | Wait::NamedBarrier));
+        self.counting_barriers |= effects.wait == Some(Wait::Block) && effects.has_result;
         self.adds_floats |=
-            matches!(opcode, Add | Fma) && instruction.ty().is_some_and(|ty| ty.is_float());
-        self.prints |= instruction.call().is_some_and(|call| call.callee == "vprintf");
-        self.loops |= opcode == Call;
-        self.addresses_parameters |= opcode == Cvta && space == Some(Space::Param);
+            matches!(opcode, Opcode::Add | Opcode::Fma) && instruction.ty().is_some_and(Type::is_float);
+        self.prints |= instruction.calls_printf();
+        self.loops |= effects.flow == Flow::Call;
+        self.addresses_parameters |= opcode == Opcode::Cvta && space == Some(Space::Param);
     }
 
     /// Whether a thread can do another block's work once it has done its own. Threads that wait for
@@ -120,29 +106,31 @@ impl Traits {
     }
 }
 
-/// The module without its accesses to the workspace, whose address is in `%envreg1` and `%envreg2`.
+/// The module without its accesses to the barrier of a cooperative launch.
 fn without_grid_barriers(module: &Module) -> Module {
     let mut module = module.clone();
-    for function in definitions_mut(&mut module) {
-        let workspace = workspace_registers(function);
-        function.body.get_or_insert_default().retain(|statement| match statement {
-            Statement::Instruction(own) => !own
-                .address()
-                .and_then(|(base, _)| base)
-                .is_some_and(|base| workspace.contains(base)),
+    for function in &mut module.functions {
+        let addresses = grid_barrier_addresses(function);
+        let is_to_barrier =
+            |access: Access| matches!(access.address.base, Base::Reg(base) if addresses.contains(&base));
+        function.body.retain(|statement| match statement {
+            Statement::Instruction(instruction) => !instruction.effects().accesses().any(is_to_barrier),
             _ => true,
         });
     }
     module
 }
 
-fn workspace_registers(function: &Function) -> HashSet<String> {
+/// The registers that are computed from the two halves of that barrier's address.
+fn grid_barrier_addresses(function: &Function) -> HashSet<Reg> {
     use Opcode::*;
-    let mut found = HashSet::from(["%envreg1".to_owned(), "%envreg2".to_owned()]);
+    let mut found = HashSet::new();
     for instruction in function.instructions() {
-        let builds = matches!(instruction.opcode(), Mov | Cvt | Cvta | Bfi | Shl | Or | Add);
-        if builds && instruction.sources().iter().any(|name| found.contains(*name)) {
-            found.extend(instruction.destinations().into_iter().map(str::to_owned));
+        if matches!(instruction.opcode, Mov | Cvt | Cvta | Bfi | Shl | Or | Add)
+            && (instruction.specials().any(|special| GRID_BARRIER.contains(&special))
+                || instruction.reads().iter().any(|reg| found.contains(reg)))
+        {
+            found.extend(instruction.writes());
         }
     }
     found

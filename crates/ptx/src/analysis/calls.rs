@@ -20,7 +20,7 @@ pub fn address_taken(module: &Module) -> Vec<&Function> {
     }
     for instruction in module.definitions().flat_map(Function::instructions) {
         if instruction.call().is_none() {
-            used.extend(instruction.sources().into_iter().filter(|name| callable.contains(name)));
+            used.extend(instruction.names().filter(|name| callable.contains(name)));
         }
     }
     module.definitions().filter(|f| !f.is_kernel && used.contains(f.name.as_str())).collect()

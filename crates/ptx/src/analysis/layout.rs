@@ -1,7 +1,6 @@
 //! Offsets of variables that lie one after another.
 
-use crate::{Function, Variable};
-use std::ops::Range;
+use crate::Variable;
 
 /// Variables packed in order, each at its alignment. Kernel parameters are laid out this way.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -13,9 +12,10 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn of<'a>(variables: impl IntoIterator<Item = &'a Variable>) -> Layout {
+    pub fn of(variables: impl IntoIterator<Item = impl AsRef<Variable>>) -> Layout {
         let mut layout = Layout { offsets: Vec::new(), size: 0, align: 1 };
         for variable in variables {
+            let variable = variable.as_ref();
             let offset = layout.size.next_multiple_of(variable.alignment().into());
             layout.offsets.push(offset);
             // The cap keeps absurd sizes from overflowing; every user has a far lower limit.
@@ -24,24 +24,4 @@ impl Layout {
         }
         layout
     }
-}
-
-/// The bytes of its packed parameters that a kernel can read; all of one whose address it takes.
-pub fn used_parameters(kernel: &Function) -> Vec<Range<usize>> {
-    let layout = Layout::of(&kernel.params);
-    let mut used = Vec::new();
-    for instruction in kernel.instructions() {
-        for name in instruction.sources() {
-            let Some(at) = kernel.params.iter().position(|param| param.name == name) else {
-                continue;
-            };
-            let (offset, len) = match instruction.address().zip(instruction.ty()) {
-                Some(((_, offset), ty)) => (offset, u64::from(ty.bytes() * instruction.vector())),
-                None => (0, kernel.params[at].size()),
-            };
-            let start = layout.offsets[at].saturating_add_signed(offset);
-            used.push(start as usize..start.saturating_add(len) as usize);
-        }
-    }
-    used
 }

@@ -1,6 +1,6 @@
 //! Which declaration a name means.
 
-use crate::{Function, Space, Statement, Type, Variable, with_prefix};
+use crate::{Function, Instruction, Space, Statement, Type, Variable};
 use std::collections::{HashMap, HashSet};
 
 /// The registers, parameters and variables of one [flattened](flatten) function, by name.
@@ -24,7 +24,8 @@ impl<'a> Declarations<'a> {
         all
     }
 
-    fn add(&mut self, variable: &'a Variable) {
+    /// Adds a declaration, which hides any earlier one of the same name.
+    pub fn add(&mut self, variable: &'a Variable) {
         let table = if variable.count.is_some() { &mut self.numbered } else { &mut self.single };
         table.insert(&variable.name, variable);
     }
@@ -54,16 +55,7 @@ pub fn flatten(function: &Function) -> Function {
     let mut flattener = Flattener { scopes: Vec::new(), blocks: 0, taken, body: Vec::new() };
     flattener.emit(function.body.as_deref().unwrap_or_default());
     let body = function.body.is_some().then_some(flattener.body);
-    Function {
-        linkage: function.linkage.clone(),
-        attribute: function.attribute.clone(),
-        returns: function.returns.clone(),
-        name: function.name.clone(),
-        params: function.params.clone(),
-        directives: function.directives.clone(),
-        body,
-        ..*function
-    }
+    Function { body, ..function.declaration() }
 }
 
 /// The numbers that no block may get, since a name in the function already has their prefix.
@@ -72,62 +64,18 @@ fn numbers_in_use(function: &Function) -> HashSet<u32> {
         name.trim_start_matches('%').strip_prefix('b')?.split_once('$')?.0.parse::<u32>().ok()
     };
     let variables = function.returns.iter().chain(&function.params).chain(function.variables());
-    let declared = variables.map(|own| own.name.as_str());
+    let declared = variables.map(|variable| variable.name.as_str());
     let operands =
-        function.instructions().flat_map(|own| &own.operands).flat_map(|own| own.names());
-    let names = declared.chain(function.statements().filter_map(label)).chain(operands);
+        function.instructions().flat_map(Instruction::names);
+    let names = declared.chain(function.statements().filter_map(Statement::label)).chain(operands);
     names.filter_map(number).collect()
-}
-
-/// Renames the parameters, variables and labels of a flat function, and all their uses. `prefix`
-/// is given each one's name and any declaration, and says what to [put before it](with_prefix).
-/// `rename_other` is called on every name that the function uses and doesn't declare.
-pub fn rename_locals(
-    function: &mut Function,
-    prefix: impl Fn(&str, Option<&Variable>) -> Option<String>,
-    mut rename_other: impl FnMut(&mut String),
-) {
-    let original = function.clone();
-    let labels: HashSet<&str> = original.statements().filter_map(label).collect();
-    let mut visible = Declarations::from_variables(original.returns.iter().chain(&original.params));
-    let variables = original.returns.iter().chain(&original.params).chain(original.variables());
-    let of_variables = variables.map(|own| (own.name.as_str(), Some(own)));
-    let prefixes: HashMap<(&str, bool), String> = of_variables
-        .chain(labels.iter().map(|name| (*name, None)))
-        .filter_map(|(name, own)| Some(((name, own.is_some_and(is_numbered)), prefix(name, own)?)))
-        .collect();
-    let put = |name: &mut String, key: (&str, bool)| {
-        prefixes.get(&key).into_iter().for_each(|prefix| *name = with_prefix(name, prefix));
-    };
-    let declare = |variable: &mut Variable| {
-        let key = (&*variable.name.clone(), is_numbered(variable));
-        put(&mut variable.name, key);
-    };
-    function.returns.iter_mut().chain(&mut function.params).for_each(declare);
-    for (statement, before) in function.body.iter_mut().flatten().zip(original.statements()) {
-        if let (Statement::Variable(variable), Statement::Variable(before)) =
-            (&mut *statement, before)
-        {
-            visible.add(before);
-            declare(variable);
-        }
-        rename_uses(statement, &mut |name| match (labels.get(name.as_str()), visible.get(name)) {
-            (Some(label), _) => put(name, (label, false)),
-            (None, Some(variable)) => put(name, (&variable.name, is_numbered(variable))),
-            (None, None) => rename_other(name),
-        });
-    }
-}
-
-fn is_numbered(variable: &Variable) -> bool {
-    variable.count.is_some()
 }
 
 /// Calls `rename` on every name in the statement, other than that of a variable which it declares.
 fn rename_uses(statement: &mut Statement, rename: &mut impl FnMut(&mut String)) {
     match statement {
         Statement::Instruction(instruction) => {
-            instruction.guard.iter_mut().for_each(|guard| rename(&mut guard.predicate));
+            instruction.predicate.iter_mut().for_each(|predicate| rename(&mut predicate.register));
             instruction.operands.iter_mut().for_each(|operand| operand.rename(rename));
         }
         Statement::Label(name) | Statement::Prototype { name, .. } => rename(name),
@@ -169,7 +117,7 @@ impl<'a> Flattener<'a> {
                 while self.taken.contains(&self.blocks) {
                     self.blocks += 1;
                 }
-                let labels = inner.iter().filter_map(label).collect();
+                let labels = inner.iter().filter_map(Statement::label).collect();
                 self.scopes.push(Scope {
                     number: self.blocks,
                     variables: Default::default(),
@@ -198,15 +146,8 @@ impl<'a> Flattener<'a> {
     }
 }
 
-fn label(statement: &Statement) -> Option<&str> {
-    match statement {
-        Statement::Label(name)
-        | Statement::Prototype { name, .. }
-        | Statement::Targets { name, .. } => Some(name),
-        _ => None,
-    }
-}
-
+/// The block's number goes in front, after any `%`, so that it suits `%r<4>` and `%r3` alike.
 fn scoped(name: &str, block: u32) -> String {
-    with_prefix(name, &format!("b{block}$"))
+    let (percent, rest) = name.split_at(usize::from(name.starts_with('%')));
+    format!("{percent}b{block}${rest}")
 }

@@ -5,8 +5,8 @@ mod operand;
 mod variable;
 
 use crate::lexer::{Kind, Token};
-use crate::{Directive, Function, Guard, Instruction, Item, Module, ParseError};
-use crate::{SourceLine, Space, Statement};
+use crate::{Directive, Function, Instruction, Item, Module, ParseError};
+use crate::{Predicate, SourceLine, Space, Statement};
 use cursor::{Parser, Result};
 
 const LINKAGES: [&str; 4] = [".visible", ".extern", ".weak", ".common"];
@@ -196,7 +196,7 @@ impl Parser<'_> {
         }
         let text = self.text_since(start);
         self.source = source_line(&text);
-        self.caller = text.split_once("inlined_at").and_then(|own| source_line(own.1));
+        self.caller = text.split_once("inlined_at").and_then(|(_, caller)| source_line(caller));
         Ok(Directive { name: "loc".to_owned(), text })
     }
 
@@ -234,9 +234,9 @@ impl Parser<'_> {
     }
 
     fn instruction(&mut self) -> Result<Instruction> {
-        let guard = if self.eat("@") {
+        let predicate = if self.eat("@") {
             let negated = self.eat("!");
-            Some(Guard { predicate: self.name()?, negated })
+            Some(Predicate { register: self.name()?, negated })
         } else {
             None
         };
@@ -251,7 +251,7 @@ impl Parser<'_> {
         }
         let operands = self.operands(";")?;
         Ok(Instruction {
-            guard,
+            predicate,
             line,
             // The line of a `wmma` is always one of NVIDIA's header.
             source: self.caller.filter(|_| mnemonic.starts_with("wmma")).or(self.source),

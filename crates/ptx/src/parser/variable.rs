@@ -10,7 +10,7 @@ impl Parser<'_> {
         let head = Variable { linkage, ..self.variable_head()? };
         let mut variables = vec![self.declarator(head.clone())?];
         while self.eat(",") {
-            self.expand(head.attributes.iter().map(|own| own.len() + size_of::<String>()).sum())?;
+            self.expand(head.attributes.iter().map(|text| text.len() + size_of::<String>()).sum())?;
             variables.push(self.declarator(head.clone())?);
         }
         self.expect(";")?;

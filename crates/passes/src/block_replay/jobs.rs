@@ -1,0 +1,187 @@
+//! Runs each block of a launch as a [`BlockJob`]: some block of another launch, with private memory.
+//!
+//! The arena, which holds what the traced launch has left, and the snapshot, which holds what it
+//! found, are only read. A job that writes what it doesn't own stops and says so.
+//!
+//! A load of what another block writes is a race that the fault has made. It gets the value that it
+//! would if blocks ran [in turn](BlockJob::in_turn), as they do on the CPU device and may on any GPU.
+
+use super::access_map::{BlockJob, Cell, JobField, LINE, LINE_BITS, MULTIPLIERS};
+use super::cells::{HELD_ORIGIN, cells, first_word, lowest_current, offsets};
+use crate::sandbox::{BAD, CheckedAccess, Emitter, Extension, Isolation, Param};
+use crate::specials::{GRID, check_single_axes, substitute};
+use warpguard_device::layout;
+use warpguard_ir::Type::{B32, B64};
+use warpguard_ir::analysis::Scheduling;
+use warpguard_ir::{Builder, Coordinates, Instruction, Label, Module, Opcode, Operand, Qualifier};
+use warpguard_ir::{Reg, Type, at, op, unless, when};
+
+/// The address of this block's job.
+const RECORD: Reg = Reg::reserved("job_record", B64);
+/// The fields of the job that each access needs.
+const HOT_LOW: Reg = Reg::reserved("job_hot_low", B64);
+const HOT_SIZE: Reg = Reg::reserved("job_hot_size", B64);
+const TABLE: Reg = Reg::reserved("job_table", B64);
+const SHIFT: Reg = Reg::reserved("job_shift", B32);
+const OWNED: Reg = Reg::reserved("job_owned", B32);
+
+pub const JOB_ISOLATION: Isolation = Isolation {
+    record: RECORD,
+    offset_of: |param| JobField::in_place_of(param).map(JobField::offset),
+};
+
+/// Whether a block of this kernel does the same whenever and wherever it runs, given the same memory.
+pub fn runs_by_block(prepared: &Module) -> bool {
+    let is_unfit = |instruction: &Instruction| {
+        matches!(instruction.opcode, Opcode::Activemask | Opcode::Wgmma)
+            || instruction.calls_printf()
+            || check_single_axes(instruction, &GRID).is_err()
+    };
+    Scheduling::of(prepared) == Scheduling::default() && !prepared.instructions().any(is_unfit)
+}
+
+fn load(code: &mut Builder, field: JobField, ty: Type) -> Reg {
+    code.compute(op!(Ld.Global[ty], field.at(RECORD)))
+}
+
+/// Makes each function find its job, and take the block's index and the grid's size from there.
+/// This is the last step for a build of jobs, after any replica's prologue.
+pub fn take_identity_from_job(module: &mut Module) {
+    use JobField::{GridX, GridY, GridZ, X, Y, Z};
+    let (fields, specials) = ([X, Y, Z, GridX, GridY, GridZ], GRID.map(Coordinates::axes).concat());
+    for function in &mut module.functions {
+        let mut code = Builder::new("job", function);
+        let number = code.compute(op!(Mov.U32, Coordinates::BlockIndex.x()));
+        code.push(op!(Mad.Wide.U32, RECORD, number, BlockJob::SIZE, layout::JOBS));
+        let mut loaded = [None; 6];
+        for instruction in function.instructions_mut() {
+            substitute(instruction, |special| {
+                let index = specials.iter().position(|replaced| *replaced == special)?;
+                let value = loaded[index].get_or_insert_with(|| load(&mut code, fields[index], B32));
+                Some(Operand::Reg(*value))
+            });
+        }
+        code.prepend_to(function);
+    }
+}
+
+pub struct BlockJobs;
+
+impl Extension for BlockJobs {
+    fn held_parameters(&self) -> &[(Param, Reg)] {
+        &HELD_ORIGIN
+    }
+
+    fn begin_body(&self, emitter: &mut Emitter) {
+        for (reg, field) in [
+            (HOT_LOW, JobField::HotLow),
+            (HOT_SIZE, JobField::HotSize),
+            (TABLE, JobField::Table),
+            (SHIFT, JobField::Shift),
+            (OWNED, JobField::Owned),
+        ] {
+            let value = load(&mut emitter.code, field, reg.ty);
+            emitter.code.push(op!(Mov[reg.ty], reg, value));
+        }
+    }
+
+    /// Sends the access to the job's private copy of its line, if there is one, and stops a job that strays.
+    fn before_global_access(&self, emitter: &mut Emitter, access: &CheckedAccess) -> Option<Reg> {
+        let mut needs_look_up = access.is_made(&mut emitter.code);
+        let (offsets, code) = (offsets(emitter, access.address), &mut emitter.code);
+        let target = code.compute(op!(Mov.B64, access.real_address));
+        if !access.writes {
+            let above = code.compute(op!(Sub.S64, offsets.in_mirror, HOT_LOW));
+            needs_look_up = code.compute(op!(Setp.Lt.And.U64, above, HOT_SIZE, needs_look_up));
+        }
+        let done = code.skip_unless(when(needs_look_up));
+        let (index, code) = (first_word(emitter, offsets, access.bytes), &mut emitter.code);
+        let (private, is_private) = look_up(code, index, access.address);
+        code.push_if(when(is_private), op!(Mov.B64, target, private));
+        let cells = cells(code, index, access.bytes).into_iter();
+        let states: Vec<Reg> = cells.map(|cell| code.compute(op!(Ld.Global.U32, cell))).collect();
+        let strays = if access.writes {
+            check_store(code, &states, is_private)
+        } else {
+            leave_unless_foreign(emitter, &states, done);
+            check_load(emitter, &states, is_private, target)
+        };
+        let code = &mut emitter.code;
+        code.push_if(when(strays), op!(St.Global.U32, JobField::Strayed.at(RECORD), 1));
+        code.push(op!(Or.Pred, BAD, BAD, strays));
+        code.place(done);
+        Some(target)
+    }
+}
+
+/// Returns whether a store strays: it may go only to private memory, and to words that the block owns.
+fn check_store(code: &mut Builder, states: &[Reg], is_private: Reg) -> Reg {
+    let strays = code.compute(op!(Not.Pred, is_private));
+    states.iter().for_each(|state| code.push(op!(Setp.Ne.Or.U32, strays, state, OWNED, strays)));
+    strays
+}
+
+/// Goes to `done` unless another block writes one of these words. That is so for nearly all loads.
+fn leave_unless_foreign(emitter: &mut Emitter, states: &[Reg], done: Label) {
+    let (fresh, code, mut any) = (lowest_current(emitter), &mut emitter.code, None);
+    for state in states {
+        let written = code.compute(op!(And.B32, state, Cell::WRITTEN));
+        let foreign = code.compute(op!(Setp.Ne.U32, written, 0));
+        code.push(op!(Setp.Ge.And.U32, foreign, state, fresh, foreign));
+        code.push(op!(Setp.Ne.And.U32, foreign, state, OWNED, foreign));
+        if let Some(earlier) = any.replace(foreign) {
+            code.push(op!(Or.Pred, foreign, foreign, earlier));
+        }
+    }
+    code.push_if(any.map(unless), op!(Bra, done));
+}
+
+/// Returns whether a load of another block's words strays. If a later block writes them, `address` moves to the snapshot.
+fn check_load(emitter: &mut Emitter, states: &[Reg], found: Reg, address: Reg) -> Reg {
+        let (fresh, code) = (lowest_current(emitter), &mut emitter.code);
+        let in_turn = load(code, JobField::InTurn, B32);
+        let [earlier, later, contested] =
+            [(); 3].map(|()| code.compute(op!(Mov.Pred, 0)));
+        for state in states {
+            let flags = code.compute(op!(And.B32, state, Cell::WRITTEN | Cell::SHARED));
+            let touched = code.compute(op!(Setp.Ge.U32, state, fresh));
+            let [alone, shared] = [Cell::WRITTEN, Cell::WRITTEN | Cell::SHARED]
+                .map(|wanted| code.compute(op!(Setp.Eq.And.U32, flags, wanted, touched)));
+            code.push(op!(Or.Pred, contested, contested, shared));
+            for (any, order) in [(earlier, Qualifier::Lt), (later, Qualifier::Gt)] {
+                let this_word = code.compute(op!(Setp[order].And.U32, state, OWNED, alone));
+                code.push(op!(Or.Pred, any, any, this_word));
+            }
+        }
+        // A private line may be another job's of the same trial.
+        let unknown = code.compute(op!(Setp.Eq.Or.U32, in_turn, 0, found));
+        let strays = code.compute(op!(Or.Pred, earlier, later));
+        code.push(op!(And.Pred, strays, strays, unknown));
+        let both = code.compute(op!(And.Pred, earlier, later));
+        code.push(op!(Or.Pred, strays, strays, both));
+        code.push(op!(Or.Pred, strays, strays, contested));
+        code.push_if(when(later), op!(Add.S64, address, address, layout::SNAPSHOT_OFFSET));
+        strays
+    }
+
+/// Returns the address of the private copy of the word with this index, and whether there is one.
+fn look_up(code: &mut Builder, index: Reg, address: Reg) -> (Reg, Reg) {
+        let line = code.compute(op!(Shr.U64, index, LINE_BITS));
+        let key = code.compute(op!(Cvt.U32.U64, line));
+        code.push(op!(Add.U32, key, key, 1));
+        let [(first, offset), (second, other)] = MULTIPLIERS.map(|multiplier| {
+            let hash = code.compute(op!(Mul.Lo.U32, key, multiplier));
+            code.push(op!(Shr.U32, hash, hash, SHIFT));
+            let entry = code.compute(op!(Mad.Wide.U32, hash, 8, TABLE));
+            let [found, offset] = [(); 2].map(|()| code.register(B32));
+            let both = Operand::vector([found, offset]);
+            code.push(op!(Ld.Global.V2.U32, both, at(entry, 0)));
+            (code.compute(op!(Setp.Eq.U32, found, key)), offset)
+        });
+        code.push(op!(Selp.B32, offset, offset, other, first));
+        let within = code.compute(op!(Cvt.U32.U64, address));
+        code.push(op!(And.B32, within, within, LINE - 1));
+        code.push(op!(Add.U32, offset, offset, within));
+        let private = code.compute(op!(Mad.Wide.U32, offset, 1, layout::PRIVATE));
+        (private, code.compute(op!(Or.Pred, first, second)))
+}

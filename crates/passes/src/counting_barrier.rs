@@ -1,0 +1,32 @@
+//! A barrier that counts, for the lanes of a warp that reach it from different places.
+//!
+//! For Hopper, `ptxas` 13 runs such lanes through the code of one of those places, so the count goes
+//! to the wrong register for the others. A function has only one place, and `ptxas` inlines none.
+
+use warpguard_ir::{Builder, Function, FunctionId, Predicate, Reg, ToOperand, Type};
+use warpguard_ir::{at, lower_library, op};
+
+/// The function's name. Each pass has its own, since a later pass rewrites the functions of an earlier one.
+#[derive(Clone, Copy)]
+pub struct CountingBarrier(pub &'static str);
+
+impl CountingBarrier {
+    /// The function that the module needs, if it has any such barrier.
+    pub fn function(self) -> Function {
+        let mut function = lower_library(include_str!("counting_barrier.ptx")).remove(0);
+        function.id = FunctionId::added(self.0);
+        function
+    }
+
+    /// Waits for the block, and returns the number of its threads whose `counted` is not 0.
+    pub fn emit(
+        self,
+        code: &mut Builder,
+        predicate: Option<Predicate>,
+        counted: impl ToOperand,
+    ) -> Reg {
+        let counted = code.argument(Type::B32, counted);
+        let count = code.call_for_word(predicate, FunctionId::added(self.0), &[counted]);
+        code.compute(op!(Ld.Param.B32, at(count, 0)))
+    }
+}
