@@ -14,7 +14,7 @@ use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Contents, Expected, Limits, Mode, Reference, Share, Strike, Tolerance};
+use warpguard_fault::{Contents, Expected, Limits, BuildKind, Reference, Share, Strike, Tolerance};
 use warpguard_ptx::{Function, Instruction, Opcode, plain_name};
 
 /// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
@@ -70,7 +70,7 @@ impl Baseline {
     ) -> Result<Baseline> {
         let script = machine.script;
         let limits = Limits::fault_free(settings.max_steps);
-        machine.build_ahead(limits, &[Mode::Whole], |_| true);
+        machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
         let mut reference = Reference::create(file)?;
         let (mut reads, mut contents) = (Vec::new(), Contents::default());
         let launches = replay(machine, limits, true, |machine, _, read| {
@@ -252,9 +252,9 @@ impl Baseline {
         let mut builds = Vec::new();
         for (kernel, module) in script.kernels.iter().zip(&untouched) {
             // Unguarded, a kernel's `printf` would print, and a recursion would need its own stack.
-            let plain = !kernel.prints && !kernel.confined && module.definitions().count() == 1;
+            let plain = !kernel.prints && !kernel.confined && module.functions.len() == 1;
             let open = plain && warpguard_passes::may_contract(module);
-            builds.push(open.then(|| machine.device.compile(module, &kernel.name)).transpose()?);
+            builds.push(open.then(|| machine.device.compile(&module.to_ptx(), &kernel.name)).transpose()?);
         }
         if builds.iter().all(Option::is_none) {
             return Ok(variation);

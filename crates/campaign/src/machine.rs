@@ -11,21 +11,21 @@ use std::ops::Range;
 use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
-use warpguard_fault::{Aim, Follower, Guard, Guarded, Limits, Mode, Role, Selection, Strike};
-use warpguard_passes::instrument::{Control, Slot};
+use warpguard_fault::{Aim, Follower, Guard, Guarded, Limits, BuildKind, Role, SiteSelection, Strike};
+use warpguard_passes::sandbox::{ControlBlock, ControlField};
 use warpguard_protect::Protector;
 use warpguard_recording::Op;
 
 /// The most threads whose sites are counted in one run of a launch.
 const COUNTED_THREADS: u64 = 1 << 23;
-const DIGESTS: [u64; 2] = [CONTROL + Slot::Digest.offset(), CONTROL + Slot::Mirrors.offset()];
+const DIGESTS: [u64; 2] = [CONTROL + ControlField::Digest.offset(), CONTROL + ControlField::Mirrors.offset()];
 
 pub struct Machine<'a> {
     pub device: Box<dyn Device>,
     pub guard: Guard,
     pub script: &'a Script<'a>,
     /// For each kernel, its fault sites if it takes faults.
-    sites: Vec<Option<Selection>>,
+    sites: Vec<Option<SiteSelection>>,
     /// The snapshot holds the state before this step.
     position: usize,
     /// The snapshot's digest. That of empty memory is 0.
@@ -55,7 +55,7 @@ impl<'a> Machine<'a> {
     pub fn new(
         device: Box<dyn Device>,
         script: &'a Script<'a>,
-        sites: Vec<Option<Selection>>,
+        sites: Vec<Option<SiteSelection>>,
         echo: bool,
     ) -> Result<Self> {
         let Range { start, end } = script.extent;
@@ -149,7 +149,7 @@ impl<'a> Machine<'a> {
         'a: 'c,
     {
         let kernel = &self.script.kernels[call.kernel as usize];
-        let mode = if kernel.confined { Mode::Confined } else { Mode::Whole };
+        let mode = if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch };
         Guarded {
             kernel: call.kernel,
             prepared: &kernel.prepared,
@@ -164,7 +164,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Compiles the `wanted` kernels now, side by side.
-    pub fn build_ahead(&mut self, limits: Limits, modes: &[Mode], wanted: impl Fn(usize) -> bool) {
+    pub fn build_ahead(&mut self, limits: Limits, modes: &[BuildKind], wanted: impl Fn(usize) -> bool) {
         let calls = self.script.launches.iter().filter_map(Launch::call);
         let calls = calls
             .filter(|call| wanted(call.kernel as usize))
@@ -202,13 +202,13 @@ impl<'a> Machine<'a> {
         Ok(self.guard.clear(&*self.device)?)
     }
 
-    fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<Control> {
+    fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
         self.device.fill(DIGESTS[0], 16, 0)?;
         for (range, number) in self.mirrors().zip(0..) {
             self.device.reconcile(range, action(DIGESTS[usize::from(number > 0)]))?;
         }
         let control = Guard::report(&*self.device)?;
-        Ok(Control {
+        Ok(ControlBlock {
             digest: control.digest.wrapping_add(self.digest.0),
             mirrors: control.mirrors.wrapping_add(self.digest.1),
             printed: control
@@ -219,12 +219,12 @@ impl<'a> Machine<'a> {
     }
 
     /// What kernels have reported, with the digest of memory as it is.
-    pub fn measure(&self) -> Result<Control> {
+    pub fn measure(&self) -> Result<ControlBlock> {
         self.reconcile(|sum| Reconcile::Measure { sum })
     }
 
     /// As [`measure`](Self::measure); and memory becomes the snapshot of the state before `step`.
-    pub fn commit(&mut self, step: usize) -> Result<Control> {
+    pub fn commit(&mut self, step: usize) -> Result<ControlBlock> {
         let control = self.reconcile(|sum| Reconcile::Commit { sum })?;
         (self.position, self.digest, self.digest_ahead) =
             (step, (control.digest, control.mirrors), None);
@@ -257,7 +257,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Comes after steps without a fault.
-    pub fn require_running(&self, control: &Control) -> Result<()> {
+    pub fn require_running(&self, control: &ControlBlock) -> Result<()> {
         let halt = Guard::halted(control).map(|halted| halted.halt.to_string());
         if let Some(reason) = halt.or(self.detected().cloned()) {
             return Err(Error::Target(format!(

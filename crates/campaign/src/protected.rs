@@ -9,7 +9,7 @@ use crate::{Error, OpenCpu, Result};
 use std::ops::Range;
 use warpguard_device::Backing;
 use warpguard_device::layout::{SNAPSHOT_OFFSET, mirror};
-use warpguard_fault::{Aim, Saved, Selection, Shield};
+use warpguard_fault::{Aim, Saved, SiteSelection, Shield};
 use warpguard_protect::{self as protect, On, Policy, Protector, Verdict};
 use warpguard_recording::Op;
 
@@ -47,7 +47,7 @@ impl<'a> Machine<'a> {
         &mut self,
         policy: &Policy,
         open_cpu: OpenCpu,
-        sites: Option<Selection>,
+        sites: Option<SiteSelection>,
     ) -> Result<()> {
         let (device, extent @ Range { start, end }) = (&*self.device, &self.script.extent);
         let mut shield = Shield::new(policy, Box::new(open_cpu), sites, true)?;

@@ -9,9 +9,10 @@ use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_device::layout::ORIGIN;
 use warpguard_device::{Alias, Allocation, Arena, ElementType, LaunchShape};
-use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, runs_by_block};
-use warpguard_passes::{Placement, alias, prepare};
-use warpguard_ptx::analysis::{Scheduling, used_parameters};
+use warpguard_passes::sandbox::{DEFAULT_STACK_LIMIT};
+use warpguard_passes::block_replay::{runs_by_block};
+use warpguard_passes::{Placement, Prepared, alias, prepare};
+use warpguard_ir::analysis::{Scheduling, used_parameters};
 use warpguard_ptx::{Function, Module, plain_name, spellings};
 use warpguard_recording::{Op, Recording};
 
@@ -33,7 +34,7 @@ pub struct Kernel {
     pub name: String,
     spellings: [String; 3],
     pub module: usize,
-    pub prepared: Module,
+    pub prepared: Prepared,
     pub scheduling: Scheduling,
     pub prints: bool,
     pub runs_by_block: bool,
@@ -83,11 +84,8 @@ pub struct Read<'r> {
 }
 
 impl Kernel {
-    pub(crate) fn new(name: String, module: usize, prepared: Module, confined: bool) -> Kernel {
-        let mut calls =
-            prepared.definitions().flat_map(Function::instructions).filter_map(|i| i.call());
-        let prints = calls.any(|call| call.callee == "vprintf");
-        drop(calls);
+    pub(crate) fn new(name: String, module: usize, prepared: Prepared, confined: bool) -> Kernel {
+        let prints = prepared.instructions().any(|instruction| instruction.calls_printf());
         Kernel {
             spellings: spellings(&name),
             name,
@@ -95,7 +93,7 @@ impl Kernel {
             scheduling: Scheduling::of(&prepared),
             runs_by_block: runs_by_block(&prepared),
             confined,
-            used_params: prepared.kernels().flat_map(used_parameters).collect(),
+            used_params: used_parameters(prepared.kernel()),
             prepared,
             prints,
         }

@@ -3,7 +3,7 @@
 use crate::{Error, Result, kernel_filter};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use warpguard_fault::{Duration, Group, Model, Selection, Tolerance};
+use warpguard_fault::{Duration, Group, Model, SiteSelection, Tolerance};
 use warpguard_protect::Policy;
 
 /// All that decides which faults are drawn and what they count as. Results store it.
@@ -26,7 +26,7 @@ pub struct Settings {
     pub max_steps: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub protection: Option<Policy>,
-    /// See [`Selection::typed_redux`]. Only a fault's ID sets it, so no campaign stores it.
+    /// See [`SiteSelection::typed_redux`]. Only a fault's ID sets it, so no campaign stores it.
     #[serde(skip)]
     pub typed_redux: bool,
 }
@@ -53,9 +53,9 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn selection(&self) -> Selection {
+    pub fn selection(&self) -> SiteSelection {
         let (lasting, typed_redux) = (self.duration.lasts(), self.typed_redux);
-        Selection { lasting, typed_redux, ..self.model.selection(self.group, self.bit) }
+        SiteSelection { lasting, typed_redux, ..self.model.selection(self.group, self.bit) }
     }
 
     /// The copies of memory that faults in stored data can hit.

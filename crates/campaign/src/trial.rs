@@ -5,7 +5,7 @@ use crate::machine::{Digest, Machine};
 use crate::script::{Step, Work};
 use crate::{Isolation, Result};
 use warpguard_fault::{Difference, Evidence, Fault, Guard, Outcome, Strike, Tolerance, Unit};
-use warpguard_passes::instrument::Control;
+use warpguard_passes::sandbox::{ControlBlock};
 use warpguard_recording::Op;
 
 /// A finished trial.
@@ -116,7 +116,7 @@ struct Run<'a, 's> {
 
 impl Run<'_, '_> {
     /// Takes in what kernels and the protector have reported, and says if that ends the program.
-    fn hear(&mut self, control: &Control) -> bool {
+    fn hear(&mut self, control: &ControlBlock) -> bool {
         let (guard, shield) = (&self.machine.guard, self.machine.shield());
         self.evidence.fired = match shield {
             Some(shield) => shield.fired(guard, control, self.fault),
@@ -133,7 +133,7 @@ impl Run<'_, '_> {
     }
 
     /// Whether the outcome is certain, given the digest that memory should have.
-    fn is_certain(&mut self, control: &Control, digest: Digest) -> bool {
+    fn is_certain(&mut self, control: &ControlBlock, digest: Digest) -> bool {
         let to_come = match self.fault.unit {
             Unit::Replica(_) => false,
             Unit::Vote(_) => !self.machine.has_reached(),

@@ -11,7 +11,7 @@ use crate::{Error, Isolation, Judge, Result, Settings, Trial, sample, sweep};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Evidence, Fate, Fault, Follower, Limits, Mode, Place, Selection};
+use warpguard_fault::{Evidence, Fate, Fault, Follower, Limits, BuildKind, Place, SiteSelection};
 
 /// A difference that is handed on from a launch of fewer blocks soon concerns all of them.
 const FEW_BLOCKS: u64 = 8;
@@ -22,7 +22,7 @@ pub struct Trials<'s> {
     pub settings: Settings,
     pub device: DeviceKind,
     pub baseline: Baseline,
-    pub kernel_sites: Vec<Option<Selection>>,
+    pub kernel_sites: Vec<Option<SiteSelection>>,
     /// The places of faults that last; else none.
     pub lanes: Vec<Place>,
     pub program: Option<&'s Program>,
@@ -97,7 +97,7 @@ impl<'s> Trials<'s> {
             return Ok(Worker::new(machine, None));
         }
         if protection.is_none() {
-            let modes = [Mode::Survey, Mode::Jobs];
+            let modes = [BuildKind::AccessTrace, BuildKind::BlockJobs];
             machine.build_ahead(self.fault_free(), &modes, |own| self.kernel_suits_blocks(own));
         }
         let mirrors = protection.as_ref().map_or(1, |own| own.mirrors());

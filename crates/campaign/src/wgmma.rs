@@ -5,8 +5,8 @@ use crate::{Result, Settings, kernel_filter};
 use std::collections::HashMap;
 use warpguard_device::DeviceKind;
 use warpguard_fault::Group;
-use warpguard_passes::{check_confinable, prepare, relocate};
-use warpguard_ptx::{Directive, Item};
+use warpguard_passes::{prepare, relocate};
+use warpguard_passes::instrument::check_wgmma_injection;
 use warpguard_recording::{Op, Recording, Repeat};
 
 /// A module, a kernel of it, and the shape of its clusters.
@@ -48,17 +48,9 @@ impl<'a> Promoter<'a> {
             let on_gpu = script.recording.header().device == Some(DeviceKind::Cuda);
             let mut module =
                 if on_gpu { relocate } else { prepare }(whole, name, placement).ok()?;
-            check_confinable(&module).ok()?;
-            for item in &mut module.items {
-                if let (Item::Function(kernel), Some([x, y, z])) = (item, repeat.cluster)
-                    && kernel.is_kernel
-                {
-                    kernel.directives.retain(|own| !own.name.contains("cluster"));
-                    kernel.directives.push(Directive {
-                        name: "reqnctapercluster".into(),
-                        text: format!("{x}, {y}, {z}"),
-                    });
-                }
+            check_wgmma_injection(&module).ok()?;
+            if let Some(shape) = repeat.cluster {
+                module = module.with_cluster(shape);
             }
             self.kernels.push(Kernel::new(name.into(), repeat.module as usize, module, true));
             Some((self.first + self.kernels.len() - 1) as u32)

@@ -4,7 +4,7 @@ use crate::terminal::Results;
 use crate::values;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
-use warpguard_fault::{Group, Selection};
+use warpguard_fault::{Group, SiteSelection};
 use warpguard_protect::{Choice, Redundancy, Scheme};
 use warpguard_workflow::{self as workflow, Pass, Result};
 
@@ -70,7 +70,7 @@ pub fn ptx(args: &Ptx) -> Result<i32> {
         &args.file,
         &passes,
         args.kernel.as_deref(),
-        Selection { lasting: args.lasting, ..Selection::of(args.group) },
+        SiteSelection { lasting: args.lasting, ..SiteSelection::of(args.group) },
         args.protect.map(|protect| Choice::new(protect, args.scheme)),
     )?;
     Results::take(false)?.write(&text).map(|()| 0)

@@ -1,14 +1,14 @@
 //! Launches a protector's kernels under the guard: for `--guard`, and for faults.
 
 use crate::{
-    Fate, Fault, Fired, Follower, Guard, Guarded, Halt, Limits, Place, Rider, Role, Selection,
+    Fate, Fault, Fired, Follower, Guard, Guarded, Halt, Limits, Place, Rider, Role, SiteSelection,
     Strike, Unit,
 };
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::{CONTROL, COUNTS};
 use warpguard_device::{Device, Result};
-use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, HALT_SLOTS, Standing};
+use warpguard_passes::sandbox::{DEFAULT_STACK_LIMIT, HALT_SLOTS, ReplicaRole};
 use warpguard_protect::{self as protect, Ballot, Batch, Launcher, Policy, Stopped};
 
 /// Keeps a protector's builds apart from the program's own kernels.
@@ -49,7 +49,7 @@ pub struct Share {
 
 /// What is kept from one launch to the next.
 pub struct Escort {
-    sites: Option<Selection>,
+    sites: Option<SiteSelection>,
     contains: bool,
     time: Option<u64>,
     /// For the replicas of each launch, and for those of any further one.
@@ -68,7 +68,7 @@ pub struct Escort {
 }
 
 impl Escort {
-    pub fn new(policy: &Policy, sites: Option<Selection>) -> Escort {
+    pub fn new(policy: &Policy, sites: Option<SiteSelection>) -> Escort {
         // A hung replica may use up half of the time. The rest is for the others, and for a retry.
         let time = policy.deadline.filter(|_| policy.guard).map(|own| own.as_nanos() as u64 / 2);
         let mut limits = Limits::fault_free(policy.max_steps);
@@ -98,11 +98,11 @@ impl Escort {
                 Limits::after(steps, false)
             }
             protect::Role::Replicas { launch, .. } => {
-                role.standing = role.prologue.map_or(Standing::Alone, |_| Standing::Replica);
+                role.standing = role.prologue.map_or(ReplicaRole::Unreplicated, |_| ReplicaRole::Replica);
                 if self.contains {
                     let mirrors = if build.shares_inputs { batch.mirrors } else { 1 };
                     role = Role {
-                        standing: Standing::Contained,
+                        standing: ReplicaRole::Contained,
                         mirrors,
                         halts: HALT_SLOTS[0],
                         time: self.time,

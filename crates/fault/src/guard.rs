@@ -9,9 +9,8 @@ use std::sync::Mutex;
 use std::thread;
 use warpguard_device::layout::{self, CONTROL, COUNTS, GRANULE, GRID_WORKSPACE};
 use warpguard_device::{Backing, Device, Error, KernelId, LaunchShape, Result};
-use warpguard_passes::instrument::{
-    self, Control, Interface, Mode, Options, Orders, TALLY_OFFSET, TALLY_SLOTS,
-};
+use warpguard_passes::instrument::{self, Interface, BuildKind, Options};
+use warpguard_passes::sandbox::{ControlBlock, KernelParams, TALLY_OFFSET, TALLY_SLOTS};
 
 /// What a launch does besides its work.
 #[derive(Debug, Clone)]
@@ -27,7 +26,7 @@ pub enum Strike<'a> {
     /// Writes the number of sites of each thread of these blocks to `layout::COUNTS`.
     Count(Range<u64>),
     /// A survey or jobs, with the orders that only they have.
-    Blocks(Orders),
+    Blocks(KernelParams),
 }
 
 struct Build {
@@ -141,7 +140,7 @@ impl Guard {
     pub fn launch(&mut self, device: &dyn Device, launch: &Guarded, strike: Strike) -> Result<()> {
         let (kernel, shape, params) = self.prepare(device, launch, strike)?;
         device.launch(kernel, &shape, &params)?;
-        if launch.role.mode == Mode::Confined {
+        if launch.role.mode == BuildKind::Wgmma {
             // It doesn't mark what it writes.
             Guard::mark(device, launch.extent.start, launch.extent.end - launch.extent.start)?;
         }
@@ -171,8 +170,8 @@ impl Guard {
             Some(broken) if runs => broken.orders(key, &build.interface.sites, orders),
             _ => orders,
         };
-        if build.interface.stack > self.stack {
-            self.stack = build.interface.stack;
+        if build.interface.needs.stack > self.stack {
+            self.stack = build.interface.needs.stack;
             device.reserve_stack(self.stack)?;
         }
         let misfit =
@@ -214,16 +213,16 @@ impl Guard {
         Census::read(device, sites.map(|site| site.opcode()).collect())
     }
 
-    fn orders(&mut self, launch: &Guarded, strike: Strike, key: (u32, Options)) -> Orders {
-        let plain = Orders {
+    fn orders(&mut self, launch: &Guarded, strike: Strike, key: (u32, Options)) -> KernelParams {
+        let plain = KernelParams {
             low: launch.extent.start,
             size: launch.extent.end - launch.extent.start,
             fuel: launch.limits.fuel,
             patience: launch.limits.patience,
             time: launch.role.time.unwrap_or(0),
             halts: launch.role.halts,
-            flags: if self.echo { Orders::ECHO } else { 0 },
-            ..Orders::default()
+            flags: if self.echo { KernelParams::ECHO } else { 0 },
+            ..KernelParams::default()
         };
         match strike {
             Strike::Nothing
@@ -232,17 +231,17 @@ impl Guard {
                 plain
             }
             Strike::Tally { types } => {
-                let flags = plain.flags | Orders::TALLY | if types { Orders::TYPES } else { 0 };
-                Orders { blocks: u64::MAX, flags, ..plain }
+                let flags = plain.flags | KernelParams::TALLY | if types { KernelParams::TYPES } else { 0 };
+                KernelParams { blocks: u64::MAX, flags, ..plain }
             }
-            Strike::Blocks(Orders { origin, stride, epoch, width, height, .. }) => {
+            Strike::Blocks(KernelParams { origin, stride, epoch, width, height, .. }) => {
                 self.struck = Some(Ok(key));
-                Orders { origin, stride, epoch, width, height, ..plain }
+                KernelParams { origin, stride, epoch, width, height, ..plain }
             }
-            Strike::Count(Range { start, end }) => Orders {
+            Strike::Count(Range { start, end }) => KernelParams {
                 first_block: start,
                 blocks: end - start,
-                flags: Orders::COUNT_THREADS,
+                flags: KernelParams::COUNT_THREADS,
                 ..plain
             },
             Strike::Inject(&Fault {
@@ -251,7 +250,7 @@ impl Guard {
                 ..
             }) => {
                 self.struck = Some(Ok(key));
-                Orders {
+                KernelParams {
                     first_block: block,
                     thread: thread.into(),
                     target: occurrence.saturating_add(1),
@@ -262,13 +261,13 @@ impl Guard {
     }
 
     /// Waits for the device, and gives what kernels have reported.
-    pub fn report(device: &dyn Device) -> Result<Control> {
-        let mut bytes = [0; Control::SIZE];
+    pub fn report(device: &dyn Device) -> Result<ControlBlock> {
+        let mut bytes = [0; ControlBlock::SIZE];
         device.read(CONTROL, &mut bytes)?;
-        Ok(Control::from_bytes(&bytes))
+        Ok(ControlBlock::from_bytes(&bytes))
     }
 
-    pub fn halted(control: &Control) -> Option<Halted> {
+    pub fn halted(control: &ControlBlock) -> Option<Halted> {
         Some(Halted {
             halt: Halt::from_code(control.halt)?,
             line: (control.line != 0).then_some(control.line as u32),
@@ -276,7 +275,7 @@ impl Guard {
     }
 
     /// Where the latest injected fault fired, if it did.
-    pub fn fired(&self, control: &Control, fault: &Fault) -> Option<Fired> {
+    pub fn fired(&self, control: &ControlBlock, fault: &Fault) -> Option<Fired> {
         let (key, launch) = match (&self.broken, &self.struck) {
             (Some(broken), _) => broken.first_run(control.site).map(|(key, at)| (key, Some(at)))?,
             (None, Some(Ok(key))) => (*key, None),
@@ -306,13 +305,11 @@ impl Guard {
 }
 
 fn compile(device: &dyn Device, launch: &Guarded, options: &Options) -> Result<Build> {
-    let prepared = launch.prepared;
-    let name = prepared.kernels().next().map_or("", |kernel| &kernel.name);
-    let (mut module, interface) = instrument::instrument(prepared, options).map_err(|refusal| {
-        Error::Unsupported(format!("`{}`: {refusal}", warpguard_ptx::plain_name(name)))
-    })?;
-    instrument::finish(&mut module, launch.role.prologue, Some(options.mode));
-    Ok(Build { kernel: device.compile(&module, name)?, interface })
+    let name = launch.prepared.name();
+    let refused = |refusal| Error::Unsupported(format!("`{}`: {refusal}", warpguard_ptx::plain_name(name)));
+    let (module, interface) =
+        instrument::instrument(launch.prepared, launch.role.prologue, options).map_err(refused)?;
+    Ok(Build { kernel: device.compile(&module.to_ptx(), name)?, interface })
 }
 
 fn corrupt_memory(device: &dyn Device, fault: &Fault, address: u64) -> Result<Option<Fired>> {

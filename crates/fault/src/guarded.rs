@@ -1,12 +1,13 @@
 //! What a guard must know of one launch.
 
-use crate::{Group, Selection};
+use crate::{Group, SiteSelection};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use warpguard_device::{Device, Dim3, LaunchShape};
-use warpguard_passes::instrument::{Mode, Options, Standing};
+use warpguard_passes::instrument::{BuildKind, Options};
+use warpguard_passes::sandbox::{ReplicaRole};
 use warpguard_passes::replicate::Prologue;
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 
 /// When a thread counts as hung.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -35,9 +36,9 @@ impl Limits {
 pub struct Guarded<'a> {
     /// Tells kernels apart; the same number always comes with the same `prepared`.
     pub kernel: u32,
-    pub prepared: &'a Module,
+    pub prepared: &'a Prepared,
     /// The kernel's fault sites, if it takes faults.
-    pub sites: Option<Selection>,
+    pub sites: Option<SiteSelection>,
     pub shape: LaunchShape,
     pub params: &'a [u8],
     /// The program's memory at this point.
@@ -52,33 +53,33 @@ pub struct Guarded<'a> {
 pub struct Role<'a> {
     /// The mirrors that it may reach.
     pub mirrors: u32,
-    pub standing: Standing,
+    pub standing: ReplicaRole,
     pub prologue: Option<&'a Prologue>,
-    /// See [`Orders::halts`](warpguard_passes::instrument::Orders::halts).
+    /// See [`KernelParams::halts`](warpguard_passes::sandbox::KernelParams::halts).
     pub halts: u64,
     /// The nanoseconds that a thread may run.
     pub time: Option<u64>,
-    pub mode: Mode,
+    pub mode: BuildKind,
 }
 
 impl Default for Role<'_> {
     fn default() -> Self {
         Role {
             mirrors: 1,
-            standing: Standing::Alone,
+            standing: ReplicaRole::Unreplicated,
             prologue: None,
             halts: 0,
             time: None,
-            mode: Mode::Whole,
+            mode: BuildKind::WholeLaunch,
         }
     }
 }
 
 impl Guarded<'_> {
     /// A survey takes no faults.
-    pub fn in_mode(&self, mode: Mode) -> Self {
-        let mode = if self.role.mode == Mode::Confined { Mode::Confined } else { mode };
-        let sites = self.sites.filter(|_| mode != Mode::Survey);
+    pub fn in_mode(&self, mode: BuildKind) -> Self {
+        let mode = if self.role.mode == BuildKind::Wgmma { BuildKind::Wgmma } else { mode };
+        let sites = self.sites.filter(|_| mode != BuildKind::AccessTrace);
         Guarded { sites, role: Role { mode, ..self.role }, ..self.clone() }
     }
 
@@ -98,9 +99,9 @@ impl Guarded<'_> {
             resident_blocks: if cooperative { resident as u32 } else { 1 },
             stack_limit: self.stack_limit,
             mirrors: self.role.mirrors,
-            standing: self.role.standing,
+            role: self.role.standing,
             timed: self.role.time.is_some(),
-            mode: self.role.mode,
+            kind: self.role.mode,
         }
     }
 }

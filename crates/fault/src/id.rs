@@ -6,7 +6,7 @@
 //! One that lasts names an SM, a lane and an opcode, and starts at its launch:
 //! `5e1f03aa.all.l0.sm12.lane5.gp-1a2b3c4d.permanent.bit.9c41d07e`.
 
-use crate::{Corruption, Duration, Group, Model, Selection};
+use crate::{Corruption, Duration, Group, Model, SiteSelection};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -43,13 +43,13 @@ pub enum Place {
 }
 
 impl Fault {
-    pub fn selection(&self) -> Selection {
+    pub fn selection(&self) -> SiteSelection {
         let group = match self.place {
             Place::Thread { group, .. } | Place::Lane { group, .. } => group,
             Place::Memory { .. } => Group::Memory,
         };
         let transient = self.corruption.model.selection(group, self.corruption.bit);
-        Selection { lasting: self.duration().lasts(), ..transient }
+        SiteSelection { lasting: self.duration().lasts(), ..transient }
     }
 
     pub fn duration(&self) -> Duration {
@@ -75,7 +75,7 @@ impl Fault {
     }
 
     /// The bytes in a word of memory, as `selection` hits it.
-    pub fn word_size(selection: Selection) -> u64 {
+    pub fn word_size(selection: SiteSelection) -> u64 {
         if selection.admits(32) { 4 } else { 8 }
     }
 }

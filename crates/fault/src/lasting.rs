@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use warpguard_device::pages::mix;
 use warpguard_device::{Device, Result};
-use warpguard_passes::instrument::{CENSUS, CENSUS_WORDS, Orders, Site};
+use warpguard_passes::injection::{CENSUS, CENSUS_WORDS, Site};
+use warpguard_passes::sandbox::{KernelParams};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -90,7 +91,7 @@ impl<B: Copy> Broken<B> {
     }
 
     /// The orders for the next run of a kernel, which has these sites.
-    pub fn orders(&mut self, build: B, sites: &[Site], plain: Orders) -> Orders {
+    pub fn orders(&mut self, build: B, sites: &[Site], plain: KernelParams) -> KernelParams {
         let Fault { place: Place::Lane { sm, lane, opcode, duration, .. }, corruption, .. } =
             self.fault
         else {
@@ -107,7 +108,7 @@ impl<B: Copy> Broken<B> {
         let Some(site) = sites.iter().find(|site| active && site.opcode() == opcode) else {
             return plain;
         };
-        Orders {
+        KernelParams {
             first_block: sm.into(),
             thread: lane.into(),
             target: opcode.into(),

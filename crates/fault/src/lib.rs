@@ -29,4 +29,6 @@ pub use outcome::{Evidence, Fired, Halted, Outcome};
 pub use process::process_trial;
 pub use shield::{Saved, Shield};
 pub use warpguard_device::{Contents, Difference, Tolerance};
-pub use warpguard_passes::instrument::{Group, Halt, Mode, Selection};
+pub use warpguard_passes::injection::{Group, SiteSelection};
+pub use warpguard_passes::sandbox::{Halt};
+pub use warpguard_passes::instrument::{BuildKind};

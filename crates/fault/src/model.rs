@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use warpguard_device::pages::mix;
-use warpguard_passes::instrument::{Group, Orders, Selection, Site};
+use warpguard_passes::injection::{Group, SiteSelection, Site};
+use warpguard_passes::sandbox::{KernelParams};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,10 +30,10 @@ impl Model {
     }
 
     /// The sites of `group` that this model can hit at `bit`.
-    pub fn selection(self, group: Group, bit: Option<u32>) -> Selection {
-        Selection {
+    pub fn selection(self, group: Group, bit: Option<u32>) -> SiteSelection {
+        SiteSelection {
             bit: bit.map(|bit| bit + u32::from(self == Model::TwoBits)),
-            ..Selection::of(group)
+            ..SiteSelection::of(group)
         }
     }
 }
@@ -94,8 +95,8 @@ impl Corruption {
     }
 
     /// `plain`, with one block or SM told how to change a value.
-    pub(crate) fn orders(&self, width: u32, plain: Orders) -> Orders {
-        Orders {
+    pub(crate) fn orders(&self, width: u32, plain: KernelParams) -> KernelParams {
+        KernelParams {
             blocks: 1,
             pick: self.pick().into(),
             keep: self.keep(width),

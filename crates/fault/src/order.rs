@@ -1,6 +1,6 @@
 //! What a campaign tells a trial in the real program.
 
-use crate::{Evidence, Expected, Fault, Limits, Selection, Tolerance};
+use crate::{Evidence, Expected, Fault, Limits, SiteSelection, Tolerance};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -20,7 +20,7 @@ pub struct Briefing {
     pub kernels: Vec<String>,
     /// The kernels that take faults, and where.
     pub targets: BTreeSet<String>,
-    pub sites: Selection,
+    pub sites: SiteSelection,
     /// For a launch that the run without a fault didn't make.
     pub other_limits: Limits,
     pub tolerance: Tolerance,

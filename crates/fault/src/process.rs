@@ -8,9 +8,9 @@ use crate::{
 use std::collections::HashMap;
 use std::path::Path;
 use warpguard_device::{self as device, FaultKind};
-use warpguard_passes::instrument::{DEFAULT_STACK_LIMIT, Halt};
+use warpguard_passes::sandbox::{DEFAULT_STACK_LIMIT, Halt};
 use warpguard_protect::{self as protect, Call, On, OpenCpu, Protector, Verdict};
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{Launched, Reach, State, Stop, Supervisor};
 
@@ -243,7 +243,7 @@ impl Supervisor for Trial {
     fn launch(
         &mut self,
         state: State,
-        prepared: &Module,
+        prepared: &Prepared,
         launch: &Launch<&[u8]>,
     ) -> Result<Launched, Stop> {
         if self.crash().is_some() {

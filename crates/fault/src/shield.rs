@@ -1,10 +1,10 @@
 //! A protector whose kernels take faults, as a replay and a trial in the real program both need it.
 
 use crate::escort::{Escort, Escorted};
-use crate::{Aim, Evidence, Fault, Fired, Follower, Guard, Limits, Selection, Share};
+use crate::{Aim, Evidence, Fault, Fired, Follower, Guard, Limits, SiteSelection, Share};
 use std::sync::Arc;
 use warpguard_device::{Device, pages};
-use warpguard_passes::instrument::Control;
+use warpguard_passes::sandbox::{ControlBlock};
 use warpguard_protect::{On, OpenCpu, Policy, Protector, Result, State};
 
 pub struct Shield {
@@ -23,7 +23,7 @@ impl Shield {
     pub fn new(
         policy: &Policy,
         open_cpu: OpenCpu,
-        sites: Option<Selection>,
+        sites: Option<SiteSelection>,
         marks: bool,
     ) -> Result<Shield> {
         let mut escort = Escort::new(policy, sites);
@@ -68,7 +68,7 @@ impl Shield {
     }
 
     /// As [`Guard::fired`], on whichever device it ran.
-    pub fn fired(&self, guard: &Guard, control: &Control, fault: &Fault) -> Option<Fired> {
+    pub fn fired(&self, guard: &Guard, control: &ControlBlock, fault: &Fault) -> Option<Fired> {
         self.escort.fired_on_helper.clone().or_else(|| guard.fired(control, fault))
     }
 

@@ -2,7 +2,7 @@
 
 use warpguard_cpu::CpuDevice;
 use warpguard_device::Device;
-use warpguard_fault::{Group, Selection};
+use warpguard_fault::{Group, SiteSelection};
 use warpguard_protect::{Choice, Redundancy, Scheme};
 use warpguard_ptx::parse;
 use warpguard_workflow::Pass;
@@ -32,7 +32,7 @@ pub fn check(input: &[u8]) -> bool {
     let (pass, rest) = (usize::from(choice) % PASSES.len(), usize::from(choice) / PASSES.len());
     let scheme = Scheme::ALL[rest / 2 % Scheme::ALL.len()];
     let protection = (rest % 2 == 1).then(|| Choice::new(Redundancy::Dmr, scheme));
-    let sites = Selection::of(Group::ALL[rest / 2 % Group::ALL.len()]);
+    let sites = SiteSelection::of(Group::ALL[rest / 2 % Group::ALL.len()]);
     let rewrite =
         |path: &_| warpguard_workflow::ptx(path, &[PASSES[pass]], None, sites, protection);
     if let Ok(rewritten) = crate::with_file(text, rewrite) {

@@ -7,7 +7,7 @@ use warpguard_campaign::script::{Kernel, Launch};
 use warpguard_campaign::{Error, Result, Script, Summary};
 use warpguard_profile::{Bench, Grain, Times, median_times, median_times_until};
 use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
-use warpguard_ptx::{Function, Mma};
+use warpguard_ir::Mma;
 
 /// What a plan may use.
 #[derive(Debug, Clone)]
@@ -65,12 +65,7 @@ pub fn measure<'s>(
             Some(Choice { sphere, ..best.choice })
         })?;
     }
-    let multiplies = |own: &Kernel| {
-        own.prepared
-            .definitions()
-            .flat_map(Function::instructions)
-            .any(|own| Mma::of(own).is_some())
-    };
+    let multiplies = |kernel: &Kernel| kernel.prepared.instructions().any(|found| Mma::of(found).is_some());
     if *range && (schemes.is_empty() || script.kernels.iter().any(multiplies)) {
         stage("measuring the bounds and the cost of range");
         let plan = survey.plan(&vec![Choice::range(None); survey.model.kernels.len()]);

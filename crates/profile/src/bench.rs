@@ -11,7 +11,8 @@ use warpguard_device::{Backing, Device, KernelId};
 use warpguard_protect::{
     self as protect, Kernels, Launcher, On, Policy, Protector, Summary, Verdict,
 };
-use warpguard_ptx::{Module, plain_name};
+use warpguard_passes::Prepared;
+use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 
 /// How finely a replay is timed. Each stop of the watch waits for the device.
@@ -44,11 +45,10 @@ pub struct Bench<'s> {
 pub(crate) fn compile_all(
     device: &dyn Device,
     script: &Script,
-    build: impl Fn(usize) -> Result<Module>,
+    build: impl Fn(usize) -> Result<Prepared>,
 ) -> Result<Vec<KernelId>> {
     let compile = |(index, kernel): (usize, &warpguard_campaign::script::Kernel)| {
-        let mut module = build(index)?;
-        warpguard_passes::silence(&mut module);
+        let module = warpguard_passes::silence(build(index)?).to_ptx();
         let within = |error| {
             Error::from(error).within(&format!("the kernel `{}`", plain_name(&kernel.name)))
         };

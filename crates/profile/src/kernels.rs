@@ -7,9 +7,9 @@ use warpguard_campaign::{Error, Result, Script};
 use warpguard_device::layout::{COUNTS, GRANULE};
 use warpguard_device::{Arena, Backing, DeviceKind};
 use warpguard_passes::count::{self, Events, SECTOR};
-use warpguard_passes::replicate::Traits;
+use warpguard_passes::replicate::KernelTraits;
 use warpguard_protect::Class;
-use warpguard_ptx::Family;
+use warpguard_ir::Family;
 use warpguard_recording::Op;
 
 /// The warp instructions that an SM issues in a cycle.
@@ -136,7 +136,7 @@ fn describe(
     (events, families): (Events, [u64; Family::ALL.len()]),
 ) -> Result<KernelProfile> {
     let (info, kernel) = (bench.device.info(), &bench.script.kernels[index]);
-    let (traits, sms) = (Traits::of(&kernel.prepared), u64::from(info.sm_count));
+    let (traits, sms) = (KernelTraits::of(&kernel.prepared), u64::from(info.sm_count));
     let total: f64 = samples.iter().map(|own| own.nanos.max(1) as f64).sum();
     let (mut registers, mut shared, mut occupancy, mut sm_share) = (0, 0, 0.0, 0.0);
     let mut classes = [0.0; Class::ALL.len()];

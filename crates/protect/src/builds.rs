@@ -4,9 +4,10 @@ use crate::{Build, Error, Plain, Result};
 use std::collections::HashMap;
 use std::sync::Arc;
 use warpguard_device::{Device, LaunchShape, Resources};
-use warpguard_passes::check_ranges;
+use warpguard_passes::{check_ranges, prepare};
 use warpguard_passes::replicate::{Options, Replica, replicate};
-use warpguard_ptx::{Module, plain_name};
+use warpguard_passes::Prepared;
+use warpguard_ptx::plain_name;
 
 #[derive(Default)]
 pub struct Builds {
@@ -24,13 +25,13 @@ impl Builds {
     pub fn replica(
         &mut self,
         kernel: u32,
-        prepared: &Module,
+        prepared: &Prepared,
         options: Options,
     ) -> Result<Arc<Build>> {
         if let Some(build) = self.replicas.get(&(kernel, options)) {
             return Ok(build.clone());
         }
-        let name = prepared.kernels().next().map(|own| own.name.clone()).unwrap_or_default();
+        let name = prepared.name().to_owned();
         let Replica { body, prologue } = replicate(prepared, &options).map_err(|refusal| {
             let name = plain_name(&name);
             Error::Refused(format!(
@@ -48,11 +49,11 @@ impl Builds {
     }
 
     /// `None` if the kernel has no accumulator to check.
-    pub fn checked(&mut self, kernel: u32, prepared: &Module, clamp: bool) -> Option<Arc<Build>> {
+    pub fn checked(&mut self, kernel: u32, prepared: &Prepared, clamp: bool) -> Option<Arc<Build>> {
         let id = self.next_id();
         let make = || {
             let (name, body) =
-                (prepared.kernels().next()?.name.clone(), check_ranges(prepared, clamp)?);
+                (prepared.name().to_owned(), check_ranges(prepared, clamp)?);
             Some(Arc::new(Build { id, name, body, prologue: None, shares_inputs: false }))
         };
         self.checked.entry(kernel).or_insert_with(make).clone()
@@ -60,7 +61,8 @@ impl Builds {
 
     pub fn voter(&mut self) -> Arc<Build> {
         let make = || {
-            let body = warpguard_ptx::parse(include_str!("vote.ptx")).expect("the tests parse it");
+            let text = warpguard_ptx::parse(include_str!("vote.ptx")).expect("the tests parse it");
+            let body = prepare(&text, "compare", &Default::default()).expect("the tests prepare it");
             Arc::new(Build {
                 id: 0,
                 name: "compare".into(),

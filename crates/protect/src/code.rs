@@ -1,91 +1,129 @@
-//! Tells versions of a kernel apart. Plans hold the hash, so it is fixed.
+//! Tells versions of a kernel apart. Plans store the hash, so it must never change.
 
 use std::collections::HashMap;
 use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
-use warpguard_ptx::{Function, Module, Operand, Statement};
+use warpguard_ir::{Address, Base, Function, Module, Operand, Reg, Statement, Var};
 
 /// The numbers of functions and the addresses of variables, which depend on what was loaded before.
 const PLACED: Range<i64> = 0x1000_0000_0000..0x3000_0000_0000;
 
-/// The low 32 bits are of a prepared kernel's opcodes, and the next 20 of their operands. So it
-/// stays exact as a JSON number.
+/// The low 32 bits are a hash of a prepared kernel's opcodes, and the next 20 of their operands.
+/// With 52 bits it stays exact as a JSON number.
 pub fn code_hash(prepared: &Module) -> u64 {
-    let instructions = prepared.definitions().flat_map(Function::instructions);
-    let opcodes: String = instructions.map(|own| own.mnemonic() + " ").collect();
-    let mut operands = Operands::default();
-    for statement in prepared.definitions().flat_map(Function::statements) {
-        match statement {
-            Statement::Label(name) => operands.name(name),
-            Statement::Instruction(own) => {
-                if let Some(guard) = &own.guard {
-                    operands.number(guard.negated.into());
-                    operands.name(&guard.predicate);
-                }
-                own.operands.iter().for_each(|own| operands.add(own));
-            }
-            _ => {}
-        }
+    let opcodes: String =
+        prepared.instructions().map(|instruction| instruction.mnemonic() + " ").collect();
+    let mut operands = OperandHasher::default();
+    for function in &prepared.functions {
+        function.body.iter().for_each(|statement| operands.statement(function, statement));
     }
     let high = (operands.hasher.finish() >> 44).max(1);
     high << 32 | u64::from(XxHash3_64::oneshot(opcodes.as_bytes()) as u32)
 }
 
-/// A hash of only 32 bits says nothing of the operands.
+/// A stored hash of only 32 bits says nothing of the operands.
 pub fn has_changed(prepared: &Module, known: u64) -> bool {
     let mask = if known >> 32 == 0 { u32::MAX.into() } else { u64::MAX };
     code_hash(prepared) & mask != known
 }
 
-#[derive(Default)]
-struct Operands<'a> {
-    hasher: XxHash3_64,
-    /// Names change with the rest of the file and with its path, so they count by their first use.
-    names: HashMap<&'a str, i64>,
+#[derive(PartialEq, Eq, Hash)]
+enum Symbol {
+    /// The same name in two functions counts as one symbol.
+    Named(String),
+    Static(Var),
 }
 
-impl<'a> Operands<'a> {
-    fn number(&mut self, value: i64) {
-        self.hasher
-            .write(&if PLACED.contains(&value) { PLACED.start } else { value }.to_le_bytes());
-    }
+#[derive(Default)]
+struct OperandHasher {
+    hasher: XxHash3_64,
+    /// Names change with the rest of the file and with its path, so symbols are numbered by their first use.
+    numbers: HashMap<Symbol, i64>,
+}
 
-    fn name(&mut self, name: &'a str) {
-        if name.starts_with('%') && !name.contains(|own: char| own.is_ascii_digit()) {
-            // A special register, such as `%tid.x`.
-            return self.hasher.write(warpguard_passes::original_name(name).as_bytes());
+impl OperandHasher {
+    fn statement(&mut self, function: &Function, statement: &Statement) {
+        match statement {
+            Statement::Label(label) => self.name(function.label_name(*label)),
+            Statement::Instruction(instruction) => {
+                if let Some(predicate) = instruction.predicate {
+                    self.number(predicate.negated.into());
+                    self.register(function, predicate.reg);
+                }
+                let leaves = instruction.operands.iter().flat_map(Operand::leaves);
+                leaves.for_each(|leaf| self.leaf(function, leaf));
+            }
+            _ => {}
         }
-        let next = self.names.len() as i64;
-        let number = *self.names.entry(name).or_insert(next);
-        self.hasher.write(b"n");
-        self.number(number);
     }
 
-    fn add(&mut self, operand: &'a Operand) {
-        match operand {
-            Operand::Name(name) => self.name(name),
-            Operand::Not(name) => {
+    fn leaf(&mut self, function: &Function, leaf: &Operand) {
+        match *leaf {
+            Operand::Reg(reg) => self.register(function, reg),
+            Operand::Not(reg) => {
                 self.hasher.write(b"!");
-                self.name(name);
+                self.register(function, reg);
             }
-            Operand::Offset(name, offset) | Operand::Address { base: Some(name), offset } => {
-                self.name(name);
-                self.number(*offset);
+            Operand::Part(reg, ref suffix) => {
+                self.name(&format!("{}.{suffix}", function.register_name(reg)))
             }
-            Operand::Int(value) | Operand::Address { base: None, offset: value } => {
-                self.number(*value)
+            Operand::Special(special) => self.name(&special.to_string()),
+            Operand::Sink => self.name("_"),
+            Operand::Function(ref callee) => self.name(callee.name()),
+            Operand::Label(label) => self.name(function.label_name(label)),
+            Operand::Variable(var, 0) => self.variable(function, var),
+            Operand::Variable(var, offset)
+            | Operand::Address(Address { base: Base::Variable(var), offset }) => {
+                self.variable(function, var);
+                self.number(offset);
+            }
+            Operand::Sum(reg, offset) | Operand::Address(Address { base: Base::Reg(reg), offset }) => {
+                self.register(function, reg);
+                self.number(offset);
+            }
+            Operand::Int(value) | Operand::Address(Address { base: Base::Zero, offset: value }) => {
+                self.number(value)
             }
             Operand::F32(bits) => self.hasher.write(&bits.to_le_bytes()),
             Operand::F64(bits) => self.hasher.write(&bits.to_le_bytes()),
-            Operand::Bracket(all) | Operand::Vector(all) | Operand::List(all) => {
-                all.iter().for_each(|own| self.add(own))
+            Operand::Expression(ref text) => self.hasher.write(text.as_bytes()),
+            Operand::Bracket(_) | Operand::Vector(_) | Operand::List(_) | Operand::Pair(_) => {
+                unreachable!("a leaf holds no further operands")
             }
-            Operand::Pair(first, second) => {
-                [first, second].into_iter().for_each(|own| self.add(own))
-            }
-            Operand::Raw(text) => self.hasher.write(text.as_bytes()),
         }
+    }
+
+    fn number(&mut self, value: i64) {
+        let value = if PLACED.contains(&value) { PLACED.start } else { value };
+        self.hasher.write(&value.to_le_bytes());
+    }
+
+    fn register(&mut self, function: &Function, reg: Reg) {
+        self.name(function.register_name(reg));
+    }
+
+    fn variable(&mut self, function: &Function, var: Var) {
+        match function.variable_name(var) {
+            Some(name) => self.name(name),
+            None => self.symbol(Symbol::Static(var)),
+        }
+    }
+
+    /// A register without a number, such as a special one, is hashed by its name.
+    fn name(&mut self, name: &str) {
+        if name.starts_with('%') && !name.contains(|letter: char| letter.is_ascii_digit()) {
+            self.hasher.write(name.as_bytes());
+        } else {
+            self.symbol(Symbol::Named(name.into()));
+        }
+    }
+
+    fn symbol(&mut self, symbol: Symbol) {
+        let next = self.numbers.len() as i64;
+        let number = *self.numbers.entry(symbol).or_insert(next);
+        self.hasher.write(b"n");
+        self.number(number);
     }
 }
 
@@ -93,13 +131,14 @@ impl<'a> Operands<'a> {
 mod tests {
     use super::*;
 
-    const KERNEL: &str = ".version 8.0\n.target sm_90\n.entry k() {
+    const KERNEL: &str = ".version 8.0\n.target sm_90\n.address_size 64\n.entry k() {
+        .reg .b32 %r<10>, %f<3>; .reg .b64 %rd1; .reg .pred %p1;
         mov.u32 %r1, %tid.x; mov.u64 %rd1, 0x200000100000; ld.global.f32 %f1, [%rd1+4];
         L1: mul.f32 %f2, %f1, 3.9; min.u32 %r2, %r1, 7; add.u32 %r3, %r1, %r2; @%p1 bra L1; }";
 
     #[test]
     fn constants_and_wiring_count_but_names_and_addresses_do_not() {
-        let parse = |text: &str| warpguard_ptx::parse(text).unwrap();
+        let parse = |text: &str| warpguard_ir::lower(&warpguard_ptx::parse(text).unwrap(), "k").unwrap();
         let known = code_hash(&parse(KERNEL));
         let changed = |(from, to), known| has_changed(&parse(&KERNEL.replace(from, to)), known);
         for edit in [

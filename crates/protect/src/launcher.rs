@@ -5,14 +5,14 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use warpguard_device::{Device, KernelId, LaunchShape, Result};
 use warpguard_passes::replicate::Prologue;
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 
 /// A kernel that a protector has made: a replica, the voter, or one that checks its ranges.
 pub struct Build {
     /// Tells the builds of one protector apart.
     pub id: u32,
     pub name: String,
-    pub body: Module,
+    pub body: Prepared,
     /// Only a replica has one.
     pub prologue: Option<Prologue>,
     /// It reads its inputs from the arena, whichever replica it is.
@@ -110,8 +110,10 @@ impl Plain {
         Ok(match self.kernels.entry((build.id, on_helper)) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
-                let mut module = build.body.clone();
-                build.prologue.iter().for_each(|prologue| prologue.attach(&mut module, false));
+                let module = match &build.prologue {
+                    Some(prologue) => prologue.attach(&build.body).to_ptx(),
+                    None => build.body.to_ptx(),
+                };
                 *entry.insert(device.compile(&module, &build.name)?)
             }
         })

@@ -1,4 +1,4 @@
-//! The host's side of [claims](warpguard_passes::replicate::Form::Claimed): their counters, and the
+//! The host's side of [claims](warpguard_passes::replicate::Arrangement::Claimed): their counters, and the
 //! proof that every block was claimed.
 
 use crate::{Error, On, Result};

@@ -9,10 +9,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::{ElementType, LaunchShape};
-use warpguard_passes::instrument::element_type;
-use warpguard_passes::replicate::{self, Traits, accesses, is_address};
-use warpguard_ptx::analysis::{Pointers, Root, RootSet, StoredTypes};
-use warpguard_ptx::{Function, Module, Opcode, plain_name, spellings};
+use warpguard_passes::sandbox::{element_type};
+use warpguard_passes::replicate::{self, KernelTraits, is_address};
+use warpguard_ir::analysis::{Pointers, Root, RootSet, StoredTypes};
+use warpguard_ptx::{plain_name, spellings};
+use warpguard_ir::Function;
+use warpguard_passes::Prepared;
 
 /// One launch of the program.
 #[derive(Clone, Copy)]
@@ -20,7 +22,7 @@ pub struct Call<'a> {
     /// Tells kernels apart; the same number always comes with the same `prepared`.
     pub kernel: u32,
     /// The kernel after [`warpguard_passes::prepare`].
-    pub prepared: &'a Module,
+    pub prepared: &'a Prepared,
     pub shape: LaunchShape,
     pub params: &'a [u8],
 }
@@ -29,7 +31,7 @@ pub struct Call<'a> {
 pub struct Kernel {
     pub mangled: String,
     pub name: String,
-    pub traits: Traits,
+    pub traits: KernelTraits,
     /// `Ok(None)` if it is left out on purpose, and an error if it can't be protected.
     pub choice: Result<Option<Choice>, String>,
     pub changed: bool,
@@ -58,14 +60,13 @@ struct Uses {
 const BY_ORDER: &str = "so its copies may differ without any fault";
 
 /// Why plain `dmr` would leave a prepared kernel unprotected, as far as its code alone tells.
-pub fn obstacle(prepared: &Module) -> Option<String> {
+pub fn obstacle(prepared: &Prepared) -> Option<String> {
     Kernel::new(prepared, &Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto))).choice.err()
 }
 
 impl Kernel {
-    pub fn new(prepared: &Module, policy: &Policy) -> Kernel {
-        let function = prepared.kernels().next();
-        let mangled = function.map(|own| own.name.clone()).unwrap_or_default();
+    pub fn new(prepared: &Prepared, policy: &Policy) -> Kernel {
+        let mangled = prepared.name().to_owned();
         let matches = |pattern: Option<&str>| kernel_filter(pattern).is_ok_and(|own| own(&mangled));
         let (names, mut changed) = (spellings(&mangled), false);
         let choice = match &policy.kernels {
@@ -77,7 +78,7 @@ impl Kernel {
                 .map(|entry| entry.choice)
                 .ok_or("the plan doesn't name it; add it to the plan".to_owned()),
         };
-        let traits = Traits::of(prepared);
+        let traits = KernelTraits::of(prepared);
         let vouched = policy.deterministic.as_deref().is_some_and(|own| matches(Some(own)));
         let order = traits.scheduling;
         let rounds = order.float_atomics || order.polls && traits.adds_floats;
@@ -105,7 +106,7 @@ impl Kernel {
             name: plain_name(&mangled),
             choice: choice.and_then(|own| obstacle.filter(|_| own.is_some()).map_or(Ok(own), Err)),
             rounds: rounds && !policy.tolerance.is_exact(),
-            roots: function.map(replicate::roots).unwrap_or_default(),
+            roots: replicate::roots(prepared.kernel()),
             uses: HashMap::new(),
             precedents: Vec::new(),
             mangled,
@@ -208,9 +209,9 @@ impl Kernel {
 }
 
 impl Uses {
-    fn of(module: &Module, roots: &[Root], chosen: RootSet) -> Uses {
+    fn of(module: &Prepared, roots: &[Root], chosen: RootSet) -> Uses {
         let mut uses = Uses { stores: Vec::new(), loads: 0, untraced: false };
-        for function in module.definitions() {
+        for function in &module.functions {
             uses.add(
                 function,
                 &Pointers::trace(function, roots, if function.is_kernel { chosen } else { 0 }),
@@ -223,17 +224,17 @@ impl Uses {
         let stored = StoredTypes::of(function);
         for instruction in function.instructions() {
             // What `printf` reads is not among the accesses.
-            self.untraced |= instruction.call().is_some_and(|call| call.callee == "vprintf");
-            let Some(access) = accesses(instruction) else { continue };
+            self.untraced |= instruction.calls_printf();
+            let Some(access) = instruction.global_access() else { continue };
             let origin = pointers.origin(&instruction.operands[access.operand]);
             self.untraced |= origin == 0;
-            if instruction.opcode() != Opcode::St {
+            if access.reads() {
                 self.loads |= origin;
             }
-            if access.writes {
+            if access.writes() {
                 let types =
                     stored.elements(instruction).into_iter().map(|ty| ty.and_then(element_type));
-                let atomic = instruction.opcode() != Opcode::St;
+                let atomic = access.reads();
                 self.stores.extend(types.map(|ty| (origin, ty, atomic)));
             }
         }

@@ -195,7 +195,7 @@ impl Policy {
         }
     }
 
-    /// All that decides which code runs. Fault IDs hold a hash of it, so its form is fixed.
+    /// All that decides which code runs. Fault IDs hold a hash of it, so its arrangement is fixed.
     pub fn fingerprint(&self) -> String {
         let word = |own: &Choice| match own.protect {
             Redundancy::Range => format!("{own} {}", self.clamp),

@@ -27,7 +27,7 @@ use std::time::Instant;
 use warpguard_device::Device;
 use warpguard_device::layout::ORIGIN;
 use warpguard_passes::RangeReport;
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 use warpguard_recording::Op;
 
 /// The most calls in an epoch, and the most bytes that it may upload.
@@ -336,7 +336,7 @@ impl Protector {
 
     /// The call's kernel is a pass's version of `original`, whose code is the one that a plan knows.
     /// It runs the program's blocks from `first_block` on.
-    pub fn introduce(&mut self, call: &Call, original: &Module, first_block: u64) {
+    pub fn introduce(&mut self, call: &Call, original: &Prepared, first_block: u64) {
         self.first_block = first_block;
         self.kernels.entry(call.kernel).or_insert_with(|| {
             let mut own = Kernel::new(call.prepared, &self.policy);

@@ -5,7 +5,7 @@ use crate::work::{Launch, Round, Work};
 use crate::{Batch, Build, On, Protector, Result, Role, Vote, audit, vote};
 use std::ops::Range;
 use warpguard_device::layout::{FIRST_ALLOCATION, GRID_WORKSPACE, ORIGIN, PRINTED, mirror};
-use warpguard_passes::replicate::Assignment;
+use warpguard_passes::replicate::ReplicaParams;
 
 impl Protector {
     pub(crate) fn batch<'a>(
@@ -128,7 +128,7 @@ impl Protector {
             let audit = if round.on_cpu { 0 } else { audit };
             let spare = std::mem::take(&mut self.spare_launches);
             let launches =
-                work.launches(round, |own| Assignment { counters, audit, ..*own }, spare);
+                work.launches(round, |own| ReplicaParams { counters, audit, ..*own }, spare);
             let batch = self.replicas(work, round, role, &launches);
             on.launcher.run(on.device, &batch).map_err(|error| work.explain(round, error))?;
             self.spare_launches = launches;

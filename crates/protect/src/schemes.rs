@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::mirror;
 use warpguard_device::{Device, DeviceInfo, Dim3, LaunchShape};
-use warpguard_passes::replicate::{Assignment, Axis, Form, Options, Traits, placement, roots};
-use warpguard_ptx::Module;
+use warpguard_passes::replicate::{ReplicaParams, Axis, Arrangement, Options, KernelTraits, placement, roots};
+use warpguard_passes::Prepared;
 
 /// The most that an SM of any GPU holds.
 const REGISTERS_PER_SM: u64 = 65536;
@@ -51,7 +51,7 @@ impl Class {
         shape: &LaunchShape,
         resident: u32,
         copies: u32,
-        traits: &Traits,
+        traits: &KernelTraits,
     ) -> Class {
         let (blocks, sms) = (shape.grid.count(), u64::from(device.sm_count));
         match () {
@@ -64,22 +64,22 @@ impl Class {
 
 impl Choice {
     /// How a kernel is rewritten if all its 64-bit parameters are pointers, for people to read.
-    pub fn typical_build(&self, prepared: &Module) -> Options {
-        let traits = Traits::of(prepared);
-        let form = match self.scheme {
-            Scheme::Serial | Scheme::Streams | Scheme::Cpu => Form::Whole,
-            Scheme::Auto | Scheme::Half | Scheme::Srrs => Form::Claimed,
-            Scheme::RmtBlockX => Form::Blocks(Axis::X),
-            Scheme::RmtBlockY => Form::Blocks(Axis::Y),
-            Scheme::RmtThreadX => Form::Threads(Axis::X),
-            Scheme::RmtThreadY => Form::Threads(Axis::Y),
+    pub fn typical_build(&self, prepared: &Prepared) -> Options {
+        let traits = KernelTraits::of(prepared);
+        let arrangement = match self.scheme {
+            Scheme::Serial | Scheme::Streams | Scheme::Cpu => Arrangement::Whole,
+            Scheme::Auto | Scheme::Half | Scheme::Srrs => Arrangement::Claimed,
+            Scheme::RmtBlockX => Arrangement::Blocks(Axis::X),
+            Scheme::RmtBlockY => Arrangement::Blocks(Axis::Y),
+            Scheme::RmtThreadX => Arrangement::Threads(Axis::X),
+            Scheme::RmtThreadY => Arrangement::Threads(Axis::Y),
             Scheme::Reshape => {
-                Form::Reshaped { looped: traits.can_loop(), divided: traits.can_divide() }
+                Arrangement::Reshaped { looped: traits.can_loop(), divided: traits.can_divide() }
             }
         };
-        let count = prepared.kernels().next().map_or(0, |kernel| roots(kernel).len());
+        let count = roots(prepared.kernel()).len();
         let pointers = (0..count).map(|bit| 1 << bit).sum();
-        Options { form, copies: self.protect.copies(), cooperative: false, pointers, outputs: None }
+        Options { arrangement, copies: self.protect.copies(), cooperative: false, pointers, outputs: None }
     }
 }
 
@@ -88,40 +88,40 @@ impl Planner<'_> {
         let mut decision = self.decide()?;
         let (copies, mut blocks) = (self.copies(), self.call.shape.grid.count());
         let mut threads = self.call.shape.block.count();
-        let (form, rounds) = match decision.scheme {
-            Scheme::Serial | Scheme::Auto => (Form::Whole, self.one_by_one(|_| false)),
+        let (arrangement, rounds) = match decision.scheme {
+            Scheme::Serial | Scheme::Auto => (Arrangement::Whole, self.one_by_one(|_| false)),
             Scheme::Streams => {
-                (Form::Whole, vec![self.side_by_side(self.call.shape, self.assignment())])
+                (Arrangement::Whole, vec![self.side_by_side(self.call.shape, self.assignment())])
             }
-            Scheme::Cpu => (Form::Whole, self.on_cpu()?),
-            Scheme::Half => (Form::Claimed, self.half()?),
-            Scheme::Srrs => (Form::Claimed, self.srrs()?),
+            Scheme::Cpu => (Arrangement::Whole, self.on_cpu()?),
+            Scheme::Half => (Arrangement::Claimed, self.half()?),
+            Scheme::Srrs => (Arrangement::Claimed, self.srrs()?),
             Scheme::RmtBlockX => self.by_block(Axis::X)?,
             Scheme::RmtBlockY => self.by_block(Axis::Y)?,
             Scheme::RmtThreadX => self.by_thread(Axis::X)?,
             Scheme::RmtThreadY => self.by_thread(Axis::Y)?,
             Scheme::Reshape => {
-                let (form, rounds, factors) = self.reshape()?;
+                let (arrangement, rounds, factors) = self.reshape()?;
                 let (shape, assignment) = rounds[0].launches[0];
                 (decision.reshaping, blocks, threads) =
                     (Some(factors), assignment.blocks, shape.block.count());
-                (form, rounds)
+                (arrangement, rounds)
             }
         };
-        if !self.avoided.is_empty() && form != Form::Claimed {
+        if !self.avoided.is_empty() && arrangement != Arrangement::Claimed {
             decision.note = Some("its blocks aren't placed, so they may run on a suspect SM");
         }
         let traits = &self.kernel.traits;
         let work = Work {
             name: self.kernel.name.as_str().into(),
             copies,
-            build: self.build(form)?,
+            build: self.build(arrangement)?,
             params: self.call.params.to_vec(),
             rounds: rounds.into(),
             blocks,
             threads,
             first_block: 0,
-            guarantees: form == Form::Claimed,
+            guarantees: arrangement == Arrangement::Claimed,
             traced: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
             outputs: self.outputs,
             leeway,
@@ -135,9 +135,9 @@ impl Planner<'_> {
         self.choice.protect.copies()
     }
 
-    fn build(&mut self, form: Form) -> Result<Arc<Build>> {
+    fn build(&mut self, arrangement: Arrangement) -> Result<Arc<Build>> {
         let options = Options {
-            form,
+            arrangement,
             copies: self.copies(),
             cooperative: self.call.shape.cooperative,
             pointers: self.kernel.pointers(self.call),
@@ -171,7 +171,7 @@ impl Planner<'_> {
         if let Some(note) = shape.cooperative.then_some(cooperative).or(self.why_no_claims()) {
             return Ok(Decision { note: Some(note), ..plain(Scheme::Serial) });
         }
-        let build = self.build(Form::Claimed)?;
+        let build = self.build(Arrangement::Claimed)?;
         let resident = self.builds.resources(self.device, &build, shape)?.resident;
         let class =
             Class::of(self.device.info(), &shape, resident, self.copies(), &self.kernel.traits);
@@ -194,7 +194,7 @@ impl Planner<'_> {
         if !(fits_alone && traits.scheduling.polls && traits.loops) {
             return Ok(false);
         }
-        let build = self.build(Form::Whole)?;
+        let build = self.build(Arrangement::Whole)?;
         let resident = self.builds.resources(self.device, &build, shape)?.resident;
         Ok(Class::of(info, &shape, resident, self.copies(), traits) == Class::Heavy)
     }
@@ -221,12 +221,12 @@ impl Planner<'_> {
         }
     }
 
-    fn assignment(&self) -> Assignment {
+    fn assignment(&self) -> ReplicaParams {
         let LaunchShape { grid, block, shared, .. } = self.call.shape;
         let [grid_x, grid_y, grid_z, block_x, block_y, block_z, shared] =
             [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared].map(u64::from);
         let blocks = grid.count();
-        Assignment {
+        ReplicaParams {
             grid_x,
             grid_y,
             grid_z,
@@ -235,12 +235,12 @@ impl Planner<'_> {
             block_z,
             shared,
             blocks,
-            ..Assignment::default()
+            ..ReplicaParams::default()
         }
     }
 
-    fn each_replica(&self, common: Assignment) -> impl Iterator<Item = Assignment> + use<> {
-        (0..self.copies()).map(move |own| Assignment {
+    fn each_replica(&self, common: ReplicaParams) -> impl Iterator<Item = ReplicaParams> + use<> {
+        (0..self.copies()).map(move |own| ReplicaParams {
             replica: own.into(),
             offset: mirror(own),
             witness: mirror(own),
@@ -248,7 +248,7 @@ impl Planner<'_> {
         })
     }
 
-    fn side_by_side(&self, shape: LaunchShape, common: Assignment) -> Round {
+    fn side_by_side(&self, shape: LaunchShape, common: ReplicaParams) -> Round {
         Round {
             launches: self.each_replica(common).map(|own| (shape, own)).collect(),
             on_cpu: false,
@@ -257,7 +257,7 @@ impl Planner<'_> {
 
     fn one_by_one(&self, on_cpu: impl Fn(u64) -> bool) -> Vec<Round> {
         let round =
-            |own: Assignment| Round { on_cpu: on_cpu(own.replica), ..alone(self.call.shape, own) };
+            |own: ReplicaParams| Round { on_cpu: on_cpu(own.replica), ..alone(self.call.shape, own) };
         self.each_replica(self.assignment()).map(round).collect()
     }
 
@@ -273,7 +273,7 @@ impl Planner<'_> {
     }
 
     /// The launch for so many sets of SMs, which do `copies` copies of each block between them.
-    fn claimed(&self, sets: u64, copies: u64) -> Result<(LaunchShape, Assignment)> {
+    fn claimed(&self, sets: u64, copies: u64) -> Result<(LaunchShape, ReplicaParams)> {
         if let Some(reason) = self.why_no_claims() {
             return self.refuse(reason.split(", so ").next().unwrap_or(reason), Scheme::Serial);
         }
@@ -287,9 +287,9 @@ impl Planner<'_> {
         // Two readings of the clock can be up to a tick further apart than the moments were.
         let tick = if info.architecture >= 90 { 32 } else { 1024 };
         let stagger = self.policy.stagger.as_nanos() as u64 + tick;
-        let assignment = Assignment {
+        let assignment = ReplicaParams {
             sms: self.trusted(),
-            avoided: Assignment::avoiding(&self.avoided),
+            avoided: ReplicaParams::avoiding(&self.avoided),
             set_size,
             last_set: sets - 1,
             stagger,
@@ -308,7 +308,7 @@ impl Planner<'_> {
         let (shape, common) = self.claimed(sets, sets)?;
         Ok(vec![alone(
             shape,
-            Assignment {
+            ReplicaParams {
                 step: 1,
                 set_replica: 1,
                 busy_sets: sets,
@@ -322,15 +322,15 @@ impl Planner<'_> {
         let sms = self.trusted();
         let (shape, common) = self.claimed(sms, 1)?;
         let common =
-            Assignment { step: sms, set_block: 1, busy_sets: sms.min(common.blocks), ..common };
+            ReplicaParams { step: sms, set_block: 1, busy_sets: sms.min(common.blocks), ..common };
         let apart = sms / u64::from(self.copies());
-        let round = |own: Assignment| {
-            alone(shape, Assignment { rotation: sms - own.replica * apart, ..own })
+        let round = |own: ReplicaParams| {
+            alone(shape, ReplicaParams { rotation: sms - own.replica * apart, ..own })
         };
         Ok(self.each_replica(common).map(round).collect())
     }
 
-    fn by_block(&self, axis: Axis) -> Result<(Form, Vec<Round>)> {
+    fn by_block(&self, axis: Axis) -> Result<(Arrangement, Vec<Round>)> {
         let shape =
             LaunchShape { grid: self.stretch(self.call.shape.grid, axis), ..self.call.shape };
         if shape.validate().is_err() {
@@ -340,11 +340,11 @@ impl Planner<'_> {
                 instead,
             );
         }
-        Ok((Form::Blocks(axis), vec![alone(shape, self.along(self.call.shape.grid, axis))]))
+        Ok((Arrangement::Blocks(axis), vec![alone(shape, self.along(self.call.shape.grid, axis))]))
     }
 
-    fn along(&self, size: Dim3, axis: Axis) -> Assignment {
-        Assignment { witness: [size.x, size.y][axis as usize].into(), ..self.assignment() }
+    fn along(&self, size: Dim3, axis: Axis) -> ReplicaParams {
+        ReplicaParams { witness: [size.x, size.y][axis as usize].into(), ..self.assignment() }
     }
 
     fn stretch(&self, size: Dim3, axis: Axis) -> Dim3 {
@@ -354,7 +354,7 @@ impl Planner<'_> {
         }
     }
 
-    fn by_thread(&self, axis: Axis) -> Result<(Form, Vec<Round>)> {
+    fn by_thread(&self, axis: Axis) -> Result<(Arrangement, Vec<Round>)> {
         let (own, traits) = (self.call.shape, &self.kernel.traits);
         let block = self.stretch(own.block, axis);
         let stride =
@@ -373,9 +373,9 @@ impl Planner<'_> {
             Some(refusal) => refusal.to_string(),
             None => {
                 let assignment =
-                    Assignment { shared_stride: stride.into(), ..self.along(own.block, axis) };
+                    ReplicaParams { shared_stride: stride.into(), ..self.along(own.block, axis) };
                 return Ok((
-                    Form::Threads(axis),
+                    Arrangement::Threads(axis),
                     vec![alone(LaunchShape { block, shared, ..own }, assignment)],
                 ));
             }
@@ -385,10 +385,10 @@ impl Planner<'_> {
 
     /// Divides blocks until an SM can hold one of each copy, and then coarsens threads until each
     /// copy takes only its share of the blocks that the device holds.
-    fn reshape(&mut self) -> Result<(Form, Vec<Round>, Reshaping)> {
+    fn reshape(&mut self) -> Result<(Arrangement, Vec<Round>, Reshaping)> {
         let (mut shape, copies) = (self.call.shape, u64::from(self.copies()));
         let (looped, threads) = (self.kernel.traits.can_loop(), shape.block.count());
-        let whole = self.build(Form::Reshaped { looped, divided: false })?;
+        let whole = self.build(Arrangement::Reshaped { looped, divided: false })?;
         let registers = u64::from(self.builds.resources(self.device, &whole, shape)?.registers);
         let wanted = (copies * threads * registers)
             .div_ceil(REGISTERS_PER_SM)
@@ -398,8 +398,8 @@ impl Planner<'_> {
         if pieces > 1 {
             shape.block = Dim3::new(size as u32, 1, 1);
         }
-        let form = Form::Reshaped { looped, divided: pieces > 1 };
-        let build = self.build(form)?;
+        let arrangement = Arrangement::Reshaped { looped, divided: pieces > 1 };
+        let build = self.build(arrangement)?;
         let resident = self.builds.resources(self.device, &build, shape)?.resident;
         let share = (u64::from(resident * self.device.info().sm_count) / copies).max(1);
         let end = shape.grid.count().saturating_mul(pieces);
@@ -411,12 +411,12 @@ impl Planner<'_> {
         let blocks = if looped { width } else { end };
         let round = |first: u64| {
             let grid = Dim3::new(width.min(blocks - first) as u32, 1, 1);
-            let common = Assignment { blocks, pieces, first, end, ..self.assignment() };
+            let common = ReplicaParams { blocks, pieces, first, end, ..self.assignment() };
             self.side_by_side(LaunchShape { grid, ..shape }, common)
         };
         let rounds = (0..blocks).step_by(width as usize).map(round).collect();
         Ok((
-            form,
+            arrangement,
             rounds,
             Reshaping { coarsening: coarsening as u32, division: pieces as u32, looped },
         ))
@@ -428,6 +428,6 @@ fn most_resident(shape: &LaunchShape) -> u64 {
     (THREADS_PER_SM / shape.block.count().next_multiple_of(WARP)).min(BLOCKS_PER_SM)
 }
 
-fn alone(shape: LaunchShape, assignment: Assignment) -> Round {
+fn alone(shape: LaunchShape, assignment: ReplicaParams) -> Round {
     Round { launches: vec![(shape, assignment)], on_cpu: false }
 }

@@ -4,7 +4,7 @@ use crate::{Audit, Call, Error, Launcher, On, Policy, Protector, Summary, Verdic
 use crate::{CpuCopies, Redundancy, uncovered_message};
 use std::collections::HashSet;
 use warpguard_device::printf;
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 
@@ -84,7 +84,7 @@ impl Protection {
     pub fn skip_launch(
         &mut self,
         state: State,
-        covered: Option<(&Module, &Launch<&[u8]>)>,
+        covered: Option<(&Prepared, &Launch<&[u8]>)>,
     ) -> Result<(), Stop> {
         let call = covered.map(|(prepared, launch)| call(prepared, launch));
         self.with(state, |protector, _| {
@@ -101,8 +101,8 @@ impl Protection {
     pub fn launch_part(
         &mut self,
         state: State,
-        original: &Module,
-        sliced: &Module,
+        original: &Prepared,
+        sliced: &Prepared,
         launch: &Launch<&[u8]>,
         first_block: u64,
     ) -> Result<Launched, Stop> {
@@ -149,7 +149,7 @@ impl Protection {
     }
 }
 
-fn call<'a>(prepared: &'a Module, launch: &Launch<&'a [u8]>) -> Call<'a> {
+fn call<'a>(prepared: &'a Prepared, launch: &Launch<&'a [u8]>) -> Call<'a> {
     Call { kernel: launch.kernel, prepared, shape: launch.shape, params: launch.params }
 }
 
@@ -195,7 +195,7 @@ impl Supervisor for Protection {
     fn launch(
         &mut self,
         state: State,
-        prepared: &Module,
+        prepared: &Prepared,
         launch: &Launch<&[u8]>,
     ) -> Result<Launched, Stop> {
         let call = call(prepared, launch);

@@ -8,7 +8,7 @@
 
 use crate::Suspect;
 use std::collections::BTreeSet;
-use warpguard_passes::replicate::Assignment;
+use warpguard_passes::replicate::ReplicaParams;
 
 /// The share of mismatches that may have other causes, although an SM is broken.
 const STRAY: f64 = 0.05;
@@ -40,7 +40,7 @@ impl Suspicion {
 
     /// Whether another SM can be named, and enough be left for all copies.
     pub fn has_room(&self, sms: u32) -> bool {
-        self.suspects.len() < Assignment::MOST_AVOIDED && sms - self.suspects.len() as u32 > 3
+        self.suspects.len() < ReplicaParams::MOST_AVOIDED && sms - self.suspects.len() as u32 > 3
     }
 
     /// For the next launch of `half`. In a small grid, the best rotation may be one in which the

@@ -5,7 +5,7 @@ use crate::{Build, Error};
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::{self as device, LaunchShape};
-use warpguard_passes::replicate::Assignment;
+use warpguard_passes::replicate::ReplicaParams;
 
 /// All that it takes to run the replicas of one launch, now or again.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub struct Work {
 
 /// Launches that may run at the same time.
 pub struct Round {
-    pub launches: Vec<(LaunchShape, Assignment)>,
+    pub launches: Vec<(LaunchShape, ReplicaParams)>,
     pub on_cpu: bool,
 }
 
@@ -46,7 +46,7 @@ impl Work {
     pub fn launches(
         &self,
         round: &Round,
-        complete: impl Fn(&Assignment) -> Assignment,
+        complete: impl Fn(&ReplicaParams) -> ReplicaParams,
         mut spare: Vec<Launch>,
     ) -> Vec<Launch> {
         spare.resize_with(round.launches.len(), || (round.launches[0].0, Vec::new()));

@@ -9,7 +9,7 @@ use std::panic::resume_unwind;
 use std::thread::ScopedJoinHandle;
 use warpguard_campaign::{Result, Row, Store, Summary};
 use warpguard_fault::{Model, Outcome};
-use warpguard_ptx::{Family, Instruction};
+use warpguard_ir::{Family, Instruction};
 
 /// The powers of ten between which errors are told apart.
 pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;
@@ -145,7 +145,7 @@ impl Breakdown {
 
     fn add_site<T>(&mut self, ptx_line: u32, site: Site, sources: &BTreeMap<String, T>) {
         let Site { kernel, mnemonic, source, hits } = site;
-        let family = Family::of(&Instruction::new(&mnemonic, Vec::new()));
+        let family = Instruction::from_mnemonic(&mnemonic).effects().family;
         self.families.entry(family).or_default().join(&hits);
         let (text, line) = match source {
             Some((file, line)) if line > 0 && sources.contains_key(&file) => {

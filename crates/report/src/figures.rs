@@ -50,7 +50,7 @@ pub fn kernels(profile: &Profile) -> [Table; 3] {
     let used =
         |name: &String| profile.kernels.iter().any(|own| own.instructions.contains_key(name));
     let families: Vec<String> =
-        warpguard_ptx::Family::ALL.iter().map(ToString::to_string).filter(used).collect();
+        warpguard_ir::Family::ALL.iter().map(ToString::to_string).filter(used).collect();
     let mix = |kernel: &KernelProfile| {
         let all: u64 = kernel.instructions.values().sum();
         let share = |count: &u64| *count as f64 / all as f64;

@@ -10,8 +10,8 @@ use warpguard_checkpoint::Pace;
 use warpguard_device::{self as device, Device, DeviceKind, KernelId, LaunchShape};
 use warpguard_passes::{slice, slice_of};
 use warpguard_protect::Protection;
-use warpguard_ptx::Module;
-use warpguard_ptx::analysis::used_parameters;
+use warpguard_passes::Prepared;
+use warpguard_ir::analysis::used_parameters;
 use warpguard_recording::Launch;
 use warpguard_runtime::{Launched, State, Stop, Supervisor};
 
@@ -28,7 +28,7 @@ pub struct Kernel {
     pub name: String,
     whole: KernelId,
     /// Made when it is first needed; or why there is none.
-    sliced: Option<Result<(Module, KernelId), String>>,
+    sliced: Option<Result<(Prepared, KernelId), String>>,
     used_params: Vec<Range<usize>>,
     paces: HashMap<LaunchShape, (Pace, Toll, Trust)>,
 }
@@ -96,15 +96,14 @@ impl Slicer {
         &mut self,
         device: &dyn Device,
         id: u32,
-        prepared: &Module,
+        prepared: &Prepared,
     ) -> device::Result<&mut Kernel> {
         Ok(match self.kernels.entry(id) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let name =
-                    prepared.kernels().next().map(|own| own.name.clone()).unwrap_or_default();
-                let used_params = prepared.kernels().flat_map(used_parameters).collect();
-                let whole = device.compile(prepared, &name)?;
+                let name = prepared.name().to_owned();
+                let used_params = used_parameters(prepared.kernel());
+                let whole = device.compile(&prepared.to_ptx(), &name)?;
                 entry.insert(Kernel {
                     name,
                     whole,
@@ -122,7 +121,7 @@ impl Slicer {
         &mut self,
         state: State,
         mut protection: Option<&mut Protection>,
-        prepared: &Module,
+        prepared: &Prepared,
         launch: &Launch<&[u8]>,
         start: u64,
         is_due: impl Fn() -> bool,

@@ -9,7 +9,8 @@ use warpguard_device::layout::ORIGIN;
 use warpguard_device::{self as device, DeviceKind};
 use warpguard_job::{Note, Word};
 use warpguard_protect::Protection;
-use warpguard_ptx::{Module, plain_name};
+use warpguard_passes::Prepared;
+use warpguard_ptx::plain_name;
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 
@@ -30,7 +31,7 @@ impl Checkpointer {
     fn skip_launch(
         &mut self,
         state: State,
-        covered: Option<(&Module, &Launch<&[u8]>)>,
+        covered: Option<(&Prepared, &Launch<&[u8]>)>,
     ) -> Result<()> {
         self.launches += 1;
         self.board.add(Word::LaunchesSkipped, 1);
@@ -122,7 +123,7 @@ impl Supervisor for Checkpointer {
     fn launch(
         &mut self,
         state: State,
-        prepared: &Module,
+        prepared: &Prepared,
         launch: &Launch<&[u8]>,
     ) -> Result<Launched> {
         self.attend(state, 0)?;

@@ -2,7 +2,9 @@
 
 use crate::image::{Image, NO_PTX};
 use std::sync::{Arc, OnceLock};
-use warpguard_passes::{Placement, Refusal};
+use warpguard_passes::{Placement, Prepared, Refusal};
+use warpguard_passes::instrument::{check_sandboxable, check_wgmma_injection};
+use warpguard_ir::analysis::Root;
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Function, Module};
 
@@ -11,6 +13,7 @@ pub struct Kernel {
     /// Mangled.
     pub name: String,
     signature: OnceLock<Option<Signature>>,
+    roots: OnceLock<Option<Vec<Root>>>,
 }
 
 /// Where each parameter lies in a launch's packed parameters.
@@ -50,7 +53,7 @@ impl Signature {
 
 impl Kernel {
     pub fn new(image: Arc<Image>, name: String) -> Kernel {
-        Kernel { image, name, signature: OnceLock::new() }
+        Kernel { image, name, signature: OnceLock::new(), roots: OnceLock::new() }
     }
 
     /// Its module and its definition, or why there is no PTX of it.
@@ -62,6 +65,16 @@ impl Kernel {
     /// `None` if it has no PTX.
     pub fn signature(&self) -> Option<&Signature> {
         self.signature.get_or_init(|| Some(Signature::of(self.definition().ok()?.1))).as_ref()
+    }
+
+    /// Whether its code may load this word from its parameters and use it as an address.
+    pub(crate) fn may_use_as_address(&self, params: &[u8], word: u64) -> bool {
+        let Ok((module, _)) = self.definition() else { return false };
+        let roots = self.roots.get_or_init(|| {
+            let lowered = warpguard_ir::lower(module, &self.name).ok()?;
+            Some(Root::all(lowered.kernels().next()?, |_| false))
+        });
+        roots.as_ref().is_none_or(|roots| roots.iter().any(|root| root.value(params) == word))
     }
 
     /// Why no launch of it can be covered, if so. This needs no device.
@@ -84,12 +97,12 @@ impl Kernel {
 }
 
 /// Why a prepared kernel can't be guarded, if so.
-pub(crate) fn uncovered(prepared: &Module) -> Option<String> {
-    let refusal = warpguard_passes::check_guardable(prepared).err()?;
-    if !warpguard_passes::instrument::uses_wgmma(prepared) {
+pub(crate) fn uncovered(prepared: &Prepared) -> Option<String> {
+    let refusal = check_sandboxable(prepared).err()?;
+    if !warpguard_passes::injection::uses_wgmma(prepared) {
         return Some(refused(&refusal));
     }
-    Some(match warpguard_passes::check_confinable(prepared) {
+    Some(match check_wgmma_injection(prepared) {
         Ok(()) => "it uses wgmma, so it can't be protected, and term faults don't reach it; \
                    `inject --group accumulator` puts faults in its accumulators"
             .into(),

@@ -6,8 +6,9 @@ use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Obstacle, Result, Runtime, Stop};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
+use warpguard_ir::Instruction;
 use warpguard_passes::Watch;
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 use warpguard_recording::{Launch, Op, Opaque, Repeat};
 
 /// Launches as the program asked, waits, and gives the device time in nanoseconds. Given a kernel
@@ -88,7 +89,7 @@ impl Runtime {
         let module = self.modules.id(&kernel.image)?;
         let code = self.modules.prepared(kernel)?.module.as_ref()?;
         let repeat = || Box::new(Repeat { module, shape, cluster, params: params.to_vec() });
-        (is_ours && warpguard_passes::instrument::uses_wgmma(code)).then(repeat)
+        (is_ours && warpguard_passes::injection::uses_wgmma(code)).then(repeat)
     }
 
     /// For a launch that goes into a graph, and runs when that does. Gives the kernel to launch in
@@ -223,7 +224,7 @@ impl Runtime {
     }
 
     /// Gives the ID in the log and the code of the kernel's present build.
-    fn log_kernel(&mut self, kernel: &Kernel) -> Result<(u32, Arc<Module>)> {
+    fn log_kernel(&mut self, kernel: &Kernel) -> Result<(u32, Arc<Prepared>)> {
         let next = self.modules.kernels_logged;
         let module = self.modules.id(&kernel.image).ok_or_else(|| not_prepared(kernel))?;
         let build = self.build(kernel).ok_or_else(|| not_prepared(kernel))?;
@@ -320,14 +321,13 @@ fn not_prepared(kernel: &Kernel) -> device::Error {
 }
 
 /// Whether a prepared kernel allocates from the device's heap, as `new` does too.
-fn calls_malloc(prepared: &Module) -> bool {
-    let instructions = prepared.definitions().flat_map(|function| function.instructions());
-    let mut callees = instructions.filter_map(|instruction| Some(instruction.call()?.callee));
-    callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee))
+fn calls_malloc(prepared: &Prepared) -> bool {
+    let mut callees = prepared.instructions().filter_map(Instruction::callee);
+    callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee.name()))
 }
 
 /// The array behind a surface lies outside the arena.
-fn writes_surface(prepared: &Module) -> bool {
-    let mut instructions = prepared.definitions().flat_map(|function| function.instructions());
-    instructions.any(|instruction| ["sust", "sured"].contains(&instruction.name.as_str()))
+fn writes_surface(prepared: &Prepared) -> bool {
+    let mut opcodes = prepared.instructions().filter_map(|found| found.unknown_opcode.as_deref());
+    opcodes.any(|opcode| ["sust", "sured"].contains(&opcode))
 }

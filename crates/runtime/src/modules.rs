@@ -7,9 +7,10 @@ use crate::{Error, Kernel, Kind, Result, Runtime};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use warpguard_device::{Alias, KernelId};
-use warpguard_passes::{self as passes, Placement};
+use warpguard_passes::{self as passes, Placement, Prepared};
+use warpguard_ir::Qualifier;
 use warpguard_ptx::analysis::{address_taken, reachable};
-use warpguard_ptx::{Init, Module, Opcode, Space, Variable};
+use warpguard_ptx::{Init, Module, Space, Variable};
 use warpguard_recording::Op;
 
 /// Stands for all function addresses among the names of a module's state.
@@ -27,15 +28,15 @@ struct Loaded {
     placement: std::result::Result<Placement, String>,
     /// The variables have their first values, or newer ones.
     initialised: bool,
-    kernels: HashMap<String, Prepared>,
+    kernels: HashMap<String, LoadedKernel>,
     /// The state that is used in the arena, and the state that is used where the driver put it.
     moved: BTreeSet<String>,
     native: BTreeSet<String>,
 }
 
-pub struct Prepared {
+pub struct LoadedKernel {
     /// `None` if it couldn't be prepared.
-    pub module: Option<Arc<Module>>,
+    pub module: Option<Arc<Prepared>>,
     pub uncovered: Option<String>,
     /// What it shares with the host and with other kernels, other than through parameters.
     pub state: Vec<String>,
@@ -45,7 +46,7 @@ pub struct Prepared {
 
 /// A prepared kernel, whose accesses to registered memory go to the arena.
 pub struct Build {
-    pub module: Arc<Module>,
+    pub module: Arc<Prepared>,
     /// In the [view](crate::view), and in the log.
     pub id: KernelId,
     pub logged: Option<u32>,
@@ -66,7 +67,7 @@ impl Modules {
     }
 
     /// What [`Runtime::prepare`] made; `None` for a kernel with no PTX.
-    pub fn prepared(&mut self, kernel: &Kernel) -> Option<&mut Prepared> {
+    pub fn prepared(&mut self, kernel: &Kernel) -> Option<&mut LoadedKernel> {
         self.loaded.get_mut(&kernel.image.id())?.kernels.get_mut(&kernel.name)
     }
 
@@ -110,13 +111,12 @@ impl Loaded {
 }
 
 /// Whether a kernel has a fence or a write that reaches the whole system, or a volatile store.
-fn signals(prepared: &Module) -> bool {
-    prepared.definitions().flat_map(|function| function.instructions()).any(|instruction| {
-        let is_global = matches!(instruction.space(), None | Some(Space::Global));
-        match instruction.opcode() {
-            Opcode::Ld => false,
-            Opcode::St if instruction.has("volatile") => is_global,
-            _ => instruction.has("sys"),
+fn signals(prepared: &Prepared) -> bool {
+    prepared.instructions().any(|instruction| {
+        let only_reads = instruction.effects().accesses().any(|access| !access.writes());
+        match instruction.global_access() {
+            Some(access) if access.writes() && instruction.has(Qualifier::Volatile) => true,
+            _ => instruction.has(Qualifier::Sys) && (instruction.effects().fence.is_some() || !only_reads),
         }
     })
 }
@@ -178,8 +178,8 @@ impl Runtime {
         let (view, prepared) = (&self.journal.view, self.modules.prepared(kernel)?);
         let plain = prepared.module.as_ref()?;
         Some(prepared.builds.entry(view.aliases.clone()).or_insert_with(|| {
-            let module = Arc::new(passes::alias(Module::clone(plain), &view.aliases));
-            let id = view.introduce(&module, &kernel.name);
+            let module = Arc::new(passes::alias(Prepared::clone(plain), &view.aliases));
+            let id = view.introduce(&module.to_ptx(), &kernel.name);
             let (dry_runs, keeps_to_roots) = Default::default();
             Build { signals: signals(&module), module, id, logged: None, dry_runs, keeps_to_roots }
         }))
@@ -200,7 +200,7 @@ impl Runtime {
             Err(reason) => Some(reason.clone()),
         };
         let (module, state) = (prepared.ok().map(Arc::new), state_of(whole, &kernel.name));
-        let prepared = Prepared { module, uncovered, state, builds: HashMap::new() };
+        let prepared = LoadedKernel { module, uncovered, state, builds: HashMap::new() };
         loaded.kernels.insert(kernel.name.clone(), prepared);
         Ok(())
     }

@@ -4,7 +4,6 @@ use crate::reach::words;
 use crate::registered::{MOST_ALIASES, pointers_to};
 use crate::{Kernel, Runtime};
 use warpguard_passes::replicate::{is_address, keeps_to_roots};
-use warpguard_ptx::analysis::Root;
 
 /// What keeps one launch from being covered, whatever its kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,10 +74,7 @@ impl Runtime {
         let (platform, aliases) = (&self.journal.platform, &self.journal.view.aliases);
         // Padding and unused fields often hold the host's addresses, and a size may equal a low one.
         let is_pageable = |word: u64| word >> 32 != 0 && platform.is_pageable(word);
-        let is_loaded = |word| {
-            let Ok((_, definition)) = kernel.definition() else { return false };
-            Root::all(definition, |_| false).into_iter().any(|root| root.value(params) == word)
-        };
+        let is_loaded = |word| kernel.may_use_as_address(params, word);
         words(0, params).filter(|&word| !Runtime::is_ours(word)).any(|word| {
             let is_registered = aliases
                 .iter()

@@ -3,7 +3,7 @@
 use crate::view::View;
 use std::ops::Range;
 use warpguard_device::{Alias, Device};
-use warpguard_ptx::Module;
+use warpguard_passes::Prepared;
 use warpguard_recording::{Launch, Memory, Op};
 
 /// Sees every device call of a program, one at a time and in one order.
@@ -66,7 +66,7 @@ pub trait Supervisor: Send {
     fn launch(
         &mut self,
         _state: State,
-        _prepared: &Module,
+        _prepared: &Prepared,
         _launch: &Launch<&[u8]>,
     ) -> Result<Launched, Stop> {
         Ok(Launched::No)

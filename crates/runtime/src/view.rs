@@ -15,7 +15,7 @@ use warpguard_device::pages::{self, Reconcile};
 use warpguard_device::{
     Alias, Backing, Device, DeviceInfo, KernelId, LaunchShape, Relay, Resources, Result,
 };
-use warpguard_passes::{Watch, silence, watch};
+use warpguard_passes::{Watch, watch};
 use warpguard_ptx::Module;
 
 /// What to do about a kernel that reaches pinned memory unexpectedly.
@@ -133,12 +133,9 @@ impl View {
         if let Some(compiled) = builds.compiled.get(&how) {
             return Ok(*compiled);
         }
-        let mut module =
-            how.map_or_else(|| builds.module.clone(), |how| watch(&builds.module, how));
-        if how == Some(Watch::PagesOfSnapshot) {
-            silence(&mut module);
-        }
-        let compiled = self.real().compile(&module, &builds.name)?;
+        let watched = how.map(|how| watch(&builds.module, &builds.name, how)).transpose();
+        let watched = watched.map_err(|refusal| Error::Unsupported(refusal.to_string()))?;
+        let compiled = self.real().compile(watched.as_ref().unwrap_or(&builds.module), &builds.name)?;
         builds.compiled.insert(how, compiled);
         Ok(compiled)
     }

@@ -3,16 +3,16 @@
 use std::path::Path;
 use warpguard_campaign::{Error, Result, kernel_filter};
 use warpguard_device::{Arena, Backing, layout};
-use warpguard_passes::instrument::{
-    Group, Mode, Options, Selection, Standing, finish, instrument, uses_wgmma,
-};
+use warpguard_passes::injection::{Group, SiteSelection, uses_wgmma};
+use warpguard_passes::instrument::{BuildKind, Options, check_sandboxable, instrument};
+use warpguard_passes::sandbox::{ReplicaRole};
 use warpguard_passes::replicate::replicate;
 use warpguard_passes::{
-    AssemblerOptions, Placement, Refusal, check_guardable, combine, contract, prepare, slice,
+    AssemblerOptions, Placement, Refusal, contract, prepare, slice,
     variables,
 };
 use warpguard_protect::Choice;
-use warpguard_ptx::{MAX_TEXT, Module, ParseError, plain_name};
+use warpguard_ptx::{MAX_TEXT, Module, ParseError, combine, plain_name};
 use warpguard_wasm::{Build, Program};
 use warpguard_workload::document::decode_ptx;
 
@@ -48,7 +48,7 @@ pub fn ptx(
     path: &Path,
     passes: &[Pass],
     kernel: Option<&str>,
-    sites: Selection,
+    sites: SiteSelection,
     protection: Option<Choice>,
 ) -> Result<String> {
     let bytes = warpguard_files::read(path, MAX_TEXT as u64).map_err(Error::input(path))?;
@@ -77,18 +77,23 @@ pub fn ptx(
     }
     match passes.iter().copied().chain(protection.map(|_| Pass::Place)).max() {
         None => {}
-        Some(Pass::Contract) => contract(&mut module),
+        Some(Pass::Contract) => {
+            let unreadable = |refusal| Error::Input(format!("{}: {refusal}", path.display()));
+            let mut lowered = warpguard_ir::lower_all(&module).map_err(unreadable)?;
+            contract(&mut lowered);
+            module = lowered.to_ptx();
+        }
         Some(last) => {
             let placement = place(&module)?;
-            let (sites, mode) = match last {
-                Pass::Inject => (Some(sites), Mode::Whole),
-                Pass::Survey => (None, Mode::Survey),
-                Pass::Jobs => (Some(sites), Mode::Jobs),
-                _ => (None, Mode::Whole),
+            let (sites, kind) = match last {
+                Pass::Inject => (Some(sites), BuildKind::WholeLaunch),
+                Pass::Survey => (None, BuildKind::AccessTrace),
+                Pass::Jobs => (Some(sites), BuildKind::BlockJobs),
+                _ => (None, BuildKind::WholeLaunch),
             };
-            let mut options = Options { sites, mode, ..Options::default() };
+            let mut options = Options { sites, kind, ..Options::default() };
             if protection.is_some() {
-                options.standing = Standing::Contained;
+                options.role = ReplicaRole::Contained;
             }
             let rewrite = |name: &str| -> std::result::Result<Module, Refusal> {
                 let (mut body, mut prologue) = (prepare(&module, name, &placement)?, None);
@@ -96,20 +101,18 @@ pub fn ptx(
                     body = slice(&body)?;
                 }
                 if let Some(choice) = protection {
-                    check_guardable(&body)?;
+                    check_sandboxable(&body)?;
                     let replica = replicate(&body, &choice.typical_build(&body))?;
                     (body, prologue) = (replica.body, Some(replica.prologue));
                 }
-                if last == Pass::Inject
-                    && uses_wgmma(&body)
-                    && sites.is_some_and(|own| own.group == Group::Accumulator)
-                {
-                    body = instrument(&body, &Options { mode: Mode::Confined, ..options })?.0;
-                } else if last > Pass::Slice {
-                    body = instrument(&body, &options)?.0;
+                if last <= Pass::Slice {
+                    return Ok(prologue.map_or_else(|| body.to_ptx(), |prologue| prologue.attach(&body).to_ptx()));
                 }
-                finish(&mut body, prologue.as_ref(), (last > Pass::Slice).then_some(mode));
-                Ok(body)
+                let in_wgmma = last == Pass::Inject
+                    && uses_wgmma(&body)
+                    && sites.is_some_and(|sites| sites.group == Group::Accumulator);
+                let options = Options { kind: if in_wgmma { BuildKind::Wgmma } else { kind }, ..options };
+                Ok(instrument(&body, prologue.as_ref(), &options)?.0.to_ptx())
             };
             let refused = |name: &str, refusal| {
                 Error::Target(format!(

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 use warpguard_campaign::script::Step;
 use warpguard_campaign::{Error, Result, Script, Settings, percent};
-use warpguard_passes::replicate::Traits;
+use warpguard_passes::replicate::KernelTraits;
 use warpguard_profile::Profile;
 use warpguard_recording::Op;
 use warpguard_simulate::{Gpu, Launch, Simulation};
@@ -67,7 +67,7 @@ fn launches(script: &Script, chosen: &[bool], profile: &Profile) -> Vec<Launch> 
     // The profile has a row for each kernel that has a chosen launch, in their order.
     let mut rows = profile.kernels.iter();
     let rows = script.kernels.iter().zip(&threads).map(|(kernel, threads)| {
-        (*threads > 0.0).then(|| Some((rows.next()?, Traits::of(&kernel.prepared))))?
+        (*threads > 0.0).then(|| Some((rows.next()?, KernelTraits::of(&kernel.prepared))))?
     });
     let (rows, mut launches, mut waits) = (rows.collect::<Vec<_>>(), Vec::new(), false);
     for step in &script.steps {

@@ -6,7 +6,7 @@ use crate::script::{Read, Script, Step};
 use crate::variation::Variation;
 use crate::{Error, Result, type_map};
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Aim, Guard, Halt, Halted, Limits, Mode, Strike, Tolerance};
+use warpguard_fault::{Aim, Guard, Halt, Halted, Limits, BuildKind, Strike, Tolerance};
 use warpguard_ptx::plain_name;
 
 /// Replays the script once. `on_read` is called with the device as each read finds it. With
@@ -78,7 +78,7 @@ pub fn replay_and_compare(
 ) -> Result<Option<String>> {
     let mut variation = Variation::default();
     if machine.protected.is_none() {
-        machine.build_ahead(limits, &[Mode::Whole], |_| true);
+        machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
     }
     replay(machine, limits, false, |machine, index, read| {
         let mut found = vec![0; read.len as usize];

@@ -68,7 +68,7 @@ pub(super) fn unread(machine: &mut Machine, baseline: &Baseline) -> Result<Vec<b
             || kernel(launch).is_some_and(|kernel| script.kernels[kernel].prints)
             || record.readers.iter().any(|reader| read[*reader])
             // The rest of a word passes on to whoever writes a part of it, unless that is a mere repeat.
-            || record.amenders.iter().any(|own| read[*own] && state(*own) != state(launch));
+            || record.partial_writers.iter().any(|own| read[*own] && state(*own) != state(launch));
         read[launch] |= is_live;
     }
     Ok(read.into_iter().map(|read| !read).collect())
@@ -83,10 +83,8 @@ fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
         loads: script.launches.len() > 1,
     };
     let build = |kernel: &Kernel| {
-        let mut module = (!kernel.confined).then(|| kernel.prepared.clone())?;
-        warpguard_passes::silence(&mut module);
-        writers::trace_writers(&mut module, &layout);
-        device.compile(&module, &kernel.name).ok()
+        let silent = warpguard_passes::silence((!kernel.confined).then(|| kernel.prepared.clone())?);
+        device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {

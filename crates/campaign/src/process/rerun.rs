@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
-use warpguard_fault::{Briefing, Event, Evidence, Fault, Order, Outcome, Selection};
+use warpguard_fault::{Briefing, Event, Evidence, Fault, Order, Outcome, SiteSelection};
 use warpguard_host::Mode;
 use warpguard_sandbox::Limits;
 
@@ -74,7 +74,7 @@ fn briefing(
     script: &Script,
     settings: &Settings,
     baseline: &Baseline,
-    sites: &[Option<Selection>],
+    sites: &[Option<SiteSelection>],
     scratch: &Path,
 ) -> Briefing {
     let event = |step: &Step| match *step {
@@ -139,7 +139,7 @@ impl<'s> Rerun<'s> {
         script: &Script,
         settings: &Settings,
         baseline: &Baseline,
-        sites: &[Option<Selection>],
+        sites: &[Option<SiteSelection>],
         scratch: &Path,
     ) -> Result<Self> {
         let path = scratch.join("briefing.json");
@@ -343,7 +343,7 @@ impl<'s> Rerun<'s> {
         script: &Script,
         settings: &Settings,
         baseline: &Baseline,
-        sites: &[Option<Selection>],
+        sites: &[Option<SiteSelection>],
         scratch: &Path,
         fault: &Fault,
     ) -> Result<Finish> {

@@ -42,13 +42,11 @@ fn ptxas_takes_kernels_that_note_their_writers() {
     let flow = warpguard_ptx::parse(include_str!("../kernels/flow.ptx")).unwrap();
     for module in [module, flow] {
         let trace = |kernel: &warpguard_ptx::Function| {
-            let mut own =
-                warpguard_passes::prepare(&module, &kernel.name, &Default::default()).unwrap();
-            trace_writers(&mut own, &layout);
-            own
+            let prepared = warpguard_passes::prepare(&module, &kernel.name, &Default::default());
+            trace_writers(prepared.unwrap(), &layout).to_ptx()
         };
         let traced = module.kernels().step_by(3).map(trace).collect();
-        assemble(&warpguard_passes::combine(traced).unwrap().to_string(), "sm_90").unwrap();
+        assemble(&warpguard_ptx::combine(traced).unwrap().to_string(), "sm_90").unwrap();
     }
 }
 

@@ -132,9 +132,7 @@ fn ptxas_takes_the_kernels_of_a_profile() {
         for kernel in module.kernels() {
             let timed = prepare(&module, &kernel.name, &placement);
             for build in [timed, counted(&module, &kernel.name, &placement, 1 << 46)] {
-                let mut build = build.unwrap();
-                silence(&mut build);
-                assemble(&build.to_string(), "sm_90").unwrap();
+                assemble(&silence(build.unwrap()).to_ptx().to_string(), "sm_90").unwrap();
             }
         }
     }

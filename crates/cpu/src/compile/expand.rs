@@ -28,8 +28,8 @@ pub fn expand(function: Function) -> Function {
             Opcode::Fence if own.has("proxy") && own.has("async") => String::new(),
             _ => return None,
         };
-        let guard = own.guard.as_ref().map(|own| {
-            format!("@{}{} bra $x_done;", if own.negated { "" } else { "!" }, own.predicate)
+        let guard = own.predicate.as_ref().map(|predicate| {
+            format!("@{}{} bra $x_done;", if predicate.negated { "" } else { "!" }, predicate.register)
         });
         let text = format!(
             ".version 7.0 .target sm_80 .entry x() {{ {} {text} $x_done: }}",

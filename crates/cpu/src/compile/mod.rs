@@ -53,8 +53,8 @@ pub fn compile(
         let values = entry.directive_values(directive)?;
         Some([0, 1, 2].map(|axis| values.get(axis).copied().unwrap_or(1)))
     };
-    let functions_that_may_wait =
-        symbols.functions.iter().filter(|_| ordered).map(|own| &own.source);
+    let lowered = ordered.then(|| warpguard_ir::lower(module, kernel)).transpose();
+    let lowered = lowered.map_err(|refusal| refuse(refusal.to_string()))?;
     let (pool, uniforms) = pool.finish();
     Ok(Program {
         name: kernel.into(),
@@ -72,7 +72,7 @@ pub fn compile(
             .map(|size| size.iter().fold(1, |n: u64, &side| n.saturating_mul(side.into()))),
         required_block: dimensions("reqntid"),
         ordered,
-        waiting_lines: waiting::waiting_lines(functions_that_may_wait),
+        waiting_lines: lowered.as_ref().map(waiting::waiting_lines).unwrap_or_default(),
     })
 }
 

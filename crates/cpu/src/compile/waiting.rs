@@ -1,26 +1,26 @@
 //! Finds the loops that do nothing but wait for memory to change.
 //!
 //! Such a loop stores nothing, and carries no value from one iteration to the next. So while
-//! memory stays the same, it never ends. Code that a pass has added doesn't count: the guard's fuel
+//! memory stays the same, it never ends. Code that a pass has added doesn't count: the sandbox's fuel
 //! is a value that is carried, and it ends the loop only as a hang.
 
 use std::collections::{HashMap, HashSet};
-use warpguard_ptx::{Function, Instruction, Opcode, Statement};
+use warpguard_ir::{Access, AccessKind, Flow, Instruction, Module, Operand, Reg, Statement};
 
-/// The PTX lines whose instructions are all in such loops. The functions must be flat.
-pub fn waiting_lines<'a>(functions: impl Iterator<Item = &'a Function>) -> HashSet<u32> {
+/// The PTX lines whose instructions are all in such loops.
+pub fn waiting_lines(module: &Module) -> HashSet<u32> {
     let (mut waiting, mut working) = (HashSet::new(), HashSet::new());
-    for function in functions {
+    for function in &module.functions {
         let (mut labels, mut code, mut waits) = (HashMap::new(), Vec::new(), Vec::new());
-        for statement in function.statements() {
+        for statement in &function.body {
             match statement {
-                Statement::Label(name) => _ = labels.insert(name.as_str(), code.len()),
-                Statement::Instruction(own) => {
-                    code.push(own);
+                Statement::Label(label) => _ = labels.insert(*label, code.len()),
+                Statement::Instruction(instruction) => {
+                    code.push(instruction);
                     waits.push(false);
-                    let target = own.operands.first().and_then(|target| target.as_name());
-                    if own.opcode() == Opcode::Bra
-                        && let Some(&start) = target.and_then(|name| labels.get(name))
+                    let target = instruction.operands.first().and_then(Operand::as_label);
+                    if instruction.effects().flow == Flow::Branch
+                        && let Some(&start) = target.and_then(|label| labels.get(&label))
                         && only_waits(&code[start..])
                     {
                         waits[start..].fill(true);
@@ -29,8 +29,9 @@ pub fn waiting_lines<'a>(functions: impl Iterator<Item = &'a Function>) -> HashS
                 _ => {}
             }
         }
-        for (own, waits) in code.iter().zip(waits) {
-            if waits { &mut waiting } else { &mut working }.insert(own.line);
+        for (instruction, waits) in code.iter().zip(waits) {
+            let line = instruction.origin.line().unwrap_or(0);
+            if waits { &mut waiting } else { &mut working }.insert(line);
         }
     }
     &waiting - &working
@@ -38,43 +39,47 @@ pub fn waiting_lines<'a>(functions: impl Iterator<Item = &'a Function>) -> HashS
 
 /// Atomics may be among the instructions. Whether they change memory is seen when they run.
 fn only_waits(body: &[&Instruction]) -> bool {
-    use Opcode::*;
-    let programs = || body.iter().filter(|own| own.line != 0);
-    let acts = |own: &&Instruction| matches!(own.opcode(), St | Call | Brx | Addc | Subc | Madc);
-    if programs().any(acts) {
+    let of_program = || body.iter().filter(|instruction| instruction.origin.is_program());
+    let acts = |instruction: &&Instruction| {
+        let effects = instruction.effects();
+        effects.accesses().any(|access: Access| access.kind == AccessKind::Write)
+            || matches!(effects.flow, Flow::Call | Flow::BranchTable)
+            || effects.reads_carry
+    };
+    if of_program().any(acts) {
         return false;
     }
-    let mut readers: HashMap<&str, Vec<&Instruction>> = HashMap::new();
-    for own in body {
-        inputs(own).for_each(|name| readers.entry(name).or_default().push(own));
+    let mut readers: HashMap<Reg, Vec<&Instruction>> = HashMap::new();
+    for instruction in body {
+        inputs(instruction).for_each(|reg| readers.entry(reg).or_default().push(instruction));
     }
-    !programs().any(|own| feeds_itself(own, &readers))
+    !of_program().any(|instruction| feeds_itself(instruction, &readers))
 }
 
-/// Without the guard, which the passes make depend on every earlier access.
-fn inputs(instruction: &Instruction) -> impl Iterator<Item = &str> {
-    let operands = instruction.operands.iter().skip(instruction.result().is_some().into());
-    operands.flat_map(|own| own.names())
+/// The predicate is left out, since the sandbox makes it depend on every earlier access.
+fn inputs(instruction: &Instruction) -> impl Iterator<Item = Reg> {
+    instruction.inputs().iter().flat_map(Operand::registers)
 }
 
-fn feeds_itself(instruction: &Instruction, readers: &HashMap<&str, Vec<&Instruction>>) -> bool {
-    let (mut reached, mut pending) = (HashSet::new(), instruction.destinations());
-    while let Some(name) = pending.pop() {
-        if reached.insert(name) {
-            pending
-                .extend(readers.get(name).into_iter().flatten().flat_map(|own| own.destinations()));
+fn feeds_itself(instruction: &Instruction, readers: &HashMap<Reg, Vec<&Instruction>>) -> bool {
+    let (mut reached, mut pending) = (HashSet::new(), instruction.writes());
+    while let Some(reg) = pending.pop() {
+        if reached.insert(reg) {
+            pending.extend(readers.get(&reg).into_iter().flatten().flat_map(|reader| reader.writes()));
         }
     }
-    inputs(instruction).any(|name| reached.contains(name))
+    inputs(instruction).any(|reg| reached.contains(&reg))
 }
 
 #[cfg(test)]
 mod tests {
     fn waits(body: &str) -> bool {
         let text = format!(
-            ".version 8.0 .target sm_90 .entry k() {{ mov.b32 n, 0;\nagain: {body} @p bra again; }}"
+            ".version 8.0 .target sm_90 .address_size 64 .func f() {{ ret; }} .entry k() {{ \
+             .reg .b32 n, m, v; .reg .b64 a, b; .reg .pred p; mov.b32 n, 0;\nagain: {body} @p bra again; }}"
         );
-        super::waiting_lines(warpguard_ptx::parse(&text).unwrap().definitions()).contains(&2)
+        let module = warpguard_ir::lower(&warpguard_ptx::parse(&text).unwrap(), "k").unwrap();
+        super::waiting_lines(&module).contains(&2)
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::machine::{LANES, first_lane};
 use crate::program::Op;
 use half::{bf16, f16};
 use warpguard_device::{FaultKind, TensorCores};
-use warpguard_ptx::{Mma, Type};
+use warpguard_ir::{Mma, Type};
 
 /// An instruction has more registers than an operation, so they pass through here: A, B, and C or D.
 pub type Stage = [[u32; LANES]; 12];

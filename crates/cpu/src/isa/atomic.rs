@@ -37,7 +37,8 @@ impl Decoder<'_> {
         let swap = if operation == "cas" { self.input(first + 2, ty)? } else { Slot::ZERO };
         self.cache_hints(self.operands_taken)?;
 
-        let mut names = self.instruction.destinations().into_iter();
+        let results = &self.instruction.operands[..first];
+        let mut names = results.iter().flat_map(|result| result.names());
         if names.any(|name| self.read.contains(name)) || self.returns_a_register() {
             self.observes(address.area);
         }

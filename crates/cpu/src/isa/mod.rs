@@ -83,7 +83,7 @@ pub fn decode(
         pool,
         extensions,
         declarations: Declarations::of(source),
-        read: source.instructions().flat_map(Instruction::sources).collect(),
+        read: source.instructions().flat_map(names_used).collect(),
         registers: HashMap::new(),
         register_count: 0,
         labels: labels.zip(0..).collect(),
@@ -132,11 +132,11 @@ impl<'a> Decoder<'a> {
 
     fn take_guard(&mut self) -> Result {
         self.guard = (Slot::TRUE, 0);
-        if let Some(guard) = &self.instruction.guard {
-            let mut slot = self.predicate(&guard.predicate)?;
-            let written = self.instruction.destinations();
+        if let Some(guard) = &self.instruction.predicate {
+            let mut slot = self.predicate(&guard.register)?;
+            let written = self.instruction.operands.first().map(Operand::names).unwrap_or_default();
             // The first result must not decide whether the second is written.
-            if written.len() > 1 && written.contains(&guard.predicate.as_str()) {
+            if written.len() > 1 && written.contains(&guard.register.as_str()) {
                 slot = self.duplicate(slot);
             }
             (self.guard, self.fresh) = ((slot, if guard.negated { u32::MAX } else { 0 }), None);
@@ -251,4 +251,11 @@ fn integer_value(ty: Type, bits: u64) -> i128 {
 fn saturate(ty: Type, value: i128) -> u64 {
     let end = 1 << (ty.bits() - u32::from(ty.is_signed()));
     value.clamp(if ty.is_signed() { -end } else { 0 }, end - 1) as u64
+}
+
+/// The names in an instruction, but for an atomic's result. So that result is among a function's
+/// names only if another instruction may read it.
+fn names_used(instruction: &Instruction) -> impl Iterator<Item = &str> {
+    let operands = instruction.operands.iter().skip((instruction.opcode() == Opcode::Atom).into());
+    operands.flat_map(Operand::names)
 }

@@ -3,11 +3,11 @@
 use super::{Decoder, Result};
 use crate::exec::tensor::{OPERANDS, pack};
 use crate::program::{Action, Class, Collective};
-use warpguard_ptx::{Mma, Type};
+use warpguard_ir::{Instruction, Mma, Type};
 
 impl Decoder<'_> {
     pub(super) fn multiply_tiles(&mut self) -> Result {
-        let form = Mma::of(self.instruction)
+        let form = Mma::of(&Instruction::from_mnemonic(&self.instruction.mnemonic()))
             .ok_or("it is supported only as m16n8, dense, for f16, bf16 and tf32")?;
         for word in ["sync", "aligned", "row", "col", &format!("m16n8k{}", form.k)] {
             self.required(&[word])?;

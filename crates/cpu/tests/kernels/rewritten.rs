@@ -3,32 +3,40 @@
 use crate::support::{BUFFER, END, Rig, shape, wrap};
 use warpguard_device::layout::{self, CONTROL, GRANULE, ORIGIN, PLACEMENT};
 use warpguard_device::{Backing, Device, LaunchShape};
-use warpguard_passes::instrument::{self, Group, Halt, Mode, Orders, Selection, Standing};
-use warpguard_passes::replicate::{self, Assignment, Axis, Form, Replica, Traits, placement};
-use warpguard_passes::{Placement, check_ranges, prepare};
+use warpguard_passes::instrument::{self};
+use warpguard_passes::injection::{Group, SiteSelection};
+use warpguard_passes::sandbox::{Halt, KernelParams, ReplicaRole};
+use warpguard_passes::replicate::{self, ReplicaParams, Axis, Arrangement, Replica, KernelTraits, placement};
+use warpguard_passes::{Placement, Prepared, check_ranges, prepare};
 use warpguard_ptx::{Module, parse};
 use warpguard_testkit::assemble;
 
-fn prepared(ptx: &str) -> Module {
+fn prepared(ptx: &str) -> Prepared {
     assemble(ptx, "sm_90").unwrap();
     prepare(&parse(ptx).unwrap(), "k", &Placement::default()).unwrap()
 }
 
-fn options(form: Form) -> replicate::Options {
-    replicate::Options { form, copies: 2, cooperative: false, pointers: 0, outputs: None }
+fn options(arrangement: Arrangement) -> replicate::Options {
+    replicate::Options { arrangement, copies: 2, cooperative: false, pointers: 0, outputs: None }
 }
 
 /// The text of a replica, once `ptxas` has taken it.
-fn replica(ptx: &str, form: Form, guarded: bool) -> String {
-    let Replica { mut body, prologue } =
-        replicate::replicate(&prepared(ptx), &options(form)).unwrap();
-    if guarded {
-        let options = instrument::Options { standing: Standing::Replica, ..Default::default() };
-        body = instrument::instrument(&body, &options).unwrap().0;
-    }
-    instrument::finish(&mut body, Some(&prologue), guarded.then_some(Mode::Whole));
-    assemble(&body.to_string(), "sm_90").unwrap();
-    body.to_string()
+fn replica(ptx: &str, arrangement: Arrangement, guarded: bool) -> String {
+    let Replica { body, prologue } = replicate::replicate(&prepared(ptx), &options(arrangement)).unwrap();
+    let options = instrument::Options { role: ReplicaRole::Replica, ..Default::default() };
+    let module = match guarded {
+        true => instrument::instrument(&body, Some(&prologue), &options).unwrap().0,
+        false => prologue.attach(&body),
+    };
+    let text = module.to_ptx().to_string();
+    assemble(&text, "sm_90").unwrap();
+    text
+}
+
+/// A kernel in the sandbox.
+fn sandboxed(ptx: &str, options: &instrument::Options) -> (Module, instrument::Interface) {
+    let (module, interface) = instrument::instrument(&prepared(ptx), None, options).unwrap();
+    (module.to_ptx(), interface)
 }
 
 fn run(device: &dyn Device, module: &Module, shape: LaunchShape, params: &[u8]) {
@@ -52,8 +60,8 @@ fn an_idle_block_draws_again_when_it_is_moved() {
         }
         None => format!("{line}\n"),
     };
-    let text: String = replica(&ptx, Form::Claimed, false).lines().map(moving).collect();
-    let assignment = Assignment {
+    let text: String = replica(&ptx, Arrangement::Claimed, false).lines().map(moving).collect();
+    let assignment = ReplicaParams {
         grid_x: 2,
         grid_y: 1,
         grid_z: 1,
@@ -89,14 +97,14 @@ fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
     let expected: [u32; 40] = std::array::from_fn(|own| own as u32 % 2 * (40 - own as u32));
     assert_eq!(Rig::new(&ptx).run("k", shape(1, 40), 40), expected);
 
-    let (module, interface) = instrument::instrument(&prepared(&ptx), &Default::default()).unwrap();
+    let (module, interface) = sandboxed(&ptx, &Default::default());
     assemble(&module.to_string(), "sm_90").unwrap();
     let device = Rig::new("").device;
     for start in [CONTROL, layout::dirty_byte(ORIGIN)] {
         device.map(start..start + GRANULE, Backing::Device).unwrap();
     }
     let orders =
-        Orders { low: ORIGIN, size: END - ORIGIN, fuel: 999, patience: 999, ..Default::default() };
+        KernelParams { low: ORIGIN, size: END - ORIGIN, fuel: 999, patience: 999, ..Default::default() };
     let (shape, params) = interface.launch(&shape(1, 40), &BUFFER.to_le_bytes(), orders).unwrap();
     run(&device, &module, shape, &params);
     assert_eq!(words(&device, CONTROL), [0], "it halted");
@@ -107,13 +115,13 @@ fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
 fn no_branch_or_load_is_uniform_in_a_warp_of_several_replicas_or_turns() {
     let ptx =
         wrap("", "ldu.global.u32 %r, [%out]; setp.eq.u32 %p, %r, 0; @%p bra.uni on; exit; on:");
-    for (form, uniform) in [
-        (Form::Claimed, true),
-        (Form::Threads(Axis::X), false),
-        (Form::Reshaped { looped: true, divided: false }, false),
+    for (arrangement, uniform) in [
+        (Arrangement::Claimed, true),
+        (Arrangement::Threads(Axis::X), false),
+        (Arrangement::Reshaped { looped: true, divided: false }, false),
     ] {
-        let replica = replica(&ptx, form, false);
-        assert_eq!([".uni", "ldu."].map(|own| replica.contains(own)), [uniform; 2], "{form:?}");
+        let replica = replica(&ptx, arrangement, false);
+        assert_eq!([".uni", "ldu."].map(|own| replica.contains(own)), [uniform; 2], "{arrangement:?}");
     }
 }
 
@@ -124,35 +132,35 @@ fn a_generic_access_may_name_its_variable() {
         ".local .align 4 .b8 own[8]; st.u32 [own+4], %t; ld.u32 %a, [own+4]; ld.u32 %b, [near+4];
         mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r, %c}, {%a, %b}, {%a}, {%a, %b};",
     );
-    assert!(replica(&ptx, Form::Whole, false).contains("[near+4]"));
-    assert!(!replica(&ptx, Form::Threads(Axis::X), true).contains("[near+4]"));
-    assemble(&check_ranges(&prepared(&ptx), false).unwrap().to_string(), "sm_90").unwrap();
+    assert!(replica(&ptx, Arrangement::Whole, false).contains("[near+4]"));
+    assert!(!replica(&ptx, Arrangement::Threads(Axis::X), true).contains("[near+4]"));
+    assemble(&check_ranges(&prepared(&ptx), false).unwrap().to_ptx().to_string(), "sm_90").unwrap();
 }
 
 #[test]
 fn parameters_may_outgrow_the_version_of_their_module() {
     let ptx = wrap("", "mov.u32 %r, 1;").replace(".version 8.2", ".version 7.8");
-    assert!(replica(&ptx, Form::Whole, true).contains(".version 7.8"));
+    assert!(replica(&ptx, Arrangement::Whole, true).contains(".version 7.8"));
     let large = ptx.replace(".u64 out)", ".u64 out, .param .b8 more[4088])");
-    assert!(replica(&large, Form::Whole, true).contains(".version 8.1"));
+    assert!(replica(&large, Arrangement::Whole, true).contains(".version 8.1"));
 }
 
 #[test]
 fn a_kernel_that_spills_to_shared_memory_can_be_rewritten() {
     let body = ".pragma \"enable_smem_spilling\"; ld.shared.u32 %r, [near];";
     let ptx = wrap(".shared .b32 near;", body).replace(".version 8.2", ".version 9.0");
-    assert!(replica(&ptx, Form::Claimed, false).contains(".extern .shared"));
-    let guarded = instrument::instrument(&prepared(&ptx), &Default::default()).unwrap().0;
+    assert!(replica(&ptx, Arrangement::Claimed, false).contains(".extern .shared"));
+    let guarded = sandboxed(&ptx, &Default::default()).0;
     assemble(&guarded.to_string(), "sm_90").unwrap();
 }
 
 #[test]
 fn what_a_replica_cannot_stand_in_for_is_found() {
     let clusters = prepared(&wrap("", "mov.v4.u32 {%r, %a, %b, %c}, %clusterid;"));
-    let refusal = replicate::replicate(&clusters, &options(Form::Claimed)).err().unwrap();
+    let refusal = replicate::replicate(&clusters, &options(Arrangement::Claimed)).err().unwrap();
     assert!(refusal.to_string().contains("all axes"), "{refusal}");
     let tiles = prepared(&wrap("", "mov.u32 %r, %reserved_smem_offset_1;"));
-    assert!(Traits::of(&tiles).partial_barrier.is_some());
+    assert!(KernelTraits::of(&tiles).partial_barrier.is_some());
 }
 
 /// Runs 64 guarded blocks that wait for a word which stays 0, after block 63 has done `last`. Gives
@@ -164,19 +172,19 @@ fn wait_in_vain(last: &str) -> (Option<Halt>, f64) {
         wait: ld.acquire.gpu.u32 %b, [%out+8]; setp.eq.u32 %q, %b, 0; mov.u32 %c, 0; @%q bra wait;"
     );
     let options =
-        instrument::Options { sites: Some(Selection::of(Group::Gp)), ..Default::default() };
+        instrument::Options { sites: Some(SiteSelection::of(Group::Gp)), ..Default::default() };
     let (module, interface) =
-        instrument::instrument(&prepared(&wrap("", &body)), &options).unwrap();
+        sandboxed(&wrap("", &body), &options);
     let device = Rig::new("").device;
     let dirty = layout::dirty_byte(ORIGIN) / GRANULE * GRANULE;
     for start in [CONTROL, dirty] {
         device.map(start..start + GRANULE, Backing::Device).unwrap();
     }
-    let (low, size, flags) = (ORIGIN, END - ORIGIN, Orders::TALLY);
-    let orders = Orders { low, size, fuel: FUEL, blocks: u64::MAX, flags, ..Default::default() };
+    let (low, size, flags) = (ORIGIN, END - ORIGIN, KernelParams::TALLY);
+    let orders = KernelParams { low, size, fuel: FUEL, blocks: u64::MAX, flags, ..Default::default() };
     let (shape, params) = interface.launch(&shape(64, 1), &BUFFER.to_le_bytes(), orders).unwrap();
     run(&device, &module, shape, &params);
-    let sites: u32 = words::<64>(&device, CONTROL + instrument::TALLY_OFFSET).iter().sum();
+    let sites: u32 = words::<64>(&device, CONTROL + warpguard_passes::sandbox::TALLY_OFFSET).iter().sum();
     // Two of the loop's four instructions are sites.
     (Halt::from_code(words::<1>(&device, CONTROL)[0].into()), 2.0 * f64::from(sites) / FUEL as f64)
 }

@@ -48,7 +48,7 @@ impl<D: Device> Rig<D> {
             let bytes = initial_bytes(&module, variable, &placement).unwrap().unwrap_or_default();
             self.device.write(placement.variables[&variable.name], &bytes)?;
         }
-        self.device.compile(&prepare(&module, kernel, &placement).unwrap(), kernel)
+        self.device.compile(&prepare(&module, kernel, &placement).unwrap().to_ptx(), kernel)
     }
 
     /// Gives what the kernel has made of `words`.

@@ -9,7 +9,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
 use warpguard_device::{Dim3, Result};
-use warpguard_passes::instrument::{Cell, Control, Job, LINE, Mode};
+use warpguard_passes::block_replay::{Cell, BlockJob, LINE};
+use warpguard_passes::sandbox::{ControlBlock};
+use warpguard_passes::instrument::{BuildKind};
 
 /// One launch takes on trials until it has this many jobs, or private lines.
 const JOBS_AT_ONCE: usize = 1 << 14;
@@ -133,7 +135,7 @@ impl Bench {
                 self.launch(survey, guard, launch, &batch)?;
             }
             for (number, jobs, lines) in &running.members {
-                let fired = |control: &Control| guard.fired(control, errands[*number].fault?);
+                let fired = |control: &ControlBlock| guard.fired(control, errands[*number].fault?);
                 findings[*number] =
                     running.finding(&contents, errands[*number].delta, jobs, lines, fired);
             }
@@ -157,8 +159,8 @@ impl Bench {
         // A job with no private line still needs its address to be one of the device's.
         self.private.reserve(device, LINE)?;
         self.private.write(device, batch.data.as_flattened())?;
-        let mut launch = launch.in_mode(Mode::Jobs);
-        launch.shape.grid = Dim3::new((batch.jobs.len() / Job::SIZE) as u32, 1, 1);
+        let mut launch = launch.in_mode(BuildKind::BlockJobs);
+        launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
         guard.launch(device, &launch, Strike::Blocks(survey.orders()))
     }
@@ -185,7 +187,7 @@ fn private_lines<'a>(
 
 impl Batch {
     fn is_full(&self) -> bool {
-        self.jobs.len() >= JOBS_AT_ONCE * Job::SIZE || self.lines.len() >= LINES_AT_ONCE
+        self.jobs.len() >= JOBS_AT_ONCE * BlockJob::SIZE || self.lines.len() >= LINES_AT_ONCE
     }
 
     fn clear(&mut self) {
@@ -214,7 +216,7 @@ impl Batch {
         let changed = errand.delta.lines().iter().map(|(line, _)| atlas.within(*line));
         let (low, high) =
             changed.fold(hot, |(low, high), own| (low.min(own), high.max(own + LINE)));
-        let mut job = Job {
+        let mut job = BlockJob {
             grid_x: grid.x.into(),
             grid_y: grid.y.into(),
             grid_z: grid.z.into(),
@@ -223,7 +225,7 @@ impl Batch {
             shift: shift.into(),
             hot_low: low,
             hot_size: high.saturating_sub(low),
-            ..Job::default()
+            ..BlockJob::default()
         };
         if let Some(&Fault {
             place: Place::Thread { block, thread, occurrence, .. },
@@ -237,12 +239,12 @@ impl Batch {
             [job.flip1, job.flip16, job.flip19, job.flip32, job.flip64] =
                 [1, 16, 19, 32, 64].map(|own| corruption.flip(own));
         }
-        let jobs = self.jobs.len() / Job::SIZE;
+        let jobs = self.jobs.len() / BlockJob::SIZE;
         for &block in &errand.blocks {
             let Dim3 { x, y, z } = grid.coordinates(block.into());
             let owned = Cell::owned_by(*epoch, block).0.into();
             self.jobs
-                .extend(Job { x: x.into(), y: y.into(), z: z.into(), owned, ..job }.to_bytes());
+                .extend(BlockJob { x: x.into(), y: y.into(), z: z.into(), owned, ..job }.to_bytes());
         }
         self.data.extend(lines.iter().map(|(at, _, bits)| xor(&contents.before[*at], bits)));
         self.lines.extend(lines.iter().map(|&(at, owned, _)| (at as u32, owned)));
@@ -255,15 +257,15 @@ impl Batch {
         earlier: &Delta,
         jobs: &Range<usize>,
         lines: &Range<usize>,
-        fired: impl Fn(&Control) -> Option<Fired>,
+        fired: impl Fn(&ControlBlock) -> Option<Fired>,
     ) -> Option<Finding> {
-        let mut control = Control::default();
-        for job in self.jobs.as_chunks().0[jobs.clone()].iter().map(Job::from_bytes) {
+        let mut control = ControlBlock::default();
+        for job in self.jobs.as_chunks().0[jobs.clone()].iter().map(BlockJob::from_bytes) {
             // Which of two halts comes first is up to the scheduler.
             if job.strayed != 0 || job.halt != 0 && control.halt != 0 && job.halt != control.halt {
                 return None;
             } else if control.halt == 0 {
-                control = Control {
+                control = ControlBlock {
                     halt: job.halt,
                     line: job.line,
                     site: job.site,

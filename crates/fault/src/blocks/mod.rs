@@ -20,7 +20,8 @@ use std::ops::Range;
 use survey::{MOST_BLOCKS, Surveyor};
 use warpguard_device::layout::{MIRRORS, ORIGIN, mirror};
 use warpguard_device::{Device, Error, Result};
-use warpguard_passes::instrument::{Atlas, Standing, runs_by_block};
+use warpguard_passes::block_replay::{AccessMap, runs_by_block};
+use warpguard_passes::sandbox::{ReplicaRole};
 use warpguard_protect::Ballot;
 
 /// Beyond this many lines that differ, or blocks that read them, whole launches are quicker.
@@ -66,7 +67,7 @@ pub struct Follower {
 impl Follower {
     /// `None` if the device has no room for it.
     pub fn new(device: &dyn Device, extent: &Range<u64>, mirrors: u32) -> Result<Option<Follower>> {
-        let Some(atlas) = Atlas::new(extent, mirrors) else { return Ok(None) };
+        let Some(atlas) = AccessMap::new(extent, mirrors) else { return Ok(None) };
         let surveyor = match Surveyor::new(device, atlas, extent, mirrors) {
             Err(Error::OutOfMemory(_)) => return Ok(None),
             surveyor => surveyor?,
@@ -208,7 +209,7 @@ impl Follower {
         launch: &Guarded,
         blocks: u64,
     ) -> Result<()> {
-        let copies = if launch.role.standing == Standing::Alone { 1 } else { MIRRORS.into() };
+        let copies = if launch.role.standing == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
         let survey = self.surveyor.survey(device, guard, launch, copies * blocks)?;
 
         let mut waiting: Vec<_> = self
@@ -258,7 +259,7 @@ impl Follower {
             };
             (evidence.fired, evidence.halted) = (evidence.fired.or(fired), halted);
             // What becomes of a replica that is contained is for the protector to say.
-            let contained = launch.role.standing == Standing::Contained;
+            let contained = launch.role.standing == ReplicaRole::Contained;
             match halted {
                 _ if evidence.fired.is_none() => self.fates.push((trial, Fate::Unsure)),
                 Some(_) if contained => self.fates.push((trial, Fate::Unsure)),

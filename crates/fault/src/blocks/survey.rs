@@ -8,7 +8,9 @@ use std::ops::Range;
 use warpguard_device::layout::{self, CONTROL, PAGE, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Device, Dim3, Result};
-use warpguard_passes::instrument::{Atlas, Cell, LINE, Mode, Orders, Slot};
+use warpguard_passes::block_replay::{AccessMap, Cell, LINE};
+use warpguard_passes::instrument::{BuildKind};
+use warpguard_passes::sandbox::{KernelParams, ControlField};
 use warpguard_passes::replicate::Prologue;
 
 /// The most blocks of a launch.
@@ -20,7 +22,7 @@ const MOST_KNOWN: usize = 1 << 21;
 const LONG: u64 = 1 << 21;
 
 pub struct Surveyor {
-    pub atlas: Atlas,
+    pub atlas: AccessMap,
     /// The program's memory in each mirror.
     mirrors: Vec<Range<u64>>,
     epoch: u32,
@@ -33,7 +35,7 @@ pub struct Surveyor {
 /// The arena holds what the launch has left, and the snapshot what it found.
 pub struct Survey<'a> {
     pub device: &'a dyn Device,
-    pub atlas: Atlas,
+    pub atlas: AccessMap,
     pub epoch: u32,
     pub grid: Dim3,
     /// The CPU device runs its blocks one after another, in the order of their numbers.
@@ -56,7 +58,7 @@ pub type Footprint = Vec<(u64, u16)>;
 impl Surveyor {
     pub fn new(
         device: &dyn Device,
-        atlas: Atlas,
+        atlas: AccessMap,
         extent: &Range<u64>,
         mirrors: u32,
     ) -> Result<Self> {
@@ -85,7 +87,7 @@ impl Surveyor {
         }
         let epoch = self.epoch;
         self.epoch += blocks;
-        let commit = Reconcile::Commit { sum: CONTROL + Slot::Digest.offset() };
+        let commit = Reconcile::Commit { sum: CONTROL + ControlField::Digest.offset() };
         self.mirrors.iter().try_for_each(|own| device.reconcile(own.clone(), commit))?;
         self.tangled.clear(device, blocks.into())?;
         self.seats.clear(device, 4 * seats)?;
@@ -93,7 +95,7 @@ impl Surveyor {
             launch.limits.fuel <= LONG && !launch.role.prologue.is_some_and(Prologue::claims);
         let mut survey =
             Survey { device, atlas, epoch, grid, in_turn, pages: Vec::new(), tangled: Vec::new() };
-        guard.launch(device, &launch.in_mode(Mode::Survey), Strike::Blocks(survey.orders()))?;
+        guard.launch(device, &launch.in_mode(BuildKind::AccessTrace), Strike::Blocks(survey.orders()))?;
 
         survey.tangled.resize(blocks as usize, 0);
         device.read(layout::TANGLED, &mut survey.tangled)?;
@@ -112,14 +114,14 @@ impl Survey<'_> {
         self.grid.y * self.grid.z
     }
 
-    pub fn orders(&self) -> Orders {
-        Orders {
+    pub fn orders(&self) -> KernelParams {
+        KernelParams {
             origin: self.atlas.origin,
             stride: self.atlas.stride,
             epoch: self.epoch.into(),
             width: self.grid.x.into(),
             height: self.height().into(),
-            ..Orders::default()
+            ..KernelParams::default()
         }
     }
 

@@ -1,6 +1,6 @@
 //! The cuckoo table in which a job finds its private lines.
 
-use warpguard_passes::instrument::{LINE, MULTIPLIERS};
+use warpguard_passes::block_replay::{LINE, MULTIPLIERS};
 
 /// A table grows to at most this many times its least size, as a power of two.
 const MOST_GROWTH: u32 = 4;

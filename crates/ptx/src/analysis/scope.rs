@@ -151,3 +151,18 @@ fn scoped(name: &str, block: u32) -> String {
     let (percent, rest) = name.split_at(usize::from(name.starts_with('%')));
     format!("{percent}b{block}${rest}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flattening_keeps_inner_names_apart() {
+        let text = ".version 8.0 .target sm_90 .entry k() { .reg .b32 %r<4>;
+            { .reg .f32 %r0; again: mov.f32 %r0, %r1; bra again; } { again: mov.u32 %r0, 0; bra again; } }";
+        let flat = flatten(crate::parse(text).unwrap().function("k").unwrap());
+        let code: Vec<String> = flat.instructions().map(ToString::to_string).collect();
+        assert_eq!(code, ["mov.f32 %b1$r0, %r1;", "bra b1$again;", "mov.u32 %r0, 0;", "bra b2$again;"]);
+        assert_eq!(Declarations::of(&flat).register("%b1$r0"), Some(Type::F32));
+    }
+}

@@ -1,7 +1,8 @@
 //! The analyses, on small kernels whose answers follow from reading them.
 
-use warpguard_ptx::analysis::{Declarations, Scheduling, StoredTypes, flatten, maybe_undefined};
-use warpguard_ptx::{Module, Type, parse};
+use warpguard_ir::analysis::{Scheduling, StoredTypes, maybe_undefined};
+use warpguard_ir::{Module, Type, lower_all};
+use warpguard_ptx::parse;
 
 /// `%a` and `%b` hold the two pointer parameters.
 fn kernel(body: &str) -> Module {
@@ -10,7 +11,7 @@ fn kernel(body: &str) -> Module {
          .reg .b64 %a, %b, %c; .reg .b32 %r<4>; .reg .b16 %h; .reg .pred %p;
          ld.param.u64 %a, [a]; ld.param.u64 %b, [b]; {body} }}"
     );
-    parse(&text).unwrap()
+    lower_all(&parse(&text).unwrap()).unwrap()
 }
 
 #[test]
@@ -32,7 +33,7 @@ fn a_stored_type_is_given_only_where_it_is_clear() {
         ),
     ] {
         let module = kernel(body);
-        let function = module.function("k").unwrap();
+        let function = &module.functions[0];
         assert_eq!(
             StoredTypes::of(function).elements(function.instructions().last().unwrap()),
             expected,
@@ -63,17 +64,7 @@ fn a_register_is_undefined_if_one_path_misses_its_definition() {
         "setp.eq.u64 %p, %a, 0; mov.u32 %r0, 1; @%p mov.u32 %r1, 1; @%p bra join; mov.u32 %r2, 1;
          join: add.u32 %r3, %r0, %r1; add.u32 %r3, %r3, %r2;",
     );
-    let function = module.function("k").unwrap();
-    assert_eq!(maybe_undefined(function, &Declarations::of(function)), ["%r1", "%r2"]);
-}
-
-#[test]
-fn flattening_keeps_inner_names_apart() {
-    let module = kernel(
-        "{ .reg .f32 %r0; again: mov.f32 %r0, %r1; bra again; } { again: mov.u32 %r0, 0; bra again; }",
-    );
-    let flat = flatten(module.function("k").unwrap());
-    let code: Vec<String> = flat.instructions().skip(2).map(ToString::to_string).collect();
-    assert_eq!(code, ["mov.f32 %b1$r0, %r1;", "bra b1$again;", "mov.u32 %r0, 0;", "bra b2$again;"]);
-    assert_eq!(Declarations::of(&flat).register("%b1$r0"), Some(Type::F32));
+    let function = &module.functions[0];
+    let names = maybe_undefined(function).into_iter().map(|reg| function.register_name(reg));
+    assert_eq!(names.collect::<Vec<_>>(), ["%r1", "%r2"]);
 }
