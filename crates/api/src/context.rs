@@ -9,7 +9,7 @@ use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceInfo, DeviceKind, LaunchShape};
 use warpguard_protect::{Protection, Protector};
 use warpguard_runtime::image::{Image, Target};
-use warpguard_runtime::{self as runtime, Extent, Kind, Platform, Region, Request, Runtime, Side};
+use warpguard_runtime::{self as runtime, Extent, Kind, Platform, Region, LaunchRequest, Runtime, Side};
 
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
@@ -167,7 +167,7 @@ impl Context {
     ) -> Result<()> {
         arguments.iter().filter_map(|own| own.context).try_for_each(|context| self.own(context))?;
         let params = &kernel.pack(arguments)?;
-        let request = Request {
+        let request = LaunchRequest {
             kernel: &kernel.0,
             shape,
             params,

@@ -14,7 +14,7 @@ use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Contents, Expected, Limits, BuildKind, Reference, Share, Strike, Tolerance};
+use warpguard_fault::{Contents, Expected, Limits, BuildKind, Reference, SiteTally, LaunchMode, Tolerance};
 use warpguard_ptx::{Function, Instruction, Opcode, plain_name};
 
 /// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
@@ -55,7 +55,7 @@ pub struct Baseline {
 pub struct Protection {
     pub summary: warpguard_protect::Summary,
     /// For each launch, the sites of its replicas and votes; none if it runs unprotected.
-    pub shares: Vec<Vec<Share>>,
+    pub shares: Vec<Vec<SiteTally>>,
     /// For the replicas of each launch.
     pub limits: Arc<[Limits]>,
 }
@@ -160,8 +160,8 @@ impl Baseline {
                 Ok(())
             })?;
         let detected = machine.detected().cloned();
-        let Some(Protected { shield, .. }) = &mut machine.protected else { return Ok(()) };
-        let summary = shield.protector.summary().clone();
+        let Some(Protected { run, .. }) = &mut machine.protected else { return Ok(()) };
+        let summary = run.protector.summary().clone();
         let problem = match detected {
             Some(message) => Some(message),
             None if let Some(row) = summary.kernels.iter().find(|row| row.clamped > 0) => {
@@ -188,7 +188,7 @@ impl Baseline {
             *own = Facts { fuel: own.fuel, printed: own.printed.and(new.printed), ..new };
         }
         let mut shares = vec![Vec::new(); self.launches.len()];
-        for share in shield.take_shares() {
+        for share in run.take_tallies() {
             self.launches[share.launch as usize].sites += share.sites;
             shares[share.launch as usize].push(share);
         }
@@ -281,7 +281,7 @@ impl Baseline {
                     match builds[call.kernel as usize] {
                         Some(build) => machine.device.launch(build, &call.shape, &call.params)?,
                         None => {
-                            machine.launch(call, self.limits(script, index), Strike::Nothing)?
+                            machine.launch(call, self.limits(script, index), LaunchMode::Plain)?
                         }
                     }
                 }

@@ -90,8 +90,8 @@ impl<'s> Campaign<'s> {
             program.is_some(),
             &scratch.join(Rerun::REFERENCE),
         )?;
-        let take_census = |Machine { guard, device, .. }: &Machine| {
-            settings.duration.lasts().then(|| guard.census(&**device)).transpose()
+        let take_census = |Machine { injector, device, .. }: &Machine| {
+            settings.duration.lasts().then(|| injector.census(&**device)).transpose()
         };
         let mut census = take_census(&machines[0])?;
         let plain_sites = sites::plain(script, &settings, &baseline, census.as_ref());
@@ -106,7 +106,7 @@ impl<'s> Campaign<'s> {
             let limits =
                 baseline.protection.as_ref().map(|own| own.limits.clone()).unwrap_or_default();
             for protected in machines.iter_mut().flat_map(|machine| &mut machine.protected) {
-                protected.shield.set_limits(limits.clone(), baseline.other_limits());
+                protected.run.set_limits(limits.clone(), baseline.other_limits());
             }
         }
         let lanes = sites::lanes(&settings, census.as_ref());
@@ -158,7 +158,7 @@ impl<'s> Campaign<'s> {
             Limits::fault_free(settings.max_steps),
             keep,
         )?;
-        let protection = machine.shield().map(|shield| shield.protector.summary().clone());
+        let protection = machine.run().map(|run| run.protector.summary().clone());
         Ok(Replayed { note, protection, detected: machine.detected().cloned() })
     }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
-use warpguard_fault::{Aim, Follower, Guard, Guarded, Limits, BuildKind, Role, SiteSelection, Strike};
+use warpguard_fault::{InjectionTarget, BlockReplay, Injector, SandboxedLaunch, Limits, BuildKind, Role, SiteSelection, LaunchMode};
 use warpguard_passes::sandbox::{ControlBlock, ControlField};
 use warpguard_protect::Protector;
 use warpguard_recording::Op;
@@ -22,7 +22,7 @@ const DIGESTS: [u64; 2] = [CONTROL + ControlField::Digest.offset(), CONTROL + Co
 
 pub struct Machine<'a> {
     pub device: Box<dyn Device>,
-    pub guard: Guard,
+    pub injector: Injector,
     pub script: &'a Script<'a>,
     /// For each kernel, its fault sites if it takes faults.
     sites: Vec<Option<SiteSelection>>,
@@ -34,7 +34,7 @@ pub struct Machine<'a> {
     digest_ahead: Option<Digest>,
     pub protected: Option<Protected>,
     /// Only while trials [ride along](crate::sweep).
-    pub follower: Option<Follower>,
+    pub block_replay: Option<BlockReplay>,
     echo: bool,
 }
 
@@ -59,8 +59,8 @@ impl<'a> Machine<'a> {
         echo: bool,
     ) -> Result<Self> {
         let Range { start, end } = script.extent;
-        let mut guard = Guard::new(&*device, echo)?;
-        guard.cover(&*device, &script.extent, 1)?;
+        let mut injector = Injector::new(&*device, echo)?;
+        injector.sandbox.cover(&*device, &script.extent, 1)?;
         for offset in [0, SNAPSHOT_OFFSET] {
             device.map(start + offset..end + offset, Backing::Device).map_err(|error| {
                 Error::from(error).within(&format!(
@@ -71,14 +71,14 @@ impl<'a> Machine<'a> {
         }
         Ok(Machine {
             device,
-            guard,
+            injector,
             script,
             sites,
             position: 0,
             digest: (0, 0),
             digest_ahead: None,
             protected: None,
-            follower: None,
+            block_replay: None,
             echo,
         })
     }
@@ -87,7 +87,7 @@ impl<'a> Machine<'a> {
     fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let Range { start, end } = self.script.extent;
         let count =
-            self.protected.as_ref().map_or(1, |own| own.shield.protector.policy().mirrors());
+            self.protected.as_ref().map_or(1, |own| own.run.protector.policy().mirrors());
         (0..count).map(mirror).map(move |offset| start + offset..end + offset)
     }
 
@@ -100,17 +100,17 @@ impl<'a> Machine<'a> {
         }
         (self.position, self.digest, self.digest_ahead) = (0, (0, 0), None);
         self.protected.iter_mut().for_each(Protected::rewind);
-        self.guard.mend();
+        self.injector.end_lasting_fault();
         Ok(())
     }
 
     pub fn change(&mut self, op: &Op<&[u8]>) -> Result<()> {
         self.protect(|protector, on| protector.before(on, op))?;
         op.store(&*self.device)?;
-        op.written().map_or(Ok(()), |(address, len)| Guard::mark(&*self.device, address, len))?;
-        match (&mut self.follower, op, op.written()) {
-            (Some(follower), &Op::Copy { to, from, len }, _) => follower.copied(to, from, len),
-            (Some(follower), _, Some((address, len))) => follower.wrote(address, len),
+        op.written().map_or(Ok(()), |(address, len)| Sandbox::mark(&*self.device, address, len))?;
+        match (&mut self.block_replay, op, op.written()) {
+            (Some(block_replay), &Op::Copy { to, from, len }, _) => block_replay.copied(to, from, len),
+            (Some(block_replay), _, Some((address, len))) => block_replay.wrote(address, len),
             _ => {}
         }
         self.protect(|protector, on| protector.after(on, op)).map(drop)
@@ -138,19 +138,19 @@ impl<'a> Machine<'a> {
             Step::Change(ref op) => self.change(op),
             Step::Read(index) => self.release(&script.reads[index]),
             Step::Launch(index) => match script.launches[index].call() {
-                Some(call) => self.launch(call, limits, Strike::Nothing),
+                Some(call) => self.launch(call, limits, LaunchMode::Plain),
                 None => self.opaque(),
             },
         }
     }
 
-    fn guarded<'c>(&self, call: &'c Call<'a>, limits: Limits) -> Guarded<'c>
+    fn guarded<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
     where
         'a: 'c,
     {
         let kernel = &self.script.kernels[call.kernel as usize];
         let mode = if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch };
-        Guarded {
+        SandboxedLaunch {
             kernel: call.kernel,
             prepared: &kernel.prepared,
             sites: self.sites[call.kernel as usize],
@@ -170,26 +170,26 @@ impl<'a> Machine<'a> {
             .filter(|call| wanted(call.kernel as usize))
             .map(|call| self.guarded(call, limits));
         let launches: Vec<_> =
-            calls.flat_map(|own| modes.iter().map(move |mode| own.in_mode(*mode))).collect();
-        self.guard.build_ahead(&*self.device, launches.into_iter());
+            calls.flat_map(|own| modes.iter().map(move |mode| own.with_build(*mode))).collect();
+        self.injector.sandbox.build_ahead(&*self.device, launches.into_iter());
     }
 
-    pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut strike: Strike) -> Result<()> {
+    pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut mode: LaunchMode) -> Result<()> {
         let kernel = &self.script.kernels[call.kernel as usize];
-        if let Strike::Inject(fault) = strike {
-            self.aim(Aim::Inject(*fault));
-            self.guard.corrupt(&*self.device, fault, &call.extent)?;
-            strike = if fault.is_in_a_replica() { strike } else { Strike::Nothing };
+        if let LaunchMode::Inject(fault) = mode {
+            self.aim(InjectionTarget::Inject(*fault));
+            self.injector.begin_fault(&*self.device, fault, &call.extent)?;
+            mode = if fault.is_in_a_replica() { mode } else { LaunchMode::Plain };
         }
         if self.launch_protected(call, self.echo)? {
             return Ok(());
         }
         let guarded = self.guarded(call, limits);
-        let takes = |own: &mut Follower| own.takes(std::slice::from_ref(&guarded)).then_some(());
+        let takes = |own: &mut BlockReplay| own.takes(std::slice::from_ref(&guarded)).then_some(());
         let (device, blocks) = (&*self.device, call.shape.grid.count());
-        let launched = match self.follower.as_mut().and_then(|own| takes(own).map(|()| own)) {
-            Some(follower) => follower.launch(device, &mut self.guard, &guarded, blocks),
-            None => self.guard.launch(device, &guarded, strike),
+        let launched = match self.block_replay.as_mut().and_then(|own| takes(own).map(|()| own)) {
+            Some(block_replay) => block_replay.launch(device, &mut self.injector, &guarded, blocks),
+            None => self.injector.launch(device, &guarded, mode),
         };
         launched.map_err(|error| {
             Error::from(error)
@@ -199,7 +199,7 @@ impl<'a> Machine<'a> {
 
     pub fn clear(&mut self) -> Result<()> {
         self.protected.iter_mut().for_each(|protected| protected.printed = 0);
-        Ok(self.guard.clear(&*self.device)?)
+        Ok(self.injector.clear(&*self.device)?)
     }
 
     fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
@@ -207,7 +207,7 @@ impl<'a> Machine<'a> {
         for (range, number) in self.mirrors().zip(0..) {
             self.device.reconcile(range, action(DIGESTS[usize::from(number > 0)]))?;
         }
-        let control = Guard::report(&*self.device)?;
+        let control = Sandbox::report(&*self.device)?;
         Ok(ControlBlock {
             digest: control.digest.wrapping_add(self.digest.0),
             mirrors: control.mirrors.wrapping_add(self.digest.1),
@@ -236,7 +236,7 @@ impl<'a> Machine<'a> {
     pub fn restore(&mut self) -> Result<()> {
         self.mirrors().try_for_each(|range| self.device.reconcile(range, Reconcile::Restore))?;
         self.protected.iter_mut().for_each(Protected::restore);
-        self.guard.mend();
+        self.injector.end_lasting_fault();
         self.clear()
     }
 
@@ -258,7 +258,7 @@ impl<'a> Machine<'a> {
 
     /// Comes after steps without a fault.
     pub fn require_running(&self, control: &ControlBlock) -> Result<()> {
-        let halt = Guard::halted(control).map(|halted| halted.halt.to_string());
+        let halt = Sandbox::halted(control).map(|halted| halted.halt.to_string());
         if let Some(reason) = halt.or(self.detected().cloned()) {
             return Err(Error::Target(format!(
                 "a replay without any fault was stopped ({reason}), although earlier ones were not; the program has a race"
@@ -270,10 +270,10 @@ impl<'a> Machine<'a> {
     /// The digest after a run without a fault of the launch that the machine is at.
     pub fn digest_ahead(&mut self, call: &Call<'a>, limits: Limits) -> Result<Option<Digest>> {
         if self.digest_ahead.is_none() {
-            self.launch(call, limits, Strike::Nothing)?;
+            self.launch(call, limits, LaunchMode::Plain)?;
             let control = self.measure()?;
             self.digest_ahead =
-                Guard::halted(&control).is_none().then_some((control.digest, control.mirrors));
+                Sandbox::halted(&control).is_none().then_some((control.digest, control.mirrors));
             self.restore()?;
         }
         Ok(self.digest_ahead)
@@ -294,17 +294,17 @@ impl<'a> Machine<'a> {
         for first in (0..blocks).step_by(window as usize) {
             let blocks = first..blocks.min(first + window);
             counts.resize((8 * (blocks.end - first) * threads) as usize, 0);
-            self.guard.clear_counts(&*self.device, counts.len() as u64)?;
-            self.aim(Aim::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
-            self.launch(call, limits, Strike::Count(blocks))?;
+            self.injector.clear_counts(&*self.device, counts.len() as u64)?;
+            self.aim(InjectionTarget::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
+            self.launch(call, limits, LaunchMode::Count(blocks))?;
             let mut later = script.steps[script.launches[launch].step + 1..].iter();
             while vote.is_some()
-                && !self.has_reached()
+                && !self.has_reached_target()
                 && let Some(step) = later.next()
             {
                 self.step(step, limits)?;
             }
-            if vote.is_some() && !self.has_reached() {
+            if vote.is_some() && !self.has_reached_target() {
                 self.finish()?;
             }
             self.device.read(COUNTS, &mut counts)?;

@@ -9,15 +9,15 @@ use crate::{Error, OpenCpu, Result};
 use std::ops::Range;
 use warpguard_device::Backing;
 use warpguard_device::layout::{SNAPSHOT_OFFSET, mirror};
-use warpguard_fault::{Aim, Saved, SiteSelection, Shield};
+use warpguard_fault::{InjectionTarget, RunSnapshot, SiteSelection, ProtectedRun};
 use warpguard_protect::{self as protect, On, Policy, Protector, Verdict};
 use warpguard_recording::Op;
 
 pub struct Protected {
-    pub shield: Shield,
+    pub run: ProtectedRun,
     /// Before the first step, and at the snapshot.
-    first: Saved,
-    saved: Saved,
+    first: RunSnapshot,
+    saved: RunSnapshot,
     /// A sum of hashes of what the replicas have printed.
     pub printed: u64,
     /// Why the protector has stopped the program. It does nothing more until it is restored.
@@ -31,12 +31,12 @@ impl Protected {
     }
 
     pub fn commit(&mut self) {
-        self.saved = self.shield.save();
+        self.saved = self.run.save();
     }
 
     pub fn restore(&mut self) {
-        self.shield.restore(&self.saved);
-        self.shield.aim(Aim::Nothing);
+        self.run.restore(&self.saved);
+        self.run.aim(InjectionTarget::Nothing);
         self.detected = None;
     }
 }
@@ -50,9 +50,9 @@ impl<'a> Machine<'a> {
         sites: Option<SiteSelection>,
     ) -> Result<()> {
         let (device, extent @ Range { start, end }) = (&*self.device, &self.script.extent);
-        let mut shield = Shield::new(policy, Box::new(open_cpu), sites, true)?;
-        shield.protector.reserve(device, extent)?;
-        self.guard.cover(device, extent, policy.mirrors())?;
+        let mut run = ProtectedRun::new(policy, Box::new(open_cpu), sites, true)?;
+        run.protector.reserve(device, extent)?;
+        self.injector.sandbox.cover(device, extent, policy.mirrors())?;
         for offset in (1..policy.mirrors()).map(|number| mirror(number) + SNAPSHOT_OFFSET) {
             device.map(start + offset..end + offset, Backing::Device).map_err(|error| {
                 let (copies, size) = (2 * policy.mirrors(), self.script.memory() >> 20);
@@ -61,8 +61,8 @@ impl<'a> Machine<'a> {
                 ))
             })?;
         }
-        let (first, saved) = (shield.save(), shield.save());
-        self.protected = Some(Protected { shield, first, saved, printed: 0, detected: None });
+        let (first, saved) = (run.save(), run.save());
+        self.protected = Some(Protected { run, first, saved, printed: 0, detected: None });
         self.rewind()
     }
 
@@ -74,7 +74,7 @@ impl<'a> Machine<'a> {
         let Some(protected) = self.protected.as_mut().filter(|own| own.detected.is_none()) else {
             return Ok(None);
         };
-        match protected.shield.with(&*self.device, &mut self.guard, self.follower.as_mut(), work) {
+        match protected.run.with(&*self.device, &mut self.injector, self.block_replay.as_mut(), work) {
             Ok(done) => return Ok(Some(done)),
             Err(protect::Error::Detected(message)) => protected.detected = Some(message),
             Err(other) => return Err(other.into()),
@@ -91,20 +91,20 @@ impl<'a> Machine<'a> {
             protector.launch(on, &protect::Call { kernel, prepared, shape, params })
         })?;
         let Some(protected) = &mut self.protected else { return Ok(false) };
-        protected.printed = protected.printed.wrapping_add(protected.shield.take_output(echo));
+        protected.printed = protected.printed.wrapping_add(protected.run.take_output(echo));
         Ok(verdict.is_none_or(|verdict| verdict == Verdict::Protected))
     }
 
-    pub fn shield(&self) -> Option<&Shield> {
-        self.protected.as_ref().map(|protected| &protected.shield)
+    pub fn run(&self) -> Option<&ProtectedRun> {
+        self.protected.as_ref().map(|protected| &protected.run)
     }
 
-    pub fn aim(&mut self, aim: Aim) {
-        self.protected.iter_mut().for_each(|protected| protected.shield.aim(aim.clone()));
+    pub fn aim(&mut self, aim: InjectionTarget) {
+        self.protected.iter_mut().for_each(|protected| protected.run.aim(aim.clone()));
     }
 
-    pub fn has_reached(&self) -> bool {
-        self.shield().is_none_or(Shield::has_reached)
+    pub fn has_reached_target(&self) -> bool {
+        self.run().is_none_or(ProtectedRun::has_reached_target)
     }
 
     pub fn detected(&self) -> Option<&String> {

@@ -7,7 +7,7 @@ use crate::{Result, Settings};
 use std::collections::HashSet;
 use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
-use warpguard_fault::{Corruption, Fault, Group, Limits, Place, Share, Unit};
+use warpguard_fault::{Corruption, Fault, Group, Limits, Place, SiteTally, Unit};
 use warpguard_recording::Op;
 
 /// Finds the faults of draws that are all of one launch. The machine is at that launch. `shares`
@@ -16,7 +16,7 @@ pub fn locate(
     machine: &mut Machine,
     settings: &Settings,
     limits: Limits,
-    shares: &[Share],
+    shares: &[SiteTally],
     draws: &[Draw],
 ) -> Result<Vec<Fault>> {
     let script = machine.script;
@@ -60,7 +60,7 @@ fn in_code(
     machine: &mut Machine,
     group: Group,
     limits: Limits,
-    shares: &[Share],
+    shares: &[SiteTally],
     draws: &[Draw],
 ) -> Result<Vec<(Unit, Place)>> {
     let launch = draws[0].launch;
@@ -68,14 +68,14 @@ fn in_code(
         machine.script.launches[launch].call().expect("opaque launches have no sites").shape;
     let (blocks, threads) = (shape.grid.count(), shape.block.count());
     let whole =
-        [Share { launch: launch as u64, vote: None, blocks, threads, sites: u64::MAX, fuel: 0 }];
+        [SiteTally { launch: launch as u64, vote: None, blocks, threads, sites: u64::MAX, fuel: 0 }];
     let (shares, copies) = if shares.is_empty() { (&whole[..], 1) } else { (shares, MIRRORS) };
     // The sites of the replicas, and those of the votes, are each numbered through.
     let mut totals = [0; 2];
     shares.iter().for_each(|share| totals[usize::from(share.vote.is_some())] += share.sites);
     let nowhere = Place::Thread { group, block: 0, thread: 0, occurrence: 0 };
     let (mut places, mut before) = (vec![(Unit::Replica(0), nowhere); draws.len()], [0; 2]);
-    for &Share { vote, blocks, threads, sites, .. } in shares {
+    for &SiteTally { vote, blocks, threads, sites, .. } in shares {
         let side = usize::from(vote.is_some());
         let own = |(draw, at): (&Draw, usize)| {
             let site = draw.site.checked_rem(totals[side])?.checked_sub(before[side])?;

@@ -1,6 +1,6 @@
 //! A recording made ready for replay: its kernels prepared, and its operations as steps.
 
-use crate::wgmma::Promoter;
+use crate::wgmma::WgmmaSelector;
 use crate::{Error, Result, Uncovered};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -137,7 +137,7 @@ impl<'r> Script<'r> {
             .any(|op| matches!(op, Op::Read { .. }));
         let mut arena = Arena::default();
         let mut stack_limit = DEFAULT_STACK_LIMIT;
-        let (mut ends, mut promoter) = (false, Promoter::new(recording, wanted));
+        let (mut ends, mut selector) = (false, WgmmaSelector::new(recording, wanted));
         for op in recording.ops() {
             if !matches!(op, Op::Effect { .. }) && std::mem::take(&mut ends) {
                 script.add_final_buffers(&arena);
@@ -163,7 +163,7 @@ impl<'r> Script<'r> {
                 Op::Opaque(opaque) => {
                     let call = opaque.repeat.as_ref().and_then(|own| {
                         let (kernel, params) = (
-                            promoter.kernel(&script, &opaque.name, own)?,
+                            selector.kernel(&script, &opaque.name, own)?,
                             own.params.clone().into(),
                         );
                         Some(Call {
@@ -201,7 +201,7 @@ impl<'r> Script<'r> {
         if ends {
             script.add_final_buffers(&arena);
         }
-        script.kernels.extend(promoter.kernels);
+        script.kernels.extend(selector.kernels);
         script.extent = arena.extent();
         (script.code_hash, script.data_hash) = script.hashes();
         Ok(script)

@@ -4,7 +4,7 @@ use crate::baseline::Baseline;
 use crate::machine::{Digest, Machine};
 use crate::script::{Step, Work};
 use crate::{Isolation, Result};
-use warpguard_fault::{Difference, Evidence, Fault, Guard, Outcome, Strike, Tolerance, Unit};
+use warpguard_fault::{Difference, Evidence, Fault, Injector, Outcome, LaunchMode, Tolerance, Unit};
 use warpguard_passes::sandbox::{ControlBlock};
 use warpguard_recording::Op;
 
@@ -68,10 +68,10 @@ pub fn replay(
             Step::Read(index) => run.read(index, tolerance)?,
             Step::Launch(index) => match &script.launches[index].work {
                 Work::Kernel(call) => {
-                    let strike =
-                        if index == first { Strike::Inject(fault) } else { Strike::Nothing };
-                    run.machine.guard.reach(index as u64);
-                    run.machine.launch(call, baseline.limits(script, index), strike)?;
+                    let mode =
+                        if index == first { LaunchMode::Inject(fault) } else { LaunchMode::Plain };
+                    run.machine.injector.set_launch(index as u64);
+                    run.machine.launch(call, baseline.limits(script, index), mode)?;
                     let facts = baseline.launches[index];
                     run.printed =
                         run.printed.zip(facts.printed).map(|(sum, own)| sum.wrapping_add(own));
@@ -117,26 +117,26 @@ struct Run<'a, 's> {
 impl Run<'_, '_> {
     /// Takes in what kernels and the protector have reported, and says if that ends the program.
     fn hear(&mut self, control: &ControlBlock) -> bool {
-        let (guard, shield) = (&self.machine.guard, self.machine.shield());
-        self.evidence.fired = match shield {
-            Some(shield) => shield.fired(guard, control, self.fault),
-            None => guard.fired(control, self.fault),
+        let (injector, run) = (&self.machine.injector, self.machine.run());
+        self.evidence.fired = match run {
+            Some(run) => run.fired(injector, control, self.fault),
+            None => injector.fired(control, self.fault),
         };
-        self.evidence.halted = Guard::halted(control);
-        shield.inspect(|own| own.testify(&mut self.evidence, self.fault.duration().lasts()));
+        self.evidence.halted = Sandbox::halted(control);
+        run.inspect(|own| own.add_evidence(&mut self.evidence, self.fault.duration().lasts()));
         self.evidence.detected = self.machine.detected().cloned();
         self.evidence.halted.is_some() || self.evidence.detected.is_some()
     }
 
     fn stopped(&mut self) -> Result<bool> {
-        Ok(self.hear(&Guard::report(&*self.machine.device)?))
+        Ok(self.hear(&Sandbox::report(&*self.machine.device)?))
     }
 
     /// Whether the outcome is certain, given the digest that memory should have.
     fn is_certain(&mut self, control: &ControlBlock, digest: Digest) -> bool {
         let to_come = match self.fault.unit {
             Unit::Replica(_) => false,
-            Unit::Vote(_) => !self.machine.has_reached(),
+            Unit::Vote(_) => !self.machine.has_reached_target(),
             Unit::All => true,
         };
         if self.hear(control) || self.evidence.fired.is_none() && !to_come {

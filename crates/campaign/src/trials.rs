@@ -11,7 +11,7 @@ use crate::{Error, Isolation, Judge, Result, Settings, Trial, sample, sweep};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Evidence, Fate, Fault, Follower, Limits, BuildKind, Place, SiteSelection};
+use warpguard_fault::{Evidence, ReplayResult, Fault, BlockReplay, Limits, BuildKind, Place, SiteSelection};
 
 /// A difference that is handed on from a launch of fewer blocks soon concerns all of them.
 const FEW_BLOCKS: u64 = 8;
@@ -101,16 +101,16 @@ impl<'s> Trials<'s> {
             machine.build_ahead(self.fault_free(), &modes, |own| self.kernel_suits_blocks(own));
         }
         let mirrors = protection.as_ref().map_or(1, |own| own.mirrors());
-        let follower = Follower::new(&*machine.device, &self.script.extent, mirrors)?;
-        Ok(Worker::new(machine, follower))
+        let block_replay = BlockReplay::new(&*machine.device, &self.script.extent, mirrors)?;
+        Ok(Worker::new(machine, block_replay))
     }
 
     /// See [`sweep::sweep`].
-    pub fn sweep(&self, worker: &mut Worker<'s>, faults: &[Fault]) -> Result<Vec<(usize, Fate)>> {
-        let Worker { machine, follower, .. } = worker;
+    pub fn sweep(&self, worker: &mut Worker<'s>, faults: &[Fault]) -> Result<Vec<(usize, ReplayResult)>> {
+        let Worker { machine, block_replay, .. } = worker;
         self.seek(machine, faults[0].launch as usize)?;
         let rules = (&self.settings.tolerance, self.fault_free());
-        sweep::sweep(machine, follower, &self.baseline, rules, faults)
+        sweep::sweep(machine, block_replay, &self.baseline, rules, faults)
             .map_err(|error| error.within("block replay, which --isolate launch avoids"))
     }
 

@@ -13,7 +13,7 @@ use warpguard_recording::{Op, Recording, Repeat};
 type Key = (u32, String, Option<[u32; 3]>);
 
 /// Decides which launches those are, and makes their kernels. They follow the recording's own.
-pub(crate) struct Promoter<'a> {
+pub(crate) struct WgmmaSelector<'a> {
     wanted: &'a dyn Fn(&str) -> bool,
     first: usize,
     known: HashMap<Key, Option<u32>>,
@@ -33,10 +33,10 @@ impl<'r> Script<'r> {
     }
 }
 
-impl<'a> Promoter<'a> {
+impl<'a> WgmmaSelector<'a> {
     pub fn new(recording: &Recording, wanted: &'a dyn Fn(&str) -> bool) -> Self {
         let first = recording.ops().filter(|op| matches!(op, Op::Kernel { .. })).count();
-        Promoter { wanted, first, known: HashMap::new(), kernels: Vec::new() }
+        WgmmaSelector { wanted, first, known: HashMap::new(), kernels: Vec::new() }
     }
 
     /// The index of the launch's kernel, if it is to run.

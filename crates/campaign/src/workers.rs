@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
-use warpguard_fault::{Evidence, Fate, Fault, Follower, Outcome, Unit, Verdict};
+use warpguard_fault::{Evidence, ReplayResult, Fault, BlockReplay, Outcome, Unit, OutvotedReplica};
 
 /// Results wait at most this long before they are stored.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
@@ -27,13 +27,13 @@ const LONG_SWEEP: Duration = Duration::from_secs(3);
 pub struct Worker<'s> {
     pub machine: Machine<'s>,
     /// With block replay.
-    pub follower: Option<Follower>,
+    pub block_replay: Option<BlockReplay>,
     appetite: usize,
 }
 
 impl<'s> Worker<'s> {
-    pub fn new(machine: Machine<'s>, follower: Option<Follower>) -> Self {
-        Worker { machine, follower, appetite: PARCEL }
+    pub fn new(machine: Machine<'s>, block_replay: Option<BlockReplay>) -> Self {
+        Worker { machine, block_replay, appetite: PARCEL }
     }
 }
 
@@ -47,15 +47,15 @@ enum Message {
 }
 
 /// The draws of one launch, and their faults once someone has needed them.
-struct Lot<'a> {
+struct LaunchTrials<'a> {
     draws: &'a [Draw],
     faults: OnceLock<Result<Vec<Fault>>>,
 }
 
 /// A lot, and a place in it.
-type Ticket<'a> = (&'a Lot<'a>, usize);
+type Ticket<'a> = (&'a LaunchTrials<'a>, usize);
 
-struct Crew<'a, 's> {
+struct WorkerPool<'a, 's> {
     trials: &'a Trials<'s>,
     results: mpsc::SyncSender<Message>,
     stopped: &'a AtomicBool,
@@ -71,7 +71,7 @@ pub fn run<'s>(
     let ((results, finished), (orders, ordered)) = (mpsc::sync_channel(PARCELS), mpsc::channel());
     let stopped = &AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let crew = Crew { trials, results, stopped };
+        let crew = WorkerPool { trials, results, stopped };
         let work =
             scope.spawn(move || ordered.into_iter().try_for_each(|own| crew.batch(workers, own)));
         let mut orders = Some(orders);
@@ -120,14 +120,14 @@ fn gather(
     }
 }
 
-impl<'s> Crew<'_, 's> {
+impl<'s> WorkerPool<'_, 's> {
     fn batch(&self, workers: &mut [Worker<'s>], mut draws: Vec<Draw>) -> Result<()> {
         _ = self.results.send(Message::Begun);
         draws.sort_by_key(|draw| draw.launch);
         let lots = draws.chunk_by(|a, b| a.launch == b.launch);
-        let lots: Vec<Lot> = lots.map(|draws| Lot { draws, faults: OnceLock::new() }).collect();
-        let can = workers.iter().all(|own| own.follower.is_some());
-        let (swept, others): (Vec<&Lot>, Vec<&Lot>) = lots.iter().partition(|lot| {
+        let lots: Vec<LaunchTrials> = lots.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
+        let can = workers.iter().all(|own| own.block_replay.is_some());
+        let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) = lots.iter().partition(|lot| {
             can && lot.draws.len() >= WORTH_A_SURVEY
                 && self.trials.suits_blocks(lot.draws[0].launch)
         });
@@ -136,10 +136,10 @@ impl<'s> Crew<'_, 's> {
         let (swept, mut left): (Vec<Ticket>, Vec<Ticket>) = tickets(&swept)
             .partition(|own| fault(own).is_some_and(|own| matches!(own.unit, Unit::Replica(_))));
         left.extend(tickets(&others));
-        let mut verdicts: BTreeMap<Verdict, Vec<(Ticket, Evidence)>> = BTreeMap::new();
+        let mut verdicts: BTreeMap<OutvotedReplica, Vec<(Ticket, Evidence)>> = BTreeMap::new();
         for (ticket, fate) in self.sweep(workers, &swept)? {
             match fate {
-                Fate::Outvoted(verdict, own) => {
+                ReplayResult::Outvoted(verdict, own) => {
                     verdicts.entry(verdict).or_default().push((ticket, own))
                 }
                 _ => left.push(ticket),
@@ -176,7 +176,7 @@ impl<'s> Crew<'_, 's> {
         }
     }
 
-    fn faults<'l>(&self, machine: &mut Machine<'s>, lot: &'l Lot) -> Result<&'l [Fault]> {
+    fn faults<'l>(&self, machine: &mut Machine<'s>, lot: &'l LaunchTrials) -> Result<&'l [Fault]> {
         let faults = lot.faults.get_or_init(|| self.trials.locate(machine, lot.draws));
         faults.as_deref().map_err(Error::clone)
     }
@@ -186,7 +186,7 @@ impl<'s> Crew<'_, 's> {
         &self,
         workers: &mut [Worker<'s>],
         all: &[Ticket<'l>],
-    ) -> Result<Vec<(Ticket<'l>, Fate)>> {
+    ) -> Result<Vec<(Ticket<'l>, ReplayResult)>> {
         let (next, share) = (AtomicUsize::new(0), all.len().div_ceil(workers.len()).max(64));
         let open = Mutex::new(Vec::new());
         self.together(workers, |worker| {
@@ -202,7 +202,7 @@ impl<'s> Crew<'_, 's> {
             let (mut done, mut left) = (Vec::with_capacity(own.len()), Vec::new());
             for (at, fate) in self.trials.sweep(worker, &faults)? {
                 match fate {
-                    Fate::Settled(evidence) if !self.trials.needs_program(&evidence) => {
+                    ReplayResult::Settled(evidence) if !self.trials.needs_program(&evidence) => {
                         done.push((
                             number(&own[at]),
                             self.trials.settled(faults[at], evidence, Isolation::Block),
@@ -285,7 +285,7 @@ impl<'s> Crew<'_, 's> {
     }
 }
 
-fn tickets<'l>(lots: &[&'l Lot<'l>]) -> impl Iterator<Item = Ticket<'l>> {
+fn tickets<'l>(lots: &[&'l LaunchTrials<'l>]) -> impl Iterator<Item = Ticket<'l>> {
     lots.iter().flat_map(|&lot| (0..lot.draws.len()).map(move |at| (lot, at)))
 }
 

@@ -77,7 +77,7 @@ impl Census {
 }
 
 /// A fault that has begun. `B` tells builds apart.
-pub(crate) struct Broken<B> {
+pub(crate) struct ActiveFault<B> {
     fault: Fault,
     /// The launch that the program is at.
     pub launch: u64,
@@ -85,13 +85,13 @@ pub(crate) struct Broken<B> {
     runs: Vec<(B, u64)>,
 }
 
-impl<B: Copy> Broken<B> {
+impl<B: Copy> ActiveFault<B> {
     pub fn new(fault: Fault) -> Self {
-        Broken { fault, launch: fault.launch, runs: Vec::new() }
+        ActiveFault { fault, launch: fault.launch, runs: Vec::new() }
     }
 
     /// The orders for the next run of a kernel, which has these sites.
-    pub fn orders(&mut self, build: B, sites: &[Site], plain: KernelParams) -> KernelParams {
+    pub fn next_params(&mut self, build: B, sites: &[Site], plain: KernelParams) -> KernelParams {
         let Fault { place: Place::Lane { sm, lane, opcode, duration, .. }, corruption, .. } =
             self.fault
         else {
@@ -113,7 +113,7 @@ impl<B: Copy> Broken<B> {
             thread: lane.into(),
             target: opcode.into(),
             epoch: u64::from(u32::MAX).saturating_sub(run),
-            ..corruption.orders(corruption.width_at(site), plain)
+            ..corruption.params(corruption.width_at(site), plain)
         }
     }
 

@@ -95,7 +95,7 @@ impl Corruption {
     }
 
     /// `plain`, with one block or SM told how to change a value.
-    pub(crate) fn orders(&self, width: u32, plain: KernelParams) -> KernelParams {
+    pub(crate) fn params(&self, width: u32, plain: KernelParams) -> KernelParams {
         KernelParams {
             blocks: 1,
             pick: self.pick().into(),

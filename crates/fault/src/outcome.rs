@@ -53,13 +53,6 @@ pub struct Fired {
     pub launch: Option<u64>,
 }
 
-/// The guard stopped a thread.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Halted {
-    pub halt: Halt,
-    /// The PTX line, where the guard knows it.
-    pub line: Option<u32>,
-}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {

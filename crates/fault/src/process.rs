@@ -1,9 +1,9 @@
 //! A trial inside the real program: the supervisor that the shim installs.
 
-use crate::order::read_json;
+use crate::trial_config::read_json;
 use crate::{
-    Aim, Briefing, Difference, Event, Evidence, Guard, Guarded, Order, Reference, Role, Shield,
-    Strike,
+    InjectionTarget, TrialConfig, Difference, ExpectedCall, Evidence, Injector, SandboxedLaunch, TrialRequest, Reference, Role, ProtectedRun,
+    LaunchMode,
 };
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,24 +14,24 @@ use warpguard_passes::Prepared;
 use warpguard_recording::{Launch, Op};
 use warpguard_runtime::{Launched, Reach, State, Stop, Supervisor};
 
-/// The supervisor for the [`Order`] in this file.
+/// The supervisor for the [`TrialRequest`] in this file.
 pub fn process_trial(order: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Supervisor>, String> {
-    let order: Order = read_json(order)?;
-    let briefing: Briefing = read_json(&order.briefing)?;
-    let mut shield = None;
+    let order: TrialRequest = read_json(order)?;
+    let briefing: TrialConfig = read_json(&order.briefing)?;
+    let mut run = None;
     if let Some((policy, limits)) = &briefing.protection {
-        let new = Shield::new(policy, open_cpu, Some(briefing.sites), false);
-        let shield = shield.insert(new.map_err(|error| error.to_string())?);
-        shield.set_limits(limits.as_slice().into(), briefing.other_limits);
-        shield.aim(order.fault.map_or(Aim::Nothing, Aim::Inject));
+        let new = ProtectedRun::new(policy, open_cpu, Some(briefing.sites), false);
+        let run = run.insert(new.map_err(|error| error.to_string())?);
+        run.set_limits(limits.as_slice().into(), briefing.other_limits);
+        run.aim(order.fault.map_or(InjectionTarget::Nothing, InjectionTarget::Inject));
     }
     Ok(Box::new(Trial {
-        shield,
+        run,
         reference: Reference::open(&briefing.reference).map_err(|error| error.to_string())?,
         started: order.fault.is_none(),
         order,
         briefing,
-        guard: None,
+        injector: None,
         names: HashMap::new(),
         stack_limit: DEFAULT_STACK_LIMIT,
         launches: 0,
@@ -42,11 +42,11 @@ pub fn process_trial(order: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Supervis
 }
 
 struct Trial {
-    order: Order,
-    briefing: Briefing,
+    order: TrialRequest,
+    briefing: TrialConfig,
     reference: Reference,
-    guard: Option<Guard>,
-    shield: Option<Shield>,
+    injector: Option<Injector>,
+    run: Option<ProtectedRun>,
     names: HashMap<u32, String>,
     stack_limit: u32,
     launches: u64,
@@ -62,10 +62,10 @@ fn failed(error: impl ToString) -> Stop {
     Stop::Failed(error.to_string())
 }
 
-fn guard<'a>(slot: &'a mut Option<Guard>, state: State) -> Result<&'a mut Guard, Stop> {
+fn injector<'a>(slot: &'a mut Option<Injector>, state: State) -> Result<&'a mut Injector, Stop> {
     match slot {
-        Some(guard) => Ok(guard),
-        none => Ok(none.insert(Guard::new(state.device, true).map_err(failed)?)),
+        Some(injector) => Ok(injector),
+        none => Ok(none.insert(Injector::new(state.device, true).map_err(failed)?)),
     }
 }
 
@@ -73,7 +73,7 @@ impl Trial {
     /// The next event, if `matches` accepts it.
     fn follow<T>(
         &mut self,
-        matches: impl FnOnce(&Trial, Event) -> Option<T>,
+        matches: impl FnOnce(&Trial, ExpectedCall) -> Option<T>,
     ) -> Result<Option<T>, Stop> {
         let Some(next) = self.next else { return Ok(None) };
         let found = self.briefing.events.get(next).and_then(|event| matches(self, *event));
@@ -141,18 +141,18 @@ impl Trial {
 
     /// Takes in what kernels have reported, and gives the sum of what they printed.
     fn hear(&mut self, state: State) -> Result<u64, Stop> {
-        let Some(guard) = &self.guard else { return Ok(0) };
-        let control = Guard::report(state.device).map_err(failed)?;
-        let fired = self.order.fault.as_ref().and_then(|fault| match &self.shield {
-            Some(shield) => shield.fired(guard, &control, fault),
-            None => guard.fired(&control, fault),
+        let Some(injector) = &self.injector else { return Ok(0) };
+        let control = Sandbox::report(state.device).map_err(failed)?;
+        let fired = self.order.fault.as_ref().and_then(|fault| match &self.run {
+            Some(run) => run.fired(injector, &control, fault),
+            None => injector.fired(&control, fault),
         });
         self.evidence.fired = self.evidence.fired.take().or(fired);
-        self.evidence.halted = Guard::halted(&control);
+        self.evidence.halted = Sandbox::halted(&control);
         self.next = self.next.filter(|_| self.crash().is_none());
-        self.shield
+        self.run
             .as_ref()
-            .inspect(|own| own.testify(&mut self.evidence, self.briefing.sites.lasting));
+            .inspect(|own| own.add_evidence(&mut self.evidence, self.briefing.sites.lasting));
         match self.evidence.reason().filter(|_| !self.started) {
             Some(reason) => Err(failed(format!("before any fault, it was stopped: {reason}"))),
             None => Ok(control.printed),
@@ -165,8 +165,8 @@ impl Trial {
         state: State,
         work: impl FnOnce(&mut Protector, &mut On) -> protect::Result<T>,
     ) -> Result<Option<T>, Stop> {
-        let Some(shield) = &mut self.shield else { return Ok(None) };
-        let done = match shield.with(state.device, guard(&mut self.guard, state)?, None, work) {
+        let Some(run) = &mut self.run else { return Ok(None) };
+        let done = match run.with(state.device, injector(&mut self.injector, state)?, None, work) {
             Ok(done) => Some(done),
             Err(protect::Error::Detected(message)) => {
                 self.evidence.detected = Some(message);
@@ -179,7 +179,7 @@ impl Trial {
     }
 
     fn compare_final_buffers(&mut self, state: State) -> Result<(), Stop> {
-        while let Some(&Event::Final(expected)) =
+        while let Some(&ExpectedCall::Final(expected)) =
             self.next.and_then(|next| self.briefing.events.get(next))
         {
             self.next = self.next.map(|next| next + 1);
@@ -221,7 +221,7 @@ impl Supervisor for Trial {
             Op::Opaque(_) => self.compare_final_buffers(state)?,
             Op::Read { address, len, data: Some(data), .. } => {
                 let same = |_: &Trial, event| match event {
-                    Event::Read(expected) if (expected.address, expected.len) == (address, len) => {
+                    ExpectedCall::Read(expected) if (expected.address, expected.len) == (address, len) => {
                         Some(expected)
                     }
                     _ => None,
@@ -251,7 +251,7 @@ impl Supervisor for Trial {
         }
         let name = self.names.get(&launch.kernel).cloned().unwrap_or_default();
         let expected = self.follow(|trial, event| match event {
-            Event::Launch { kernel, shape, limits, printed }
+            ExpectedCall::Launch { kernel, shape, limits, printed }
                 if shape == launch.shape
                     && trial.briefing.kernels.get(kernel as usize) == Some(&name) =>
             {
@@ -262,7 +262,7 @@ impl Supervisor for Trial {
         let fault = self.order.fault.filter(|fault| fault.launch == self.launches);
         self.launches += 1;
         self.started |= fault.is_some();
-        let guarded = Guarded {
+        let guarded = SandboxedLaunch {
             kernel: launch.kernel,
             prepared,
             sites: self.briefing.targets.contains(&name).then_some(self.briefing.sites),
@@ -273,11 +273,11 @@ impl Supervisor for Trial {
             limits: expected.map_or(self.briefing.other_limits, |(limits, _)| limits),
             role: Role::default(),
         };
-        let own = guard(&mut self.guard, state)?;
+        let own = injector(&mut self.injector, state)?;
         own.clear(state.device).map_err(failed)?;
         own.reach(self.launches - 1);
         if let Some(fault) = &fault {
-            let mirrors = self.shield.as_ref().map_or(1, |own| own.protector.policy().mirrors());
+            let mirrors = self.run.as_ref().map_or(1, |own| own.protector.policy().mirrors());
             let covered = own.cover(state.device, &guarded.extent, mirrors);
             covered
                 .and_then(|()| own.corrupt(state.device, fault, &guarded.extent))
@@ -288,14 +288,14 @@ impl Supervisor for Trial {
         if self.protect(state, |protector, on| protector.launch(on, &call))?
             != Some(Verdict::Protected)
         {
-            let strike = fault.as_ref().filter(|fault| fault.is_in_a_replica());
-            let strike = strike.map_or(Strike::Nothing, Strike::Inject);
-            guard(&mut self.guard, state)?
-                .launch(state.device, &guarded, strike)
+            let mode = fault.as_ref().filter(|fault| fault.is_in_a_replica());
+            let mode = mode.map_or(LaunchMode::Plain, LaunchMode::Inject);
+            injector(&mut self.injector, state)?
+                .launch(state.device, &guarded, mode)
                 .map_err(failed)?;
         }
         state.device.synchronize().map_err(failed)?;
-        let agreed = self.shield.as_mut().map_or(0, |shield| shield.take_output(true));
+        let agreed = self.run.as_mut().map_or(0, |run| run.take_output(true));
         let printed = self.hear(state)?.wrapping_add(agreed);
         let misprinted =
             expected.and_then(|(_, printed)| printed).is_some_and(|right| right != printed);
@@ -310,7 +310,7 @@ impl Supervisor for Trial {
         self.report_crash()?;
         let expected =
             self.follow(
-                |_, event| if let Event::Opaque { digest } = event { Some(digest) } else { None },
+                |_, event| if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None },
             )?;
         self.launches += 1;
         self.protect(state, Protector::opaque)?;
@@ -334,7 +334,7 @@ impl Supervisor for Trial {
     }
 
     fn finish(&mut self, state: State) -> Result<(), Stop> {
-        if self.shield.as_ref().is_some_and(|shield| shield.protector.is_unvoted()) {
+        if self.run.as_ref().is_some_and(|run| run.protector.is_unvoted()) {
             self.protect(state, Protector::finish)?;
         }
         let unread = self.next.is_some_and(|next| next < self.briefing.events.len());

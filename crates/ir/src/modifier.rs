@@ -26,7 +26,7 @@ pub enum Qualifier {
     // Vectors.
     V2, V4, V8,
     // Comparisons.
-    Eq, Ne, Lt, Le, Gt, Ge, Neu, Gtu, Nan,
+    Eq, Ne, Lt, Le, Gt, Ge, Neu, Ltu, Gtu, Geu, Num, Nan,
     // Rounding, and the forms of arithmetic.
     Rn, Rz, Rm, Rp, Rna, Rni, Rzi, Rmi, Rpi, Ftz, Noftz, Sat, Satfinite, Approx, Full,
     Lo, Hi, Wide, Cc, L, R, Wrap,
@@ -36,6 +36,7 @@ pub enum Qualifier {
     Weak, Volatile, Relaxed, Acquire, Release, AcqRel, Mmio, Cta, Cluster, Gpu, Sys,
     // Caching.
     Ca, Cg, Cs, Lu, Cv, Wb, Wt, Nc, Unified,
+    #[strum(serialize = "L1")] L1,
     #[strum(serialize = "L2::cache_hint")] CacheHint,
     #[strum(serialize = "L2::64B")] Prefetch64,
     #[strum(serialize = "L2::128B")] Prefetch128,

@@ -85,7 +85,7 @@ pub enum Op<D> {
     StackLimit {
         bytes: u32,
     },
-    Launch(Launch<D>),
+    Launch(RecordedLaunch<D>),
     /// A launch that can't be replayed or guarded. The [`Op::Effect`]s after it stand in for it.
     Opaque(Opaque),
     /// Memory as the opaque launches before it left it.
@@ -96,7 +96,7 @@ pub enum Op<D> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch<D> {
+pub struct RecordedLaunch<D> {
     pub kernel: u32,
     pub shape: LaunchShape,
     /// Packed as the kernel's PTX declares them.
@@ -153,8 +153,8 @@ impl<D> Op<D> {
                 Op::Read { address, len, data, dtype, name: name.clone() }
             }
             Op::StackLimit { bytes } => Op::StackLimit { bytes },
-            Op::Launch(Launch { kernel, shape, ref params, nanos }) => {
-                Op::Launch(Launch { kernel, shape, params: convert(params)?, nanos })
+            Op::Launch(RecordedLaunch { kernel, shape, ref params, nanos }) => {
+                Op::Launch(RecordedLaunch { kernel, shape, params: convert(params)?, nanos })
             }
             Op::Opaque(ref opaque) => Op::Opaque(opaque.clone()),
             Op::Effect { address, ref data } => Op::Effect { address, data: convert(data)? },

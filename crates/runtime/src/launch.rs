@@ -4,35 +4,37 @@ use crate::reach::words;
 use crate::shadows::Written;
 use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Obstacle, Result, Runtime, Stop};
+use crate::{Launch, Native, NativeLaunch, Ptx, Stream};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
 use warpguard_ir::Instruction;
 use warpguard_passes::Watch;
 use warpguard_passes::Prepared;
-use warpguard_recording::{Launch, Op, Opaque, Repeat};
+use warpguard_recording::{Op, Opaque, RecordedLaunch, Repeat};
 
 /// Launches as the program asked, waits, and gives the device time in nanoseconds. Given a kernel
 /// of the device, it launches that in place of the program's own.
-pub type Native<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
+pub type RunNatively<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
 
 /// The name under which the launch of a graph is logged.
 pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
 
-pub struct Request<'a> {
+pub struct LaunchRequest<'a> {
     pub kernel: &'a Kernel,
     pub shape: LaunchShape,
     /// Packed by the kernel's signature.
     pub params: &'a [u8],
+    pub stream: Stream,
     pub obstacle: Option<Obstacle>,
     /// The blocks of a cluster, if the launch gives them.
     pub cluster: Option<[u32; 3]>,
     /// `None` on a device that runs nothing but PTX.
-    pub native: Option<Native<'a>>,
+    pub native: Option<RunNatively<'a>>,
 }
 
 impl Runtime {
-    pub fn launch(&mut self, request: &Request) -> Result<()> {
-        let Request { kernel, shape, params, native, .. } = *request;
+    pub fn launch(&mut self, request: &LaunchRequest) -> Result<()> {
+        let LaunchRequest { kernel, shape, params, native, .. } = *request;
         shape.validate()?;
         self.prepare(kernel)?;
         let signs = self.follow_parameters(params)?;
@@ -55,6 +57,7 @@ impl Runtime {
         };
         self.admit_opaque(&kernel.name, &reason)?;
         let repeat = self.repeat(request);
+        let record = &self.record(request, Native { name: &kernel.name });
         let Some(native) = native else {
             let cannot = || {
                 Error::unsupported(format!("`{}` can't run on this device: {reason}", kernel.name))
@@ -63,7 +66,7 @@ impl Runtime {
             let runs = obstacle.is_none_or(|obstacle| obstacle == Obstacle::ManyRegistrations);
             let compiled = self.compile(kernel, None)?.filter(|_| runs).ok_or_else(cannot)?;
             let platform = self.journal.platform.clone();
-            return self.unguarded(&kernel.name, &reason, true, repeat, Written::Arena, || {
+            return self.unguarded(record, &reason, true, repeat, Written::Arena, || {
                 Ok(platform.timed_launch(compiled, &shape, params)?)
             });
         };
@@ -78,11 +81,16 @@ impl Runtime {
         let contained = is_prepared
             && !keeps_state_outside
             && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
-        self.unguarded(&kernel.name, &reason, contained, repeat, Written::Host, || native(stand_in))
+        self.unguarded(record, &reason, contained, repeat, Written::Host, || native(stand_in))
     }
 
-    fn repeat(&mut self, request: &Request) -> Option<Box<Repeat>> {
-        let Request { kernel, shape, params, obstacle, cluster, .. } = *request;
+    fn record<'a, C>(&self, request: &LaunchRequest<'a>, code: C) -> Launch<'a, C> {
+        let LaunchRequest { shape, params, stream, .. } = *request;
+        Launch { code, shape, params, stream, stack_limit: self.stack_limit }
+    }
+
+    fn repeat(&mut self, request: &LaunchRequest) -> Option<Box<Repeat>> {
+        let LaunchRequest { kernel, shape, params, obstacle, cluster, .. } = *request;
         let is_ours = obstacle.is_none_or(|own| own == Obstacle::Cluster)
             && self.memory_obstacle(kernel, params).is_none()
             && words(0, params).all(|word| self.host.copy_of(word).is_none());
@@ -125,18 +133,19 @@ impl Runtime {
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
         self.review_registrations()?;
-        self.unguarded(name, reason, false, None, Written::Host, run)
+        self.unguarded(&NativeLaunch::named(name), reason, false, None, Written::Host, run)
     }
 
     fn unguarded(
         &mut self,
-        name: &str,
+        launch: &NativeLaunch,
         reason: &str,
         contained: bool,
         repeat: Option<Box<Repeat>>,
         written: Written,
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
+        let name = launch.code.name;
         self.log_host_writes()?;
         if self
             .journal
@@ -150,7 +159,7 @@ impl Runtime {
         if stands_alone {
             self.journal.before()?;
         }
-        self.journal.ask(|supervisor, state| supervisor.before_opaque(state, name))?;
+        self.journal.ask(|supervisor, state| supervisor.before_opaque(state, launch))?;
         let ran = self.journal.device().synchronize().map(|()| run());
         self.journal.ask(|supervisor, _| {
             supervisor.after_opaque();
@@ -180,8 +189,8 @@ impl Runtime {
     }
 
     /// `signs` are those of pinned memory in its parameters.
-    fn launch_covered(&mut self, request: &Request, signs: Vec<u64>) -> Result<()> {
-        let Request { kernel, shape, params, .. } = *request;
+    fn launch_covered(&mut self, request: &LaunchRequest, signs: Vec<u64>) -> Result<()> {
+        let LaunchRequest { kernel, shape, params, .. } = *request;
         let logged = self.log_kernel(kernel)?;
         let aliases = self.journal.view.aliases.len();
         self.log_host_writes()?;
@@ -192,9 +201,8 @@ impl Runtime {
         self.journal.before()?;
         self.modules.note_use(kernel, false)?;
         self.journal.view.begin_launch(self.journal.view.watch())?;
-        let mut launch = Launch { kernel: id, shape, params, nanos: 0 };
-        let launched =
-            self.journal.ask(|supervisor, state| supervisor.launch(state, &code, &launch));
+        let launch = self.record(request, Ptx { id, prepared: &code });
+        let launched = self.journal.ask(|supervisor, state| supervisor.launch(state, &launch));
         let (by_supervisor, uncovered) = match &launched {
             Ok(Launched::No) => (false, None),
             Ok(Launched::Uncovered(reason)) => (false, Some(reason.clone())),
@@ -203,7 +211,7 @@ impl Runtime {
         };
         let ran = launched
             .and_then(|_| if by_supervisor { self.let_run() } else { self.run_plainly(request) });
-        launch.nanos = self.count(&kernel.name, uncovered.as_deref(), ran)?;
+        let nanos = self.count(&kernel.name, uncovered.as_deref(), ran)?;
         let view = &self.journal.view;
         match (view.is_private(), by_supervisor) {
             (true, false) => self.may_have_written_all(Written::Arena)?,
@@ -214,7 +222,7 @@ impl Runtime {
             }
             (false, _) => self.host.shadows.launched(view, &view.written()?, Written::View)?,
         }
-        self.journal.observe(&Op::Launch(launch))?;
+        self.journal.observe(&Op::Launch(RecordedLaunch { kernel: id, shape, params, nanos }))?;
         // The host needs no call to wait for a kernel: it can poll memory that the kernel writes.
         if !self.host.shadows.is_empty() && self.build(kernel).is_some_and(|build| build.signals) {
             self.host.shadows.log_reads(&mut self.journal)
@@ -238,7 +246,7 @@ impl Runtime {
     }
 
     /// Runs a covered launch that the supervisor has left to us, on the host's own memory.
-    fn run_plainly(&mut self, &Request { kernel, shape, params, .. }: &Request) -> Result<u64> {
+    fn run_plainly(&mut self, &LaunchRequest { kernel, shape, params, .. }: &LaunchRequest) -> Result<u64> {
         let watch = self.journal.view.watch().filter(|_| !self.journal.view.is_private());
         let compiled = self.compile(kernel, watch)?.ok_or_else(|| not_prepared(kernel))?;
         if self.journal.ask(|supervisor, _| Ok(supervisor.lets_launches_run()))? {

@@ -73,7 +73,7 @@ impl Supervisor for Recorder {
         self.write_effects(state)
     }
 
-    fn before_opaque(&mut self, state: State, _name: &str) -> Result<(), Stop> {
+    fn before_opaque(&mut self, state: State, _launch: &crate::NativeLaunch) -> Result<(), Stop> {
         if self.before.is_none() {
             self.digest = Some(state.memory.digest(state.device).map_err(failed)?);
             self.before = Some(hashes(state)?);

@@ -1,10 +1,10 @@
 //! The seam between the runtime and whatever watches or steers a program.
 
 use crate::view::View;
+use crate::{NativeLaunch, PtxLaunch};
 use std::ops::Range;
 use warpguard_device::{Alias, Device};
-use warpguard_passes::Prepared;
-use warpguard_recording::{Launch, Memory, Op};
+use warpguard_recording::{Memory, Op};
 
 /// Sees every device call of a program, one at a time and in one order.
 ///
@@ -61,14 +61,8 @@ pub trait Supervisor: Send {
         Ok(())
     }
 
-    /// May run a launch in the runtime's place. `prepared` is the kernel after
-    /// [`warpguard_passes::prepare`].
-    fn launch(
-        &mut self,
-        _state: State,
-        _prepared: &Prepared,
-        _launch: &Launch<&[u8]>,
-    ) -> Result<Launched, Stop> {
+    /// May run a launch in the runtime's place.
+    fn launch(&mut self, _state: State, _launch: &PtxLaunch) -> Result<Launched, Stop> {
         Ok(Launched::No)
     }
 
@@ -84,7 +78,7 @@ pub trait Supervisor: Send {
     }
 
     /// Called before a launch that isn't covered, which runs only if this succeeds.
-    fn before_opaque(&mut self, _state: State, _name: &str) -> Result<(), Stop> {
+    fn before_opaque(&mut self, _state: State, _launch: &NativeLaunch) -> Result<(), Stop> {
         Ok(())
     }
 

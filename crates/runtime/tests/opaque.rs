@@ -7,7 +7,7 @@ use warpguard_device::{Device, Dim3, KernelId, LaunchShape};
 use warpguard_recording::{Header, Memory, Op, Recording};
 use warpguard_runtime::image::{Image, Target};
 use warpguard_runtime::{Error, Extent, Kernel, Kind, Obstacle, Platform, Recorder, Region};
-use warpguard_runtime::{Request, Runtime, Side};
+use warpguard_runtime::{LaunchRequest, Runtime, Side};
 
 const FOREIGN: u64 = 0x7000_0000_0000;
 const PAGEABLE: u64 = 0x5500_0000_0000;
@@ -146,7 +146,7 @@ fn launch(
     };
     let (kernel, params) = (&Kernel::new(image.clone(), name.into()), &pointer.to_le_bytes());
     let request =
-        Request { kernel, shape: SHAPE, params, obstacle, cluster: None, native: Some(&native) };
+        LaunchRequest { kernel, shape: SHAPE, params, obstacle, cluster: None, native: Some(&native) };
     runtime.launch(&request).map(|()| replaced.get())
 }
 

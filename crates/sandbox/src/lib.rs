@@ -1,51 +1,11 @@
-//! Runs a program so that its changes to files are private or can be undone, or notes which files it uses.
+//! Runs kernels so that they can neither fault nor hang the device, whatever their registers hold.
 //!
-//! A seccomp filter stops the program at each system call that names a file, and we trace it with
-//! `ptrace`. In a [`Sandbox`], a file is copied into a private folder before it is changed, and
-//! calls that name it are given the copy's path. The program sees its usual paths throughout.
-//!
-//! This needs no privilege, and serves static programs and raw system calls too. An overlay in a
-//! mount namespace is refused by most containers and many clusters. Landlock can forbid a write, but
-//! can't redirect it, so a faulty run would take another course than it does outside.
-//!
-//! It contains accidents, and not attacks: a program can still ask a server to change a file.
+//! [`warpguard_passes::sandbox`] rewrites the kernels. This crate is the host's side: it compiles those
+//! builds, maps the memory that they report to, and reads their reports. Users know it as `--guard`.
+//! Protection uses it to contain a replica, and fault injection to contain a fault.
 
-mod calls;
-mod inherited;
-pub mod journal;
-mod listing;
-mod observe;
-mod redirect;
-mod resolve;
+mod launch;
 mod sandbox;
-mod tracee;
-mod tracer;
-mod view;
 
-pub use observe::{Accesses, observe};
-pub use sandbox::{Limits, Run, Sandbox};
-pub use tracer::Root;
-pub use view::{Change, Shared};
-
-use std::io;
-
-/// None of these is the program's doing.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The system doesn't let us trace the program, which has not run.
-    #[error("this system doesn't allow ptrace or seccomp ({0})")]
-    Forbidden(io::Error),
-    /// The program's file can't be executed.
-    #[error("{0}")]
-    Start(io::Error),
-    /// The private folder failed, as when it is full.
-    #[error("{0}")]
-    Folder(io::Error),
-    /// What the program did that would get round the sandbox.
-    #[error("the program {0}")]
-    Unsupported(&'static str),
-    #[error("the program is given a pipe as /dev/fd/{0}, and only its first run can read that")]
-    UsedPipe(std::os::fd::RawFd),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+pub use launch::{Limits, Role, SandboxedLaunch};
+pub use sandbox::{BuildKey, Halted, PendingLaunch, Sandbox};

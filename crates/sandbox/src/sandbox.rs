@@ -1,203 +1,194 @@
-//! A private view of the file system, and the programs that run in it.
+//! The sandboxed builds of one device, and the memory that they report to.
 
-use crate::calls::{Call, Purpose};
-use crate::listing::{Batch, Listings};
-use crate::redirect::{Action, Argument, Redirect};
-use crate::resolve::resolve;
-use crate::tracee::{Registers, Tracee};
-use crate::tracer::{Ending, Handler, trace, within};
-use crate::view::{Change, Refusal, Shared, View};
-use crate::{Error, Result, inherited};
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::c_int;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use crate::SandboxedLaunch;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::thread;
+use warpguard_device::layout::{self, CONTROL, GRANULE};
+use warpguard_device::{Backing, Device, Error, KernelId, LaunchShape, Result};
+use warpguard_passes::injection::Site;
+use warpguard_passes::instrument::{Interface, Options, instrument};
+use warpguard_passes::sandbox::{ControlBlock, Halt, KernelParams, TALLY_OFFSET, TALLY_SLOTS};
+use warpguard_ptx::plain_name;
 
-/// What a run may take before it is ended.
-#[derive(Debug, Clone, Copy)]
-pub struct Limits {
-    pub time: Duration,
-    /// In bytes.
-    pub written: u64,
+/// A kernel's ID, and the options of one of its builds.
+pub type BuildKey = (u32, Options);
+
+/// What [`Device::launch`] takes.
+pub type PendingLaunch = (KernelId, LaunchShape, Vec<u8>);
+
+/// The guard stopped a thread.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Halted {
+    pub halt: Halt,
+    /// The PTX line, where the guard knows it.
+    pub line: Option<u32>,
 }
 
-impl Limits {
-    pub const NONE: Limits = Limits { time: Duration::MAX, written: u64::MAX };
+struct Build {
+    kernel: KernelId,
+    interface: Interface,
 }
 
-#[derive(Debug, Clone)]
-pub struct Run {
-    /// `None` if it reached a limit.
-    pub status: Option<ExitStatus>,
-    /// One of its processes died of a signal that others send, such as `SIGKILL`.
-    pub was_killed: bool,
-    /// In bytes.
-    pub written: u64,
-    /// The real paths that it tried to read or execute.
-    pub read: BTreeSet<PathBuf>,
+pub struct Sandbox {
+    builds: HashMap<BuildKey, Build>,
+    /// The mapped part of each mirror's dirty map, in which kernels mark the pages that they write.
+    dirty: [Range<u64>; layout::MIRRORS as usize],
+    /// The bytes of real stack that each thread has.
+    stack: u32,
+    prints: bool,
 }
-
-/// Each run sees the changes of those before it.
-pub struct Sandbox(View);
 
 impl Sandbox {
-    /// Keeps the private files in `folder/files`. Programs may write anywhere else in `folder`, and
-    /// don't see the files in `hidden`, whose paths must have no links.
-    pub fn new(folder: &Path, shared: Shared, hidden: &BTreeSet<PathBuf>) -> Result<Sandbox> {
-        View::new(folder, shared, hidden).map(Sandbox).map_err(Error::Folder)
-    }
-
-    /// The command gets a process group of its own, so the terminal's signals don't reach it. Its
-    /// standard streams must not write to a real file.
-    pub fn run(&mut self, command: &mut Command, limits: Limits) -> Result<Run> {
-        inherited::replace(command, &self.0.folder)?;
-        let (listings, read) = Default::default();
-        let mut handler = Redirector { view: &mut self.0, listings, read, written: 0, limits };
-        let Ending { status, was_killed } =
-            trace(command.process_group(0), &mut handler, within(limits.time))?;
-        Ok(Run { status, was_killed, written: handler.written, read: handler.read })
-    }
-
-    /// What the runs have done, by paths without links. An inherited descriptor is `/dev/fd/N`.
-    pub fn changes(&self) -> Result<BTreeMap<PathBuf, Change>> {
-        let mut changes = self.0.changes().map_err(Error::Folder)?;
-        for (descriptor, file) in inherited::private_files(&self.0.folder) {
-            if file.metadata().is_ok_and(|data| data.len() > 0) {
-                changes.insert(format!("/dev/fd/{descriptor}").into(), Change::Written(file));
-            }
+    /// Without `prints`, a kernel's `printf` only adds to a hash.
+    pub fn new(device: &dyn Device, prints: bool) -> Result<Sandbox> {
+        if device.info().architecture < 70 {
+            return Err(Error::Unsupported(format!(
+                "{} is older than Volta, so faults can't be contained on it; use --device cpu",
+                device.info().name
+            )));
         }
-        Ok(changes)
+        device.map(CONTROL..CONTROL + GRANULE, Backing::Device)?;
+        let origins =
+            std::array::from_fn(|n| layout::dirty_byte(layout::ORIGIN + layout::mirror(n as u32)));
+        let dirty = origins.map(|origin| origin..origin);
+        Ok(Sandbox { builds: HashMap::new(), dirty, stack: 0, prints })
     }
 
-    /// Where a path leads for a run in our working folder. Its last part need not exist.
-    pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let (us, name) = (Tracee(std::process::id() as i32), path.as_os_str().as_bytes());
-        resolve(&self.0, us, libc::AT_FDCWD, name, true).map(|found| found.path)
-    }
-}
-
-struct Redirector<'a> {
-    view: &'a mut View,
-    listings: Listings,
-    read: BTreeSet<PathBuf>,
-    written: u64,
-    limits: Limits,
-}
-
-enum Pending {
-    /// With the arguments that the program gave.
-    Rewritten([u64; 6]),
-    Write(c_int),
-    List(Batch),
-}
-
-fn as_result(error: &io::Error) -> i64 {
-    -i64::from(error.raw_os_error().unwrap_or(libc::EIO))
-}
-
-/// New paths go on the free part of the thread's stack.
-fn rewrite(tracee: Tracee, mut registers: Registers, arguments: Vec<Argument>) -> io::Result<()> {
-    let mut top = registers.free_stack();
-    for argument in arguments {
-        match argument {
-            Argument::Number(index, value) => *registers.argument_mut(index) = value,
-            Argument::Bytes(index, mut bytes) => {
-                bytes.resize(bytes.len().next_multiple_of(8), 0);
-                top = (top - bytes.len() as u64) & !7;
-                tracee.write(top, &bytes)?;
-                *registers.argument_mut(index) = top;
+    /// Maps the dirty map for the memory in `extent`, in so many mirrors.
+    pub fn cover(&mut self, device: &dyn Device, extent: &Range<u64>, mirrors: u32) -> Result<()> {
+        for (dirty, offset) in self.dirty.iter_mut().zip((0..mirrors).map(layout::mirror)) {
+            let start =
+                (layout::dirty_byte(extent.start + offset) / GRANULE * GRANULE).min(dirty.start);
+            let end =
+                layout::dirty_byte(extent.end + offset).next_multiple_of(GRANULE).max(dirty.end);
+            for range in [start..dirty.start, dirty.end..end].into_iter().filter(|r| !r.is_empty())
+            {
+                device.map(range, Backing::Device)?;
             }
-        }
-    }
-    tracee.set_registers(registers)
-}
-
-/// It is no failure if the thread was killed meanwhile, since its call then never runs.
-fn require_done(tracee: Tracee, done: io::Result<()>) -> Result<()> {
-    match done {
-        Err(error) if tracee.registers().is_ok() => Err(Error::Forbidden(error)),
-        _ => Ok(()),
-    }
-}
-
-impl Handler for Redirector<'_> {
-    const PURPOSE: Purpose = Purpose::Redirect;
-    type Pending = Pending;
-
-    fn enter(
-        &mut self,
-        tracee: Tracee,
-        call: Call,
-        registers: Registers,
-    ) -> Result<Option<Pending>> {
-        let Redirector { view, listings, read, .. } = self;
-        let action = match (Redirect { view, listings, read, tracee, registers }).decide(call) {
-            Ok(action) => action,
-            Err(Refusal::Program(error)) => Action::Answer(as_result(&error)),
-            Err(Refusal::Folder(error)) => return Err(Error::Folder(error)),
-        };
-        match action {
-            Action::Pass => Ok(None),
-            Action::Answer(result) => {
-                require_done(tracee, tracee.answer(registers, result)).map(|()| None)
-            }
-            Action::Rewrite(arguments) => {
-                require_done(tracee, rewrite(tracee, registers, arguments))?;
-                Ok(Some(Pending::Rewritten(std::array::from_fn(|index| registers.argument(index)))))
-            }
-            Action::Write(descriptor) => Ok(Some(Pending::Write(descriptor))),
-            Action::List(batch) => Ok(Some(Pending::List(batch))),
-            Action::Unsupported(what) => Err(Error::Unsupported(what)),
-        }
-    }
-
-    fn leave(&mut self, tracee: Tracee, call: Pending, mut registers: Registers) -> Result<()> {
-        let mut result = registers.result();
-        if [libc::ENOSPC, libc::EDQUOT].contains(&(-result as c_int)) {
-            let is_elsewhere = |descriptor| {
-                tracee.path_of(descriptor).is_ok_and(|file| !file.starts_with(&self.view.folder))
-            };
-            if !matches!(call, Pending::Write(descriptor) if is_elsewhere(descriptor)) {
-                return Err(Error::Folder(io::Error::from_raw_os_error(-result as c_int)));
-            }
-        }
-        match call {
-            // Compilers count on a system call to keep its arguments' registers.
-            Pending::Rewritten(before) => {
-                (0..6).for_each(|index| *registers.argument_mut(index) = before[index]);
-            }
-            Pending::List(batch) if result > 0 => {
-                let corrected = self.listings.correct(self.view, tracee, &batch, result as usize);
-                result = corrected.unwrap_or_else(|error| as_result(&error));
-            }
-            Pending::List(_) => return Ok(()),
-            Pending::Write(_) => {
-                self.written += result.max(0) as u64;
-                return Ok(());
-            }
-        }
-        *registers.result_mut() = result as u64;
-        require_done(tracee, tracee.set_registers(registers))
-    }
-
-    fn executed(&mut self, tracee: Tracee) {
-        let program = tracee.proc().join("exe").read_link();
-        self.read.extend(program.ok().filter(|file| !file.starts_with(&self.view.folder)));
-    }
-
-    /// A write to a mapped file that finds no room gets no error, but this signal.
-    fn bus_error(&mut self, tracee: Tracee, address: u64) -> Result<()> {
-        if tracee.maps_file_in(address, &self.view.folder) {
-            return Err(Error::Folder(io::Error::from_raw_os_error(libc::ENOSPC)));
+            *dirty = start..end;
         }
         Ok(())
     }
 
-    fn is_over_limit(&self) -> bool {
-        self.written > self.limits.written
+    /// Marks pages that something other than a sandboxed kernel writes.
+    pub fn mark(device: &dyn Device, address: u64, len: u64) -> Result<()> {
+        let Some(last) = len.checked_sub(1) else { return Ok(()) };
+        let first = layout::dirty_byte(address);
+        device.fill(first, layout::dirty_byte(address + last) - first + 1, 0x0101_0101)
     }
+
+    /// Erases what kernels have reported.
+    pub fn clear(device: &dyn Device) -> Result<()> {
+        device.fill(CONTROL, TALLY_OFFSET + 16 * TALLY_SLOTS, 0)
+    }
+
+    /// Compiles on all cores what these launches need. A kernel that fails is left to its launch,
+    /// which reports it.
+    pub fn build_ahead<'a>(
+        &mut self,
+        device: &dyn Device,
+        launches: impl Iterator<Item = SandboxedLaunch<'a>>,
+    ) {
+        let wanted: HashMap<_, _> = launches
+            .map(|sandboxed| ((sandboxed.launch.code.id, sandboxed.options(device)), sandboxed))
+            .filter(|(key, _)| !self.builds.contains_key(key))
+            .collect();
+        let cores = thread::available_parallelism().map_or(1, usize::from).min(wanted.len());
+        let (queue, builds) = (Mutex::new(wanted.into_iter()), Mutex::new(&mut self.builds));
+        let work = || -> Option<()> {
+            loop {
+                let (key, launch) = queue.lock().ok()?.next()?;
+                let build = compile(device, &launch, &key.1).ok()?;
+                builds.lock().ok()?.insert(key, build);
+            }
+        };
+        thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
+    }
+
+    /// Does all but the launch itself.
+    pub fn prepare(&mut self, device: &dyn Device, sandboxed: &SandboxedLaunch) -> Result<PendingLaunch> {
+        self.prepare_with(device, sandboxed, |_, _, params| params)
+    }
+
+    /// As [`prepare`](Self::prepare). `amend` gets the build and its fault sites, and may change the
+    /// parameters that the sandbox adds.
+    pub fn prepare_with(
+        &mut self,
+        device: &dyn Device,
+        sandboxed: &SandboxedLaunch,
+        amend: impl FnOnce(BuildKey, &[Site], KernelParams) -> KernelParams,
+    ) -> Result<PendingLaunch> {
+        let SandboxedLaunch { launch, extent, limits, role, .. } = sandboxed;
+        let options = sandboxed.options(device);
+        let key = (launch.code.id, options);
+        self.cover(device, extent, options.mirrors)?;
+        let Build { kernel, interface } = match self.builds.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(compile(device, sandboxed, &options)?),
+        };
+        let added = KernelParams {
+            low: extent.start,
+            size: extent.end - extent.start,
+            fuel: limits.fuel,
+            patience: limits.patience,
+            time: role.time.unwrap_or(0),
+            halts: role.halts,
+            flags: if self.prints { KernelParams::ECHO } else { 0 },
+            ..KernelParams::default()
+        };
+        let added = amend(key, &interface.sites, added);
+        if interface.needs.stack > self.stack {
+            self.stack = interface.needs.stack;
+            device.reserve_stack(self.stack)?;
+        }
+        let misfit = || Error::InvalidLaunch("its arguments don't fit the kernel's parameters".into());
+        let (shape, params) = interface.launch(&launch.shape, launch.params, added).ok_or_else(misfit)?;
+        Ok((*kernel, role.prologue.map_or(shape, |prologue| prologue.fit(shape)), params))
+    }
+
+    /// The fault sites of one build.
+    pub fn sites(&self, key: &BuildKey) -> &[Site] {
+        self.builds.get(key).map_or(&[], |build| &build.interface.sites)
+    }
+
+    pub fn all_sites(&self) -> impl Iterator<Item = &Site> {
+        self.builds.values().flat_map(|build| &build.interface.sites)
+    }
+
+    /// Waits for the device, and gives what kernels have reported.
+    pub fn report(device: &dyn Device) -> Result<ControlBlock> {
+        let mut bytes = [0; ControlBlock::SIZE];
+        device.read(CONTROL, &mut bytes)?;
+        Ok(ControlBlock::from_bytes(&bytes))
+    }
+
+    /// Brings reports from a second device to the main one. A word of `main` that isn't zero stays.
+    pub fn merge_reports(second: &dyn Device, main: &dyn Device, range: Range<u64>) -> Result<()> {
+        let words = || vec![[0u8; 8]; ((range.end - range.start) / 8) as usize];
+        let (mut found, mut kept) = (words(), words());
+        second.read(range.start, found.as_flattened_mut())?;
+        main.read(range.start, kept.as_flattened_mut())?;
+        let unset = kept.iter_mut().zip(found).filter(|(kept, _)| **kept == [0; 8]);
+        unset.for_each(|(kept, found)| *kept = found);
+        main.write(range.start, kept.as_flattened())
+    }
+
+    pub fn halted(control: &ControlBlock) -> Option<Halted> {
+        Some(Halted {
+            halt: Halt::from_code(control.halt)?,
+            line: (control.line != 0).then_some(control.line as u32),
+        })
+    }
+
+}
+
+fn compile(device: &dyn Device, sandboxed: &SandboxedLaunch, options: &Options) -> Result<Build> {
+    let prepared = sandboxed.launch.code.prepared;
+    let refused = |refusal| Error::Unsupported(format!("`{}`: {refusal}", plain_name(prepared.name())));
+    let (module, interface) = instrument(prepared, sandboxed.role.prologue, options).map_err(refused)?;
+    Ok(Build { kernel: device.compile(&module.to_ptx(), prepared.name())?, interface })
 }

@@ -1,4 +1,4 @@
-//! What the host and the kernel tell each other. All numbers are little-endian.
+//! The data that the host and the kernel exchange. All numbers are little-endian.
 
 use crate::Room;
 
@@ -12,26 +12,30 @@ pub const RESULTS_FD: u32 = 255;
 /// The kernel's parameters. Addresses are multiples of 16.
 #[derive(Debug, Clone, Copy)]
 pub struct Launch {
-    /// A [`Ticket`] for each thread.
+    /// The address of an array with a [`Ticket`] for each thread.
     pub tickets: u64,
+    /// The number of tickets. Any further threads do nothing.
     pub count: u32,
     pub inputs: u64,
-    /// A slot for each case: a [`Header`], and then `output_room` bytes of [`frames`].
+    /// The address of an array with a slot for each case. A slot is a [`Header`], and then
+    /// `output_room` bytes of [`frames`].
     pub outputs: u64,
     /// A multiple of 16.
     pub output_room: u32,
-    /// The case goes on past its room, so as to learn how much it needs, but not past this.
+    /// A case that writes more than this is stopped. One that only exceeds `output_room` keeps
+    /// running, so that its header tells how much room it needs.
     pub max_output: u32,
     /// The most heap that a case can get in any run.
     pub max_heap: u32,
     pub steps: u64,
-    /// For a build with global memory: [`Layout::work_bytes`](crate::Layout::work_bytes) of zeros
-    /// for each thread.
+    /// For a build with global memory, the address of the threads' workspaces. Each has
+    /// [`Layout::work_bytes`](crate::Layout::work_bytes) bytes, which must be zero.
     pub work: u64,
     pub room: Room,
 }
 
 impl Launch {
+    /// The names of the kernel's parameters, in order. Each has 64 bits.
     pub(crate) const NAMES: [&str; 12] = [
         "tickets",
         "count",
@@ -70,9 +74,12 @@ impl Launch {
 /// The case that one thread runs.
 #[derive(Debug, Clone, Copy)]
 pub struct Ticket {
-    /// From the start of the inputs. The arguments come first, each ended by a zero.
+    /// Where the case's input starts within [`Launch::inputs`]. The arguments come first, each ended
+    /// by a zero, and standard input follows.
     pub offset: u32,
+    /// The length of the arguments in bytes.
     pub args: u32,
+    /// The length of standard input in bytes.
     pub stdin: u32,
     /// The number of its slot among the outputs.
     pub slot: u32,
@@ -87,18 +94,18 @@ impl Ticket {
     }
 }
 
-/// The threads of the kernel that an SM of a GPU holds.
+/// How many of the kernel's threads one SM of a GPU holds at once.
 pub const CASES_PER_SM: u32 = 768;
-/// Left alone, `ptxas` adds up the registers of the C library's deepest chain of calls, which is
-/// seldom where the time goes. With these, an SM holds [`CASES_PER_SM`].
+/// The limit on a thread's registers with which an SM holds [`CASES_PER_SM`] threads. Without a limit,
+/// `ptxas` allocates enough for the C library's deepest chain of calls, where cases spend little time.
 pub const REGISTERS: u32 = 65536 / CASES_PER_SM / 8 * 8;
 
 /// Why a case has stopped. `support.wat` and the C runtime use these numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stop {
-    /// The detail is its code.
+    /// The program has exited. The detail is its exit code.
     Exit = 1,
-    /// The detail is the address. It is out of bounds, a constant's in a write, or misaligned.
+    /// An access was out of bounds or misaligned, or wrote to a constant. The detail is its address.
     Access = 2,
     Steps = 3,
     Stack = 4,
@@ -109,12 +116,13 @@ pub enum Stop {
     DivisionOverflow = 9,
     Conversion = 10,
     BadCall = 11,
-    /// The function is a WASI call that cases don't have.
+    /// The program has called a WASI function that is not implemented. [`Header::function`] names it.
     Unsupported = 12,
     BadFree = 13,
     /// A check in the program's code has failed. The detail is the check's number.
     Check = 14,
-    /// The detail is the access's shadow, for [`State::of`](crate::shadow::State::of).
+    /// Shadow memory forbids an access. The detail holds the shadow bytes, which
+    /// [`State::of`](crate::shadow::State::of) decodes.
     Shadow = 15,
 }
 
@@ -142,15 +150,17 @@ impl Stop {
     }
 }
 
+/// The start of an output slot, which says how and where the case has stopped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
     pub stop: Stop,
-    /// For [`Program::place`](crate::Program::place). It shares a word with `stop`.
+    /// The source line, as a number for [`Program::place`](crate::Program::place). It shares a word
+    /// with `stop`.
     pub place: u32,
     pub detail: u32,
-    /// For [`Program::function_name`](crate::Program::function_name).
+    /// The function, as a number for [`Program::function_name`](crate::Program::function_name).
     pub function: u32,
-    /// The bytes of frames that it wrote, or would have with more room.
+    /// The bytes of frames that the case wrote, or would have written with more room.
     pub written: u32,
 }
 
@@ -166,8 +176,8 @@ impl Header {
     }
 }
 
-/// The descriptor and the data of each write. A frame is the two as words, and then the data,
-/// padded to 8 bytes. The last may be cut.
+/// The descriptor and the data of each write in a slot. A frame holds the descriptor and the length
+/// as 32-bit words, and then the data, padded to 8 bytes. The last frame may be truncated.
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
     std::iter::from_fn(move || {
         let (descriptor, rest) = bytes.split_first_chunk()?;

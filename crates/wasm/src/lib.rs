@@ -1,8 +1,9 @@
 //! Translates a WebAssembly command to a PTX kernel that runs one case a thread.
 //!
-//! The kernel is safe whatever the program does. Every access is checked, every loop and call
-//! spends steps, and the PTX has neither recursion nor indirect calls, so the driver knows exactly
-//! how much stack it needs. WASI is `support.wat`, which is linked in and translated like the rest.
+//! The kernel is safe whatever the program does. Every access is checked, and every loop and call
+//! counts against a limit on steps. The PTX has neither recursion nor indirect calls, so the driver
+//! knows exactly how much stack it needs. `support.wat` implements WASI; it is linked in and
+//! translated like the program.
 
 pub mod abi;
 mod calls;
@@ -11,6 +12,8 @@ mod layout;
 mod load;
 mod program;
 pub mod shadow;
+#[cfg(test)]
+mod tests;
 
 pub use layout::{FITTED_DATA, Layout, MAX_MEMORY, Room};
 pub use program::Program;
@@ -31,16 +34,18 @@ impl From<wasmparser::BinaryReaderError> for Error {
     }
 }
 
-/// One of a program's kernels. All give the same results, as far as they get.
+/// The options for one of a program's kernels. A case that runs to its end gives the same result
+/// with all of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Build {
-    /// Memory of this size in the thread's local space, which hardware interleaves over the warp.
-    /// Without it, memory is global, and each launch gives its size.
+    /// Keeps each case's memory, with this much room, in the thread's local space, which hardware
+    /// interleaves over the warp. With `None`, memory is global, and each launch gives its size.
     pub local: Option<Room>,
-    /// Accesses go a byte at a time. Otherwise one that is less aligned than it says stops the case.
+    /// Splits every access into single bytes. Otherwise an access whose address is less aligned than
+    /// its instruction states stops the case.
     pub bytewise: bool,
     /// Steps are counted in 64 bits, as limits above [`abi::NARROW_STEPS`] need.
     pub wide_steps: bool,
-    /// Where [`Layout::image`] lies on the device: a multiple of 16.
+    /// The device address of [`Layout::image`]. It is a multiple of 16.
     pub image: u64,
 }

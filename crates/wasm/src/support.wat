@@ -1,5 +1,6 @@
-;; WASI for one case, and the operations that are loops. It shares the program's memory, and its
-;; accesses are checked like the program's. It alone reaches the case's input and output.
+;; WASI for one case, and the memory operators that need loops. This code shares the program's
+;; memory, and its accesses are checked like the program's. Only this code can reach the case's input
+;; and output.
 ;;
 ;; A program can import the functions that are exported here. The numbers given to $stop are those
 ;; of `abi::Stop`.
@@ -38,10 +39,10 @@
   (global $place (export "$place") (mut i32) (i32.const 0))
   ;; Where the C library keeps the end and then the start of what standard output has buffered.
   (global $buffer (mut i32) (i32.const 0))
-  ;; The call of `fd_write` that is under way has already taken those bytes.
+  ;; Nonzero if the current call of `fd_write` has already output the buffered bytes.
   (global $flushing (mut i32) (i32.const 0))
   (global $stdin_at (mut i32) (i32.const 0))
-  ;; A bit for each standard stream.
+  ;; A bit for each standard stream that has been closed.
   (global $closed (mut i32) (i32.const 0))
   (global $clock (mut i64) (i64.const 0))
 
@@ -100,7 +101,7 @@
       (local.set $at (i32.add (local.get $at) (i32.const 1)))
       (br $bytes)))))
 
-  ;; From the case's input into its memory.
+  ;; Copies bytes from the case's input into its memory.
   (func $fetch (param $to i32) (param $from i64) (param $len i32) (local $last i32)
     (local.set $last (i32.add (local.get $to) (local.get $len)))
     (if (i32.eqz (i32.and (i32.wrap_i64 (local.get $from)) (i32.const 7))) (then
@@ -224,7 +225,7 @@
     (global.set $closed (i32.or (global.get $closed) (i32.shl (i32.const 1) (local.get $fd))))
     (i32.const 0))
 
-  ;; Of no known type, so no terminal, and with all rights.
+  ;; Every descriptor has all rights and an unknown file type, so none is taken for a terminal.
   (func $fd_fdstat_get (export "fd_fdstat_get") (param $fd i32) (param $to i32) (result i32)
     (if (i32.and (call $is_closed (local.get $fd)) (i32.ne (local.get $fd) (i32.const 3))) (then (return (i32.const 8))))
     (i64.store (local.get $to) (i64.const 0))
@@ -264,7 +265,7 @@
     (i32.store (local.get $size) (i32.add (local.get $at) (i32.const 8)))
     (i32.const 0))
 
-  ;; The first is "program".
+  ;; The first argument is always "program".
   (func $args_get (export "args_get") (param $list i32) (param $to i32) (result i32) (local $at i32) (local $byte i32)
     (i32.store (local.get $list) (local.get $to))
     (i64.store align=1 (local.get $to) (i64.const 0x6d6172676f7270))
@@ -286,7 +287,7 @@
 
   (func $environ_get (export "environ_get") (param i32 i32) (result i32) (i32.const 0))
 
-  ;; Every run sees the same times: a millisecond passes with each look.
+  ;; Every run sees the same times: a millisecond passes with each call.
   (func $clock_time_get (export "clock_time_get") (param i32 i64) (param $to i32) (result i32)
     (global.set $clock (i64.add (global.get $clock) (i64.const 1000000)))
     (i64.store (local.get $to) (global.get $clock))

@@ -6,7 +6,7 @@ use crate::script::{Read, Script, Step};
 use crate::variation::Variation;
 use crate::{Error, Result, type_map};
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Aim, Guard, Halt, Halted, Limits, BuildKind, Strike, Tolerance};
+use warpguard_fault::{InjectionTarget, Injector, Halt, Halted, Limits, BuildKind, LaunchMode, Tolerance};
 use warpguard_ptx::plain_name;
 
 /// Replays the script once. `on_read` is called with the device as each read finds it. With
@@ -19,7 +19,7 @@ pub(super) fn replay(
 ) -> Result<Vec<Facts>> {
     let script = machine.script;
     machine.rewind()?;
-    machine.aim(Aim::Tally);
+    machine.aim(InjectionTarget::Tally);
     if types {
         type_map::map(&*machine.device, &script.extent)?;
     }
@@ -43,18 +43,18 @@ pub(super) fn replay(
                 machine.clear()?;
                 let call = script.launches[index].call();
                 match call {
-                    Some(call) => machine.launch(call, limits, Strike::Tally { types })?,
+                    Some(call) => machine.launch(call, limits, LaunchMode::Tally { types })?,
                     None => machine.opaque()?,
                 }
                 let control = machine.commit(at + 1)?;
-                if let Some((call, halted)) = call.zip(Guard::halted(&control)) {
+                if let Some((call, halted)) = call.zip(Sandbox::halted(&control)) {
                     return Err(fails_by_itself(
                         &script.kernels[call.kernel as usize].name,
                         index,
                         halted,
                     ));
                 }
-                let (sites, fuel) = Guard::tally(&*machine.device)?;
+                let (sites, fuel) = Injector::tally(&*machine.device)?;
                 all.push(Facts {
                     digest: (control.digest, control.mirrors),
                     sites,

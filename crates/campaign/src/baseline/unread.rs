@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{COUNTS, SNAPSHOT_OFFSET};
 use warpguard_device::{Device, Error, KernelId};
-use warpguard_fault::Strike;
+use warpguard_fault::LaunchMode;
 use warpguard_passes::writers::{self, Record, WORD};
 use warpguard_recording::Op;
 
@@ -30,7 +30,7 @@ pub(super) fn unread(machine: &mut Machine, baseline: &Baseline) -> Result<Vec<b
     let table = Record::SIZE * (script.launch_count() + 1);
     machine.rewind()?;
     machine.clear()?;
-    machine.guard.clear_counts(&*machine.device, table)?;
+    machine.injector.clear_counts(&*machine.device, table)?;
     let mut trace = Trace { read: vec![false; script.launches.len()], traced: 0..0 };
     for step in &script.steps {
         let device = &*machine.device;
@@ -48,7 +48,7 @@ pub(super) fn unread(machine: &mut Machine, baseline: &Baseline) -> Result<Vec<b
                 }
                 trace.untraced_launch(device, script, index)?;
                 if let Some(call) = call {
-                    machine.launch(call, baseline.limits(script, index), Strike::Nothing)?;
+                    machine.launch(call, baseline.limits(script, index), LaunchMode::Plain)?;
                 }
             }
         }

@@ -5,7 +5,7 @@ use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use warpguard_sandbox::Accesses;
+use warpguard_tracer::Accesses;
 
 /// These describe the machine or the login, and differ between the nodes of a cluster.
 const MACHINE: [&str; 18] = [

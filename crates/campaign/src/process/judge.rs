@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use warpguard_sandbox::{Change, Limits, Run};
+use warpguard_tracer::{Change, Limits, Run};
 
 const CHECK_LIMITS: Limits = Limits { time: Duration::from_secs(600), written: u64::MAX };
 /// The file in a run's folder that has all that `--check` printed.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use tempfile::TempDir;
-use warpguard_sandbox::{self as sandbox, Sandbox};
+use warpguard_tracer::{self as sandbox, Sandbox};
 
 /// Where NVIDIA's driver keeps the kernels that it has compiled.
 static DRIVER_CACHE: LazyLock<Option<PathBuf>> = LazyLock::new(|| {

@@ -15,8 +15,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use warpguard_device::DeviceKind;
 use warpguard_host::{Board, Job, Mode, Report};
-use warpguard_sandbox::journal::{self, Journal, Unjournaled};
-use warpguard_sandbox::{self as sandbox, Accesses, Limits, Root, Sandbox};
+use warpguard_tracer::journal::{self, Journal, Unjournaled};
+use warpguard_tracer::{self as sandbox, Accesses, Limits, Root, Sandbox};
 
 /// A folder that can't take this many bytes more counts as full.
 const LEAST_ROOM: usize = 128 << 10;

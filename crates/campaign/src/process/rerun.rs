@@ -12,9 +12,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
-use warpguard_fault::{Briefing, Event, Evidence, Fault, Order, Outcome, SiteSelection};
+use warpguard_fault::{TrialConfig, ExpectedCall, Evidence, Fault, TrialRequest, Outcome, SiteSelection};
 use warpguard_host::Mode;
-use warpguard_sandbox::Limits;
+use warpguard_tracer::Limits;
 
 /// How often a trial must be starved for that to be its fault's doing, and not the machine's.
 const ATTEMPTS: u32 = 3;
@@ -53,7 +53,7 @@ impl Run {
             || self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
     }
 
-    /// What a trial may take, if this run had no fault. Guarded kernels stop by themselves, so this
+    /// What a trial may take, if this run had no fault. SandboxedLaunch kernels stop by themselves, so this
     /// is for the host's own loops.
     fn limits(&self) -> Limits {
         let written = self.finish.sandboxed.as_ref().map_or(0, |own| own.written);
@@ -76,16 +76,16 @@ fn briefing(
     baseline: &Baseline,
     sites: &[Option<SiteSelection>],
     scratch: &Path,
-) -> Briefing {
+) -> TrialConfig {
     let event = |step: &Step| match *step {
         Step::Change(_) => None,
         Step::Read(index) if script.reads[index].implied => {
-            Some(Event::Final(baseline.reads[index]))
+            Some(ExpectedCall::Final(baseline.reads[index]))
         }
-        Step::Read(index) => Some(Event::Read(baseline.reads[index])),
+        Step::Read(index) => Some(ExpectedCall::Read(baseline.reads[index])),
         Step::Launch(index) => Some(match &script.launches[index].work {
-            Work::Opaque(opaque) => Event::Opaque { digest: opaque.digest },
-            Work::Kernel(call) => Event::Launch {
+            Work::Opaque(opaque) => ExpectedCall::Opaque { digest: opaque.digest },
+            Work::Kernel(call) => ExpectedCall::Launch {
                 kernel: call.kernel,
                 shape: call.shape,
                 limits: baseline.limits(script, index),
@@ -94,7 +94,7 @@ fn briefing(
         }),
     };
     let names = || script.kernels.iter().map(|kernel| kernel.name.clone());
-    Briefing {
+    TrialConfig {
         events: script.steps.iter().filter_map(event).collect(),
         exposed: script.exposures(),
         reference: scratch.join(Rerun::REFERENCE),
@@ -121,9 +121,9 @@ pub(crate) fn gives_crashes(settings: &Settings) -> bool {
 }
 
 /// Writes the order for a run whose own files are in `files`.
-fn order(briefing: &Path, fault: Option<Fault>, files: &Path) -> Result<(Order, Mode)> {
+fn order(briefing: &Path, fault: Option<Fault>, files: &Path) -> Result<(TrialRequest, Mode)> {
     let order =
-        Order { briefing: briefing.to_owned(), fault, evidence: files.join("evidence.json") };
+        TrialRequest { briefing: briefing.to_owned(), fault, evidence: files.join("evidence.json") };
     let path = files.join("order.json");
     write_json(&path, &order)?;
     Ok((order, Mode::Trial { order: path }))
@@ -351,7 +351,7 @@ impl<'s> Rerun<'s> {
         let path = files.path().join("briefing.json");
         write_json(
             &path,
-            &Briefing { to_the_end: true, ..briefing(script, settings, baseline, sites, scratch) },
+            &TrialConfig { to_the_end: true, ..briefing(script, settings, baseline, sites, scratch) },
         )?;
         let (order, mode) = order(&path, Some(*fault), files.path())?;
         let mut finish = program.run(mode, &files.path().join("exchange"), Output::Shown, None)?;

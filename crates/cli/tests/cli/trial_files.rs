@@ -121,7 +121,7 @@ fn where_trials_cannot_be_traced_none_runs_in_the_program() {
     let under_a_tracer = |flags: &str| {
         let mut command = desk.command(&words(&format!("inject {flags} -- ./script")));
         command.stdout(Stdio::null()).stderr(fs::File::create(desk.path("said")).unwrap());
-        warpguard_sandbox::observe(&mut command).unwrap().0.unwrap().code()
+        warpguard_tracer::observe(&mut command).unwrap().0.unwrap().code()
     };
     assert_eq!(under_a_tracer("-n 8"), Some(0));
     assert_eq!(under_a_tracer(JUDGE), Some(3));

@@ -4,7 +4,7 @@ use super::delta::{CLEAN, Delta, Line, xor};
 use super::memory::{Room, gather};
 use super::survey::{Footprint, MOST_PRIVATE, Survey};
 use super::table::{self, Entry};
-use crate::{Fault, Fired, Guard, Guarded, Halted, Place, Strike};
+use crate::{Fault, Fired, Injector, SandboxedLaunch, Halted, Place, LaunchMode};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
@@ -18,14 +18,14 @@ const JOBS_AT_ONCE: usize = 1 << 14;
 const LINES_AT_ONCE: usize = 1 << 16;
 
 /// What a trial needs of a launch.
-pub struct Errand<'a> {
+pub struct BlockRequest<'a> {
     /// In order. With a fault, there is one, and the fault has its block's number over all replicas.
     pub blocks: Vec<u32>,
     pub delta: &'a Delta,
     pub fault: Option<&'a Fault>,
 }
 
-/// What an errand has shown for certain.
+/// What an request has shown for certain.
 pub struct Finding {
     pub fired: Option<Fired>,
     pub halted: Option<Halted>,
@@ -50,7 +50,7 @@ struct Batch {
     /// Each line's place in the contents, and the words that its jobs own.
     lines: Vec<(u32, u16)>,
     data: Vec<Line>,
-    /// Each errand's number, jobs and lines.
+    /// Each request's number, jobs and lines.
     members: Vec<(usize, Range<usize>, Range<usize>)>,
 }
 
@@ -87,17 +87,17 @@ impl Contents {
 }
 
 impl Bench {
-    /// For each errand, `None` if only a replay of the whole launch can tell.
+    /// For each request, `None` if only a replay of the whole launch can tell.
     pub fn run(
         &mut self,
         survey: &Survey,
-        guard: &mut Guard,
-        launch: &Guarded,
-        errands: &[Errand],
+        injector: &mut Injector,
+        launch: &SandboxedLaunch,
+        requests: &[BlockRequest],
     ) -> Result<Vec<Option<Finding>>> {
         let footprints =
-            survey.footprints(errands.iter().flat_map(|own| own.blocks.iter().copied()))?;
-        let changed = errands.iter().flat_map(|own| own.delta.lines()).map(|(line, _)| *line);
+            survey.footprints(requests.iter().flat_map(|own| own.blocks.iter().copied()))?;
+        let changed = requests.iter().flat_map(|own| own.delta.lines()).map(|(line, _)| *line);
         let written = footprints.values().flatten().map(|(line, _)| *line);
         let contents = Contents::fetch(survey, changed.chain(written).collect())?;
         let place = |(block, lines): (u32, Footprint)| {
@@ -114,15 +114,15 @@ impl Bench {
         let hot =
             pages.fold((u64::MAX, 0), |(low, high), own| (low.min(own), high.max(own + PAGE)));
 
-        let mut findings: Vec<_> = errands.iter().map(|_| None).collect();
+        let mut findings: Vec<_> = requests.iter().map(|_| None).collect();
         let ([mut batch, mut running], mut lines) = (std::mem::take(&mut self.batches), Vec::new());
-        let mut waiting = errands.iter().enumerate();
+        let mut waiting = requests.iter().enumerate();
         loop {
             while !batch.is_full()
-                && let Some((number, errand)) = waiting.next()
+                && let Some((number, request)) = waiting.next()
             {
-                if private_lines(errand, &footprints, &contents, &mut lines).is_some() {
-                    batch.add(survey, &contents, (number, errand), &lines, hot);
+                if private_lines(request, &footprints, &contents, &mut lines).is_some() {
+                    batch.add(survey, &contents, (number, request), &lines, hot);
                 }
             }
             if !running.members.is_empty() {
@@ -132,12 +132,12 @@ impl Bench {
                 break;
             }
             if !batch.members.is_empty() {
-                self.launch(survey, guard, launch, &batch)?;
+                self.launch(survey, injector, launch, &batch)?;
             }
             for (number, jobs, lines) in &running.members {
-                let fired = |control: &ControlBlock| guard.fired(control, errands[*number].fault?);
+                let fired = |control: &ControlBlock| injector.fired(control, requests[*number].fault?);
                 findings[*number] =
-                    running.finding(&contents, errands[*number].delta, jobs, lines, fired);
+                    running.finding(&contents, requests[*number].delta, jobs, lines, fired);
             }
             running.clear();
             std::mem::swap(&mut batch, &mut running);
@@ -149,8 +149,8 @@ impl Bench {
     fn launch(
         &mut self,
         survey: &Survey,
-        guard: &mut Guard,
-        launch: &Guarded,
+        injector: &mut Injector,
+        launch: &SandboxedLaunch,
         batch: &Batch,
     ) -> Result<()> {
         let device = survey.device;
@@ -159,23 +159,23 @@ impl Bench {
         // A job with no private line still needs its address to be one of the device's.
         self.private.reserve(device, LINE)?;
         self.private.write(device, batch.data.as_flattened())?;
-        let mut launch = launch.in_mode(BuildKind::BlockJobs);
+        let mut launch = launch.with_build(BuildKind::BlockJobs);
         launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
-        guard.launch(device, &launch, Strike::Blocks(survey.orders()))
+        injector.launch(device, &launch, LaunchMode::BlockReplay(survey.params()))
     }
 }
 
-/// The lines that differ, and those that the errand's blocks write, in order.
+/// The lines that differ, and those that the request's blocks write, in order.
 fn private_lines<'a>(
-    errand: &Errand<'a>,
+    request: &BlockRequest<'a>,
     footprints: &HashMap<u32, Vec<Private<'a>>>,
     contents: &Contents,
     lines: &mut Vec<Private<'a>>,
 ) -> Option<()> {
     lines.clear();
-    lines.extend(errand.delta.lines().iter().map(|(line, bits)| (contents.find(*line), 0, bits)));
-    for block in &errand.blocks {
+    lines.extend(request.delta.lines().iter().map(|(line, bits)| (contents.find(*line), 0, bits)));
+    for block in &request.blocks {
         lines.extend(footprints.get(block)?);
         (lines.len() <= MOST_PRIVATE).then_some(())?;
     }
@@ -203,7 +203,7 @@ impl Batch {
         &mut self,
         Survey { atlas, grid, epoch, in_turn, .. }: &Survey,
         contents: &Contents,
-        (number, errand): (usize, &Errand),
+        (number, request): (usize, &BlockRequest),
         lines: &[Private],
         hot: (u64, u64),
     ) {
@@ -213,7 +213,7 @@ impl Batch {
         else {
             return;
         };
-        let changed = errand.delta.lines().iter().map(|(line, _)| atlas.within(*line));
+        let changed = request.delta.lines().iter().map(|(line, _)| atlas.within(*line));
         let (low, high) =
             changed.fold(hot, |(low, high), own| (low.min(own), high.max(own + LINE)));
         let mut job = BlockJob {
@@ -231,7 +231,7 @@ impl Batch {
             place: Place::Thread { block, thread, occurrence, .. },
             corruption,
             ..
-        }) = errand.fault
+        }) = request.fault
         {
             (job.first_block, job.blocks) = (block, 1);
             (job.thread, job.target) = (thread.into(), occurrence.saturating_add(1));
@@ -240,7 +240,7 @@ impl Batch {
                 [1, 16, 19, 32, 64].map(|own| corruption.flip(own));
         }
         let jobs = self.jobs.len() / BlockJob::SIZE;
-        for &block in &errand.blocks {
+        for &block in &request.blocks {
             let Dim3 { x, y, z } = grid.coordinates(block.into());
             let owned = Cell::owned_by(*epoch, block).0.into();
             self.jobs
@@ -248,7 +248,7 @@ impl Batch {
         }
         self.data.extend(lines.iter().map(|(at, _, bits)| xor(&contents.before[*at], bits)));
         self.lines.extend(lines.iter().map(|&(at, owned, _)| (at as u32, owned)));
-        self.members.push((number, jobs..jobs + errand.blocks.len(), first..self.lines.len()));
+        self.members.push((number, jobs..jobs + request.blocks.len(), first..self.lines.len()));
     }
 
     fn finding(
@@ -291,6 +291,6 @@ impl Batch {
         };
         let all = self.lines[lines.clone()].iter().zip(&self.data[lines.clone()]);
         let delta = Delta::of(all.filter_map(line));
-        Some(Finding { fired: fired(&control), halted: Guard::halted(&control), delta })
+        Some(Finding { fired: fired(&control), halted: Sandbox::halted(&control), delta })
     }
 }

@@ -13,8 +13,8 @@ mod table;
 
 pub use delta::Delta;
 
-use crate::{Evidence, Fault, Fired, Guard, Guarded, Place, Unit};
-use batch::{Bench, Errand, Finding};
+use crate::{Evidence, Fault, Fired, Injector, SandboxedLaunch, Place, Unit};
+use batch::{Bench, BlockRequest, Finding};
 use std::collections::HashMap;
 use std::ops::Range;
 use survey::{MOST_BLOCKS, Surveyor};
@@ -22,7 +22,7 @@ use warpguard_device::layout::{MIRRORS, ORIGIN, mirror};
 use warpguard_device::{Device, Error, Result};
 use warpguard_passes::block_replay::{AccessMap, runs_by_block};
 use warpguard_passes::sandbox::{ReplicaRole};
-use warpguard_protect::Ballot;
+use warpguard_protect::VoteRequest;
 
 /// Beyond this many lines that differ, or blocks that read them, whole launches are quicker.
 const MOST_CHANGED: usize = 512;
@@ -32,59 +32,59 @@ const MOST_HELD: usize = 1 << 20;
 
 /// How a trial has left the run.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fate {
+pub enum ReplayResult {
     Settled(Evidence),
     /// A vote finds that one replica is wrong, and nothing else is.
-    Outvoted(Verdict, Evidence),
+    Outvoted(OutvotedReplica, Evidence),
     Unsure,
 }
 
 /// The step of a vote, its number in that step, and the replica that it finds to be wrong. What the
 /// protector does next depends on these alone.
-pub type Verdict = (usize, u32, u32);
+pub type OutvotedReplica = (usize, u32, u32);
 
 /// A trial whose memory differs.
-pub struct Rider {
+pub struct ActiveTrial {
     pub trial: usize,
     pub evidence: Evidence,
     pub delta: Delta,
 }
 
-pub struct Follower {
+pub struct BlockReplay {
     surveyor: Surveyor,
     bench: Bench,
     /// For each kernel, whether its blocks can be replayed alone.
     suits: HashMap<u32, bool>,
     /// The faults in the code of the launch that is due.
     waiting: Vec<(usize, Fault)>,
-    riders: Vec<Rider>,
+    active: Vec<ActiveTrial>,
     /// The trials that have left since the caller last took them.
-    pub fates: Vec<(usize, Fate)>,
+    pub results: Vec<(usize, ReplayResult)>,
     /// The step that is being done, and the votes in it so far.
     position: (usize, u32),
 }
 
-impl Follower {
+impl BlockReplay {
     /// `None` if the device has no room for it.
-    pub fn new(device: &dyn Device, extent: &Range<u64>, mirrors: u32) -> Result<Option<Follower>> {
+    pub fn new(device: &dyn Device, extent: &Range<u64>, mirrors: u32) -> Result<Option<BlockReplay>> {
         let Some(atlas) = AccessMap::new(extent, mirrors) else { return Ok(None) };
         let surveyor = match Surveyor::new(device, atlas, extent, mirrors) {
             Err(Error::OutOfMemory(_)) => return Ok(None),
             surveyor => surveyor?,
         };
-        Ok(Some(Follower {
+        Ok(Some(BlockReplay {
             surveyor,
             bench: Bench::default(),
             suits: HashMap::new(),
             waiting: Vec::new(),
-            riders: Vec::new(),
-            fates: Vec::new(),
+            active: Vec::new(),
+            results: Vec::new(),
             position: (0, 0),
         }))
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.riders.is_empty()
+        self.waiting.is_empty() && self.active.is_empty()
     }
 
     /// Comes before each step, with the faults in the replicas or the memory of its launch.
@@ -113,7 +113,7 @@ impl Follower {
             let fired =
                 Some(Fired { instruction: None, source: None, width, before, after, launch: None });
             let delta = Delta::of_bytes((address..).zip((before ^ after).to_le_bytes()));
-            self.riders.push(Rider {
+            self.active.push(ActiveTrial {
                 trial,
                 evidence: Evidence { fired, ..Evidence::default() },
                 delta,
@@ -124,33 +124,33 @@ impl Follower {
 
     /// Comes after each step.
     pub fn end(&mut self) {
-        self.fates.extend(self.waiting.drain(..).map(|(trial, _)| (trial, Fate::Unsure)));
+        self.results.extend(self.waiting.drain(..).map(|(trial, _)| (trial, ReplayResult::Unsure)));
         self.dismiss(|own| own.delta.is_empty().then(|| own.settle()));
     }
 
     /// Those for which `fate` gives one leave.
-    pub fn dismiss(&mut self, mut fate: impl FnMut(&mut Rider) -> Option<Fate>) {
-        let fates = &mut self.fates;
-        self.riders.retain_mut(|own| fate(own).map(|fate| fates.push((own.trial, fate))).is_none());
+    pub fn dismiss(&mut self, mut fate: impl FnMut(&mut ActiveTrial) -> Option<ReplayResult>) {
+        let results = &mut self.results;
+        self.active.retain_mut(|own| fate(own).map(|fate| results.push((own.trial, fate))).is_none());
     }
 
     pub fn give_up(&mut self) {
-        self.dismiss(|own| Some(if own.delta.is_empty() { own.settle() } else { Fate::Unsure }));
+        self.dismiss(|own| Some(if own.delta.is_empty() { own.settle() } else { ReplayResult::Unsure }));
         self.end();
     }
 
     pub fn wrote(&mut self, address: u64, len: u64) {
-        self.riders.iter_mut().for_each(|own| own.delta.clear(&(address..address + len)));
+        self.active.iter_mut().for_each(|own| own.delta.clear(&(address..address + len)));
     }
 
     pub fn copied(&mut self, to: u64, from: u64, len: u64) {
-        self.riders.iter_mut().for_each(|own| own.delta.copy(to, from, len));
+        self.active.iter_mut().for_each(|own| own.delta.copy(to, from, len));
     }
 
-    pub fn votes(&mut self, &Ballot { ranges, mirrors, exact, scope }: &Ballot) {
+    pub fn votes(&mut self, &VoteRequest { ranges, mirrors, exact, scope }: &VoteRequest) {
         let (step, vote) = self.position;
         self.position.1 += 1;
-        self.dismiss(|Rider { delta, evidence, .. }| {
+        self.dismiss(|ActiveTrial { delta, evidence, .. }| {
             let seen = |copy: u32, range: &Range<u64>| {
                 let offset = mirror(copy);
                 delta.within(&(range.start + offset..range.end + offset)).moved(0, offset)
@@ -169,20 +169,20 @@ impl Follower {
             };
             Some(match mirrors.iter().copied().find(holds_all) {
                 Some(copy) if exact && evidence.difference.is_none() => {
-                    Fate::Outvoted((step, vote, copy), std::mem::take(evidence))
+                    ReplayResult::Outvoted((step, vote, copy), std::mem::take(evidence))
                 }
-                _ => Fate::Unsure,
+                _ => ReplayResult::Unsure,
             })
         });
     }
 
     /// Whether these launches, which are of one kernel, are to go through [`launch`](Self::launch). If
     /// not, they concern no trial any more.
-    pub fn takes(&mut self, launches: &[Guarded]) -> bool {
+    pub fn takes(&mut self, launches: &[SandboxedLaunch]) -> bool {
         if self.is_idle() {
             return false;
         }
-        let mut suits = |own: &Guarded| {
+        let mut suits = |own: &SandboxedLaunch| {
             *self.suits.entry(own.kernel).or_insert_with(|| runs_by_block(own.prepared))
                 && !own.shape.cooperative
                 && own.grid().count() <= MOST_BLOCKS
@@ -195,7 +195,7 @@ impl Follower {
             let lines = own.delta.lines().len();
             let stays = lines <= MOST_CHANGED && held + lines <= MOST_HELD;
             held += if stays { lines } else { 0 };
-            (!stays).then_some(Fate::Unsure)
+            (!stays).then_some(ReplayResult::Unsure)
         });
         !self.is_idle()
     }
@@ -205,12 +205,12 @@ impl Follower {
     pub fn launch(
         &mut self,
         device: &dyn Device,
-        guard: &mut Guard,
-        launch: &Guarded,
+        injector: &mut Injector,
+        launch: &SandboxedLaunch,
         blocks: u64,
     ) -> Result<()> {
-        let copies = if launch.role.standing == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
-        let survey = self.surveyor.survey(device, guard, launch, copies * blocks)?;
+        let copies = if launch.role.replica == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
+        let survey = self.surveyor.survey(device, injector, launch, copies * blocks)?;
 
         let mut waiting: Vec<_> = self
             .waiting
@@ -222,22 +222,22 @@ impl Follower {
             .collect();
         waiting.sort_unstable_by_key(|own| own.0);
         let seats = survey.seats(waiting.iter().map(|own| own.0))?;
-        let (untouched, mut errands, mut trials) = (Delta::default(), Vec::new(), Vec::new());
+        let (untouched, mut requests, mut trials) = (Delta::default(), Vec::new(), Vec::new());
         for ((_, trial, fault, through), seat) in waiting.iter().zip(seats) {
             let Some(block) = seat else {
                 self.waiting.push((*trial, *fault));
                 continue;
             };
-            errands.push(Errand { blocks: vec![block], delta: &untouched, fault: Some(through) });
+            requests.push(BlockRequest { blocks: vec![block], delta: &untouched, fault: Some(through) });
             trials.push((*trial, Evidence::default()));
         }
 
-        let touchers = survey.touchers(self.riders.iter().map(|own| &own.delta))?;
+        let touchers = survey.touchers(self.active.iter().map(|own| &own.delta))?;
         let mut affected = Vec::new();
-        for rider in std::mem::take(&mut self.riders) {
+        for rider in std::mem::take(&mut self.active) {
             match survey.affected(&touchers, &rider.delta, MOST_AFFECTED) {
-                None => self.fates.push((rider.trial, Fate::Unsure)),
-                Some(blocks) if blocks.is_empty() => self.riders.push(rider),
+                None => self.results.push((rider.trial, ReplayResult::Unsure)),
+                Some(blocks) if blocks.is_empty() => self.active.push(rider),
                 Some(blocks) => {
                     trials.push((rider.trial, rider.evidence));
                     affected.push((blocks, rider.delta));
@@ -245,35 +245,35 @@ impl Follower {
             }
         }
         let later = affected.iter_mut();
-        errands.extend(later.map(|(blocks, delta)| Errand {
+        requests.extend(later.map(|(blocks, delta)| BlockRequest {
             blocks: std::mem::take(blocks),
             delta,
             fault: None,
         }));
-        let findings = self.bench.run(&survey, guard, launch, &errands)?;
+        let findings = self.bench.run(&survey, injector, launch, &requests)?;
 
         for ((trial, mut evidence), finding) in trials.into_iter().zip(findings) {
             let Some(Finding { fired, halted, delta }) = finding else {
-                self.fates.push((trial, Fate::Unsure));
+                self.results.push((trial, ReplayResult::Unsure));
                 continue;
             };
             (evidence.fired, evidence.halted) = (evidence.fired.or(fired), halted);
             // What becomes of a replica that is contained is for the protector to say.
-            let contained = launch.role.standing == ReplicaRole::Contained;
+            let contained = launch.role.replica == ReplicaRole::Contained;
             match halted {
-                _ if evidence.fired.is_none() => self.fates.push((trial, Fate::Unsure)),
-                Some(_) if contained => self.fates.push((trial, Fate::Unsure)),
-                None if !delta.is_empty() => self.riders.push(Rider { trial, evidence, delta }),
-                _ => self.fates.push((trial, Fate::Settled(evidence))),
+                _ if evidence.fired.is_none() => self.results.push((trial, ReplayResult::Unsure)),
+                Some(_) if contained => self.results.push((trial, ReplayResult::Unsure)),
+                None if !delta.is_empty() => self.active.push(ActiveTrial { trial, evidence, delta }),
+                _ => self.results.push((trial, ReplayResult::Settled(evidence))),
             }
         }
         Ok(())
     }
 }
 
-impl Rider {
+impl ActiveTrial {
     /// Its evidence is complete.
-    pub fn settle(&mut self) -> Fate {
-        Fate::Settled(std::mem::take(&mut self.evidence))
+    pub fn settle(&mut self) -> ReplayResult {
+        ReplayResult::Settled(std::mem::take(&mut self.evidence))
     }
 }

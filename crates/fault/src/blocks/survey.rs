@@ -2,7 +2,7 @@
 
 use super::delta::{Delta, Line};
 use super::memory::{PIECE, Room, gather, words};
-use crate::{Guard, Guarded, Strike};
+use crate::{Injector, SandboxedLaunch, LaunchMode};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{self, CONTROL, PAGE, dirty_byte, mirror};
@@ -74,8 +74,8 @@ impl Surveyor {
     pub fn survey<'a>(
         &mut self,
         device: &'a dyn Device,
-        guard: &mut Guard,
-        launch: &Guarded,
+        injector: &mut Injector,
+        launch: &SandboxedLaunch,
         seats: u64,
     ) -> Result<Survey<'a>> {
         let (grid, atlas) = (launch.grid(), self.atlas);
@@ -95,7 +95,7 @@ impl Surveyor {
             launch.limits.fuel <= LONG && !launch.role.prologue.is_some_and(Prologue::claims);
         let mut survey =
             Survey { device, atlas, epoch, grid, in_turn, pages: Vec::new(), tangled: Vec::new() };
-        guard.launch(device, &launch.in_mode(BuildKind::AccessTrace), Strike::Blocks(survey.orders()))?;
+        injector.launch(device, &launch.with_build(BuildKind::AccessTrace), LaunchMode::BlockReplay(survey.params()))?;
 
         survey.tangled.resize(blocks as usize, 0);
         device.read(layout::TANGLED, &mut survey.tangled)?;
@@ -114,7 +114,7 @@ impl Survey<'_> {
         self.grid.y * self.grid.z
     }
 
-    pub fn orders(&self) -> KernelParams {
+    pub fn params(&self) -> KernelParams {
         KernelParams {
             origin: self.atlas.origin,
             stride: self.atlas.stride,

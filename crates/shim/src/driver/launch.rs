@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use warpguard_cuda::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, PTX_VERSION};
 use warpguard_cuda::driver::{Driver, Handle, code, fault_kind};
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_runtime::{Error, Obstacle, Request, Signature};
+use warpguard_runtime::{Error, Obstacle, LaunchRequest, Signature};
 
 const COOPERATIVE: u32 = 2;
 const CLUSTER_DIMENSION: u32 = 4;
@@ -132,7 +132,7 @@ impl Launch {
             gpu::timed(stream, || status(relaunch(handle)))
         };
         let native = real().map(|_| &native as _);
-        let request = Request {
+        let request = LaunchRequest {
             kernel,
             shape: self.shape,
             params: &params,

@@ -1,159 +1,170 @@
-//! The kernel: it finds the thread's case, lays out its memory, and calls the program.
+//! The kernel. It finds the thread's case, sets up its workspace, and calls the program.
 
-use super::memory::{AHEAD, at};
-use super::{Emitter, Value, array, function};
+use super::memory::PREFETCH_DISTANCE;
+use super::{BASE, Emitter};
 use crate::abi::{Header, INPUT_ALIGN, Launch, REGISTERS, Ticket};
 use crate::{KERNEL, Room};
 use std::ops::Range;
-use warpguard_passes::build::{Arg, when};
-use warpguard_passes::op;
-use warpguard_ptx::Type::{B32, B64, Pred};
-use warpguard_ptx::{Directive, Function, Operand, Space, Statement, Type, Variable};
+use warpguard_ir::Coordinates::{BlockIndex, BlockSize, ThreadIndex};
+use warpguard_ir::Type::{B32, B64};
+use warpguard_ir::{Address, Directive, DirectiveKind, Function, FunctionId, Operand, Reg, Space};
+use warpguard_ir::{ToOperand, Type, Var, Variable, at, op, when};
+use warpguard_ptx as ptx;
+
+/// The kernel's parameter of this name, which is one of [`Launch::NAMES`].
+fn parameter(name: &'static str) -> Var {
+    Var::reserved(name, Space::Param)
+}
+
+/// The kernel without its code.
+pub(super) fn declare_kernel() -> Function {
+    let mut kernel = Function::new(FunctionId::added(KERNEL));
+    kernel.is_kernel = true;
+    kernel.linkage = Some("visible".into());
+    kernel.params =
+        Launch::NAMES.map(|name| Variable::reserved_scalar(parameter(name), Type::U64)).into();
+    kernel.directives = vec![Directive::new(DirectiveKind::Maxnreg, &[REGISTERS])];
+    kernel
+}
 
 impl Emitter<'_> {
-    pub(super) fn kernel(mut self) -> Function {
+    pub(super) fn define_kernel(mut self, kernel: &mut Function) {
         let (program, layout) = (self.program, &self.program.layout);
-        let [block, size, lane] = ["%ctaid.x", "%ntid.x", "%tid.x"]
-            .map(|special| self.code.value(B32, op!("mov.u32", special)));
-        let thread = self.code.value(B32, op!("mad.lo.u32", block, size, lane));
-        let count = self.param("count", B32);
-        let idle = self.code.value(Pred, op!("setp.ge.u32", thread, count));
-        self.code.guarded(when(&idle), op!("ret"));
+        let [block, block_size, index_in_block] = [BlockIndex, BlockSize, ThreadIndex]
+            .map(|coordinates| self.code.compute(op!(Mov.U32, coordinates.x())));
+        let thread = self.code.compute(op!(Mad.Lo.U32, block, block_size, index_in_block));
+        let count = self.load_parameter("count", B32);
+        let is_idle = self.code.compute(op!(Setp.Ge.U32, thread, count));
+        self.code.push_if(when(is_idle), op!(Ret));
 
         let [stack, heap, calls] = match self.build.local {
-            Some(Room { stack, heap, calls }) => [stack, heap, calls].map(|size| size.operand()),
-            None => ["stack", "heap", "calls"].map(|name| self.param(name, B32)),
+            Some(Room { stack, heap, calls }) => [stack, heap, calls].map(|size| size.to_operand()),
+            None => {
+                ["stack", "heap", "calls"].map(|name| self.load_parameter(name, B32).to_operand())
+            }
         };
-        let room = self.sum(&stack, heap);
-        let capacity = self.sum(&room, layout.fixed_end);
-        let calls_start = self.sum(&room, layout.place(layout.fixed_end));
-        let calls_end = self.sum(&calls_start, calls);
+        let stack_and_heap = self.sum(&stack, heap);
+        let capacity = self.sum(stack_and_heap, layout.fixed_end);
+        let calls_start = self.sum(stack_and_heap, layout.workspace_offset(layout.fixed_end));
+        let calls_end = self.sum(calls_start, calls);
         let base = match self.build.local {
             Some(room) => {
-                let len = layout.work_bytes(room) + u64::from(AHEAD);
-                self.code.statement(Statement::Variable(array(Space::Local, "bytes", 16, len)));
-                self.compute(B64, op!("mov.u64", "bytes"))
+                let len = layout.work_bytes(room) + u64::from(PREFETCH_DISTANCE);
+                let workspace = ptx::Variable::bytes(Space::Local, "workspace", 16, Some(len));
+                let workspace = self.code.variable(workspace);
+                let workspace = self.code.declare(workspace);
+                self.code.compute(op!(Mov.U64, workspace))
             }
             None if layout.checked => {
-                let shadow = self.sum(&capacity, -i64::from(layout.private));
-                let stride = self.sum(&calls_end, shadow);
-                Value::new(B64, self.element("work", &thread, stride))
+                let shadow_bytes = self.sum(capacity, -i64::from(layout.private));
+                let stride = self.sum(calls_end, shadow_bytes);
+                self.element_address("work", thread, stride)
             }
-            None => Value::new(B64, self.element("work", &thread, &calls_end)),
+            None => self.element_address("work", thread, calls_end),
         };
-        let fuel = Value::new(self.fuel_type(), self.param("steps", self.fuel_type()));
-        self.begin(&base, &fuel);
+        let fuel = self.load_parameter("steps", self.fuel.ty);
+        self.prologue(base, fuel);
 
-        for (index, global) in
-            (0..).zip(&program.globals).filter(|(_, global)| global.offset.is_some())
-        {
-            self.set_global(index, global.initial);
+        for (index, global) in (0..).zip(&program.globals) {
+            if global.offset.is_some() {
+                self.set_global(index, global.initial);
+            }
         }
-        let top = self.sum(stack, layout.stack.1);
-        program.stack_pointer.inspect(|pointer| self.set_global(*pointer, &top));
-        let end = if layout.fitted { capacity.clone() } else { layout.fixed_end.operand() };
-        for (name, value) in [
-            ("$stack_top", top),
-            ("$end", end),
-            ("$capacity", capacity),
-            ("$max_pages", layout.max_pages.operand()),
-            ("$calls", calls_start),
-            ("$calls_end", calls_end),
-        ] {
-            self.set_state(name, value);
+        let stack_top = self.sum(stack, layout.stack.1);
+        if let Some(stack_pointer) = program.stack_pointer {
+            self.set_global(stack_pointer, stack_top);
         }
+        let end = if layout.fitted { capacity.to_operand() } else { layout.fixed_end.to_operand() };
+        self.set_state("$stack_top", stack_top);
+        self.set_state("$end", end);
+        self.set_state("$capacity", capacity);
+        self.set_state("$max_pages", layout.max_pages);
+        self.set_state("$calls", calls_start);
+        self.set_state("$calls_end", calls_end);
         self.load_shadow_distance();
-        self.fill_memory();
-        self.take_ticket(&thread);
-        self.call_out(program.entry, Vec::new());
-        self.code.push(op!("ret"));
-
-        let params = Launch::NAMES.map(|name| Variable::scalar(Space::Param, Type::U64, name));
-        let kernel = function(KERNEL.into(), params.into(), self.code.finish());
-        let directives = vec![Directive { name: "maxnreg".into(), text: REGISTERS.to_string() }];
-        Function { linkage: Some("visible".into()), is_kernel: true, directives, ..kernel }
+        self.initialise_memory();
+        self.read_ticket(thread);
+        self.call_other_group(program.entry, Vec::new());
+        self.code.push(op!(Ret));
+        self.code.finish(kernel);
     }
 
-    fn param(&mut self, name: &str, ty: Type) -> Operand {
-        let value = self.compute(B64, op!("ld.param.u64", Operand::address(name, 0)));
-        self.resize(&value, ty).operand
+    /// Loads one of the kernel's parameters, which all have 64 bits, and truncates it to `ty`.
+    fn load_parameter(&mut self, name: &'static str, ty: Type) -> Reg {
+        let value = self.compute(op!(Ld.Param.U64, at(parameter(name), 0)));
+        self.resize(value, ty).register()
     }
 
-    fn sum(&mut self, first: impl Arg, other: impl Arg) -> Operand {
-        self.compute(B32, op!("add.s32", first, other)).operand
+    fn sum(&mut self, first: impl ToOperand, second: impl ToOperand) -> Reg {
+        self.code.compute(op!(Add.S32, first, second))
     }
 
-    /// The address of an element of the array that a parameter points to.
-    fn element(&mut self, array: &str, index: impl Arg, size: impl Arg) -> Operand {
-        let start = self.param(array, B64);
-        self.compute(B64, op!("mad.wide.u32", index, size, start)).operand
+    /// The address of an element of the array that the parameter `array` points to.
+    fn element_address(&mut self, array: &'static str, index: Reg, size: impl ToOperand) -> Reg {
+        let start = self.load_parameter(array, B64);
+        self.code.compute(op!(Mad.Wide.U32, index, size, start))
     }
 
-    fn take_ticket(&mut self, thread: &str) {
-        let ticket = self.element("tickets", thread, Ticket::SIZE);
-        let words = [(); 4].map(|()| self.code.register(B32).operand());
-        self.code.push(op!("ld.global.nc.v4.b32", Operand::Vector(words.to_vec()), at(&ticket, 0)));
-        let [offset, args, stdin, slot] = words;
-        let padded = self.sum(&args, INPUT_ALIGN - 1);
-        let padded = self.code.value(B32, op!("and.b32", padded, -(INPUT_ALIGN as i32)));
-        let (after, room) = (self.sum(&offset, padded), self.param("output_room", B32));
-        let stride = self.sum(&room, Header::SIZE);
+    /// Reads the thread's [`Ticket`], and tells the support code where the case's input and output are.
+    fn read_ticket(&mut self, thread: Reg) {
+        let ticket = self.element_address("tickets", thread, Ticket::SIZE);
+        let words = [(); 4].map(|()| self.code.register(B32));
+        self.code.push(op!(Ld.Global.Nc.V4.B32, Operand::vector(words), at(ticket, 0)));
+        let [args_offset, args_len, stdin_len, slot] = words;
+        let padded = self.sum(args_len, INPUT_ALIGN - 1);
+        let padded = self.code.compute(op!(And.B32, padded, -(INPUT_ALIGN as i32)));
+        let stdin_offset = self.sum(args_offset, padded);
+        let output_room = self.load_parameter("output_room", B32);
+        let slot_size = self.sum(output_room, Header::SIZE);
         for (name, value) in [
-            ("$args", self.element("inputs", offset, 1)),
-            ("$stdin", self.element("inputs", after, 1)),
-            ("$slot", self.element("outputs", slot, stride)),
-            ("$args_len", args),
-            ("$stdin_len", stdin),
-            ("$output_room", room),
-            ("$max_output", self.param("max_output", B32)),
-            ("$max_heap", self.param("max_heap", B32)),
+            ("$args", self.element_address("inputs", args_offset, 1)),
+            ("$stdin", self.element_address("inputs", stdin_offset, 1)),
+            ("$slot", self.element_address("outputs", slot, slot_size)),
+            ("$args_len", args_len),
+            ("$stdin_len", stdin_len),
+            ("$output_room", output_room),
+            ("$max_output", self.load_parameter("max_output", B32)),
+            ("$max_heap", self.load_parameter("max_heap", B32)),
         ] {
             self.set_state(name, value);
         }
     }
 
-    /// Copies the data, and clears the rest of local memory, which holds what another case left.
-    fn fill_memory(&mut self) {
+    /// Copies the initialised data and their shadow from the image. In local memory it also clears
+    /// the remainder, which still holds the data of an earlier case.
+    fn initialise_memory(&mut self) {
         let layout = &self.program.layout;
-        let filled = (layout.readable + layout.initialised).max(layout.private);
-        let data = (super::BASE.operand(), layout.place(0));
-        let shadow = layout.checked.then(|| self.shadow_of(&data.0, data.1));
+        let data_end = (layout.readable + layout.initialised).max(layout.private);
+        let data = at(BASE, layout.workspace_offset(0));
+        let shadow = layout.checked.then(|| self.shadow_of(data));
         let image = self.build.image + u64::from(layout.private - layout.readable);
         let images = [image, image + u64::from(layout.initialised)];
         for (origin, image) in [data].into_iter().chain(shadow).zip(images) {
-            self.fill(&origin, layout.private..filled, Some(image));
+            self.fill(origin, layout.private..data_end, Some(image));
             if let Some(room) = self.build.local {
-                self.fill(&origin, filled..layout.capacity(room) as u32, None);
+                self.fill(origin, data_end..layout.capacity(room) as u32, None);
             }
         }
     }
 
-    /// Fills these addresses from `image`, or with zeros. `origin` is where address 0 would lie.
-    fn fill(
-        &mut self,
-        origin: &(Operand, i64),
-        Range { start, end }: Range<u32>,
-        image: Option<u64>,
-    ) {
+    /// Fills a range of the program's addresses from the device address `image`, or else with zeros.
+    /// `origin` is where the program's address 0 would lie.
+    fn fill(&mut self, origin: Address, Range { start, end }: Range<u32>, image: Option<u64>) {
         if start >= end {
             return;
         }
-        let words =
-            Operand::Vector((0..4).map(|_| self.compute(B32, op!("mov.b32", 0)).operand).collect());
-        let (done, again) = (self.code.value(B64, op!("mov.b64", 0)), self.code.label());
-        self.code.place(&again);
+        let words = Operand::vector([(); 4].map(|()| self.code.compute(op!(Mov.B32, 0))));
+        let (filled, repeat) = (self.code.compute(op!(Mov.B64, 0)), self.code.label());
+        self.code.place(repeat);
         if let Some(image) = image {
-            let from = self.compute(B64, op!("add.s64", done, image));
-            self.code.push(op!("ld.global.nc.v4.b32", words, at(&from.operand, 0)));
+            let from = self.code.compute(op!(Add.S64, filled, image));
+            self.code.push(op!(Ld.Global.Nc.V4.B32, words, at(from, 0)));
         }
-        let to = self.compute(B64, op!("add.s64", origin.0, done));
-        self.code.push(op!(
-            format!("st.{}.v4.b32", self.space()),
-            at(&to.operand, origin.1 + i64::from(start)),
-            words
-        ));
-        self.code.push(op!("add.s64", done, done, 16));
-        let more = self.code.value(Pred, op!("setp.lt.u64", done, end - start));
-        self.code.guarded(when(&more), op!("bra", again));
+        let to = self.code.compute(op!(Add.S64, origin.base, filled));
+        let to = at(to, origin.offset + i64::from(start));
+        self.code.push(op!(St[self.space()].V4.B32, to, words));
+        self.code.push(op!(Add.S64, filled, filled, 16));
+        let has_more = self.code.compute(op!(Setp.Lt.U64, filled, end - start));
+        self.code.push_if(when(has_more), op!(Bra, repeat));
     }
 }

@@ -1,279 +1,268 @@
-//! Arithmetic, comparisons and conversions. Every float operation names its rounding, so that
-//! `ptxas` fuses none.
+//! Arithmetic, comparisons and conversions. Every floating-point operation states its rounding
+//! mode, which keeps `ptxas` from fusing it with another.
 
-use super::{Emitter, Known, Value, sized};
+use super::Emitter;
+use super::value::{Known, Storage, Value, float, signed, unsigned};
 use crate::abi::Stop;
-use warpguard_passes::op;
-use warpguard_ptx::Type::{B32, B64, Pred};
-use warpguard_ptx::{Instruction, Operand, Type};
+use warpguard_ir::Type::{B32, S32, S64, U32, U64};
+use warpguard_ir::{Instruction, Opcode, Operand, ToOperand, Type, op};
 use wasmparser::Operator::{self, *};
 
-/// A constant has to be written as a float.
-fn float(value: &Value) -> Operand {
-    match value.constant() {
+/// A value as the operand of a floating-point instruction, where a constant must be a float literal.
+fn float_operand(value: Value) -> Operand {
+    match value.as_constant() {
         Some(bits) if value.ty == B32 => Operand::F32(bits as u32),
         Some(bits) => Operand::F64(bits as u64),
-        None => value.operand.clone(),
+        None => value.to_operand(),
     }
 }
 
-fn float_of(number: f64, ty: Type) -> Operand {
+fn float_literal(number: f64, ty: Type) -> Operand {
     if ty == B32 { Operand::F32((number as f32).to_bits()) } else { Operand::F64(number.to_bits()) }
 }
 
-/// The lowest signed number, which is also the sign bit.
-fn lowest(ty: Type) -> i64 {
+/// The sign bit of a type, sign-extended. It is also the lowest signed integer.
+fn sign_bit(ty: Type) -> i64 {
     i64::MIN >> (64 - ty.bits())
 }
 
-/// The mnemonic of an operation with two operands of one type, less its width.
-fn plain(operator: &Operator) -> Option<&'static str> {
+/// The instruction for a binary operator that PTX has an exact match for, without its result operand.
+fn direct_binary(operator: &Operator, a: Value, b: Value) -> Option<Instruction> {
+    let (ty, float_a, float_b) = (a.ty, float_operand(a), float_operand(b));
     Some(match operator {
-        I32Add | I64Add => "add.s",
-        I32Sub | I64Sub => "sub.s",
-        I32Mul | I64Mul => "mul.lo.s",
-        I32And | I64And => "and.b",
-        I32Or | I64Or => "or.b",
-        I32Xor | I64Xor => "xor.b",
-        F32Add | F64Add => "add.rn.f",
-        F32Sub | F64Sub => "sub.rn.f",
-        F32Mul | F64Mul => "mul.rn.f",
-        F32Div | F64Div => "div.rn.f",
-        I32Eq | I64Eq => "setp.eq.b",
-        I32Ne | I64Ne => "setp.ne.b",
-        I32LtS | I64LtS => "setp.lt.s",
-        I32LtU | I64LtU => "setp.lt.u",
-        I32GtS | I64GtS => "setp.gt.s",
-        I32GtU | I64GtU => "setp.gt.u",
-        I32LeS | I64LeS => "setp.le.s",
-        I32LeU | I64LeU => "setp.le.u",
-        I32GeS | I64GeS => "setp.ge.s",
-        I32GeU | I64GeU => "setp.ge.u",
-        F32Eq | F64Eq => "setp.eq.f",
-        F32Ne | F64Ne => "setp.neu.f",
-        F32Lt | F64Lt => "setp.lt.f",
-        F32Gt | F64Gt => "setp.gt.f",
-        F32Le | F64Le => "setp.le.f",
-        F32Ge | F64Ge => "setp.ge.f",
+        I32Add | I64Add => op!(Add[signed(ty)], a, b),
+        I32Sub | I64Sub => op!(Sub[signed(ty)], a, b),
+        I32Mul | I64Mul => op!(Mul.Lo[signed(ty)], a, b),
+        I32And | I64And => op!(And[ty], a, b),
+        I32Or | I64Or => op!(Or[ty], a, b),
+        I32Xor | I64Xor => op!(Xor[ty], a, b),
+        F32Add | F64Add => op!(Add.Rn[float(ty)], float_a, float_b),
+        F32Sub | F64Sub => op!(Sub.Rn[float(ty)], float_a, float_b),
+        F32Mul | F64Mul => op!(Mul.Rn[float(ty)], float_a, float_b),
+        F32Div | F64Div => op!(Div.Rn[float(ty)], float_a, float_b),
+        I32Eq | I64Eq => op!(Setp.Eq[ty], a, b),
+        I32Ne | I64Ne => op!(Setp.Ne[ty], a, b),
+        I32LtS | I64LtS => op!(Setp.Lt[signed(ty)], a, b),
+        I32LtU | I64LtU => op!(Setp.Lt[unsigned(ty)], a, b),
+        I32GtS | I64GtS => op!(Setp.Gt[signed(ty)], a, b),
+        I32GtU | I64GtU => op!(Setp.Gt[unsigned(ty)], a, b),
+        I32LeS | I64LeS => op!(Setp.Le[signed(ty)], a, b),
+        I32LeU | I64LeU => op!(Setp.Le[unsigned(ty)], a, b),
+        I32GeS | I64GeS => op!(Setp.Ge[signed(ty)], a, b),
+        I32GeU | I64GeU => op!(Setp.Ge[unsigned(ty)], a, b),
+        F32Eq | F64Eq => op!(Setp.Eq[float(ty)], float_a, float_b),
+        F32Ne | F64Ne => op!(Setp.Neu[float(ty)], float_a, float_b),
+        F32Lt | F64Lt => op!(Setp.Lt[float(ty)], float_a, float_b),
+        F32Gt | F64Gt => op!(Setp.Gt[float(ty)], float_a, float_b),
+        F32Le | F64Le => op!(Setp.Le[float(ty)], float_a, float_b),
+        F32Ge | F64Ge => op!(Setp.Ge[float(ty)], float_a, float_b),
         _ => return None,
     })
 }
 
-/// The mnemonic of an operation with one operand, and the width of its result.
-fn unary(operator: &Operator) -> Option<(&'static str, Type)> {
+/// The instruction for a unary operator that PTX has an exact match for, without any operands.
+/// `ty` is the type of its input.
+fn direct_unary(operator: &Operator, ty: Type) -> Option<Instruction> {
     Some(match operator {
-        F32Sqrt => ("sqrt.rn.f32", B32),
-        F64Sqrt => ("sqrt.rn.f64", B64),
-        F32Ceil => ("cvt.rpi.f32.f32", B32),
-        F64Ceil => ("cvt.rpi.f64.f64", B64),
-        F32Floor => ("cvt.rmi.f32.f32", B32),
-        F64Floor => ("cvt.rmi.f64.f64", B64),
-        F32Trunc => ("cvt.rzi.f32.f32", B32),
-        F64Trunc => ("cvt.rzi.f64.f64", B64),
-        F32Nearest => ("cvt.rni.f32.f32", B32),
-        F64Nearest => ("cvt.rni.f64.f64", B64),
-        F32DemoteF64 => ("cvt.rn.f32.f64", B32),
-        F64PromoteF32 => ("cvt.f64.f32", B64),
-        F32ConvertI32S => ("cvt.rn.f32.s32", B32),
-        F32ConvertI32U => ("cvt.rn.f32.u32", B32),
-        F32ConvertI64S => ("cvt.rn.f32.s64", B32),
-        F32ConvertI64U => ("cvt.rn.f32.u64", B32),
-        F64ConvertI32S => ("cvt.rn.f64.s32", B64),
-        F64ConvertI32U => ("cvt.rn.f64.u32", B64),
-        F64ConvertI64S => ("cvt.rn.f64.s64", B64),
-        F64ConvertI64U => ("cvt.rn.f64.u64", B64),
-        I32WrapI64 => ("cvt.u32.u64", B32),
-        I64ExtendI32U => ("cvt.u64.u32", B64),
-        I64ExtendI32S | I64Extend32S => ("cvt.s64.s32", B64),
-        I32Extend8S => ("cvt.s32.s8", B32),
-        I32Extend16S => ("cvt.s32.s16", B32),
-        I64Extend8S => ("cvt.s64.s8", B64),
-        I64Extend16S => ("cvt.s64.s16", B64),
+        F32Sqrt | F64Sqrt => op!(Sqrt.Rn[float(ty)]),
+        F32Ceil | F64Ceil => op!(Cvt.Rpi[float(ty)][float(ty)]),
+        F32Floor | F64Floor => op!(Cvt.Rmi[float(ty)][float(ty)]),
+        F32Trunc | F64Trunc => op!(Cvt.Rzi[float(ty)][float(ty)]),
+        F32Nearest | F64Nearest => op!(Cvt.Rni[float(ty)][float(ty)]),
+        F32DemoteF64 => op!(Cvt.Rn.F32.F64),
+        F64PromoteF32 => op!(Cvt.F64.F32),
+        F32ConvertI32S | F32ConvertI64S => op!(Cvt.Rn.F32[signed(ty)]),
+        F32ConvertI32U | F32ConvertI64U => op!(Cvt.Rn.F32[unsigned(ty)]),
+        F64ConvertI32S | F64ConvertI64S => op!(Cvt.Rn.F64[signed(ty)]),
+        F64ConvertI32U | F64ConvertI64U => op!(Cvt.Rn.F64[unsigned(ty)]),
+        I32WrapI64 => op!(Cvt.U32.U64),
+        I64ExtendI32U => op!(Cvt.U64.U32),
+        I64ExtendI32S | I64Extend32S => op!(Cvt.S64.S32),
+        I32Extend8S | I64Extend8S => op!(Cvt[signed(ty)].S8),
+        I32Extend16S | I64Extend16S => op!(Cvt[signed(ty)].S16),
         _ => return None,
     })
 }
 
-/// For a float's truncation: the result's width, and whether it is signed, and saturates.
-fn truncation(operator: &Operator) -> Option<(Type, bool, bool)> {
+/// What a conversion to an integer does with a float that is NaN or out of range.
+#[derive(Clone, Copy, PartialEq)]
+enum OutOfRange {
+    Stop,
+    Saturate,
+}
+
+/// For a conversion of a float to an integer: the integer's type, and how it treats overflow.
+fn decode_truncation(operator: &Operator) -> Option<(Type, OutOfRange)> {
     Some(match operator {
-        I32TruncF32S | I32TruncF64S => (B32, true, false),
-        I32TruncF32U | I32TruncF64U => (B32, false, false),
-        I64TruncF32S | I64TruncF64S => (B64, true, false),
-        I64TruncF32U | I64TruncF64U => (B64, false, false),
-        I32TruncSatF32S | I32TruncSatF64S => (B32, true, true),
-        I32TruncSatF32U | I32TruncSatF64U => (B32, false, true),
-        I64TruncSatF32S | I64TruncSatF64S => (B64, true, true),
-        I64TruncSatF32U | I64TruncSatF64U => (B64, false, true),
+        I32TruncF32S | I32TruncF64S => (S32, OutOfRange::Stop),
+        I32TruncF32U | I32TruncF64U => (U32, OutOfRange::Stop),
+        I64TruncF32S | I64TruncF64S => (S64, OutOfRange::Stop),
+        I64TruncF32U | I64TruncF64U => (U64, OutOfRange::Stop),
+        I32TruncSatF32S | I32TruncSatF64S => (S32, OutOfRange::Saturate),
+        I32TruncSatF32U | I32TruncSatF64U => (U32, OutOfRange::Saturate),
+        I64TruncSatF32S | I64TruncSatF64S => (S64, OutOfRange::Saturate),
+        I64TruncSatF32U | I64TruncSatF64U => (U64, OutOfRange::Saturate),
         _ => return None,
     })
 }
 
 impl Emitter<'_> {
+    /// Translates a numeric operator. Returns false for any other.
     pub(super) fn numeric(&mut self, operator: &Operator) -> bool {
-        let value = match operator {
-            I32Eqz => {
-                let test = self.pop_test();
-                self.test(op!("not.pred", test))
-            }
-            _ => {
-                let last = self.pop();
-                match self.of_one(operator, &last) {
-                    Some(value) => value,
-                    None => {
-                        let first = self.pop();
-                        let Some(value) = self.of_two(operator, &first, &last) else {
-                            return false;
-                        };
-                        value
-                    }
-                }
-            }
+        let result = if matches!(operator, I32Eqz) {
+            let test = self.pop_test();
+            Some(self.compare(op!(Not.Pred, test)))
+        } else {
+            let last = self.pop();
+            self.unary(operator, last).or_else(|| {
+                let first = self.pop();
+                self.binary(operator, first, last)
+            })
         };
-        self.stack.push(value);
-        true
+        self.stack.extend(result);
+        result.is_some()
     }
 
-    fn test(&mut self, instruction: Instruction) -> Value {
-        Value { known: Known::Test, ..Value::new(B32, self.code.value(Pred, instruction)) }
+    /// Emits an instruction whose result is a predicate, which stands for the `i32` 0 or 1.
+    fn compare(&mut self, instruction: Instruction) -> Value {
+        Value::new(B32, Storage::Predicate(self.code.compute(instruction)))
     }
 
-    fn of_one(&mut self, operator: &Operator, value: &Value) -> Option<Value> {
-        let (ty, a) = (value.ty, &value.operand);
-        if let Some((mnemonic, result)) = unary(operator) {
-            let value = if value.constant().is_some() { &self.copy(value) } else { value };
-            return Some(self.compute(result, op!(mnemonic, value.operand)));
+    fn unary(&mut self, operator: &Operator, value: Value) -> Option<Value> {
+        let ty = value.ty;
+        if let Some(mut instruction) = direct_unary(operator, ty) {
+            let value = if value.as_constant().is_some() { self.copy(value) } else { value };
+            instruction.operands.push(value.to_operand());
+            return Some(self.compute(instruction));
         }
-        if let Some((result, signed, saturates)) = truncation(operator) {
-            return Some(self.truncate(value, result, signed, saturates));
+        if let Some((integer, out_of_range)) = decode_truncation(operator) {
+            return Some(self.truncate(value, integer, out_of_range));
         }
-        let count = match operator {
-            I32Clz | I64Clz => op!(sized("clz.b", ty), a),
-            I32Ctz | I64Ctz => {
-                op!(sized("clz.b", ty), self.code.value(ty, op!(sized("brev.b", ty), a)))
-            }
-            I32Popcnt | I64Popcnt => op!(sized("popc.b", ty), a),
-            I64Eqz => return Some(self.test(op!("setp.eq.b64", a, 0))),
-            F32Abs | F64Abs => {
-                return Some(self.compute(ty, op!(sized("and.b", ty), a, !lowest(ty))));
-            }
-            F32Neg | F64Neg => {
-                return Some(self.compute(ty, op!(sized("xor.b", ty), a, lowest(ty))));
-            }
+        let count_bits = match operator {
+            I32Clz | I64Clz => op!(Clz[ty], value),
+            I32Ctz | I64Ctz => op!(Clz[ty], self.code.compute(op!(Brev[ty], value))),
+            I32Popcnt | I64Popcnt => op!(Popc[ty], value),
+            I64Eqz => return Some(self.compare(op!(Setp.Eq.B64, value, 0))),
+            F32Abs | F64Abs => return Some(self.compute(op!(And[ty], value, !sign_bit(ty)))),
+            F32Neg | F64Neg => return Some(self.compute(op!(Xor[ty], value, sign_bit(ty)))),
             I32ReinterpretF32 | I64ReinterpretF64 | F32ReinterpretI32 | F64ReinterpretI64 => {
-                return Some(value.clone());
+                return Some(value);
             }
             _ => return None,
         };
-        let count = self.compute(B32, count);
-        Some(self.resize(&count, ty))
+        let count = self.compute(count_bits);
+        Some(self.resize(count, ty))
     }
 
-    fn of_two(&mut self, operator: &Operator, first: &Value, last: &Value) -> Option<Value> {
-        if let Some(frame) = matches!(operator, I32Sub).then(|| self.frame(first, last)).flatten() {
+    fn binary(&mut self, operator: &Operator, a: Value, b: Value) -> Option<Value> {
+        if matches!(operator, I32Sub)
+            && let Some(frame) = self.allocate_frame(a, b)
+        {
             return Some(frame);
         }
-        let (ty, a, b) = (first.ty, &first.operand, &last.operand);
-        if let Some(mnemonic) = plain(operator) {
-            let instruction = match mnemonic.ends_with(".f") {
-                true => op!(sized(mnemonic, ty), float(first), float(last)),
-                false => op!(sized(mnemonic, ty), a, b),
-            };
-            if mnemonic.starts_with("setp") {
-                return Some(self.test(instruction));
-            }
-            let constants =
-                i64::from(self.program.layout.readable)..self.program.layout.writable.into();
-            let is_table = matches!(operator, I32Add)
-                && last.constant().is_some_and(|number| constants.contains(&number));
-            let is_sum = matches!(operator, I32Add | I32Sub)
-                && [first, last].iter().all(|value| value.known != Known::Derived);
-            let known = match () {
-                () if is_table => Known::Table,
-                () if is_sum => Known::Nothing,
-                () => Known::Derived,
-            };
-            return Some(Value { known, ..self.compute(ty, instruction) });
+        if let Some(instruction) = direct_binary(operator, a, b) {
+            return Some(match instruction.opcode {
+                Opcode::Setp => self.compare(instruction),
+                _ => Value { known: self.classify(operator, a, b), ..self.compute(instruction) },
+            });
         }
+        let ty = a.ty;
         let instruction = match operator {
-            I32Shl | I64Shl => op!(sized("shl.b", ty), a, self.amount(last)),
-            I32ShrS | I64ShrS => op!(sized("shr.s", ty), a, self.amount(last)),
-            I32ShrU | I64ShrU => op!(sized("shr.u", ty), a, self.amount(last)),
-            I32Rotl => op!("shf.l.wrap.b32", a, a, self.amount(last)),
-            I32Rotr => op!("shf.r.wrap.b32", a, a, self.amount(last)),
+            I32Shl | I64Shl => op!(Shl[ty], a, self.shift_count(b)),
+            I32ShrS | I64ShrS => op!(Shr[signed(ty)], a, self.shift_count(b)),
+            I32ShrU | I64ShrU => op!(Shr[unsigned(ty)], a, self.shift_count(b)),
+            I32Rotl => op!(Shf.L.Wrap.B32, a, a, self.shift_count(b)),
+            I32Rotr => op!(Shf.R.Wrap.B32, a, a, self.shift_count(b)),
             I64Rotl | I64Rotr => {
-                let amount = self.amount(last);
-                let rest = Operand::Name(self.code.value(B32, op!("sub.s32", 64, amount)));
+                let count = self.shift_count(b);
+                let rest = self.compute(op!(Sub.S32, 64, count));
                 let (left, right) =
-                    if matches!(operator, I64Rotl) { (amount, rest) } else { (rest, amount) };
-                let high = self.code.value(B64, op!("shl.b64", a, left));
-                op!("or.b64", high, self.code.value(B64, op!("shr.u64", a, right)))
+                    if matches!(operator, I64Rotl) { (count, rest) } else { (rest, count) };
+                let high = self.code.compute(op!(Shl.B64, a, left));
+                op!(Or.B64, high, self.code.compute(op!(Shr.U64, a, right)))
             }
-            I32DivS | I64DivS => self.divide("div.s", first, last),
-            I32DivU | I64DivU => self.divide("div.u", first, last),
-            I32RemS | I64RemS => self.divide("rem.s", first, last),
-            I32RemU | I64RemU => self.divide("rem.u", first, last),
-            F32Min | F64Min | F32Max | F64Max => {
-                let name = if matches!(operator, F32Min | F64Min) { "min.f" } else { "max.f" };
-                let (a, b) = (float(first), float(last));
-                let chosen = self.code.value(ty, op!(sized(name, ty), a, b));
-                let ordered = self.code.value(Pred, op!(sized("setp.num.f", ty), a, b));
-                op!(sized("selp.f", ty), chosen, float_of(f64::NAN, ty), ordered)
-            }
+            I32DivS | I64DivS => self.divide(Opcode::Div, signed(ty), a, b),
+            I32DivU | I64DivU => self.divide(Opcode::Div, unsigned(ty), a, b),
+            I32RemS | I64RemS => self.divide(Opcode::Rem, signed(ty), a, b),
+            I32RemU | I64RemU => self.divide(Opcode::Rem, unsigned(ty), a, b),
+            F32Min | F64Min => self.min_or_max(Opcode::Min, a, b),
+            F32Max | F64Max => self.min_or_max(Opcode::Max, a, b),
             F32Copysign | F64Copysign => {
-                let size = self.code.value(ty, op!(sized("and.b", ty), a, !lowest(ty)));
-                let sign = self.code.value(ty, op!(sized("and.b", ty), b, lowest(ty)));
-                op!(sized("or.b", ty), size, sign)
+                let magnitude = self.code.compute(op!(And[ty], a, !sign_bit(ty)));
+                let sign = self.code.compute(op!(And[ty], b, sign_bit(ty)));
+                op!(Or[ty], magnitude, sign)
             }
             _ => return None,
         };
-        Some(Value { known: Known::Derived, ..self.compute(ty, instruction) })
+        Some(Value { known: Known::Derived, ..self.compute(instruction) })
     }
 
-    /// A shift's count wraps around, where PTX would clamp it.
-    fn amount(&mut self, count: &Value) -> Operand {
+    /// What is known about the result of an arithmetic operator, should it be used as an address.
+    fn classify(&self, operator: &Operator, a: Value, b: Value) -> Known {
+        let layout = &self.program.layout;
+        let constants = i64::from(layout.readable)..layout.writable.into();
+        let adds_table = b.as_constant().is_some_and(|address| constants.contains(&address));
+        match operator {
+            I32Add if adds_table => Known::Table,
+            I32Add | I32Sub if a.known != Known::Derived && b.known != Known::Derived => {
+                Known::Nothing
+            }
+            _ => Known::Derived,
+        }
+    }
+
+    /// Takes a shift count modulo the width, as WebAssembly does. PTX would clamp it.
+    fn shift_count(&mut self, count: Value) -> Value {
         let mask = i64::from(count.ty.bits() - 1);
-        if let Some(count) = count.constant() {
-            return Operand::Int(count & mask);
+        if let Some(count) = count.as_constant() {
+            return Value::constant(B32, count & mask);
         }
         let count = self.resize(count, B32);
-        self.compute(B32, op!("and.b32", count.operand, mask)).operand
+        self.compute(op!(And.B32, count, mask))
     }
 
-    fn divide(&mut self, mnemonic: &str, first: &Value, last: &Value) -> Instruction {
-        let (ty, a) = (first.ty, &first.operand);
-        if last.constant().is_some_and(|divisor| divisor != 0 && divisor != -1) {
-            return op!(sized(mnemonic, ty), a, last.operand);
+    /// WebAssembly's result is NaN if either operand is, while PTX's is the other operand.
+    fn min_or_max(&mut self, opcode: Opcode, a: Value, b: Value) -> Instruction {
+        let (ty, a, b) = (a.ty, float_operand(a), float_operand(b));
+        let chosen = self.code.compute(op!([opcode][float(ty)], a, b));
+        let are_numbers = self.code.compute(op!(Setp.Num[float(ty)], a, b));
+        op!(Selp[float(ty)], chosen, float_literal(f64::NAN, ty), are_numbers)
+    }
+
+    /// Emits the checks of a division or a remainder, and returns the instruction that computes it.
+    fn divide(&mut self, opcode: Opcode, ty: Type, dividend: Value, divisor: Value) -> Instruction {
+        if divisor.as_constant().is_some_and(|divisor| divisor != 0 && divisor != -1) {
+            return op!([opcode][ty], dividend, divisor);
         }
-        let mut b = self.copy(last).operand;
-        self.stop_if(op!(sized("setp.eq.b", ty), b, 0), Stop::DivisionByZero);
-        if mnemonic.ends_with(".s") {
-            let minus_one = self.code.value(Pred, op!(sized("setp.eq.b", ty), b, -1));
-            if mnemonic == "div.s" {
-                let test = op!(sized("setp.eq.and.b", ty), a, lowest(ty), minus_one);
-                self.stop_if(test, Stop::DivisionOverflow);
+        let (bits, mut divisor) = (dividend.ty, self.copy(divisor));
+        self.stop_if(op!(Setp.Eq[bits], divisor, 0), Stop::DivisionByZero);
+        if ty.is_signed() {
+            let is_minus_one = self.code.compute(op!(Setp.Eq[bits], divisor, -1));
+            if opcode == Opcode::Div {
+                let overflows = op!(Setp.Eq.And[bits], dividend, sign_bit(bits), is_minus_one);
+                self.stop_if(overflows, Stop::DivisionOverflow);
             } else {
-                b = self.compute(ty, op!(sized("selp.b", ty), 1, b, minus_one)).operand;
+                // Dividing by 1 gives the same remainder as dividing by -1, and can't overflow.
+                divisor = self.compute(op!(Selp[bits], 1, divisor, is_minus_one));
             }
         }
-        op!(sized(mnemonic, ty), a, b)
+        op!([opcode][ty], dividend, divisor)
     }
 
-    fn truncate(&mut self, value: &Value, result: Type, signed: bool, saturates: bool) -> Value {
-        let (ty, a) = (value.ty, self.copy(value).operand);
-        if !saturates {
-            let whole = self.code.value(ty, op!(format!("cvt.rzi.f{0}.f{0}", ty.bits()), a));
-            let high = 2f64.powi((result.bits() - u32::from(signed)) as i32);
-            let low = float_of(if signed { -high } else { 0.0 }, ty);
-            let under = self.code.value(Pred, op!(sized("setp.ltu.f", ty), whole, low));
-            let test = op!(sized("setp.geu.or.f", ty), whole, float_of(high, ty), under);
-            self.stop_if(test, Stop::Conversion);
+    /// Converts a float to the type `integer`, rounding towards zero.
+    fn truncate(&mut self, value: Value, integer: Type, out_of_range: OutOfRange) -> Value {
+        let (ty, value) = (value.ty, self.copy(value));
+        if out_of_range == OutOfRange::Stop {
+            let whole = self.code.compute(op!(Cvt.Rzi[float(ty)][float(ty)], value));
+            let high = 2f64.powi((integer.bits() - u32::from(integer.is_signed())) as i32);
+            let low = float_literal(if integer.is_signed() { -high } else { 0.0 }, ty);
+            let is_too_low = self.code.compute(op!(Setp.Ltu[float(ty)], whole, low));
+            let fails = op!(Setp.Geu.Or[float(ty)], whole, float_literal(high, ty), is_too_low);
+            self.stop_if(fails, Stop::Conversion);
         }
-        let kind = if signed { 's' } else { 'u' };
-        let number = self
-            .code
-            .value(result, op!(format!("cvt.rzi.{kind}{}.f{}", result.bits(), ty.bits()), a));
-        // Hardware turns some NaNs into the lowest number.
-        let ordered = self.code.value(Pred, op!(sized("setp.num.f", ty), a, a));
-        self.compute(result, op!(sized("selp.b", result), number, 0, ordered))
+        let converted = self.code.compute(op!(Cvt.Rzi[integer][float(ty)], value));
+        // WebAssembly converts NaN to 0, but the hardware converts some NaNs to the lowest integer.
+        let is_number = self.code.compute(op!(Setp.Num[float(ty)], value, value));
+        self.compute(op!(Selp[converted.ty], converted, 0, is_number))
     }
 }

@@ -1,23 +1,25 @@
-//! The run-time checks: accesses against the shadow, changes to it, and the current source line.
+//! The run-time checks: tests of accesses against [shadow memory](crate::shadow), updates of it,
+//! and tracking of the current source line.
 
-use super::memory::{Route, at};
-use super::{AT, END, Emitter, FUEL, OK, Value, sized};
+use super::memory::{AccessSize, Location, Region, advance};
+use super::value::{Value, signed};
+use super::{Emitter, LAST_ACCESS, MEMORY_END, OK};
+use crate::abi::Stop;
 use crate::calls::Group;
 use crate::program::{Intrinsic, Program};
 use crate::shadow::{POISON, State};
-use warpguard_passes::build::{Arg, unless, when};
-use warpguard_passes::op;
-use warpguard_ptx::Type::{B32, B64, Pred};
-use warpguard_ptx::{Guard, Operand};
+use warpguard_ir::Type::{B32, B64};
+use warpguard_ir::{Address, Operand, Predicate, Reg, ToOperand, Type, at, op, when};
 use wasmparser::{MemArg, Operator};
 
 /// The shadow bits that made an access fail, or 0.
-const VIOLATION: &str = "%violation";
-/// The number of the current source line, in functions of the program's own.
-const PLACE: &str = "%place";
-const CALLER_PLACE: &str = "%caller_place";
-/// From a byte to its shadow, in a build that doesn't know the distance.
-const DISTANCE: &str = "%distance";
+const VIOLATION: Reg = Reg::reserved("wasm_violation", B32);
+/// The number of the current source line. Only instrumented functions have it.
+const PLACE: Reg = Reg::reserved("wasm_place", B32);
+/// The source line that was current when the function was called.
+const CALLER_PLACE: Reg = Reg::reserved("wasm_caller_place", B32);
+/// The distance from a byte to its shadow. Only builds with global memory use it; for others it is a constant.
+const DISTANCE: Reg = Reg::reserved("wasm_shadow_distance", B64);
 
 /// Repeats a shadow byte for each byte of the widest access.
 const EACH_BYTE: u64 = u64::MAX / 0xff;
@@ -33,10 +35,10 @@ const COPIERS: [&str; 3] = ["memcpy", "memmove", "memory.copy"];
 /// Those that search a string by the word.
 const SCANNERS: [&str; 7] =
     ["strlen", "strlcpy", "memchr", "memccpy", "__strchrnul", "__stpcpy", "__stpncpy"];
-/// Up to this many bytes are painted without a loop.
-const UNROLLED: i64 = 64;
+/// Up to this many bytes are filled without a loop.
+const MAX_UNROLLED: i64 = 64;
 
-/// Whether a function names its source lines. Those of the C library don't.
+/// Whether a function reports its source lines. Those of the C library don't.
 pub(super) fn has_places(program: &Program, function: u32) -> bool {
     program.functions[function as usize].code.iter().any(|operator| {
         matches!(operator, Operator::Call { function_index } if matches!(
@@ -46,20 +48,23 @@ pub(super) fn has_places(program: &Program, function: u32) -> bool {
     })
 }
 
+fn aligned_access(bytes: u32) -> MemArg {
+ let align = bytes.ilog2() as u8;
+ MemArg { align, max_align: align, offset: 0, target: Default::default(), ordering: None }
+}
+
 impl Emitter<'_> {
+    /// Sets the registers that the checks use, at the start of a group's function.
     pub(super) fn begin_checks(&mut self, group: &Group) {
         if !self.program.layout.checked {
             return;
         }
-        self.code.declare(B32, VIOLATION);
-        self.code.push(op!("mov.b32", VIOLATION, 0));
+        self.assign(VIOLATION, 0);
         self.tracks_place = group.members.iter().any(|member| has_places(self.program, *member));
         if self.tracks_place {
             let place = self.state("$place");
-            for name in [PLACE, CALLER_PLACE] {
-                self.code.declare(B32, name);
-                self.assign(&Value::new(B32, name), &place);
-            }
+            self.assign(PLACE, place);
+            self.assign(CALLER_PLACE, place);
         }
         self.load_shadow_distance();
     }
@@ -67,21 +72,20 @@ impl Emitter<'_> {
     pub(super) fn load_shadow_distance(&mut self) {
         if self.program.layout.checked && self.build.local.is_none() {
             let end = self.state("$calls_end");
-            let distance =
-                self.code.value(B32, op!("sub.s32", end.operand, self.program.layout.state));
-            self.code.declare(B64, DISTANCE);
-            self.code.push(op!("cvt.u64.u32", DISTANCE, distance));
+            let distance = self.code.compute(op!(Sub.S32, end, self.program.layout.globals_size));
+            self.code.push(op!(Cvt.U64.U32, DISTANCE, distance));
         }
     }
 
-    /// Lets a function that is about to be called report this line.
+    /// Stores the current source line before a call, so that the callee can report it.
     pub(super) fn publish_place(&mut self) {
         if self.tracks_place {
             self.set_state("$place", PLACE);
         }
     }
 
-    /// Before a return, since the caller may be the C library, as `qsort` is.
+    /// Stores the caller's source line again before a return. A caller in the C library, such as
+    /// `qsort`, would not do so itself.
     pub(super) fn restore_place(&mut self) {
         if self.tracks_place {
             self.set_state("$place", CALLER_PLACE);
@@ -90,64 +94,53 @@ impl Emitter<'_> {
 
     pub(super) fn set_place(&mut self, arguments: &[Value]) {
         if self.tracks_place {
-            self.code.guarded(when(OK), op!("mov.b32", PLACE, arguments[0].operand));
+            self.code.push_if(when(OK), op!(Mov.B32, PLACE, arguments[0]));
         }
-        self.needed_bytes = arguments.get(1).map(|bytes| bytes.constant().unwrap_or(0) as u8);
-        // The call and its arguments are no work of the program's.
-        self.unpaid = self.unpaid.saturating_sub(1 + arguments.len() as u32);
+        self.needed_bytes = arguments.get(1).map(|bytes| bytes.as_constant().unwrap_or(0) as u8);
+        // The checks have added this call and its arguments, so they don't count as the program's steps.
+        self.pending_steps = self.pending_steps.saturating_sub(1 + arguments.len() as u32);
     }
 
-    /// Adds the line and any violation to the first two words of a header.
-    pub(super) fn describe_stop(&mut self, why: &str, detail: &str) {
+    /// Adds the source line and any violation to the first two words of a header.
+    pub(super) fn describe_stop(&mut self, reason: Reg, detail: Reg) {
         if !self.program.layout.checked {
             return;
         }
-        let violated = self.code.value(Pred, op!("setp.ne.b32", VIOLATION, 0));
-        self.code.guarded(when(&violated), op!("mov.b32", why, crate::abi::Stop::Shadow as u32));
-        self.code.guarded(when(&violated), op!("mov.b32", detail, VIOLATION));
-        let place = if self.tracks_place { PLACE.operand() } else { self.state("$place").operand };
-        self.code.push(op!("mad.lo.u32", why, place, 256, why));
+        let violated = when(self.code.compute(op!(Setp.Ne.B32, VIOLATION, 0)));
+        self.code.push_if(violated, op!(Mov.B32, reason, Stop::Shadow as u32));
+        self.code.push_if(violated, op!(Mov.B32, detail, VIOLATION));
+        let place = if self.tracks_place { PLACE } else { self.state("$place") };
+        self.code.push(op!(Mad.Lo.U32, reason, place, 256, reason));
     }
 
-    /// The register and the offset of the shadow of a place among the thread's bytes.
-    pub(super) fn shadow_of(&mut self, register: &Operand, offset: i64) -> (Operand, i64) {
+    /// The address of the shadow of a byte in the workspace.
+    pub(super) fn shadow_of(&mut self, address: Address) -> Address {
         match self.build.local {
-            Some(room) => (register.clone(), offset + self.program.layout.shadow_distance(room)),
-            None => (self.compute(B64, op!("add.s64", register, DISTANCE)).operand, offset),
+            Some(room) => advance(address, self.program.layout.shadow_distance(room)),
+            None => at(self.code.compute(op!(Add.S64, address.base, DISTANCE)), address.offset),
         }
     }
 
-    fn shadow_route(&mut self, route: &Route) -> Route {
-        let (register, offset) = match route.space {
-            "global.nc" => {
-                (route.register.clone(), route.offset + i64::from(self.program.layout.initialised))
-            }
-            _ => self.shadow_of(&route.register, route.offset),
+    fn shadow_location(&mut self, location: Location) -> Location {
+        let address = match location.region {
+            Region::Workspace => self.shadow_of(location.address),
+            Region::Image => advance(location.address, self.program.layout.initialised),
         };
-        Route { guard: route.guard.clone(), space: route.space, register, offset }
-    }
-
-    fn load_shadow(&mut self, shadows: &[Route], offset: u32, bytes: u32) -> String {
-        let found = self.code.register(B32);
-        if shadows[0].guard.is_some() {
-            self.code.push(op!("mov.b32", found, 0));
-        }
-        for Route { guard, space, register, offset: start } in shadows {
-            let place = at(register, start + i64::from(offset));
-            self.code
-                .guarded(guard.clone(), op!(format!("ld.{space}.u{}", 8 * bytes), found, place));
-        }
-        found
+        Location { address, ..location }
     }
 
     /// Clears [`OK`] if the shadow has a bit of `mask`.
-    fn test_shadow(&mut self, shadows: &[Route], (bytes, piece): (u32, u32), mask: u64) {
-        let piece = piece.min(4);
-        for offset in (0..bytes).step_by(piece as usize) {
-            let found = self.load_shadow(shadows, offset, piece);
+    fn test_shadow(&mut self, shadows: &[Location], size: AccessSize, mask: u64) {
+        let size = AccessSize { piece: size.piece.min(4), ..size };
+        for offset in size.piece_offsets() {
+            let states = self.code.register(B32);
+            if shadows[0].predicate.is_some() {
+                self.assign(states, 0);
+            }
+            self.load_piece(states, size.piece_type(), shadows, offset);
             let mask = (mask >> (8 * offset)) as u32;
-            self.code.guarded(when(OK), op!("and.b32", VIOLATION, found, mask));
-            self.code.push(op!("setp.eq.and.b32", OK, VIOLATION, 0, OK));
+            self.code.push_if(when(OK), op!(And.B32, VIOLATION, states, mask));
+            self.code.push(op!(Setp.Eq.And.B32, OK, VIOLATION, 0, OK));
         }
     }
 
@@ -164,10 +157,11 @@ impl Emitter<'_> {
         }
     }
 
-    pub(super) fn check_load(&mut self, routes: &[Route], sizes: (u32, u32)) {
+    pub(super) fn check_load(&mut self, locations: &[Location], size: AccessSize) {
         let needed = self.needed_bytes.take();
-        // The library reaches nothing but its own variables by a fixed address.
-        if !self.program.layout.checked || !self.is_instrumented && routes[0].guard.is_none() {
+        // Where the C library's access needs no bounds check, it is to one of the library's own variables.
+        let is_library_variable = !self.is_instrumented && locations[0].predicate.is_none();
+        if !self.program.layout.checked || is_library_variable {
             return;
         }
         let mask = match needed {
@@ -176,146 +170,128 @@ impl Emitter<'_> {
                 FORBIDDEN_TO_SOURCE | u64::from_le_bytes(unset)
             }
             None if self.is_instrumented => FORBIDDEN,
-            None => self.library_mask(sizes.0),
+            None => self.library_mask(size.bytes),
         };
-        let shadows: Vec<Route> = routes.iter().map(|route| self.shadow_route(route)).collect();
-        self.test_shadow(&shadows, sizes, mask);
+        let shadows: Vec<_> =
+            locations.iter().map(|location| self.shadow_location(*location)).collect();
+        self.test_shadow(&shadows, size, mask);
     }
 
-    pub(super) fn check_store(&mut self, route: &Route, (bytes, piece): (u32, u32)) {
+    /// Tests a store against the shadow, and marks its bytes as set.
+    pub(super) fn check_store(&mut self, location: Location, size: AccessSize) {
         let mask = self.needed_bytes.take().map_or(FORBIDDEN, |_| FORBIDDEN_TO_SOURCE);
         if !self.program.layout.checked {
             return;
         }
-        let shadow = [self.shadow_route(route)];
-        if self.is_instrumented || route.guard.is_some() {
-            self.test_shadow(&shadow, (bytes, piece), mask);
+        let shadow = self.shadow_location(location);
+        if self.is_instrumented || location.predicate.is_some() {
+            self.test_shadow(&[shadow], size, mask);
         }
-        let [Route { space, register, offset: start, .. }] = shadow;
-        let ty = if piece == 8 { B64 } else { B32 };
-        let zero = self.copy(&Value::new(ty, 0)).operand;
-        for offset in (0..bytes).step_by(piece as usize) {
-            let place = at(&register, start + i64::from(offset));
-            self.code.guarded(when(OK), op!(format!("st.{space}.u{}", 8 * piece), place, zero));
+        let zero = self.code.compute(op!(Mov[size.register_type()], 0));
+        for offset in size.piece_offsets() {
+            let address = advance(shadow.address, offset);
+            self.code.push_if(when(OK), op!(St[self.space()][size.piece_type()], address, zero));
         }
     }
 
-    /// The routes to the shadow of an aligned access of `1 << align` bytes.
-    fn shadow_routes(&mut self, address: &Value, align: u8, write: bool) -> Vec<Route> {
-        let address = self.compute(B32, op!("and.b32", address.operand, -1 << align));
-        let routes = self.routes(
-            &address,
-            MemArg {
-                align,
-                max_align: align,
-                offset: 0,
-                target: Default::default(),
-                ordering: None,
-            },
-            write,
-        );
-        routes.iter().map(|route| self.shadow_route(route)).collect()
-    }
-
-    pub(super) fn push_state(&mut self, address: &Value) {
-        let mut state = Value::new(B32, 0);
+    /// Pushes the shadow of the aligned word in which `address` lies.
+    pub(super) fn push_state(&mut self, address: Value) {
+        let states = self.code.compute(op!(Mov.B32, 0));
         if self.program.layout.checked {
-            let shadows = self.shadow_routes(address, 2, false);
-            state = Value::new(B32, self.load_shadow(&shadows, 0, 4));
+            let word = self.compute(op!(And.B32, address, -4));
+            let locations = self.locate_load(word, aligned_access(4));
+            let shadows: Vec<_> = locations.into_iter().map(|location| self.shadow_location(location)).collect();
+            self.load_piece(states, Type::U32, &shadows, 0);
         }
-        let state = self.copy(&state);
-        self.stack.push(state);
+        self.stack.push(states.into());
     }
 
-    pub(super) fn unset(&mut self, address: &Value) {
+    /// Marks one byte as unset.
+    pub(super) fn unset(&mut self, address: Value) {
         if self.program.layout.checked {
-            let Route { space, register, offset, .. } = &self.shadow_routes(address, 0, true)[0];
-            let state = self.copy(&Value::new(B32, State::Unset as u32)).operand;
-            self.code
-                .guarded(when(OK), op!(format!("st.{space}.u8"), at(register, *offset), state));
+            let location = self.check_bounds(address, aligned_access(1), self.program.layout.writable);
+            let (shadow, state) = (self.shadow_of(location.address), self.code.compute(op!(Mov.B32, State::Unset as u32)));
+            self.code.push_if(when(OK), op!(St[self.space()].U8, shadow, state));
         }
     }
 
-    /// Gives bytes a state, or with none, poisons them.
-    pub(super) fn paint(&mut self, address: &Value, len: &Value, state: Option<&Value>) {
+    /// Sets the shadow of `len` bytes to `state`. Without a state, it marks them as unset and fills
+    /// them with [`POISON`]. A range that is misaligned or not writable counts as a failed access.
+    pub(super) fn paint(&mut self, address: Value, len: Value, state: Option<Value>) {
         let layout = &self.program.layout;
         if !layout.checked {
             return;
         }
-        let unrolled = len.constant().filter(|len| (0..=UNROLLED).contains(len));
-        if unrolled.is_none() {
-            self.check();
+        let unrolled_len = len.as_constant().filter(|len| (0..=MAX_UNROLLED).contains(len));
+        if unrolled_len.is_none() {
+            self.check_fuel_and_accesses();
         }
-        let start = self.copy(address).operand;
-        let end = self.build.local.map_or(END.operand(), |room| layout.capacity(room).operand());
-        self.code.guarded(when(OK), op!("sub.s32", AT, start, layout.readable));
-        let (low, left) = (op!("and.b32", start, 15), op!("sub.s32", end, start));
-        let (low, left) = (self.code.value(B32, low), self.code.value(B32, left));
-        self.code.push(op!("setp.eq.and.b32", OK, low, 0, OK));
-        self.code.push(op!("setp.ge.and.u32", OK, start, layout.writable, OK));
-        self.code.push(op!("setp.le.and.u32", OK, start, end, OK));
-        self.code.push(op!("setp.ge.and.u32", OK, left, len.operand, OK));
+        let start = self.copy(address);
+        let end = match self.build.local {
+            Some(room) => layout.capacity(room).to_operand(),
+            None => MEMORY_END.to_operand(),
+        };
+        self.code.push_if(when(OK), op!(Sub.S32, LAST_ACCESS, start, layout.readable));
+        let low_bits = self.code.compute(op!(And.B32, start, 15));
+        let available = self.code.compute(op!(Sub.S32, end, start));
+        self.code.push(op!(Setp.Eq.And.B32, OK, low_bits, 0, OK));
+        self.code.push(op!(Setp.Ge.And.U32, OK, start, layout.writable, OK));
+        self.code.push(op!(Setp.Le.And.U32, OK, start, end, OK));
+        self.code.push(op!(Setp.Ge.And.U32, OK, available, len, OK));
 
-        let data = (self.in_thread(&start), layout.place(0));
-        let shadow = self.shadow_of(&data.0, data.1);
-        let mut fills = vec![(
-            shadow,
-            state.map_or((State::Unset as u32).operand(), |state| state.operand.clone()),
-        )];
-        fills.extend(state.is_none().then(|| (data, u32::from(POISON).operand())));
-        for ((register, offset), byte) in fills {
-            let word = match byte {
-                Operand::Int(byte) => op!("mov.b32", u32::from(byte as u8) * 0x0101_0101),
-                byte => op!("mul.lo.u32", byte, 0x0101_0101),
-            };
-            let word = self.compute(B32, word).operand;
-            match unrolled {
-                Some(len) => self.fill_unrolled(&register, offset, len, &word),
-                None => self.fill_in_loop(&register, offset, len, &word),
+        let data = at(self.workspace_address(start), layout.workspace_offset(0));
+        let shadow_byte = state.unwrap_or(Value::constant(B32, State::Unset as i64));
+        let mut fills = vec![(self.shadow_of(data), shadow_byte)];
+        fills.extend(state.is_none().then(|| (data, Value::constant(B32, POISON.into()))));
+        for (to, byte) in fills {
+            let word = self.code.compute(match byte.as_constant() {
+                Some(byte) => op!(Mov.B32, u32::from(byte as u8) * 0x0101_0101),
+                None => op!(Mul.Lo.U32, byte, 0x0101_0101),
+            });
+            match unrolled_len {
+                Some(len) => self.fill_unrolled(to, len, word),
+                None => self.fill_in_loop(to, len, word),
             }
         }
     }
 
-    fn store_repeated(&mut self, guard: Option<Guard>, place: Operand, bytes: i64, word: &Operand) {
-        let (form, value) = match bytes {
-            8.. => (
-                format!("v{}.b32", bytes / 4),
-                Operand::Vector(vec![word.clone(); bytes as usize / 4]),
-            ),
-            _ => (format!("u{}", 8 * bytes), word.clone()),
+    /// Stores 1, 2, 4, 8 or 16 bytes at once. All four bytes of `word` are the same.
+    fn store_repeated(&mut self, predicate: Option<Predicate>, to: Address, bytes: u32, word: Reg) {
+        let store = match bytes {
+            16 => op!(St[self.space()].V4.B32, to, Operand::vector([word; 4])),
+            8 => op!(St[self.space()].V2.B32, to, Operand::vector([word; 2])),
+            _ => op!(St[self.space()][Type::unsigned(8 * bytes)], to, word),
         };
-        self.code.guarded(guard, op!(format!("st.{}.{form}", self.space()), place, value));
+        self.code.push_if(predicate, store);
     }
 
-    fn fill_unrolled(&mut self, register: &Operand, offset: i64, len: i64, word: &Operand) {
-        let mut done = 0;
-        while done < len {
-            let bytes = 1 << (len - done).min(16).ilog2();
-            self.store_repeated(when(OK), at(register, offset + done), bytes, word);
-            done += bytes;
+    fn fill_unrolled(&mut self, to: Address, len: i64, word: Reg) {
+        let mut filled = 0;
+        while filled < len {
+            let bytes = 1 << (len - filled).min(16).ilog2();
+            self.store_repeated(Some(when(OK)), advance(to, filled), bytes, word);
+            filled += i64::from(bytes);
         }
     }
 
-    /// It spends a step on each 16 bytes.
-    fn fill_in_loop(&mut self, register: &Operand, offset: i64, len: &Value, word: &Operand) {
-        let (cursor, left) =
-            (self.compute(B64, op!("mov.b64", register)).operand, self.copy(len).operand);
-        let done = self.code.label();
-        self.code.guarded(unless(OK), op!("bra", done));
-        let steps = self.compute(B32, op!("shr.u32", left, 4));
-        let steps = self.resize(&steps, self.fuel_type());
-        self.code.push(op!(sized("sub.s", steps.ty), FUEL, FUEL, steps.operand));
+    /// The loop costs the case one step for each 16 bytes.
+    fn fill_in_loop(&mut self, to: Address, len: Value, word: Reg) {
+        let (cursor, remaining) = (self.code.compute(op!(Mov.B64, to.base)), self.copy(len));
+        let done = self.code.skip_unless(when(OK));
+        let steps = self.compute(op!(Shr.U32, remaining, 4));
+        let steps = self.resize(steps, self.fuel.ty);
+        self.code.push(op!(Sub[signed(steps.ty)], self.fuel, self.fuel, steps));
         for bytes in [16, 1] {
-            let (again, next) = (self.code.label(), self.code.label());
-            self.code.place(&again);
-            let is_short = self.code.value(Pred, op!("setp.lt.u32", left, bytes));
-            self.code.guarded(when(&is_short), op!("bra", next));
-            self.store_repeated(None, at(&cursor, offset), bytes, word);
-            self.code.push(op!("add.s64", cursor, cursor, bytes));
-            self.code.push(op!("sub.s32", left, left, bytes));
-            self.code.push(op!("bra", again));
-            self.code.place(&next);
+            let (repeat, next) = (self.code.label(), self.code.label());
+            self.code.place(repeat);
+            let is_too_short = self.code.compute(op!(Setp.Lt.U32, remaining, bytes));
+            self.code.push_if(when(is_too_short), op!(Bra, next));
+            self.store_repeated(None, at(cursor, to.offset), bytes, word);
+            self.code.push(op!(Add.S64, cursor, cursor, bytes));
+            self.code.push(op!(Sub.S32, remaining, remaining, bytes));
+            self.code.push(op!(Bra, repeat));
+            self.code.place(next);
         }
-        self.code.place(&done);
+        self.code.place(done);
     }
 }

@@ -3,22 +3,23 @@
 use super::{Unit, add, stop};
 use crate::abi::Stop;
 use crate::program::Program;
-use warpguard_ptx::Type;
+use warpguard_ir::Type;
 use wasmparser::BlockType;
 use wasmparser::Operator::{self, *};
 
 impl<'a> Unit<'a> {
-    /// A function that takes the index last, and calls that entry of the table by its name.
+    /// Returns the function that replaces the indirect calls of type `ty`. It takes the table index as
+    /// an extra last argument, and makes a direct call to that entry.
     pub(super) fn dispatcher(&mut self, program: &mut Program<'a>, ty: u32) -> u32 {
         let wanted = &self.types[ty as usize];
-        if let Some(known) = self.dispatchers.get(wanted) {
-            return *known;
+        if let Some(dispatcher) = self.dispatchers.get(wanted) {
+            return *dispatcher;
         }
         let fits =
             |function: u32| self.types[self.function_types[function as usize] as usize] == *wanted;
         let entries = self.table.iter().filter(|(_, function)| fits(**function));
         let entries: Vec<_> =
-            entries.map(|(at, function)| (*at, self.functions[*function as usize])).collect();
+            entries.map(|(slot, function)| (*slot, self.functions[*function as usize])).collect();
         let (mut signature, mut code) = (self.signature(program, ty), Vec::new());
         search(&entries, signature.params.len() as u32, &mut code);
         code.extend(stop(program, Stop::BadCall).into_iter().chain([End]));
@@ -28,20 +29,21 @@ impl<'a> Unit<'a> {
     }
 }
 
-/// A binary search for the entry that local `index` names. The locals before it are the arguments.
+/// Appends a binary search of `entries`, which are pairs of a table index and a function. The local
+/// numbered `index` holds the table index to find, and the locals before it are the call's arguments.
 fn search(entries: &[(u32, u32)], index: u32, code: &mut Vec<Operator>) {
-    let test = |at: u32, compare| {
+    let test = |slot: u32, compare| {
         [
             LocalGet { local_index: index },
-            I32Const { value: at as i32 },
+            I32Const { value: slot as i32 },
             compare,
             If { blockty: BlockType::Empty },
         ]
     };
     match *entries {
         [] => return,
-        [(at, function_index)] => {
-            code.extend(test(at, I32Eq));
+        [(slot, function_index)] => {
+            code.extend(test(slot, I32Eq));
             code.extend((0..index).map(|local_index| LocalGet { local_index }));
             code.extend([Call { function_index }, Return]);
         }

@@ -8,7 +8,7 @@ use crate::program::{Function, Global, Intrinsic, Program, Signature};
 use crate::{Error, Result, shadow};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
-use warpguard_ptx::Type;
+use warpguard_ir::Type;
 use wasmparser::Operator::{self, *};
 use wasmparser::{
     BlockType, ConstExpr, DataKind, ElementItems, ElementKind, ExternalKind, FuncType, KnownCustom,
@@ -18,7 +18,7 @@ use wasmparser::{
 static SUPPORT: LazyLock<Vec<u8>> =
     LazyLock::new(|| wat::parse_str(include_str!("../support.wat")).expect("it is valid"));
 
-/// One module's indices, as the program's.
+/// One module that is being linked. It maps the module's own indices to those of the program.
 #[derive(Default)]
 struct Unit<'a> {
     types: Vec<FuncType>,
@@ -80,11 +80,13 @@ pub(crate) fn link(bytes: &[u8]) -> Result<Program<'_>> {
     if unit.memory.stack_pointer.is_some_and(|top| top % 16 != 0) {
         return Err(Error("its stack is not aligned to 16 bytes".into()));
     }
-    let state = program.globals.iter().filter_map(|global| global.offset).max().unwrap_or(0) + 8;
-    program.layout = Layout::of(&unit.memory, state)?;
+    let globals_size =
+        program.globals.iter().filter_map(|global| global.offset).max().unwrap_or(0) + 8;
+    program.layout = Layout::of(&unit.memory, globals_size)?;
     Ok(program)
 }
 
+/// Adds a function that has no locals besides its parameters, and returns its index.
 fn add<'a>(
     program: &mut Program<'a>,
     name: &str,
@@ -96,11 +98,13 @@ fn add<'a>(
     program.functions.len() as u32 - 1
 }
 
-fn stop(program: &Program, why: Stop) -> [Operator<'static>; 4] {
+/// The code that stops a case.
+fn stop(program: &Program, reason: Stop) -> [Operator<'static>; 4] {
     let function_index = program.support["stop"];
-    [I32Const { value: why as i32 }, I32Const { value: 0 }, Call { function_index }, Unreachable]
+    [I32Const { value: reason as i32 }, I32Const { value: 0 }, Call { function_index }, Unreachable]
 }
 
+/// The type of the register that holds a value.
 pub(crate) fn width(ty: ValType) -> Result<Type> {
     match ty {
         ValType::I32 | ValType::F32 => Ok(Type::B32),
@@ -143,12 +147,13 @@ impl<'a> Unit<'a> {
                     unit.memory.checked = true;
                     program.places = section.data().split(|byte| *byte == 0).collect();
                 }
-                // Names only improve messages and checks, and nothing has validated them.
+                // The validator skips the name section. Names only improve messages and checks, so
+                // malformed ones are ignored.
                 Payload::CustomSection(section) => {
                     if let KnownCustom::Name(names) = section.as_known() {
                         names
                             .map_while(|subsection| subsection.ok())
-                            .for_each(|subsection| unit.name(program, subsection, imported));
+                            .for_each(|subsection| unit.read_names(program, subsection, imported));
                     }
                 }
                 other => unit.declare(program, other)?,
@@ -181,6 +186,7 @@ impl<'a> Unit<'a> {
             || Error(format!("it imports `{name}` from `{module}`; a case has only WASI"));
         let TypeRef::Func(ty) = ty else { return Err(unknown()) };
         let signature = self.signature(program, ty);
+        // The support code is read first, and its imports are the intrinsics.
         let function = if program.support.is_empty() {
             let number = add(program, name, signature, Vec::new());
             program.functions[number as usize].intrinsic = Some(match name {
@@ -219,7 +225,7 @@ impl<'a> Unit<'a> {
                 for ty in types.into_iter_err_on_gc_types() {
                     let ty = ty?;
                     let widths =
-                        |all: &[ValType]| all.iter().copied().map(width).collect::<Result<_>>();
+                        |types: &[ValType]| types.iter().copied().map(width).collect::<Result<_>>();
                     let (params, results) = (widths(ty.params())?, widths(ty.results())?);
                     program.types.push(Signature { params, results });
                     self.types.push(ty);
@@ -276,8 +282,8 @@ impl<'a> Unit<'a> {
                         return Err(Error("it has tables of a kind that C doesn't need".into()));
                     };
                     let first = constant(&offset_expr)? as u32;
-                    for (at, function) in (0..).zip(functions) {
-                        self.table.insert(first.wrapping_add(at), function?);
+                    for (offset, function) in (0..).zip(functions) {
+                        self.table.insert(first.wrapping_add(offset), function?);
                     }
                 }
             }
@@ -299,15 +305,16 @@ impl<'a> Unit<'a> {
         Ok(())
     }
 
-    fn name(&mut self, program: &mut Program<'a>, names: Name<'a>, imported: usize) {
+    /// Reads the names of functions, and finds the stack pointer and the read-only data by theirs.
+    fn read_names(&mut self, program: &mut Program<'a>, names: Name<'a>, imported: usize) {
         let (Name::Function(map) | Name::Global(map) | Name::Data(map)) = names.clone() else {
             return;
         };
         for wasmparser::Naming { index, name } in map.into_iter().map_while(|naming| naming.ok()) {
-            let at = index as usize;
+            let position = index as usize;
             match names {
-                Name::Function(_) if (imported..self.functions.len()).contains(&at) => {
-                    program.functions[self.functions[at] as usize].name = name.into();
+                Name::Function(_) if (imported..self.functions.len()).contains(&position) => {
+                    program.functions[self.functions[position] as usize].name = name.into();
                 }
                 Name::Global(_) if name == "__stack_pointer" => {
                     let number = self.first_global.saturating_add(index);
@@ -315,14 +322,15 @@ impl<'a> Unit<'a> {
                     program.stack_pointer =
                         program.globals.get(number as usize).is_some_and(fits).then_some(number);
                 }
-                Name::Data(_) if at < self.memory.segments.len() => {
-                    self.memory.segments[at].2 = name.starts_with(".rodata");
+                Name::Data(_) if position < self.memory.segments.len() => {
+                    self.memory.segments[position].2 = name.starts_with(".rodata");
                 }
                 _ => {}
             }
         }
     }
 
+    /// Gives an operator the program's indices, replaces it with a call, or refuses it.
     fn resolve(
         &mut self,
         program: &mut Program<'a>,

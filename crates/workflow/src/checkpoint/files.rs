@@ -7,7 +7,7 @@ use std::path::Path;
 use warpguard_campaign::process::Program;
 use warpguard_campaign::{Error, Result};
 use warpguard_checkpoint::{Folder, Manifest};
-use warpguard_sandbox::journal::{self, IfChanged, Journal, Stored, Undone};
+use warpguard_tracer::journal::{self, IfChanged, Journal, Stored, Undone};
 
 pub struct Files {
     pub journal: Journal,

@@ -13,7 +13,7 @@ use warpguard_host::{Board, Checkpointing, Mode, Word};
 use warpguard_protect::kernel_filter;
 use warpguard_ptx::plain_name;
 use warpguard_restart::{prepare_run, save_start};
-use warpguard_sandbox::Root;
+use warpguard_tracer::Root;
 
 /// The exit code of a process that SIGTERM has ended.
 const TERMINATED: i32 = 143;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use tempfile::TempDir;
-use warpguard_sandbox::{Change, Error, Limits, Run, Sandbox, observe};
+use warpguard_tracer::{Change, Error, Limits, Run, Sandbox, observe};
 
 const LIMITS: Limits = Limits { time: Duration::from_secs(120), written: u64::MAX };
 /// Every name, kind, link, permission and content below the parent of the working folder.

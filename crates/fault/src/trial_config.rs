@@ -10,8 +10,8 @@ use warpguard_protect::Policy;
 
 /// What all process trials of a campaign are told about the run without a fault.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Briefing {
-    pub events: Vec<Event>,
+pub struct TrialConfig {
+    pub events: Vec<ExpectedCall>,
     /// The host buffers that kernels came to reach, each with the number of launches before that.
     pub exposed: Vec<(u64, u64)>,
     /// The file of a [`Reference`](crate::Reference).
@@ -35,7 +35,7 @@ pub struct Briefing {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Event {
+pub enum ExpectedCall {
     /// `printed` is `None` if the kernel's output varies by itself.
     Launch {
         kernel: u32,
@@ -53,7 +53,7 @@ pub enum Event {
 
 /// One process trial.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Order {
+pub struct TrialRequest {
     pub briefing: PathBuf,
     /// `None` for a run without a fault, which is judged from its start.
     pub fault: Option<Fault>,
@@ -66,7 +66,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     serde_json::from_slice(&bytes).map_err(|error| format!("{}: {error}", path.display()))
 }
 
-impl Order {
+impl TrialRequest {
     /// What the trial found; `None` if the program never got as far as the fault's launch.
     pub fn read_evidence(&self) -> Result<Option<Evidence>, String> {
         self.evidence.exists().then(|| read_json(&self.evidence)).transpose()

@@ -1,0 +1,80 @@
+//! One launch of the program, in the form that supervisors and protection get it.
+//!
+//! Live runs, replays and profiles all describe their launches with this record.
+
+use warpguard_device::{Dim3, LaunchShape};
+use warpguard_passes::Prepared;
+use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
+
+/// `C` is the kind of its code, where that is known: see [`PtxLaunch`] and [`NativeLaunch`].
+#[derive(Clone, Copy)]
+pub struct Launch<'a, C = Code<'a>> {
+    pub code: C,
+    pub shape: LaunchShape,
+    /// Packed as the kernel declares them.
+    pub params: &'a [u8],
+    pub stream: Stream,
+    /// The bytes of each thread's call stack.
+    pub stack_limit: u32,
+}
+
+pub type PtxLaunch<'a> = Launch<'a, Ptx<'a>>;
+pub type NativeLaunch<'a> = Launch<'a, Native<'a>>;
+
+#[derive(Clone, Copy)]
+pub enum Code<'a> {
+    Ptx(Ptx<'a>),
+    Native(Native<'a>),
+}
+
+/// A kernel that passes can rewrite.
+#[derive(Clone, Copy)]
+pub struct Ptx<'a> {
+    /// Tells a program's kernels apart. The same ID always comes with the same `prepared`.
+    pub id: u32,
+    pub prepared: &'a Prepared,
+}
+
+/// Code that can only run as the program has built it.
+#[derive(Clone, Copy)]
+pub struct Native<'a> {
+    /// The kernel's mangled name, or the name of the call that does the work.
+    pub name: &'a str,
+}
+
+/// The program's handle for a stream. The runtime runs all launches in the order of their calls,
+/// so recordings don't store it, and a replay has only the default stream.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stream(pub u64);
+
+impl<'a, C> Launch<'a, C> {
+    /// A launch on the default stream, with the default stack.
+    pub fn new(code: C, shape: LaunchShape, params: &'a [u8]) -> Self {
+        Launch { code, shape, params, stream: Stream::default(), stack_limit: DEFAULT_STACK_LIMIT }
+    }
+
+    pub fn with_code<D>(self, code: D) -> Launch<'a, D> {
+        let Launch { shape, params, stream, stack_limit, .. } = self;
+        Launch { code, shape, params, stream, stack_limit }
+    }
+}
+
+impl<'a> NativeLaunch<'a> {
+    /// Work of which only the name is known, such as a graph. It has one thread and no parameters.
+    pub fn named(name: &'a str) -> Self {
+        let one = Dim3::new(1, 1, 1);
+        Launch::new(Native { name }, LaunchShape::new(one, one), &[])
+    }
+}
+
+impl<'a> From<PtxLaunch<'a>> for Launch<'a> {
+    fn from(launch: PtxLaunch<'a>) -> Self {
+        launch.with_code(Code::Ptx(launch.code))
+    }
+}
+
+impl<'a> From<NativeLaunch<'a>> for Launch<'a> {
+    fn from(launch: NativeLaunch<'a>) -> Self {
+        launch.with_code(Code::Native(launch.code))
+    }
+}
