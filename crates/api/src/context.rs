@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use warpguard_cpu::CpuDevice;
 use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceInfo, DeviceKind, LaunchShape};
-use warpguard_protect::{Protection, Protector};
+use warpguard_protect::{LiveProtection, Protector};
 use warpguard_runtime::image::{Image, Target};
 use warpguard_runtime::{self as runtime, Extent, Kind, Platform, Region, LaunchRequest, Runtime, Side};
 
@@ -74,12 +74,12 @@ impl Context {
     }
 
     fn on(device: Box<dyn Device>, policy: Policy) -> Result<Context> {
-        let launcher = warpguard_fault::launcher(&policy);
+        let launcher = warpguard_protect::launcher(&policy);
         let protector = Protector::new(policy, Box::new(open_cpu))
             .map_err(|error| Error::Invalid(error.to_string()))?;
         let summary = Arc::new(Mutex::new(protector.summary().clone()));
         let latest = summary.clone();
-        let protection = Protection::new(protector, launcher, move |news: &Summary| {
+        let protection = LiveProtection::new(protector, launcher, move |news: &Summary| {
             latest.lock().unwrap_or_else(PoisonError::into_inner).clone_from(news);
         });
         let platform = Arc::new(Owned(device));

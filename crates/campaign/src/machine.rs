@@ -13,7 +13,8 @@ use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
 use warpguard_fault::{InjectionTarget, BlockReplay, Injector, SandboxedLaunch, Limits, BuildKind, Role, SiteSelection, LaunchMode};
 use warpguard_passes::sandbox::{ControlBlock, ControlField};
-use warpguard_protect::Protector;
+use warpguard_protect::Event;
+use warpguard_runtime::NativeLaunch;
 use warpguard_recording::Op;
 
 /// The most threads whose sites are counted in one run of a launch.
@@ -105,7 +106,7 @@ impl<'a> Machine<'a> {
     }
 
     pub fn change(&mut self, op: &Op<&[u8]>) -> Result<()> {
-        self.protect(|protector, on| protector.before(on, op))?;
+        self.feed(Event::WillChange(op))?;
         op.store(&*self.device)?;
         op.written().map_or(Ok(()), |(address, len)| Sandbox::mark(&*self.device, address, len))?;
         match (&mut self.block_replay, op, op.written()) {
@@ -113,22 +114,22 @@ impl<'a> Machine<'a> {
             (Some(block_replay), _, Some((address, len))) => block_replay.wrote(address, len),
             _ => {}
         }
-        self.protect(|protector, on| protector.after(on, op)).map(drop)
+        self.feed(Event::Changed(op)).map(drop)
     }
 
     /// Comes before the host's read.
     pub fn release(&mut self, read: &Read) -> Result<()> {
-        self.protect(|protector, on| protector.release(on, read.address, read.len, None)).map(drop)
+        self.feed(Event::Read { address: read.address, len: read.len, data: None }).map(drop)
     }
 
     /// Stands for a launch that isn't replayed.
     pub fn opaque(&mut self) -> Result<()> {
-        self.protect(Protector::opaque).map(drop)
-    }
+ self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
+}
 
     /// Comes after the last step.
     pub fn finish(&mut self) -> Result<()> {
-        self.protect(Protector::finish).map(drop)
+        self.feed(Event::End).map(drop)
     }
 
     /// Does a step with no fault.
@@ -149,17 +150,10 @@ impl<'a> Machine<'a> {
         'a: 'c,
     {
         let kernel = &self.script.kernels[call.kernel as usize];
-        let mode = if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch };
         SandboxedLaunch {
-            kernel: call.kernel,
-            prepared: &kernel.prepared,
             sites: self.sites[call.kernel as usize],
-            shape: call.shape,
-            params: &call.params,
-            extent: call.extent.clone(),
-            stack_limit: call.stack_limit,
-            limits,
-            role: Role { mode, ..Role::default() },
+            kind: if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch },
+            ..SandboxedLaunch::new(self.script.record(call), call.extent.clone(), limits)
         }
     }
 
@@ -177,7 +171,7 @@ impl<'a> Machine<'a> {
     pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut mode: LaunchMode) -> Result<()> {
         let kernel = &self.script.kernels[call.kernel as usize];
         if let LaunchMode::Inject(fault) = mode {
-            self.aim(InjectionTarget::Inject(*fault));
+            self.set_target(InjectionTarget::Inject(*fault));
             self.injector.begin_fault(&*self.device, fault, &call.extent)?;
             mode = if fault.is_in_a_replica() { mode } else { LaunchMode::Plain };
         }
@@ -295,7 +289,7 @@ impl<'a> Machine<'a> {
             let blocks = first..blocks.min(first + window);
             counts.resize((8 * (blocks.end - first) * threads) as usize, 0);
             self.injector.clear_counts(&*self.device, counts.len() as u64)?;
-            self.aim(InjectionTarget::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
+            self.set_target(InjectionTarget::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
             self.launch(call, limits, LaunchMode::Count(blocks))?;
             let mut later = script.steps[script.launches[launch].step + 1..].iter();
             while vote.is_some()

@@ -10,8 +10,7 @@ use std::ops::Range;
 use warpguard_device::Backing;
 use warpguard_device::layout::{SNAPSHOT_OFFSET, mirror};
 use warpguard_fault::{InjectionTarget, RunSnapshot, SiteSelection, ProtectedRun};
-use warpguard_protect::{self as protect, On, Policy, Protector, Verdict};
-use warpguard_recording::Op;
+use warpguard_protect::{self as protect, Event, Handled, Policy};
 
 pub struct Protected {
     pub run: ProtectedRun,
@@ -31,12 +30,12 @@ impl Protected {
     }
 
     pub fn commit(&mut self) {
-        self.saved = self.run.save();
+        self.saved = self.run.snapshot();
     }
 
     pub fn restore(&mut self) {
         self.run.restore(&self.saved);
-        self.run.aim(InjectionTarget::Nothing);
+        self.run.set_target(InjectionTarget::Nothing);
         self.detected = None;
     }
 }
@@ -61,20 +60,17 @@ impl<'a> Machine<'a> {
                 ))
             })?;
         }
-        let (first, saved) = (run.save(), run.save());
+        let (first, saved) = (run.snapshot(), run.snapshot());
         self.protected = Some(Protected { run, first, saved, printed: 0, detected: None });
         self.rewind()
     }
 
     /// Lets the protector work, if there is one and it hasn't stopped the program.
-    pub fn protect<T>(
-        &mut self,
-        work: impl FnOnce(&mut Protector, &mut On) -> protect::Result<T>,
-    ) -> Result<Option<T>> {
+    pub fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
         let Some(protected) = self.protected.as_mut().filter(|own| own.detected.is_none()) else {
             return Ok(None);
         };
-        match protected.run.with(&*self.device, &mut self.injector, self.block_replay.as_mut(), work) {
+        match protected.run.feed(&*self.device, &mut self.injector, self.block_replay.as_mut(), event) {
             Ok(done) => return Ok(Some(done)),
             Err(protect::Error::Detected(message)) => protected.detected = Some(message),
             Err(other) => return Err(other.into()),
@@ -84,23 +80,18 @@ impl<'a> Machine<'a> {
 
     /// Whether the launch is dealt with. With `echo`, what the replicas agree on is printed.
     pub fn launch_protected(&mut self, call: &Call<'a>, echo: bool) -> Result<bool> {
-        let &Call { kernel, shape, ref params, stack_limit: bytes, .. } = call;
-        let prepared = &self.script.kernels[kernel as usize].prepared;
-        let verdict = self.protect(|protector, on| {
-            protector.after(on, &Op::StackLimit { bytes })?;
-            protector.launch(on, &protect::Call { kernel, prepared, shape, params })
-        })?;
+        let handled = self.feed(Event::Launch(self.script.record(call).into()))?;
         let Some(protected) = &mut self.protected else { return Ok(false) };
         protected.printed = protected.printed.wrapping_add(protected.run.take_output(echo));
-        Ok(verdict.is_none_or(|verdict| verdict == Verdict::Protected))
+        Ok(handled.is_none_or(|handled| handled == Handled::Fully))
     }
 
     pub fn run(&self) -> Option<&ProtectedRun> {
         self.protected.as_ref().map(|protected| &protected.run)
     }
 
-    pub fn aim(&mut self, aim: InjectionTarget) {
-        self.protected.iter_mut().for_each(|protected| protected.run.aim(aim.clone()));
+    pub fn set_target(&mut self, target: InjectionTarget) {
+        self.protected.iter_mut().for_each(|protected| protected.run.set_target(target.clone()));
     }
 
     pub fn has_reached_target(&self) -> bool {

@@ -8,9 +8,8 @@ use warpguard_campaign::script::{Call, Step, Work};
 use warpguard_campaign::{Error, OpenCpu, Result, Script};
 use warpguard_device::layout::mirror;
 use warpguard_device::{Backing, Device, KernelId};
-use warpguard_protect::{
-    self as protect, Kernels, Launcher, On, Policy, Protector, Summary, Verdict,
-};
+use warpguard_protect::{self as protect, Event, Handled, Kernels, Launcher, Policy, Protector, Summary};
+use warpguard_runtime::NativeLaunch;
 use warpguard_passes::Prepared;
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
@@ -81,7 +80,7 @@ impl<'s> Bench<'s> {
     pub fn add_protection(&mut self, policy: &Policy, open_cpu: OpenCpu) -> Result<()> {
         let mut protector = Protector::new(policy.clone(), Box::new(open_cpu))?;
         protector.reserve(&*self.device, &self.script.extent)?;
-        self.protection = Some((protector, warpguard_fault::launcher(policy)));
+        self.protection = Some((protector, warpguard_protect::launcher(policy)));
         Ok(())
     }
 
@@ -102,7 +101,7 @@ impl<'s> Bench<'s> {
         let (script, mut mirrors) = (self.script, 1);
         self.protects = plan.is_some();
         if let Some(((protector, _), plan)) = self.protection.as_mut().zip(plan) {
-            protector.replan(plan.clone());
+            protector.start_over(plan.clone());
             mirrors = protector.mirrors();
         }
         let Range { start, end } = script.extent;
@@ -110,25 +109,32 @@ impl<'s> Bench<'s> {
         let mut run =
             Run { bench: self, grain, times: Times::default(), running: None, extent: 0..0 };
         script.steps.iter().try_for_each(|step| run.step(step))?;
-        if run.bench.protection.as_ref().is_some_and(|(own, _)| plan.is_some() && own.is_unvoted())
+        if run.bench.protection.as_ref().is_some_and(|(own, _)| plan.is_some() && own.has_unchecked_launch())
         {
             run.start()?;
-            run.bench.protect(Protector::finish)?;
+            run.bench.feed(Event::End)?;
         }
         run.stop().map(|()| run.times)
     }
 
-    fn protect<T>(
+    /// Returns `None` in a replay without protection.
+    fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
+        self.feed_through(event, |protector, device, launcher, event| protector.feed(device, launcher, event))
+    }
+
+    /// `feed` may put another launcher around the usual one.
+    fn feed_through(
         &mut self,
-        work: impl FnOnce(&mut Protector, &mut On) -> protect::Result<T>,
-    ) -> Result<Option<T>> {
+        event: Event,
+        feed: impl FnOnce(&mut Protector, &dyn Device, &mut dyn Launcher, Event) -> protect::Result<Handled>,
+    ) -> Result<Option<Handled>> {
         let Some((protector, launcher)) = self.protection.as_mut().filter(|_| self.protects) else {
             return Ok(None);
         };
-        let done = work(protector, &mut On { device: &*self.device, launcher: &mut **launcher });
+        let handled = feed(protector, &*self.device, &mut **launcher, event);
         protector.take_output();
-        self.refused = matches!(done, Err(protect::Error::Refused(_)));
-        Ok(Some(done?))
+        self.refused = matches!(handled, Err(protect::Error::Refused(_)));
+        Ok(Some(handled?))
     }
 
     fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<u64> {
@@ -139,21 +145,13 @@ impl<'s> Bench<'s> {
 
     fn store(&mut self, op: &Op<&[u8]>) -> Result<()> {
         op.store(&*self.device)?;
-        self.protect(|protector, on| protector.after(on, op)).map(drop)
+        self.feed(Event::Changed(op)).map(drop)
     }
 
-    fn launch(
-        &mut self,
-        index: usize,
-        &Call { kernel, shape, ref params, stack_limit: bytes, .. }: &Call,
-    ) -> Result<()> {
-        let prepared = &self.script.kernels[kernel as usize].prepared;
+    fn launch(&mut self, index: usize, call: &Call) -> Result<()> {
+        let Call { kernel, shape, ref params, .. } = *call;
         self.latest = Some(kernel as usize);
-        let verdict = self.protect(|protector, on| {
-            protector.after(on, &Op::StackLimit { bytes })?;
-            protector.launch(on, &protect::Call { kernel, prepared, shape, params })
-        })?;
-        if verdict != Some(Verdict::Protected) {
+        if self.feed(Event::Launch(self.script.record(call).into()))? != Some(Handled::Fully) {
             let stand_in = self.stand_ins.get(index).copied().flatten();
             self.device.launch(
                 stand_in.unwrap_or(self.kernels[kernel as usize]),
@@ -199,7 +197,7 @@ impl Run<'_, '_> {
         let script = self.bench.script;
         match *step {
             Step::Change(ref op) => {
-                self.bench.protect(|protector, on| protector.before(on, op))?;
+                self.bench.feed(Event::WillChange(op))?;
                 match op {
                     Op::Fill { .. } | Op::Copy { .. } | Op::Free { .. } => self.bench.store(op)?,
                     Op::Write { .. } => {
@@ -231,7 +229,7 @@ impl Run<'_, '_> {
                 match &script.launches[index].work {
                     Work::Kernel(call) => self.bench.launch(index, call)?,
                     Work::Opaque(opaque) => {
-                        self.bench.protect(Protector::opaque)?;
+                        self.bench.feed(Event::Launch(NativeLaunch::named(&opaque.name).into()))?;
                         // A time from another kind of device would mean nothing here.
                         let same =
                             script.recording.header().device == Some(self.bench.device.info().kind);
@@ -253,9 +251,8 @@ impl Run<'_, '_> {
     fn vote(&mut self, address: u64, len: u64) -> Result<()> {
         self.start()?;
         let (running, mut ended) = (&mut self.running, None);
-        self.bench.protect(|protector, On { device, launcher }| {
-            let launcher = &mut Watched { launcher: &mut **launcher, running, ended: &mut ended };
-            protector.release(&mut On { device: *device, launcher }, address, len, None)
+        self.bench.feed_through(Event::Read { address, len, data: None }, |protector, device, launcher, event| {
+            protector.feed(device, &mut Watched { launcher, running, ended: &mut ended }, event)
         })?;
         if let Some((took, since)) = ended {
             self.add(took);
@@ -266,13 +263,13 @@ impl Run<'_, '_> {
 
     /// Only a protected launch leaves anything to vote on; other launches take over its border.
     fn cross(&mut self, call: Option<&Call>) -> Result<()> {
-        let unvoted = self.bench.protection.as_ref().is_some_and(|(own, _)| own.is_unvoted());
+        let unvoted = self.bench.protection.as_ref().is_some_and(|(own, _)| own.has_unchecked_launch());
         let mut border = self.times.borders.last().copied().unwrap_or_default();
         if let Some(call) = call.filter(|call| unvoted && call.extent != self.extent) {
             self.extent = call.extent.clone();
             border = Border {
-                leave: self.bench.time(|bench| bench.protect(Protector::leave).map(drop))?,
-                enter: self.bench.time(|bench| bench.protect(Protector::enter).map(drop))?,
+                leave: self.bench.time(|bench| bench.feed(Event::Suspend).map(drop))?,
+                enter: self.bench.time(|bench| bench.feed(Event::Resume).map(drop))?,
             };
         }
         self.times.borders.push(border);

@@ -1,101 +1,78 @@
 //! The ways to protect one kernel, by the names that flags, plans and JSON give them.
 
+use crate::Redundancy;
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
-/// Declares an enum whose variants have the same name in flags, plans and JSON.
-macro_rules! named {
-    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub enum $name { $($(#[$note])* #[serde(rename = $text)] $variant,)* }
-
-        impl $name {
-            pub const ALL: &[$name] = &[$($name::$variant),*];
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.pad(match self { $($name::$variant => $text,)* })
-            }
-        }
-    };
-}
-pub(crate) use named;
-
-named! {
-    /// How many copies run, and what follows when they differ.
-    Redundancy {
-        /// Two; they run again from the last agreed state.
-        Dmr "dmr",
-        /// Three; the majority decides each element.
-        Tmr "tmr",
-        /// One; it runs again if an accumulator of its tensor cores is out of bounds.
-        Range "range",
-    }
-}
-
-named! {
-    /// Where and when the copies run.
-    Scheme {
+/// Where and when the copies run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Scheme {
         /// `Half` or `Srrs`, by the kernel's [class](crate::Class).
-        Auto "auto",
+        Auto,
         /// One after another.
-        Serial "serial",
+        Serial,
         /// On a stream each.
-        Streams "streams",
+        Streams,
         /// Each on a set of SMs of its own, with staggered starts.
-        Half "half",
+        Half,
         /// One after another, round-robin from different SMs, with staggered starts.
-        Srrs "srrs",
+        Srrs,
         /// On a stream each, made small enough to run side by side.
-        Reshape "reshape",
+        Reshape,
         /// In one launch, whose grid is longer.
-        RmtBlockX "rmt-block-x",
-        RmtBlockY "rmt-block-y",
+        RmtBlockX,
+        RmtBlockY,
         /// In one launch, whose blocks are longer.
-        RmtThreadX "rmt-thread-x",
-        RmtThreadY "rmt-thread-y",
+        RmtThreadX,
+        RmtThreadY,
         /// The second, or all, on the CPU device.
-        Cpu "cpu",
+        Cpu,
     }
+
+impl Scheme {
+ pub const ALL: &[Scheme] = Self::VARIANTS;
 }
 
-named! {
-    /// What each replica has a copy of.
-    Sphere {
-        All "all",
+/// What each replica has a copy of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Sphere {
+        All,
         /// Only the buffers that its kernel writes.
-        Outputs "outputs",
+        Outputs,
     }
+
+impl Sphere {
+ pub const ALL: &[Sphere] = Self::VARIANTS;
 }
 
-named! {
-    /// Where the copies are compared.
-    Vote {
-        Device "device",
-        Host "host",
+/// Where the copies are compared.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Vote {
+        Device,
+        Host,
     }
+
+impl Vote {
+ pub const ALL: &[Vote] = Self::VARIANTS;
 }
 
-named! {
-    /// The copies that [`Scheme::Cpu`] moves.
-    CpuCopies {
-        Second "second",
-        All "all",
+/// The copies that [`Scheme::Cpu`] moves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum CpuCopies {
+        Second,
+        All,
     }
-}
 
-impl Redundancy {
-    /// Those that have replicas, and so a scheme.
-    pub const REPLICATED: &[Redundancy] = &[Redundancy::Dmr, Redundancy::Tmr];
-
-    pub fn copies(self) -> u32 {
-        match self {
-            Redundancy::Range => 1,
-            Redundancy::Dmr => 2,
-            Redundancy::Tmr => 3,
-        }
-    }
+impl CpuCopies {
+ pub const ALL: &[CpuCopies] = Self::VARIANTS;
 }
 
 /// The largest size of an accumulator that raises no suspicion. It is finite, and not negative.
@@ -140,32 +117,29 @@ impl Scheme {
 }
 
 impl Choice {
+    /// A kind without replicas ignores `scheme`. It repeats a launch after the first run has ended, and
+    /// copies only the memory that the launch writes.
     pub fn new(protect: Redundancy, scheme: Scheme) -> Choice {
-        match protect {
-            Redundancy::Range => Choice::range(None),
-            _ => Choice { protect, scheme, sphere: Sphere::All, bound: None },
+        match protect.has_replicas() {
+            true => Choice { protect, scheme, sphere: Sphere::All, bound: None },
+            false => Choice { protect, scheme: Scheme::Serial, sphere: Sphere::Outputs, bound: None },
         }
     }
 
-    /// A second run follows the first, and memory is copied only for a launch that needs it.
     pub fn range(bound: Option<Bound>) -> Choice {
-        Choice {
-            protect: Redundancy::Range,
-            scheme: Scheme::Serial,
-            sphere: Sphere::Outputs,
-            bound,
-        }
+        Choice { bound, ..Choice::new(Redundancy::Range, Scheme::Serial) }
     }
 }
 
-/// For people.
+/// As messages and summaries give it.
 impl std::fmt::Display for Choice {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match (self.protect, self.bound, self.sphere) {
-            (Redundancy::Range, Some(bound), _) => write!(f, "range, bound {bound}"),
-            (Redundancy::Range, ..) => write!(f, "range"),
-            (protect, _, Sphere::All) => write!(f, "{protect}, {}", self.scheme),
-            (protect, ..) => write!(f, "{protect}, {}, inputs shared", self.scheme),
+        let Choice { protect, scheme, sphere, bound } = *self;
+        match (protect.has_replicas(), bound, sphere) {
+            (false, Some(bound), _) => write!(f, "{protect}, bound {bound}"),
+            (false, None, _) => write!(f, "{protect}"),
+            (true, _, Sphere::All) => write!(f, "{protect}, {scheme}"),
+            (true, _, Sphere::Outputs) => write!(f, "{protect}, {scheme}, inputs shared"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The way from a protector to the device.
+//! How the kernels of a protector are started on a device.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -13,16 +13,16 @@ pub struct Build {
     pub id: u32,
     pub name: String,
     pub body: Prepared,
-    /// Only a replica has one.
+    /// The code that maps a block of the launch to a replica and a block of the program. Only a replica has it.
     pub prologue: Option<Prologue>,
     /// It reads its inputs from the arena, whichever replica it is.
     pub shares_inputs: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// Some replicas of the program's launch with this number. On a retry, they run `again`.
-    Replicas { launch: u64, again: bool },
+pub enum BatchRole {
+    /// Some replicas of the program's launch with this number.
+    Replicas { launch: u64, is_retry: bool },
     /// A comparison in which a thread runs about this many instructions.
     Voter { steps: u64 },
 }
@@ -30,17 +30,17 @@ pub enum Role {
 /// Launches of one build that may run at the same time.
 pub struct Batch<'a> {
     pub build: &'a Build,
-    pub role: Role,
+    pub role: BatchRole,
     pub launches: &'a [(LaunchShape, Vec<u8>)],
     /// The blocks of one replica and the threads of each, as fault IDs count them.
     pub blocks: u64,
     pub threads: u64,
     /// The CPU device, if they run there and not on the program's own.
-    pub helper: Option<&'a dyn Device>,
+    pub cpu: Option<&'a dyn Device>,
     /// The addresses of the arena that each of so many mirrors has.
     pub extent: Range<u64>,
     pub mirrors: u32,
-    pub stack_limit: Option<u32>,
+    pub stack_limit: u32,
 }
 
 /// Why kernels were stopped without harm to the others.
@@ -56,13 +56,13 @@ pub trait Launcher {
 
     fn run(&mut self, device: &dyn Device, batch: &Batch) -> Result<()>;
 
-    /// Since the last call.
+    /// The kernels that were stopped since the last call.
     fn stopped(&mut self, _device: &dyn Device) -> Result<Stopped> {
         Ok(Stopped::default())
     }
 
     /// Whether kernels may only run where all of each mirror is mapped.
-    fn is_guarded(&self) -> bool {
+    fn is_sandboxed(&self) -> bool {
         false
     }
 
@@ -76,38 +76,38 @@ pub trait Launcher {
     }
 
     /// Comes before the protector reads what a kernel has reported there.
-    fn looks(&mut self, _range: &Range<u64>) {}
+    fn before_report_read(&mut self, _range: &Range<u64>) {}
 
     /// Comes before each vote.
-    fn votes(&mut self, _ballot: &Ballot) {}
+    fn before_vote(&mut self, _request: &VoteRequest) {}
 }
 
 /// What a vote is about.
-pub struct Ballot<'a> {
+pub struct VoteRequest<'a> {
     /// In the arena's addresses.
     pub ranges: &'a [Range<u64>],
     pub mirrors: &'a [u32],
     /// No difference is tolerated.
     pub exact: bool,
-    /// All that is put right after a mismatch.
+    /// All the memory that is corrected after a mismatch.
     pub scope: &'a [Range<u64>],
 }
 
 /// Launches kernels as they are.
 #[derive(Default)]
-pub struct Plain {
-    /// By the build, and whether it is on the helper.
+pub struct PlainLauncher {
+    /// By the build, and whether it is on the CPU device.
     kernels: BTreeMap<(u32, bool), KernelId>,
 }
 
-impl Plain {
+impl PlainLauncher {
     pub(crate) fn kernel(
         &mut self,
         device: &dyn Device,
         build: &Build,
-        on_helper: bool,
+        on_cpu: bool,
     ) -> Result<KernelId> {
-        Ok(match self.kernels.entry((build.id, on_helper)) {
+        Ok(match self.kernels.entry((build.id, on_cpu)) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
                 let module = match &build.prologue {
@@ -127,18 +127,18 @@ impl Build {
     }
 }
 
-impl Launcher for Plain {
+impl Launcher for PlainLauncher {
     fn compile(&mut self, device: &dyn Device, batch: &Batch) -> Result<()> {
-        let device = batch.helper.unwrap_or(device);
-        let kernel = self.kernel(device, batch.build, batch.helper.is_some())?;
+        let device = batch.cpu.unwrap_or(device);
+        let kernel = self.kernel(device, batch.build, batch.cpu.is_some())?;
         // A shape may need a build with fewer registers.
         let mut shapes = batch.launches.iter().map(|(shape, _)| batch.build.fit(*shape));
         shapes.try_for_each(|shape| device.resources(kernel, &shape).map(drop))
     }
 
     fn run(&mut self, device: &dyn Device, batch: &Batch) -> Result<()> {
-        let device = batch.helper.unwrap_or(device);
-        let kernel = self.kernel(device, batch.build, batch.helper.is_some())?;
+        let device = batch.cpu.unwrap_or(device);
+        let kernel = self.kernel(device, batch.build, batch.cpu.is_some())?;
         if let [(shape, params)] = batch.launches {
             return device.launch(kernel, &batch.build.fit(*shape), params);
         }
@@ -149,37 +149,3 @@ impl Launcher for Plain {
     }
 }
 
-/// The device that the program uses, and the way in which kernels get there.
-pub struct On<'a> {
-    pub device: &'a dyn Device,
-    pub launcher: &'a mut dyn Launcher,
-}
-
-impl On<'_> {
-    pub(crate) fn write(&mut self, address: u64, data: &[u8]) -> Result<()> {
-        self.device.write(address, data)?;
-        self.launcher.wrote(self.device, address, data.len() as u64)
-    }
-
-    pub(crate) fn fill(&mut self, address: u64, len: u64, pattern: u32) -> Result<()> {
-        self.device.fill(address, len, pattern)?;
-        self.launcher.wrote(self.device, address, len)
-    }
-
-    pub(crate) fn copy(&mut self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.device.copy(to, from, len)?;
-        self.launcher.copied(self.device, to, from, len)
-    }
-
-    pub(crate) fn words<const N: usize>(&self, address: u64) -> Result<[u64; N]> {
-        let mut bytes = [[0; 8]; N];
-        self.device.read(address, bytes.as_flattened_mut())?;
-        Ok(bytes.map(u64::from_le_bytes))
-    }
-
-    pub(crate) fn bytes(&self, range: &Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.device.read(range.start, &mut bytes)?;
-        Ok(bytes)
-    }
-}

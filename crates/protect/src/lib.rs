@@ -1,42 +1,41 @@
-//! Runs kernels two or three times, and lets no data out on which the copies disagree.
+//! Protects a program's kernels, so that no data that a fault has changed reaches the host.
 //!
-//! A [`Protector`] is told of a program's device calls, in order. It keeps a mirror of the program's
-//! memory for each replica, launches the replicas as a [`Policy`] says, and votes when data leaves
-//! them. Kernels reach the device through a [`Launcher`], so a campaign runs this same code with a
-//! guard and a fault.
+//! A [`Protector`] is fed the program's device calls as [`Event`]s, in order. Live runs, replays and
+//! profiles all use it in that way. For each launch, its [`Policy`] names a kind of protection, and a
+//! *method* carries that out: replication for `dmr` and `tmr`, and a check of sums for `range`.
+//!
+//! Kernels reach the device through a [`Launcher`]. So a campaign runs this same code, with a launcher
+//! that injects faults.
+//!
+//! To add a kind of protection, write a file like `range.rs` and register it in [`Redundancy`].
 
-mod agree;
-mod audit;
 mod builds;
 mod choice;
 mod code;
+mod context;
 mod error;
-mod helper;
+mod kernel;
 mod launcher;
-mod leads;
+mod live;
 mod memory;
-mod placement;
-mod plan;
+mod method;
 mod policy;
-mod printed;
 mod protector;
 mod range;
-mod replicas;
-mod schemes;
-mod self_test;
+mod redundancy;
+mod replication;
+mod sandboxed;
 mod summary;
-mod supervisor;
-mod suspicion;
-mod vote;
-mod work;
 
-pub use choice::{Bound, Choice, CpuCopies, Redundancy, Scheme, Sphere, Vote};
+pub use choice::{Bound, Choice, CpuCopies, Scheme, Sphere, Vote};
 pub use code::code_hash;
+pub use context::OpenCpu;
 pub use error::{Error, Result};
-pub use helper::OpenCpu;
-pub use launcher::{Ballot, Batch, Build, Launcher, On, Plain, Role, Stopped};
-pub use plan::{Call, obstacle};
+pub use kernel::obstacle;
+pub use launcher::{Batch, BatchRole, Build, Launcher, PlainLauncher, Stopped, VoteRequest};
+pub use live::LiveProtection;
 pub use policy::{Kernels, PlanEntry, Policy, Sample, kernel_filter, uncovered_message};
-pub use protector::{Protector, State, Verdict};
+pub use protector::{Event, Handled, Protector, Slice, Snapshot};
+pub use redundancy::Redundancy;
+pub use sandboxed::{Containment, launcher};
 pub use summary::{Audit, Class, KernelProtection, Reshaping, Summary, Suspect};
-pub use supervisor::Protection;

@@ -1,6 +1,6 @@
 //! The program's memory as a protector sees it, and the mirrors of it.
 
-use crate::{Error, On, Result};
+use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -53,7 +53,7 @@ impl Layout {
 
     /// The allocation that holds an address.
     pub fn buffer(&self, address: u64) -> Option<Range<u64>> {
-        self.arena.containing(address).map(|own| vectors(own.address, own.size))
+        self.arena.containing(address).map(|found| vectors(found.address, found.size))
     }
 
     /// Whether kernels can reach an address.
@@ -90,7 +90,7 @@ impl Layout {
         self.low.unwrap_or(ORIGIN) / GRANULE * GRANULE..self.arena.extent().end
     }
 
-    /// For people.
+    /// An address in words, for a message.
     pub fn describe(&self, address: u64) -> String {
         let Some(Allocation { address: start, size }) = self.arena.containing(address) else {
             return format!("the address {address:#x}, which is in no buffer");
@@ -99,30 +99,36 @@ impl Layout {
     }
 }
 
-/// The granules that are mapped in the mirrors from `first` up to `count`.
-pub struct Mapped {
+/// Some mirrors on one device, and the granules that are mapped in them.
+pub struct Mirrors {
     mirrors: Range<u32>,
     granules: BTreeSet<u64>,
     /// The latest range that was asked for, since the next is mostly the same.
     latest: Range<u64>,
 }
 
-impl Mapped {
-    pub fn new(mirrors: Range<u32>) -> Mapped {
-        Mapped { mirrors, granules: BTreeSet::new(), latest: 0..0 }
+impl Mirrors {
+    pub fn new(mirrors: Range<u32>) -> Mirrors {
+        Mirrors { mirrors, granules: BTreeSet::new(), latest: 0..0 }
     }
 
-    pub fn cover(&mut self, device: &dyn Device, range: &Range<u64>) -> Result<()> {
+    /// How many there are, counting from mirror 0, which is the program's own memory.
+    pub fn count(&self) -> u32 {
+ self.mirrors.end
+}
+
+    /// Maps these addresses of the arena in each mirror.
+    pub fn map(&mut self, device: &dyn Device, range: &Range<u64>) -> Result<()> {
         let range = range.start / GRANULE * GRANULE..range.end.next_multiple_of(GRANULE);
         let granules = range.clone().step_by(GRANULE as usize);
         if self.latest.start <= range.start && range.end <= self.latest.end {
             return Ok(());
         }
-        let missing: Vec<u64> = granules.filter(|own| !self.granules.contains(own)).collect();
+        let missing: Vec<u64> = granules.filter(|granule| !self.granules.contains(granule)).collect();
         for run in missing.chunk_by(|a, b| a + GRANULE == *b) {
             let (start, end) = (run[0], run[run.len() - 1] + GRANULE);
             for offset in self.mirrors.clone().map(mirror) {
-                let mapped = self.map(device, start + offset..end + offset);
+                let mapped = self.map_range(device, start + offset..end + offset);
                 mapped.map_err(|error| self.explain(device, missing.len(), error))?;
             }
             self.granules.extend(run);
@@ -131,7 +137,7 @@ impl Mapped {
         Ok(())
     }
 
-    fn map(&self, device: &dyn Device, range: Range<u64>) -> warpguard_device::Result<()> {
+    fn map_range(&self, device: &dyn Device, range: Range<u64>) -> warpguard_device::Result<()> {
         // A device that maps lazily would only run out later, in the middle of a kernel.
         let each = self.granules.len() as u64 * GRANULE + (range.end - range.start);
         if each * u64::from(self.mirrors.end) > device.info().memory {
@@ -155,35 +161,6 @@ impl Mapped {
     }
 }
 
-/// Copies ranges of the arena's addresses from one mirror to others.
-pub fn spread(
-    on: &mut On,
-    ranges: &[Range<u64>],
-    from: u32,
-    to: impl IntoIterator<Item = u32>,
-) -> Result<()> {
-    for to in to {
-        for Range { start, end } in ranges {
-            on.copy(start + mirror(to), start + mirror(from), end - start)?;
-        }
-    }
-    Ok(())
-}
-
-/// Does in each of these mirrors what `op` does in the arena.
-pub fn repeat(on: &mut On, op: &Op<&[u8]>, mirrors: Range<u32>) -> Result<()> {
-    for offset in mirrors.map(mirror) {
-        match *op {
-            Op::Alloc { address, size } => on.fill(address + offset, size, 0)?,
-            Op::Fill { address, len, pattern } => on.fill(address + offset, len, pattern)?,
-            Op::Copy { to, from, len } => on.copy(to + offset, from + offset, len)?,
-            Op::Write { address, data } => on.write(address + offset, data)?,
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -192,7 +169,7 @@ mod tests {
     fn copies_that_do_not_fit_are_refused_with_the_remedies() {
         let device = warpguard_cpu::CpuDevice::with_mirrors(1).unwrap();
         let large = ORIGIN..ORIGIN + device.info().memory * 2 / 5;
-        let Err(Error::Refused(message)) = Mapped::new(1..3).cover(&device, &large) else {
+        let Err(Error::Refused(message)) = Mirrors::new(1..3).map(&device, &large) else {
             panic!("three copies of two fifths fit");
         };
         assert!(message.contains("needs 3 copies") && message.contains("--retries 0"), "{message}");

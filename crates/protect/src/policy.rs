@@ -1,6 +1,6 @@
 //! What the user asks of protection. A campaign's results store it.
 
-use crate::{Choice, CpuCopies, Redundancy, Sphere, Vote};
+use crate::{Choice, CpuCopies, Sphere, Vote};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -55,7 +55,7 @@ pub struct Policy {
     pub kernels: Kernels,
     /// Only these launches are protected.
     pub launches: Option<Range<u64>>,
-    /// Only some of those. Under `half`, each is voted on at once, and mismatches are traced to an SM.
+    /// Only a random share of those launches is protected. Under `half`, each is voted on at once, and mismatches are traced to an SM.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sample: Option<Sample>,
     /// The self-test runs before the first launch, and before any that comes this long after it.
@@ -169,11 +169,7 @@ impl Policy {
 
     /// The copies of memory, the arena among them. For `dmr`, the third holds the agreed state.
     pub fn mirrors(&self) -> u32 {
-        let of = |own: Choice| match own.protect {
-            Redundancy::Range => 2 + u32::from(!self.clamp),
-            other => other.copies().max(2 + u32::from(self.retries > 0)),
-        };
-        self.choices().into_iter().map(of).max().unwrap_or(1)
+        self.choices().iter().map(|choice| (choice.protect.kind().mirrors)(self)).max().unwrap_or(1)
     }
 
     /// Whether all that the host writes goes to every mirror at once.
@@ -197,9 +193,9 @@ impl Policy {
 
     /// All that decides which code runs. Fault IDs hold a hash of it, so its arrangement is fixed.
     pub fn fingerprint(&self) -> String {
-        let word = |own: &Choice| match own.protect {
-            Redundancy::Range => format!("{own} {}", self.clamp),
-            _ => format!("{} {} {}", own.protect, own.scheme, own.sphere),
+        let word = |choice: &Choice| match choice.protect.has_replicas() {
+            true => format!("{} {} {}", choice.protect, choice.scheme, choice.sphere),
+            false => format!("{choice} {}", self.clamp),
         };
         let kernels = match &self.kernels {
             Kernels::Matching { pattern, choice } => {
@@ -207,12 +203,12 @@ impl Policy {
             }
             Kernels::Plan(entries) => entries
                 .iter()
-                .flat_map(|own| Some(word(&own.choice?) + " " + &own.name + "\n"))
+                .flat_map(|entry| Some(word(&entry.choice?) + " " + &entry.name + "\n"))
                 .collect(),
         };
         let Policy { vote, retries, eager, guard, cpu_copies, .. } = self.unobserved();
         let sample =
-            self.sample.map(|own| format!(" {} {}", own.share, own.seed)).unwrap_or_default();
+            self.sample.map(|sample| format!(" {} {}", sample.share, sample.seed)).unwrap_or_default();
         format!("{vote} {retries} {eager} {guard} {cpu_copies}{sample}\n{kernels}")
     }
 
@@ -225,25 +221,21 @@ impl Policy {
             .map_err(|e| format!("--deterministic: {e}"))?;
         let _ = kernel_filter(self.allow_uncovered.as_deref())
             .map_err(|e| format!("--allow-uncovered: {e}"))?;
-        let ranges: Vec<_> =
-            self.choices().into_iter().filter(|own| own.protect == Redundancy::Range).collect();
-        if !ranges.is_empty() && (self.guard || self.deadline.is_some()) {
-            return Err(
-                "--guard and --deadline need replicas, and range has none; use dmr or tmr".into()
-            );
-        } else if self.clamp && (ranges.is_empty() || ranges.iter().any(|own| own.bound.is_none()))
-        {
+        let choices = self.choices();
+        let unreplicated = choices.iter().map(|choice| choice.protect).find(|protect| !protect.has_replicas());
+        let bounded: Vec<_> = choices.iter().filter(|choice| choice.protect.takes_bound()).collect();
+        if let Some(protect) = unreplicated.filter(|_| self.guard || self.deadline.is_some()) {
+            return Err(format!("--guard and --deadline need replicas, and {protect} has none; use dmr or tmr"));
+        } else if self.clamp && (bounded.is_empty() || bounded.iter().any(|choice| choice.bound.is_none())) {
             return Err(
                 "--clamp needs --protect range with --bound, or a plan with a bound for each kernel that has range".into()
             );
-        } else if self.sample.is_some_and(|own| !(own.share > 0.0 && own.share <= 1.0)) {
+        } else if self.sample.is_some_and(|sample| !(sample.share > 0.0 && sample.share <= 1.0)) {
             return Err("--sample is above 0 and at most 1, such as 0.01 or 1%".into());
-        } else if self.self_test.is_some() && ranges.len() == self.choices().len() {
-            return Err(
-                "--self-test checks the placing of replicas, and range has none; use dmr or tmr"
-                    .into(),
-            );
-        } else if self.deadline.is_some_and(|own| own.is_zero()) {
+        } else if self.self_test.is_some() && !choices.iter().any(|choice| choice.protect.has_replicas()) {
+            let chosen = unreplicated.map_or("the plan".into(), |protect| protect.to_string());
+            return Err(format!("--self-test checks the placing of replicas, and {chosen} has none; use dmr or tmr"));
+        } else if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
             return Err("no launch can meet a --deadline of 0".into());
         } else if self.stagger > Policy::MAX_STAGGER {
             return Err(format!("--stagger is at most {:?}", Policy::MAX_STAGGER));
@@ -256,7 +248,7 @@ impl Policy {
 pub fn kernel_filter(pattern: Option<&str>) -> Result<impl Fn(&str) -> bool + use<>, regex::Error> {
     let regex = regex::Regex::new(pattern.unwrap_or_default())?;
     Ok(move |name: &str| {
-        regex.is_match(name) || spellings(name).iter().any(|own| regex.is_match(own))
+        regex.is_match(name) || spellings(name).iter().any(|spelling| regex.is_match(spelling))
     })
 }
 

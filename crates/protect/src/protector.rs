@@ -1,419 +1,364 @@
-//! Follows a program's device calls, and keeps the mirrors in step with them.
-//!
-//! The mirrors are voted on when data leaves them. All that happened since they last agreed as a
-//! whole is an epoch, which `dmr` runs again after a mismatch. Its length is bounded, so that the
-//! log stays small and no error lies in a replica for long.
+//! Takes a program's device calls, and hands each launch to the method that the policy chooses.
 
-mod choose;
-
-use crate::audit::Auditor;
 use crate::builds::Builds;
-use crate::helper::Helper;
-use crate::leads::Lead;
-use crate::memory::{self, Layout, Mapped, vectors};
-use crate::placement::Placement;
-use crate::plan::{Call, Kernel};
-use crate::range::Learned;
-use crate::schemes::Decision;
-use crate::suspicion::Suspicion;
-use crate::work::{Launch, Work};
-use crate::{Error, Kernels, On, OpenCpu, Policy, Result, Summary, Vote};
-use choose::Planned;
+use crate::context::{Context, Host, Program, Report};
+use crate::kernel::Kernel;
+use crate::memory::Mirrors;
+use crate::method::{Method, MethodState, Request};
+use crate::{Choice, Error, KernelProtection, Kernels, Launcher, OpenCpu, Policy, Redundancy};
+use crate::{Result, Summary, Suspect};
 use std::collections::{BTreeMap, HashMap};
-use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Instant;
 use warpguard_device::Device;
-use warpguard_device::layout::ORIGIN;
-use warpguard_passes::RangeReport;
 use warpguard_passes::Prepared;
+use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
 use warpguard_recording::Op;
+use warpguard_runtime::{Code, Launch, PtxLaunch};
 
-/// The most calls in an epoch, and the most bytes that it may upload.
-const EPOCH_CALLS: usize = 1024;
-const EPOCH_BYTES: u64 = 64 << 20;
+/// One step of a program, as a [`Protector`] is told of it.
+pub enum Event<'a> {
+    /// The host is about to do this to the program's memory.
+    WillChange(&'a Op<&'a [u8]>),
+    /// The host has done it. Operations that don't concern memory are ignored.
+    Changed(&'a Op<&'a [u8]>),
+    /// The host is about to read memory. With `data`, the protector also does the read.
+    Read { address: u64, len: u64, data: Option<&'a mut [u8]> },
+    Launch(Launch<'a>),
+    Slice(Slice<'a>),
+    /// A launch that an earlier run has done. The summary notes how this run would have protected it.
+    Skipped(Launch<'a>),
+    /// Does the work that comes before an unprotected kernel, so that a profile can time it.
+    Suspend,
+    /// Does the work that comes before the first protected kernel after an unprotected one.
+    Resume,
+    /// Tests the device, and fails as [`Error::Detected`] if it is broken. The policy must have
+    /// replicas, and the arena's first granule must be mapped.
+    SelfTest,
+    /// The program ends. If it never read its last results, they are checked now.
+    End,
+}
 
-/// What became of a launch.
+/// Some blocks of a launch, which a checkpointed run starts by themselves.
+pub struct Slice<'a> {
+    /// Its code is the sliced build, which has a kernel ID of its own.
+    pub launch: PtxLaunch<'a>,
+    /// The program's kernel, whose code is the one that a plan knows.
+    pub original: &'a Prepared,
+    /// The block of the program's grid at which it starts.
+    pub first_block: u64,
+}
+
+/// What the caller has left to do about an event.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
-    /// Its replicas have been launched, and may still be running.
-    Protected,
-    /// The caller is to run it: it is left out on purpose, or can't be protected for this reason.
+pub enum Handled {
+    /// Nothing. The kernels of a protected launch may still be running.
+    Fully,
+    /// It is to run the launch, which has no PTX or which the policy leaves out.
     LeftOut,
+    /// It is to run the launch or refuse it, since that can't be protected for this reason.
     Uncovered(String),
 }
 
-/// What a protector knows of the mirrors' contents. A campaign keeps it with its snapshot of them.
-#[derive(Clone, Default)]
-pub struct State {
-    pub(crate) memory: Layout,
-    /// Something outside has written to the arena, so the other mirrors are out of date.
-    pub(crate) stale: bool,
-    /// The replicas of the latest protected launch; 0 before the first.
-    pub(crate) copies: u32,
-    pub(crate) epoch: Vec<Event>,
-    pub(crate) uploaded: u64,
-    /// Nothing has been voted on since the latest protected launch.
-    pub(crate) unvoted: bool,
-    pub(crate) stack_limit: Option<u32>,
-    /// For `range`, by kernel.
-    pub(crate) learned: HashMap<u32, Learned>,
-    /// What its report holds, and the launch that may count on that.
-    pub(crate) standing_orders: Option<(u64, [u8; RangeReport::SIZE])>,
-    pub(crate) suspicion: Suspicion,
-    /// Each kernel's first launch. A sample always has it, so that an obstacle shows at once.
-    firsts: HashMap<u32, u64>,
-    pub(crate) launches: u64,
-}
-
+/// What a protector knows about the mirrors' contents. A campaign keeps it with its copy of them.
 #[derive(Clone)]
-pub enum Event {
-    Change(Op<Arc<[u8]>>),
-    /// With its number.
-    Launch(u64, Arc<Work>),
+pub struct Snapshot {
+    program: Program,
+    first_launches: HashMap<u32, u64>,
+    methods: Vec<MethodState>,
+    suspects: Vec<Suspect>,
 }
 
 pub struct Protector {
-    pub(crate) policy: Policy,
-    pub(crate) state: State,
-    pub(crate) summary: Summary,
-    pub(crate) mirrors: u32,
-    pub(crate) mapped: Mapped,
-    pub(crate) builds: Builds,
-    pub(crate) placement: Placement,
-    pub(crate) auditor: Auditor,
-    pub(crate) open_cpu: OpenCpu,
-    pub(crate) helper: Option<Helper>,
-    /// The text of each `printf` that the replicas have agreed on.
-    pub(crate) output: Vec<Vec<u8>>,
-    /// The memory of the latest round's launches, for the next.
-    pub(crate) spare_launches: Vec<Launch>,
-    /// The summary's row of the latest launch.
-    pub(crate) latest_row: usize,
-    /// How often `range` has changed a row in more than its launches.
-    pub(crate) range_news: u64,
-    /// The mismatches of the vote that is under way.
-    pub(crate) leads: Vec<Lead>,
-    pub(crate) self_tested: Option<Instant>,
-    pub(crate) has_launched: bool,
-    /// Something may write the first replica's device memory without a call.
-    pub(crate) expects_outside_writes: bool,
-    /// The next launch is a further part of the latest, and doesn't count as another.
-    continues: bool,
-    /// Where the next launch begins in the program's grid.
-    first_block: u64,
-    kernels: BTreeMap<u32, Kernel>,
-    /// The summary's row for each way in which a kernel has been protected.
-    rows: HashMap<(u32, Decision, bool), usize>,
-    /// Told when the clock of a launch starts, with what to say if it is late; and when it stops.
-    timer: Box<dyn FnMut(Option<String>) + Send>,
+    policy: Policy,
+    program: Program,
+    mirrors: Mirrors,
+    builds: Builds,
+    host: Host,
+    pub(crate) report: Report,
+    dispatcher: Dispatcher,
 }
 
-fn fresh(policy: &Policy) -> (State, Summary) {
-    let state = State { stale: !policy.mirrors_everything(), ..State::default() };
-    (state, Summary { audit: policy.audit.then(Default::default), ..Summary::default() })
+/// The methods, and all that decides which of them gets a launch.
+struct Dispatcher {
+    methods: Vec<(&'static str, Box<dyn Method>)>,
+    kernels: BTreeMap<u32, Kernel>,
+    /// The number of each kernel's first launch. A sample always has it, so that an obstacle shows at once.
+    first_launches: HashMap<u32, u64>,
+    latest_self_test: Option<Instant>,
+}
+
+fn start_methods(policy: &Policy) -> Vec<(&'static str, Box<dyn Method>)> {
+    let mut methods: Vec<(&str, _)> = Vec::new();
+    for kind in Redundancy::ALL.iter().map(|protect| protect.kind()) {
+        if !methods.iter().any(|(name, _)| *name == kind.method) {
+            methods.push((kind.method, (kind.start)(policy)));
+        }
+    }
+    methods
+}
+
+fn empty_summary(policy: &Policy) -> Summary {
+    Summary { audit: policy.audit.then(Default::default), ..Summary::default() }
+}
+
+fn empty_program() -> Program {
+    Program { stack_limit: DEFAULT_STACK_LIMIT, ..Program::default() }
 }
 
 impl Protector {
     /// For a program whose memory is still empty.
     pub fn new(policy: Policy, open_cpu: OpenCpu) -> Result<Protector> {
         policy.validate().map_err(Error::Refused)?;
-        let mirrors = policy.mirrors();
-        let (state, summary) = fresh(&policy);
         Ok(Protector {
-            state,
-            summary,
-            mapped: Mapped::new(1..mirrors),
+            program: empty_program(),
+            mirrors: Mirrors::new(1..policy.mirrors()),
             builds: Builds::default(),
-            placement: Placement::default(),
-            auditor: Auditor::default(),
-            helper: None,
-            output: Vec::new(),
-            spare_launches: Vec::new(),
-            latest_row: 0,
-            range_news: 0,
-            leads: Vec::new(),
-            self_tested: None,
-            has_launched: false,
-            expects_outside_writes: false,
-            continues: false,
-            first_block: 0,
-            kernels: BTreeMap::new(),
-            rows: HashMap::new(),
-            timer: Box::new(|_| {}),
+            host: Host { open_cpu, timer: Box::new(|_| {}), expects_outside_writes: false },
+            report: Report { summary: empty_summary(&policy), ..Report::default() },
+            dispatcher: Dispatcher {
+                methods: start_methods(&policy),
+                kernels: BTreeMap::new(),
+                first_launches: HashMap::new(),
+                latest_self_test: None,
+            },
             policy,
-            mirrors,
-            open_cpu,
         })
     }
 
-    /// Starts anew on memory that is all zeros, and keeps what it has planned and mapped. The other
+    pub fn feed(&mut self, device: &dyn Device, launcher: &mut dyn Launcher, event: Event) -> Result<Handled> {
+        let Protector { policy, program, mirrors, builds, host, report, dispatcher } = self;
+        dispatcher.feed(&mut Context { device, launcher, policy, program, mirrors, builds, host, report }, event)
+    }
+
+    /// Starts anew on memory that is all zeros, and keeps what it has built and mapped. The other
     /// choice of kernels must need no more mirrors than the first.
-    pub fn replan(&mut self, kernels: Kernels) {
-        let mut rows = std::mem::take(&mut self.summary.kernels);
+    pub fn start_over(&mut self, kernels: Kernels) {
+        let mut rows = std::mem::take(&mut self.report.summary.kernels);
         if kernels != self.policy.kernels {
             self.policy.kernels = kernels;
-            self.kernels.clear();
-            self.rows.clear();
+            self.dispatcher.kernels.clear();
+            self.dispatcher.methods.iter_mut().for_each(|(_, method)| method.forget_plans());
             rows.clear();
         }
-        (self.state, self.summary) = fresh(&self.policy);
-        self.summary.kernels = rows.iter().map(|row| row.uncounted()).collect();
-        self.output.clear();
+        self.report.summary = empty_summary(&self.policy);
+        self.report.summary.kernels = rows.iter().map(KernelProtection::uncounted).collect();
+        self.restore(&Snapshot {
+            program: empty_program(),
+            first_launches: HashMap::new(),
+            methods: start_methods(&self.policy).iter().map(|(_, method)| method.save()).collect(),
+            suspects: Vec::new(),
+        });
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            program: self.program.clone(),
+            first_launches: self.dispatcher.first_launches.clone(),
+            methods: self.dispatcher.methods.iter().map(|(_, method)| method.save()).collect(),
+            suspects: self.report.summary.suspects.clone(),
+        }
+    }
+
+    /// The mirrors must hold what they held when the snapshot was taken.
+    pub fn restore(&mut self, snapshot: &Snapshot) {
+        self.program.clone_from(&snapshot.program);
+        self.dispatcher.first_launches.clone_from(&snapshot.first_launches);
+        for ((_, method), state) in self.dispatcher.methods.iter_mut().zip(&snapshot.methods) {
+            method.restore(state);
+        }
+        self.report.summary.suspects.clone_from(&snapshot.suspects);
+        self.report.output.clear();
     }
 
     /// A launch that hangs never returns, so only another thread can hold it to a deadline. `timer`
     /// gets the message for a late launch when its time starts, and `None` when it has ended.
     pub fn set_timer(&mut self, timer: impl FnMut(Option<String>) + Send + 'static) {
-        self.timer = Box::new(timer);
+        self.host.timer = Box::new(timer);
     }
 
-    /// For device memory that the host or another device may write directly. Such a write reaches only
-    /// the first replica, and looks like a fault in it. So the run ends where that replica would be mended.
+    /// Says that the host or another device may write device memory directly. Such a write reaches only
+    /// the first replica, and looks like a fault in it. So the run ends where that replica would be corrected.
     pub fn expect_outside_writes(&mut self) {
-        self.expects_outside_writes = true;
+        self.host.expects_outside_writes = true;
     }
 
-    /// The first replica has a copy of the host's buffers, whose pages hold nothing else. So
-    /// neighbours can be voted on as one range.
-    pub(crate) fn own_host_pages(&mut self) {
-        self.state.memory.whole_pages = true;
+    /// Says that the first replica works on a copy of the host's buffers, whose pages hold nothing
+    /// else. Neighbouring buffers can then be compared as one range.
+    pub(crate) fn take_whole_host_pages(&mut self) {
+        self.program.memory.whole_pages = true;
+    }
+
+    /// Says that the next launch runs more blocks of the latest.
+    pub fn continue_launch(&mut self) {
+        self.program.launches -= 1;
+        self.report.continues_launch = true;
+    }
+
+    /// Maps the mirrors of these addresses now.
+    pub fn reserve(&mut self, device: &dyn Device, extent: &Range<u64>) -> Result<()> {
+        self.mirrors.map(device, extent)
     }
 
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
 
+    /// The copies of the program's memory, counting the program's own.
     pub fn mirrors(&self) -> u32 {
-        self.mirrors
+        self.mirrors.count()
+    }
+
+    /// How many launches it has been told of.
+    pub fn launches(&self) -> u64 {
+        self.program.launches
     }
 
     pub fn summary(&self) -> &Summary {
-        &self.summary
+        &self.report.summary
     }
 
-    pub fn state(&self) -> &State {
-        &self.state
+    /// Whether nothing has been checked since the latest protected launch.
+    pub fn has_unchecked_launch(&self) -> bool {
+        self.dispatcher.methods.iter().any(|(_, method)| method.has_unchecked_launch())
     }
 
-    /// The mirrors must hold what they held in that state.
-    pub fn restore(&mut self, state: State) {
-        self.summary.suspects.clone_from(&state.suspicion.suspects);
-        self.state = state;
-        self.output.clear();
-    }
-
-    /// The text of each `printf` that was agreed on since the last call.
+    /// The text of each `printf` that has been checked since the last call.
     pub fn take_output(&mut self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.output)
+        std::mem::take(&mut self.report.output)
+    }
+}
+
+impl Dispatcher {
+    fn each(&mut self, mut call: impl FnMut(&mut dyn Method) -> Result<()>) -> Result<()> {
+        self.methods.iter_mut().try_for_each(|(_, method)| call(&mut **method))
     }
 
-    /// Maps the mirrors of these addresses now.
-    pub fn reserve(&mut self, device: &dyn Device, extent: &Range<u64>) -> Result<()> {
-        self.mapped.cover(device, extent)
+    fn feed(&mut self, context: &mut Context, event: Event) -> Result<Handled> {
+        match event {
+            Event::WillChange(op) => self.each(|method| method.before_change(context, op))?,
+            Event::Changed(op) => self.after_change(context, op)?,
+            Event::Read { address, len, mut data } => {
+                let mut is_read = false;
+                for (_, method) in &mut self.methods {
+                    is_read |= method.before_read(context, address, len, data.as_deref_mut())?;
+                }
+                if let Some(data) = data.filter(|_| !is_read) {
+                    context.device.read(address, data)?;
+                }
+            }
+            Event::Launch(launch) => match launch.code {
+                Code::Ptx(code) => return self.launch(context, launch.with_code(code), 0),
+                Code::Native(_) => {
+                    context.program.launches += 1;
+                    return self.each(|method| method.suspend(context)).map(|()| Handled::LeftOut);
+                }
+            },
+            Event::Slice(Slice { launch, original, first_block }) => {
+                self.kernels.entry(launch.code.id).or_insert_with(|| Kernel {
+                    changed: Kernel::new(original, context.policy).changed,
+                    ..Kernel::new(launch.code.prepared, context.policy)
+                });
+                return self.launch(context, launch, first_block);
+            }
+            Event::Skipped(launch) => self.note_skipped(context, launch),
+            Event::Suspend => self.each(|method| method.suspend(context))?,
+            Event::Resume => self.each(|method| method.resume(context))?,
+            Event::SelfTest => self.each(|method| method.self_test(context))?,
+            Event::End => self.each(|method| match method.has_unchecked_launch() {
+                true => method.check_all(context),
+                false => Ok(()),
+            })?,
+        }
+        Ok(Handled::Fully)
     }
 
-    /// Comes before an operation is done in the arena.
-    pub fn before(&mut self, on: &mut On, op: &Op<&[u8]>) -> Result<()> {
-        let full = match op {
-            Op::Write { data, .. } => self.state.uploaded + data.len() as u64 > EPOCH_BYTES,
-            _ => false,
-        };
-        if full || self.state.epoch.len() >= EPOCH_CALLS { self.settle(on) } else { Ok(()) }
-    }
-
-    /// Comes after an operation, and repeats in the mirrors what it did to the arena.
-    pub fn after(&mut self, on: &mut On, op: &Op<&[u8]>) -> Result<()> {
-        match *op {
-            Op::StackLimit { bytes } => self.state.stack_limit = Some(bytes),
-            // From here on the host may look at any time, so each launch is settled at once.
-            Op::Expose { .. } => self.settle(on)?,
+    fn after_change(&mut self, context: &mut Context, op: &Op<&[u8]>) -> Result<()> {
+        match op {
+            // From here on, the host may read this buffer at any time.
+            Op::Expose { .. } => self.each(|method| method.check_all(context))?,
             Op::Free { .. } => {}
             _ if op.written().is_none() => return Ok(()),
             _ => {}
         }
-        self.state.memory.follow(op);
-        if !self.state.stale || self.policy.mirrors_everything() {
-            self.mapped.cover(on.device, &self.state.memory.extent())?;
-        }
-        if self.state.stale {
-            return Ok(());
-        }
-        if let Op::Expose { address } = *op {
-            let Range { start, end } = self.state.memory.shared_buffer(address);
-            return memory::repeat(
-                on,
-                &Op::Fill { address: start, len: end - start, pattern: 0 },
-                1..self.mirrors,
-            );
-        }
-        let Some((address, len)) = op.written().filter(|own| self.state.memory.holds(own.0)) else {
-            return Ok(());
-        };
-        let open = !self.state.epoch.is_empty();
-        let mirrors = 1..if open { self.state.copies } else { self.mirrors };
-        match op {
-            // Data crosses the bus once, unless the host is to trust nothing on the device.
-            Op::Write { .. } if address >= ORIGIN && self.policy.vote == Vote::Device => {
-                memory::spread(on, std::slice::from_ref(&(address..address + len)), 0, mirrors)?
-            }
-            _ => memory::repeat(on, op, mirrors)?,
-        }
-        if open && self.state.copies < self.mirrors {
-            let Ok(owned) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
-            self.state.uploaded += if matches!(op, Op::Write { .. }) { len } else { 0 };
-            self.state.epoch.push(Event::Change(owned));
+        context.program.memory.follow(op);
+        self.each(|method| method.after_change(context, op))
+    }
+
+    fn self_test_if_due(&mut self, context: &mut Context) -> Result<()> {
+        let Some(interval) = context.policy.self_test else { return Ok(()) };
+        if self.latest_self_test.is_none_or(|latest| latest.elapsed() >= interval) {
+            self.each(|method| method.self_test(context))?;
+            self.latest_self_test = Some(Instant::now());
         }
         Ok(())
     }
 
-    /// Comes before the host reads the arena. With `data`, it also does the read.
-    pub fn release(
-        &mut self,
-        on: &mut On,
-        address: u64,
-        len: u64,
-        mut data: Option<&mut [u8]>,
-    ) -> Result<()> {
-        let voted = !self.state.stale && self.state.copies > 0 && self.state.memory.holds(address);
-        // What the host shares with kernels has been settled, and is the host's to change.
-        if voted && len > 0 && address >= ORIGIN {
-            let mut kept = 0;
-            let mut keep = |start: u64, bytes: &[u8]| {
-                let (from, to) =
-                    (start.max(address), (start + bytes.len() as u64).min(address + len));
-                if let Some(data) = data.as_deref_mut().filter(|_| from < to) {
-                    let part = &bytes[(from - start) as usize..(to - start) as usize];
-                    data[(from - address) as usize..][..part.len()].copy_from_slice(part);
-                    kept = to - address;
-                }
-            };
-            self.agree(on, &[vectors(address, len)], &mut keep)?;
-            if self.policy.vote == Vote::Host && kept == len {
-                return Ok(());
-            }
+    fn launch(&mut self, context: &mut Context, launch: PtxLaunch, first_block: u64) -> Result<Handled> {
+        context.program.stack_limit = launch.stack_limit;
+        self.self_test_if_due(context)?;
+        let (policy, number, id) = (context.policy, context.program.launches, launch.code.id);
+        context.program.launches += 1;
+        let kernel = self.kernels.entry(id).or_insert_with(|| Kernel::new(launch.code.prepared, policy));
+        if kernel.changed && policy.strict {
+            return Err(Error::Refused(format!(
+                "the plan was made for other code of `{}`; run `harden` again",
+                kernel.name
+            )));
         }
-        Ok(data.map_or(Ok(()), |data| on.device.read(address, data))?)
-    }
-
-    /// Comes before a launch that the protector isn't given, since it has no PTX.
-    pub fn opaque(&mut self, on: &mut On) -> Result<()> {
-        self.state.launches += 1;
-        self.leave(on)
-    }
-
-    /// A kernel outside the replicas may read and write anything.
-    pub fn leave(&mut self, on: &mut On) -> Result<()> {
-        self.settle(on)?;
-        self.state.stale = true;
-        Ok(())
-    }
-
-    /// After [`leave`](Self::leave), does now the copying that the next protected launch would.
-    pub fn enter(&mut self, on: &mut On) -> Result<()> {
-        self.mapped.cover(on.device, &self.state.memory.extent())?;
-        memory::spread(on, &self.scope(None), 0, 1..self.mirrors)?;
-        self.state.stale = false;
-        Ok(())
-    }
-
-    /// Whether nothing has been voted on since the latest protected launch.
-    pub fn is_unvoted(&self) -> bool {
-        self.state.unvoted
-    }
-
-    /// The program ends. If it never looked at its last results, they are voted on now.
-    pub fn finish(&mut self, on: &mut On) -> Result<()> {
-        if self.state.unvoted { self.settle(on) } else { Ok(()) }
-    }
-
-    /// The next launch runs more blocks of the latest.
-    pub fn continue_launch(&mut self) {
-        self.state.launches -= 1;
-        self.continues = true;
-    }
-
-    /// The call's kernel is a pass's version of `original`, whose code is the one that a plan knows.
-    /// It runs the program's blocks from `first_block` on.
-    pub fn introduce(&mut self, call: &Call, original: &Prepared, first_block: u64) {
-        self.first_block = first_block;
-        self.kernels.entry(call.kernel).or_insert_with(|| {
-            let mut own = Kernel::new(call.prepared, &self.policy);
-            own.changed = Kernel::new(original, &self.policy).changed;
-            own
+        let is_wanted = policy.wants(number);
+        let is_sampled = policy.sample.is_none_or(|sample| {
+            is_wanted && *self.first_launches.entry(id).or_insert(number) == number || sample.takes(number)
         });
-    }
-
-    pub fn launch(&mut self, on: &mut On, call: &Call) -> Result<Verdict> {
-        self.self_test_if_due(on)?;
-        let number = self.state.launches;
-        self.state.launches += 1;
-        let first_block = std::mem::take(&mut self.first_block);
-        let mut work = match self.plan(on.device, call, number)? {
-            Planned::Replicas(work) => work,
-            Planned::Checked(own) => {
-                return self.run_checked(on, call, &own, number).map(|()| Verdict::Protected);
+        let left_out = |by: &str| KernelProtection { note: Some(format!("{by} leaves it out")), ..kernel.row() };
+        let row = match kernel.choice.clone() {
+            _ if !is_wanted => left_out("--launch"),
+            Ok(Some(_)) if !is_sampled => left_out("--sample"),
+            Ok(None) if matches!(policy.kernels, Kernels::Plan(_)) => left_out("the plan"),
+            Ok(None) => left_out("--kernel"),
+            Err(obstacle) => KernelProtection { uncovered: Some(obstacle), ..kernel.row() },
+            Ok(Some(choice)) => {
+                let mut request = Request { launch, kernel, choice, number, first_block };
+                let chosen = index_of_method(&self.methods, choice);
+                let Some(obstacle) = self.methods[chosen].1.obstacle(context, &mut request) else {
+                    let mut others = self.methods.iter_mut().enumerate().filter(|(at, _)| *at != chosen);
+                    others.try_for_each(|(_, (_, method))| method.suspend(context))?;
+                    return self.methods[chosen].1.launch(context, request).map(|()| Handled::Fully);
+                };
+                KernelProtection { uncovered: Some(obstacle), ..request.kernel.row() }
             }
-            Planned::Plain(verdict) => return self.leave(on).map(|()| verdict),
         };
-        if first_block > 0 && self.policy.audit_log.is_some() {
-            // A scheme may divide blocks.
-            Arc::make_mut(&mut work).first_block =
-                first_block.saturating_mul(work.blocks) / call.shape.grid.count();
-        }
-        let shares_inputs = work.outputs.is_some();
-        if work.copies != self.state.copies
-            || shares_inputs
-            || self.state.epoch.len() >= EPOCH_CALLS
-        {
-            self.settle(on)?;
-        }
-        let Policy { eager, guard, deadline, .. } = self.policy;
-        let timed = eager || guard || deadline.is_some();
-        let at_once = timed
-            || work.traced
-            || shares_inputs
-            || work.prints
-            || work.leeway.is_some()
-            || self.state.memory.has_shared();
-        self.make_ready(on, &work, number, timed)?;
-        if !at_once {
-            return self.begin(on, work, number).map(|()| Verdict::Protected);
-        }
-
-        let started = Instant::now();
-        let late = deadline.map(|limit| {
-            format!("launch {number} of `{}` missed its deadline of {limit:?}", work.name)
-        });
-        late.as_ref().inspect(|late| (self.timer)(Some((*late).clone())));
-        let outcome = self.begin(on, work, number).and_then(|()| self.settle(on));
-        late.as_ref().inspect(|_| (self.timer)(None));
-        let took = started.elapsed();
-        if timed {
-            self.summary.worst_launch_ns =
-                self.summary.worst_launch_ns.max(Some(took.as_nanos() as u64));
-        }
-        outcome?;
-        match late.filter(|_| Some(took) > deadline) {
-            Some(late) => Err(Error::Detected(format!("{late}: it took {took:?}"))),
-            None => Ok(Verdict::Protected),
-        }
+        let handled = row.uncovered.clone().map_or(Handled::LeftOut, Handled::Uncovered);
+        let row = context.report.summary.row(row);
+        context.report.count_launch(row);
+        self.each(|method| method.suspend(context)).map(|()| handled)
     }
 
-    /// Brings the mirrors up to date, and launches the replicas.
-    pub(crate) fn begin(&mut self, on: &mut On, work: Arc<Work>, number: u64) -> Result<()> {
-        if self.state.stale || work.outputs.is_some() {
-            memory::spread(on, &self.scope(Some(&work)), 0, 1..self.mirrors)?;
+    fn note_skipped(&mut self, context: &mut Context, launch: Launch) {
+        let (policy, number) = (context.policy, context.program.launches);
+        context.program.launches += 1;
+        let Code::Ptx(code) = launch.code else { return };
+        let kernel = self.kernels.entry(code.id).or_insert_with(|| Kernel::new(code.prepared, policy));
+        let mut row = kernel.row();
+        match kernel.choice.clone() {
+            _ if !policy.wants(number) => {}
+            Ok(None) => {}
+            Err(obstacle) => row.uncovered = Some(obstacle),
+            Ok(Some(choice)) => {
+                let request = &mut Request { launch: launch.with_code(code), kernel, choice, number, first_block: 0 };
+                let chosen = index_of_method(&self.methods, choice);
+                row.uncovered = self.methods[chosen].1.obstacle(context, request);
+                row.protect = row.uncovered.is_none().then_some(choice.protect);
+            }
         }
-        (self.state.stale, self.state.copies) = (work.outputs.is_some(), work.copies);
-        self.state.unvoted = true;
-        self.state.epoch.push(Event::Launch(number, work.clone()));
-        self.run(on, &work, number, false)
+        let skipped = &mut context.report.summary.skipped;
+        if !skipped.contains(&row) {
+            skipped.push(row);
+        }
     }
+}
 
-    /// The memory that the replicas of this launch have copies of.
-    pub(crate) fn scope(&self, work: Option<&Work>) -> Vec<Range<u64>> {
-        work.and_then(|work| work.outputs.clone()).unwrap_or_else(|| self.state.memory.all())
-    }
+fn index_of_method(methods: &[(&str, Box<dyn Method>)], choice: Choice) -> usize {
+    let wanted = choice.protect.kind().method;
+    methods.iter().position(|(name, _)| *name == wanted).expect("every kind's method is started")
 }

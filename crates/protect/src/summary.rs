@@ -1,6 +1,6 @@
 //! What protection did in a run. The field names are its JSON.
 
-use crate::choice::named;
+use strum::{Display, VariantArray};
 use crate::{Bound, Choice, Redundancy, Scheme, Sphere};
 use serde::{Deserialize, Serialize};
 use warpguard_ptx::{demangle, plain_name};
@@ -20,7 +20,7 @@ pub struct Summary {
     pub kernels: Vec<KernelProtection>,
     #[serde(default)]
     pub suspects: Vec<Suspect>,
-    /// Those that were passed. One that fails stops the program.
+    /// The self-tests that were passed. One that fails stops the program.
     #[serde(default)]
     pub self_tests: u64,
     /// After a restart, what this run would have made of the launches before its checkpoint. They aren't counted.
@@ -73,7 +73,7 @@ pub struct KernelProtection {
     pub protect: Option<Redundancy>,
     pub scheme: Option<Scheme>,
     pub sphere: Option<Sphere>,
-    /// Where `auto` chose.
+    /// Set if the scheme `auto` has chosen by it.
     pub class: Option<Class>,
     pub reshaping: Option<Reshaping>,
     /// For `range`, the largest that was in force.
@@ -93,15 +93,20 @@ pub struct KernelProtection {
     pub changed: bool,
 }
 
-named! {
-    /// How the copies of a launch can overlap.
-    Class {
+/// How the copies of a launch can overlap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Class {
         /// It has no loop and at most a block for each SM, so it ends about as soon as it starts.
-        Short "short",
+        Short,
         /// The device holds all copies at once.
-        Friendly "friendly",
-        Heavy "heavy",
+        Friendly,
+        Heavy,
     }
+
+impl Class {
+ pub const ALL: &[Class] = Self::VARIANTS;
 }
 
 /// The factors of the heavy-to-friendly protocol.
@@ -116,6 +121,11 @@ pub struct Reshaping {
 }
 
 impl KernelProtection {
+    /// `row`, for launches that are protected as `choice` says.
+    pub(crate) fn of(choice: Choice, row: KernelProtection) -> KernelProtection {
+ KernelProtection { protect: Some(choice.protect), scheme: Some(choice.scheme), sphere: Some(choice.sphere), ..row }
+}
+
     /// The row as it was before any launch.
     pub(crate) fn uncounted(&self) -> KernelProtection {
         KernelProtection { launches: 0, repeated: 0, clamped: 0, bound: None, ..self.clone() }
@@ -177,21 +187,21 @@ impl Summary {
 
     /// The index of the row that was `row` before any launch; a new one if there is none.
     pub(crate) fn row(&mut self, row: KernelProtection) -> usize {
-        let same = |own: &KernelProtection| {
-            own.mangled == row.mangled
-                && KernelProtection { name: row.name.clone(), ..own.uncounted() } == row
+        let same = |other: &KernelProtection| {
+            other.mangled == row.mangled
+                && KernelProtection { name: row.name.clone(), ..other.uncounted() } == row
         };
         if let Some(known) = self.kernels.iter().position(same) {
             return known;
         }
         let (plain, mangled) = (plain_name(&row.mangled), row.mangled.clone());
         self.kernels.push(row);
-        let namesake = |own: &&mut KernelProtection| {
-            own.name.contains(&plain) && plain_name(&own.mangled) == plain
+        let namesake = |other: &&mut KernelProtection| {
+            other.name.contains(&plain) && plain_name(&other.mangled) == plain
         };
         let namesakes: Vec<_> = self.kernels.iter_mut().filter(namesake).collect();
-        if namesakes.iter().any(|own| own.mangled != mangled) {
-            namesakes.into_iter().for_each(|own| own.name = demangle(&own.mangled));
+        if namesakes.iter().any(|other| other.mangled != mangled) {
+            namesakes.into_iter().for_each(|other| other.name = demangle(&other.mangled));
         }
         self.kernels.len() - 1
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use warpguard_checkpoint::Store;
 use warpguard_device::printf;
 use warpguard_job::{Board, Checkpointing, Note};
-use warpguard_protect::{Protection, kernel_filter};
+use warpguard_protect::{LiveProtection, kernel_filter};
 use warpguard_runtime::{State, Supervisor};
 
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
@@ -41,7 +41,7 @@ pub struct Checkpointer {
     pub(crate) replay: Option<Replay>,
     /// The device addresses of pointers that have moved, whose earlier values a log of version 1 lacks.
     pub(crate) lost_pointers: BTreeMap<u64, u64>,
-    pub(crate) protection: Option<Protection>,
+    pub(crate) protection: Option<LiveProtection>,
     pub(crate) slicer: Slicer,
     pub(crate) board: &'static Board,
     pub(crate) note: fn(Note),
@@ -69,7 +69,7 @@ impl Checkpointer {
     /// Whoever has started the program holds the folder's lock.
     pub fn new(
         asked: &Checkpointing,
-        protection: Option<Protection>,
+        protection: Option<LiveProtection>,
         Surroundings { exchange, board, threads, note, obstacle }: Surroundings,
     ) -> std::result::Result<Checkpointer, String> {
         let folder = asked.folder.clone();
@@ -145,7 +145,7 @@ impl Checkpointer {
 
     pub(crate) fn tell_protection<T: Default>(
         &mut self,
-        call: impl FnOnce(&mut Protection) -> Result<T>,
+        call: impl FnOnce(&mut LiveProtection) -> Result<T>,
     ) -> Result<T> {
         if self.protection.is_none() {
             return Ok(T::default());

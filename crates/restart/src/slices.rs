@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 use warpguard_checkpoint::Pace;
 use warpguard_device::{self as device, Device, DeviceKind, KernelId, LaunchShape};
 use warpguard_passes::{slice, slice_of};
-use warpguard_protect::Protection;
+use warpguard_protect::{LiveProtection, Slice};
 use warpguard_passes::Prepared;
 use warpguard_ir::analysis::used_parameters;
-use warpguard_recording::Launch;
-use warpguard_runtime::{Launched, State, Stop, Supervisor};
+use warpguard_runtime::{Launch, Launched, Ptx, PtxLaunch, State, Stop, Supervisor};
 
 /// Marks the ID of a kernel's sliced build.
 const SLICED: u32 = 1 << 30;
@@ -22,7 +21,7 @@ pub const WIDEST: u64 = 1 << 29;
 /// The slices that a GPU works on at once.
 const LANES: usize = 4;
 /// A slice that ends with a vote is this many times as long as the shortest such.
-const WORTH: u32 = 4;
+const SLICE_TO_VOTE_RATIO: u32 = 4;
 
 pub struct Kernel {
     pub name: String,
@@ -30,19 +29,19 @@ pub struct Kernel {
     /// Made when it is first needed; or why there is none.
     sliced: Option<Result<(Prepared, KernelId), String>>,
     used_params: Vec<Range<usize>>,
-    paces: HashMap<LaunchShape, (Pace, Toll, Trust)>,
+    paces: HashMap<LaunchShape, (Pace, MinSliceTime, Trust)>,
 }
 
 /// What a slice takes at least, where each ends with a vote on all memory. If that filled the
 /// quantum, slices would shrink to a wave, and nearly all the time would go into votes.
 #[derive(Default)]
-struct Toll {
+struct MinSliceTime {
     /// The first slice doesn't count, since its replicas are compiled in it.
     is_compiled: bool,
     shortest: Option<Duration>,
 }
 
-impl Toll {
+impl MinSliceTime {
     fn note(&mut self, took: Duration) {
         if std::mem::replace(&mut self.is_compiled, true) {
             self.shortest = Some(self.shortest.map_or(took, |own| own.min(took)));
@@ -51,7 +50,7 @@ impl Toll {
 
     /// A quantum of 0 still asks for single waves.
     fn stretch(&self, quantum: Duration) -> Duration {
-        self.shortest.filter(|_| !quantum.is_zero()).map_or(quantum, |own| quantum.max(own * WORTH))
+        self.shortest.filter(|_| !quantum.is_zero()).map_or(quantum, |own| quantum.max(own * SLICE_TO_VOTE_RATIO))
     }
 }
 
@@ -95,8 +94,7 @@ impl Slicer {
     pub fn kernel(
         &mut self,
         device: &dyn Device,
-        id: u32,
-        prepared: &Prepared,
+        Ptx { id, prepared }: Ptx,
     ) -> device::Result<&mut Kernel> {
         Ok(match self.kernels.entry(id) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -120,17 +118,16 @@ impl Slicer {
     pub fn run(
         &mut self,
         state: State,
-        mut protection: Option<&mut Protection>,
-        prepared: &Prepared,
-        launch: &Launch<&[u8]>,
+        mut protection: Option<&mut LiveProtection>,
+        launch: &PtxLaunch,
         start: u64,
         is_due: impl Fn() -> bool,
     ) -> Result<Ran, Stop> {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
-        let kernel = self.kernel(device, launch.kernel, prepared)?;
+        let kernel = self.kernel(device, launch.code)?;
         let numbers = (start == 0).then(|| kernel.significant(launch.params));
-        let (pace, toll, trust) = match kernel.paces.entry(shape) {
+        let (pace, min_time, trust) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let wave = match device.info().kind {
@@ -139,17 +136,17 @@ impl Slicer {
                         device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
                     ),
                 };
-                entry.insert((Pace::new(wave), Toll::default(), Trust::default()))
+                entry.insert((Pace::new(wave), MinSliceTime::default(), Trust::default()))
             }
         };
         if numbers.is_some_and(|own| !trust.admits(own)) {
             pace.forget();
         }
         let total = shape.grid.count();
-        let mut blocks = start..total.min(start + pace.blocks(toll.stretch(quantum)).min(WIDEST));
+        let mut blocks = start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(WIDEST));
         let make = || {
-            let module = slice(prepared).map_err(|own| own.to_string())?;
-            let compiled = device.compile(&module, &kernel.name).map_err(|own| own.to_string())?;
+            let module = slice(launch.code.prepared).map_err(|refusal| refusal.to_string())?;
+            let compiled = device.compile(&module.to_ptx(), &kernel.name).map_err(|error| error.to_string())?;
             Ok((module, compiled))
         };
         let timed = protection.as_ref().is_some_and(|own| own.policy().deadline.is_some());
@@ -180,44 +177,40 @@ impl Slicer {
             return run_overlapped(device, overlap, compiled, &kernel.name, launch, is_due);
         }
         blocks.end = if sliced.is_some() { blocks.end } else { total };
-        let (own_shape, params) = sliced
+        let (slice_shape, params) = sliced
             .map_or((shape, launch.params.into()), |_| slice_of(&shape, launch.params, &blocks));
 
         let started = Instant::now();
-        let part = Launch {
-            kernel: launch.kernel | SLICED,
-            shape: own_shape,
-            params: &params[..],
-            nanos: 0,
-        };
         let mut run = || {
-            let verdict = match (protection.as_deref_mut(), sliced) {
+            let launched = match (protection.as_deref_mut(), sliced) {
                 (None, _) => Launched::No,
-                (Some(own), None) => own.launch(state, prepared, launch)?,
-                (Some(own), Some(sliced)) => {
-                    own.launch_part(state, prepared, &sliced.0, &part, start)?
+                (Some(protection), None) => protection.launch(state, launch)?,
+                (Some(protection), Some((prepared, _))) => {
+                    let code = Ptx { id: launch.code.id | SLICED, prepared };
+                    let part = Launch { code, shape: slice_shape, params: &params[..], ..*launch };
+                    protection.launch_slice(state, Slice { launch: part, original: launch.code.prepared, first_block: start })?
                 }
             };
-            if verdict != Launched::Yes {
-                device.launch(sliced.map_or(kernel.whole, |own| own.1), &own_shape, &params)?;
+            if launched != Launched::Yes {
+                device.launch(sliced.map_or(kernel.whole, |own| own.1), &slice_shape, &params)?;
             }
             device.synchronize()?;
-            Ok(verdict)
+            Ok(launched)
         };
-        let verdict = run().map_err(|error| match sliced {
+        let launched = run().map_err(|error| match sliced {
             Some(_) => placed(error, device, &shape, start),
             None => error,
         })?;
         let took = started.elapsed();
         pace.note(blocks.end - start, took);
         if sliced.is_none() {
-            trust.note(took, toll.stretch(quantum));
+            trust.note(took, min_time.stretch(quantum));
         }
-        if verdict == Launched::Yes && protection.is_some_and(|own| !own.is_unvoted()) {
-            toll.note(took);
+        if launched == Launched::Yes && protection.is_some_and(|own| !own.has_unchecked_launch()) {
+            min_time.note(took);
         }
         let unprotected =
-            if let Launched::Uncovered(reason) = verdict { Some(reason) } else { None };
+            if let Launched::Uncovered(reason) = launched { Some(reason) } else { None };
         Ok(Ran { end: blocks.end, slices: 1, longest: took, unprotected, whole })
     }
 }
@@ -228,7 +221,7 @@ fn run_overlapped(
     mut overlap: Overlap,
     sliced: KernelId,
     name: &str,
-    launch: &Launch<&[u8]>,
+    launch: &PtxLaunch,
     is_due: impl Fn() -> bool,
 ) -> Result<Ran, Stop> {
     let mut latest = overlap.left.start;
@@ -267,14 +260,14 @@ mod tests {
 
     /// The slices that 10,000 waves of 10 µs take, if each pays 3 ms for a vote and the first 2 s more.
     fn slices(quantum: Duration) -> u64 {
-        let (mut pace, mut toll, mut done, mut count) = (Pace::new(1), Toll::default(), 0, 0);
+        let (mut pace, mut min_time, mut done, mut count) = (Pace::new(1), MinSliceTime::default(), 0, 0);
         while done < 10_000 {
-            let waves = pace.blocks(toll.stretch(quantum));
+            let waves = pace.blocks(min_time.stretch(quantum));
             let compiling = if count == 0 { 2_000_000 } else { 0 };
             let took = Duration::from_micros(compiling + 3000 + 10 * waves);
             assert!(count == 0 || took < Duration::from_millis(13), "{took:?}");
             pace.note(waves, took);
-            toll.note(took);
+            min_time.note(took);
             (done, count) = (done + waves, count + 1);
         }
         count

@@ -8,11 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use warpguard_device::layout::ORIGIN;
 use warpguard_device::{self as device, DeviceKind};
 use warpguard_job::{Note, Word};
-use warpguard_protect::Protection;
-use warpguard_passes::Prepared;
+use warpguard_protect::LiveProtection;
 use warpguard_ptx::plain_name;
-use warpguard_recording::{Launch, Op};
-use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
+use warpguard_recording::Op;
+use warpguard_runtime::{HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
 
 impl Checkpointer {
     /// A program that hears of the stop itself must not get its cleaning up into the log.
@@ -27,16 +26,11 @@ impl Checkpointer {
         if is_due { self.release_printed() } else { Ok(()) }
     }
 
-    /// `covered` is the launch, unless it is opaque.
-    fn skip_launch(
-        &mut self,
-        state: State,
-        covered: Option<(&Prepared, &Launch<&[u8]>)>,
-    ) -> Result<()> {
+    fn skip_launch(&mut self, state: State, launch: Launch) -> Result<()> {
         self.launches += 1;
         self.board.add(Word::LaunchesSkipped, 1);
         self.print_after_launch(state)?;
-        self.tell_protection(|protection| protection.skip_launch(state, covered))
+        self.tell_protection(|protection| protection.skip_launch(state, launch))
     }
 }
 
@@ -48,7 +42,7 @@ impl Supervisor for Checkpointer {
 
     /// A restart skips launches, so it couldn't repeat a dry run.
     fn reach(&self) -> Reach {
-        let asked = self.protection.as_ref().map(Protection::reach);
+        let asked = self.protection.as_ref().map(LiveProtection::reach);
         asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
     }
 
@@ -61,7 +55,7 @@ impl Supervisor for Checkpointer {
     }
 
     fn expect_outside_writes(&mut self) {
-        self.protection.iter_mut().for_each(Protection::expect_outside_writes);
+        self.protection.iter_mut().for_each(LiveProtection::expect_outside_writes);
     }
 
     fn before(&mut self, state: State) -> Result<()> {
@@ -123,18 +117,17 @@ impl Supervisor for Checkpointer {
     fn launch(
         &mut self,
         state: State,
-        prepared: &Prepared,
-        launch: &Launch<&[u8]>,
+        launch: &PtxLaunch,
     ) -> Result<Launched> {
         self.attend(state, 0)?;
-        let kernel = match self.slicer.kernel(state.device, launch.kernel, prepared) {
+        let kernel = match self.slicer.kernel(state.device, launch.code) {
             // The runtime meets the same error, and knows what else to try.
             Err(device::Error::Unsupported(_)) => return Ok(Launched::No),
             other => other?,
         };
         let (name, shape, total) = (kernel.name.clone(), launch.shape, launch.shape.grid.count());
         let params = kernel.significant(launch.params);
-        let call = self.fingerprints.of_launch(launch.kernel, &shape, &params, state.aliases());
+        let call = self.fingerprints.of_launch(launch.code.id, &shape, &params, state.aliases());
         let mut done = 0;
         if self.call(state, call, Given { data: &params, address: None }, "a launch")? {
             let is_over = self.repeat_effects(state)?;
@@ -145,7 +138,7 @@ impl Supervisor for Checkpointer {
                 .map_or(total, |replay| replay.position.blocks.min(total));
             self.board.add(Word::BlocksSkipped, done);
             if is_over {
-                return self.skip_launch(state, Some((prepared, launch))).map(|()| Launched::Yes);
+                return self.skip_launch(state, (*launch).into()).map(|()| Launched::Yes);
             }
             self.catch_up(state)?;
         }
@@ -153,11 +146,11 @@ impl Supervisor for Checkpointer {
         while done < total {
             if done > first {
                 self.attend(state, done).inspect_err(|_| self.board.add(Word::CutShort, 1))?;
-                self.protection.iter_mut().for_each(Protection::continue_launch);
+                self.protection.iter_mut().for_each(LiveProtection::continue_launch);
             }
             let is_due = self.due();
             let ran = self.capturing(|Checkpointer { slicer, protection, .. }| {
-                slicer.run(state, protection.as_mut(), prepared, launch, done, is_due)
+                slicer.run(state, protection.as_mut(), launch, done, is_due)
             });
             let ran = match ran {
                 // The program hears of a launch that is refused, and may go on.
@@ -176,7 +169,7 @@ impl Supervisor for Checkpointer {
             };
             self.board.add(Word::Slices, ran.slices);
             self.board.word(Word::LongestSliceNs).fetch_max(ran.longest.as_nanos() as u64, Relaxed);
-            if let Some(reason) = ran.whole.filter(|_| self.noted.insert(launch.kernel)) {
+            if let Some(reason) = ran.whole.filter(|_| self.noted.insert(launch.code.id)) {
                 (self.note)(Note::Uninterrupted { name: name.clone(), reason });
             }
             (done, unprotected) = (ran.end, unprotected.or(ran.unprotected));
@@ -200,7 +193,7 @@ impl Supervisor for Checkpointer {
         let logged = self.call(state, call, Given::default(), "a launch")?;
         if logged {
             self.repeat_effects(state)?;
-            self.skip_launch(state, None)?;
+            self.skip_launch(state, NativeLaunch::named(name).into())?;
         }
         Ok(logged)
     }
@@ -209,8 +202,8 @@ impl Supervisor for Checkpointer {
         self.tell_protection(|protection| protection.admit_opaque(name, reason))
     }
 
-    fn before_opaque(&mut self, state: State, name: &str) -> Result<()> {
-        self.tell_protection(|protection| protection.before_opaque(state, name))?;
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<()> {
+        self.tell_protection(|protection| protection.before_opaque(state, launch))?;
         self.look_at_shared(state)?;
         if self.prints {
             printed::begin_capture();

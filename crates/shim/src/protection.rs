@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use warpguard_cpu::CpuDevice;
 use warpguard_job::Reporter;
-use warpguard_protect::{OpenCpu, Policy, Protection, Protector, Summary};
+use warpguard_protect::{OpenCpu, Policy, LiveProtection, Protector, Summary};
 
 /// When the launch that is running will be late, and what to say then.
 static DUE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
@@ -17,9 +17,9 @@ pub fn open_cpu() -> OpenCpu {
     Box::new(|| Ok(Box::new(CpuDevice::with_mirrors(process().assignment.job.threads)?)))
 }
 
-pub fn protection(policy: &str) -> Result<Protection, String> {
+pub fn protection(policy: &str) -> Result<LiveProtection, String> {
     let policy: Policy = serde_json::from_str(policy).map_err(|error| error.to_string())?;
-    let (launcher, deadline) = (warpguard_fault::launcher(&policy), policy.deadline);
+    let (launcher, deadline) = (warpguard_protect::launcher(&policy), policy.deadline);
     let mut protector = Protector::new(policy, open_cpu()).map_err(|error| error.to_string())?;
     // The CPU device's memory lies in this process.
     if process::real().is_none() {
@@ -36,7 +36,7 @@ pub fn protection(policy: &str) -> Result<Protection, String> {
     let reporter = Reporter::create(&process().exchange).map_err(|error| error.to_string())?;
     let reporter: &Reporter = Box::leak(Box::new(reporter));
     reporter.keep_reader_waiting();
-    let protection = Protection::new(protector, launcher, |summary| report(reporter, summary));
+    let protection = LiveProtection::new(protector, launcher, |summary| report(reporter, summary));
     Ok(protection.with_tally(|row, launches| reporter.set_tally(row, launches)))
 }
 

@@ -19,7 +19,7 @@ pub(super) fn replay(
 ) -> Result<Vec<Facts>> {
     let script = machine.script;
     machine.rewind()?;
-    machine.aim(InjectionTarget::Tally);
+    machine.set_target(InjectionTarget::Tally);
     if types {
         type_map::map(&*machine.device, &script.extent)?;
     }

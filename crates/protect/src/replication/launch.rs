@@ -1,6 +1,7 @@
 //! One protected launch, as it has been planned.
 
-use crate::vote::Leeway;
+use super::tolerance::BufferTolerance;
+use crate::memory::Layout;
 use crate::{Build, Error};
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,12 +10,12 @@ use warpguard_passes::replicate::ReplicaParams;
 
 /// All that it takes to run the replicas of one launch, now or again.
 #[derive(Clone)]
-pub struct Work {
+pub struct ReplicatedLaunch {
     pub name: Arc<str>,
     pub copies: u32,
     pub build: Arc<Build>,
     pub params: Vec<u8>,
-    /// One after another.
+    /// The rounds run one after another.
     pub rounds: Arc<[Round]>,
     /// The blocks of each replica and their threads, as the audit and fault IDs count them.
     pub blocks: u64,
@@ -22,12 +23,12 @@ pub struct Work {
     /// For the audit's log: the blocks that earlier slices of the launch have run.
     pub first_block: u64,
     /// Its scheme promises different SMs and staggered starts.
-    pub guarantees: bool,
+    pub guarantees_diversity: bool,
     /// The SMs of each copy are recorded, so that a mismatch can be traced to them.
-    pub traced: bool,
+    pub records_sms: bool,
     /// If it shares its inputs, the buffers that it writes.
     pub outputs: Option<Vec<Range<u64>>>,
-    pub leeway: Option<Leeway>,
+    pub tolerance: Option<BufferTolerance>,
     pub prints: bool,
     /// The kernel watches other blocks, which may explain a mismatch.
     pub polls: bool,
@@ -39,26 +40,31 @@ pub struct Round {
     pub on_cpu: bool,
 }
 
-pub type Launch = (LaunchShape, Vec<u8>);
+pub type ShapeAndParams = (LaunchShape, Vec<u8>);
 
-impl Work {
-    /// The round's launches, in the memory of `spare` ones.
+impl ReplicatedLaunch {
+    /// The memory that its replicas have copies of.
+    pub fn scope(&self, memory: &Layout) -> Vec<Range<u64>> {
+        self.outputs.clone().unwrap_or_else(|| memory.all())
+    }
+
+    /// The round's launches. They reuse the memory of the `spare` ones.
     pub fn launches(
         &self,
         round: &Round,
         complete: impl Fn(&ReplicaParams) -> ReplicaParams,
-        mut spare: Vec<Launch>,
-    ) -> Vec<Launch> {
+        mut spare: Vec<ShapeAndParams>,
+    ) -> Vec<ShapeAndParams> {
         spare.resize_with(round.launches.len(), || (round.launches[0].0, Vec::new()));
-        for ((shape, params), own) in spare.iter_mut().zip(&round.launches) {
-            *shape = own.0;
+        for ((shape, params), (planned_shape, replica)) in spare.iter_mut().zip(&round.launches) {
+            *shape = *planned_shape;
             params.clone_from(&self.params);
-            complete(&own.1).append(params, self.outputs.as_deref().unwrap_or_default());
+            complete(replica).append(params, self.outputs.as_deref().unwrap_or_default());
         }
         spare
     }
 
-    /// A device that lacks what the kernel needs isn't the program's fault.
+    /// Adds a remedy to the error of a device that lacks what the replicas need.
     pub fn explain(&self, round: &Round, error: device::Error) -> Error {
         let (name, remedy) = (&self.name, if round.on_cpu { "auto" } else { "serial" });
         match error {

@@ -1,16 +1,18 @@
 //! The launches that each scheme makes of one of the program's.
 
+use super::launch::{ReplicatedLaunch, Round};
+use super::suspicion::set_size;
+use super::tolerance::BufferTolerance;
 use crate::builds::Builds;
-use crate::plan::{Call, Kernel};
-use crate::suspicion::set_size;
-use crate::vote::Leeway;
-use crate::work::{Round, Work};
+use crate::kernel::Kernel;
 use crate::{Build, Choice, Class, CpuCopies, Error, Policy, Reshaping, Result, Scheme};
+use std::collections::HashMap;
+use warpguard_runtime::PtxLaunch;
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::mirror;
 use warpguard_device::{Device, DeviceInfo, Dim3, LaunchShape};
-use warpguard_passes::replicate::{ReplicaParams, Axis, Arrangement, Options, KernelTraits, placement, roots};
+use warpguard_passes::replicate::{ReplicaParams, Axis, Arrangement, Options, KernelTraits, placement, replicate, roots};
 use warpguard_passes::Prepared;
 
 /// The most that an SM of any GPU holds.
@@ -31,16 +33,21 @@ pub struct Decision {
     pub note: Option<&'static str>,
 }
 
+/// The replica of each of the program's kernels, by its ID and the way in which it was rewritten.
+pub type ReplicaBuilds = HashMap<(u32, Options), Arc<Build>>;
+
 pub struct Planner<'a> {
     pub device: &'a dyn Device,
     pub builds: &'a mut Builds,
+    pub replicas: &'a mut ReplicaBuilds,
     pub policy: &'a Policy,
     pub kernel: &'a Kernel,
-    pub call: &'a Call<'a>,
+    pub launch: PtxLaunch<'a>,
     pub choice: Choice,
     pub outputs: Option<Vec<Range<u64>>>,
-    /// The SMs that claimed blocks keep off, and how far `half` turns its sets.
+    /// The SMs on which `half` and `srrs` place no blocks.
     pub avoided: Vec<u32>,
+    /// By how many SMs `half` shifts its sets.
     pub rotation: u64,
 }
 
@@ -84,14 +91,14 @@ impl Choice {
 }
 
 impl Planner<'_> {
-    pub fn plan(mut self, leeway: Option<Leeway>) -> Result<(Work, Decision)> {
+    pub fn plan(mut self, tolerance: Option<BufferTolerance>) -> Result<(ReplicatedLaunch, Decision)> {
         let mut decision = self.decide()?;
-        let (copies, mut blocks) = (self.copies(), self.call.shape.grid.count());
-        let mut threads = self.call.shape.block.count();
+        let (copies, mut blocks) = (self.copies(), self.launch.shape.grid.count());
+        let mut threads = self.launch.shape.block.count();
         let (arrangement, rounds) = match decision.scheme {
             Scheme::Serial | Scheme::Auto => (Arrangement::Whole, self.one_by_one(|_| false)),
             Scheme::Streams => {
-                (Arrangement::Whole, vec![self.side_by_side(self.call.shape, self.assignment())])
+                (Arrangement::Whole, vec![self.side_by_side(self.launch.shape, self.base_params())])
             }
             Scheme::Cpu => (Arrangement::Whole, self.on_cpu()?),
             Scheme::Half => (Arrangement::Claimed, self.half()?),
@@ -102,9 +109,9 @@ impl Planner<'_> {
             Scheme::RmtThreadY => self.by_thread(Axis::Y)?,
             Scheme::Reshape => {
                 let (arrangement, rounds, factors) = self.reshape()?;
-                let (shape, assignment) = rounds[0].launches[0];
+                let (shape, params) = rounds[0].launches[0];
                 (decision.reshaping, blocks, threads) =
-                    (Some(factors), assignment.blocks, shape.block.count());
+                    (Some(factors), params.blocks, shape.block.count());
                 (arrangement, rounds)
             }
         };
@@ -112,23 +119,23 @@ impl Planner<'_> {
             decision.note = Some("its blocks aren't placed, so they may run on a suspect SM");
         }
         let traits = &self.kernel.traits;
-        let work = Work {
+        let launch = ReplicatedLaunch {
             name: self.kernel.name.as_str().into(),
             copies,
             build: self.build(arrangement)?,
-            params: self.call.params.to_vec(),
+            params: self.launch.params.to_vec(),
             rounds: rounds.into(),
             blocks,
             threads,
             first_block: 0,
-            guarantees: arrangement == Arrangement::Claimed,
-            traced: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
+            guarantees_diversity: arrangement == Arrangement::Claimed,
+            records_sms: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
             outputs: self.outputs,
-            leeway,
+            tolerance,
             prints: traits.prints,
             polls: traits.scheduling.polls,
         };
-        Ok((work, decision))
+        Ok((launch, decision))
     }
 
     fn copies(&self) -> u32 {
@@ -139,11 +146,21 @@ impl Planner<'_> {
         let options = Options {
             arrangement,
             copies: self.copies(),
-            cooperative: self.call.shape.cooperative,
-            pointers: self.kernel.pointers(self.call),
+            cooperative: self.launch.shape.cooperative,
+            pointers: self.kernel.pointers(self.launch.params),
             outputs: self.outputs.as_ref().map(|outputs| outputs.len() as u32),
         };
-        self.builds.replica(self.call.kernel, self.call.prepared, options)
+        let code = self.launch.code;
+        if let Some(build) = self.replicas.get(&(code.id, options)) {
+            return Ok(build.clone());
+        }
+        let replica = replicate(code.prepared, &options).map_err(|refusal| {
+            let name = &self.kernel.name;
+            Error::Refused(format!("`{name}` can't be replicated so: {refusal}; try `--scheme serial`"))
+        })?;
+        let build = self.builds.add_replica(replica, options.outputs.is_some());
+        self.replicas.insert((code.id, options), build.clone());
+        Ok(build)
     }
 
     fn refuse<T>(&self, reason: impl std::fmt::Display, instead: Scheme) -> Result<T> {
@@ -155,7 +172,7 @@ impl Planner<'_> {
 
     fn decide(&mut self) -> Result<Decision> {
         let plain = |scheme| Decision { scheme, class: None, reshaping: None, note: None };
-        let (shape, scheme) = (self.call.shape, self.choice.scheme);
+        let (shape, scheme) = (self.launch.shape, self.choice.scheme);
         if shape.cooperative && !matches!(scheme, Scheme::Auto | Scheme::Serial | Scheme::Cpu) {
             return self
                 .refuse("it is cooperative, so each copy needs the whole device", Scheme::Serial);
@@ -189,7 +206,7 @@ impl Planner<'_> {
     /// Whether it may count on all its blocks running at once, as a barrier of its own making does,
     /// while its copies together don't fit. A grid that no build could fit counts on no such thing.
     fn may_starve(&mut self) -> Result<bool> {
-        let (info, shape, traits) = (self.device.info(), self.call.shape, &self.kernel.traits);
+        let (info, shape, traits) = (self.device.info(), self.launch.shape, &self.kernel.traits);
         let fits_alone = shape.grid.count() <= u64::from(info.sm_count) * most_resident(&shape);
         if !(fits_alone && traits.scheduling.polls && traits.loops) {
             return Ok(false);
@@ -200,8 +217,8 @@ impl Planner<'_> {
     }
 
     fn why_no_claims(&self) -> Option<&'static str> {
-        let (info, shape) = (self.device.info(), self.call.shape);
-        let shared = self.kernel.traits.shared.map_or(0, |own| own.0).saturating_add(shape.shared);
+        let (info, shape) = (self.device.info(), self.launch.shape);
+        let shared = self.kernel.traits.shared.map_or(0, |(bytes, _)| bytes).saturating_add(shape.shared);
         let most_sms =
             (placement::COUNTERS_SIZE - placement::FIRST_TICKET) / placement::TICKET_SIZE;
         match () {
@@ -221,8 +238,8 @@ impl Planner<'_> {
         }
     }
 
-    fn assignment(&self) -> ReplicaParams {
-        let LaunchShape { grid, block, shared, .. } = self.call.shape;
+    fn base_params(&self) -> ReplicaParams {
+        let LaunchShape { grid, block, shared, .. } = self.launch.shape;
         let [grid_x, grid_y, grid_z, block_x, block_y, block_z, shared] =
             [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared].map(u64::from);
         let blocks = grid.count();
@@ -240,25 +257,25 @@ impl Planner<'_> {
     }
 
     fn each_replica(&self, common: ReplicaParams) -> impl Iterator<Item = ReplicaParams> + use<> {
-        (0..self.copies()).map(move |own| ReplicaParams {
-            replica: own.into(),
-            offset: mirror(own),
-            witness: mirror(own),
+        (0..self.copies()).map(move |replica| ReplicaParams {
+            replica: replica.into(),
+            offset: mirror(replica),
+            witness: mirror(replica),
             ..common
         })
     }
 
     fn side_by_side(&self, shape: LaunchShape, common: ReplicaParams) -> Round {
         Round {
-            launches: self.each_replica(common).map(|own| (shape, own)).collect(),
+            launches: self.each_replica(common).map(|replica| (shape, replica)).collect(),
             on_cpu: false,
         }
     }
 
     fn one_by_one(&self, on_cpu: impl Fn(u64) -> bool) -> Vec<Round> {
         let round =
-            |own: ReplicaParams| Round { on_cpu: on_cpu(own.replica), ..alone(self.call.shape, own) };
-        self.each_replica(self.assignment()).map(round).collect()
+            |replica: ReplicaParams| Round { on_cpu: on_cpu(replica.replica), ..alone(self.launch.shape, replica) };
+        self.each_replica(self.base_params()).map(round).collect()
     }
 
     fn on_cpu(&self) -> Result<Vec<Round>> {
@@ -277,26 +294,26 @@ impl Planner<'_> {
         if let Some(reason) = self.why_no_claims() {
             return self.refuse(reason.split(", so ").next().unwrap_or(reason), Scheme::Serial);
         }
-        let (info, shape) = (self.device.info(), self.call.shape);
+        let (info, shape) = (self.device.info(), self.launch.shape);
         let (sms, blocks) = (u64::from(info.sm_count), shape.grid.count());
         let set_size = set_size(self.trusted(), sets);
-        // So many give each SM its share, if they are dealt out in turn.
+        // This many blocks give each SM its share, if the device assigns them round-robin.
         let even = (copies * blocks).div_ceil(sets * set_size) * sms;
         let held = sms * most_resident(&shape);
         let launched = if info.round_robin { even } else { copies * blocks + held };
         // Two readings of the clock can be up to a tick further apart than the moments were.
         let tick = if info.architecture >= 90 { 32 } else { 1024 };
         let stagger = self.policy.stagger.as_nanos() as u64 + tick;
-        let assignment = ReplicaParams {
+        let params = ReplicaParams {
             sms: self.trusted(),
             avoided: ReplicaParams::avoiding(&self.avoided),
             set_size,
             last_set: sets - 1,
             stagger,
             eager: if even < held { even } else { launched },
-            ..self.assignment()
+            ..self.base_params()
         };
-        Ok((LaunchShape { grid: Dim3::new(launched as u32, 1, 1), ..shape }, assignment))
+        Ok((LaunchShape { grid: Dim3::new(launched as u32, 1, 1), ..shape }, params))
     }
 
     fn trusted(&self) -> u64 {
@@ -324,15 +341,15 @@ impl Planner<'_> {
         let common =
             ReplicaParams { step: sms, set_block: 1, busy_sets: sms.min(common.blocks), ..common };
         let apart = sms / u64::from(self.copies());
-        let round = |own: ReplicaParams| {
-            alone(shape, ReplicaParams { rotation: sms - own.replica * apart, ..own })
+        let round = |replica: ReplicaParams| {
+            alone(shape, ReplicaParams { rotation: sms - replica.replica * apart, ..replica })
         };
         Ok(self.each_replica(common).map(round).collect())
     }
 
     fn by_block(&self, axis: Axis) -> Result<(Arrangement, Vec<Round>)> {
         let shape =
-            LaunchShape { grid: self.stretch(self.call.shape.grid, axis), ..self.call.shape };
+            LaunchShape { grid: self.stretch(self.launch.shape.grid, axis), ..self.launch.shape };
         if shape.validate().is_err() {
             let instead = if axis == Axis::Y { Scheme::RmtBlockX } else { Scheme::Serial };
             return self.refuse(
@@ -340,11 +357,11 @@ impl Planner<'_> {
                 instead,
             );
         }
-        Ok((Arrangement::Blocks(axis), vec![alone(shape, self.along(self.call.shape.grid, axis))]))
+        Ok((Arrangement::Blocks(axis), vec![alone(shape, self.along(self.launch.shape.grid, axis))]))
     }
 
     fn along(&self, size: Dim3, axis: Axis) -> ReplicaParams {
-        ReplicaParams { witness: [size.x, size.y][axis as usize].into(), ..self.assignment() }
+        ReplicaParams { witness: [size.x, size.y][axis as usize].into(), ..self.base_params() }
     }
 
     fn stretch(&self, size: Dim3, axis: Axis) -> Dim3 {
@@ -355,12 +372,12 @@ impl Planner<'_> {
     }
 
     fn by_thread(&self, axis: Axis) -> Result<(Arrangement, Vec<Round>)> {
-        let (own, traits) = (self.call.shape, &self.kernel.traits);
-        let block = self.stretch(own.block, axis);
+        let (original, traits) = (self.launch.shape, &self.kernel.traits);
+        let block = self.stretch(original.block, axis);
         let stride =
-            traits.shared.map_or(0, |(fixed, align)| (fixed + own.shared).next_multiple_of(align));
+            traits.shared.map_or(0, |(fixed, align)| (fixed + original.shared).next_multiple_of(align));
         let (shared, most) = (stride * self.copies(), self.device.info().max_shared);
-        let run = u64::from(own.block.x) * if axis == Axis::Y { own.block.y.into() } else { 1 };
+        let run = u64::from(original.block.x) * if axis == Axis::Y { original.block.y.into() } else { 1 };
         let of_warps = traits.warps.as_ref().filter(|_| !run.is_multiple_of(WARP));
         let reason = match of_warps.or(traits.partial_barrier.as_ref()) {
             _ if block.count() > MAX_THREADS => format!(
@@ -372,11 +389,11 @@ impl Planner<'_> {
             ),
             Some(refusal) => refusal.to_string(),
             None => {
-                let assignment =
-                    ReplicaParams { shared_stride: stride.into(), ..self.along(own.block, axis) };
+                let params =
+                    ReplicaParams { shared_stride: stride.into(), ..self.along(original.block, axis) };
                 return Ok((
                     Arrangement::Threads(axis),
-                    vec![alone(LaunchShape { block, shared, ..own }, assignment)],
+                    vec![alone(LaunchShape { block, shared, ..original }, params)],
                 ));
             }
         };
@@ -386,7 +403,7 @@ impl Planner<'_> {
     /// Divides blocks until an SM can hold one of each copy, and then coarsens threads until each
     /// copy takes only its share of the blocks that the device holds.
     fn reshape(&mut self) -> Result<(Arrangement, Vec<Round>, Reshaping)> {
-        let (mut shape, copies) = (self.call.shape, u64::from(self.copies()));
+        let (mut shape, copies) = (self.launch.shape, u64::from(self.copies()));
         let (looped, threads) = (self.kernel.traits.can_loop(), shape.block.count());
         let whole = self.build(Arrangement::Reshaped { looped, divided: false })?;
         let registers = u64::from(self.builds.resources(self.device, &whole, shape)?.registers);
@@ -411,7 +428,7 @@ impl Planner<'_> {
         let blocks = if looped { width } else { end };
         let round = |first: u64| {
             let grid = Dim3::new(width.min(blocks - first) as u32, 1, 1);
-            let common = ReplicaParams { blocks, pieces, first, end, ..self.assignment() };
+            let common = ReplicaParams { blocks, pieces, first, end, ..self.base_params() };
             self.side_by_side(LaunchShape { grid, ..shape }, common)
         };
         let rounds = (0..blocks).step_by(width as usize).map(round).collect();
@@ -428,6 +445,6 @@ fn most_resident(shape: &LaunchShape) -> u64 {
     (THREADS_PER_SM / shape.block.count().next_multiple_of(WARP)).min(BLOCKS_PER_SM)
 }
 
-fn alone(shape: LaunchShape, assignment: ReplicaParams) -> Round {
-    Round { launches: vec![(shape, assignment)], on_cpu: false }
+fn alone(shape: LaunchShape, params: ReplicaParams) -> Round {
+    Round { launches: vec![(shape, params)], on_cpu: false }
 }

@@ -3,10 +3,13 @@
 //! A fault in the scheduler harms nothing by itself, so it would stay hidden until a second fault
 //! met both copies of a block.
 
-use crate::plan::{Call, Kernel};
-use crate::schemes::Planner;
-use crate::{Choice, Error, On, Protector, Redundancy, Result, Role, Scheme, audit};
-use std::time::Instant;
+use super::audit;
+use super::runner::Runner;
+use super::schemes::{Planner, ReplicaBuilds};
+use crate::context::Context;
+use crate::kernel::Kernel;
+use crate::{BatchRole, Choice, Error, Redundancy, Result, Scheme};
+use warpguard_runtime::{Launch, Ptx};
 use warpguard_device::layout::{FIRST_ALLOCATION, ORIGIN, PAGE, PRINTED, mirror};
 use warpguard_device::{Dim3, LaunchShape};
 
@@ -31,103 +34,88 @@ fn answers() -> Vec<u8> {
             (bits as u32).wrapping_add((bits >> 32) as u32)
         });
         let stored: [u32; THREADS] =
-            std::array::from_fn(|own| mixed[own].wrapping_add(wide[own ^ 1]));
-        words = std::array::from_fn(|own| stored[own] >> 15 ^ stored[own ^ (THREADS - 1)]);
+            std::array::from_fn(|thread| mixed[thread].wrapping_add(wide[thread ^ 1]));
+        words = std::array::from_fn(|thread| stored[thread] >> 15 ^ stored[thread ^ (THREADS - 1)]);
     }
     words.map(u32::to_le_bytes).concat()
 }
 
-impl Protector {
-    pub(crate) fn self_test_if_due(&mut self, on: &mut On) -> Result<()> {
-        let Some(interval) = self.policy.self_test else { return Ok(()) };
-        if self.self_tested.is_none_or(|latest| latest.elapsed() >= interval) {
-            self.self_test(on)?;
-            self.self_tested = Some(Instant::now());
+/// Fails as [`Error::Detected`] if the device is broken. The `avoided` SMs are left out.
+pub fn run(context: &mut Context, replicas: &mut ReplicaBuilds, runner: &mut Runner, avoided: &[u32]) -> Result<()> {
+    for scheme in [Scheme::Srrs, Scheme::Half] {
+        if let Some(problem) = try_scheme(context, replicas, runner, avoided, scheme)? {
+            return Err(Error::Detected(format!("the self-test failed under `{scheme}`: {problem}; use another GPU")));
         }
-        Ok(())
     }
+    context.report.summary.self_tests += 1;
+    Ok(())
+}
 
-    /// The policy must have replicas, and the arena's first granule must be mapped. It fails as
-    /// [`Error::Detected`] if the device is broken. Suspect SMs are left out.
-    pub fn self_test(&mut self, on: &mut On) -> Result<()> {
-        for scheme in [Scheme::Srrs, Scheme::Half] {
-            if let Some(problem) = self.try_scheme(on, scheme)? {
-                return Err(Error::Detected(format!(
-                    "the self-test failed under `{scheme}`: {problem}; use another GPU"
-                )));
-            }
-        }
-        self.summary.self_tests += 1;
-        Ok(())
-    }
-
-    fn try_scheme(&mut self, on: &mut On, scheme: Scheme) -> Result<Option<String>> {
-        let prepared =
-            &warpguard_ptx::parse(include_str!("self_test.ptx")).expect("the tests parse it");
-        let avoided = self.state.suspicion.avoided();
-        let trusted: Vec<u32> =
-            (0..on.device.info().sm_count).filter(|own| !avoided.contains(own)).collect();
-        let shape = LaunchShape::new(
-            Dim3::new(trusted.len() as u32, 1, 1),
-            Dim3::new(THREADS as u32, 1, 1),
-        );
+/// Returns what is wrong, if anything is.
+fn try_scheme(context: &mut Context, replicas: &mut ReplicaBuilds, runner: &mut Runner, avoided: &[u32], scheme: Scheme) -> Result<Option<String>> {
+        let text = warpguard_ptx::parse(include_str!("self_test.ptx")).expect("the tests parse it");
+        let prepared = &warpguard_passes::prepare(&text, "self_test", &Default::default()).expect("the tests prepare it");
+        let trusted: Vec<u32> = (0..context.device.info().sm_count).filter(|sm| !avoided.contains(sm)).collect();
+        let shape = LaunchShape::new(Dim3::new(trusted.len() as u32, 1, 1), Dim3::new(THREADS as u32, 1, 1));
         let planner = Planner {
-            device: on.device,
-            builds: &mut self.builds,
-            policy: &self.policy,
-            kernel: &Kernel::new(prepared, &self.policy),
-            call: &Call { kernel: u32::MAX, prepared, shape, params: &RESULTS.to_le_bytes() },
+            device: context.device,
+            builds: context.builds,
+            replicas,
+            policy: context.policy,
+            kernel: &Kernel::new(prepared, context.policy),
+            launch: Launch::new(Ptx { id: u32::MAX, prepared }, shape, &const { RESULTS.to_le_bytes() }),
             choice: Choice::new(Redundancy::Dmr, scheme),
             outputs: None,
-            avoided,
+            avoided: avoided.to_vec(),
             rotation: 0,
         };
-        let (work, _) = planner.plan(None)?;
-        self.mapped.cover(on.device, &(ORIGIN..FIRST_ALLOCATION))?;
-        self.make_ready(on, &work, u64::MAX, false)?;
-        self.run_rounds(on, &work, Role::Replicas { launch: u64::MAX, again: true }, true)?;
-        self.placement.check(on)?;
-        let (starts, right) = (audit::starts(on, &work)?, answers());
+        let (launch, _) = planner.plan(None)?;
+        context.mirrors.map(context.device, &(ORIGIN..FIRST_ALLOCATION))?;
+        runner.make_ready(context, &launch, u64::MAX, false)?;
+        runner.run_rounds(context, &launch, BatchRole::Replicas { launch: u64::MAX, is_retry: true }, true)?;
+        runner.placement.require_all_claimed(context)?;
+        let (starts, right) = (audit::starts(context, &launch)?, answers());
         let copies: Vec<_> = starts.chunks(trusted.len()).collect();
         let mut wrong = Vec::new();
         for (copy, starts) in (0..).zip(&copies) {
             let (start, len) = (RESULTS + mirror(copy), (right.len() * trusted.len()) as u64);
-            let results = on.bytes(&(start..start + len))?;
-            on.fill(start, len, 0)?;
+            let results = context.read(&(start..start + len))?;
+            context.fill(start, len, 0)?;
             let blocks = results.chunks(right.len()).zip(*starts);
             wrong.extend(blocks.filter(|(found, _)| **found != right).map(|(_, start)| *start));
         }
         let (found, missing) = audit::compare(&copies);
         let [first, second] = [0, 1].map(|copy| audit::sms(copies[copy]));
         let list = |sms: &mut dyn Iterator<Item = &u32>| {
-            sms.map(|own| format!("SM {own}")).reduce(|all, own| all + ", " + &own)
+            sms.map(|sm| format!("SM {sm}")).reduce(|all, next| all + ", " + &next)
         };
         let placing = match scheme {
             Scheme::Half => list(&mut first.intersection(&second))
-                .map(|own| format!("both copies ran on {own}")),
-            _ => list(&mut trusted.iter().filter(|own| !first.contains(own)))
-                .map(|own| format!("no block ran on {own}")),
+                .map(|sms| format!("both copies ran on {sms}")),
+            _ => list(&mut trusted.iter().filter(|sm| !first.contains(sm)))
+                .map(|sms| format!("no block ran on {sms}")),
         };
-        let strays = list(&mut first.union(&second).filter(|own| !trusted.contains(own)))
-            .map(|own| format!("blocks ran on {own}, which they should avoid"));
+        let strays = list(&mut first.union(&second).filter(|sm| !trusted.contains(sm)))
+            .map(|sms| format!("blocks ran on {sms}, which they should avoid"));
         let computing = list(&mut audit::sms(&wrong).iter())
-            .map(|own| format!("a known answer came out wrong on {own}"));
-        Ok(computing.or(audit::breach(&found, missing, &self.policy)).or(placing).or(strays))
-    }
+            .map(|sms| format!("a known answer came out wrong on {sms}"));
+        Ok(computing.or(audit::breach(&found, missing, context.policy)).or(placing).or(strays))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Batch, Launcher, Plain, Policy, Suspect};
+    use crate::{Batch, Launcher, PlainLauncher, Policy};
+use crate::context::Host;
+use crate::memory::Mirrors;
     use warpguard_cpu::CpuDevice;
     use warpguard_device::layout::{AUDIT, GRANULE};
     use warpguard_device::{Backing, Device};
 
     /// Overwrites a word after each launch.
-    struct Meddling(Plain, Option<(u64, u64)>);
+    struct Corrupting(PlainLauncher, Option<(u64, u64)>);
 
-    impl Launcher for Meddling {
+    impl Launcher for Corrupting {
         fn compile(&mut self, device: &dyn Device, batch: &Batch) -> warpguard_device::Result<()> {
             self.0.compile(device, batch)
         }
@@ -138,16 +126,22 @@ mod tests {
         }
     }
 
-    fn verdict(meddling: Option<(u64, u64)>, suspects: &[u32]) -> String {
+    fn verdict(corruption: Option<(u64, u64)>, suspects: &[u32]) -> String {
         let device = CpuDevice::with_mirrors(1).unwrap();
         device.map(ORIGIN..ORIGIN + GRANULE, Backing::Device).unwrap();
         let policy = Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto));
-        let mut protector = Protector::new(policy, Box::new(|| unreachable!())).unwrap();
-        let suspect = |&sm| Suspect { sm, mismatches: 0, implicated: 0, runner_up: 0, launch: 0 };
-        protector.state.suspicion.suspects = suspects.iter().map(suspect).collect();
-        let launcher = &mut Meddling(Plain::default(), meddling);
-        protector
-            .self_test(&mut On { device: &device, launcher })
+        let open_cpu = Box::new(|| unreachable!());
+        let context = &mut Context {
+            device: &device,
+            launcher: &mut Corrupting(PlainLauncher::default(), corruption),
+            policy: &policy,
+            program: &mut Default::default(),
+            mirrors: &mut Mirrors::new(1..policy.mirrors()),
+            builds: &mut Default::default(),
+            host: &mut Host { open_cpu, timer: Box::new(|_| {}), expects_outside_writes: false },
+            report: &mut Default::default(),
+        };
+        run(context, &mut Default::default(), &mut Runner::default(), suspects)
             .map_or_else(|error| error.to_string(), |()| "passed".into())
     }
 
@@ -155,13 +149,13 @@ mod tests {
     fn it_names_what_is_broken() {
         assert_eq!(verdict(None, &[]), "passed");
         let sm_of_block_7 = AUDIT.start + 16 * 7 + 8;
-        for (meddling, expected) in [
+        for (corruption, expected) in [
             ((RESULTS + 4 * THREADS as u64 * 7 + 40, 0), "wrong on SM 7;"),
             ((sm_of_block_7, 1 + 7 + 66), "1 pairs of copies ran on the same SM"),
             ((sm_of_block_7, 1 + 8), "no block ran on SM 7;"),
             ((sm_of_block_7, 0), "lack a start"),
         ] {
-            let found = verdict(Some(meddling), &[]);
+            let found = verdict(Some(corruption), &[]);
             assert!(found.contains(expected), "{found}");
         }
     }

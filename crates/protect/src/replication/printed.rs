@@ -1,6 +1,7 @@
-//! What replicas give to `printf`. `capture.ptx` in the passes describes the records.
+//! What replicas give to `printf`. The pass that captures `printf` describes the records.
 
-use crate::{Error, On, Result};
+use crate::context::Context;
+use crate::{Error, Result};
 use std::convert::Infallible;
 use warpguard_device::layout::{PRINTED, mirror};
 use warpguard_device::printf;
@@ -13,11 +14,11 @@ pub enum Records {
 }
 
 /// Takes a replica's records out of its mirror.
-pub fn take(on: &mut On, replica: u32) -> Result<Records> {
+pub fn take(context: &mut Context, replica: u32) -> Result<Records> {
     let (start, room) = (PRINTED.start + mirror(replica), PRINTED.end - PRINTED.start - 8);
-    let [used] = on.words(start)?;
-    let bytes = on.bytes(&(start + 8..start + 8 + used.min(room)))?;
-    on.fill(start, 8 + used.min(room), 0)?;
+    let [used] = context.read_words(start)?;
+    let bytes = context.read(&(start + 8..start + 8 + used.min(room)))?;
+    context.fill(start, 8 + used.min(room), 0)?;
     let (mut records, mut rest) = (Vec::new(), bytes.as_slice());
     while let Some((len, after)) = rest.split_first_chunk() {
         let len = (u32::from_le_bytes(*len) as usize).min(after.len());

@@ -1,7 +1,8 @@
 //! Reads where and when the blocks of a launch started, and holds a scheme to its guarantee.
 
-use crate::work::Work;
-use crate::{Audit, Error, On, Policy, Result};
+use super::launch::ReplicatedLaunch;
+use crate::context::Context;
+use crate::{Audit, Error, Policy, Result};
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -25,17 +26,17 @@ pub struct Start {
     pub sm: u64,
 }
 
-fn size(work: &Work) -> u64 {
-    work.blocks.saturating_mul(u64::from(work.copies) * AUDIT_RECORD)
+fn size(launch: &ReplicatedLaunch) -> u64 {
+    launch.blocks.saturating_mul(u64::from(launch.copies) * AUDIT_RECORD)
 }
 
-pub fn fits(work: &Work) -> bool {
-    size(work) <= AUDIT.end - AUDIT.start
+pub fn fits(launch: &ReplicatedLaunch) -> bool {
+    size(launch) <= AUDIT.end - AUDIT.start
 }
 
 /// Of the latest launch, by replica and block.
-pub fn starts(on: &On, work: &Work) -> Result<Vec<Option<Start>>> {
-    let bytes = on.bytes(&(AUDIT.start..AUDIT.start + size(work)))?;
+pub fn starts(context: &Context, launch: &ReplicatedLaunch) -> Result<Vec<Option<Start>>> {
+    let bytes = context.read(&(AUDIT.start..AUDIT.start + size(launch)))?;
     let words: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
     let start = |&[time, sm]: &[u64; 2]| Some(Start { time, sm: sm.checked_sub(1)? });
     Ok(words.as_chunks().0.iter().map(start).collect())
@@ -48,33 +49,27 @@ pub fn sms(starts: &[Option<Start>]) -> BTreeSet<u32> {
 
 impl Auditor {
     /// Gives the address at which the launch is to leave its records.
-    pub fn begin(&mut self, device: &dyn Device, work: &Work) -> Result<u64> {
-        if !fits(work) {
+    pub fn begin(&mut self, device: &dyn Device, launch: &ReplicatedLaunch) -> Result<u64> {
+        if !fits(launch) {
             return Err(Error::Refused(format!(
                 "`{}` has {} blocks, too many to audit; audit a smaller run",
-                work.name, work.blocks
+                launch.name, launch.blocks
             )));
         }
-        let needed = size(work).next_multiple_of(GRANULE);
+        let needed = size(launch).next_multiple_of(GRANULE);
         if needed > self.mapped {
             device.map(AUDIT.start + self.mapped..AUDIT.start + needed, Backing::Device)?;
             self.mapped = needed;
         }
-        device.fill(AUDIT.start, size(work), 0)?;
+        device.fill(AUDIT.start, size(launch), 0)?;
         Ok(AUDIT.start)
     }
 
-    /// Adds the launch to `total`, even if it then fails for a broken guarantee.
-    pub fn end(
-        &mut self,
-        on: &On,
-        work: &Work,
-        number: u64,
-        policy: &Policy,
-        total: &mut Audit,
-    ) -> Result<()> {
-        let starts = starts(on, work)?;
-        let replicas: Vec<&[Option<Start>]> = starts.chunks(work.blocks as usize).collect();
+    /// Adds the launch to the summary's audit, even if it then fails for a broken guarantee.
+    pub fn end(&mut self, context: &mut Context, launch: &ReplicatedLaunch, number: u64) -> Result<()> {
+        let policy = context.policy;
+        let starts = starts(context, launch)?;
+        let replicas: Vec<&[Option<Start>]> = starts.chunks(launch.blocks as usize).collect();
         let (launches, blocks) =
             if policy.audit_sample { SAMPLE } else { (usize::MAX, usize::MAX) };
         if let Some(path) = policy.audit_log.as_ref().filter(|_| self.logged < launches) {
@@ -82,18 +77,18 @@ impl Auditor {
             let failed = |error| Error::Refused(format!("{}: {error}", path.display()));
             self.write(
                 path,
-                (number, work.first_block),
+                (number, launch.first_block),
                 &replicas,
-                (work.blocks as usize).div_ceil(blocks),
+                (launch.blocks as usize).div_ceil(blocks),
             )
             .map_err(failed)?;
         }
         let (found, missing) = compare(&replicas);
-        total.add(&found);
-        match breach(&found, missing, policy).filter(|_| work.guarantees) {
+        context.report.summary.audit.get_or_insert_default().add(&found);
+        match breach(&found, missing, policy).filter(|_| launch.guarantees_diversity) {
             Some(breach) => Err(Error::Detected(format!(
                 "diversity is broken in launch {number} of `{}`: {breach}",
-                work.name
+                launch.name
             ))),
             None => Ok(()),
         }
@@ -163,6 +158,6 @@ mod tests {
         let at = |sm, time| Some(Start { sm, time });
         let replicas = [[at(0, 100), at(1, 100)], [at(5, 900), None], [at(0, 70), at(2, 500)]];
         let expected = Audit { pairs: 6, same_sm: 1, min_stagger_ns: Some(30) };
-        assert_eq!(compare(&replicas.each_ref().map(|own| &own[..])), (expected, 2));
+        assert_eq!(compare(&replicas.each_ref().map(|starts| &starts[..])), (expected, 2));
     }
 }

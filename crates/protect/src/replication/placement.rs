@@ -1,7 +1,8 @@
 //! The host's side of [claims](warpguard_passes::replicate::Arrangement::Claimed): their counters, and the
 //! proof that every block was claimed.
 
-use crate::{Error, On, Result};
+use crate::context::Context;
+use crate::{Error, Result};
 use warpguard_device::layout::{GRANULE, PLACEMENT};
 use warpguard_device::{Backing, Device};
 use warpguard_passes::replicate::placement::{COUNTERS, COUNTERS_SIZE, FINISHED};
@@ -31,16 +32,16 @@ impl Placement {
     }
 
     /// Blocks that no replica ran would pass any vote, so this comes before data is let out.
-    pub fn check(&mut self, on: &On) -> Result<()> {
+    pub fn require_all_claimed(&mut self, context: &Context) -> Result<()> {
         if self.checked == self.sets {
             return Ok(());
         }
-        let [finished, stuck] = on.words(FINISHED)?;
+        let [finished, stuck] = context.read_words(FINISHED)?;
         if finished != self.sets || stuck != 0 {
             return Err(Error::Refused(format!(
                 "not all of the device's {} SMs take this program's blocks, as under MPS, so `half` \
                  and `srrs` can't place them; use `--scheme serial`, or the whole device",
-                on.device.info().sm_count
+                context.device.info().sm_count
             )));
         }
         self.checked = self.sets;

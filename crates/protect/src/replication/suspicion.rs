@@ -1,10 +1,10 @@
 //! Traces mismatches that recur to one SM.
 //!
 //! Under `half`, each copy has SMs of its own, and the audit says which of them it ran on. So a
-//! mismatch whose wrong copy is known speaks against those SMs, and for all others. Each SM has a
+//! mismatch whose wrong copy is known is evidence against those SMs, and in favour of all others. Each SM has a
 //! score: the logarithm of how much better "it is broken" explains the mismatches than chance does.
 //! Scores don't fall below 0, so that a long clean past can't hide an SM that breaks later. The
-//! border between the sets moves to where it best parts the SMs that are still in doubt.
+//! next launch splits the SMs that are still in doubt between the replicas.
 
 use crate::Suspect;
 use std::collections::BTreeSet;
@@ -19,10 +19,10 @@ const AGAINST_OTHERS: f64 = 1e6;
 
 #[derive(Debug, Clone, Default)]
 pub struct Suspicion {
-    /// By SM, since the latest was named: its score, and the mismatches that spoke against it.
+    /// By SM, since the latest was named: its score, and the mismatches in which it ran the wrong copy.
     scores: Vec<(f64, u64)>,
     mismatches: u64,
-    /// The rotation of the latest.
+    /// The rotation of the latest launch that had a mismatch.
     latest: u64,
     pub suspects: Vec<Suspect>,
 }
@@ -35,7 +35,7 @@ pub fn set_size(sms: u64, sets: u64) -> u64 {
 
 impl Suspicion {
     pub fn avoided(&self) -> Vec<u32> {
-        self.suspects.iter().map(|own| own.sm).collect()
+        self.suspects.iter().map(|suspect| suspect.sm).collect()
     }
 
     /// Whether another SM can be named, and enough be left for all copies.
@@ -66,7 +66,7 @@ impl Suspicion {
             sets.sort_by(f64::total_cmp);
             sets[0] + sets[1]
         };
-        let rotations = (0..count).map(|own| (outside(own), own));
+        let rotations = (0..count).map(|rotation| (outside(rotation), rotation));
         rotations.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |best| best.1)
     }
 
@@ -136,7 +136,7 @@ mod tests {
                     if random.is_multiple_of(30) { (random >> 32) as u32 % sms } else { broken }
                 };
                 let found = search(sms, copies, 100, broken.into(), culprit);
-                assert_eq!(found.map(|own| own.sm), Some(broken), "{sms} SMs, {copies} copies");
+                assert_eq!(found.map(|suspect| suspect.sm), Some(broken), "{sms} SMs, {copies} copies");
             }
         }
     }

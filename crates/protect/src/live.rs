@@ -1,18 +1,17 @@
-//! Protection for a live program.
+//! Feeds the device calls of a running program to a protector.
 
-use crate::{Audit, Call, Error, Launcher, On, Policy, Protector, Summary, Verdict};
-use crate::{CpuCopies, Redundancy, uncovered_message};
+use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector, Slice, Summary};
+use crate::uncovered_message;
 use std::collections::HashSet;
 use warpguard_device::printf;
-use warpguard_passes::Prepared;
-use warpguard_recording::{Launch, Op};
-use warpguard_runtime::{HostAccess, Launched, Reach, State, Stop, Supervisor};
+use warpguard_recording::Op;
+use warpguard_runtime::{HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
 
 /// A tally keeps at least so many rows.
 const TALLIED_ROWS: usize = 1024;
 
 /// The supervisor of a protected run.
-pub struct Protection {
+pub struct LiveProtection {
     protector: Protector,
     launcher: Box<dyn Launcher + Send>,
     report: Box<dyn FnMut(&Summary) + Send>,
@@ -21,7 +20,7 @@ pub struct Protection {
     /// What was last reported, but for the numbers of launches.
     reported: ([u64; 4], usize, Option<u64>, Option<Audit>),
     /// Some launch is neither reported nor tallied.
-    launched: bool,
+    has_unreported_launch: bool,
     /// The kernels that can't be protected, and that the policy lets run.
     admitted: HashSet<String>,
 }
@@ -36,93 +35,86 @@ impl From<Error> for Stop {
     }
 }
 
-impl From<Verdict> for Launched {
-    fn from(verdict: Verdict) -> Launched {
-        match verdict {
-            Verdict::Protected => Launched::Yes,
-            Verdict::LeftOut => Launched::No,
-            Verdict::Uncovered(reason) => Launched::Uncovered(reason),
+impl From<Handled> for Launched {
+    fn from(handled: Handled) -> Launched {
+        match handled {
+            Handled::Fully => Launched::Yes,
+            Handled::LeftOut => Launched::No,
+            Handled::Uncovered(reason) => Launched::Uncovered(reason),
         }
     }
 }
 
-impl Protection {
+impl LiveProtection {
     /// `report` gets the summary whenever there is news, at a synchronisation, and at the end.
     pub fn new(
         mut protector: Protector,
         launcher: Box<dyn Launcher + Send>,
         report: impl FnMut(&Summary) + Send + 'static,
-    ) -> Protection {
-        protector.own_host_pages();
-        Protection {
+    ) -> LiveProtection {
+        protector.take_whole_host_pages();
+        LiveProtection {
             protector,
             launcher,
             report: Box::new(report),
             tally: Box::new(|_, _| {}),
             tallied_rows: 0,
             reported: Default::default(),
-            launched: false,
+            has_unreported_launch: false,
             admitted: HashSet::new(),
         }
     }
 
     /// `tally` gets the summary's row and its launches after every launch, for a program that may end
     /// at any moment. What it has got is no reason for a report.
-    pub fn with_tally(self, tally: impl FnMut(usize, u64) + Send + 'static) -> Protection {
-        Protection { tally: Box::new(tally), tallied_rows: TALLIED_ROWS, ..self }
+    pub fn with_tally(self, tally: impl FnMut(usize, u64) + Send + 'static) -> LiveProtection {
+        LiveProtection { tally: Box::new(tally), tallied_rows: TALLIED_ROWS, ..self }
     }
 
     pub fn policy(&self) -> &Policy {
         self.protector.policy()
     }
 
-    pub fn is_unvoted(&self) -> bool {
-        self.protector.is_unvoted()
+    pub fn has_unchecked_launch(&self) -> bool {
+        self.protector.has_unchecked_launch()
     }
 
-    /// An earlier run has done the next launch, which is `covered` unless it is opaque.
-    pub fn skip_launch(
-        &mut self,
-        state: State,
-        covered: Option<(&Prepared, &Launch<&[u8]>)>,
-    ) -> Result<(), Stop> {
-        let call = covered.map(|(prepared, launch)| call(prepared, launch));
-        self.with(state, |protector, _| {
-            protector.skip_launch(call.as_ref());
-            Ok(())
-        })
+    /// Takes note of a launch that an earlier run has done.
+    pub fn skip_launch(&mut self, state: State, launch: Launch) -> Result<(), Stop> {
+        self.feed(state, Event::Skipped(launch)).map(drop)
     }
 
+    /// As [`Protector::continue_launch`].
     pub fn continue_launch(&mut self) {
         self.protector.continue_launch();
     }
 
-    /// Runs some blocks of `original`, from `first_block` on, through `sliced`, which has a kernel ID of its own.
-    pub fn launch_part(
-        &mut self,
-        state: State,
-        original: &Prepared,
-        sliced: &Prepared,
-        launch: &Launch<&[u8]>,
-        first_block: u64,
-    ) -> Result<Launched, Stop> {
-        self.protector.introduce(&call(sliced, launch), original, first_block);
-        self.launch(state, sliced, launch)
+    pub fn launch_slice(&mut self, state: State, slice: Slice) -> Result<Launched, Stop> {
+        self.feed_launch(state, slice.launch.code.prepared.name(), Event::Slice(slice))
     }
 
-    fn with<T>(
-        &mut self,
-        state: State,
-        work: impl FnOnce(&mut Protector, &mut On) -> crate::Result<T>,
-    ) -> Result<T, Stop> {
-        let outcome = work(
-            &mut self.protector,
-            &mut On { device: state.device, launcher: &mut *self.launcher },
-        );
+    fn feed_launch(&mut self, state: State, kernel: &str, event: Event) -> Result<Launched, Stop> {
+        let handled = self.feed(state, event);
+        let row = self.protector.report.latest_row;
+        self.has_unreported_launch |= row >= self.tallied_rows;
+        self.protector.summary().kernels.get(row).inspect(|kernel| (self.tally)(row, kernel.launches));
+        let handled = handled?;
+        if handled != Handled::Fully {
+            self.print();
+        }
+        if let Handled::Uncovered(reason) = &handled {
+            self.admit(kernel, reason)?;
+        }
+        Ok(handled.into())
+    }
+
+    /// Also reports the summary, if it has changed in more than its numbers of launches.
+    fn feed(&mut self, state: State, event: Event) -> Result<Handled, Stop> {
+        let outcome = self.protector.feed(state.device, &mut *self.launcher, event);
         let summary @ Summary { detected, corrected, worst_launch_ns, audit, .. } =
             self.protector.summary();
         let news = (
-            [*detected, *corrected, summary.self_tests, self.protector.range_news],
+            [*detected, *corrected, summary.self_tests, self.protector.report.row_changes],
             summary.kernels.len() + summary.skipped.len(),
             *worst_launch_ns,
             *audit,
@@ -149,15 +141,11 @@ impl Protection {
     }
 }
 
-fn call<'a>(prepared: &'a Prepared, launch: &Launch<&'a [u8]>) -> Call<'a> {
-    Call { kernel: launch.kernel, prepared, shape: launch.shape, params: launch.params }
-}
-
-impl Supervisor for Protection {
+impl Supervisor for LiveProtection {
     fn host_access(&self) -> HostAccess {
         let choices = self.policy().choices();
-        // Under `range`, a kernel runs in the arena alone.
-        let is_mirrored = choices.iter().all(|choice| choice.protect != Redundancy::Range);
+        // Without replicas, a kernel runs in the arena alone.
+        let is_mirrored = choices.iter().all(|choice| choice.protect.has_replicas());
         if is_mirrored { HostAccess::PrivateAndMirrored } else { HostAccess::Private }
     }
 
@@ -179,38 +167,19 @@ impl Supervisor for Protection {
     }
 
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
-        self.with(state, |protector, on| protector.before(on, op))
+        self.feed(state, Event::WillChange(op)).map(drop)
     }
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
-        self.with(state, |protector, on| protector.after(on, op))
+        self.feed(state, Event::Changed(op)).map(drop)
     }
 
     fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<(), Stop> {
-        self.with(state, |protector, on| {
-            protector.release(on, address, data.len() as u64, Some(data))
-        })
+        self.feed(state, Event::Read { address, len: data.len() as u64, data: Some(data) }).map(drop)
     }
 
-    fn launch(
-        &mut self,
-        state: State,
-        prepared: &Prepared,
-        launch: &Launch<&[u8]>,
-    ) -> Result<Launched, Stop> {
-        let call = call(prepared, launch);
-        let verdict = self.with(state, |protector, on| protector.launch(on, &call));
-        let row = self.protector.latest_row;
-        self.launched |= row >= self.tallied_rows;
-        self.protector.summary().kernels.get(row).inspect(|own| (self.tally)(row, own.launches));
-        let verdict = verdict?;
-        if verdict != Verdict::Protected {
-            self.print();
-        }
-        if let (Verdict::Uncovered(reason), Some(kernel)) = (&verdict, prepared.kernels().next()) {
-            self.admit(&kernel.name, reason)?;
-        }
-        Ok(verdict.into())
+    fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched, Stop> {
+        self.feed_launch(state, launch.code.prepared.name(), Event::Launch((*launch).into()))
     }
 
     fn lets_launches_run(&self) -> bool {
@@ -218,17 +187,17 @@ impl Supervisor for Protection {
     }
 
     fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<(), Stop> {
-        let is_wanted = self.policy().wants(self.protector.state().launches);
+        let is_wanted = self.policy().wants(self.protector.launches());
         if is_wanted { self.admit(name, reason) } else { Ok(()) }
     }
 
-    fn before_opaque(&mut self, state: State, _name: &str) -> Result<(), Stop> {
-        self.with(state, Protector::opaque).inspect(|()| self.print())
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {
+        self.feed(state, Event::Launch((*launch).into())).map(|_| self.print())
     }
 
     fn synchronized(&mut self, _state: State) -> Result<(), Stop> {
         self.print();
-        if std::mem::take(&mut self.launched) {
+        if std::mem::take(&mut self.has_unreported_launch) {
             (self.report)(self.protector.summary());
         }
         Ok(())
@@ -239,8 +208,8 @@ impl Supervisor for Protection {
     }
 
     fn finish(&mut self, state: State) -> Result<(), Stop> {
-        self.with(state, Protector::finish)?;
-        self.launched |= !self.protector.summary().kernels.is_empty();
+        self.feed(state, Event::End)?;
+        self.has_unreported_launch |= !self.protector.summary().kernels.is_empty();
         self.synchronized(state)
     }
 }

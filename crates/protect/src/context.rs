@@ -1,0 +1,146 @@
+//! What the methods of protection share, and their way to the device's memory.
+
+use crate::builds::Builds;
+use crate::memory::{Layout, Mirrors};
+use crate::{Batch, BatchRole, Build, Launcher, Policy, Summary};
+use std::ops::Range;
+use warpguard_device::layout::mirror;
+use warpguard_device::{Device, LaunchShape, Result};
+use warpguard_recording::Op;
+
+/// Opens a CPU device with room for mirrors. It is called when one is first needed.
+pub type OpenCpu = Box<dyn Fn() -> Result<Box<dyn Device>> + Send>;
+
+/// How far the program has come.
+#[derive(Clone, Default)]
+pub struct Program {
+    pub memory: Layout,
+    pub launches: u64,
+    /// The bytes of each thread's call stack, as of the latest launch.
+    pub stack_limit: u32,
+}
+
+/// What the process around a protector provides, and what it may do.
+pub struct Host {
+    pub open_cpu: OpenCpu,
+    /// Gets the message for a late launch when its time starts, and `None` when it has ended.
+    pub timer: Box<dyn FnMut(Option<String>) + Send>,
+    /// Something may write the program's device memory without a call to CUDA.
+    pub expects_outside_writes: bool,
+}
+
+/// What protection has to tell.
+#[derive(Default)]
+pub struct Report {
+    pub summary: Summary,
+    /// The summary's row of the latest launch.
+    pub latest_row: usize,
+    /// How often a row has changed in more than its number of launches.
+    pub row_changes: u64,
+    /// The text of each `printf` that has been checked.
+    pub output: Vec<Vec<u8>>,
+    /// The next launch runs more blocks of the latest, and doesn't count as another.
+    pub continues_launch: bool,
+}
+
+impl Report {
+    pub fn count_launch(&mut self, row: usize) {
+        self.summary.count(row, u64::from(!std::mem::take(&mut self.continues_launch)));
+        self.latest_row = row;
+    }
+}
+
+pub struct Context<'a> {
+    pub device: &'a dyn Device,
+    pub launcher: &'a mut dyn Launcher,
+    pub policy: &'a Policy,
+    pub program: &'a mut Program,
+    pub mirrors: &'a mut Mirrors,
+    pub builds: &'a mut Builds,
+    pub host: &'a mut Host,
+    pub report: &'a mut Report,
+}
+
+/// Writes go through these functions, so that the launcher hears of them.
+impl Context<'_> {
+    pub fn write(&mut self, address: u64, data: &[u8]) -> Result<()> {
+        self.device.write(address, data)?;
+        self.launcher.wrote(self.device, address, data.len() as u64)
+    }
+
+    pub fn fill(&mut self, address: u64, len: u64, pattern: u32) -> Result<()> {
+        self.device.fill(address, len, pattern)?;
+        self.launcher.wrote(self.device, address, len)
+    }
+
+    fn copy(&mut self, to: u64, from: u64, len: u64) -> Result<()> {
+        self.device.copy(to, from, len)?;
+        self.launcher.copied(self.device, to, from, len)
+    }
+
+    pub fn read_words<const N: usize>(&self, address: u64) -> Result<[u64; N]> {
+        let mut bytes = [[0; 8]; N];
+        self.device.read(address, bytes.as_flattened_mut())?;
+        Ok(bytes.map(u64::from_le_bytes))
+    }
+
+    pub fn read(&self, range: &Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.device.read(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Copies ranges of the arena's addresses from one mirror to others.
+    pub fn copy_mirror(
+        &mut self,
+        ranges: &[Range<u64>],
+        from: u32,
+        to: impl IntoIterator<Item = u32>,
+    ) -> Result<()> {
+        for to in to {
+            for Range { start, end } in ranges {
+                self.copy(start + mirror(to), start + mirror(from), end - start)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does in each of these mirrors what `op` does in the arena.
+    pub fn repeat_in_mirrors(&mut self, op: &Op<&[u8]>, mirrors: Range<u32>) -> Result<()> {
+        for offset in mirrors.map(mirror) {
+            match *op {
+                Op::Alloc { address, size } => self.fill(address + offset, size, 0)?,
+                Op::Fill { address, len, pattern } => self.fill(address + offset, len, pattern)?,
+                Op::Copy { to, from, len } => self.copy(to + offset, from + offset, len)?,
+                Op::Write { address, data } => self.write(address + offset, data)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps all of the program's memory in every mirror.
+    pub fn map_mirrors(&mut self) -> crate::Result<()> {
+        self.mirrors.map(self.device, &self.program.memory.extent())
+    }
+
+    /// Launches of `build` on the program's device, which can reach every mirror.
+    pub fn batch<'b>(
+        &self,
+        build: &'b Build,
+        role: BatchRole,
+        launches: &'b [(LaunchShape, Vec<u8>)],
+    ) -> Batch<'b> {
+        Batch {
+            build,
+            role,
+            launches,
+            blocks: launches[0].0.grid.count(),
+            threads: launches[0].0.block.count(),
+            cpu: None,
+            extent: self.program.memory.extent(),
+            mirrors: self.mirrors.count(),
+            stack_limit: self.program.stack_limit,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! What is known about one of the program's kernels: the policy's choice for it, and the buffers that it uses.
+
+use crate::code::has_changed;
+use crate::memory::Layout;
+use crate::{Choice, KernelProtection, Kernels, Policy, Redundancy, Scheme, kernel_filter};
+use std::collections::HashMap;
+use std::ops::Range;
+use warpguard_device::ElementType;
+use warpguard_ir::Function;
+use warpguard_ir::analysis::{Pointers, Root, RootSet, StoredTypes};
+use warpguard_passes::Prepared;
+use warpguard_passes::replicate::{self, KernelTraits, is_address};
+use warpguard_passes::sandbox::element_type;
+use warpguard_ptx::{plain_name, spellings};
+
+pub struct Kernel {
+    pub mangled: String,
+    pub name: String,
+    pub traits: KernelTraits,
+    /// `Ok(None)` if it is left out on purpose. An error says why it can't be protected.
+    pub choice: Result<Option<Choice>, String>,
+    /// Its code is not what the plan was made for.
+    pub changed: bool,
+    /// The words of its parameters that may be pointers.
+    pub(crate) roots: Vec<Root>,
+    /// For each set of roots that a launch has had pointers in.
+    pub(crate) accesses: HashMap<RootSet, Accesses>,
+}
+
+/// What a kernel reads and writes through the pointers among its arguments.
+#[derive(Default)]
+pub struct Accesses {
+    /// Each store's roots, the type that it writes if that is clear, and whether it is atomic.
+    stores: Vec<(RootSet, Option<ElementType>, bool)>,
+    loads: RootSet,
+    /// Some access couldn't be followed to its roots.
+    has_untraced: bool,
+}
+
+/// One of a kernel's stores, in one launch.
+pub struct Store {
+    /// The buffers that it may write. `None` stands for a pointer that lies in no buffer.
+    pub buffers: Vec<Option<Range<u64>>>,
+    pub ty: Option<ElementType>,
+    pub is_atomic: bool,
+}
+
+/// Why plain `dmr` would leave a kernel unprotected, as far as its code alone tells.
+pub fn obstacle(prepared: &Prepared) -> Option<String> {
+    Kernel::new(prepared, &Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto))).choice.err()
+}
+
+impl Kernel {
+    pub fn new(prepared: &Prepared, policy: &Policy) -> Kernel {
+        let (mangled, mut changed) = (prepared.name().to_owned(), false);
+        let choice = match &policy.kernels {
+            Kernels::Matching { pattern, choice } => {
+                Ok(kernel_filter(pattern.as_deref()).is_ok_and(|matches| matches(&mangled)).then_some(*choice))
+            }
+            Kernels::Plan(entries) => {
+                let names = spellings(&mangled);
+                let entry = entries.iter().find(|entry| names.contains(&entry.name));
+                changed = entry.and_then(|entry| entry.code).is_some_and(|hash| has_changed(prepared, hash));
+                entry.map(|entry| entry.choice).ok_or("the plan doesn't name it; add it to the plan".to_owned())
+            }
+        };
+        let mut kernel = Kernel {
+            name: plain_name(&mangled),
+            mangled,
+            traits: KernelTraits::of(prepared),
+            choice,
+            changed,
+            roots: replicate::roots(prepared.kernel()),
+            accesses: HashMap::new(),
+        };
+        if let Ok(Some(choice)) = kernel.choice
+            && let Some(obstacle) = (choice.protect.kind().obstacle)(&kernel, policy)
+        {
+            kernel.choice = Err(obstacle);
+        }
+        kernel
+    }
+
+    /// Its row in the summary, as far as that is the same for all its launches.
+    pub fn row(&self) -> KernelProtection {
+        KernelProtection {
+            name: self.name.clone(),
+            mangled: self.mangled.clone(),
+            changed: self.changed,
+            ..Default::default()
+        }
+    }
+
+    /// The roots that point into the program's memory.
+    pub fn pointers(&self, params: &[u8]) -> RootSet {
+        let bit = |(bit, root): (usize, &Root)| RootSet::from(is_address(root.value(params))) << bit;
+        self.roots.iter().enumerate().map(bit).sum()
+    }
+
+    /// The buffer that each of these roots points into.
+    fn buffers(&self, roots: RootSet, params: &[u8], memory: &Layout) -> Vec<Option<Range<u64>>> {
+        let chosen = self.roots.iter().enumerate().filter(|(bit, _)| roots >> bit & 1 == 1);
+        chosen.map(|(_, root)| memory.buffer(root.value(params))).collect()
+    }
+
+    /// Makes sure that `accesses` has an entry for these arguments, and returns its key.
+    fn trace(&mut self, params: &[u8], prepared: &Prepared) -> RootSet {
+        let pointers = self.pointers(params);
+        self.accesses.entry(pointers).or_insert_with(|| Accesses::of(prepared, &self.roots, pointers));
+        pointers
+    }
+
+    pub fn stores(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Vec<Store> {
+        let pointers = self.trace(params, prepared);
+        let store = |&(roots, ty, is_atomic)| Store { buffers: self.buffers(roots, params, memory), ty, is_atomic };
+        self.accesses[&pointers].stores.iter().map(store).collect()
+    }
+
+    /// The buffers that a launch writes; `None` unless each access comes from an argument.
+    pub fn outputs(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Option<Vec<Range<u64>>> {
+        let pointers = self.trace(params, prepared);
+        let accesses = Some(&self.accesses[&pointers]).filter(|accesses| !accesses.has_untraced)?;
+        let roots = accesses.stores.iter().fold(0, |all, (roots, ..)| all | roots);
+        let mut written = self.buffers(roots, params, memory).into_iter().collect::<Option<Vec<_>>>()?;
+        written.sort_by_key(|buffer| buffer.start);
+        written.dedup();
+        Some(written)
+    }
+
+    /// The buffer that a launch writes, if that is only one, and whether the launch may read it too.
+    pub fn sole_output(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Option<(Range<u64>, bool)> {
+        let [output] = self.outputs(params, prepared, memory)?.try_into().ok()?;
+        let inputs = self.buffers(self.accesses[&self.pointers(params)].loads, params, memory);
+        let is_read = inputs.into_iter().any(|input| input.is_none_or(|input| input == output));
+        Some((output, is_read))
+    }
+}
+
+impl Accesses {
+    fn of(module: &Prepared, roots: &[Root], pointers: RootSet) -> Accesses {
+        let mut accesses = Accesses::default();
+        for function in &module.functions {
+            let chosen = if function.is_kernel { pointers } else { 0 };
+            accesses.add(function, &Pointers::trace(function, roots, chosen));
+        }
+        accesses
+    }
+
+    fn add(&mut self, function: &Function, pointers: &Pointers) {
+        let stored = StoredTypes::of(function);
+        for instruction in function.instructions() {
+            // What `printf` reads is not among the accesses.
+            self.has_untraced |= instruction.calls_printf();
+            let Some(access) = instruction.global_access() else { continue };
+            let roots = pointers.origin(&instruction.operands[access.operand]);
+            self.has_untraced |= roots == 0;
+            if access.reads() {
+                self.loads |= roots;
+            }
+            if access.writes() {
+                let types = stored.elements(instruction).into_iter().map(|ty| ty.and_then(element_type));
+                self.stores.extend(types.map(|ty| (roots, ty, access.reads())));
+            }
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The kinds of protection `dmr` and `tmr`: a kernel runs as two or three replicas.
+//!
+//! Each replica has a *mirror*, which is a copy of the program's memory. The mirrors are compared in a
+//! *vote* when data leaves them. All that has happened since they last agreed as a whole is an
+//! *epoch*, which `dmr` runs again after a mismatch. An epoch's length is bounded, so that its log stays
+//! small and no error stays in a replica for long.
+
+mod agree;
+mod audit;
+mod cpu_replicas;
+mod launch;
+mod mismatches;
+mod placement;
+mod planning;
+mod printed;
+mod runner;
+mod schemes;
+mod self_test;
+mod suspicion;
+mod tolerance;
+mod vote;
+
+use crate::context::Context;
+use crate::memory::vectors;
+use crate::method::{Kind, Method, MethodState, Request};
+use crate::{Error, Policy, Result, Vote};
+use agree::{Epoch, Step};
+use launch::ReplicatedLaunch;
+use planning::Plans;
+use runner::Runner;
+use std::convert::Infallible;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+use warpguard_device::layout::ORIGIN;
+use warpguard_recording::Op;
+
+/// The third mirror holds the state from which a retry starts.
+pub const DMR: Kind = Kind { copies: 2, mirrors: |policy| 2 + u32::from(policy.retries > 0), ..TMR };
+pub const TMR: Kind = Kind {
+    copies: 3,
+    mirrors: |_| 3,
+    takes_bound: false,
+    obstacle: tolerance::order_dependence,
+    method: "replication",
+    start: |policy| Box::new(Replication::new(policy)),
+};
+
+/// The most steps in an epoch, and the most bytes that it may upload.
+const EPOCH_STEPS: usize = 1024;
+const EPOCH_BYTES: u64 = 64 << 20;
+
+struct Replication {
+    epoch: Epoch,
+    plans: Plans,
+    runner: Runner,
+}
+
+impl Replication {
+    fn new(policy: &Policy) -> Replication {
+        let epoch = Epoch { is_stale: !policy.mirrors_everything(), ..Epoch::default() };
+        Replication { epoch, plans: Plans::default(), runner: Runner::default() }
+    }
+
+    /// Brings the mirrors up to date, and starts the replicas.
+    fn start(&mut self, context: &mut Context, launch: Arc<ReplicatedLaunch>, number: u64) -> Result<()> {
+        let (epoch, shares_inputs) = (&mut self.epoch, launch.outputs.is_some());
+        if epoch.is_stale || shares_inputs {
+            context.copy_mirror(&launch.scope(&context.program.memory), 0, 1..context.mirrors.count())?;
+        }
+        (epoch.is_stale, epoch.copies, epoch.is_unvoted) = (shares_inputs, launch.copies, true);
+        epoch.steps.push(Step::Launch(number, launch.clone()));
+        self.runner.run(context, &launch, number, false)
+    }
+
+    /// Runs a launch and votes on it, within the policy's deadline.
+    fn run_and_vote(&mut self, context: &mut Context, launch: Arc<ReplicatedLaunch>, number: u64, is_timed: bool) -> Result<()> {
+        let (started, deadline) = (Instant::now(), context.policy.deadline);
+        let late = deadline.map(|limit| format!("launch {number} of `{}` missed its deadline of {limit:?}", launch.name));
+        late.as_ref().inspect(|late| (context.host.timer)(Some((*late).clone())));
+        let outcome = self.start(context, launch, number).and_then(|()| self.check_all(context));
+        late.as_ref().inspect(|_| (context.host.timer)(None));
+        let took = started.elapsed();
+        if is_timed {
+            let worst = &mut context.report.summary.worst_launch_ns;
+            *worst = (*worst).max(Some(took.as_nanos() as u64));
+        }
+        outcome?;
+        match late.filter(|_| Some(took) > deadline) {
+            Some(late) => Err(Error::Detected(format!("{late}: it took {took:?}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Method for Replication {
+    fn obstacle(&mut self, context: &mut Context, request: &mut Request) -> Option<String> {
+        tolerance::for_launch(context, request).err()
+    }
+
+    fn launch(&mut self, context: &mut Context, mut request: Request) -> Result<()> {
+        let mut launch = self.plans.plan(context, &mut request, &self.epoch.suspicion)?;
+        let Request { number, first_block, .. } = request;
+        if first_block > 0 && context.policy.audit_log.is_some() {
+            // A scheme may divide blocks.
+            Arc::make_mut(&mut launch).first_block =
+                first_block.saturating_mul(launch.blocks) / request.launch.shape.grid.count();
+        }
+        let shares_inputs = launch.outputs.is_some();
+        if launch.copies != self.epoch.copies || shares_inputs || self.epoch.steps.len() >= EPOCH_STEPS {
+            self.check_all(context)?;
+        }
+        let Policy { eager, guard, deadline, .. } = *context.policy;
+        let is_timed = eager || guard || deadline.is_some();
+        let votes_at_once = is_timed
+            || launch.records_sms
+            || shares_inputs
+            || launch.prints
+            || launch.tolerance.is_some()
+            || context.program.memory.has_shared();
+        self.runner.make_ready(context, &launch, number, is_timed)?;
+        match votes_at_once {
+            true => self.run_and_vote(context, launch, number, is_timed),
+            false => self.start(context, launch, number),
+        }
+    }
+
+    fn before_change(&mut self, context: &mut Context, op: &Op<&[u8]>) -> Result<()> {
+        let is_full = matches!(op, Op::Write { data, .. } if self.epoch.uploaded + data.len() as u64 > EPOCH_BYTES);
+        if is_full || self.epoch.steps.len() >= EPOCH_STEPS { self.check_all(context) } else { Ok(()) }
+    }
+
+    /// Repeats the change in the other mirrors.
+    fn after_change(&mut self, context: &mut Context, op: &Op<&[u8]>) -> Result<()> {
+        let (epoch, all_mirrors) = (&mut self.epoch, context.mirrors.count());
+        if !epoch.is_stale || context.policy.mirrors_everything() {
+            context.map_mirrors()?;
+        }
+        if epoch.is_stale {
+            return Ok(());
+        }
+        let memory = &context.program.memory;
+        if let Op::Expose { address } = *op {
+            let Range { start, end } = memory.shared_buffer(address);
+            let clear = Op::Fill { address: start, len: end - start, pattern: 0 };
+            return Ok(context.repeat_in_mirrors(&clear, 1..all_mirrors)?);
+        }
+        let Some((address, len)) = op.written().filter(|(address, _)| memory.holds(*address)) else {
+            return Ok(());
+        };
+        // During an epoch, the mirror from which a retry starts stays as it is.
+        let is_open = !epoch.steps.is_empty();
+        let mirrors = 1..if is_open { epoch.copies } else { all_mirrors };
+        match op {
+            // Data crosses the bus once, unless the host is to trust nothing on the device.
+            Op::Write { .. } if address >= ORIGIN && context.policy.vote == Vote::Device => {
+                context.copy_mirror(std::slice::from_ref(&(address..address + len)), 0, mirrors)?
+            }
+            _ => context.repeat_in_mirrors(op, mirrors)?,
+        }
+        if is_open && epoch.copies < all_mirrors {
+            let Ok(owned) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
+            epoch.uploaded += if matches!(op, Op::Write { .. }) { len } else { 0 };
+            epoch.steps.push(Step::Change(owned));
+        }
+        Ok(())
+    }
+
+    /// A vote on the host reads the data anyway, and so fills `data`.
+    fn before_read(&mut self, context: &mut Context, address: u64, len: u64, mut data: Option<&mut [u8]>) -> Result<bool> {
+        // Memory below the origin is shared with the host. It has been voted on, and is the host's to change.
+        if self.epoch.is_stale || self.epoch.copies == 0 || len == 0 || address < ORIGIN {
+            return Ok(false);
+        }
+        let mut filled = 0;
+        let mut receive = |start: u64, bytes: &[u8]| {
+            let (from, to) = (start.max(address), (start + bytes.len() as u64).min(address + len));
+            if let Some(data) = data.as_deref_mut().filter(|_| from < to) {
+                let part = &bytes[(from - start) as usize..(to - start) as usize];
+                data[(from - address) as usize..][..part.len()].copy_from_slice(part);
+                filled = to - address;
+            }
+        };
+        self.epoch.agree(context, &mut self.runner, &[vectors(address, len)], &mut receive)?;
+        Ok(context.policy.vote == Vote::Host && filled == len)
+    }
+
+    fn has_unchecked_launch(&self) -> bool {
+        self.epoch.is_unvoted
+    }
+
+    fn check_all(&mut self, context: &mut Context) -> Result<()> {
+        self.epoch.end(context, &mut self.runner)
+    }
+
+    fn suspend(&mut self, context: &mut Context) -> Result<()> {
+        self.check_all(context).map(|()| self.epoch.is_stale = true)
+    }
+
+    fn resume(&mut self, context: &mut Context) -> Result<()> {
+        context.map_mirrors()?;
+        context.copy_mirror(&context.program.memory.all(), 0, 1..context.mirrors.count())?;
+        self.epoch.is_stale = false;
+        Ok(())
+    }
+
+    fn self_test(&mut self, context: &mut Context) -> Result<()> {
+        self_test::run(context, &mut self.plans.replicas, &mut self.runner, &self.epoch.suspicion.avoided())
+    }
+
+    fn forget_plans(&mut self) {
+        self.plans.forget();
+    }
+
+    fn save(&self) -> MethodState {
+        Arc::new(self.epoch.clone())
+    }
+
+    fn restore(&mut self, state: &MethodState) {
+        self.epoch.clone_from(state.downcast_ref().expect("it comes from `save`"));
+    }
+}
