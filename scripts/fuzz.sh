@@ -2,7 +2,7 @@
 # Fuzzes one reader with libFuzzer, on stable Rust. Usage: scripts/fuzz.sh TARGET [SECONDS]
 # The targets are ptx, fatbin, recording, checkpoint and cases. Run scripts/toolchain.sh first.
 # The corpus grows in target/fuzz/TARGET. An input that fails is saved beside that folder: mend its
-# cause, and add it to crates/fuzz/found/TARGET, which the tests replay.
+# cause, and add it to crates/support/fuzz/found/TARGET, which the tests replay.
 set -euo pipefail
 
 # Cargo calls this script in place of rustc for our own crates, which so get coverage.

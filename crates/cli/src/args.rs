@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::PathBuf;
-use warpguard_campaign::Settings;
+use warpguard_results::Settings;
 use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_fault::Fault;
 use warpguard_workflow::{Error, Result, Target};

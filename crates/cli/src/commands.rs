@@ -8,7 +8,7 @@ use crate::terminal::{Results, Terminal, printable, say};
 use crate::{checkpoint, ending, print, print_costs, ptx, suite};
 use clap::{CommandFactory, Parser, ValueHint};
 use serde::Serialize;
-use warpguard_campaign::percent;
+use warpguard_results::percent;
 use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_workflow::{self as workflow, DETECTED, Error, Injected, Result, Session};
 

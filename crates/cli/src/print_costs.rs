@@ -1,7 +1,7 @@
 //! Profiles, simulations and plans as text for people.
 
 use crate::print::{counted, short, table, uncovered};
-use warpguard_campaign::percent;
+use warpguard_results::percent;
 use warpguard_harden::Summary;
 use warpguard_profile::Profile;
 use warpguard_report::{Table, figures, simulation};

@@ -4,7 +4,7 @@ use crate::values;
 use clap::{ArgGroup, Args, value_parser};
 use std::path::PathBuf;
 use std::time::Duration;
-use warpguard_campaign::Settings;
+use warpguard_results::Settings;
 use warpguard_fault::Group;
 use warpguard_harden::Candidates;
 use warpguard_protect::{
@@ -76,25 +76,17 @@ impl Protection {
     pub fn policy(&self, settings: &Settings) -> Result<Option<Policy>> {
         let policy = match (self.protect, &self.plan) {
             (Some(protect), _) => {
-                let choice = match (protect, self.scheme, self.sphere, self.bound) {
-                    (Redundancy::Range, None, None, bound)
-                        if !self.audit && self.audit_log.is_none() =>
-                    {
-                        Choice::range(bound.map(|own| (own as f32).into()))
-                    }
-                    (Redundancy::Range, ..) => {
-                        return Err(Error::Input(
-                            "range has no replicas; leave out --scheme, --sphere and --audit"
-                                .into(),
-                        ));
-                    }
-                    (.., Some(_)) => {
-                        return Err(Error::Input("--bound is for --protect range".into()));
-                    }
-                    (_, scheme, sphere, None) => Choice {
-                        sphere: sphere.unwrap_or(Sphere::All),
-                        ..Choice::new(protect, scheme.unwrap_or(Scheme::Auto))
-                    },
+                let asks_for_replicas = self.scheme.is_some() || self.sphere.is_some() || self.audit || self.audit_log.is_some();
+                if asks_for_replicas && !protect.has_replicas() {
+                    return Err(Error::Input(format!("{protect} has no replicas; leave out --scheme, --sphere and --audit")));
+                } else if self.bound.is_some() && !protect.takes_bound() {
+                    return Err(Error::Input("--bound is for --protect range".into()));
+                }
+                let usual = Choice::new(protect, self.scheme.unwrap_or(Scheme::Auto));
+                let choice = Choice {
+                    sphere: self.sphere.unwrap_or(usual.sphere),
+                    bound: self.bound.map(|bound| (bound as f32).into()),
+                    ..usual
                 };
                 Policy::of(Kernels::Matching { pattern: settings.kernel.clone(), choice })
             }
@@ -126,6 +118,9 @@ impl Protection {
             ));
         }
         let only_range = self.protect == Some(Redundancy::Range);
+        if let Some(protect) = self.protect.filter(|protect| !protect.has_replicas() && !only_range) {
+            return Err(Error::Input(format!("harden can't measure {protect}; name it in a plan")));
+        }
         let usual =
             Scheme::ALL.iter().copied().filter(|own| !matches!(own, Scheme::Auto | Scheme::Cpu));
         // Shared inputs have no protection against faults in memory, and little against stray stores.

@@ -3,7 +3,7 @@
 use crate::args::{Command, Simulate};
 use crate::campaign_args::Inject;
 use std::path::PathBuf;
-use warpguard_campaign::Shard;
+use warpguard_results::Shard;
 use warpguard_workflow::cluster::{Place, has_rank, with_rank};
 use warpguard_workflow::{Board, Error, Result};
 

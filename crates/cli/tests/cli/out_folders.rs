@@ -4,7 +4,8 @@ use crate::support::{Answer, Desk, await_that, portable, preloadable, rows, word
 use std::fs;
 use std::path::Path;
 use std::process::Stdio;
-use warpguard_campaign::{Error, Store};
+use warpguard_error::Error;
+use warpguard_results::Store;
 
 fn names(folder: &Path) -> Vec<String> {
     let entries = folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name());

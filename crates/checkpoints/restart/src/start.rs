@@ -1,0 +1,31 @@
+//! What is done to a folder of checkpoints from outside the program.
+
+use crate::host_inputs;
+use crate::log::Log;
+use crate::save::{Conventions, Position};
+use std::path::Path;
+use warpguard_store::{Error, Manifest, Result, Store, inspect};
+
+/// Gives the run in `exchange` the host's inputs that the latest checkpoint in `folder` has, and gives that checkpoint.
+pub fn prepare_run(folder: &Path, exchange: &Path) -> Result<Option<Manifest>> {
+    let name = folder.canonicalize().map_err(Error::io(folder))?;
+    let mut found = inspect(&[folder.to_owned()], false)?.into_iter().rev();
+    let latest =
+        found.find_map(|found| found.manifest.filter(|_| Path::new(&found.execution) == name));
+    let log = latest.as_ref().and_then(|manifest| {
+        let len = manifest.log?.len;
+        Some(manifest.check_log(folder).and_then(|()| Log::open(folder, len)))
+    });
+    host_inputs::unpack(exchange, log.transpose()?).map(|()| latest)
+}
+
+/// Saves the job's start, for a program that has not used the device.
+pub fn save_start(folder: &Path) -> Result<()> {
+    let mut store = Store::alone(folder);
+    store.recover(|_| {})?;
+    let mut draft = store.begin_differential(0);
+    draft.log = Some(Log::open(folder, 0)?.sync()?);
+    store
+        .commit(draft, 0, Position { blocks: 0, conventions: Conventions::CURRENT }.to_json())
+        .map(drop)
+}

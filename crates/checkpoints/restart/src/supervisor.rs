@@ -1,0 +1,245 @@
+//! What a checkpointed run does at each of the program's device calls.
+
+use crate::fingerprint::Fingerprint;
+use crate::log::Record;
+use crate::replay::Given;
+use crate::{Checkpointer, Result, failed, printed};
+use std::sync::atomic::Ordering::Relaxed;
+use warpguard_device::layout::ORIGIN;
+use warpguard_device::{self as device, DeviceKind};
+use warpguard_protocol::{Note, Word};
+use warpguard_protect::LiveProtection;
+use warpguard_ptx::plain_name;
+use warpguard_recording::Op;
+use warpguard_runtime::{HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
+
+impl Checkpointer {
+    /// A program that hears of the stop itself must not get its cleaning up into the log.
+    fn stop_if_asked(&mut self, state: State) -> Result<()> {
+        if self.board.get(Word::Stop) > 0 { self.between_calls(state) } else { Ok(()) }
+    }
+
+    /// In a plain run, the CPU device prints at the end of each launch.
+    fn print_after_launch(&mut self, state: State) -> Result<()> {
+        let is_due =
+            self.prints && self.protection.is_none() && state.device.info().kind == DeviceKind::Cpu;
+        if is_due { self.release_printed() } else { Ok(()) }
+    }
+
+    fn skip_launch(&mut self, state: State, launch: Launch) -> Result<()> {
+        self.launches += 1;
+        self.board.add(Word::LaunchesSkipped, 1);
+        self.print_after_launch(state)?;
+        self.tell_protection(|protection| protection.skip_launch(state, launch))
+    }
+}
+
+impl Supervisor for Checkpointer {
+    /// The slices of a launch that protection leaves out don't run in mirrors.
+    fn host_access(&self) -> HostAccess {
+        if self.protection.is_some() { HostAccess::Private } else { HostAccess::Watched }
+    }
+
+    /// A restart skips launches, so it couldn't repeat a dry run.
+    fn reach(&self) -> Reach {
+        let asked = self.protection.as_ref().map(LiveProtection::reach);
+        asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
+    }
+
+    fn registered_alignment(&self) -> Option<u64> {
+        self.conventions.alignment
+    }
+
+    fn takes_whole_words(&self) -> bool {
+        self.conventions.whole_words
+    }
+
+    fn expect_outside_writes(&mut self) {
+        self.protection.iter_mut().for_each(LiveProtection::expect_outside_writes);
+    }
+
+    fn before(&mut self, state: State) -> Result<()> {
+        self.catch_up(state)?;
+        self.stop_if_asked(state).map(|()| self.without_context = None)
+    }
+
+    fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
+        self.tell_protection(|protection| protection.before_change(state, op))
+    }
+
+    fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
+        self.tell_protection(|protection| protection.observe(state, op))?;
+        let given = match *op {
+            Op::Write { address, data } => Given { data, address: Some(address) },
+            _ => Given::default(),
+        };
+        let logged = (self.fingerprints.of_operation(op, state.aliases()))
+            .map(|(call, what)| self.call(state, call, given, what))
+            .transpose()?;
+        match *op {
+            Op::Module { ptx, .. } => self.prints |= ptx.windows(7).any(|word| word == b"vprintf"),
+            Op::Expose { address } => {
+                let buffer = state.memory.arena().containing(address);
+                self.shared
+                    .extend(buffer.map(|buffer| (buffer.address, (buffer.size, Vec::new()))));
+            }
+            Op::Free { address } => _ = self.shared.remove(&address),
+            Op::Copy { to, .. } if to < ORIGIN && logged == Some(true) => {
+                _ = self.repeat_effects(state)?
+            }
+            Op::Copy { to, len, .. } if to < ORIGIN => {
+                self.log_effect(state, to, len).and_then(|()| self.end_call())?
+            }
+            Op::Opaque(_) if self.replay.is_none() => {
+                for (address, len) in self.look_at_shared(state)? {
+                    self.log_effect(state, address, len)?;
+                }
+                self.end_launch()?;
+                self.print_after_launch(state)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<()> {
+        self.stop_if_asked(state)?;
+        let call = Fingerprint::of("read", &[address, data.len() as u64], &[]);
+        if self.call(state, call, Given::default(), "a copy to the host")? {
+            self.repeat_read(address, data)?;
+        } else {
+            self.read_agreed(state, address, data)?;
+            self.log.append_data(address, data).map_err(failed)?;
+        }
+        self.require_no_lost_pointer(address, data)
+    }
+
+    fn launch(
+        &mut self,
+        state: State,
+        launch: &PtxLaunch,
+    ) -> Result<Launched> {
+        self.attend(state, 0)?;
+        let kernel = match self.slicer.kernel(state.device, launch.code) {
+            // The runtime meets the same error, and knows what else to try.
+            Err(device::Error::Unsupported(_)) => return Ok(Launched::No),
+            other => other?,
+        };
+        let (name, shape, total) = (kernel.name.clone(), launch.shape, launch.shape.grid.count());
+        let params = kernel.significant(launch.params);
+        let call = self.fingerprints.of_launch(launch.code.id, &shape, &params, state.aliases());
+        let mut done = 0;
+        if self.call(state, call, Given { data: &params, address: None }, "a launch")? {
+            let is_over = self.repeat_effects(state)?;
+            done = self
+                .replay
+                .as_ref()
+                .filter(|_| !is_over)
+                .map_or(total, |replay| replay.position.blocks.min(total));
+            self.board.add(Word::BlocksSkipped, done);
+            if is_over {
+                return self.skip_launch(state, (*launch).into()).map(|()| Launched::Yes);
+            }
+            self.catch_up(state)?;
+        }
+        let (first, mut unprotected) = (done, None);
+        while done < total {
+            if done > first {
+                self.attend(state, done).inspect_err(|_| self.board.add(Word::CutShort, 1))?;
+                self.protection.iter_mut().for_each(LiveProtection::continue_launch);
+            }
+            let is_due = self.due();
+            let ran = self.capturing(|Checkpointer { slicer, protection, .. }| {
+                slicer.run(state, protection.as_mut(), launch, done, is_due)
+            });
+            let ran = match ran {
+                // The program hears of a launch that is refused, and may go on.
+                Err(error @ Stop::Device(device::Error::InvalidLaunch(_))) if done == 0 => {
+                    return self.log.append(Record::Refused).map_err(failed).and(Err(error));
+                }
+                Err(Stop::Device(
+                    error @ (device::Error::OutOfMemory(_) | device::Error::InvalidLaunch(_)),
+                )) => {
+                    return Err(Stop::Refused(format!(
+                        "`{}` can't run: {error}",
+                        plain_name(&name)
+                    )));
+                }
+                other => other?,
+            };
+            self.board.add(Word::Slices, ran.slices);
+            self.board.word(Word::LongestSliceNs).fetch_max(ran.longest.as_nanos() as u64, Relaxed);
+            if let Some(reason) = ran.whole.filter(|_| self.noted.insert(launch.code.id)) {
+                (self.note)(Note::Uninterrupted { name: name.clone(), reason });
+            }
+            (done, unprotected) = (ran.end, unprotected.or(ran.unprotected));
+        }
+        self.log_effects(state)?;
+        self.end_launch()?;
+        self.print_after_launch(state)?;
+        Ok(unprotected.map_or(Launched::Yes, Launched::Unprotected))
+    }
+
+    fn replaces_opaque(&mut self, state: State, name: &str, contained: bool) -> Result<bool> {
+        if !contained && !self.stateless.as_ref().is_some_and(|matches| matches(name)) {
+            return Err(Stop::Refused(format!(
+                "`{}` may keep state where a checkpoint can't see it, in an array, the device's heap, variables of a \
+                 module without PTX or other memory that warpguard doesn't model; if it keeps none, say so with --stateless",
+                plain_name(name)
+            )));
+        }
+        self.prints |= !contained;
+        let call = Fingerprint::of("opaque", &[], name.as_bytes());
+        let logged = self.call(state, call, Given::default(), "a launch")?;
+        if logged {
+            self.repeat_effects(state)?;
+            self.skip_launch(state, NativeLaunch::named(name).into())?;
+        }
+        Ok(logged)
+    }
+
+    fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
+        self.tell_protection(|protection| protection.admit_opaque(name, reason))
+    }
+
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<()> {
+        self.tell_protection(|protection| protection.before_opaque(state, launch))?;
+        self.look_at_shared(state)?;
+        if self.prints {
+            printed::begin_capture();
+        }
+        Ok(())
+    }
+
+    fn after_opaque(&mut self) {
+        self.printed.0.extend(printed::end_capture());
+    }
+
+    fn between_calls(&mut self, state: State) -> Result<()> {
+        if self.finished { Ok(()) } else { self.attend(state, 0) }
+    }
+
+    fn synchronized(&mut self, state: State) -> Result<()> {
+        self.tell_protection(|protection| protection.synchronized(state))?;
+        self.release_printed()
+    }
+
+    fn context_ends(&mut self, state: State) -> Result<()> {
+        self.keep_buffers_on_host(state)?;
+        self.tell_protection(|protection| protection.context_ends(state))
+    }
+
+    /// Whoever started the program finds out if it ends before the log does.
+    fn finish(&mut self, state: State) -> Result<()> {
+        self.stop_if_asked(state)?;
+        self.finished = true;
+        self.read_attachments()?;
+        match self.replay {
+            Some(_) if !self.log.has_past() => self.board.add(Word::Resumed, 1),
+            None if self.is_rehearsal => self.save(state, 0, &[])?,
+            _ => {}
+        }
+        self.tell_protection(|protection| protection.finish(state))?;
+        self.release_printed()
+    }
+}

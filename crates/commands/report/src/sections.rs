@@ -1,0 +1,290 @@
+//! What each section of the report says about one folder.
+
+use crate::folder::{Campaign, Folder, Hardened};
+use crate::page::Block::{self, *};
+use crate::table::{self, Cell};
+use crate::{charts, figures, listing, units, verdict};
+use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
+use warpguard_fault::Outcome;
+use warpguard_protect::{Audit, KernelProtection};
+
+pub type Blocks = fn(&Folder) -> Vec<Block>;
+
+pub const ALL: [(&str, Blocks); 10] = [
+    ("", verdict::verdict),
+    ("Protection", plan),
+    ("Outcomes by kernel", outcomes),
+    ("Where corruptions start", lines),
+    ("Sensitivity", sensitivity),
+    ("Error sizes", errors),
+    ("Diversity", diversity),
+    ("Profile", profile),
+    ("Not covered", uncovered),
+    ("To reproduce", reproduce),
+];
+
+fn command(words: &[String]) -> String {
+    shlex::try_join(words.iter().map(String::as_str)).unwrap_or_else(|_| words.join(" "))
+}
+
+pub fn target(folder: &Folder) -> String {
+    Cell::text(command(&folder.campaign.identity.command)).text
+}
+
+/// A row for each folder.
+pub fn comparison(folders: &[Folder]) -> table::Table {
+    let row = |Folder { name, campaign: Campaign { summary, .. }, hardened, .. }: &Folder| {
+        let plan = hardened.as_ref().map(|own| &own.summary);
+        let of_plan = [
+            plan.map(|own| own.sdc_after.estimate),
+            plan.map(|own| own.removed.estimate),
+            plan.map(|own| own.overhead),
+        ];
+        let protected = if summary.protection.is_empty() { "" } else { ", protected" };
+        let faults = format!("{}, {}{protected}", summary.group, summary.manner());
+        [Cell::text(name), Cell::text(faults), Cell::count(summary.trials)]
+            .into_iter()
+            .chain(Cell::rate(&summary.sdc_rate, summary.outcomes.corruptions().1))
+            .chain([summary.sdc_rate_read.map_or(Cell::absent(), |own| Cell::share(own.estimate))])
+            .chain(of_plan.map(|own| own.map_or(Cell::absent(), Cell::share)))
+            .collect()
+    };
+    let of_plan = ["with the plan", "removed", "added time"];
+    let heads = ["folder", "faults", "trials", "SDC rate", "95% interval", "per run"];
+    table::Table::new(heads.into_iter().chain(of_plan), folders.iter().map(row))
+}
+
+fn plan(folder: &Folder) -> Vec<Block> {
+    let Some(Hardened { summary, .. }) = &folder.hardened else {
+        return protection(&folder.campaign.summary.protection);
+    };
+    vec![
+        Charts(vec![charts::curve(summary)]),
+        Remark("Each dot is a plan that no other beats, as predicted from the first campaign and from launches timed one by one. The plan itself was timed as a whole, and verified with new faults.".into()),
+        Table(figures::plan(summary)),
+        Remark("Corruptions and time are shares of the unprotected run. Where a verification that failed saw more corruptions in a kernel than the first campaign, those count. The cost is the device time that protecting the kernel adds, or would add, without the borders to its neighbours.".into()),
+        Table(figures::overheads(summary)),
+        Remark(format!("Measured on the {}. {}", summary.profile.device_name, figures::LEGEND)),
+    ]
+}
+
+fn protection(rows: &[KernelProtection]) -> Vec<Block> {
+    let row = |own: &KernelProtection| {
+        let how = own.choice().map_or("NOT PROTECTED".into(), |own| own.to_string());
+        let why = own.uncovered.as_deref().or(own.note.as_deref()).unwrap_or_default();
+        vec![Cell::text(&own.name), Cell::count(own.launches), Cell::text(how), Cell::text(why)]
+    };
+    let table =
+        table::Table::new(["kernel", "launches", "protection", "note"], rows.iter().map(row));
+    if rows.is_empty() { Vec::new() } else { vec![Table(table)] }
+}
+
+fn outcomes(folder: &Folder) -> Vec<Block> {
+    let mut blocks = by_kernel(&folder.campaign.summary);
+    if let Some(after) = folder.hardened.as_ref().and_then(|own| own.after.as_ref()) {
+        blocks.insert(0, Heading("Unprotected".into()));
+        blocks.push(Heading("With the plan".into()));
+        blocks.extend(by_kernel(&after.summary));
+        blocks.push(Remark(format!(
+            "These rates are for each fault. The protected run has {:.2} times as many places to be hit, so the verdict multiplies them by that.",
+            after.summary.sites as f64 / folder.campaign.summary.sites as f64
+        )));
+    }
+    blocks
+}
+
+fn by_kernel(summary: &Summary) -> Vec<Block> {
+    let columns: Vec<Outcome> = Outcome::ALL
+        .into_iter()
+        .filter(|own| *own == Outcome::Sdc || summary.outcomes[*own] > 0)
+        .collect();
+    let row = |name: String, counts: &Counts, rate: &Rate| -> Vec<Cell> {
+        let numbers = columns.iter().map(|own| Cell::count(counts[*own]));
+        let rate = Cell::rate(rate, counts.corruptions().1);
+        [Cell::text(name), Cell::count(counts.total()), Cell::stack(counts)]
+            .into_iter()
+            .chain(numbers)
+            .chain(rate)
+            .collect()
+    };
+    let mut kernels: Vec<_> = summary.kernels.iter().collect();
+    let harm = |own: &KernelSummary| match summary.strata.is_weighted() {
+        true => own.sdc_rate.estimate * own.sites as f64,
+        false => own.outcomes.corruptions().0 as f64,
+    };
+    kernels.sort_by(|a, b| harm(b).total_cmp(&harm(a)).then(b.trials.cmp(&a.trials)));
+    let rows = kernels.iter().map(|own| {
+        row(
+            own.name.clone() + own.depends_on_scheduling.as_ref().map_or("", |_| " *"),
+            &own.outcomes,
+            &own.sdc_rate,
+        )
+    });
+    let names: Vec<_> = columns.iter().map(|own| own.name()).collect();
+    let heads = ["kernel", "trials", "outcomes"]
+        .into_iter()
+        .chain(names.clone())
+        .chain(["SDC rate", "95% interval"]);
+    let table = table::Table {
+        total: row("all".into(), &summary.outcomes, &summary.sdc_rate),
+        ..table::Table::new(heads, rows)
+    };
+    let remarks = [
+        kernels
+            .iter()
+            .any(|own| own.depends_on_scheduling.is_some())
+            .then(|| "* Its results or its path depend on scheduling.".into()),
+        (summary.outcomes[Outcome::Unresolved] > 0)
+            .then(|| "Unresolved trials count as silent corruptions.".into()),
+        (summary.voter.trials > 0).then(|| {
+            format!(
+                "The voter took {} of the faults, and {} of those ended as SDC. Each counts for the launch before its vote.",
+                summary.voter.trials,
+                summary.voter.outcomes.corruptions().0
+            )
+        }),
+    ];
+    [Table(table), Legend(names)]
+        .into_iter()
+        .chain(remarks.into_iter().flatten().map(Remark))
+        .collect()
+}
+
+fn lines(folder: &Folder) -> Vec<Block> {
+    let (listings, shown) = listing::listings(folder);
+    if listings.is_empty() {
+        return vec![Text("No fault in an instruction corrupted data.".into())];
+    }
+    let mut text = format!(
+        "These lines start {} of the corruptions{}.",
+        percent(shown),
+        folder.hardened.as_ref().map_or("", |_| " of the unprotected run")
+    );
+    if folder.campaign.provenance.sources.is_empty() {
+        text += " To see source in place of PTX, build with -lineinfo, and run the campaign where the source is.";
+    }
+    std::iter::once(Text(text)).chain(listings.into_iter().map(Listing)).collect()
+}
+
+fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
+    let tail = campaign.summary.tail;
+    let by_bit = breakdown
+        .bits
+        .iter()
+        .filter(|own| (2..=64).contains(&own.0.width))
+        .map(|(value, bits)| charts::bits(*value, bits, tail));
+    let all: f64 = breakdown.families.values().map(|own| own.weighted_sdc()).sum();
+    let rows = breakdown.families.iter().map(|(family, hits)| {
+        let share = Cell::share(hits.weighted_sdc() / all.max(f64::MIN_POSITIVE));
+        [Cell::text(family), Cell::count(hits.trials()), Cell::count(hits.sdc()), share]
+            .into_iter()
+            .chain(Cell::rate(&hits.rate(tail), hits.trials()))
+            .collect()
+    });
+    let heads = ["instruction group", "trials", "sdc", "of all sdc", "SDC rate", "95% interval"];
+    let charts = Some(by_bit.collect::<Vec<_>>()).filter(|own| !own.is_empty());
+    let remark = charts.as_ref().map(|_| {
+        let wide = breakdown.bits.keys().any(|own| own.width == 64);
+        let addresses =
+            if wide { " Most 64-bit values are addresses, whose upper bits crash." } else { "" };
+        Remark(format!("The lines are 95% intervals.{addresses}"))
+    });
+    let table = (!breakdown.families.is_empty()).then(|| Table(table::Table::new(heads, rows)));
+    [charts.map(Charts), remark, table].into_iter().flatten().collect()
+}
+
+fn errors(Folder { breakdown, .. }: &Folder) -> Vec<Block> {
+    if breakdown.sizes.is_empty() {
+        return Vec::new();
+    }
+    vec![
+        Charts(vec![charts::sizes(&breakdown.sizes), charts::spreads(&breakdown.spreads)]),
+        Remark("In the first data that the host reads wrong. ∞ is a NaN, an infinity, or an error in a zero; ? is data that isn't known to be floating-point.".into()),
+    ]
+}
+
+fn diversity(folder: &Folder) -> Vec<Block> {
+    let Some(Hardened { summary, starts, .. }) = &folder.hardened else { return Vec::new() };
+    let Some(Audit { pairs, same_sm, min_stagger_ns, .. }) =
+        summary.audit.filter(|own| own.pairs > 0)
+    else {
+        return Vec::new();
+    };
+    let closest = min_stagger_ns
+        .map(|least| format!(" The closest pair started {} apart.", units::time(least)));
+    let text = format!(
+        "Of {} pairs of copies of a block, {} started on the same SM.{}",
+        units::count(pairs),
+        units::count(same_sm),
+        closest.unwrap_or_default()
+    );
+    let remark = "A sample of the first protected launches; a line joins the copies of one block. Only the schemes half and srrs guarantee different SMs and times, and harden keeps to them unless it is given --cheapest or --scheme.".to_owned();
+    let chart = (!starts.is_empty()).then(|| Charts(vec![charts::timeline(starts)]));
+    [Some(Text(text)), chart, Some(Remark(remark))].into_iter().flatten().collect()
+}
+
+fn profile(folder: &Folder) -> Vec<Block> {
+    let Some(Hardened { summary, .. }) = &folder.hardened else { return Vec::new() };
+    figures::kernels(&summary.profile)
+        .into_iter()
+        .map(Table)
+        .chain([Remark(figures::LEGEND.into())])
+        .collect()
+}
+
+fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folder) -> Vec<Block> {
+    let uncovered = hardened.as_ref().map_or(&summary.uncovered, |own| &own.summary.uncovered);
+    let rows = uncovered
+        .iter()
+        .map(|own| vec![Cell::text(&own.name), Cell::count(own.launches), Cell::text(&own.reason)]);
+    let list = match (uncovered.is_empty(), summary.launches_left_out) {
+        (true, 0) => Some(Text("Every launch is covered.".into())),
+        (true, _) => None,
+        _ => Some(Table(table::Table::new(["kernel", "launches", "why, and the remedy"], rows))),
+    };
+    let scope = (summary.launches_left_out > 0).then(|| {
+        Text(format!("Launches that --kernel or --launch left out: {}.", summary.launches_left_out))
+    });
+    let notes = hardened.as_ref().map_or(&summary.notes, |own| &own.summary.notes);
+    let notes = notes.iter().take(50).map(|note| Text(format!("Note: {}", Cell::text(note).text)));
+    let limits = "Faults hit PTX, not machine code, and only values in registers and memory, one at a time. Rates are for each fault, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification.";
+    list.into_iter().chain(scope).chain(notes).chain([Remark(limits.into())]).collect()
+}
+
+fn reproduce(folder: &Folder) -> Vec<Block> {
+    let Campaign { summary, identity, provenance, .. } = &folder.campaign;
+    let settings = &identity.settings;
+    let seeds: Vec<String> = folder.campaigns().map(|own| own.summary.seed.to_string()).collect();
+    let rounds =
+        folder.hardened.as_ref().map(|own| own.summary.verifications).filter(|own| *own > 1);
+    let facts = [
+        ("Target", Some(target(folder))),
+        ("Device", Some(summary.device_name.clone())),
+        (
+            "Tensor cores",
+            Some(identity.tensor_cores)
+                .filter(|own| *own != Default::default())
+                .map(|own| own.to_string()),
+        ),
+        ("Driver", provenance.driver.as_ref().map(|own| format!("for CUDA {own}"))),
+        ("Seed", Some(seeds.join(", and for the verification "))),
+        ("Plans verified", rounds.map(|own| format!("{own}, each with faults of its own"))),
+        (
+            "Faults",
+            Some(format!(
+                "{} of group {}, model {}, among {} sites",
+                units::count(summary.trials),
+                summary.group,
+                summary.manner(),
+                units::count(summary.sites)
+            )),
+        ),
+        ("Settled", Some(summary.paths())),
+        ("Only kernels", settings.kernel.clone()),
+        ("Only launches", settings.launches.as_ref().map(|own| format!("{own:?}"))),
+        ("Only bit", settings.bit.map(|own| own.to_string())),
+    ];
+    let facts = facts.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+    let again = (!provenance.command.is_empty()).then(|| Command(command(&provenance.command)));
+    again.into_iter().chain([Facts(facts.collect())]).collect()
+}

@@ -1,0 +1,212 @@
+//! `warpguard merge`.
+
+use crate::out_folder::{self, Owner, RECORDING, difference};
+use crate::output::{replace, write_json};
+use crate::validity::{Demands, require_limit};
+use crate::{Injected, Observer};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
+use warpguard_results::{Identity, Shard, Store, Strata};
+use warpguard_fault::Outcome;
+
+struct Part {
+    folder: PathBuf,
+    identity: Identity,
+    /// The `-n` that it has finished.
+    end: u64,
+    trials: u64,
+    /// Empty in results of version 1.
+    strata: Strata,
+}
+
+fn holds_results(path: &Path) -> bool {
+    path.join(Store::FILE).is_file()
+}
+
+/// A folder that has others with results directly in it stands for those.
+fn find(folders: &[PathBuf], out: &Path) -> Result<Vec<PathBuf>> {
+    let (mut found, own) = (Vec::new(), out.canonicalize().ok());
+    for folder in folders {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut inner: Vec<PathBuf> =
+            entries.map(|entry| entry.path()).filter(|own| holds_results(own)).collect();
+        inner.retain(|path| path.canonicalize().ok() != own);
+        inner.sort();
+        if inner.is_empty() && !holds_results(folder) {
+            return Err(Error::Input(format!(
+                "{} is no folder with results; give those that `inject` wrote",
+                folder.display()
+            )));
+        }
+        found.extend(inner.is_empty().then(|| folder.clone()).into_iter().chain(inner));
+    }
+    Ok(found)
+}
+
+/// How a campaign differs from `model`, which is in `folder`, but for the shard that it is.
+fn mismatch(other: &Identity, model: &Identity, folder: &Path) -> Option<String> {
+    difference(&Identity { shard: model.shard, ..other.clone() }, model, folder)
+}
+
+/// For each shard, the finished part with the most trials. A shard's trials follow from its number, so
+/// any other has only repeats.
+fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
+    let (mut chosen, mut first) = (BTreeMap::<u32, Part>::new(), None::<(PathBuf, Identity)>);
+    for folder in folders {
+        let (shown, again) = (folder.display().to_string(), "run its command again");
+        let store = Store::read(&folder.join(Store::FILE))?;
+        let Some(identity) = store.identity()? else {
+            observer.note(&format!("{shown} has no trials yet; {again}"));
+            continue;
+        };
+        if store.is_merged()? {
+            observer.note(&format!("{shown} is left out, since it is a merge; give its shards"));
+            continue;
+        }
+        let (model_folder, model) = first.get_or_insert_with(|| (folder.clone(), identity.clone()));
+        let [shard, model_shard] = [&identity, model].map(|own| own.shard.unwrap_or(Shard::WHOLE));
+        let split = (shard.count != model_shard.count)
+            .then(|| format!("{} shards, not {}", shard.count, model_shard.count));
+        if let Some(what) = mismatch(&identity, model, model_folder).or(split) {
+            let ranks =
+                (identity.code_hash, identity.data_hash) != (model.code_hash, model.data_hash);
+            return Err(Error::Input(format!(
+                "{} and {shown} are not shards of one campaign: the second has {what}{}",
+                model_folder.display(),
+                if ranks {
+                    ". The ranks of an MPI program are campaigns of their own; `report` shows them side by side"
+                } else {
+                    ""
+                }
+            )));
+        }
+        let Some(summary) = store.summary()? else {
+            observer.note(&format!("shard {shard} in {shown} is unfinished, and so no fair sample; {again} to finish it"));
+            continue;
+        };
+        let mut part = Part {
+            end: store.end()?,
+            trials: summary.trials,
+            strata: summary.strata,
+            folder,
+            identity,
+        };
+        let Some(known) = chosen.get_mut(&shard.index) else {
+            chosen.insert(shard.index, part);
+            continue;
+        };
+        if part.end > known.end {
+            std::mem::swap(known, &mut part);
+        }
+        if part.folder != known.folder {
+            observer.note(&format!(
+                "{} only repeats trials of {}",
+                part.folder.display(),
+                known.folder.display()
+            ));
+        }
+    }
+    Ok(chosen.into_values().collect())
+}
+
+/// An earlier merge may only give way to one of the same campaign that is no smaller.
+fn require_free(out: &Path, parts: &[Part]) -> Result<()> {
+    let taken = |what: String| {
+        Err(Error::Input(format!("{} holds {what}; choose another --out", out.display())))
+    };
+    let earlier = holds_results(out).then(|| Store::open(&out.join(Store::FILE))).transpose()?;
+    if out.join(warpguard_harden::Summary::FILE).exists()
+        || earlier.as_ref().is_some_and(|own| own.is_merged() != Ok(true))
+    {
+        return taken("results of its own".into());
+    }
+    let Some(earlier) = earlier else { return Ok(()) };
+    if let Some(what) = earlier.identity()?.and_then(|own| mismatch(&own, &parts[0].identity, out))
+    {
+        return taken(format!("the merge of a campaign with {what}"));
+    }
+    let (had, has) = (earlier.len()?, parts.iter().map(|own| own.trials).sum::<u64>());
+    if had > has {
+        taken(format!("a merge of {had} trials, and these shards have {has}"))
+    } else {
+        Ok(())
+    }
+}
+
+/// Weights and a gate need the same strata in every shard, and the results of version 1 have none.
+fn require_strata(parts: &[Part], limit: Option<f64>) -> Result<()> {
+    let are_needed = limit.is_some() || parts.iter().any(|part| !part.strata.0.is_empty());
+    if let Some(old) = parts.iter().find(|part| are_needed && part.strata.0.is_empty()) {
+        return Err(Error::Input(format!(
+            "{} was written by an older warpguard; run its command again, which keeps its trials",
+            old.folder.display()
+        )));
+    }
+    match parts.iter().find(|part| !part.strata.matches(&parts[0].strata)) {
+        Some(other) => Err(Error::Target(format!(
+            "{} and {} differ in which launches have sites or are read, so the program doesn't repeat itself; run the campaign without shards",
+            parts[0].folder.display(),
+            other.folder.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// `limit` is that of a gate. With `strict`, shards that are missing or short, and an experiment that is not valid, are an error
+/// once the merge is written.
+pub fn merge(
+    folders: &[PathBuf],
+    out: &Path,
+    limit: Option<f64>,
+    strict: bool,
+    observer: &dyn Observer,
+) -> Result<Injected> {
+    require_limit(limit)?;
+    let parts = choose(find(folders, out)?, observer)?;
+    let Some(longest) = parts.iter().map(|own| own.end).max() else {
+        return Err(Error::Input("there is no finished shard to merge".into()));
+    };
+    require_strata(&parts, limit)?;
+    require_free(out, &parts)?;
+    let short = parts.iter().find(|own| own.end < longest).map(|own| {
+        format!(
+            "{} has run with -n {}, and another shard with {longest}; run it again with that",
+            own.folder.display(),
+            own.end
+        )
+    });
+    let (_lock, file) = (out_folder::lock(out)?, out.join(Store::FILE));
+    Owner::Inject.require(out)?;
+    let recording = parts.iter().map(|part| part.folder.join(RECORDING)).find(|own| own.exists());
+    if let Some(recording) = recording.as_ref().filter(|_| !file.exists()) {
+        out_folder::require_no_other_recording(out, recording)?;
+    }
+    let draft = file.with_added_extension("draft");
+    _ = std::fs::remove_file(&draft);
+    let store = Store::open(&draft)?;
+    let shards = parts.iter().map(|part| Store::read(&part.folder.join(Store::FILE)));
+    let mut summary = store.merge(shards, short.clone())?;
+    summary.conclude(limit);
+    store.set_summary(&summary)?;
+    store.take_population(&Store::read(&parts[0].folder.join(Store::FILE))?, &summary.strata)?;
+    let example = store.examples(Outcome::Sdc, 1)?.pop();
+    drop(store);
+    std::fs::rename(&draft, &file).map_err(Error::input(&file))?;
+    if let Some(recording) = recording {
+        replace(&out.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
+    }
+    write_json(&out.join(out_folder::SUMMARY), &summary)?;
+    crate::report(&[out.to_owned()], None, None)?;
+    let missing = summary.missing();
+    missing.as_ref().inspect(|own| observer.note(own));
+    let allow_uncovered = summary.setup.as_ref().and_then(|own| own.allow_uncovered.as_deref());
+    let demands = Demands { gate: limit.map(|_| "--max-sdc"), allow_uncovered };
+    let allowed = demands.allowed()?;
+    let uncovered = summary.uncovered.iter().find(|own| !allowed(&own.name));
+    let uncovered = uncovered.map(|own| format!("`{}` is not covered", own.name));
+    let refusal = missing.or(short).or(uncovered).filter(|_| strict);
+    let refusal = refusal.map(|own| Error::Target(format!("--strict: {own}")));
+    let refusal = refusal.or(demands.require(&summary.invalid, strict).err());
+    Ok(Injected { summary, folder: out.to_owned(), example, refusal })
+}

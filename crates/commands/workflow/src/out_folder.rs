@@ -1,0 +1,291 @@
+//! The folder that holds a campaign's results. Nothing in one is ever overwritten by another.
+
+use crate::output::{make_folder, not_ours, refuse_file, replace, require_ours, write_json};
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
+use warpguard_results::{Identity, Isolation, Settings, Store, Summary};
+use warpguard_input::Claim;
+use warpguard_harden::Summary as HardenSummary;
+
+/// Without `--out`, campaigns get numbered folders in this one.
+const DEFAULT_PARENT: &str = "warpguard-out";
+const RESULTS: &str = Store::FILE;
+pub const REPORT: &str = "report.html";
+pub const PLAN: &str = "plan.toml";
+pub const RECORDING: &str = "recording.wgr";
+pub const SUMMARY: &str = "summary.json";
+/// The part of `harden`'s folder that holds its first campaign.
+pub const BEFORE: &str = "before";
+
+/// The command that a folder belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Inject,
+    Harden,
+}
+
+pub struct OutFolder {
+    /// The one that the user knows.
+    pub root: PathBuf,
+    owner: Owner,
+    /// Its name without the number, if we chose it.
+    stem: Option<PathBuf>,
+    /// With the locks on the folder.
+    opened: Option<(Store, Vec<Claim>)>,
+}
+
+fn numbers(stem: &Path) -> impl Iterator<Item = PathBuf> {
+    (1..).map(move |number| {
+        let mut name = stem.as_os_str().to_owned();
+        name.push(format!("-{number}"));
+        name.into()
+    })
+}
+
+impl Owner {
+    /// Fails if the folder is the other command's, or has a file of the user's that this one would replace.
+    pub fn require(self, root: &Path) -> Result<()> {
+        let (marks, command) = match self {
+            Owner::Harden => (vec![root.join(RESULTS)], "inject"),
+            Owner::Inject => {
+                (vec![root.join(HardenSummary::FILE), root.join(BEFORE).join(RESULTS)], "harden")
+            }
+        };
+        if marks.iter().any(|mark| mark.exists()) {
+            return Err(Error::Input(format!(
+                "{} holds the results of `{command}`; choose another --out",
+                root.display()
+            )));
+        }
+        refuse_file(root)?;
+        // SQLite deletes these when it makes the results.
+        let journals = ["-journal", "-wal", "-shm"].map(|end| root.join(format!("{RESULTS}{end}")));
+        let has_results = root.join(RESULTS).exists();
+        let is_users = |path: &&PathBuf| self == Owner::Inject && !has_results && path.exists();
+        journals.iter().find(is_users).map_or(Ok(()), |path| Err(not_ours(path)))?;
+        let names = match self {
+            Owner::Inject => &[SUMMARY, REPORT][..],
+            Owner::Harden => &[HardenSummary::FILE, HardenSummary::AUDIT, REPORT],
+        };
+        names.iter().try_for_each(|name| require_ours(&root.join(name)))?;
+        if self == Owner::Harden { Owner::Inject.require(&root.join(BEFORE)) } else { Ok(()) }
+    }
+}
+
+impl OutFolder {
+    /// The folder to use for this campaign: the one that is `wanted`, or a numbered one. It isn't
+    /// created yet.
+    pub fn find(
+        wanted: Option<&Path>,
+        name: &str,
+        owner: Owner,
+        identity: &Identity,
+    ) -> Result<OutFolder> {
+        let Some(root) = wanted else {
+            return Ok(OutFolder::numbered(&Path::new(DEFAULT_PARENT).join(name), owner, identity));
+        };
+        OutFolder::at(root.to_owned(), owner, identity)?.map_err(|what| {
+            Error::Input(format!(
+                "{} holds a campaign with {what}; choose another --out, or remove that folder",
+                root.display()
+            ))
+        })
+    }
+
+    /// The folder in which the shards of a campaign meet, when none is given. Each finds it alone.
+    pub fn for_shards(name: &str, identity: &Identity) -> PathBuf {
+        let Identity { settings, device, tensor_cores, code_hash, data_hash, shard, .. } = identity;
+        let common = serde_json::to_vec(&(
+            settings,
+            device,
+            tensor_cores,
+            code_hash,
+            data_hash,
+            shard.map(|own| own.count),
+        ));
+        let hash = twox_hash::XxHash3_64::oneshot(&common.unwrap_or_default()) as u32;
+        Path::new(DEFAULT_PARENT).join(format!("{name}-{hash:08x}"))
+    }
+
+    /// The first of `STEM-1`, `STEM-2`, … that is free or holds this campaign. A folder that is in use or
+    /// unreadable is simply not ours.
+    pub fn numbered(stem: &Path, owner: Owner, identity: &Identity) -> OutFolder {
+        let found = numbers(stem).find_map(|root| OutFolder::at(root, owner, identity).ok()?.ok());
+        OutFolder { stem: Some(stem.to_owned()), ..found.expect("some number is free") }
+    }
+
+    /// The inner error says how the folder's campaign differs.
+    fn at(
+        root: PathBuf,
+        owner: Owner,
+        identity: &Identity,
+    ) -> Result<std::result::Result<OutFolder, String>> {
+        let mut folder = OutFolder { root, owner, stem: None, opened: None };
+        owner.require(&folder.root)?;
+        let path = folder.campaign();
+        if path.join(RESULTS).exists() {
+            let (store, _) = folder.opened.insert(folder.open()?);
+            let stored = store.identity()?.filter(|_| store.is_empty() != Ok(true));
+            if let Some(difference) = stored.and_then(|own| difference(&own, identity, &path)) {
+                return Ok(Err(difference));
+            }
+            store.verify()?;
+        }
+        Ok(Ok(folder))
+    }
+
+    fn campaign(&self) -> PathBuf {
+        match self.owner {
+            Owner::Inject => self.root.clone(),
+            Owner::Harden => self.root.join(BEFORE),
+        }
+    }
+
+    fn open(&self) -> Result<(Store, Vec<Claim>)> {
+        let (path, mut locks) = (self.campaign(), vec![lock(&self.root)?]);
+        self.owner.require(&self.root)?;
+        if self.owner == Owner::Harden {
+            locks.push(lock(&path)?);
+        }
+        Ok((Store::open(&path.join(RESULTS))?, locks))
+    }
+
+    /// Another command may have taken our number since we chose it.
+    fn take_number(&mut self) -> Result<()> {
+        let Some(stem) = &self.stem else { return Ok(()) };
+        stem.parent().map_or(Ok(()), make_folder)?;
+        for root in numbers(stem) {
+            match std::fs::create_dir(&root) {
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
+                made => made.map_err(Error::input(&root))?,
+            }
+            self.root = root;
+            break;
+        }
+        Ok(())
+    }
+
+    /// Creates what is missing. A new campaign keeps a copy of `recording`.
+    pub fn begin(&mut self, identity: &Identity, recording: &Path) -> Result<&Store> {
+        let known = self.opened.is_some();
+        if !known {
+            self.take_number()?;
+            require_no_other_recording(&self.campaign(), recording)?;
+            self.opened = Some(self.open()?);
+        }
+        let (path, (store, _)) = (self.campaign(), self.opened.as_ref().expect("it is open"));
+        if store.is_empty()? {
+            if store.identity()?.is_none() {
+                require_no_other_recording(&path, recording)?;
+            }
+            store.begin(identity)?;
+            replace(&path.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
+        } else if known {
+            store.note_program(identity)?;
+        } else {
+            return Err(in_use(&self.root));
+        }
+        [SUMMARY, REPORT].iter().for_each(|name| _ = std::fs::remove_file(path.join(name)));
+        Ok(store)
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        write_json(&self.campaign().join(SUMMARY), summary)
+    }
+}
+
+/// A recording in a folder that has no campaign is the user's, and only its own copy may replace it.
+pub fn require_no_other_recording(folder: &Path, recording: &Path) -> Result<()> {
+    let path = folder.join(RECORDING);
+    let is_same = || warpguard_input::have_same_content(&path, recording).unwrap_or(false);
+    if path.exists() && !(path.is_file() && is_same()) { Err(not_ours(&path)) } else { Ok(()) }
+}
+
+fn in_use(folder: &Path) -> Error {
+    Error::Input(format!(
+        "another command is using {}; wait for it, or choose another --out",
+        folder.display()
+    ))
+}
+
+/// Makes the folder if need be. The lock is held until it is dropped.
+pub fn lock(folder: &Path) -> Result<Claim> {
+    make_folder(folder)?;
+    warpguard_input::claim(folder).map_err(Error::input(folder))?.ok_or_else(|| in_use(folder))
+}
+
+/// What the stored campaign has that the new one hasn't.
+pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<String> {
+    let [was, is] = [stored, new].map(|Identity { settings, .. }| {
+        // Both kinds of replay give the same outcomes.
+        let isolation = settings.isolation.max(Isolation::Launch);
+        serde_json::to_value(Settings { isolation, ..settings.clone() }).unwrap_or_default()
+    });
+    if let Some((key, value)) =
+        was.as_object()?.iter().find(|(key, value)| is.get(key) != Some(value))
+    {
+        let flag = match key.as_str() {
+            "launches" => "--launch".into(),
+            "tolerance" => "--rtol, --atol or --dtype".into(),
+            "duration" if !value.is_string() => "--duration or --active".into(),
+            "isolation" => "--isolate".into(),
+            "protection" => return Some("other protection".into()),
+            _ => format!("--{}", key.replace('_', "-")),
+        };
+        return Some(match value {
+            Value::Null => format!("no {flag}"),
+            Value::String(text) => format!("{flag} {text}"),
+            Value::Number(number) => format!("{flag} {number}"),
+            _ => format!("another {flag}"),
+        });
+    }
+    let both_programs = stored.program_hash.is_some() && new.program_hash.is_some();
+    [
+        (
+            stored.shard != new.shard,
+            stored.shard.map_or("no shards".into(), |own| {
+                format!("the shard {own} (resume with as many ranks as before)")
+            }),
+        ),
+        (is.get("protection").is_some() && was.get("protection").is_none(), "no protection".into()),
+        (stored.settings.duration != new.settings.duration, "--duration transient".into()),
+        (
+            stored.tensor_cores != new.tensor_cores,
+            format!("--tensor-cores {}", stored.tensor_cores),
+        ),
+        (stored.device != new.device, format!("the {} device", stored.device)),
+        (
+            both_programs && stored.command != new.command,
+            format!("the command `{}`", stored.command.join(" ")),
+        ),
+        (
+            both_programs && stored.program_hash != new.program_hash,
+            "another build of the program".into(),
+        ),
+        (stored.code_hash != new.code_hash, "other kernels or launches".into()),
+        (
+            stored.data_hash != new.data_hash,
+            format!(
+                "other data (if the program has no fixed seed, use {} as the target)",
+                folder.join(RECORDING).display()
+            ),
+        ),
+    ]
+    .into_iter()
+    .find_map(|(differs, what)| differs.then_some(what))
+    .or_else(|| other_files(stored, new).filter(|_| both_programs))
+}
+
+/// The file in which two campaigns on a program differ.
+fn other_files(stored: &Identity, new: &Identity) -> Option<String> {
+    let Some((was, is)) = stored.inputs.as_ref().zip(new.inputs.as_ref()) else {
+        // Without a tolerance, the device's judge goes by the recording alone.
+        let is_replayed =
+            !new.settings.needs_program() && new.settings.tolerance == Default::default();
+        let unknown =
+            "trials that an earlier release ran in the program, whose files it didn't note";
+        return (!is_replayed && stored.inputs != new.inputs).then(|| unknown.into());
+    };
+    was.changed_in(is)
+}

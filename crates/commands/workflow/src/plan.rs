@@ -1,0 +1,138 @@
+//! Reads a plan: a choice of protection for each kernel. docs/protection.md describes the file.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::path::Path;
+use warpguard_error::{Error, Result};
+use warpguard_device::{ElementType, Tolerance};
+use warpguard_protect::{
+    Choice, CpuCopies, Kernels, PlanEntry, Policy, Redundancy, Scheme, Sphere, Vote, kernel_filter,
+};
+use warpguard_input::read_text;
+use warpguard_input::toml::{Document, Node};
+
+type Parsed<T> = warpguard_input::toml::Result<T>;
+
+mod write;
+
+pub use write::write;
+
+/// The format version that this release reads and writes.
+const VERSION: u64 = 1;
+
+const KEYS: [&str; 13] = [
+    "version",
+    "kernel",
+    "vote",
+    "retries",
+    "eager",
+    "guard",
+    "clamp",
+    "cpu_copies",
+    "rtol",
+    "atol",
+    "dtype",
+    "deterministic",
+    "allow_uncovered",
+];
+
+pub fn read_plan(path: &Path) -> Result<Policy> {
+    if path.is_dir() {
+        let (shown, inner) = (path.display(), path.join(crate::out_folder::PLAN));
+        return Err(Error::Input(format!(
+            "{shown} is a folder; give its plan, {}",
+            inner.display()
+        )));
+    }
+    let text = read_text(path).map_err(Error::input(path))?;
+    let policy =
+        Document::parse(path, &text).and_then(|document| policy(document.root("the plan")));
+    policy.map_err(|error| Error::Input(error.to_string()))
+}
+
+fn policy(root: Node) -> Parsed<Policy> {
+    let mut policy = Policy::of(Kernels::Plan(entries(root)?));
+    let pattern = |node: Node| match kernel_filter(Some(node.string()?)) {
+        Ok(_) => node.string().map(str::to_owned),
+        Err(error) => Err(node.error(error.to_string())),
+    };
+    policy.vote = root.read("vote", |own| one_of(own, Vote::ALL, ""))?.unwrap_or(policy.vote);
+    policy.retries =
+        root.read("retries", |own| own.integer(0..=100))?.map_or(policy.retries, |own| own as u32);
+    policy.eager = root.read("eager", Node::boolean)?.unwrap_or(false);
+    policy.guard = root.read("guard", Node::boolean)?.unwrap_or(false);
+    policy.clamp = root.read("clamp", Node::boolean)?.unwrap_or(false);
+    policy.cpu_copies = root
+        .read("cpu_copies", |own| one_of(own, CpuCopies::ALL, ""))?
+        .unwrap_or(policy.cpu_copies);
+    policy.tolerance = Tolerance {
+        rtol: root.read("rtol", size)?.unwrap_or(0.0),
+        atol: root.read("atol", size)?.unwrap_or(0.0),
+        dtype: root.read("dtype", |own| one_of(own, &ElementType::ALL, ""))?,
+    };
+    policy.deterministic = root.read("deterministic", pattern)?;
+    policy.allow_uncovered = root.read("allow_uncovered", pattern)?;
+    Ok(policy)
+}
+
+fn size(node: Node) -> Parsed<f64> {
+    let value = Some(node.number()?.to_f64()).filter(|own| own.is_finite() && *own >= 0.0);
+    value.ok_or_else(|| node.expected("a number that is 0 or more"))
+}
+
+fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
+    root.allow_versions(VERSION)?;
+    root.allow(&KEYS)?;
+    let (mut entries, mut names) = (Vec::new(), HashSet::new());
+    for table in root
+        .get("kernel")
+        .ok_or_else(|| root.error("the plan is empty; add a `[[kernel]]` table"))?
+        .items()
+    {
+        table.allow(&["name", "protect", "scheme", "sphere", "bound", "code"])?;
+        let name = table.require("name", "\"matmul\"")?;
+        if !names.insert(name.string()?) {
+            return Err(name.error("the plan has this kernel twice; remove one"));
+        }
+        let protect = table.require("protect", "\"dmr\"")?;
+        let protect = match protect.word()? == "none" {
+            true => None,
+            false => Some(one_of(protect, Redundancy::ALL, ", none")?),
+        };
+        let scheme =
+            table.read("scheme", |own| one_of(own, Scheme::ALL, ""))?.unwrap_or(Scheme::Auto);
+        let sphere =
+            table.read("sphere", |own| one_of(own, Sphere::ALL, ""))?.unwrap_or(Sphere::All);
+        let bound = table.read("bound", size)?.map(|own| (own as f32).into());
+        let lacks = |has: fn(Redundancy) -> bool| protect.is_some_and(|protect| !has(protect));
+        for (name, is_foreign, kinds) in [
+            ("scheme", lacks(Redundancy::has_replicas), "dmr and tmr"),
+            ("sphere", lacks(Redundancy::has_replicas), "dmr and tmr"),
+            ("bound", lacks(Redundancy::takes_bound), "range"),
+        ] {
+            if let Some(key) = table.get(name).filter(|_| is_foreign) {
+                return Err(key.error(format!("`{name}` is for {kinds} only; remove it")));
+            }
+        }
+        let choice = protect.map(|protect| match protect.has_replicas() {
+            true => Choice { protect, scheme, sphere, bound },
+            false => Choice { bound, ..Choice::new(protect, scheme) },
+        });
+        let hash = |own: Node| {
+            u64::from_str_radix(own.string()?, 16)
+                .map_err(|_| own.expected("the hash that `harden` wrote; or remove it"))
+        };
+        let code = table.read("code", hash)?;
+        entries.push(PlanEntry { name: name.string()?.to_owned(), choice, code });
+    }
+    Ok(entries)
+}
+
+/// `also` ends the list of values in a message.
+fn one_of<T: Display + Copy>(node: Node, all: &[T], also: &str) -> Parsed<T> {
+    let (text, names) = (node.word()?, all.iter().map(T::to_string).collect::<Vec<_>>());
+    let found = names.iter().position(|name| *name == text);
+    found
+        .map(|at| all[at])
+        .ok_or_else(|| node.expected(&format!("one of {}{also}", names.join(", "))))
+}

@@ -1,0 +1,104 @@
+//! Writes the plan that `harden` has found, for people to read and edit.
+
+use super::VERSION;
+use crate::output::replace;
+use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
+use warpguard_results::percent;
+use warpguard_harden::{KernelCosts, Summary};
+use warpguard_protect::{Choice, PlanEntry, Policy, Sphere};
+
+/// A plan that is there already may have been edited, so it is kept. This gives its new path.
+pub fn write(path: &Path, summary: &Summary, policy: &Policy) -> Result<Option<PathBuf>> {
+    let text = text(summary, policy);
+    let mut kept = None;
+    if std::fs::read(path).is_ok_and(|old| old != text.as_bytes()) {
+        kept = (1..)
+            .map(|number| path.with_extension(format!("{number}.toml")))
+            .find(|own| !own.exists());
+        kept.iter().try_for_each(|kept| std::fs::rename(path, kept)).map_err(Error::input(path))?;
+    }
+    replace(path, |draft| std::fs::write(draft, text)).map(|()| kept)
+}
+
+fn quoted(value: impl ToString) -> String {
+    toml::Value::String(value.to_string()).to_string()
+}
+
+fn comment(text: &str) -> String {
+    format!("# {}\n", text.replace(char::is_control, " "))
+}
+
+fn text(summary: &Summary, policy: &Policy) -> String {
+    let mut text = comment(&summary.verdict());
+    text += &comment(&format!(
+        "Measured on the {}. Use: warpguard run --plan plan.toml -- PROGRAM",
+        summary.profile.device_name
+    ));
+    text +=
+        &comment("After an edit, verify it again: warpguard inject --plan plan.toml -- PROGRAM");
+    text += &format!("version = {VERSION}\n");
+    let (usual, tolerance) = (Policy::of(policy.kernels.clone()), policy.tolerance);
+    let options = [
+        ("vote", (policy.vote != usual.vote).then(|| quoted(policy.vote))),
+        ("retries", (policy.retries != usual.retries).then(|| policy.retries.to_string())),
+        ("eager", policy.eager.then(|| "true".into())),
+        ("guard", policy.guard.then(|| "true".into())),
+        ("cpu_copies", (policy.cpu_copies != usual.cpu_copies).then(|| quoted(policy.cpu_copies))),
+        ("rtol", (tolerance.rtol > 0.0).then(|| format!("{:e}", tolerance.rtol))),
+        ("atol", (tolerance.atol > 0.0).then(|| format!("{:e}", tolerance.atol))),
+        ("dtype", tolerance.dtype.map(quoted)),
+        ("deterministic", policy.deterministic.as_ref().map(quoted)),
+        ("allow_uncovered", policy.allow_uncovered.as_ref().map(quoted)),
+    ];
+    text.extend(
+        options.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))),
+    );
+    let kernels = summary.model.kernels.iter().filter(|own| !own.mangled.is_empty());
+    text.extend(
+        summary.plan.iter().zip(kernels).map(|(entry, kernel)| table(summary, entry, kernel)),
+    );
+    text
+}
+
+fn table(
+    summary: &Summary,
+    PlanEntry { name, choice, code }: &PlanEntry,
+    kernel: &KernelCosts,
+) -> String {
+    let share = |part: u64, whole: u64| percent(part as f64 / whole.max(1) as f64);
+    let taken = kernel.offers.iter().find(|own| Some(own.choice) == *choice);
+    let offer = taken.or(kernel.offers.iter().min_by_key(|own| own.added_ns));
+    let cost = match (offer, &kernel.obstacle) {
+        (Some(offer), _) => format!(
+            "{} {} about {} of device time",
+            offer.choice.bound.map_or(offer.choice.scheme.to_string(), |_| "range".into()),
+            if taken.is_some() { "adds" } else { "would add" },
+            share(offer.added_ns, summary.model.device_ns)
+        ),
+        (None, obstacle) => obstacle.clone().unwrap_or_default(),
+    };
+    let harm = match kernel.left_out {
+        true => "It took no faults".into(),
+        false => format!("{} of the corruptions", percent(summary.model.share(kernel.sdc))),
+    };
+    let mut text = format!("\n{}[[kernel]]\n", comment(&format!("{harm}; {cost}")));
+    text += &format!("name = {}\n", quoted(name));
+    text += &format!("protect = {}\n", choice.map_or(quoted("none"), |own| quoted(own.protect)));
+    if let Some(Choice { bound: Some(bound), .. }) = choice {
+        text += &format!("bound = {bound}\n");
+    } else if let Some(Choice { scheme, sphere, .. }) = choice {
+        text += &format!(
+            "scheme = {}{}\n",
+            quoted(scheme),
+            if scheme.guarantees_diversity() {
+                ""
+            } else {
+                " # \"auto\" would guarantee diversity"
+            }
+        );
+        text.extend((*sphere != Sphere::All).then(|| format!("sphere = {}\n", quoted(sphere))));
+    }
+    text.extend(code.map(|code| format!("code = \"{code:08x}\"\n")));
+    text
+}

@@ -1,0 +1,59 @@
+//! `warpguard profile`.
+
+use crate::output::{make_folder, write_json};
+use crate::target::Loaded;
+use crate::{Session, Target, devices};
+use std::path::Path;
+use warpguard_campaign::Campaign;
+use warpguard_error::Result;
+use warpguard_replay::Script;
+use warpguard_results::Settings;
+use warpguard_profile::{Bench, Profile};
+use warpguard_protect::Policy;
+
+/// Of `settings`, the chosen kernels and launches and the limit on steps are used. `out` gets
+/// `profile.json`.
+pub fn profile(
+    session: &Session,
+    target: &Target,
+    settings: &Settings,
+    out: Option<&Path>,
+) -> Result<Profile> {
+    settings.validate(true)?;
+    out.map_or(Ok(()), make_folder)?;
+    let Loaded { recording, .. } = session.load(target)?;
+    let (profile, _) = session.profile(&Script::new(&recording)?, settings)?;
+    out.map_or(Ok(()), |folder| write_json(&folder.join("profile.json"), &profile))
+        .map(|()| profile)
+}
+
+impl Session<'_> {
+    /// Also gives whether each launch is chosen.
+    pub(crate) fn profile<'s>(
+        &self,
+        script: &'s Script<'s>,
+        settings: &Settings,
+    ) -> Result<(Profile, Vec<bool>)> {
+        script.require_covered_launch()?;
+        self.require_coverage(&script.uncovered())?;
+        let chosen = warpguard_campaign::targets(&script, settings)?;
+        self.observer.stage("running under the guard");
+        Campaign::vet(
+            script,
+            devices::open(self.device.kind, self.threads, None)?,
+            settings.max_steps,
+        )?;
+        self.observer.stage("profiling");
+        Ok((warpguard_profile::profile(&mut self.bench(script, None)?, &chosen)?, chosen))
+    }
+
+    /// The script must have run under the guard. On a GPU, no other device may be open.
+    pub(crate) fn bench<'s>(
+        &self,
+        script: &'s Script<'s>,
+        policy: Option<&Policy>,
+    ) -> Result<Bench<'s>> {
+        let mut bench = Bench::new(devices::open(self.device.kind, self.threads, policy)?, script)?;
+        policy.map_or(Ok(()), |own| bench.add_protection(own, devices::open_helper)).map(|()| bench)
+    }
+}

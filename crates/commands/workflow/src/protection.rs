@@ -1,0 +1,118 @@
+//! Holds what protection did against what was asked, so that no kernel is left out unnoticed.
+
+use crate::Session;
+use std::collections::HashSet;
+use warpguard_replay::Work;
+use warpguard_error::{Error, Result};
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::Settings;
+use warpguard_protect::{Kernels, Policy, Summary, uncovered_message};
+use warpguard_ptx::spellings;
+
+/// Kernels with hooks for faults are far slower than the program's, so their times mean nothing.
+pub fn for_faults(session: &Session, settings: &Settings) -> Settings {
+    if settings.protection.as_ref().is_some_and(|own| own.audit || own.deadline.is_some()) {
+        session.observer.note("runs with faults are neither timed nor audited; --deadline only makes each launch be voted on");
+    }
+    if settings.protection.as_ref().is_some_and(|own| own.self_test.is_some()) {
+        session.observer.note("runs with faults leave out the self-test");
+    }
+    Settings {
+        protection: settings.protection.as_ref().map(Policy::unobserved),
+        ..settings.clone()
+    }
+}
+
+/// Those that `--allow-uncovered` doesn't name.
+pub fn not_allowed(policy: Option<&Policy>, uncovered: &[Uncovered]) -> Vec<Uncovered> {
+    let is_allowed = |name| policy.is_some_and(|policy| policy.allows_uncovered(name));
+    uncovered.iter().filter(|kernel| !is_allowed(&kernel.name)).cloned().collect()
+}
+
+/// Fails if a recording has a launch whose code it can't run, and which the policy would protect.
+pub fn require_coverable(policy: &Policy, script: &Script) -> Result<()> {
+    let wanted = (0..).zip(&script.launches).filter(|(number, _)| policy.wants(*number));
+    let opaque = wanted.filter_map(|(_, launch)| match &launch.work {
+        Work::Opaque(opaque) => Some(opaque),
+        Work::Kernel(_) => None,
+    });
+    let mut kernels = opaque.filter(|opaque| !opaque.name.starts_with("cuMemcpy"));
+    match kernels.find(|opaque| !policy.admits_uncovered(&opaque.name)) {
+        Some(opaque) => Err(Error::Target(uncovered_message(&opaque.name, &opaque.reason))),
+        None => Ok(()),
+    }
+}
+
+/// Fails if a replay ran a kernel unprotected that the policy doesn't let run so.
+pub fn require_admitted(policy: &Policy, summary: &Summary) -> Result<()> {
+    for row in summary.kernels.iter().filter(|row| !policy.admits_uncovered(&row.mangled)) {
+        if let Some(reason) = &row.uncovered {
+            return Err(Error::Target(uncovered_message(&row.mangled, reason)));
+        }
+    }
+    Ok(())
+}
+
+/// Why a protected run has ended at this fault of a kernel.
+pub fn kernel_faulted(policy: &Policy, fault: &str) -> String {
+    let guard = if policy.guard { "" } else { ". --guard contains a replica that faults" };
+    format!("a kernel faulted: {fault}{guard}")
+}
+
+/// Fails if a run protected nothing, or if its plan is that of another program.
+pub fn require_some(policy: &Policy, summary: &Summary, opaque: &[Uncovered]) -> Result<()> {
+    let mut names: Vec<&str> = summary.kernels.iter().map(|row| row.name.as_str()).collect();
+    names.sort_unstable();
+    names.dedup();
+    let names = names.join(", ");
+    if let Kernels::Plan(entries) = &policy.kernels {
+        let launched: HashSet<String> =
+            summary.kernels.iter().flat_map(|row| spellings(&row.mangled)).collect();
+        let absent =
+            entries.iter().find(|own| own.choice.is_some() && !launched.contains(&own.name));
+        if let Some(entry) = absent {
+            return Err(Error::Target(format!(
+                "the plan protects `{}`, but no such kernel with PTX was launched; the program's kernels are: {names}",
+                entry.name
+            )));
+        }
+    }
+    let unprotectable = Uncovered::by_protection(summary);
+    let pattern = match &policy.kernels {
+        Kernels::Matching { pattern, .. } => pattern,
+        // A plan may ask for nothing.
+        Kernels::Plan(_) if unprotectable.is_empty() => return Ok(()),
+        Kernels::Plan(_) => &None,
+    };
+    match (unprotectable.first().or(opaque.first().filter(|_| names.is_empty())), pattern) {
+        _ if summary.protected_launches > 0 => Ok(()),
+        (Some(Uncovered { name, reason, .. }), _) => {
+            Err(Error::Target(format!("no launch was protected. `{name}`: {reason}")))
+        }
+        (None, Some(pattern)) if policy.launches.is_none() => Err(Error::Input(format!(
+            "--kernel `{pattern}` matches no kernel, so nothing was protected; choose from {names}"
+        ))),
+        _ => Err(Error::Input(
+            "--launch selects no launch of a chosen kernel, so nothing was protected".into(),
+        )),
+    }
+}
+
+impl Session<'_> {
+    /// A plan's choices were measured and verified for the kernels as they were.
+    pub(crate) fn require_unchanged(&self, summary: &Summary) -> Result<()> {
+        let mut names: Vec<&str> =
+            summary.kernels.iter().filter(|row| row.changed).map(|row| &*row.name).collect();
+        names.dedup();
+        let problem = format!(
+            "the plan was made for other code of `{}`; run `harden` again",
+            names.join("`, `")
+        );
+        match () {
+            () if names.is_empty() => {}
+            () if self.strict => return Err(Error::Target(problem)),
+            () => self.observer.note(&problem),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! `warpguard record`.
+
+use crate::Session;
+use crate::out_folder::RECORDING;
+use serde::Serialize;
+use std::ffi::OsString;
+use std::path::Path;
+use warpguard_campaign::process::{Output, relayed_signal};
+use warpguard_error::{Error, Result};
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::Store;
+use warpguard_device::DeviceKind;
+use warpguard_recording::{Op, Recording};
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Recorded {
+    pub device: DeviceKind,
+    pub launches: u64,
+    pub bytes: u64,
+    pub covered: f64,
+    pub uncovered: Vec<Uncovered>,
+}
+
+/// `out` is replaced only by a whole recording. The program shares our standard streams.
+pub fn record(
+    session: &Session,
+    name: &OsString,
+    args: &[OsString],
+    out: &Path,
+) -> Result<Recorded> {
+    let program = session.program(name, args)?;
+    let is_taken = out.metadata().is_ok_and(|data| data.len() > 0);
+    if out.exists() && !warpguard_recording::has_magic(out).map_err(Error::input(out))? && is_taken
+    {
+        return Err(Error::Input(format!(
+            "{} exists and is not a recording; choose another --out",
+            out.display()
+        )));
+    }
+    if is_taken && out.ends_with(RECORDING) && out.with_file_name(Store::FILE).exists() {
+        return Err(Error::Input(format!(
+            "{} belongs to the results beside it; choose another --out",
+            out.display()
+        )));
+    }
+    out.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::input(out))?;
+    // The shim creates the file anew.
+    let draft = warpguard_input::draft_for(out).map_err(Error::input(out))?.into_temp_path();
+    std::fs::remove_file(&draft).map_err(Error::input(out))?;
+    session.record_to(&program, &draft, Output::Shown)?;
+    // The program has handled it, and may have left its work undone.
+    if relayed_signal().is_some() {
+        if is_taken {
+            let kept = format!(
+                "{} is kept; to record a program that a signal ends, choose a new --out",
+                out.display()
+            );
+            session.observer.note(&kept);
+            return Err(Error::Target(kept));
+        }
+        session
+            .observer
+            .note("the program ended after a signal, so the recording may lack its later launches");
+    }
+
+    let recording = Recording::open(&draft)?;
+    let script = Script::new(&recording)?;
+    // A kernel that uses `wgmma` is not covered, but its accumulators take faults.
+    if !recording.ops().any(|op| matches!(op, Op::Opaque(own) if own.repeat.is_some())) {
+        script.require_covered_launch()?;
+    }
+    session.require_coverage(&script.uncovered())?;
+    draft.persist(out).map_err(|own| Error::input(out)(own.error))?;
+    Ok(Recorded {
+        device: session.device.kind,
+        launches: script.launch_count(),
+        bytes: out.metadata().map_err(Error::input(out))?.len(),
+        covered: script.covered(),
+        uncovered: script.uncovered(),
+    })
+}

@@ -1,0 +1,85 @@
+//! `warpguard report`.
+
+use crate::out_folder::{BEFORE, PLAN, RECORDING, REPORT, SUMMARY};
+use crate::output::{make_folder, replace};
+use crate::plan::read_plan;
+use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
+use warpguard_results::Store;
+use warpguard_harden::Summary;
+use warpguard_protect::Kernels;
+use warpguard_report::Folder;
+
+/// The files that were written.
+#[derive(Debug, Clone)]
+pub struct Reported {
+    pub report: PathBuf,
+    pub csv: Option<PathBuf>,
+}
+
+/// `out` is an HTML file or a folder for one. Without it, the report of one folder goes into that,
+/// and that of several into the current one.
+pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Result<Reported> {
+    let opened = folders.iter().map(|path| open(path)).collect::<Result<Vec<_>>>()?;
+    opened.iter().try_for_each(Folder::verify)?;
+    csv.map_or(Ok(()), spare_results)?;
+    let is_page = |path: &Path| {
+        path.extension()
+            .is_some_and(|own| ["html", "htm"].iter().any(|name| own.eq_ignore_ascii_case(name)))
+    };
+    let report = match (out, folders) {
+        (Some(file), _) if is_page(file) => file.to_owned(),
+        (Some(folder), _) => {
+            make_folder(folder)?;
+            folder.join(REPORT)
+        }
+        (None, [only]) => only.join(REPORT),
+        (None, _) => REPORT.into(),
+    };
+    write_page(&opened, &report)?;
+    if let Some(path) = csv {
+        let file = std::fs::File::create(path).map_err(Error::input(path))?;
+        warpguard_report::csv(&opened, file)
+            .map_err(|error| error.within(&path.display().to_string()))?;
+    }
+    Ok(Reported { report, csv: csv.map(Path::to_owned) })
+}
+
+/// The report of a campaign that has just ended, whose results need no second check.
+pub(crate) fn report_new_results(folder: &Path) -> Result<()> {
+    write_page(&[open(folder)?], &folder.join(REPORT))
+}
+
+fn write_page(folders: &[Folder], path: &Path) -> Result<()> {
+    let page = warpguard_report::html(folders)?;
+    replace(path, |draft| std::fs::write(draft, page))
+}
+
+fn open(path: &Path) -> Result<Folder> {
+    if path.join(BEFORE).join(Store::FILE).exists() && !path.join(Summary::FILE).exists() {
+        return Err(Error::Input(format!(
+            "`harden` has not finished in {}; run its command again, which resumes",
+            path.display()
+        )));
+    }
+    let (mut folder, plan) = (Folder::open(path)?, path.join(PLAN));
+    if let Some(verified) = folder.plan().filter(|_| plan.exists()) {
+        let verified = Kernels::Plan(verified.to_vec());
+        folder.plan_is_edited = !read_plan(&plan).is_ok_and(|own| own.kernels == verified);
+    }
+    Ok(folder)
+}
+
+fn spare_results(csv: &Path) -> Result<()> {
+    let ours = [Store::FILE, PLAN, RECORDING, REPORT, SUMMARY, Summary::FILE, Summary::AUDIT];
+    let Ok(real) = csv.canonicalize() else { return Ok(()) };
+    let among_results =
+        [Store::FILE, Summary::FILE].iter().any(|mark| real.with_file_name(mark).exists());
+    if among_results && ours.iter().any(|name| real.ends_with(name)) {
+        return Err(Error::Input(format!(
+            "--csv would overwrite {}, which is part of the results; choose another name",
+            csv.display()
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,317 @@
+//! `warpguard run`: one run, plain, protected, or with one fault.
+
+use crate::saved_reads::SavedReads;
+use crate::target::Loaded;
+use crate::{Checkpointed, Session, Target, checkpoint, devices, protection};
+use serde::Serialize;
+use std::path::Path;
+use warpguard_campaign::process::{Finish, Output};
+use warpguard_campaign::Campaign;
+use warpguard_error::{Error, Result};
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Settings, Trial};
+use warpguard_device::DeviceKind;
+use warpguard_fault::{Fault, Outcome};
+use warpguard_launcher::{Checkpointing, DETECTED, Mode, SUSPENDED};
+use warpguard_protect::{Audit, KernelProtection, Policy, Summary, Suspect};
+use warpguard_ptx::plain_name;
+
+pub struct Ran {
+    pub summary: RunSummary,
+    /// The program's own exit code; 86 if the guard or protection stopped it, and 75 if a request did.
+    pub code: i32,
+    /// A reason to fail all the same, now that the run is over.
+    pub refusal: Option<Error>,
+}
+
+impl Ran {
+    fn new(mut summary: RunSummary, code: i32, refusal: Option<Error>) -> Ran {
+        summary.refused = refusal.as_ref().map(Error::to_string);
+        Ran { summary, code, refusal }
+    }
+}
+
+/// The field names are its JSON.
+#[derive(Debug, Clone, Serialize)]
+pub struct RunSummary {
+    pub device: DeviceKind,
+    pub launches: u64,
+    pub protected_launches: u64,
+    pub detected: u64,
+    pub corrected: u64,
+    pub uncovered: Vec<Uncovered>,
+    #[serde(flatten)]
+    pub checkpointed: Checkpointed,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Audit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worst_launch_ns: Option<u64>,
+    /// How each kernel was protected.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub protection: Vec<KernelProtection>,
+    /// The SMs that `--sample` has named.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub suspects: Vec<Suspect>,
+    /// Those that were passed.
+    pub self_tests: u64,
+    /// Why protection stopped the program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopped: Option<String>,
+    /// Why the run counts as failed, although the program may have ended well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<FaultSummary>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct FaultSummary {
+    pub id: String,
+    pub outcome: Outcome,
+    pub kernel: String,
+    pub fired: bool,
+    pub ptx_line: Option<u32>,
+    pub instruction: Option<String>,
+    pub source_file: Option<String>,
+    pub source_line: Option<u32>,
+    pub value_before: Option<String>,
+    pub value_after: Option<String>,
+    pub elements: u64,
+    pub max_abs_error: f64,
+    pub max_rel_error: f64,
+    pub reason: Option<String>,
+    /// Another order of threads gives another outcome; `None` if that wasn't tried.
+    pub race: Option<bool>,
+}
+
+impl From<&Trial> for FaultSummary {
+    fn from(Trial { fault, kernel, outcome, evidence, .. }: &Trial) -> Self {
+        let fired = evidence.fired.as_ref();
+        let (ptx_line, instruction) = fired.and_then(|fired| fired.instruction.clone()).unzip();
+        let (source_file, source_line) = fired.and_then(|fired| fired.source.clone()).unzip();
+        FaultSummary {
+            id: fault.to_string(),
+            outcome: *outcome,
+            kernel: plain_name(kernel),
+            fired: fired.is_some(),
+            ptx_line,
+            instruction,
+            source_file,
+            source_line,
+            value_before: fired.map(|fired| format!("{:#x}", fired.before)),
+            value_after: fired.map(|fired| format!("{:#x}", fired.after)),
+            elements: evidence.difference.elements,
+            max_abs_error: evidence.difference.max_abs,
+            max_rel_error: evidence.difference.max_rel,
+            reason: evidence.reason(),
+            race: None,
+        }
+    }
+}
+
+/// Of `settings`, the protection and those that judge a fault are used. A program shares our
+/// standard streams. A replay without a fault saves in `out` what the host reads.
+pub fn run(
+    session: &Session,
+    target: &Target,
+    fault: Option<&Fault>,
+    settings: &Settings,
+    out: Option<&Path>,
+) -> Result<Ran> {
+    if out.is_some() && (fault.is_some() || matches!(target, Target::Program { .. })) {
+        return Err(Error::Input("--out saves the results of a recording or workload that runs without a fault; for the summary, use --summary FILE".into()));
+    }
+    settings.validate(matches!(target, Target::Program { .. }))?;
+    let policy = settings.protection.as_ref();
+    if let (Target::Program { name, args }, None) = (target, fault) {
+        let mode = as_json(policy)?.map_or(Mode::Plain, |policy| Mode::Protect { policy });
+        let finish =
+            session.program(name, args)?.run(mode, &session.folder()?, Output::Shown, None)?;
+        return live(session, &finish, policy, Checkpointed::default());
+    }
+    let Loaded { recording, program } = session.load(target)?;
+    let script = match fault.map(|own| own.selection().group) {
+        Some(group) => warpguard_campaign::script_for_faults(&recording, &Settings { group, ..settings.clone() })?,
+        None => Script::new(&recording)?,
+    };
+    script.require_covered_launch()?;
+    session.require_coverage(&protection::not_allowed(policy, &script.uncovered()))?;
+    let mut summary = RunSummary::new(session, script.launch_count(), script.uncovered());
+    let Some(fault) = fault else {
+        policy.map_or(Ok(()), |policy| protection::require_coverable(policy, &script))?;
+        let device = devices::open(session.device.kind, session.threads, policy)?;
+        let mut saved = out.map(|folder| SavedReads::new(folder, &script));
+        let mut keep = |name: &str, data: &[u8]| {
+            let note = saved.as_mut().map_or(Ok(None), |own| own.save(name, data))?;
+            note.inspect(|note| session.observer.note(note));
+            Ok(())
+        };
+        let replayed =
+            Campaign::replay_once(&script, device, devices::open_helper, settings, &mut keep)?;
+        replayed.note.inspect(|note| session.observer.note(note));
+        let protected = replayed.protection.unwrap_or_default();
+        let checked = policy
+            .map_or(Ok(()), |policy| {
+                protection::require_admitted(policy, &protected)?;
+                protection::require_some(policy, &protected, &summary.uncovered)
+            })
+            .and(session.require_unchanged(&protected));
+        summary.uncovered.extend(Uncovered::by_protection(&protected));
+        summary.add(protected);
+        summary.stopped = replayed.detected;
+        let code = if summary.stopped.is_some() { DETECTED } else { 0 };
+        return Ok(Ran::new(summary, code, checked.err().filter(|_| code == 0)));
+    };
+    let settings = warpguard_campaign::settings_for(&script, fault, &protection::for_faults(session, settings))?;
+    let mut campaign = session.campaign(&script, &settings, program.as_ref())?;
+    campaign.notes().iter().for_each(|note| session.observer.note(note));
+    session.observer.stage("");
+    let (trial, finish) = campaign.reproduce(fault)?;
+    summary.fault = Some(FaultSummary { race: campaign.is_race(&trial)?, ..(&trial).into() });
+    if let Some(protected) = campaign.protection() {
+        summary.uncovered.extend(Uncovered::by_protection(protected));
+        summary.add(protected.clone());
+        let (corrected, stopped) = (trial.evidence.corrected, trial.outcome == Outcome::Detected);
+        let once = [corrected || stopped, corrected].map(u64::from);
+        [summary.detected, summary.corrected] = trial.evidence.votes.unwrap_or(once);
+        (summary.worst_launch_ns, summary.suspects) = (None, trial.evidence.suspects.clone());
+    }
+    let code = match finish {
+        Some(finish) if finish.report.device_fault.is_some() => DETECTED,
+        Some(finish) => finish.code(),
+        None if trial.evidence.halted.is_some() || trial.evidence.detected.is_some() => DETECTED,
+        None => 0,
+    };
+    Ok(Ran::new(summary, code, None))
+}
+
+/// A program's own run, which resumes from its checkpoint if it has one.
+pub fn run_checkpointed(
+    session: &Session,
+    target: &Target,
+    settings: &Settings,
+    asked: &Checkpointing,
+) -> Result<Ran> {
+    let Target::Program { name, args } = target else {
+        return Err(Error::Input(
+            "--checkpoint is for a program; give `-- PROGRAM ARGS...`".into(),
+        ));
+    };
+    settings.validate(true)?;
+    let policy = settings.protection.as_ref();
+    let (finish, checkpointed) =
+        checkpoint::run(session, &session.program(name, args)?, asked, as_json(policy)?)?;
+    live(session, &finish, policy, checkpointed)
+}
+
+fn as_json(policy: Option<&Policy>) -> Result<Option<String>> {
+    policy.map(serde_json::to_string).transpose().map_err(|error| Error::Input(error.to_string()))
+}
+
+impl RunSummary {
+    fn new(session: &Session, launches: u64, uncovered: Vec<Uncovered>) -> RunSummary {
+        RunSummary {
+            device: session.device.kind,
+            launches,
+            protected_launches: 0,
+            detected: 0,
+            corrected: 0,
+            uncovered,
+            checkpointed: Checkpointed::default(),
+            audit: None,
+            worst_launch_ns: None,
+            protection: Vec::new(),
+            suspects: Vec::new(),
+            self_tests: 0,
+            stopped: None,
+            refused: None,
+            fault: None,
+        }
+    }
+
+    fn add(&mut self, protected: Summary) {
+        let Summary {
+            protected_launches,
+            detected,
+            corrected,
+            audit,
+            worst_launch_ns,
+            kernels,
+            suspects,
+            self_tests,
+            ..
+        } = protected;
+        (self.protected_launches, self.detected, self.corrected) =
+            (protected_launches, detected, corrected);
+        (self.audit, self.worst_launch_ns, self.protection) = (audit, worst_launch_ns, kernels);
+        (self.suspects, self.self_tests) = (suspects, self_tests);
+    }
+}
+
+/// What came of a program's own run.
+fn live(
+    session: &Session,
+    finish: &Finish,
+    policy: Option<&Policy>,
+    checkpointed: Checkpointed,
+) -> Result<Ran> {
+    finish.require_handled()?;
+    let uncovered = finish.report.uncovered.iter();
+    let uncovered = uncovered.map(|item| Uncovered {
+        name: plain_name(&item.name),
+        reason: item.reason.clone(),
+        launches: item.launches,
+    });
+    let mut summary = RunSummary::new(session, finish.report.launches, uncovered.collect());
+    let mut protected = Summary::default();
+    for (status, launches) in &finish.report.statuses {
+        let unreadable = |error| Error::Tool(format!("the summary of the protected run: {error}"));
+        let mut own: Summary = serde_json::from_slice(status).map_err(unreadable)?;
+        own.catch_up(launches);
+        protected.add(own);
+    }
+    // A later slice of a launch may have run in another way than its first, which counts.
+    protected.kernels.retain(|row| row.launches > 0 || row.protect.is_none());
+    let suspended = checkpointed.checkpointing.as_ref().is_some_and(|own| own.suspended);
+    let from_the_start = !checkpointed.resumed && !finish.report.restarted;
+    let unbroken = protected.unbroken();
+    let mut checked =
+        policy.map_or(Ok(()), |own| protection::require_some(own, &unbroken, &summary.uncovered));
+    // A program that restarts by the library never launches the kernels before its checkpoint.
+    if let (Err(problem), true) = (&checked, finish.report.restarted) {
+        if !protected.kernels.is_empty() {
+            session.observer.note(&format!("since the restart: {problem}"));
+        }
+        checked = Ok(());
+    }
+    let checked = checked.and(session.require_unchanged(&unbroken));
+    summary.add(protected);
+    (summary.stopped, summary.checkpointed) = (finish.report.detected.clone(), checkpointed);
+    match (&finish.report.device_fault, policy) {
+        (Some(fault), Some(policy)) => {
+            summary.stopped.get_or_insert_with(|| protection::kernel_faulted(policy, fault));
+        }
+        (Some(fault), None) => session.observer.note(&format!("a kernel faulted: {fault}")),
+        (None, _) => {}
+    }
+    // A script may have gone on after one of its programs was stopped.
+    let code = if summary.stopped.is_some() {
+        DETECTED
+    } else if suspended {
+        SUSPENDED
+    } else {
+        finish.code()
+    };
+    // A program that fails keeps its own exit code, whether or not it got to a launch.
+    let launched = if from_the_start || !finish.report.reached {
+        session.require_launch(finish)
+    } else {
+        Ok(())
+    };
+    let is_head = finish.report.head && finish.report.launches == 0;
+    let launched = if code == 0 && !is_head { launched.and(checked) } else { Ok(()) };
+    let uncovered = protection::not_allowed(policy, &summary.uncovered);
+    let refusal = launched.and(session.require_coverage(&uncovered)).err();
+    let refusal = refusal.filter(|_| summary.stopped.is_none());
+    Ok(Ran::new(summary, code, refusal))
+}

@@ -1,0 +1,197 @@
+//! What a command works on, and how each kind becomes a recording.
+
+use crate::Session;
+use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use warpguard_campaign::process::{Finish, Output, Program};
+use warpguard_error::{Error, Result};
+use warpguard_device::DeviceKind;
+use warpguard_launcher::{CudaRuntime, Mode};
+use warpguard_recording::{Header, Recording, Refused, Writer};
+
+#[derive(Debug, Clone)]
+pub enum Target {
+    Program {
+        name: OsString,
+        args: Vec<OsString>,
+    },
+    /// A recording or a workload.
+    File(PathBuf),
+}
+
+/// A target as a recording, with the program that was just recorded, if there is one.
+pub struct Loaded {
+    pub recording: Recording,
+    pub program: Option<Program>,
+}
+
+impl Target {
+    /// Its file's name, without folders or extension.
+    pub fn short_name(&self) -> String {
+        let path = match self {
+            Target::Program { name, .. } => Path::new(name),
+            Target::File(path) => path,
+        };
+        path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+}
+
+impl Session<'_> {
+    /// Fails if the program plainly can't run on this device.
+    pub(crate) fn program(&self, name: &OsString, args: &[OsString]) -> Result<Program> {
+        if self.device.kind == DeviceKind::Cpu {
+            let problem = match warpguard_launcher::inspect(name)?.runtime {
+                CudaRuntime::Static => Some("has the CUDA runtime linked statically, which needs a GPU. To run it on the CPU device, link it with `nvcc -cudart shared`".to_owned()),
+                CudaRuntime::Shared { major } if !matches!(major, 12 | 13) => {
+                    Some(format!("uses the CUDA {major} runtime. For the CPU device, build it with CUDA 12 or 13"))
+                }
+                _ => None,
+            };
+            if let Some(problem) = problem {
+                return Err(Error::Target(format!("{} {problem}", name.display())));
+            }
+        }
+        Ok(Program::new(name, args, self.device.kind, self.threads))
+    }
+
+    pub(crate) fn load(&self, target: &Target) -> Result<Loaded> {
+        let folder = self.folder()?;
+        let path = folder.join("recording.wgr");
+        match target {
+            Target::Program { name, args } => {
+                self.observer.stage("recording the program");
+                let mut program = self.program(name, args)?;
+                let input = Input::of_this_process(&folder)?;
+                program.input = input.first.clone();
+                self.record_to(&program, &path, Output::Captured(&folder))?;
+                program.input = input.later.clone();
+                Ok(Loaded { recording: Recording::open(&path)?, program: Some(program) })
+            }
+            Target::File(file) if is_workload(file)? => {
+                self.write_workload(file, &path)?;
+                Ok(Loaded { recording: Recording::open(&path)?, program: None })
+            }
+            Target::File(file) => Ok(Loaded { recording: Recording::open(file)?, program: None }),
+        }
+    }
+
+    /// Runs the program, and leaves a whole recording at `path`, which must not exist.
+    pub(crate) fn record_to(&self, program: &Program, path: &Path, output: Output) -> Result<()> {
+        let finish =
+            program.run(Mode::Record { path: path.to_owned() }, &self.folder()?, output, None)?;
+        finish.require_success(output).map_err(|error| self.with_hint(error, &finish))?;
+        self.require_launch(&finish)?;
+        let refused = finish.report.refused.into_iter();
+        let refused = refused.map(|(name, launches)| Refused { name, launches });
+        Ok(warpguard_recording::seal_with(path, refused.collect())?)
+    }
+
+    pub(crate) fn require_launch(&self, finish: &Finish) -> Result<()> {
+        if finish.report.launches > 0 {
+            return Ok(());
+        }
+        if let Some(name) = finish.report.refused.keys().next() {
+            return Err(Error::Target(format!(
+                "CUDA refused every launch, such as that of `{}`; check its grid, block and shared memory",
+                warpguard_ptx::plain_name(name)
+            )));
+        }
+        let none = "the program launched no kernel; give it arguments that make it use the GPU";
+        Err(self.with_hint(Error::Target(none.into()), finish))
+    }
+
+    /// A program that a script starts may have the static runtime without our seeing its file.
+    fn with_hint(&self, error: Error, finish: &Finish) -> Error {
+        match error {
+            Error::Target(text)
+                if self.device.kind == DeviceKind::Cpu && !finish.report.reached =>
+            {
+                Error::Target(format!(
+                    "{text}\nIt made no CUDA call that reached warpguard. Without a GPU, CUDA programs must be linked with `nvcc -cudart shared`"
+                ))
+            }
+            other => other,
+        }
+    }
+
+    fn write_workload(&self, file: &Path, recording: &Path) -> Result<()> {
+        let bad = |error: warpguard_workload::Error| Error::Input(error.to_string());
+        let workload = warpguard_workload::load(file).map_err(bad)?;
+        if workload.memory() > self.device.memory {
+            return Err(Error::Input(format!(
+                "{}: its buffers take {} MiB, and the device has {} MiB; make them smaller",
+                file.display(),
+                workload.memory() >> 20,
+                self.device.memory >> 20
+            )));
+        }
+        let mut writer = Writer::create(
+            recording,
+            &Header { command: vec![file.display().to_string()], device: None },
+        )?;
+        workload.write(&mut writer).map_err(bad)?;
+        Ok(writer.finish()?)
+    }
+}
+
+/// Tells a workload from a recording, and says what to do with other files.
+fn is_workload(path: &Path) -> Result<bool> {
+    let mut start = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut start));
+    let shown = path.display();
+    read.map_err(|error| {
+        Error::Input(format!(
+            "{shown}: {error}; give a recording, a workload.toml, or `-- PROGRAM ARGS...`"
+        ))
+    })?;
+    let named =
+        |extension: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension));
+    if start == b"\x7fELF" || start.starts_with(b"#!/") {
+        Err(Error::Input(format!("{shown} is a program; put `--` before it")))
+    } else if named("ptx") {
+        Err(Error::Input(format!(
+            "{shown} has kernels but no data or launches; name it in a workload.toml, and give that"
+        )))
+    } else {
+        Ok(named("toml") && !warpguard_recording::has_magic(path).map_err(Error::input(path))?)
+    }
+}
+
+/// Our standard input, as a file that each run of the program can open.
+#[derive(Default)]
+struct Input {
+    first: Option<PathBuf>,
+    later: Option<PathBuf>,
+    _pipe: Option<std::io::PipeReader>,
+}
+
+impl Input {
+    fn of_this_process(folder: &Path) -> Result<Input> {
+        let own = Path::new("/proc/self/fd/0");
+        match own.metadata().map(|data| data.file_type()) {
+            Ok(kind) if kind.is_file() => {
+                Ok(Input { first: Some(own.into()), later: Some(own.into()), _pipe: None })
+            }
+            // A pipe may never end, so it is copied only as fast as the first run takes it.
+            Ok(kind) if kind.is_fifo() => {
+                let later = folder.join("stdin");
+                let mut copy = std::fs::File::create_new(&later).map_err(Error::io(&later))?;
+                let (reader, mut writer) = std::io::pipe().map_err(Error::io(own))?;
+                std::thread::spawn(move || -> std::io::Result<()> {
+                    let mut buffer = [0; 1 << 14];
+                    while let count @ 1.. = std::io::stdin().read(&mut buffer)? {
+                        copy.write_all(&buffer[..count])?;
+                        writer.write_all(&buffer[..count])?;
+                    }
+                    Ok(())
+                });
+                let first = format!("/proc/self/fd/{}", reader.as_raw_fd()).into();
+                Ok(Input { first: Some(first), later: Some(later), _pipe: Some(reader) })
+            }
+            _ => Ok(Input::default()),
+        }
+    }
+}

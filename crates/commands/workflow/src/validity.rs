@@ -1,0 +1,70 @@
+//! What a command demands of an experiment before it gives a verdict.
+
+use crate::Session;
+use warpguard_results::{Cause, Invalid, Settings, require_valid};
+use warpguard_error::{Error, Result};
+use warpguard_replay::{Script, Uncovered};
+use warpguard_protect::kernel_filter;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Demands<'a> {
+    /// The flag or the command that is a gate, if there is one.
+    pub gate: Option<&'a str>,
+    /// A regular expression for the kernels that may take no faults, or go unprotected.
+    pub allow_uncovered: Option<&'a str>,
+}
+
+impl Demands<'_> {
+    pub fn allowed(&self) -> Result<impl Fn(&str) -> bool + use<>> {
+        let filter = self.allow_uncovered.map(|pattern| kernel_filter(Some(pattern))).transpose();
+        let filter = filter.map_err(|error| Error::Input(format!("--allow-uncovered: {error}")))?;
+        Ok(move |name: &str| filter.as_ref().is_some_and(|matches| matches(name)))
+    }
+
+    /// A gate refuses every cause. `strict` refuses all but launches that the user has left out; those that
+    /// are not covered are for [`Session::require_allowed`].
+    pub fn require(&self, invalid: &[Invalid], strict: bool) -> Result<()> {
+        if let Some(gate) = self.gate {
+            return require_valid(invalid, gate);
+        }
+        let refused = invalid.iter().filter(|item| strict && item.cause != Cause::Uncovered);
+        require_valid(&refused.cloned().collect::<Vec<_>>(), "--strict")
+    }
+}
+
+/// Fails for a `--max-sdc` whose answer is known in advance.
+pub(crate) fn require_limit(limit: Option<f64>) -> Result<()> {
+    let problem = match limit {
+        Some(1.0) => {
+            "--max-sdc 1 is 100%, and would let any program pass; for 1%, write the % sign"
+        }
+        Some(0.0) => {
+            "no number of trials can show a rate of 0; give --max-sdc a small limit, such as 0.1%"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Input(problem.into()))
+}
+
+impl Session<'_> {
+    /// As [`require_coverage`](Self::require_coverage), for those that aren't allowed.
+    pub(crate) fn require_allowed(&self, uncovered: &[Uncovered], demands: Demands) -> Result<()> {
+        let allowed = demands.allowed()?;
+        let others = uncovered.iter().filter(|kernel| !allowed(&kernel.name));
+        self.require_coverage(&others.cloned().collect::<Vec<_>>())
+    }
+
+    /// Refuses what the recording itself shows, before anything is replayed. It gives the causes that are
+    /// only noted.
+    pub(crate) fn admit(
+        &self,
+        script: &Script,
+        settings: &Settings,
+        demands: Demands,
+    ) -> Result<Vec<Invalid>> {
+        script.require_covered_launch()?;
+        self.require_coverage(&script.uncovered_except(&demands.allowed()?))?;
+        let invalid = warpguard_campaign::invalid_causes(&script, settings, &demands.allowed()?)?;
+        demands.require(&invalid, self.strict).map(|()| invalid)
+    }
+}

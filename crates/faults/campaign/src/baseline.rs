@@ -1,0 +1,330 @@
+//! The runs without a fault, from which a campaign learns what is right.
+
+mod replay;
+mod unread;
+
+pub use replay::{KeepRead, replay_and_compare};
+
+use warpguard_replay::{Digest, Machine};
+use warpguard_replay::Protected;
+use warpguard_replay::{Script, Step};
+use crate::variation::Variation;
+use warpguard_error::{Error, Result};
+use warpguard_results::{Invalid, Settings};
+use replay::{recording_differs, replay};
+use std::path::Path;
+use std::sync::Arc;
+use warpguard_device::DeviceKind;
+use warpguard_fault::{Contents, Expected, Limits, BuildKind, Reference, SiteTally, LaunchMode, Tolerance};
+use warpguard_ptx::{Function, Instruction, Opcode, plain_name};
+
+/// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
+const RUNS: u64 = 3;
+const RUNS_IF_SUSPECT: u64 = 8;
+
+/// What one launch does without a fault.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Facts {
+    /// Of memory after the launch; before it, if it is opaque.
+    pub digest: Digest,
+    pub sites: u64,
+    /// By its busiest thread.
+    pub fuel: u64,
+    /// `None` if it varies.
+    pub printed: Option<u64>,
+}
+
+pub struct Baseline {
+    pub launches: Vec<Facts>,
+    pub reads: Vec<Expected>,
+    pub reference: Reference,
+    /// What kernels have stored in the data of all reads.
+    pub contents: Contents,
+    /// For each launch, whether nothing reads its results.
+    pub unread: Vec<bool>,
+    /// For each kernel, why it depends on scheduling, if it does.
+    pub scheduling: Vec<Option<&'static str>>,
+    /// Memory differed between runs, so digests from one don't hold in another.
+    pub unsteady: bool,
+    pub notes: Vec<String>,
+    /// The replay differs from the recorded results for no known reason.
+    pub differs: Option<Invalid>,
+    pub protection: Option<Protection>,
+}
+
+/// What a protected run adds.
+pub struct Protection {
+    pub summary: warpguard_protect::Summary,
+    /// For each launch, the sites of its replicas and votes; none if it runs unprotected.
+    pub shares: Vec<Vec<SiteTally>>,
+    /// For the replicas of each launch.
+    pub limits: Arc<[Limits]>,
+}
+
+impl Baseline {
+    /// `fresh` says that the recording was just made on this device, so a replay must match it.
+    pub fn measure(
+        machine: &mut Machine,
+        settings: &Settings,
+        fresh: bool,
+        file: &Path,
+    ) -> Result<Baseline> {
+        let script = machine.script;
+        let limits = Limits::fault_free(settings.max_steps);
+        machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
+        let mut reference = Reference::create(file)?;
+        let (mut reads, mut contents) = (Vec::new(), Contents::default());
+        let launches = replay(machine, limits, true, |machine, _, read| {
+            let (device, range) = (&*machine.device, (read.address, read.len, read.dtype));
+            reads.push(reference.keep(device, read.address, read.len, read.dtype)?);
+            Ok(Reference::add_contents(&mut contents, device, range, &settings.tolerance)?)
+        })?;
+        let scheduling: Vec<_> =
+            script.kernels.iter().map(|kernel| kernel.scheduling.describe()).collect();
+        let suspect = scheduling.iter().any(Option::is_some);
+        let mut baseline = Baseline {
+            launches,
+            reads,
+            reference,
+            contents,
+            unread: Vec::new(),
+            scheduling,
+            unsteady: false,
+            notes: Vec::new(),
+            differs: None,
+            protection: None,
+        };
+
+        let mut variation = Variation::default();
+        for run in 1..if suspect { RUNS_IF_SUSPECT } else { RUNS } {
+            machine.device.reorder(run);
+            let again = replay(machine, limits, false, |machine, index, _| {
+                let found = baseline.reference.compare_device(
+                    &*machine.device,
+                    &baseline.reads[index],
+                    &settings.tolerance,
+                )?;
+                variation.add(index, &found);
+                Ok(())
+            })?;
+            baseline.absorb(script, &again);
+        }
+        machine.device.reorder(0);
+
+        let recorded = baseline.against_recording(script, &settings.tolerance)?;
+        if fresh && suspect {
+            variation.merge(&recorded);
+        } else {
+            baseline.notes.extend(recording_differs(
+                script,
+                &recorded,
+                fresh,
+                machine.device.info().kind,
+            )?);
+        }
+        let is_explained = baseline.scheduling.iter().any(Option::is_some)
+            || may_round_otherwise(script, machine.device.info().kind);
+        baseline.differs = (recorded.total.intolerable > 0 && !is_explained)
+            .then(|| Invalid::replay_differs(&recorded.describe(script)));
+        let culprits = script.kernels.iter().zip(&baseline.scheduling);
+        let culprits = culprits.filter_map(|(kernel, why)| {
+            Some(format!("`{}`: {}", plain_name(&kernel.name), (*why)?))
+        });
+        let verdict = variation.verdict(script, settings, &culprits.collect::<Vec<_>>())?;
+        baseline.notes.extend(verdict);
+        if machine.device.info().kind == DeviceKind::Cuda {
+            let original = baseline.against_original(machine)?;
+            if !original.total.is_none() && variation.total.is_none() {
+                baseline.notes.push(format!(
+                    "the untouched program rounds differently from the build that takes faults, in which fused multiply-adds are fixed: {}",
+                    original.describe(script)
+                ));
+            }
+        }
+        baseline.note_untyped(script, &settings.tolerance);
+        baseline.unread = unread::unread(machine, &baseline)
+            .map_err(|error| error.within("the search for launches that nothing reads"))?;
+        Ok(baseline)
+    }
+
+    /// Replays on a machine that is now protected, and takes the facts of that run.
+    pub fn protect(&mut self, machine: &mut Machine, settings: &Settings) -> Result<()> {
+        let (script, mut variation) = (machine.script, Variation::default());
+        let facts =
+            replay(machine, Limits::fault_free(settings.max_steps), false, |machine, index, _| {
+                let found = self.reference.compare_device(
+                    &*machine.device,
+                    &self.reads[index],
+                    &settings.tolerance,
+                )?;
+                variation.add(index, &found);
+                Ok(())
+            })?;
+        let detected = machine.detected().cloned();
+        let Some(Protected { run, .. }) = &mut machine.protected else { return Ok(()) };
+        let summary = run.protector.summary().clone();
+        let problem = match detected {
+            Some(message) => Some(message),
+            None if let Some(row) = summary.kernels.iter().find(|row| row.clamped > 0) => {
+                Some(format!(
+                    "`{}` has a sum of its own that is above the bound or not finite, and --clamp changes it; raise the bound, or leave out --clamp",
+                    row.name
+                ))
+            }
+            None if summary.detected > 0 => Some(
+                "its replicas differ; a kernel has a race, or reads uninitialised memory".into(),
+            ),
+            None if variation.total.intolerable > 0 && !self.unsteady => Some(format!(
+                "its results are not those of the unprotected one: {}",
+                variation.describe(script)
+            )),
+            None => None,
+        };
+        if let Some(problem) = problem {
+            return Err(Error::Target(format!(
+                "the protected program fails without any fault: {problem}"
+            )));
+        }
+        for (own, new) in self.launches.iter_mut().zip(facts) {
+            *own = Facts { fuel: own.fuel, printed: own.printed.and(new.printed), ..new };
+        }
+        let mut shares = vec![Vec::new(); self.launches.len()];
+        for share in run.take_tallies() {
+            self.launches[share.launch as usize].sites += share.sites;
+            shares[share.launch as usize].push(share);
+        }
+        let fuel = |launch: usize| shares[launch].first().map_or(0, |replicas| replicas.fuel);
+        let limits = (0..shares.len()).map(|launch| {
+            self.limits(script, launch).max(Limits::after(fuel(launch), polls(script, launch)))
+        });
+        self.protection = Some(Protection { summary, limits: limits.collect(), shares });
+        machine.rewind()
+    }
+
+    /// For a launch that the run without a fault didn't make.
+    pub fn other_limits(&self) -> Limits {
+        let most = self.launches.iter().map(|facts| facts.fuel).max().unwrap_or(0);
+        let of_replicas = self.protection.iter().flat_map(|own| own.limits.iter().copied());
+        of_replicas.fold(Limits::after(most, true), Limits::max)
+    }
+
+    /// Takes in another run's facts, and blames the first launch that differs.
+    fn absorb(&mut self, script: &Script, again: &[Facts]) {
+        let mut same_so_far = true;
+        for ((own, other), launch) in self.launches.iter_mut().zip(again).zip(&script.launches) {
+            let Some(kernel) = launch.call().map(|call| call.kernel as usize) else { continue };
+            if same_so_far && (own.digest, own.sites) != (other.digest, other.sites) {
+                self.scheduling[kernel]
+                    .get_or_insert("its runs without a fault differ, which suggests a race");
+            }
+            same_so_far &= own.digest == other.digest;
+            own.fuel = own.fuel.max(other.fuel);
+            if own.printed.take_if(|own| Some(*own) != other.printed).is_some() {
+                let note = format!(
+                    "what `{}` prints varies from run to run, so it is not judged",
+                    plain_name(&script.kernels[kernel].name)
+                );
+                self.notes.extend((!self.notes.contains(&note)).then_some(note));
+            }
+        }
+        self.unsteady |= !same_so_far;
+    }
+
+    fn against_recording(&self, script: &Script, tolerance: &Tolerance) -> Result<Variation> {
+        let mut variation = Variation::default();
+        for (index, (read, expected)) in script.reads.iter().zip(&self.reads).enumerate() {
+            if let Some(recorded) = read.recorded {
+                variation.add(index, &self.reference.compare(recorded, expected, tolerance)?);
+            }
+        }
+        Ok(variation)
+    }
+
+    /// Replays the kernels as `ptxas` would fuse them by itself. This leaves the snapshot behind.
+    fn against_original(&self, machine: &mut Machine) -> Result<Variation> {
+        let script = machine.script;
+        let mut variation = Variation::default();
+        let untouched = script.kernels.iter().map(|kernel| {
+            let (module, placement) = &script.modules[kernel.module];
+            warpguard_passes::relocate(module, &kernel.name, placement)
+                .map_err(|refusal| Error::Target(refusal.to_string()))
+        });
+        let untouched = untouched.collect::<Result<Vec<_>>>()?;
+        let mut builds = Vec::new();
+        for (kernel, module) in script.kernels.iter().zip(&untouched) {
+            // Unguarded, a kernel's `printf` would print, and a recursion would need its own stack.
+            let plain = !kernel.prints && !kernel.confined && module.functions.len() == 1;
+            let open = plain && warpguard_passes::may_contract(module);
+            builds.push(open.then(|| machine.device.compile(&module.to_ptx(), &kernel.name)).transpose()?);
+        }
+        if builds.iter().all(Option::is_none) {
+            return Ok(variation);
+        }
+        machine.rewind()?;
+        machine.clear()?;
+        for step in &script.steps {
+            match *step {
+                Step::Change(ref op) => machine.change(op)?,
+                Step::Read(index) => {
+                    let found = self.reference.compare_device(
+                        &*machine.device,
+                        &self.reads[index],
+                        &Tolerance::default(),
+                    )?;
+                    variation.add(index, &found);
+                    // From here on, the host might not have made these calls.
+                    if !found.is_none() {
+                        break;
+                    }
+                }
+                Step::Launch(index) => {
+                    let Some(call) = script.launches[index].call() else { continue };
+                    match builds[call.kernel as usize] {
+                        Some(build) => machine.device.launch(build, &call.shape, &call.params)?,
+                        None => {
+                            machine.launch(call, self.limits(script, index), LaunchMode::Plain)?
+                        }
+                    }
+                }
+            }
+        }
+        Ok(variation)
+    }
+
+    /// Says where a tolerance doesn't reach.
+    fn note_untyped(&mut self, script: &Script, tolerance: &Tolerance) {
+        if tolerance.is_exact() {
+            return;
+        }
+        let (unclear, all) =
+            (self.reads.iter().filter(|read| read.unclear).count(), self.reads.len());
+        if unclear > 0 && tolerance.dtype.is_none() {
+            self.notes.push(format!("{unclear} of the {all} reads hold data whose type isn't clear, which is compared exactly; give --dtype"));
+        }
+        if script.kernels.iter().any(|kernel| kernel.prints) {
+            self.notes.push("the values that kernels give to printf are compared exactly; to judge what is printed, use --judge program".into());
+        }
+    }
+
+    /// For a launch with a fault, or after one.
+    pub fn limits(&self, script: &Script, launch: usize) -> Limits {
+        Limits::after(self.launches[launch].fuel, polls(script, launch))
+    }
+}
+
+/// Whether a kernel may round on this `device` as it didn't where it was recorded. Tensor cores and
+/// approximate instructions differ between the CPU device and a GPU, and between generations of GPUs.
+fn may_round_otherwise(script: &Script, device: DeviceKind) -> bool {
+    let both_cpu = device == DeviceKind::Cpu && script.recording.header().device == Some(device);
+    let varies = |own: &Instruction| {
+        matches!(own.opcode(), Opcode::Mma | Opcode::Wgmma)
+            || !both_cpu && (own.has("approx") || own.has("full"))
+    };
+    let functions = script.kernels.iter().flat_map(|kernel| kernel.prepared.definitions());
+    functions.flat_map(Function::instructions).any(varies)
+}
+
+fn polls(script: &Script, launch: usize) -> bool {
+    let call = script.launches[launch].call();
+    call.is_some_and(|call| script.kernels[call.kernel as usize].scheduling.polls)
+}

@@ -1,0 +1,178 @@
+//! Finds the launches whose results nothing reads, such as all but the last of a timing loop.
+//!
+//! One replay runs kernels that [note](warpguard_passes::writers) which launch last wrote each word, and
+//! whose words each launch loads. A launch is read if the host reads a word of it, or a launch that is
+//! itself read does. Whatever isn't known counts as read.
+
+use super::Baseline;
+use warpguard_error::Result;
+use warpguard_replay::Machine;
+use warpguard_replay::{Call, Kernel, Script, Step};
+use std::collections::HashMap;
+use std::ops::Range;
+use warpguard_device::layout::{COUNTS, SNAPSHOT_OFFSET};
+use warpguard_device::{Device, Error, KernelId};
+use warpguard_fault::LaunchMode;
+use warpguard_passes::writers::{self, Record, WORD};
+use warpguard_recording::Op;
+
+/// The most bytes that are fetched at once.
+const PIECE: u64 = 4 << 20;
+/// A launch that can't be traced may read anything. Searching all memory for what it can still see is
+/// worth its cost only after a kernel has run this often.
+const WORTH_A_SEARCH: u32 = 4;
+
+/// For each launch, whether nothing reads its results. This uses the machine's snapshot as the map of
+/// writers, and leaves the machine rewound.
+pub(super) fn unread(machine: &mut Machine, baseline: &Baseline) -> Result<Vec<bool>> {
+    let script = machine.script;
+    let builds = compile(&*machine.device, script);
+    let table = Record::SIZE * (script.launch_count() + 1);
+    machine.rewind()?;
+    machine.clear()?;
+    machine.injector.clear_counts(&*machine.device, table)?;
+    let mut trace = Trace { read: vec![false; script.launches.len()], traced: 0..0 };
+    for step in &script.steps {
+        let device = &*machine.device;
+        match *step {
+            Step::Change(ref op) => trace.change(device, op)?,
+            Step::Read(index) => {
+                let read = &script.reads[index];
+                trace.host_reads(device, read.address..read.address + read.len)?
+            }
+            Step::Launch(index) => {
+                let call = script.launches[index].call();
+                if call.map_or(Ok(false), |call| launch(device, &builds, call, index))? {
+                    trace.traced.end = index + 1;
+                    continue;
+                }
+                trace.untraced_launch(device, script, index)?;
+                if let Some(call) = call {
+                    machine.launch(call, baseline.limits(script, index), LaunchMode::Plain)?;
+                }
+            }
+        }
+    }
+    let mut records = vec![0; table as usize];
+    machine.device.read(COUNTS, &mut records)?;
+    machine.rewind()?;
+
+    let kernel = |launch: usize| script.launches[launch].call().map(|call| call.kernel as usize);
+    let state = |launch: usize| (kernel(launch), baseline.launches[launch].digest);
+    let mut read = trace.read;
+    for (launch, bytes) in records.chunks(Record::SIZE as usize).skip(1).enumerate().rev() {
+        let record = Record::from_bytes(bytes);
+        // A launch that stores nothing may be a check, which stores only when it finds something.
+        let is_live = !record.wrote
+            || record.incomplete
+            || kernel(launch).is_some_and(|kernel| script.kernels[kernel].prints)
+            || record.readers.iter().any(|reader| read[*reader])
+            // The rest of a word passes on to whoever writes a part of it, unless that is a mere repeat.
+            || record.partial_writers.iter().any(|own| read[*own] && state(*own) != state(launch));
+        read[launch] |= is_live;
+    }
+    Ok(read.into_iter().map(|read| !read).collect())
+}
+
+/// On all cores. A kernel that can't be traced gets `None`.
+fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
+    let layout = writers::Layout {
+        memory: script.extent.clone(),
+        map_offset: SNAPSHOT_OFFSET,
+        table: COUNTS,
+        loads: script.launches.len() > 1,
+    };
+    let build = |kernel: &Kernel| {
+        let silent = warpguard_passes::silence((!kernel.confined).then(|| kernel.prepared.clone())?);
+        device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let shares = script.kernels.chunks(script.kernels.len().div_ceil(cores).max(1));
+        let threads: Vec<_> =
+            shares.map(|own| scope.spawn(|| own.iter().map(build).collect::<Vec<_>>())).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .flat_map(|own| own.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
+
+/// Whether the traced build could be launched. It may need more registers than the launch leaves it.
+fn launch(
+    device: &dyn Device,
+    builds: &[Option<KernelId>],
+    call: &Call,
+    index: usize,
+) -> Result<bool> {
+    let Some(build) = builds[call.kernel as usize] else { return Ok(false) };
+    device.fill(COUNTS, WORD, index as u32 + 1)?;
+    device.reserve_stack(call.stack_limit)?;
+    match device.launch(build, &call.shape, &call.params) {
+        Err(Error::InvalidLaunch(_) | Error::Unsupported(_)) => Ok(false),
+        launched => Ok(launched.map(|()| true)?),
+    }
+}
+
+struct Trace {
+    /// The launches that are read by the host, or by a launch that isn't traced.
+    read: Vec<bool>,
+    /// The launches since the latest that wasn't traced.
+    traced: Range<usize>,
+}
+
+impl Trace {
+    fn change(&mut self, device: &dyn Device, op: &Op<&[u8]>) -> Result<()> {
+        op.store(device)?;
+        let Some((address, len)) = op.written().filter(|_| self.traced.end > 0) else {
+            return Ok(());
+        };
+        match *op {
+            Op::Copy { to, from, len } if (to | from | len) % WORD == 0 => {
+                return Ok(device.copy(to + SNAPSHOT_OFFSET, from + SNAPSHOT_OFFSET, len)?);
+            }
+            Op::Copy { from, len, .. } => self.host_reads(device, from..from + len)?,
+            _ => {}
+        }
+        let (start, end) = (address.next_multiple_of(WORD), (address + len) / WORD * WORD);
+        if start < end {
+            device.fill(start + SNAPSHOT_OFFSET, end - start, 0)?;
+        }
+        Ok(())
+    }
+
+    fn host_reads(&mut self, device: &dyn Device, range: Range<u64>) -> Result<()> {
+        let (start, end) = (range.start / WORD * WORD, range.end.next_multiple_of(WORD));
+        let mut writers = Vec::new();
+        for at in (start..end).step_by(PIECE as usize) {
+            writers.resize(((end - at).min(PIECE) / WORD) as usize, [0; WORD as usize]);
+            device.read(at + SNAPSHOT_OFFSET, writers.as_flattened_mut())?;
+            for same in writers.chunk_by(|a, b| a == b) {
+                let launch = (u32::from_le_bytes(same[0]) as usize).checked_sub(1);
+                launch
+                    .and_then(|own| self.read.get_mut(own))
+                    .into_iter()
+                    .for_each(|own| *own = true);
+            }
+        }
+        Ok(())
+    }
+
+    fn untraced_launch(
+        &mut self,
+        device: &dyn Device,
+        script: &Script,
+        index: usize,
+    ) -> Result<()> {
+        let since = std::mem::replace(&mut self.traced, index + 1..index + 1);
+        let mut runs = HashMap::<u32, u32>::new();
+        let calls = script.launches[since.clone()].iter().filter_map(|launch| launch.call());
+        calls.for_each(|call| *runs.entry(call.kernel).or_default() += 1);
+        self.read[index] = true;
+        if runs.values().any(|count| *count >= WORTH_A_SEARCH) {
+            return self.host_reads(device, script.extent.clone());
+        }
+        self.read[since].fill(true);
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! The fault sites of each launch, from the runs without a fault.
+
+use crate::baseline::Baseline;
+use warpguard_results::LaunchSites;
+use warpguard_replay::{Script, Step};
+use crate::trials::Trials;
+use warpguard_results::{Population, Settings};
+use warpguard_error::Result;
+use crate::sample;
+use warpguard_fault::{Census, Group, Place};
+
+/// The places of faults that last; else none.
+pub fn lanes(settings: &Settings, census: Option<&Census>) -> Vec<Place> {
+    census.iter().flat_map(|own| own.places(settings.group, settings.duration)).collect()
+}
+
+/// The places of faults that last all count as sites of the first launch, where they begin.
+fn of_first_launch(script: &Script, places: usize) -> Vec<u64> {
+    let mut sites = vec![0; script.launches.len()];
+    script.first_covered().inspect(|&first| sites[first] = places as u64);
+    sites
+}
+
+/// The sites of each launch, given the baseline and the census from before any protection.
+pub fn plain(
+    script: &Script,
+    settings: &Settings,
+    baseline: &Baseline,
+    census: Option<&Census>,
+) -> Vec<u64> {
+    match settings.group {
+        _ if census.is_some() => of_first_launch(script, lanes(settings, census).len()),
+        Group::Memory => {
+            sample::memory_sites(script, &Settings { protection: None, ..settings.clone() })
+        }
+        _ => baseline.launches.iter().map(|facts| facts.sites).collect(),
+    }
+}
+
+/// `stored` has the sites of each launch as an earlier command counted them.
+pub fn population(trials: &Trials, plain: &[u64], stored: Option<Vec<u64>>) -> Result<Population> {
+    let Trials { script, settings, baseline, lanes, .. } = trials;
+    // A fault in memory, or one that lasts, is there for later launches too.
+    let in_one_launch = settings.duration.is_transient() && settings.group != Group::Memory;
+    let sites =
+        stored.filter(|own| own.len() == plain.len()).unwrap_or_else(|| match settings.group {
+            _ if settings.duration.lasts() => of_first_launch(script, lanes.len()),
+            Group::Memory => sample::memory_sites(script, settings),
+            _ => baseline.launches.iter().map(|facts| facts.sites).collect(),
+        });
+    let describe = |(index, chosen): (usize, bool)| {
+        let launch = &script.launches[index];
+        let Some(call) = launch.call().filter(|_| chosen) else { return LaunchSites::default() };
+        let shares =
+            baseline.protection.iter().filter(|_| in_one_launch).flat_map(|own| &own.shares[index]);
+        let voter = shares
+            .filter(|own| own.vote.is_some())
+            .map(|own| own.sites)
+            .sum::<u64>()
+            .min(sites[index]);
+        let unread = in_one_launch && baseline.unread[index];
+        // The vote before a read of the host is on the results of earlier launches too.
+        let mut later = script.steps[launch.step + 1..].iter();
+        let host_reads = later.find(|step| !matches!(step, Step::Change(_)));
+        LaunchSites {
+            kernel: if settings.duration.lasts() {
+                ""
+            } else {
+                &script.kernels[call.kernel as usize].name
+            },
+            sites: [sites[index] - voter, voter],
+            unread: [unread, unread && !matches!(host_reads, Some(Step::Read(_)))],
+            plain_sites: plain[index],
+        }
+    };
+    let launches: Vec<_> =
+        crate::targets::targets(&script, settings)?.into_iter().enumerate().map(describe).collect();
+    Population::new(&launches, settings)
+}

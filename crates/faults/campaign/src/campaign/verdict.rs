@@ -1,0 +1,118 @@
+//! A finished campaign's counts, as its summary.
+
+use super::{Campaign, Progress};
+use crate::ledger::Ledger;
+use warpguard_results::Voter;
+use crate::trials::Trials;
+use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL};
+use warpguard_error::Result;
+use warpguard_replay::Uncovered;
+use warpguard_ptx::{demangle, plain_name};
+
+impl Campaign<'_> {
+    /// Its rates are left to [`Summary::conclude`].
+    pub(super) fn summarise(
+        &self,
+        store: &Store,
+        ledger: &Ledger,
+        state: Progress,
+    ) -> Result<Summary> {
+        let Trials { script, settings, baseline, .. } = &self.trials;
+        let (outcomes, voter) = (ledger.total(), ledger.voter);
+        let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
+        let mut notes = baseline.notes.clone();
+        let exposure = ledger.strata.exposure(Over::All);
+        notes.extend((exposure > 1.005).then(|| {
+            format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
+        }));
+        match self.trials.rerun.get() {
+            Some(Ok(rerun)) => notes.extend(rerun.note()),
+            Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
+            None => {}
+        }
+        let [block_trials, launch_trials, process_trials] = ledger.paths;
+        let info = self.workers[0].machine.device.info();
+        Ok(Summary {
+            device: info.kind,
+            device_name: info.name.clone(),
+            seed: settings.seed,
+            group: settings.group,
+            model: settings.model,
+            duration: settings.duration,
+            trials: outcomes.total(),
+            trials_per_second: if seconds > 0.0 { store.len()? as f64 / seconds } else { 0.0 },
+            resumed_trials: state.resumed,
+            block_trials,
+            launch_trials,
+            process_trials,
+            sites: ledger.strata.0.iter().fold(0, |sum, own| own.sites.saturating_add(sum)),
+            outcomes,
+            voter: Voter { trials: voter.total(), outcomes: voter },
+            covered: script.covered(),
+            launches_left_out: (script.launches.iter().zip(crate::targets::targets(&script, settings)?))
+                .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
+                .count() as u64,
+            unread_launches: self.unread_launches(),
+            exposure: Some(exposure),
+            sdc_rate: Rate::UNKNOWN,
+            sdc_rate_per_run: None,
+            sdc_rate_read: None,
+            tail: TAIL,
+            gate: None,
+            invalid: Vec::new(),
+            setup: None,
+            strata: ledger.strata.clone(),
+            kernels: self.kernel_summaries(ledger),
+            uncovered: [
+                script.uncovered(),
+                self.protection().map(Uncovered::by_protection).unwrap_or_default(),
+            ]
+            .concat(),
+            protection: self.protection().map(|own| own.kernels.clone()).unwrap_or_default(),
+            notes,
+            shard: None,
+            missing_shards: Vec::new(),
+        })
+    }
+
+    /// The kernels that faults were aimed at, in the order of their first launch.
+    fn kernel_summaries(&self, ledger: &Ledger) -> Vec<KernelSummary> {
+        let Trials { script, baseline, kernel_sites, .. } = &self.trials;
+        let mut rows: Vec<KernelSummary> = Vec::new();
+        for (index, launch) in script.launches.iter().enumerate() {
+            let Some(kernel) = launch
+                .call()
+                .map(|call| call.kernel as usize)
+                .filter(|k| kernel_sites[*k].is_some())
+            else {
+                continue;
+            };
+            let mangled = &script.kernels[kernel].name;
+            let at = rows.iter().position(|row| row.mangled == *mangled).unwrap_or_else(|| {
+                rows.push(KernelSummary {
+                    name: plain_name(mangled),
+                    mangled: mangled.clone(),
+                    launches: 0,
+                    sites: 0,
+                    trials: 0,
+                    outcomes: Counts::default(),
+                    sdc_rate: Rate::UNKNOWN,
+                    depends_on_scheduling: baseline.scheduling[kernel].map(str::to_owned),
+                });
+                rows.len() - 1
+            });
+            rows[at].launches += 1;
+            if self.census.is_none() {
+                rows[at].sites = rows[at].sites.saturating_add(self.population.sites_of(index));
+            }
+            rows[at].outcomes.add(&ledger.outcomes[index]);
+        }
+        let names: Vec<String> = rows.iter().map(|row| row.name.clone()).collect();
+        for row in &mut rows {
+            if names.iter().filter(|name| **name == row.name).count() > 1 {
+                row.name = demangle(&row.mangled);
+            }
+        }
+        rows
+    }
+}

@@ -1,0 +1,114 @@
+//! Counts trials as they are stored or found, so that a verdict needs no pass over the results.
+
+use warpguard_replay::Script;
+use warpguard_results::{Counts, Isolation, Judge, Population, Row, Strata, Trial};
+use std::collections::BTreeMap;
+use warpguard_fault::{Outcome, Unit};
+
+pub struct Ledger {
+    pub strata: Strata,
+    /// For each launch.
+    pub outcomes: Vec<Counts>,
+    /// Those of the outcomes whose fault hit a vote.
+    pub voter: Counts,
+    /// By [`Isolation`].
+    pub paths: [u64; 3],
+    /// The instructions that were hit, by kernel, PTX line and source line, with the source file.
+    pub places: BTreeMap<(u32, u32, u32), Option<String>>,
+    kernels: Vec<u32>,
+    population: Population,
+    judge: Judge,
+}
+
+/// What is counted of a trial.
+struct Entry<'a> {
+    launch: u64,
+    voter: bool,
+    outcome: Outcome,
+    path: Isolation,
+    /// The host read wrong data, and nothing stopped the program.
+    read_wrong: bool,
+    ptx_line: Option<u32>,
+    source: Option<(&'a str, u32)>,
+}
+
+impl Ledger {
+    pub fn new(script: &Script, population: &Population, judge: &Judge) -> Ledger {
+        let kernels = script.launches.iter().map(|own| own.call().map_or(0, |call| call.kernel));
+        Ledger {
+            strata: population.strata.clone(),
+            population: population.clone(),
+            judge: judge.clone(),
+            outcomes: vec![Counts::default(); script.launches.len()],
+            voter: Counts::default(),
+            paths: [0; 3],
+            places: BTreeMap::new(),
+            kernels: kernels.collect(),
+        }
+    }
+
+    pub fn total(&self) -> Counts {
+        let mut sum = Counts::default();
+        self.outcomes.iter().for_each(|own| sum.add(own));
+        sum
+    }
+
+    pub fn add(&mut self, Trial { fault, outcome, evidence, path, .. }: &Trial) {
+        let fired = evidence.fired.as_ref();
+        self.count(Entry {
+            launch: crate::trial::launch_of(fault, evidence),
+            voter: matches!(fault.unit, Unit::Vote(_)),
+            outcome: *outcome,
+            path: *path,
+            read_wrong: *path == Isolation::Process
+                && !evidence.difference.is_none()
+                && evidence.reason().is_none(),
+            ptx_line: fired.and_then(|own| Some(own.instruction.as_ref()?.0)),
+            source: fired.and_then(|own| own.source.as_ref()).map(|(file, line)| (&**file, *line)),
+        });
+    }
+
+    pub fn add_row(&mut self, row: &Row) {
+        self.count(Entry {
+            launch: row.launch,
+            voter: row.hit_voter(),
+            outcome: row.outcome,
+            path: row.path,
+            read_wrong: row.path == Isolation::Process && row.elements > 0 && row.reason.is_none(),
+            ptx_line: row.ptx_line,
+            source: row.source_file.as_deref().zip(row.source_line),
+        });
+    }
+
+    fn count(
+        &mut self,
+        Entry { launch, voter, outcome, path, read_wrong, ptx_line, source }: Entry,
+    ) {
+        let Some(counts) = self.outcomes.get_mut(launch as usize) else { return };
+        counts[outcome] += 1;
+        self.voter[outcome] += u64::from(voter);
+        self.paths[path as usize] += 1;
+        let stratum = &mut self.strata.0[self.population.stratum_of(launch, voter)];
+        stratum.outcomes[outcome] += 1;
+        if let (true, Judge::Program { check, .. }) = (read_wrong, &self.judge) {
+            match outcome {
+                Outcome::Sdc | Outcome::Detected => stratum.wrong_seen += 1,
+                // The output has changed, and with no check that is all that the judge looks at.
+                Outcome::Tolerable if check.is_none() => stratum.wrong_seen += 1,
+                Outcome::Masked | Outcome::Tolerable => stratum.wrong_unseen += 1,
+                _ => {}
+            }
+        }
+        if let Some(line) = ptx_line {
+            let place = (self.kernels[launch as usize], line, source.map_or(0, |own| own.1));
+            self.places.entry(place).or_insert_with(|| source.map(|own| own.0.to_owned()));
+        }
+    }
+}
+
+impl Row<'_> {
+    /// Whether its fault was in a comparison or a vote.
+    pub fn hit_voter(&self) -> bool {
+        self.id.get(8..10) == Some(".v")
+    }
+}

@@ -1,0 +1,23 @@
+//! Fault-injection campaigns.
+//!
+//! A [`Campaign`] replays a recording without a fault to learn what is right. It then draws faults,
+//! runs a trial for each, and stores the outcomes.
+
+mod baseline;
+mod campaign;
+mod hit_lines;
+mod ledger;
+pub mod process;
+mod sample;
+mod sweep;
+mod targets;
+mod trial;
+mod trials;
+mod type_map;
+mod validity;
+mod variation;
+mod workers;
+
+pub use campaign::{Asked, Campaign, Devices, Progress, Replayed};
+pub use targets::{script_for_faults, settings_for, sites_hash, targets};
+pub use validity::invalid_causes;

@@ -1,0 +1,14 @@
+//! Trials in the real program.
+
+mod child;
+mod first_run;
+mod inputs;
+mod judge;
+mod private;
+mod program;
+mod relay;
+mod rerun;
+
+pub use program::{Finish, Output, Program};
+pub use relay::relayed_signal;
+pub(crate) use rerun::{Rerun, gives_crashes};

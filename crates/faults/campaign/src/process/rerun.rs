@@ -1,0 +1,371 @@
+//! Runs the real program again, with a fault, and says what came of it.
+
+use super::first_run::Stamps;
+use super::judge::{Outputs, ProgramJudge, require_steady};
+use super::private::{PrivateRun, failed};
+use super::{Finish, Output, Program};
+use crate::baseline::Baseline;
+use warpguard_replay::{Script, Step, Work};
+use warpguard_error::{Error, Result};
+use warpguard_results::{Judge, Settings};
+use serde::Serialize;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tempfile::TempDir;
+use warpguard_fault::{TrialConfig, ExpectedCall, Evidence, Fault, TrialRequest, Outcome, SiteSelection};
+use warpguard_launcher::Mode;
+use warpguard_tracer::Limits;
+
+/// How often a trial must be starved for that to be its fault's doing, and not the machine's.
+const ATTEMPTS: u32 = 3;
+
+pub struct Rerun<'s> {
+    program: &'s Program,
+    scratch: PathBuf,
+    briefing: PathBuf,
+    /// The files that the first run has left, and that trials don't see.
+    hidden: BTreeSet<PathBuf>,
+    /// Of the files that runs without a fault have read.
+    stamps: Stamps,
+    unguarded: bool,
+    /// A kernel's crash is given to the program.
+    gives_crashes: bool,
+    /// Results depend on scheduling, and the program's own output is the judge of them.
+    may_vary: bool,
+    limits: Limits,
+    /// The program kills some of its own processes, or allocates until that fails.
+    starves_itself: bool,
+    /// With the outputs of a run without a fault.
+    judge: Option<(ProgramJudge<'s>, Outputs)>,
+}
+
+/// A finished run, whose files still exist.
+struct Run {
+    files: PrivateRun,
+    finish: Finish,
+    evidence: Option<Evidence>,
+}
+
+impl Run {
+    /// It has met what a lack of memory brings: a kill, or an allocation that fails.
+    fn was_starved(&self) -> bool {
+        self.finish.report.out_of_memory
+            || self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
+    }
+
+    /// What a trial may take, if this run had no fault. SandboxedLaunch kernels stop by themselves, so this
+    /// is for the host's own loops.
+    fn limits(&self) -> Limits {
+        let written = self.finish.sandboxed.as_ref().map_or(0, |own| own.written);
+        Limits {
+            time: 20 * self.finish.took + Duration::from_secs(10),
+            written: 20 * written + (64 << 20),
+        }
+    }
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let json = serde_json::to_vec(value)
+        .map_err(|error| Error::Tool(format!("{}: {error}", path.display())))?;
+    std::fs::write(path, json).map_err(Error::io(path))
+}
+
+fn briefing(
+    script: &Script,
+    settings: &Settings,
+    baseline: &Baseline,
+    sites: &[Option<SiteSelection>],
+    scratch: &Path,
+) -> TrialConfig {
+    let event = |step: &Step| match *step {
+        Step::Change(_) => None,
+        Step::Read(index) if script.reads[index].implied => {
+            Some(ExpectedCall::Final(baseline.reads[index]))
+        }
+        Step::Read(index) => Some(ExpectedCall::Read(baseline.reads[index])),
+        Step::Launch(index) => Some(match &script.launches[index].work {
+            Work::Opaque(opaque) => ExpectedCall::Opaque { digest: opaque.digest },
+            Work::Kernel(call) => ExpectedCall::Launch {
+                kernel: call.kernel,
+                shape: call.shape,
+                limits: baseline.limits(script, index),
+                printed: baseline.launches[index].printed,
+            },
+        }),
+    };
+    let names = || script.kernels.iter().map(|kernel| kernel.name.clone());
+    TrialConfig {
+        events: script.steps.iter().filter_map(event).collect(),
+        exposed: script.exposures(),
+        reference: scratch.join(Rerun::REFERENCE),
+        kernels: names().collect(),
+        targets: names()
+            .zip(sites)
+            .filter(|(_, sites)| sites.is_some())
+            .map(|(name, _)| name)
+            .collect(),
+        sites: settings.selection(),
+        other_limits: baseline.other_limits(),
+        tolerance: settings.tolerance,
+        to_the_end: settings.judge != Judge::Device,
+        gives_crashes: gives_crashes(settings),
+        unguarded: settings.unguarded,
+        protection: (settings.protection.clone())
+            .zip(baseline.protection.as_ref().map(|own| own.limits.to_vec())),
+    }
+}
+
+/// Whether a kernel's crash is the program's to handle. Under protection, it ends the program.
+pub(crate) fn gives_crashes(settings: &Settings) -> bool {
+    settings.judge != Judge::Device && settings.protection.is_none()
+}
+
+/// Writes the order for a run whose own files are in `files`.
+fn order(briefing: &Path, fault: Option<Fault>, files: &Path) -> Result<(TrialRequest, Mode)> {
+    let order =
+        TrialRequest { briefing: briefing.to_owned(), fault, evidence: files.join("evidence.json") };
+    let path = files.join("order.json");
+    write_json(&path, &order)?;
+    Ok((order, Mode::Trial { order: path }))
+}
+
+impl<'s> Rerun<'s> {
+    /// The name of the file of fault-free results, in the scratch folder.
+    pub const REFERENCE: &'static str = "reference";
+
+    /// Checks that the program, without a fault, does again what was recorded.
+    pub fn new(
+        program: &'s Program,
+        script: &Script,
+        settings: &Settings,
+        baseline: &Baseline,
+        sites: &[Option<SiteSelection>],
+        scratch: &Path,
+    ) -> Result<Self> {
+        let path = scratch.join("briefing.json");
+        write_json(&path, &briefing(script, settings, baseline, sites, scratch))?;
+        let mut rerun = Rerun {
+            program,
+            scratch: scratch.to_owned(),
+            briefing: path,
+            hidden: BTreeSet::new(),
+            stamps: program.first_run().stamps.clone(),
+            unguarded: settings.unguarded,
+            gives_crashes: gives_crashes(settings),
+            may_vary: settings.judge != Judge::Device && baseline.unsteady,
+            limits: Limits::NONE,
+            starves_itself: false,
+            judge: None,
+        };
+        let mut first = rerun.choose_hidden_files()?;
+        (rerun.limits, rerun.starves_itself) = (first.limits(), first.was_starved());
+        if let Judge::Program { check, files, ignore_lines } = &settings.judge {
+            let judge = ProgramJudge::new(check, files, ignore_lines, program.first_run())?;
+            let (outputs, read_by_check) = judge.require_right(&mut first.files)?;
+            rerun.stamps.add(&read_by_check);
+            drop(first);
+            if !judge.has_check() {
+                let second = rerun.run_without_fault()?;
+                require_steady(&outputs, &judge.outputs(&second.files)?)?;
+            }
+            rerun.judge = Some((judge, outputs));
+        }
+        Ok(rerun)
+    }
+
+    /// Hides as many of the first run's outputs as the program can do without, so that they can't pass
+    /// for a trial's own. Gives a run without a fault that didn't see them.
+    fn choose_hidden_files(&mut self) -> Result<Run> {
+        let first = self.program.first_run();
+        let here = std::env::current_dir().map_err(Error::input(Path::new(".")))?;
+        let run = self.run_hiding_one_of(first.sets_to_hide(&here))?;
+        // What a run writes again is no cache, wherever it lies.
+        let changes = run.files.sandbox.changes().map_err(failed(run.files.folder(), &here))?;
+        let is_visible = |path: &PathBuf| !path.ancestors().any(|own| self.hidden.contains(own));
+        let is_output =
+            |path: &PathBuf| first.wrote(path) && !first.accesses.updated.contains(path);
+        let again: Vec<PathBuf> =
+            changes.into_keys().filter(is_output).filter(is_visible).collect();
+        if again.is_empty() {
+            return Ok(run);
+        }
+        drop(run);
+        let unread = again.iter().filter(|path| !first.accesses.read.contains(*path));
+        let all = self.hidden.iter().chain(&again).cloned().collect();
+        let some = self.hidden.iter().chain(unread).cloned().collect();
+        let mut sets = vec![all, some, self.hidden.clone()];
+        sets.dedup();
+        self.run_hiding_one_of(sets)
+    }
+
+    /// Keeps the first of `sets` with which the program repeats itself.
+    fn run_hiding_one_of(&mut self, sets: Vec<BTreeSet<PathBuf>>) -> Result<Run> {
+        let mut sets = sets.into_iter().peekable();
+        loop {
+            self.hidden = sets.next().unwrap_or_default();
+            match self.run_without_fault() {
+                Err(Error::Target(_)) if sets.peek().is_some() => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// A warning, if the judge has nothing to look at.
+    pub fn note(&self) -> Option<String> {
+        let blind = |(judge, right): &&(ProgramJudge, Outputs)| {
+            !judge.has_check() && right.values().flatten().all(Vec::is_empty)
+        };
+        self.judge.as_ref().filter(blind).map(|_| "the program puts out nothing that is compared, so only its exit code can show an error".into())
+    }
+
+    fn run_without_fault(&self) -> Result<Run> {
+        let run = self.run(None, Limits::NONE)?;
+        if let Some(why) = &run.finish.report.failure {
+            return Err(not_repeatable(why));
+        }
+        if let Some(halted) = run.evidence.as_ref().and_then(|evidence| evidence.halted) {
+            return Err(not_repeatable(&format!("a kernel is stopped for {}", halted.halt)));
+        }
+        let evidence = run.evidence.clone().unwrap_or_default();
+        if evidence.difference.intolerable > 0 && !self.may_vary {
+            return Err(not_repeatable("it reads other results than when it was recorded"));
+        }
+        if let Some(message) = &evidence.detected {
+            return Err(not_repeatable(message));
+        }
+        if evidence.unresolved.is_some() {
+            return Err(not_repeatable("its memory differs from the recording's"));
+        }
+        run.finish
+            .require_success(Output::Captured(run.files.folder()))
+            .map_err(|error| error.within("run again, with private files"))?;
+        Ok(run)
+    }
+
+    fn run(&self, fault: Option<Fault>, limits: Limits) -> Result<Run> {
+        let mut files = PrivateRun::new(&self.scratch, &self.hidden)?;
+        let folder = files.folder().to_owned();
+        let (order, mode) = order(&self.briefing, fault, &folder)?;
+        let (exchange, private) = (folder.join("exchange"), Some((&mut files.sandbox, limits)));
+        let finish = self.program.run(mode, &exchange, Output::Captured(&folder), private)?;
+        finish.sandboxed.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
+        Ok(Run { evidence: order.read_evidence().map_err(Error::Tool)?, files, finish })
+    }
+
+    /// Runs the trial again if the machine may have ended it: by a lack of memory, or by having grown slow.
+    fn run_with(&self, fault: &Fault) -> Result<Run> {
+        let (mut limits, mut attempts) = (self.limits, 0);
+        loop {
+            let run = self.run(Some(*fault), limits)?;
+            if run.finish.status.is_none() {
+                let now = self.run_without_fault()?.limits();
+                if now.time <= 3 * limits.time / 2 {
+                    return Ok(run);
+                }
+                limits.time = now.time;
+            } else if !run.was_starved() || self.starves_itself {
+                return Ok(run);
+            } else if self.run(None, Limits::NONE)?.was_starved() {
+                return Err(Error::Tool(
+                    "memory is short: runs without a fault are killed too, or get none on the device; free some, or lower --threads".into(),
+                ));
+            } else {
+                attempts += 1;
+                if attempts == ATTEMPTS {
+                    return Ok(run);
+                }
+            }
+        }
+    }
+
+    pub fn trial(&self, fault: &Fault) -> Result<(Outcome, Evidence)> {
+        let mut run = self.run_with(fault)?;
+        let ended_early = || {
+            Error::Tool(format!(
+                "the program ended before the fault's launch, with code {}",
+                run.finish.code()
+            ))
+        };
+        let unguarded_crash = run.finish.report.device_fault.is_some() && self.unguarded;
+        if unguarded_crash && !self.gives_crashes {
+            return Ok((Outcome::Crash, run.evidence.ok_or_else(ended_early)?));
+        }
+        run.finish.require_handled()?;
+        let evidence = run.evidence.take().ok_or_else(ended_early)?;
+        // After a crash, the program goes on with whatever its buffers hold.
+        let by_data = match (Evidence { corrected: false, ..evidence.clone() }).outcome() {
+            Outcome::Crash if self.gives_crashes => Outcome::Sdc,
+            _ if unguarded_crash => Outcome::Sdc,
+            other => other,
+        };
+        if !matches!(by_data, Outcome::Masked | Outcome::Tolerable | Outcome::Sdc)
+            || by_data == Outcome::Sdc && self.judge.is_none()
+        {
+            return Ok((by_data, evidence));
+        }
+        let outcome = match (run.finish.status, &self.judge) {
+            (None, _) if self.unguarded || by_data != Outcome::Masked => Outcome::Hang,
+            // The host saw nothing of the fault, so anything else that went wrong is not its doing.
+            _ if by_data == Outcome::Masked => {
+                let failure = |_| {
+                    Error::Tool(format!(
+                        "the program ended with code {}, although it read no wrong data",
+                        run.finish.code()
+                    ))
+                };
+                run.finish
+                    .require_success(Output::Shown)
+                    .map(|()| Outcome::Masked)
+                    .map_err(failure)?
+            }
+            (Some(status), _) if status.code().is_none() => Outcome::Crash,
+            (_, None) => by_data,
+            (Some(status), _) if !status.success() => Outcome::Detected,
+            (_, Some((judge, right))) => {
+                let same = judge.outputs(&run.files)? == *right;
+                let checked = judge.check(&mut run.files)?;
+                checked.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
+                match checked.map(|own| own.passed) {
+                    Some(false) => Outcome::Sdc,
+                    _ if same => Outcome::Masked,
+                    Some(true) => Outcome::Tolerable,
+                    None => by_data,
+                }
+            }
+        };
+        let mended = evidence.corrected && matches!(outcome, Outcome::Masked | Outcome::Tolerable);
+        Ok((if mended { Outcome::Corrected } else { outcome }, evidence))
+    }
+
+    /// Runs the program with `fault` to its end, in the current folder and on the caller's terminal.
+    pub fn in_the_open(
+        program: &Program,
+        script: &Script,
+        settings: &Settings,
+        baseline: &Baseline,
+        sites: &[Option<SiteSelection>],
+        scratch: &Path,
+        fault: &Fault,
+    ) -> Result<Finish> {
+        let files = TempDir::new_in(scratch).map_err(Error::io(scratch))?;
+        let path = files.path().join("briefing.json");
+        write_json(
+            &path,
+            &TrialConfig { to_the_end: true, ..briefing(script, settings, baseline, sites, scratch) },
+        )?;
+        let (order, mode) = order(&path, Some(*fault), files.path())?;
+        let mut finish = program.run(mode, &files.path().join("exchange"), Output::Shown, None)?;
+        finish.require_handled()?;
+        let evidence = order.read_evidence().map_err(Error::Tool)?.unwrap_or_default();
+        finish.report.device_fault = finish.report.device_fault.or(evidence.reason());
+        Ok(finish)
+    }
+}
+
+fn not_repeatable(why: &str) -> Error {
+    Error::Target(format!(
+        "the program does not repeat itself: {why}. Trials in the real program need the same device \
+         calls and data in every run, so fix its random seed, and the order of its host threads' calls"
+    ))
+}

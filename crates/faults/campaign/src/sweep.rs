@@ -1,0 +1,113 @@
+//! Many trials by block replay, in one pass through the recording.
+
+use warpguard_error::Result;
+use crate::baseline::Baseline;
+use warpguard_replay::Machine;
+use warpguard_replay::Step;
+use warpguard_fault::{ReplayResult, Fault, BlockReplay, Injector, Limits, ActiveTrial, LaunchMode, Tolerance};
+use warpguard_recording::Op;
+
+/// Gives the fate of each fault, by its index. The faults are in the order of their launches, and the
+/// machine is at the first of those. It ends up rewound.
+pub fn sweep(
+    machine: &mut Machine,
+    block_replay: &mut Option<BlockReplay>,
+    baseline: &Baseline,
+    (tolerance, limits): (&Tolerance, Limits),
+    faults: &[Fault],
+) -> Result<Vec<(usize, ReplayResult)>> {
+    machine.block_replay = block_replay.take();
+    let done = Sweep { machine, baseline, tolerance, limits }.run(faults);
+    *block_replay = machine.block_replay.take();
+    done.and_then(|()| machine.rewind())?;
+    Ok(block_replay.iter_mut().flat_map(|own| std::mem::take(&mut own.results)).collect())
+}
+
+struct Sweep<'a, 's> {
+    machine: &'a mut Machine<'s>,
+    baseline: &'a Baseline,
+    tolerance: &'a Tolerance,
+    limits: Limits,
+}
+
+impl Sweep<'_, '_> {
+    fn block_replay(&mut self) -> &mut BlockReplay {
+        self.machine.block_replay.as_mut().expect("a sweep has one")
+    }
+
+    fn begin(&mut self, step: usize, faults: impl Iterator<Item = (usize, Fault)>) -> Result<()> {
+        let Machine { device, block_replay, .. } = &mut *self.machine;
+        Ok(block_replay.as_mut().expect("a sweep has one").begin(&**device, step, faults)?)
+    }
+
+    fn run(&mut self, faults: &[Fault]) -> Result<()> {
+        let script = self.machine.script;
+        let first = faults.first().map_or(0, |fault| script.launches[fault.launch as usize].step);
+        let mut faults = faults.iter().copied().enumerate().peekable();
+        for (at, step) in script.steps.iter().enumerate().skip(first) {
+            if faults.peek().is_none() && self.block_replay().is_idle() {
+                break;
+            }
+            if !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. })) {
+                // After a tolerable error, only the program can show what follows.
+                self.block_replay()
+                    .dismiss(|own| (!own.evidence.difference.is_none()).then_some(ReplayResult::Unsure));
+            }
+            let is_due = |own: &(usize, Fault)| matches!(*step, Step::Launch(index) if index as u64 == own.1.launch);
+            let due = std::iter::from_fn(|| faults.next_if(is_due));
+            self.begin(at, due)?;
+            self.step(step)?;
+            self.block_replay().end();
+        }
+        if !self.block_replay().is_idle() {
+            self.begin(script.steps.len(), std::iter::empty())?;
+            self.machine.finish()?;
+            self.block_replay().dismiss(|own| Some(own.settle()));
+        }
+        self.machine.require_running(&Sandbox::report(&*self.machine.device)?)
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let script = self.machine.script;
+        match *step {
+            Step::Change(ref op) => self.machine.change(op),
+            Step::Read(index) => {
+                self.machine.release(&script.reads[index]).and_then(|()| self.read(index))
+            }
+            Step::Launch(index) => {
+                let call = script.launches[index].call();
+                match call {
+                    Some(call) if !self.block_replay().is_idle() => {
+                        // Jobs take their fuel from this launch.
+                        let limits = self.baseline.limits(script, index);
+                        self.machine.launch(call, limits, LaunchMode::Plain)?
+                    }
+                    Some(call) => self.machine.launch(call, self.limits, LaunchMode::Plain)?,
+                    None => self.machine.opaque()?,
+                }
+                // Where runs differ, what the host should read isn't known bit for bit.
+                if call.is_none() || self.baseline.unsteady {
+                    self.block_replay().give_up();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn read(&mut self, index: usize) -> Result<()> {
+        let (Baseline { reference, reads, .. }, tolerance) = (self.baseline, self.tolerance);
+        let mut failure = Ok(());
+        self.block_replay().dismiss(|own: &mut ActiveTrial| {
+            match reference.compare_delta(&own.delta, &reads[index], tolerance) {
+                Ok(Some(found)) => {
+                    own.evidence.difference.add(&found);
+                    return (found.intolerable > 0).then(|| own.settle());
+                }
+                Ok(None) => {}
+                Err(error) => failure = Err(error.into()),
+            }
+            Some(ReplayResult::Unsure)
+        });
+        failure
+    }
+}

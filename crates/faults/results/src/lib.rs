@@ -1,0 +1,33 @@
+//! What a campaign stores, and the statistics of it.
+//!
+//! [`Settings`] say which faults are drawn, and a [`Population`] draws them. A [`Store`] keeps each
+//! [`Trial`]. [`Strata`] turn the counts into a [`Rate`] with its interval, and a [`Summary`] is the verdict.
+//! Nothing here runs a kernel, so reports and `harden` can read results without a campaign.
+
+mod goal;
+mod inputs;
+mod population;
+mod provenance;
+mod settings;
+mod setup;
+mod shard;
+mod stats;
+mod store;
+mod strata;
+mod summary;
+mod trial;
+mod validity;
+
+pub use goal::{Goal, Look, share_of_tail, trials_to_pass};
+pub use inputs::{InputHashes, InputRole, Inputs, STANDARD_INPUT, hash_file};
+pub use population::{Draw, LaunchSites, Population, Sampler};
+pub use provenance::{Lines, Provenance};
+pub use settings::{Isolation, Judge, Settings, kernel_filter};
+pub use setup::{Setup};
+pub use shard::{Shard};
+pub use stats::{Part, Rate, Sample, TAIL, percent};
+pub use store::{FORMAT_VERSION, Identity, Row, Store};
+pub use strata::{Over, Strata, Stratum};
+pub use summary::{Counts, Gate, KernelSummary, Summary, Voter, left_out};
+pub use trial::{Trial};
+pub use validity::{Cause, Invalid, require_valid};

@@ -1,0 +1,72 @@
+//! Joins the results of shards.
+
+use super::Store;
+use warpguard_error::{Error, Result};
+use crate::{Identity, Provenance, Summary};
+use std::collections::BTreeSet;
+
+impl Store {
+    /// Whether it holds nothing but what a merge has put there, and so can be made again.
+    pub fn is_merged(&self) -> Result<bool> {
+        Ok(self.get("merged")?.unwrap_or(false))
+    }
+
+    /// Fills an empty store from finished shards of one campaign, no two of which are the same.
+    pub fn merge(
+        &self,
+        shards: impl Iterator<Item = Result<Store>>,
+        note: Option<String>,
+    ) -> Result<Summary> {
+        let (mut merged, mut provenance) = (None::<Summary>, Provenance::default());
+        let (mut first, mut last, mut end, mut given) = (f64::MAX, 0f64, 0, BTreeSet::new());
+        for shard in shards {
+            let shard = shard?;
+            let unfinished = || {
+                Error::Input(format!(
+                    "{} is unfinished; run its command again",
+                    shard.path.display()
+                ))
+            };
+            let (summary, identity) =
+                shard.summary()?.zip(shard.identity()?).ok_or_else(unfinished)?;
+            if merged.is_none() {
+                self.begin(&Identity { shard: None, ..identity.clone() })?;
+                self.set("sites", &shard.get::<Vec<u64>>("sites")?)?;
+            }
+            shard.verify()?;
+            self.at_once(|inserter| shard.rows(|row| inserter.insert(&row)))?;
+            if let Some((ended, seconds)) =
+                shard.get::<f64>("ended")?.zip(shard.get::<f64>("seconds")?)
+            {
+                (first, last) = (first.min(ended - seconds), last.max(ended));
+            }
+            end = end.max(shard.end()?);
+            given.insert(identity.shard.map_or(0, |own| own.index));
+            provenance.add(shard.provenance()?.unwrap_or_default());
+            let count = identity.shard.map_or(1, |own| own.count);
+            match &mut merged {
+                Some(all) => all.add(summary),
+                none => {
+                    *none = Some(Summary {
+                        missing_shards: (0..count).collect(),
+                        shard: None,
+                        ..summary
+                    })
+                }
+            }
+        }
+        let mut summary =
+            merged.ok_or(Error::Input("there is no finished shard to merge".into()))?;
+        summary.missing_shards.retain(|index| !given.contains(index));
+        summary.notes.extend(note);
+        summary.resumed_trials = 0;
+        let seconds = (last - first).max(0.0);
+        summary.trials_per_second =
+            if seconds > 0.0 { summary.trials as f64 / seconds } else { 0.0 };
+        self.set_provenance(&provenance)?;
+        self.set("seconds", &seconds)?;
+        self.set("end", &end)?;
+        self.set("merged", &true)?;
+        self.set("summary", &summary).map(|()| summary)
+    }
+}

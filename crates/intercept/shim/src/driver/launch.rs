@@ -1,0 +1,384 @@
+//! Kernel launches.
+
+use super::{graph, unmodelled};
+use crate::args::In;
+use crate::entry::{Call, Code, INVALID, Status, entries, status};
+use crate::handles::{self, Function};
+use crate::process::{self, process, real};
+use crate::serve::serve;
+use crate::{cpu, gpu};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use warpguard_cuda::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, PTX_VERSION};
+use warpguard_cuda::driver::{Driver, Handle, code, fault_kind};
+use warpguard_device::{Dim3, LaunchShape};
+use warpguard_runtime::{Error, Obstacle, LaunchRequest, Signature};
+
+const COOPERATIVE: u32 = 2;
+const CLUSTER_DIMENSION: u32 = 4;
+/// A function's attributes for the width, height and depth of its clusters.
+pub const REQUIRED_CLUSTER: [i32; 3] = [11, 12, 13];
+
+/// In a plain run, the context of the first launch.
+static FIRST_CONTEXT: AtomicUsize = AtomicUsize::new(0);
+
+/// A pointer to each parameter's value, or `extra`'s list of keys and values.
+pub type Pointers = In<In<u8>>;
+
+/// `CUlaunchAttribute` and `cudaLaunchAttribute`
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct Attribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+/// `CUlaunchConfig`
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct Config {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub stream: Handle,
+    pub attributes: In<Attribute>,
+    pub attribute_count: u32,
+}
+
+pub struct Launch {
+    pub handle: Handle,
+    pub shape: LaunchShape,
+    pub cluster: Option<[u32; 3]>,
+    pub stream: Handle,
+    pub params: Pointers,
+    pub extra: Pointers,
+}
+
+impl Config {
+    pub fn new(grid: [u32; 3], block: [u32; 3], shared: u32, stream: Handle) -> Config {
+        Config { grid, block, shared, stream, attributes: In::null(), attribute_count: 0 }
+    }
+
+    pub fn launch(&self, handle: Handle, params: Pointers, extra: Pointers) -> Status<Launch> {
+        let dim = |[x, y, z]: [u32; 3]| Dim3::new(x, y, z);
+        let mut shape = LaunchShape {
+            shared: self.shared,
+            ..LaunchShape::new(dim(self.grid), dim(self.block))
+        };
+        let mut cluster = None;
+        for index in 0..self.attribute_count as usize {
+            match self.attributes.at(index)? {
+                Attribute { id: COOPERATIVE, value, .. } => shape.cooperative = value[0] != 0,
+                Attribute { id: CLUSTER_DIMENSION, value, .. } => {
+                    cluster = value.first_chunk().copied().filter(|own| own.iter().any(|&n| n > 1))
+                }
+                _ => {}
+            }
+        }
+        Ok(Launch { handle, shape, cluster, stream: self.stream, params, extra })
+    }
+}
+
+pub fn context_ends(context: Handle) {
+    let _ = FIRST_CONTEXT.compare_exchange(context, 0, Relaxed, Relaxed);
+}
+
+fn attribute(driver: &Driver, function: Handle, attribute: i32) -> Status<u32> {
+    let mut value = 0;
+    // SAFETY: the function is the program's, which vouches for it.
+    unsafe { driver.cuFuncGetAttribute(&mut value, attribute, function) }?;
+    Ok(value as u32)
+}
+
+impl Launch {
+    /// `relaunch` forwards the same launch with another function.
+    pub fn run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
+        self.try_to_run(call, relaunch).map_err(|code| self.refuse(code))
+    }
+
+    /// Notes for a recording that the program gets `code` in place of this launch. Many never look.
+    pub fn refuse(&self, code: Code) -> Code {
+        if matches!(process().assignment.job.mode, warpguard_protocol::Mode::Record { .. }) {
+            let name = handles::function(self.handle).map(|own| own.kernel.name.clone());
+            let note = warpguard_protocol::Note::Refused(name.unwrap_or("an unknown kernel".into()));
+            let noted = process().reporter.note(&note);
+            noted.unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
+        }
+        code
+    }
+
+    fn try_to_run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
+        let (function, stream) = (handles::function(self.handle)?, call.stream(self.stream));
+        if let Some(driver) = real().filter(|_| !process().serves) {
+            call.forward()?;
+            return self.count(driver, &function, stream);
+        }
+        let now = gpu::turn_comes(stream)?;
+        self.check(&function)?;
+        let (kernel, params) = (&function.kernel, self.pack(&function)?);
+        let obstacle =
+            self.obstacle(&function, real().is_none_or(|driver| is_home(driver, stream)));
+        let replacement = |id| match (id, gpu::device()) {
+            (Some(id), Some(device)) => device.function(id, &self.shape),
+            _ => Ok(self.handle),
+        };
+        if !now {
+            let handle =
+                serve(|runtime| Ok(replacement(runtime.defer(kernel, &params, obstacle)?)?))?;
+            return status(relaunch(handle));
+        }
+        let native = |id| {
+            let handle = replacement(id).map_err(Error::from)?;
+            gpu::timed(stream, || status(relaunch(handle)))
+        };
+        let native = real().map(|_| &native as _);
+        let request = LaunchRequest {
+            kernel,
+            shape: self.shape,
+            params: &params,
+            obstacle,
+            cluster: self.cluster,
+            native,
+        };
+        let was_healthy = crate::serve::healthy().is_ok();
+        match serve(|runtime| runtime.launch(&request)) {
+            // As on a GPU, the next call is the first to hear of a fault.
+            Err(Code(code)) if was_healthy && fault_kind(code).is_some() => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Counts a launch that was only forwarded. This is all that a plain run adds, so it is cheap.
+    fn count(&self, driver: &Driver, function: &Function, stream: Handle) -> Status {
+        if graph::may_be_capturing() && gpu::is_capturing(stream) == Ok(true) {
+            return Ok(());
+        }
+        let (kernel, context) = (&function.kernel, driver.current_context());
+        let first =
+            FIRST_CONTEXT.compare_exchange(0, context, Relaxed, Relaxed).err().unwrap_or(context);
+        let foreign = || {
+            let points =
+                unmodelled::any() && self.pack(function).is_ok_and(|p| unmodelled::points_into(&p));
+            points.then_some(Obstacle::ForeignMemory)
+        };
+        let usual = *function
+            .counter
+            .get_or_init(|| process::counter(&kernel.name, kernel.uncovered().as_deref()));
+        let covered = usual == warpguard_protocol::Counter::COVERED;
+        match covered.then(|| self.obstacle(function, first == context).or_else(foreign)).flatten()
+        {
+            Some(obstacle) => process::count(&kernel.name, Some(obstacle.reason())),
+            None => process().reporter.count(usual),
+        }
+        Ok(())
+    }
+
+    fn obstacle(&self, function: &Function, at_home: bool) -> Option<Obstacle> {
+        if !at_home {
+            return Some(Obstacle::OtherContext);
+        }
+        let of_function = function.obstacle.get_or_init(|| {
+            let (module, definition) = function.kernel.definition().ok()?;
+            // Libraries choose their launches by the architecture that the driver reports.
+            let reported = |driver| {
+                attribute(driver, function.in_context(driver, self.handle).ok()?, PTX_VERSION).ok()
+            };
+            if real()
+                .and_then(reported)
+                .is_some_and(|reported| Some(reported) != module.architecture())
+            {
+                return Some(Obstacle::OtherPtx);
+            }
+            let cluster = definition.directive_values("reqnctapercluster").unwrap_or_default();
+            (counts_clusters(definition) || cluster.iter().any(|&blocks| blocks > 1))
+                .then_some(Obstacle::Cluster)
+        });
+        of_function.or(self.cluster.map(|_| Obstacle::Cluster)).or_else(|| {
+            let ask = || self.has_cluster_attribute(function);
+            let set = if process().serves { ask() } else { *function.clustered.get_or_init(ask) };
+            set.then_some(Obstacle::ClusterAttribute)
+        })
+    }
+
+    /// `cuFuncSetAttribute` can put a kernel in clusters, with no sign in its PTX or its launch.
+    fn has_cluster_attribute(&self, function: &Function) -> bool {
+        let Some(driver) = real() else {
+            return function.cluster.iter().any(|blocks| blocks.load(Relaxed) > 1);
+        };
+        function.in_context(driver, self.handle).is_ok_and(|handle| {
+            let several = |which| attribute(driver, handle, which).is_ok_and(|blocks| blocks > 1);
+            REQUIRED_CLUSTER.into_iter().any(several)
+        })
+    }
+
+    /// Refuses what the program's own build would refuse, before a supervisor sees it.
+    fn check(&self, function: &Function) -> Status {
+        let LaunchShape { grid, block, shared, cooperative } = self.shape;
+        self.shape.validate().or(Err(INVALID))?;
+        let definition = function.kernel.definition().ok().map(|(_, definition)| definition);
+        let required = definition
+            .filter(|own| !counts_clusters(own))
+            .and_then(|own| own.directive_values("reqntid"));
+        let differs = |required: Vec<u32>| {
+            required.into_iter().chain([1; 2]).zip([block.x, block.y, block.z]).any(|(a, b)| a != b)
+        };
+        let (max_threads, max_shared, resident) = match real() {
+            Some(driver) => {
+                let handle = function.in_context(driver, self.handle)?;
+                // SAFETY: the function is the program's. Loading it now keeps that out of its time.
+                let _ = unsafe { driver.cuFuncLoad(handle) };
+                if definition.is_none() {
+                    return Ok(());
+                }
+                let resident =
+                    if cooperative { resident_blocks(driver, handle, &self.shape)? } else { 0 };
+                (
+                    attribute(driver, handle, MAX_THREADS)?,
+                    attribute(driver, handle, MAX_DYNAMIC_SHARED)?,
+                    resident,
+                )
+            }
+            None => {
+                let limits = cpu::Limits::of(function);
+                (limits.max_threads, limits.max_dynamic_shared, limits.resident_blocks(&self.shape))
+            }
+        };
+        if block.count() > max_threads.into()
+            || shared > max_shared
+            || required.is_some_and(differs)
+        {
+            return Err(INVALID);
+        }
+        if cooperative && grid.count() > resident {
+            return Err(Code(code::COOPERATIVE_LAUNCH_TOO_LARGE));
+        }
+        Ok(())
+    }
+
+    fn pack(&self, function: &Function) -> Status<Vec<u8>> {
+        let from_driver = || function.signature.get_or_init(|| signature(function, self.handle));
+        let signature = function.kernel.signature().unwrap_or_else(from_driver);
+        let sources = match self.params.is_null() && !signature.params.is_empty() {
+            false => (0..signature.params.len())
+                .map(|index| Ok(self.params.at(index)?.pointer()))
+                .collect(),
+            true => {
+                let (buffer, len) = self.buffer()?;
+                let at = |&(offset, _): &(usize, usize)| buffer.pointer().wrapping_add(offset);
+                (len >= signature.size())
+                    .then(|| signature.params.iter().map(at).collect())
+                    .ok_or(INVALID)
+            }
+        };
+        let sources: Vec<*const u8> = sources?;
+        if sources.iter().any(|source| source.is_null()) {
+            return Err(INVALID);
+        }
+        // SAFETY: the program vouches for its parameters.
+        Ok(unsafe { signature.pack(|index| sources[index]) })
+    }
+
+    /// The packed parameters that `extra` names, and their size.
+    fn buffer(&self) -> Status<(In<u8>, usize)> {
+        let (mut buffer, mut len) = (In::null(), 0);
+        for index in (0..).step_by(2) {
+            match self.extra.at(index)?.pointer() as usize {
+                0 => break,
+                1 => buffer = self.extra.at(index + 1)?,
+                2 => len = self.extra.at(index + 1)?.cast().get()?,
+                _ => return Err(INVALID),
+            }
+        }
+        Ok((buffer, len))
+    }
+}
+
+/// A kernel with `__block_size__` takes a grid of clusters, and its launch gives no size of a block.
+fn counts_clusters(kernel: &warpguard_ptx::Function) -> bool {
+    kernel.directives.iter().any(|directive| directive.name == "blocksareclusters")
+}
+
+/// A launch runs in its stream's context.
+fn is_home(driver: &Driver, stream: Handle) -> bool {
+    let mut context = 0;
+    // SAFETY: the stream is the program's, which vouches for it.
+    let known = unsafe { driver.cuStreamGetCtx(stream, &mut context) };
+    gpu::is_home(known.map_or_else(|_| driver.current_context(), |()| context))
+}
+
+fn resident_blocks(driver: &Driver, function: Handle, shape: &LaunchShape) -> Status<u64> {
+    let (mut blocks, mut gpu) = (0, 0);
+    let (threads, shared) = (shape.block.count() as i32, shape.shared as usize);
+    // SAFETY: these only write their results.
+    unsafe {
+        driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            &mut blocks,
+            function,
+            threads,
+            shared,
+        )?;
+        driver.cuCtxGetDevice(&mut gpu)?;
+    }
+    Ok(blocks as u64 * u64::from(warpguard_cuda::describe(driver, gpu)?.sm_count))
+}
+
+/// What the driver knows of the parameters. One older than CUDA 12.4 tells nothing.
+fn signature(function: &Function, handle: Handle) -> Signature {
+    let found = real().and_then(|driver| Some((driver, function.in_context(driver, handle).ok()?)));
+    let param = |index| {
+        let ((driver, handle), mut offset, mut size) = (found?, 0, 0);
+        // SAFETY: it only writes its results, and fails past the last parameter.
+        unsafe { driver.cuFuncGetParamInfo(handle, index, &mut offset, &mut size) }.ok()?;
+        Some((offset, size))
+    };
+    Signature { params: (0..).map_while(param).collect() }
+}
+
+type LaunchKernel =
+    extern "C" fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, Pointers, Pointers) -> i32;
+type LaunchKernelEx = extern "C" fn(In<Config>, Handle, Pointers, Pointers) -> i32;
+
+/// A cooperative launch has the same arguments but the last.
+fn launch_kernel(call: &Call, launch: Launch) -> Status {
+    let Launch {
+        shape: LaunchShape { grid: g, block: b, shared, .. }, stream, params, extra, ..
+    } = launch;
+    launch.run(call, &|handle| {
+        // SAFETY: it is the driver's function of either name; the runtime relaunches only on a GPU.
+        let real = unsafe { std::mem::transmute::<usize, LaunchKernel>(call.real) };
+        real(handle, g.x, g.y, g.z, b.x, b.y, b.z, shared, stream, params, extra)
+    })
+}
+
+entries! {
+    ENTRIES: Always;
+
+    fn cuLaunchKernel(
+        call, handle: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
+        stream: Handle, params: Pointers, extra: Pointers
+    ) {
+        let config = Config::new([gx, gy, gz], [bx, by, bz], shared, stream);
+        launch_kernel(call, config.launch(handle, params, extra)?)
+    }
+
+    fn cuLaunchCooperativeKernel(
+        call, handle: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
+        stream: Handle, params: Pointers
+    ) {
+        let config = Config::new([gx, gy, gz], [bx, by, bz], shared, stream);
+        let mut launch = config.launch(handle, params, In::null())?;
+        launch.shape.cooperative = true;
+        launch_kernel(call, launch)
+    }
+
+    fn cuLaunchKernelEx(
+        call, config: In<Config>, handle: Handle, params: Pointers, extra: Pointers
+    ) {
+        config.get()?.launch(handle, params, extra)?.run(call, &|handle| {
+            // SAFETY: it is the driver's function of this name; the runtime relaunches only on a
+            // GPU.
+            let real = unsafe { std::mem::transmute::<usize, LaunchKernelEx>(call.real) };
+            real(config, handle, params, extra)
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! Replays a script at full speed, with no guard, and times it.
+
+use crate::watched::Watched;
+use crate::{Border, Times};
+use std::ops::Range;
+use std::time::Instant;
+use warpguard_replay::{Call, Step, Work};
+use warpguard_error::{Error, Result};
+use warpguard_replay::{OpenCpu, Script};
+use warpguard_device::layout::mirror;
+use warpguard_device::{Backing, Device, KernelId};
+use warpguard_protect::{self as protect, Event, Handled, Kernels, Launcher, Policy, Protector, Summary};
+use warpguard_runtime::NativeLaunch;
+use warpguard_passes::Prepared;
+use warpguard_ptx::plain_name;
+use warpguard_recording::Op;
+
+/// How finely a replay is timed. Each stop of the watch waits for the device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grain {
+    /// Launches follow each other as in the program.
+    Run,
+    Launches,
+    /// Also crosses a border and comes back, wherever memory has grown.
+    Borders,
+}
+
+pub struct Bench<'s> {
+    pub(crate) device: Box<dyn Device>,
+    pub(crate) script: &'s Script<'s>,
+    /// For each of the script's kernels.
+    pub(crate) kernels: Vec<KernelId>,
+    /// For some launches, another build to run.
+    pub(crate) stand_ins: Vec<Option<KernelId>>,
+    protection: Option<(Protector, Box<dyn Launcher + Send>)>,
+    /// The protector takes part in the replay that is under way.
+    protects: bool,
+    /// The kernel of the latest launch, and whether protection has refused to go on.
+    pub latest: Option<usize>,
+    pub refused: bool,
+    buffer: Vec<u8>,
+}
+
+/// Compiles each kernel of a script, as `build` gives it and without its `printf`.
+pub(crate) fn compile_all(
+    device: &dyn Device,
+    script: &Script,
+    build: impl Fn(usize) -> Result<Prepared>,
+) -> Result<Vec<KernelId>> {
+    let compile = |(index, kernel): (usize, &warpguard_replay::Kernel)| {
+        let module = warpguard_passes::silence(build(index)?).to_ptx();
+        let within = |error| {
+            Error::from(error).within(&format!("the kernel `{}`", plain_name(&kernel.name)))
+        };
+        device.compile(&module, &kernel.name).map_err(within)
+    };
+    script.kernels.iter().enumerate().map(compile).collect()
+}
+
+impl<'s> Bench<'s> {
+    /// The script must have been replayed under the guard, since a bad one could harm the device.
+    pub fn new(device: Box<dyn Device>, script: &'s Script<'s>) -> Result<Self> {
+        device.map(script.extent.clone(), Backing::Device)?;
+        let calls = script.launches.iter().filter_map(|launch| launch.call());
+        calls.map(|call| call.stack_limit).max().map_or(Ok(()), |own| device.reserve_stack(own))?;
+        let kernels = compile_all(&*device, script, |at| Ok(script.kernels[at].prepared.clone()))?;
+        Ok(Bench {
+            device,
+            script,
+            kernels,
+            stand_ins: Vec::new(),
+            protection: None,
+            protects: false,
+            latest: None,
+            refused: false,
+            buffer: Vec::new(),
+        })
+    }
+
+    /// Makes ready for plans that need no more mirrors than `policy`, and share its other settings.
+    pub fn add_protection(&mut self, policy: &Policy, open_cpu: OpenCpu) -> Result<()> {
+        let mut protector = Protector::new(policy.clone(), Box::new(open_cpu))?;
+        protector.reserve(&*self.device, &self.script.extent)?;
+        self.protection = Some((protector, warpguard_protect::launcher(policy)));
+        Ok(())
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    /// What protection did in the latest replay that had any.
+    pub fn summary(&self) -> Summary {
+        self.protection
+            .as_ref()
+            .map(|(protector, _)| protector.summary().clone())
+            .unwrap_or_default()
+    }
+
+    /// One replay, protected if there is a `plan`.
+    pub fn replay(&mut self, plan: Option<&Kernels>, grain: Grain) -> Result<Times> {
+        let (script, mut mirrors) = (self.script, 1);
+        self.protects = plan.is_some();
+        if let Some(((protector, _), plan)) = self.protection.as_mut().zip(plan) {
+            protector.start_over(plan.clone());
+            mirrors = protector.mirrors();
+        }
+        let Range { start, end } = script.extent;
+        (0..mirrors).try_for_each(|own| self.device.fill(start + mirror(own), end - start, 0))?;
+        let mut run =
+            Run { bench: self, grain, times: Times::default(), running: None, extent: 0..0 };
+        script.steps.iter().try_for_each(|step| run.step(step))?;
+        if run.bench.protection.as_ref().is_some_and(|(own, _)| plan.is_some() && own.has_unchecked_launch())
+        {
+            run.start()?;
+            run.bench.feed(Event::End)?;
+        }
+        run.stop().map(|()| run.times)
+    }
+
+    /// Returns `None` in a replay without protection.
+    fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
+        self.feed_through(event, |protector, device, launcher, event| protector.feed(device, launcher, event))
+    }
+
+    /// `feed` may put another launcher around the usual one.
+    fn feed_through(
+        &mut self,
+        event: Event,
+        feed: impl FnOnce(&mut Protector, &dyn Device, &mut dyn Launcher, Event) -> protect::Result<Handled>,
+    ) -> Result<Option<Handled>> {
+        let Some((protector, launcher)) = self.protection.as_mut().filter(|_| self.protects) else {
+            return Ok(None);
+        };
+        let handled = feed(protector, &*self.device, &mut **launcher, event);
+        protector.take_output();
+        self.refused = matches!(handled, Err(protect::Error::Refused(_)));
+        Ok(Some(handled?))
+    }
+
+    fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<u64> {
+        let started = self.device.start_timer()?;
+        work(self)?;
+        Ok(self.device.stop_timer(started)?)
+    }
+
+    fn store(&mut self, op: &Op<&[u8]>) -> Result<()> {
+        op.store(&*self.device)?;
+        self.feed(Event::Changed(op)).map(drop)
+    }
+
+    fn launch(&mut self, index: usize, call: &Call) -> Result<()> {
+        let Call { kernel, shape, ref params, .. } = *call;
+        self.latest = Some(kernel as usize);
+        if self.feed(Event::Launch(self.script.record(call).into()))? != Some(Handled::Fully) {
+            let stand_in = self.stand_ins.get(index).copied().flatten();
+            self.device.launch(
+                stand_in.unwrap_or(self.kernels[kernel as usize]),
+                &shape,
+                params,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+struct Run<'b, 's> {
+    bench: &'b mut Bench<'s>,
+    grain: Grain,
+    times: Times,
+    /// The watch for device time.
+    running: Option<Instant>,
+    /// The memory at the latest border.
+    extent: Range<u64>,
+}
+
+impl Run<'_, '_> {
+    fn start(&mut self) -> Result<()> {
+        if self.running.is_none() {
+            self.running = Some(self.bench.device.start_timer()?);
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        let Some(started) = self.running.take() else { return Ok(()) };
+        let took = self.bench.device.stop_timer(started)?;
+        self.add(took);
+        Ok(())
+    }
+
+    fn add(&mut self, took: u64) {
+        self.times.device += took;
+        self.times.launches.last_mut().into_iter().for_each(|latest| *latest += took);
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let script = self.bench.script;
+        match *step {
+            Step::Change(ref op) => {
+                self.bench.feed(Event::WillChange(op))?;
+                match op {
+                    Op::Fill { .. } | Op::Copy { .. } | Op::Free { .. } => self.bench.store(op)?,
+                    Op::Write { .. } => {
+                        self.stop()?;
+                        self.times.to_device += self.bench.time(|bench| bench.store(op))?;
+                    }
+                    _ => self.stop().and_then(|()| self.bench.store(op))?,
+                }
+            }
+            Step::Read(index) => {
+                let read = &script.reads[index];
+                if self.bench.protects {
+                    self.vote(read.address, read.len)?;
+                }
+                self.stop()?;
+                if !read.implied {
+                    self.bench.buffer.resize(read.len as usize, 0);
+                    let copy =
+                        |own: &mut Bench| Ok(own.device.read(read.address, &mut own.buffer)?);
+                    self.times.to_host += self.bench.time(copy)?;
+                }
+            }
+            Step::Launch(index) => {
+                if self.grain > Grain::Run {
+                    self.stop()?;
+                    self.times.launches.push(0);
+                }
+                self.start()?;
+                match &script.launches[index].work {
+                    Work::Kernel(call) => self.bench.launch(index, call)?,
+                    Work::Opaque(opaque) => {
+                        self.bench.feed(Event::Launch(NativeLaunch::named(&opaque.name).into()))?;
+                        // A time from another kind of device would mean nothing here.
+                        let same =
+                            script.recording.header().device == Some(self.bench.device.info().kind);
+                        self.add(if same { opaque.nanos } else { 0 });
+                    }
+                }
+                if self.grain > Grain::Run {
+                    self.stop()?;
+                }
+                if self.grain == Grain::Borders {
+                    self.cross(script.launches[index].call())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A vote on the device ends with its comparison. Fetching its answer is a copy to the host.
+    fn vote(&mut self, address: u64, len: u64) -> Result<()> {
+        self.start()?;
+        let (running, mut ended) = (&mut self.running, None);
+        self.bench.feed_through(Event::Read { address, len, data: None }, |protector, device, launcher, event| {
+            protector.feed(device, &mut Watched { launcher, running, ended: &mut ended }, event)
+        })?;
+        if let Some((took, since)) = ended {
+            self.add(took);
+            self.times.to_host += since.elapsed().as_nanos() as u64;
+        }
+        Ok(())
+    }
+
+    /// Only a protected launch leaves anything to vote on; other launches take over its border.
+    fn cross(&mut self, call: Option<&Call>) -> Result<()> {
+        let unvoted = self.bench.protection.as_ref().is_some_and(|(own, _)| own.has_unchecked_launch());
+        let mut border = self.times.borders.last().copied().unwrap_or_default();
+        if let Some(call) = call.filter(|call| unvoted && call.extent != self.extent) {
+            self.extent = call.extent.clone();
+            border = Border {
+                leave: self.bench.time(|bench| bench.feed(Event::Suspend).map(drop))?,
+                enter: self.bench.time(|bench| bench.feed(Event::Resume).map(drop))?,
+            };
+        }
+        self.times.borders.push(border);
+        Ok(())
+    }
+}

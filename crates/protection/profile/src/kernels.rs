@@ -1,0 +1,183 @@
+//! Puts a profile together from times, resources and counters.
+
+use crate::bench::compile_all;
+use crate::{Bench, Bound, Grain, KernelProfile, Meter, Profile, Times, median_times};
+use warpguard_replay::{Call, ScriptLaunch, Step, follow};
+use warpguard_error::{Error, Result};
+use warpguard_replay::Script;
+use warpguard_device::layout::{COUNTS, GRANULE};
+use warpguard_device::{Arena, Backing, DeviceKind};
+use warpguard_passes::count::{self, Events, SECTOR};
+use warpguard_passes::replicate::KernelTraits;
+use warpguard_protect::Class;
+use warpguard_ir::Family;
+use warpguard_recording::Op;
+
+/// The warp instructions that an SM issues in a cycle.
+const SCHEDULERS: f64 = 4.0;
+const ESTIMATES: [&str; 9] = [
+    "occupancy",
+    "sm_share",
+    "warp_efficiency",
+    "global_load_efficiency",
+    "shared_efficiency",
+    "bytes_read",
+    "bytes_written",
+    "bytes_moved",
+    "bound",
+];
+
+/// One launch of a kernel.
+struct Sample<'a> {
+    call: &'a Call<'a>,
+    nanos: u64,
+    /// The bytes of the buffers that it is given; of all, if it is given none.
+    reach: u64,
+}
+
+/// The kernels' rows are of the launches that are `chosen`. A bench can be profiled once.
+pub fn profile(bench: &mut Bench, chosen: &[bool]) -> Result<Profile> {
+    let script = bench.script;
+    let [whole, each] = median_times(|| {
+        Ok([bench.replay(None, Grain::Run)?, bench.replay(None, Grain::Launches)?])
+    })?;
+    let energy = Meter::find(bench.device.info())
+        .map(|own| own.measure(|| bench.replay(None, Grain::Run).map(drop)));
+    let counters = counters(bench, chosen)?;
+    let mut kernels = Vec::new();
+    for (index, (samples, counters)) in
+        samples(script, &each, chosen).iter().zip(counters.chunks(count::SIZE as usize)).enumerate()
+    {
+        if !samples.is_empty() {
+            kernels.push(describe(bench, index, samples, count::totals(counters))?);
+        }
+    }
+    let uploads = script.steps.iter().filter_map(|step| match step {
+        Step::Change(Op::Write { data, .. }) => Some(data.len() as u64),
+        _ => None,
+    });
+    let info = bench.device.info();
+    // The CPU device has no registers to run out of.
+    let class = (info.kind == DeviceKind::Cpu).then_some("class");
+    Ok(Profile {
+        device: info.kind,
+        device_name: info.name.clone(),
+        launches: script.launch_count(),
+        device_ns: whole.device,
+        to_device_ns: whole.to_device,
+        to_host_ns: whole.to_host,
+        to_device_bytes: uploads.sum(),
+        to_host_bytes: script.reads.iter().filter(|read| !read.implied).map(|read| read.len).sum(),
+        energy: energy.transpose()?.flatten(),
+        kernels,
+        estimates: ESTIMATES.into_iter().chain(class).map(String::from).collect(),
+        covered: script.covered(),
+        uncovered: script.uncovered(),
+    })
+}
+
+/// Replays once with kernels that count, and gives the counters of each.
+fn counters(bench: &mut Bench, chosen: &[bool]) -> Result<Vec<u8>> {
+    let script = bench.script;
+    let size = count::SIZE * script.kernels.len() as u64;
+    bench.device.map(COUNTS..COUNTS + size.next_multiple_of(GRANULE), Backing::Device)?;
+    let counting = compile_all(&*bench.device, script, |index| {
+        let kernel = &script.kernels[index];
+        let (module, placement) = &script.modules[kernel.module];
+        warpguard_passes::counted(
+            module,
+            &kernel.name,
+            placement,
+            COUNTS + count::SIZE * index as u64,
+        )
+        .map_err(|refusal| Error::Target(refusal.to_string()))
+    })?;
+    let stand_in = |(launch, chosen): (&ScriptLaunch, &bool)| {
+        Some(counting[launch.call().filter(|_| *chosen)?.kernel as usize])
+    };
+    bench.stand_ins = script.launches.iter().zip(chosen).map(stand_in).collect();
+    let replayed = bench.replay(None, Grain::Run);
+    bench.stand_ins.clear();
+    let mut bytes = vec![0; size as usize];
+    replayed.and_then(|_| Ok(bench.device.read(COUNTS, &mut bytes)?)).map(|()| bytes)
+}
+
+/// For each kernel.
+fn samples<'a>(script: &'a Script, times: &Times, chosen: &[bool]) -> Vec<Vec<Sample<'a>>> {
+    let mut all: Vec<Vec<Sample>> = script.kernels.iter().map(|_| Vec::new()).collect();
+    let mut arena = Arena::default();
+    for step in &script.steps {
+        match *step {
+            Step::Change(ref op) => follow(&mut arena, op),
+            Step::Launch(index) => {
+                let Some(call) = script.launches[index].call().filter(|_| chosen[index]) else {
+                    continue;
+                };
+                let words = call.params.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+                let mut given: Vec<_> = words.filter_map(|word| arena.containing(word)).collect();
+                given.sort_by_key(|buffer| buffer.address);
+                given.dedup();
+                if given.is_empty() {
+                    given.extend(arena.allocations());
+                }
+                let (nanos, reach) =
+                    (times.launches[index], given.iter().map(|own| own.size).sum());
+                all[call.kernel as usize].push(Sample { call, nanos, reach });
+            }
+            Step::Read(_) => {}
+        }
+    }
+    all
+}
+
+fn describe(
+    bench: &Bench,
+    index: usize,
+    samples: &[Sample],
+    (events, families): (Events, [u64; Family::ALL.len()]),
+) -> Result<KernelProfile> {
+    let (info, kernel) = (bench.device.info(), &bench.script.kernels[index]);
+    let (traits, sms) = (KernelTraits::of(&kernel.prepared), u64::from(info.sm_count));
+    let total: f64 = samples.iter().map(|own| own.nanos.max(1) as f64).sum();
+    let (mut registers, mut shared, mut occupancy, mut sm_share) = (0, 0, 0.0, 0.0);
+    let mut classes = [0.0; Class::ALL.len()];
+    for Sample { call: Call { shape, .. }, nanos, .. } in samples {
+        let (resources, weight) =
+            (bench.device.resources(bench.kernels[index], shape)?, (*nanos).max(1) as f64 / total);
+        let held = shape.grid.count().div_ceil(sms).min(resources.resident.into());
+        let threads = held * shape.block.count().next_multiple_of(32);
+        occupancy += weight * threads as f64 / f64::from(info.threads_per_sm);
+        sm_share += weight * shape.grid.count().min(sms) as f64 / sms as f64;
+        classes[Class::of(info, shape, resources.resident, 2, &traits) as usize] += weight;
+        (registers, shared) = (registers.max(resources.registers), shared.max(shape.shared));
+    }
+    let ratio = |part: u64, whole: u64| (whole > 0).then(|| part as f64 / whole as f64);
+    let reach: u64 = samples.iter().map(|own| own.reach).sum();
+    let [bytes_read, bytes_written] =
+        [events.load_sectors, events.store_sectors].map(|own| own * SECTOR);
+    let bytes_moved = bytes_read.min(reach) + bytes_written.min(reach);
+    let moving = bytes_moved as f64 / info.bandwidth as f64;
+    let computing = events.working as f64 / (SCHEDULERS * (sms * info.clock) as f64);
+    let class =
+        Class::ALL.iter().max_by(|a, b| classes[**a as usize].total_cmp(&classes[**b as usize]));
+    let counts = Family::ALL.iter().zip(families).filter(|(_, count)| *count > 0);
+    Ok(KernelProfile {
+        name: bench.script.display_name(index),
+        mangled: kernel.name.clone(),
+        launches: samples.len() as u64,
+        time_ns: samples.iter().map(|own| own.nanos).sum(),
+        registers: (info.kind == DeviceKind::Cuda).then_some(registers),
+        shared_bytes: traits.shared.map_or(0, |(fixed, _)| fixed) + shared,
+        occupancy,
+        sm_share,
+        warp_efficiency: ratio(events.lanes, 32 * events.issued).unwrap_or(0.0),
+        global_load_efficiency: ratio(events.load_bytes, bytes_read),
+        shared_efficiency: ratio(events.least_passes, events.passes),
+        bytes_read,
+        bytes_written,
+        bytes_moved,
+        instructions: counts.map(|(family, count)| (family.to_string(), count)).collect(),
+        bound: if moving > computing { Bound::Memory } else { Bound::Compute },
+        class: class.copied().unwrap_or(Class::Friendly),
+    })
+}

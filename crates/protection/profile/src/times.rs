@@ -1,0 +1,114 @@
+//! What a replay took, in nanoseconds.
+
+use std::time::{Duration, Instant};
+use warpguard_error::Result;
+
+/// A measurement is repeated at least and at most this often, and between the two for this long.
+const RUNS: [usize; 2] = [3, 201];
+const PATIENCE: Duration = Duration::from_millis(150);
+/// How often the runs are doubled when their medians don't serve.
+const DOUBLINGS: u32 = 3;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Times {
+    /// From a kernel's start to the end of the work or vote before the host's next copy, summed.
+    pub device: u64,
+    pub to_device: u64,
+    pub to_host: u64,
+    /// For each of those three as a median: a range that holds the true median 95% of the time, or with fewer
+    /// than six runs, all of them.
+    pub spreads: [[u64; 2]; 3],
+    /// At a finer grain: each launch, with the votes on the reads that follow it.
+    pub launches: Vec<u64>,
+    /// At the finest: what a border after each launch costs.
+    pub borders: Vec<Border>,
+}
+
+/// The way out of the replicas is a vote on all memory, and the way in a copy of it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Border {
+    pub leave: u64,
+    pub enter: u64,
+}
+
+/// Calls `measure` once to warm up, and gives the medians of further calls. Measurements that are to
+/// be compared are made in one call, so that they see the same clocks and neighbours.
+pub fn median_times<const N: usize>(
+    measure: impl FnMut() -> Result<[Times; N]>,
+) -> Result<[Times; N]> {
+    median_times_until(measure, |_| true)
+}
+
+/// As [`median_times`], with more runs while the medians don't `serve`, as when noise has made them impossible.
+pub fn median_times_until<const N: usize>(
+    mut measure: impl FnMut() -> Result<[Times; N]>,
+    serve: impl Fn(&[Times; N]) -> bool,
+) -> Result<[Times; N]> {
+    measure()?;
+    let (started, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < RUNS[0] || runs.len() < RUNS[1] && started.elapsed() < PATIENCE * N as u32 {
+        runs.push(measure()?);
+    }
+    for _ in 0..DOUBLINGS {
+        if serve(&medians(&runs)) {
+            break;
+        }
+        for _ in 0..runs.len() {
+            runs.push(measure()?);
+        }
+    }
+    Ok(medians(&runs))
+}
+
+fn medians<const N: usize>(runs: &[[Times; N]]) -> [Times; N] {
+    // The rank of the median's lower bound, by the normal approximation of the binomial distribution.
+    let count = runs.len() as f64;
+    let outer = ((count - 1.96 * count.sqrt() - 1.0) / 2.0).max(0.0) as usize;
+    std::array::from_fn(|index| {
+        let sorted = |part: &dyn Fn(&Times) -> u64| {
+            let mut values: Vec<u64> = runs.iter().map(|run| part(&run[index])).collect();
+            values.sort_unstable();
+            values
+        };
+        let median = |part: &dyn Fn(&Times) -> u64| sorted(part)[runs.len() / 2];
+        let border = |at: usize| Border {
+            leave: median(&|own| own.borders[at].leave),
+            enter: median(&|own| own.borders[at].enter),
+        };
+        let Times { launches, borders, .. } = &runs[0][index];
+        let totals =
+            [sorted(&|own| own.device), sorted(&|own| own.to_device), sorted(&|own| own.to_host)];
+        let [device, to_device, to_host] = totals.each_ref().map(|own| own[runs.len() / 2]);
+        Times {
+            device,
+            to_device,
+            to_host,
+            spreads: totals.map(|own| [own[outer], own[runs.len() - 1 - outer]]),
+            launches: (0..launches.len()).map(|at| median(&|own| own.launches[at])).collect(),
+            borders: (0..borders.len()).map(border).collect(),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_of_noise_is_outweighed_by_measuring_again() {
+        // The first runs make the plain side look slower than the protected one.
+        let mut calls = 0;
+        let measure = || {
+            calls += 1;
+            let plain = if calls <= 1 + RUNS[0] { 900 } else { 100 };
+            if calls <= 1 + RUNS[0] {
+                std::thread::sleep(PATIENCE);
+            }
+            Ok([plain, 200].map(|device| Times { device, ..Times::default() }))
+        };
+        let [plain, protected] =
+            median_times_until(measure, |[a, b]| a.device <= b.device).unwrap();
+        assert_eq!([plain.device, protected.device], [100, 200]);
+        assert_eq!([plain.spreads[0], protected.spreads[0]], [[100, 900], [200, 200]]);
+    }
+}

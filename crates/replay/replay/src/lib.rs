@@ -1,0 +1,16 @@
+//! Runs a recording again, without the program that made it.
+//!
+//! A [`Script`] is a recording made ready for that: its kernels are prepared, and its operations are a
+//! list of steps. A [`Machine`] runs a script in the sandbox on one device, and keeps a snapshot of
+//! memory to go back to.
+
+mod machine;
+mod protected;
+mod script;
+mod uncovered;
+mod wgmma;
+
+pub use machine::{Counted, Digest, Machine};
+pub use protected::{OpenCpu, Protected};
+pub use script::{Call, Kernel, Read, Script, ScriptLaunch, Step, Work, follow};
+pub use uncovered::Uncovered;

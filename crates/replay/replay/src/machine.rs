@@ -1,0 +1,312 @@
+//! One device that replays a script, and keeps one snapshot of it.
+//!
+//! Memory and snapshot differ only in dirty pages, so going back to the snapshot, moving it forward
+//! and comparing with it all cost as much as the pages that were written, however large the memory
+//! and however long the recording.
+
+use crate::protected::Protected;
+use crate::script::{Call, ScriptLaunch, Read, Script, Step};
+use warpguard_error::{Error, Result};
+use std::ops::Range;
+use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
+use warpguard_device::pages::Reconcile;
+use warpguard_device::{Backing, Device};
+use warpguard_fault::{InjectionTarget, BlockReplay, Injector, SandboxedLaunch, Limits, BuildKind, Role, SiteSelection, LaunchMode};
+use warpguard_passes::sandbox::{ControlBlock, ControlField};
+use warpguard_protect::Event;
+use warpguard_runtime::NativeLaunch;
+use warpguard_recording::Op;
+
+/// The most threads whose sites are counted in one run of a launch.
+const COUNTED_THREADS: u64 = 1 << 23;
+const DIGESTS: [u64; 2] = [CONTROL + ControlField::Digest.offset(), CONTROL + ControlField::Mirrors.offset()];
+
+pub struct Machine<'a> {
+    pub device: Box<dyn Device>,
+    pub injector: Injector,
+    pub script: &'a Script<'a>,
+    /// For each kernel, its fault sites if it takes faults.
+    sites: Vec<Option<SiteSelection>>,
+    /// The snapshot holds the state before this step.
+    position: usize,
+    /// The snapshot's digest. That of empty memory is 0.
+    digest: Digest,
+    /// The digest after the launch that the snapshot stands before, once it is known.
+    digest_ahead: Option<Digest>,
+    pub protected: Option<Protected>,
+    /// Only while trials [ride along](crate::sweep).
+    pub block_replay: Option<BlockReplay>,
+    echo: bool,
+}
+
+/// Of the arena, and of the other mirrors.
+pub type Digest = (u64, u64);
+
+/// The threads whose sites are counted: those of a launch, or of one of its votes.
+#[derive(Debug, Clone, Copy)]
+pub struct Counted {
+    pub launch: usize,
+    pub vote: Option<u32>,
+    pub blocks: u64,
+    pub threads: u64,
+}
+
+impl<'a> Machine<'a> {
+    /// With `echo`, kernels print.
+    pub fn new(
+        device: Box<dyn Device>,
+        script: &'a Script<'a>,
+        sites: Vec<Option<SiteSelection>>,
+        echo: bool,
+    ) -> Result<Self> {
+        let Range { start, end } = script.extent;
+        let mut injector = Injector::new(&*device, echo)?;
+        injector.sandbox.cover(&*device, &script.extent, 1)?;
+        for offset in [0, SNAPSHOT_OFFSET] {
+            device.map(start + offset..end + offset, Backing::Device).map_err(|error| {
+                Error::from(error).within(&format!(
+                    "a replay needs twice the program's {} MiB",
+                    script.memory() >> 20
+                ))
+            })?;
+        }
+        Ok(Machine {
+            device,
+            injector,
+            script,
+            sites,
+            position: 0,
+            digest: (0, 0),
+            digest_ahead: None,
+            protected: None,
+            block_replay: None,
+            echo,
+        })
+    }
+
+    /// The program's memory in each mirror.
+    fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let Range { start, end } = self.script.extent;
+        let count =
+            self.protected.as_ref().map_or(1, |own| own.run.protector.policy().mirrors());
+        (0..count).map(mirror).map(move |offset| start + offset..end + offset)
+    }
+
+    /// Goes back to the state before the first step.
+    pub fn rewind(&mut self) -> Result<()> {
+        for Range { start, end } in self.mirrors() {
+            self.device.fill(start, end - start, 0)?;
+            self.device.fill(start + SNAPSHOT_OFFSET, end - start, 0)?;
+            self.device.fill(dirty_byte(start), dirty_byte(end) - dirty_byte(start), 0)?;
+        }
+        (self.position, self.digest, self.digest_ahead) = (0, (0, 0), None);
+        self.protected.iter_mut().for_each(Protected::rewind);
+        self.injector.end_lasting_fault();
+        Ok(())
+    }
+
+    pub fn change(&mut self, op: &Op<&[u8]>) -> Result<()> {
+        self.feed(Event::WillChange(op))?;
+        op.store(&*self.device)?;
+        op.written().map_or(Ok(()), |(address, len)| Sandbox::mark(&*self.device, address, len))?;
+        match (&mut self.block_replay, op, op.written()) {
+            (Some(block_replay), &Op::Copy { to, from, len }, _) => block_replay.copied(to, from, len),
+            (Some(block_replay), _, Some((address, len))) => block_replay.wrote(address, len),
+            _ => {}
+        }
+        self.feed(Event::Changed(op)).map(drop)
+    }
+
+    /// Comes before the host's read.
+    pub fn release(&mut self, read: &Read) -> Result<()> {
+        self.feed(Event::Read { address: read.address, len: read.len, data: None }).map(drop)
+    }
+
+    /// Stands for a launch that isn't replayed.
+    pub fn opaque(&mut self) -> Result<()> {
+ self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
+}
+
+    /// Comes after the last step.
+    pub fn finish(&mut self) -> Result<()> {
+        self.feed(Event::End).map(drop)
+    }
+
+    /// Does a step with no fault.
+    fn step(&mut self, step: &Step<'a>, limits: Limits) -> Result<()> {
+        let script = self.script;
+        match *step {
+            Step::Change(ref op) => self.change(op),
+            Step::Read(index) => self.release(&script.reads[index]),
+            Step::Launch(index) => match script.launches[index].call() {
+                Some(call) => self.launch(call, limits, LaunchMode::Plain),
+                None => self.opaque(),
+            },
+        }
+    }
+
+    fn guarded<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
+    where
+        'a: 'c,
+    {
+        let kernel = &self.script.kernels[call.kernel as usize];
+        SandboxedLaunch {
+            sites: self.sites[call.kernel as usize],
+            kind: if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch },
+            ..SandboxedLaunch::new(self.script.record(call), call.extent.clone(), limits)
+        }
+    }
+
+    /// Compiles the `wanted` kernels now, side by side.
+    pub fn build_ahead(&mut self, limits: Limits, modes: &[BuildKind], wanted: impl Fn(usize) -> bool) {
+        let calls = self.script.launches.iter().filter_map(ScriptLaunch::call);
+        let calls = calls
+            .filter(|call| wanted(call.kernel as usize))
+            .map(|call| self.guarded(call, limits));
+        let launches: Vec<_> =
+            calls.flat_map(|own| modes.iter().map(move |mode| own.with_build(*mode))).collect();
+        self.injector.sandbox.build_ahead(&*self.device, launches.into_iter());
+    }
+
+    pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut mode: LaunchMode) -> Result<()> {
+        let kernel = &self.script.kernels[call.kernel as usize];
+        if let LaunchMode::Inject(fault) = mode {
+            self.set_target(InjectionTarget::Inject(*fault));
+            self.injector.begin_fault(&*self.device, fault, &call.extent)?;
+            mode = if fault.is_in_a_replica() { mode } else { LaunchMode::Plain };
+        }
+        if self.launch_protected(call, self.echo)? {
+            return Ok(());
+        }
+        let guarded = self.guarded(call, limits);
+        let takes = |own: &mut BlockReplay| own.takes(std::slice::from_ref(&guarded)).then_some(());
+        let (device, blocks) = (&*self.device, call.shape.grid.count());
+        let launched = match self.block_replay.as_mut().and_then(|own| takes(own).map(|()| own)) {
+            Some(block_replay) => block_replay.launch(device, &mut self.injector, &guarded, blocks),
+            None => self.injector.launch(device, &guarded, mode),
+        };
+        launched.map_err(|error| {
+            Error::from(error)
+                .within(&format!("the kernel `{}`", warpguard_ptx::plain_name(&kernel.name)))
+        })
+    }
+
+    pub fn clear(&mut self) -> Result<()> {
+        self.protected.iter_mut().for_each(|protected| protected.printed = 0);
+        Ok(self.injector.clear(&*self.device)?)
+    }
+
+    fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
+        self.device.fill(DIGESTS[0], 16, 0)?;
+        for (range, number) in self.mirrors().zip(0..) {
+            self.device.reconcile(range, action(DIGESTS[usize::from(number > 0)]))?;
+        }
+        let control = Sandbox::report(&*self.device)?;
+        Ok(ControlBlock {
+            digest: control.digest.wrapping_add(self.digest.0),
+            mirrors: control.mirrors.wrapping_add(self.digest.1),
+            printed: control
+                .printed
+                .wrapping_add(self.protected.as_ref().map_or(0, |own| own.printed)),
+            ..control
+        })
+    }
+
+    /// What kernels have reported, with the digest of memory as it is.
+    pub fn measure(&self) -> Result<ControlBlock> {
+        self.reconcile(|sum| Reconcile::Measure { sum })
+    }
+
+    /// As [`measure`](Self::measure); and memory becomes the snapshot of the state before `step`.
+    pub fn commit(&mut self, step: usize) -> Result<ControlBlock> {
+        let control = self.reconcile(|sum| Reconcile::Commit { sum })?;
+        (self.position, self.digest, self.digest_ahead) =
+            (step, (control.digest, control.mirrors), None);
+        self.protected.iter_mut().for_each(Protected::commit);
+        Ok(control)
+    }
+
+    /// Puts memory back as the snapshot has it, and forgets what kernels reported.
+    pub fn restore(&mut self) -> Result<()> {
+        self.mirrors().try_for_each(|range| self.device.reconcile(range, Reconcile::Restore))?;
+        self.protected.iter_mut().for_each(Protected::restore);
+        self.injector.end_lasting_fault();
+        self.clear()
+    }
+
+    /// Makes memory and snapshot the state before a launch. Going forward is the cheap direction.
+    pub fn seek(&mut self, launch: usize, limits: Limits) -> Result<()> {
+        let script = self.script;
+        let target = script.launches[launch].step;
+        if target < self.position {
+            self.rewind()?;
+        }
+        self.restore()?;
+        if target == self.position {
+            return Ok(());
+        }
+        script.steps[self.position..target].iter().try_for_each(|step| self.step(step, limits))?;
+        let control = self.commit(target)?;
+        self.require_running(&control).and_then(|()| self.clear())
+    }
+
+    /// Comes after steps without a fault.
+    pub fn require_running(&self, control: &ControlBlock) -> Result<()> {
+        let halt = Sandbox::halted(control).map(|halted| halted.halt.to_string());
+        if let Some(reason) = halt.or(self.detected().cloned()) {
+            return Err(Error::Target(format!(
+                "a replay without any fault was stopped ({reason}), although earlier ones were not; the program has a race"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The digest after a run without a fault of the launch that the machine is at.
+    pub fn digest_ahead(&mut self, call: &Call<'a>, limits: Limits) -> Result<Option<Digest>> {
+        if self.digest_ahead.is_none() {
+            self.launch(call, limits, LaunchMode::Plain)?;
+            let control = self.measure()?;
+            self.digest_ahead =
+                Sandbox::halted(&control).is_none().then_some((control.digest, control.mirrors));
+            self.restore()?;
+        }
+        Ok(self.digest_ahead)
+    }
+
+    /// Calls `visit` with the linear index of a thread, over the grid, and the sites that each thread
+    /// from that one on executes, until it gives `false`. The machine is at the launch.
+    pub fn count_sites(
+        &mut self,
+        Counted { launch, vote, blocks, threads }: Counted,
+        limits: Limits,
+        mut visit: impl FnMut(u64, &[[u8; 8]]) -> bool,
+    ) -> Result<()> {
+        let script = self.script;
+        let call = script.launches[launch].call().expect("opaque launches have no sites");
+        let window = (COUNTED_THREADS / threads).min(blocks);
+        let mut counts = Vec::new();
+        for first in (0..blocks).step_by(window as usize) {
+            let blocks = first..blocks.min(first + window);
+            counts.resize((8 * (blocks.end - first) * threads) as usize, 0);
+            self.injector.clear_counts(&*self.device, counts.len() as u64)?;
+            self.set_target(InjectionTarget::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
+            self.launch(call, limits, LaunchMode::Count(blocks))?;
+            let mut later = script.steps[script.launches[launch].step + 1..].iter();
+            while vote.is_some()
+                && !self.has_reached_target()
+                && let Some(step) = later.next()
+            {
+                self.step(step, limits)?;
+            }
+            if vote.is_some() && !self.has_reached_target() {
+                self.finish()?;
+            }
+            self.device.read(COUNTS, &mut counts)?;
+            self.restore()?;
+            if !visit(first * threads, counts.as_chunks().0) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! What all users of people's files share: bounded reads, drafts, locks and suggestions.
+
+mod drafts;
+mod locks;
+mod names;
+mod process_tag;
+#[cfg(feature = "formats")]
+mod text;
+#[cfg(feature = "formats")]
+pub mod toml;
+
+pub use drafts::{draft_for, scratch_in};
+pub use locks::{Claim, LOCK, claim, has_locks, is_marked_by_another, lock};
+pub use names::{closest, list, suggest};
+#[cfg(feature = "formats")]
+pub use text::{decode_ptx, read_text};
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+/// Reads a whole file of at most `limit` bytes, a whole number of MiB. A larger one is refused
+/// unread, and a pipe as soon as it has given more.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    if file.metadata()?.len() > limit
+        || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
+    {
+        let problem = format!("it is over the limit of {} MiB; is it the right file?", limit >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
+    }
+    Ok(bytes)
+}
+
+pub fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
+    let open = |path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file));
+    let (mut one, mut other) = (open(one)?, open(other)?);
+    loop {
+        let (left, right) = (one.fill_buf()?, other.fill_buf()?);
+        let len = left.len().min(right.len());
+        if len == 0 || left[..len] != right[..len] {
+            return Ok(left.is_empty() && right.is_empty());
+        }
+        one.consume(len);
+        other.consume(len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_stops_at_its_limit() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        assert_eq!(read(file.path(), 1 << 20).unwrap().len(), 1 << 20);
+        file.as_file().set_len((1 << 20) + 1).unwrap();
+        for path in [file.path(), Path::new("/dev/zero")] {
+            assert!(read(path, 1 << 20).unwrap_err().to_string().contains("limit of 1 MiB"));
+        }
+    }
+}
