@@ -16,6 +16,7 @@ macro_rules! word_struct {
             }
 
             /// This word's address, in a structure that lies at `base`.
+            #[allow(dead_code, reason = "some structures are only read as parameters")]
             pub fn at(self, base: impl Into<warpguard_ir::Base>) -> warpguard_ir::Address {
                 warpguard_ir::at(base, self.offset() as i64)
             }

@@ -79,6 +79,8 @@ pub struct Runtime {
     pub(crate) signs: Signs,
     /// A kernel that calls `malloc` has run. The device's heap lies outside the arena.
     pub(crate) uses_heap: bool,
+    /// The bytes of each thread's call stack.
+    pub(crate) stack_limit: u32,
     /// The allocations that are the program's to free, which those of variables are not, and
     /// whether each ends with the context.
     owned: HashMap<u64, bool>,
@@ -103,6 +105,7 @@ impl Runtime {
             modules,
             signs: Signs::default(),
             uses_heap: false,
+stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
             owned,
             serials,
             issued,
@@ -252,6 +255,7 @@ impl Runtime {
 
     pub fn set_stack_limit(&mut self, bytes: u32) -> Result<()> {
         self.journal.device().reserve_stack(bytes)?;
+self.stack_limit = bytes;
         self.journal.observe(&Op::StackLimit { bytes })
     }
 

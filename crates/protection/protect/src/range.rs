@@ -39,7 +39,7 @@ struct RangeChecks {
 struct State {
     learned: HashMap<u32, Learned>,
     /// What the report on the device holds, and the number of the launch that may rely on that.
-    report_on_device: Option<(u64, [u8; RangeReport::SIZE])>,
+    report_on_device: Option<(u64, Vec<u8>)>,
 }
 
 /// What the launches of one kernel have shown.
@@ -67,7 +67,7 @@ impl RangeChecks {
         is_retry: bool,
     ) -> Result<[u64; 3]> {
         let (launch, limits) = (request.number, limits.to_bytes());
-        if self.state.report_on_device.take() != Some((launch, limits)) {
+        if self.state.report_on_device.take().is_none_or(|(number, bytes)| number != launch || bytes != limits) {
             context.write(RANGE_REPORT, &limits)?;
         }
         let launches = [(request.launch.shape, request.launch.params.to_vec())];
@@ -77,7 +77,7 @@ impl RangeChecks {
         let mut report = [0; RangeReport::SIZE];
         context.device.read(RANGE_REPORT, &mut report)?;
         // Sending the limits again would add a copy's latency to each launch of a kernel that repeats.
-        self.state.report_on_device = (report == limits).then_some((launch + 1, report));
+        self.state.report_on_device = (report[..] == limits).then_some((launch + 1, limits));
         let RangeReport { peak, unbounded, strayed, .. } = RangeReport::from_bytes(&report);
         let found = [peak, unbounded, strayed];
         if found != [0; 3] {

@@ -84,7 +84,7 @@ impl Buffer {
     }
 
     /// Writes the first contents, to memory that is already allocated.
-    pub fn write(&self, writer: &mut Writer) -> Result<()> {
+    pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
         let Some(mut source) = self.source.clone() else { return Ok(()) };
         let element = self.ty.size() as u64;
         let mut data = Vec::new();

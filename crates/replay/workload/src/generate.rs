@@ -6,7 +6,8 @@
 
 use warpguard_input::toml::Node;
 use warpguard_input::toml::Result;
-use crate::number::Number::{self, Float, Int};
+use warpguard_input::toml::Number::{self, Float, Int};
+use crate::number::Typed;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use twox_hash::XxHash3_64;
@@ -48,7 +49,7 @@ impl Generator {
             _ => Err(node.expected("a finite number")),
         };
         let or =
-            |key, default| Ok::<_, crate::Error>(buffer.read(key, finite)?.unwrap_or(Int(default)));
+            |key, default| Ok::<_, warpguard_input::toml::Error>(buffer.read(key, finite)?.unwrap_or(Int(default)));
         Ok(match &*fill.word()? {
             "constant" => Generator::Constant(element(buffer.require("value", "1")?, ty)?),
             "uniform" => {

@@ -15,7 +15,7 @@ const KEYS: [&str; 8] =
     ["kernel", "ptx", "grid", "block", "shared", "cooperative", "repeat", "args"];
 
 #[derive(Debug)]
-pub struct Launch {
+pub struct LaunchEntry {
     pub module: u32,
     /// As the PTX has it.
     pub kernel: String,
@@ -24,8 +24,8 @@ pub struct Launch {
     pub repeat: u64,
 }
 
-impl Launch {
-    pub fn read(entry: Node, modules: &[Module], buffers: &[Buffer]) -> Result<Launch> {
+impl LaunchEntry {
+    pub fn read(entry: Node, modules: &[Module], buffers: &[Buffer]) -> Result<LaunchEntry> {
         entry.allow(&KEYS)?;
         let (module, kernel) = find_kernel(modules, entry)?;
         let block = entry.require("block", "[16, 16]")?;
@@ -37,7 +37,7 @@ impl Launch {
         };
         shape.validate().map_err(|error| entry.error(error.to_string()))?;
         check_bounds(kernel, shape.block).map_err(|problem| block.error(problem))?;
-        Ok(Launch {
+        Ok(LaunchEntry {
             module: module.placement.module,
             kernel: kernel.name.clone(),
             shape,

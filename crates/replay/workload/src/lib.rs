@@ -15,8 +15,8 @@ mod number;
 
 
 use buffer::{Buffer, Memory};
-use warpguard_input::toml::{Document, Node};
-use launch::Launch;
+use warpguard_input::toml::{Error, Document, Node};
+use launch::LaunchEntry;
 use module::Module;
 use std::collections::HashMap;
 use std::path::Path;
@@ -33,13 +33,13 @@ pub struct Workload {
     modules: Vec<Module>,
     /// With the variables that the file mentions.
     buffers: Vec<Buffer>,
-    launches: Vec<Launch>,
+    launches: Vec<LaunchEntry>,
     outputs: Vec<Buffer>,
 }
 
 /// Reads and checks a workload, its PTX, and the headers of its `.npy` files.
 pub fn load(path: &Path) -> Result<Workload, Error> {
-    let text = document::read_text(path).map_err(|cause| Error {
+    let text = warpguard_input::read_text(path).map_err(|cause| Error {
         path: path.to_owned(),
         line: None,
         message: format!("can't read the workload: {cause}"),
@@ -57,7 +57,7 @@ pub fn load(path: &Path) -> Result<Workload, Error> {
     let buffers = read_buffers(root, &modules, &mut arena)?;
 
     let entries = root.get("launch").map(Node::items).unwrap_or_default();
-    let launches = entries.into_iter().map(|entry| Launch::read(entry, &modules, &buffers));
+    let launches = entries.into_iter().map(|entry| LaunchEntry::read(entry, &modules, &buffers));
     let launches = launches.collect::<Result<Vec<_>, _>>()?;
     if launches.is_empty() {
         return Err(root.error(
@@ -121,7 +121,7 @@ impl Workload {
     }
 
     /// Appends the whole workload to an empty recording, which the caller then finishes.
-    pub fn write(&self, writer: &mut Writer) -> Result<(), Error> {
+    pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
         for Allocation { address, size } in self.arena.allocations() {
             writer.append(&Op::Alloc { address, size })?;
         }
@@ -129,7 +129,7 @@ impl Workload {
         self.buffers.iter().try_for_each(|buffer| buffer.write(writer))?;
 
         let mut kernels = HashMap::new();
-        for &Launch { module, ref kernel, shape, ref params, repeat } in &self.launches {
+        for &LaunchEntry { module, ref kernel, shape, ref params, repeat } in &self.launches {
             let next = kernels.len() as u32;
             let id = *kernels.entry((module, kernel)).or_insert(next);
             if id == next {
@@ -141,7 +141,7 @@ impl Workload {
                 })?;
             }
             let launch =
-                warpguard_recording::Launch { kernel: id, shape, params: &params[..], nanos: 0 };
+                warpguard_recording::RecordedLaunch { kernel: id, shape, params: &params[..], nanos: 0 };
             let op = Op::Launch(launch);
             (0..repeat).try_for_each(|_| writer.append(&op))?;
         }

@@ -1,7 +1,8 @@
 //! The PTX files: reading them, placing their variables, and finding things in them by name.
 
 use crate::buffer::{Memory, too_large};
-use warpguard_input::toml::{Node, decode_ptx};
+use warpguard_input::toml::{Node};
+use warpguard_input::decode_ptx;
 use warpguard_input::toml::{Error, Result};
 use std::path::PathBuf;
 use warpguard_device::{Arena, Backing};
@@ -64,7 +65,7 @@ impl Module {
     }
 
     /// Loads the module. Its variables must already be allocated.
-    pub fn write(&self, writer: &mut Writer) -> Result<()> {
+    pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
         for (address, data) in &self.initial {
             writer.append(&Op::Write { address: *address, data })?;
         }

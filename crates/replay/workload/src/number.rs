@@ -36,7 +36,7 @@ impl Typed for Number {
             // 3.4028235e38, as C prints FLT_MAX, lies just above it.
             F32 => 3.4028235e38,
             F64 => f64::MAX,
-            _ => return self.check_integer(ty),
+            _ => return check_integer(self, ty),
         };
         match self.to_f64() {
             value if value.is_finite() && value.abs() > largest => {
@@ -45,11 +45,12 @@ impl Typed for Number {
             _ => Ok(()),
         }
     }
+}
 
-    fn check_integer(self, ty: ElementType) -> Result<(), String> {
+    fn check_integer(number: Number, ty: ElementType) -> Result<(), String> {
         let range = integer_range(ty);
         let (low, high) = (range.start(), range.end());
-        match self {
+        match number {
             Number::Int(value) if range.contains(&value) => Ok(()),
             Number::Int(value) => {
                 Err(format!("{value} doesn't fit {ty}, which holds {low} to {high}"))
@@ -57,7 +58,6 @@ impl Typed for Number {
             Number::Float(value) => Err(format!("{ty} takes a whole number, not {value:?}")),
         }
     }
-}
 
 fn integer_range(ty: ElementType) -> RangeInclusive<i128> {
     let bits = 8 * ty.size();
