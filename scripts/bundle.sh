@@ -24,7 +24,7 @@ while read -r line; do
 done < <(grep '"executable":"' "$work/built")
 
 # The tests read their sources and data. Programs that are compiled already needn't be again.
-cp -r --parents examples tests crates/*/tests crates/*/benches crates/ctest/c "$bundle"
+cp -r --parents examples tests crates/*/tests crates/*/benches crates/ctest/{c,src/ir} "$bundle"
 [[ ! -d target/test-programs ]] || cp -r target/test-programs "$bundle/target"
 cp scripts/bundle-run.sh "$bundle/run"
 tar -C "$work" -caf "$archive" warpguard-bundle

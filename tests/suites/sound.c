@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef struct { char tag; double weight; short count; } Padded;
 typedef struct { unsigned low : 3, middle : 9; signed high : 4; } Bits;
@@ -24,6 +25,8 @@ static int by_count(const void *a, const void *b) {
     return first.count != second.count ? first.count - second.count : (first.weight > second.weight) - (first.weight < second.weight);
 }
 static int first_byte(Either either) { return either.byte; }
+typedef struct { _Bool only; } Flag;
+static Flag flag_if(int is_set) { Flag flag; if (is_set) flag.only = 1; return flag; }
 static Single pass(Single single) { return single; }
 static int add(int count, ...) {
     va_list all, again;
@@ -104,6 +107,7 @@ int main(int argc, char **argv) {
     int size = atoi(argv[argc - 1]), unused;
     (void)unused;
     records(size), strings(size), memory(size);
+    printf("%d %d\n", size % 2 && flag_if(size % 2).only, localtime(&(time_t){86400 * 200})->tm_year), flag_if(0);
     char line[5];
     while (fgets(line, sizeof line, stdin)) fputs(line, stdout);
     return 0;

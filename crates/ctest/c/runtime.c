@@ -32,6 +32,13 @@ __attribute__((constructor(101))) static void buffer_output(void) {
     warpguard_output_buffer(&__stdout_FILE.end);
 }
 
+/* The only time zone is UTC. The C library's functions for that follow null pointers, which is harmless elsewhere. */
+void __wrap___secs_to_zone(long long time, int is_local, int *is_summer, int *offset, long *other_offset, const char **name) {
+    *is_summer = *offset = 0, *name = "UTC";
+    if (other_offset) *other_offset = 0;
+}
+const char *__wrap___tm_to_tzname(const void *time) { return "UTC"; }
+
 #include "heap.c"
 #if CHECKS
 #include "library.c"

@@ -24,6 +24,8 @@
 /* The call failed; the recovery failed. Standard error says why. */
 #define FTI_NSCS -1
 #define FTI_NREC -2
+/* FTI's own tests use this tag for their messages. */
+#define FTI_ENDW 995
 
 typedef int fti_id_t;
 #define FTIT_type fti_id_t

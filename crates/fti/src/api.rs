@@ -7,6 +7,7 @@ use crate::mpi::Mpi;
 use crate::session::{Session, State};
 use crate::slices::{Slice, Slices, Step};
 use crate::{REFUSED, on_success, say, turn};
+use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_void};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
@@ -22,6 +23,8 @@ const NREC: c_int = -2;
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 /// Why the latest `FTI_Init` has failed, and the way to end the job.
 static FAILED_START: Mutex<Option<(Error, Mpi)>> = Mutex::new(None);
+/// The IDs for which the latest `FTI_Protect` has failed.
+pub static FAILED_PROTECTS: Mutex<BTreeSet<c_int>> = Mutex::new(BTreeSet::new());
 /// For kernels that run while there is no session.
 static UNPROTECTED: Mutex<Option<Slices>> = Mutex::new(None);
 /// The sizes of the program's own types, whose IDs follow those of [`BASIC_TYPES`].
@@ -34,10 +37,11 @@ macro_rules! types {
     };
 }
 
+// No type has the ID 0, which a static variable has before `FTI_InitType`.
 types! {
-    0 FTI_CHAR 1, 1 FTI_SHRT 2, 2 FTI_INTG 4, 3 FTI_LONG size_of::<c_long>(),
-    4 FTI_UCHR 1, 5 FTI_USHT 2, 6 FTI_UINT 4, 7 FTI_ULNG size_of::<c_long>(),
-    8 FTI_SFLT 4, 9 FTI_DBLE 8, 10 FTI_LDBE 16,
+    1 FTI_CHAR 1, 2 FTI_SHRT 2, 3 FTI_INTG 4, 4 FTI_LONG size_of::<c_long>(),
+    5 FTI_UCHR 1, 6 FTI_USHT 2, 7 FTI_UINT 4, 8 FTI_ULNG size_of::<c_long>(),
+    9 FTI_SFLT 4, 10 FTI_DBLE 8, 11 FTI_LDBE 16,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -183,18 +187,19 @@ extern "C" fn FTI_InitType(ty: Option<&mut c_int>, size: c_int) -> c_int {
         return NSCS;
     };
     let mut types = lock(&TYPES);
-    *ty = (BASIC_TYPES.len() + types.len()) as c_int;
+    *ty = (1 + BASIC_TYPES.len() + types.len()) as c_int;
     types.push(size as u64);
     SCES
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int) -> c_int {
+    lock(&FAILED_PROTECTS).insert(id);
     with("FTI_Protect", Voice::EachRank, NSCS, |session| {
-        let basic =
-            BASIC_TYPES.get(ty as usize).map(|(name, size)| (name.to_string(), *size as u64));
+        let index = (ty as usize).wrapping_sub(1);
+        let basic = BASIC_TYPES.get(index).map(|(name, size)| (name.to_string(), *size as u64));
         let known = basic.or_else(|| {
-            let size = *lock(&TYPES).get(ty as usize - BASIC_TYPES.len())?;
+            let size = *lock(&TYPES).get(index - BASIC_TYPES.len())?;
             Some((format!("of {size} bytes"), size))
         });
         let (ty, size) = known.ok_or_else(|| {
@@ -214,6 +219,7 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
             Region { address: address as usize, len: len as u64 },
             Some(ty),
         );
+        lock(&FAILED_PROTECTS).remove(&id);
         Ok(SCES)
     })
 }

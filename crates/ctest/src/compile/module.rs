@@ -17,6 +17,7 @@ const DESCRIBE: &[&str] =
 /// The stack is placed later.
 const LINK: &[&str] = &[
     "-Wl,--strip-debug,--export=__data_end,-z,stack-size=16",
+    "-Wl,--wrap=__secs_to_zone,--wrap=__tm_to_tzname",
     "-lm",
     "-lwasi-emulated-process-clocks",
 ];

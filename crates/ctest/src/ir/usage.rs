@@ -48,12 +48,17 @@ fn needed_bits(value: &str, loaded: Option<&str>, ty: &str, uses: &Uses, depth: 
             ("store", _) => {
                 all_if(is_converted || user.access().is_some_and(|(_, address)| address == value))
             }
+            // clang passes a struct of one `bool` in this way.
+            ("trunc", _) if user.result.is_some_and(|name| name.starts_with("%coerce.")) => 0,
             ("zext" | "sext" | "trunc", _) => {
                 let target = split_type(user.operands.rsplit_once(" to ").unwrap_or_default().1).0;
                 let bits = follow(user, loaded, target);
                 bits | sign_if(user.opcode == "sext" && bits > bits_of(ty))
             }
             ("and", Some(mask)) => follow(user, loaded, ty) & mask as u64,
+            ("urem", Some(divisor)) if divisor.count_ones() == 1 => {
+                follow(user, None, ty) & (divisor as u64 - 1)
+            }
             ("or", Some(mask)) => follow(user, loaded, ty) & !mask as u64,
             ("shl", Some(count @ 0..64)) => follow(user, None, ty) >> count,
             ("lshr" | "ashr", Some(count @ 0..64)) => {

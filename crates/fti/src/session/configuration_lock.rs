@@ -58,6 +58,11 @@ impl ConfigurationLock {
                 "the checkpoint is of another job, which ran from this configuration when this one was first started; {REMEDY}, or remove {} to resume it",
                 marker.display()
             )));
+        } else if is_restart {
+            // Programs for FTI are often restarted with other arguments, so this can't be refused.
+            crate::say(
+                "the checkpoint was saved with another command line, folder or copy of the configuration; if this is a new job, stop it, and set `failure = 0`",
+            );
         }
         fs::write(&owner, job).map_err(Error::io(&owner))
     }

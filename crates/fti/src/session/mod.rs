@@ -6,6 +6,7 @@ mod kernels;
 mod recovery;
 mod start;
 
+use crate::api::{FAILED_PROTECTS, lock};
 use crate::config::Config;
 use crate::heads::Heads;
 use crate::mpi::Mpi;
@@ -19,6 +20,7 @@ use kernels::{Kernels, SavedLaunch};
 use recovery::Restart;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
+use std::sync::Once;
 use std::time::Instant;
 use warpguard_checkpoint::{Draft, Error, Image, Level, Manifest, Result, Store};
 
@@ -126,6 +128,11 @@ impl Session {
     /// `None` on the way to the kernel that the restart goes on in.
     pub fn begin(&mut self, id: i32, level: Level, differential: bool) -> Result<Option<Begun>> {
         self.require_no_failed_load();
+        if let Some(id) = lock(&FAILED_PROTECTS).first() {
+            self.abort(format!(
+                "a checkpoint would lack variable {id}, since FTI_Protect has failed for it"
+            ));
+        }
         if self.kernels.awaited.is_some() {
             return Ok(None);
         } else if self.incremental.is_some() {
@@ -218,6 +225,10 @@ impl Session {
             if recovers != [0] {
                 return Ok(false);
             }
+        }
+        static NO_INTERVAL: Once = Once::new();
+        if !self.schedule.has_intervals() {
+            NO_INTERVAL.call_once(|| self.warn("FTI_Snapshot will never save, since [Basic] sets no interval; give it one, such as `ckpt_l1 = 10`"));
         }
         let due = self.schedule.due_at_snapshot(self.store.team());
         self.checkpoint_if(due, State::default())

@@ -70,6 +70,13 @@ fn after_a_failed_init_a_call_that_should_save_or_load_ends_the_job() {
 }
 
 #[test]
+fn a_job_that_would_save_too_little_says_so() {
+    let desk = desk_with("");
+    script(&desk, "doubles init save").fails(3, &["would lack variable 0"]);
+    script(&desk, "init doubles snapshot").fails(0, &["will never save"]);
+}
+
+#[test]
 fn two_jobs_from_one_file_never_take_each_other_s_state() {
     let desk = desk_with("");
     let task = |number: &str, calls: &str| {
