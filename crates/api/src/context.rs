@@ -169,6 +169,7 @@ impl Context {
         let params = &kernel.pack(arguments)?;
         let request = LaunchRequest {
             kernel: &kernel.0,
+            stream: Default::default(),
             shape,
             params,
             obstacle: None,

@@ -135,7 +135,7 @@ fn parse(text: &str) -> Option<Fault> {
         [block, thread, site] => {
             let (group, occurrence) = site.rsplit_once('-')?;
             Place::Thread {
-                group: named(Group::ALL, group).filter(|group| *group != Group::Memory)?,
+                group: named(Group::ALL, group).copied().filter(|group| *group != Group::Memory)?,
                 block: block.strip_prefix('b')?.parse().ok()?,
                 thread: thread.strip_prefix('t')?.parse().ok()?,
                 occurrence: occurrence.parse().ok()?,
@@ -144,7 +144,7 @@ fn parse(text: &str) -> Option<Fault> {
         [sm, lane, site, duration] => {
             let (group, opcode) = site.rsplit_once('-')?;
             Place::Lane {
-                group: named(Group::ALL, group)?,
+                group: named(Group::ALL, group).copied()?,
                 sm: sm.strip_prefix("sm")?.parse().ok()?,
                 lane: lane.strip_prefix("lane")?.parse().ok().filter(|lane| *lane < 32)?,
                 opcode: hex(opcode).filter(|opcode| *opcode != 0)?,

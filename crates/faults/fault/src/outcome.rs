@@ -1,6 +1,6 @@
 //! What a trial shows, and what that counts as.
 
-use crate::{Difference, Halt};
+use crate::{Difference, Halted};
 use serde::{Deserialize, Serialize};
 use warpguard_protect::Suspect;
 

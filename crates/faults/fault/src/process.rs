@@ -254,7 +254,7 @@ impl Supervisor for Trial {
         };
         let ready = injector(&mut self.injector, state)?;
         ready.clear(state.device).map_err(failed)?;
-        ready.reach(self.launches - 1);
+        ready.set_launch(self.launches - 1);
         if let Some(fault) = &fault {
             let mirrors = self.run.as_ref().map_or(1, |run| run.protector.policy().mirrors());
             ready.sandbox.cover(state.device, &sandboxed.extent, mirrors).map_err(failed)?;

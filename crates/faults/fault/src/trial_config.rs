@@ -54,7 +54,7 @@ pub enum ExpectedCall {
 /// One process trial.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TrialRequest {
-    pub briefing: PathBuf,
+    pub config: PathBuf,
     /// `None` for a run without a fault, which is judged from its start.
     pub fault: Option<Fault>,
     /// Where to keep the [`Evidence`] up to date.

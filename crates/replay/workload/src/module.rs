@@ -51,7 +51,7 @@ impl Module {
         let mut initial = Vec::new();
         for variable in variables(&syntax) {
             let bytes = initial_bytes(&syntax, variable, &placement)
-                .map_err(|refusal| invalid(refusal.line, refusal.reason))?;
+                .map_err(|refusal| Error { path: path.clone(), line: refusal.line, message: refusal.reason })?;
             initial.extend(bytes.map(|bytes| (placement.variables[&variable.name], bytes)));
         }
         let kernel = |(at, item): (usize, &Item)| match item {

@@ -7,6 +7,7 @@ use super::table::{self, Entry};
 use crate::{Fault, Fired, Injector, SandboxedLaunch, Halted, Place, LaunchMode};
 use std::collections::HashMap;
 use std::ops::Range;
+use warpguard_sandbox::Sandbox;
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
 use warpguard_device::{Dim3, Result};
 use warpguard_passes::block_replay::{Cell, BlockJob, LINE};
@@ -160,7 +161,7 @@ impl Bench {
         self.private.reserve(device, LINE)?;
         self.private.write(device, batch.data.as_flattened())?;
         let mut launch = launch.with_build(BuildKind::BlockJobs);
-        launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
+        launch.launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
         injector.launch(device, &launch, LaunchMode::BlockReplay(survey.params()))
     }

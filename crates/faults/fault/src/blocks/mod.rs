@@ -182,10 +182,11 @@ impl BlockReplay {
         if self.is_idle() {
             return false;
         }
-        let mut suits = |own: &SandboxedLaunch| {
-            *self.suits.entry(own.kernel).or_insert_with(|| runs_by_block(own.prepared))
-                && !own.shape.cooperative
-                && own.grid().count() <= MOST_BLOCKS
+        let mut suits = |sandboxed: &SandboxedLaunch| {
+            let code = sandboxed.launch.code;
+            *self.suits.entry(code.id).or_insert_with(|| runs_by_block(code.prepared))
+                && !sandboxed.launch.shape.cooperative
+                && sandboxed.grid().count() <= MOST_BLOCKS
         };
         if !launches.iter().all(&mut suits) {
             self.give_up();
