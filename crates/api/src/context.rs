@@ -9,7 +9,9 @@ use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceInfo, DeviceKind, LaunchShape};
 use warpguard_protect::{LiveProtection, Protector};
 use warpguard_runtime::image::{Image, Target};
-use warpguard_runtime::{self as runtime, Extent, Kind, Platform, Region, LaunchRequest, Runtime, Side};
+use warpguard_runtime::{
+    self as runtime, Extent, Kind, LaunchRequest, Platform, Region, Runtime, Side,
+};
 
 static OPENED: AtomicU64 = AtomicU64::new(0);
 

@@ -11,9 +11,9 @@ use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::PathBuf;
-use warpguard_results::Settings;
 use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_fault::Fault;
+use warpguard_results::Settings;
 use warpguard_workflow::{Error, Result, Target};
 
 /// Finds out how a CUDA program fails under hardware faults and makes it survive them, with no

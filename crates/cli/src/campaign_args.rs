@@ -6,9 +6,9 @@ use crate::values;
 use clap::{Args, ValueEnum, value_parser};
 use std::ops::Range;
 use std::path::PathBuf;
-use warpguard_results::{Goal, Isolation, Judge, Settings, Shard};
 use warpguard_device::ElementType;
 use warpguard_fault::{self as fault, Group, Model, Tolerance};
+use warpguard_results::{Goal, Isolation, Judge, Settings, Shard};
 use warpguard_workflow::{Error, Hardening, Injection, Result};
 
 const DEFAULT_TARGET: f64 = 0.95;

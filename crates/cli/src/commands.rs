@@ -8,8 +8,8 @@ use crate::terminal::{Results, Terminal, printable, say};
 use crate::{checkpoint, ending, print, print_costs, ptx, suite};
 use clap::{CommandFactory, Parser, ValueHint};
 use serde::Serialize;
-use warpguard_results::percent;
 use warpguard_device::{DeviceKind, TensorCores};
+use warpguard_results::percent;
 use warpguard_workflow::{self as workflow, DETECTED, Error, Injected, Result, Session};
 
 pub const GATE_FAILED: i32 = 1;

@@ -3,10 +3,10 @@
 use indicatif::HumanBytes;
 use std::path::Path;
 use std::time::Duration;
-use warpguard_results::{Counts, Invalid, Rate, Summary, percent};
-use warpguard_replay::Uncovered;
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection, Reshaping};
+use warpguard_replay::Uncovered;
+use warpguard_results::{Counts, Invalid, Rate, Summary, percent};
 use warpguard_workflow::{Diagnosis, FaultSummary, Injected, Recorded, RunSummary, SelfTest};
 
 const NAME_WIDTH: usize = 40;

@@ -1,10 +1,10 @@
 //! Profiles, simulations and plans as text for people.
 
 use crate::print::{counted, short, table, uncovered};
-use warpguard_results::percent;
 use warpguard_harden::Summary;
 use warpguard_profile::Profile;
 use warpguard_report::{Table, figures, simulation};
+use warpguard_results::percent;
 use warpguard_simulate::Simulation;
 
 fn plain(own: &Table) -> String {

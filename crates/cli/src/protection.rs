@@ -4,12 +4,12 @@ use crate::values;
 use clap::{ArgGroup, Args, value_parser};
 use std::path::PathBuf;
 use std::time::Duration;
-use warpguard_results::Settings;
 use warpguard_fault::Group;
 use warpguard_harden::Candidates;
 use warpguard_protect::{
     Choice, CpuCopies, Kernels, Policy, Redundancy, Sample, Scheme, Sphere, Vote,
 };
+use warpguard_results::Settings;
 use warpguard_workflow::{Error, Result, read_plan};
 
 #[derive(Args, Default, PartialEq)]
@@ -76,9 +76,14 @@ impl Protection {
     pub fn policy(&self, settings: &Settings) -> Result<Option<Policy>> {
         let policy = match (self.protect, &self.plan) {
             (Some(protect), _) => {
-                let asks_for_replicas = self.scheme.is_some() || self.sphere.is_some() || self.audit || self.audit_log.is_some();
+                let asks_for_replicas = self.scheme.is_some()
+                    || self.sphere.is_some()
+                    || self.audit
+                    || self.audit_log.is_some();
                 if asks_for_replicas && !protect.has_replicas() {
-                    return Err(Error::Input(format!("{protect} has no replicas; leave out --scheme, --sphere and --audit")));
+                    return Err(Error::Input(format!(
+                        "{protect} has no replicas; leave out --scheme, --sphere and --audit"
+                    )));
                 } else if self.bound.is_some() && !protect.takes_bound() {
                     return Err(Error::Input("--bound is for --protect range".into()));
                 }
@@ -118,7 +123,8 @@ impl Protection {
             ));
         }
         let only_range = self.protect == Some(Redundancy::Range);
-        if let Some(protect) = self.protect.filter(|protect| !protect.has_replicas() && !only_range) {
+        if let Some(protect) = self.protect.filter(|protect| !protect.has_replicas() && !only_range)
+        {
             return Err(Error::Input(format!("harden can't measure {protect}; name it in a plan")));
         }
         let usual =

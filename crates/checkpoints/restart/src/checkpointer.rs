@@ -10,11 +10,11 @@ use crate::{Result, failed, printed};
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use warpguard_store::Store;
 use warpguard_device::printf;
-use warpguard_protocol::{Board, Checkpointing, Note};
 use warpguard_protect::{LiveProtection, kernel_filter};
+use warpguard_protocol::{Board, Checkpointing, Note};
 use warpguard_runtime::{State, Supervisor};
+use warpguard_store::Store;
 
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
 

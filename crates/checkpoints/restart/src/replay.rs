@@ -7,11 +7,11 @@ use crate::save::Position;
 use crate::{Checkpointer, Failure, Result, failed};
 use serde::Deserialize;
 use std::time::Instant;
-use warpguard_store::{Image, Manifest, Store};
 use warpguard_device as device;
 use warpguard_protocol::Word;
 use warpguard_recording::Op;
 use warpguard_runtime::{State, Stop, Supervisor};
+use warpguard_store::{Image, Manifest, Store};
 
 pub struct Replay {
     image: Image,

@@ -5,10 +5,10 @@ use crate::{Checkpointer, Result, failed};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
-use warpguard_store::{CHUNK, Variable};
 use warpguard_device::layout::{ORIGIN, PAGE};
 use warpguard_protocol::Word;
 use warpguard_runtime::{State, Stop, Supervisor};
+use warpguard_store::{CHUNK, Variable};
 
 /// The state of an image. The field names are the stored format.
 #[derive(Serialize, Deserialize)]

@@ -6,13 +6,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::time::{Duration, Instant};
-use warpguard_store::Pace;
 use warpguard_device::{self as device, Device, DeviceKind, KernelId, LaunchShape};
+use warpguard_ir::analysis::used_parameters;
+use warpguard_passes::Prepared;
 use warpguard_passes::{slice, slice_of};
 use warpguard_protect::{LiveProtection, Slice};
-use warpguard_passes::Prepared;
-use warpguard_ir::analysis::used_parameters;
 use warpguard_runtime::{Launch, Launched, Ptx, PtxLaunch, State, Stop, Supervisor};
+use warpguard_store::Pace;
 
 /// Marks the ID of a kernel's sliced build.
 const SLICED: u32 = 1 << 30;
@@ -50,7 +50,9 @@ impl MinSliceTime {
 
     /// A quantum of 0 still asks for single waves.
     fn stretch(&self, quantum: Duration) -> Duration {
-        self.shortest.filter(|_| !quantum.is_zero()).map_or(quantum, |own| quantum.max(own * SLICE_TO_VOTE_RATIO))
+        self.shortest
+            .filter(|_| !quantum.is_zero())
+            .map_or(quantum, |own| quantum.max(own * SLICE_TO_VOTE_RATIO))
     }
 }
 
@@ -143,10 +145,13 @@ impl Slicer {
             pace.forget();
         }
         let total = shape.grid.count();
-        let mut blocks = start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(WIDEST));
+        let mut blocks =
+            start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(WIDEST));
         let make = || {
             let module = slice(launch.code.prepared).map_err(|refusal| refusal.to_string())?;
-            let compiled = device.compile(&module.to_ptx(), &kernel.name).map_err(|error| error.to_string())?;
+            let compiled = device
+                .compile(&module.to_ptx(), &kernel.name)
+                .map_err(|error| error.to_string())?;
             Ok((module, compiled))
         };
         let timed = protection.as_ref().is_some_and(|own| own.policy().deadline.is_some());
@@ -188,7 +193,10 @@ impl Slicer {
                 (Some(protection), Some((prepared, _))) => {
                     let code = Ptx { id: launch.code.id | SLICED, prepared };
                     let part = Launch { code, shape: slice_shape, params: &params[..], ..*launch };
-                    protection.launch_slice(state, Slice { launch: part, original: launch.code.prepared, first_block: start })?
+                    protection.launch_slice(
+                        state,
+                        Slice { launch: part, original: launch.code.prepared, first_block: start },
+                    )?
                 }
             };
             if launched != Launched::Yes {
@@ -260,7 +268,8 @@ mod tests {
 
     /// The slices that 10,000 waves of 10 µs take, if each pays 3 ms for a vote and the first 2 s more.
     fn slices(quantum: Duration) -> u64 {
-        let (mut pace, mut min_time, mut done, mut count) = (Pace::new(1), MinSliceTime::default(), 0, 0);
+        let (mut pace, mut min_time, mut done, mut count) =
+            (Pace::new(1), MinSliceTime::default(), 0, 0);
         while done < 10_000 {
             let waves = pace.blocks(min_time.stretch(quantum));
             let compiling = if count == 0 { 2_000_000 } else { 0 };

@@ -7,11 +7,13 @@ use crate::{Checkpointer, Result, failed, printed};
 use std::sync::atomic::Ordering::Relaxed;
 use warpguard_device::layout::ORIGIN;
 use warpguard_device::{self as device, DeviceKind};
-use warpguard_protocol::{Note, Word};
 use warpguard_protect::LiveProtection;
+use warpguard_protocol::{Note, Word};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
-use warpguard_runtime::{HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
+use warpguard_runtime::{
+    HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
+};
 
 impl Checkpointer {
     /// A program that hears of the stop itself must not get its cleaning up into the log.
@@ -114,11 +116,7 @@ impl Supervisor for Checkpointer {
         self.require_no_lost_pointer(address, data)
     }
 
-    fn launch(
-        &mut self,
-        state: State,
-        launch: &PtxLaunch,
-    ) -> Result<Launched> {
+    fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched> {
         self.attend(state, 0)?;
         let kernel = match self.slicer.kernel(state.device, launch.code) {
             // The runtime meets the same error, and knows what else to try.

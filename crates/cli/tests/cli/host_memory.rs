@@ -144,7 +144,11 @@ fn ptxas_takes_watched_kernels() {
         for kernel in module.kernels() {
             let aliased = alias(prepare(&module, &kernel.name, &placement).unwrap(), &registered);
             for how in [Watch::Any, Watch::PagesOfSnapshot] {
-                assemble(&watch(&aliased.to_ptx(), &kernel.name, how).unwrap().to_string(), "sm_90").unwrap();
+                assemble(
+                    &watch(&aliased.to_ptx(), &kernel.name, how).unwrap().to_string(),
+                    "sm_90",
+                )
+                .unwrap();
             }
         }
     }

@@ -143,7 +143,8 @@ fn ptxas_takes_the_checks_and_every_lowered_tile() {
     let tiles =
         module.kernels().filter(|own| own.name.contains("tile")).map(|own| prepare(&own.name));
     let checked = tiles.zip([true, false, false].into_iter().cycle());
-    let checked = checked.map(|(own, clamp)| warpguard_passes::check_ranges(&own, clamp).unwrap().to_ptx());
+    let checked =
+        checked.map(|(own, clamp)| warpguard_passes::check_ranges(&own, clamp).unwrap().to_ptx());
     let text = warpguard_ptx::combine(checked.collect()).unwrap().to_string();
     assert!(text.matches(".entry").count() == 20 && !text.contains("wmma."));
     assemble(&text, "sm_90").unwrap();

@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::panic::resume_unwind;
 use std::thread::ScopedJoinHandle;
 use warpguard_error::Result;
-use warpguard_results::{Row, Store, Summary};
 use warpguard_fault::{Model, Outcome};
 use warpguard_ir::{Family, Instruction};
+use warpguard_results::{Row, Store, Summary};
 
 /// The powers of ten between which errors are told apart.
 pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;

@@ -6,8 +6,8 @@ use crate::hits::Hits;
 use crate::svg::{Chart, tick_percent, ticks};
 use crate::units;
 use std::collections::BTreeMap;
-use warpguard_results::percent;
 use warpguard_harden::{CurvePoint, Summary};
+use warpguard_results::percent;
 
 /// The most plans that are drawn on a curve, and the most kernels that a hint names.
 const POINTS: usize = 120;

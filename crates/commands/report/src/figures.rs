@@ -2,10 +2,10 @@
 
 use crate::table::{Cell, Table};
 use crate::units;
-use warpguard_results::percent;
 use warpguard_harden::{KernelCosts, Summary};
 use warpguard_profile::{Energy, KernelProfile, Profile};
 use warpguard_protect::PlanEntry;
+use warpguard_results::percent;
 
 pub const LEGEND: &str =
     "~ marks an estimate, and - what the device can't measure or the kernel doesn't do.";

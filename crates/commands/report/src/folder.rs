@@ -4,8 +4,8 @@ use crate::breakdown::Breakdown;
 use serde::Deserialize;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
-use warpguard_results::{Identity, Provenance, Store, Summary};
 use warpguard_harden::Summary as Hardening;
+use warpguard_results::{Identity, Provenance, Store, Summary};
 
 const MAX_SUMMARY: u64 = 256 << 20;
 

@@ -1,9 +1,9 @@
 //! Counts of trials that keep each trial's weight, since small kernels get more than their share.
 
 use crate::folder::Campaign;
-use warpguard_results::{Over, Part, Population, Rate, Row, Sample};
 use warpguard_error::Result;
 use warpguard_fault::Outcome;
+use warpguard_results::{Over, Part, Population, Rate, Row, Sample};
 
 /// Some trials, by the pool that they were drawn from. A part's size is the sum of its trials' weights.
 #[derive(Debug, Clone, Default)]

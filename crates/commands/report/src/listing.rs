@@ -4,8 +4,8 @@ use crate::breakdown::Text;
 use crate::folder::Folder;
 use crate::table::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use warpguard_results::percent;
 use warpguard_ptx::plain_name;
+use warpguard_results::percent;
 
 /// Only so many of the lines with the most corruptions are shown, with the source around them.
 const WORST: usize = 40;

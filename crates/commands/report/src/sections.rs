@@ -4,9 +4,9 @@ use crate::folder::{Campaign, Folder, Hardened};
 use crate::page::Block::{self, *};
 use crate::table::{self, Cell};
 use crate::{charts, figures, listing, units, verdict};
-use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection};
+use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
 
 pub type Blocks = fn(&Folder) -> Vec<Block>;
 

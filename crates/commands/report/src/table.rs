@@ -1,8 +1,8 @@
 //! Tables, for the page and for the terminal.
 
 use crate::units;
-use warpguard_results::{Counts, Rate, percent};
 use warpguard_fault::Outcome;
+use warpguard_results::{Counts, Rate, percent};
 
 /// The most rows on a page, and the most characters in a cell.
 const ROWS: usize = 300;

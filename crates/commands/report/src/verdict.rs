@@ -4,8 +4,8 @@ use crate::folder::{Campaign, Folder, Hardened};
 use crate::page::Block::{self, *};
 use crate::table::Cell;
 use crate::units;
-use warpguard_results::{Invalid, Judge, Rate, Setup, Summary, percent};
 use warpguard_fault::Outcome;
+use warpguard_results::{Invalid, Judge, Rate, Setup, Summary, percent};
 
 pub fn verdict(folder: &Folder) -> Vec<Block> {
     let summary = &folder.campaign.summary;

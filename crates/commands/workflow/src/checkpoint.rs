@@ -54,11 +54,7 @@ pub fn checkpoints(folders: &[PathBuf], verify: bool) -> Result<Vec<Listed>> {
             problems,
         }
     };
-    Ok(warpguard_store::inspect(folders, verify)
-        .map_err(input)?
-        .into_iter()
-        .map(listed)
-        .collect())
+    Ok(warpguard_store::inspect(folders, verify).map_err(input)?.into_iter().map(listed).collect())
 }
 
 /// The compiler's flags for the C library: for compiling, and for linking.

@@ -1,10 +1,10 @@
 //! Chooses a device, and opens it.
 
 use warpguard_campaign::Devices;
-use warpguard_error::Result;
 use warpguard_cpu::CpuDevice;
 use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceKind};
+use warpguard_error::Result;
 use warpguard_protect::Policy;
 
 /// Together, the devices of a campaign take at most three times the program's memory and this.

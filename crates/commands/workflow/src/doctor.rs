@@ -5,16 +5,16 @@ use crate::{Session, Target, checkpoint, devices};
 use serde::Serialize;
 use std::path::PathBuf;
 use warpguard_campaign::Campaign;
-use warpguard_error::{Error, Result};
-use warpguard_results::{Invalid, Settings};
-use warpguard_replay::{Script, Uncovered};
 use warpguard_ctest::Toolchain;
 use warpguard_device::layout::{GRANULE, ORIGIN};
 use warpguard_device::{Backing, DeviceKind};
+use warpguard_error::{Error, Result};
 use warpguard_protect::{
     self as protect, Choice, Event, PlainLauncher, Policy, Protector, Redundancy, Scheme,
 };
 use warpguard_ptx::plain_name;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Invalid, Settings};
 
 /// The field names are its JSON.
 #[derive(Debug, Serialize)]

@@ -10,14 +10,14 @@ use crate::validity::{Demands, require_limit};
 use crate::{Session, Target, plan};
 use examiner::Examiner;
 use std::path::{Path, PathBuf};
-use warpguard_error::{Error, Result};
-use warpguard_results::{Gate, KernelSummary, Settings};
-use warpguard_replay::{Script, Uncovered};
 use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
 use warpguard_harden::{
     Candidates, CurvePoint, Goal, Judge, Model, Plan, Summary, Trials, Verified,
 };
 use warpguard_protect::Policy;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Gate, KernelSummary, Settings};
 
 /// An earlier verdict keeps its audit until the new one is written.
 const NEW_AUDIT: &str = "audit.draft";
@@ -82,7 +82,10 @@ pub fn harden(
     let (before, folder) = (examiner.before().clone(), &examiner.folder().to_owned());
 
     session.observer.stage("profiling");
-    let profile = warpguard_profile::profile(examiner.bench()?, &warpguard_campaign::targets(&script, &asked.settings)?)?;
+    let profile = warpguard_profile::profile(
+        examiner.bench()?,
+        &warpguard_campaign::targets(&script, &asked.settings)?,
+    )?;
     let stage = |text: &str| session.observer.stage(text);
     let mut model =
         warpguard_harden::measure(examiner.bench()?, &script, &before, &asked.candidates, &stage)?;

@@ -9,9 +9,9 @@ use std::time::UNIX_EPOCH;
 use warpguard_campaign::process::Program;
 use warpguard_campaign::{Asked, Campaign};
 use warpguard_error::{Error, Result};
-use warpguard_results::{Goal, Identity, Provenance, Settings, Setup, Shard, Summary};
-use warpguard_replay::{Script, Uncovered};
 use warpguard_fault::Outcome;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Goal, Identity, Provenance, Settings, Setup, Shard, Summary};
 
 pub struct Injection {
     pub settings: Settings,

@@ -43,5 +43,5 @@ pub use simulate::{SIMULATION, read_gpu, simulate};
 pub use target::Target;
 pub use test::{save_module, test};
 pub use warpguard_error::{Error, Result};
-pub use warpguard_store::Condition;
 pub use warpguard_launcher::{Board, Checkpointing, DETECTED};
+pub use warpguard_store::Condition;

@@ -7,8 +7,8 @@ use crate::{Injected, Observer};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
-use warpguard_results::{Identity, Shard, Store, Strata};
 use warpguard_fault::Outcome;
+use warpguard_results::{Identity, Shard, Store, Strata};
 
 struct Part {
     folder: PathBuf,

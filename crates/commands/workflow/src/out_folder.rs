@@ -4,9 +4,9 @@ use crate::output::{make_folder, not_ours, refuse_file, replace, require_ours, w
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
-use warpguard_results::{Identity, Isolation, Settings, Store, Summary};
-use warpguard_input::Claim;
 use warpguard_harden::Summary as HardenSummary;
+use warpguard_input::Claim;
+use warpguard_results::{Identity, Isolation, Settings, Store, Summary};
 
 /// Without `--out`, campaigns get numbered folders in this one.
 const DEFAULT_PARENT: &str = "warpguard-out";

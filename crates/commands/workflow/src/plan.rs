@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::Path;
-use warpguard_error::{Error, Result};
 use warpguard_device::{ElementType, Tolerance};
+use warpguard_error::{Error, Result};
+use warpguard_input::read_text;
+use warpguard_input::toml::{Document, Node};
 use warpguard_protect::{
     Choice, CpuCopies, Kernels, PlanEntry, Policy, Redundancy, Scheme, Sphere, Vote, kernel_filter,
 };
-use warpguard_input::read_text;
-use warpguard_input::toml::{Document, Node};
 
 type Parsed<T> = warpguard_input::toml::Result<T>;
 

@@ -6,10 +6,10 @@ use crate::{Session, Target, devices};
 use std::path::Path;
 use warpguard_campaign::Campaign;
 use warpguard_error::Result;
-use warpguard_replay::Script;
-use warpguard_results::Settings;
 use warpguard_profile::{Bench, Profile};
 use warpguard_protect::Policy;
+use warpguard_replay::Script;
+use warpguard_results::Settings;
 
 /// Of `settings`, the chosen kernels and launches and the limit on steps are used. `out` gets
 /// `profile.json`.

@@ -2,12 +2,12 @@
 
 use crate::Session;
 use std::collections::HashSet;
-use warpguard_replay::Work;
 use warpguard_error::{Error, Result};
-use warpguard_replay::{Script, Uncovered};
-use warpguard_results::Settings;
 use warpguard_protect::{Kernels, Policy, Summary, uncovered_message};
 use warpguard_ptx::spellings;
+use warpguard_replay::Work;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::Settings;
 
 /// Kernels with hooks for faults are far slower than the program's, so their times mean nothing.
 pub fn for_faults(session: &Session, settings: &Settings) -> Settings {

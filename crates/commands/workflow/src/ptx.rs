@@ -1,21 +1,18 @@
 //! `warpguard ptx`: a file's PTX after some passes.
 
 use std::path::Path;
-use warpguard_error::{Error, Result};
-use warpguard_results::kernel_filter;
 use warpguard_device::{Arena, Backing, layout};
+use warpguard_error::{Error, Result};
+use warpguard_input::decode_ptx;
 use warpguard_passes::injection::{Group, SiteSelection, uses_wgmma};
 use warpguard_passes::instrument::{BuildKind, Options, check_sandboxable, instrument};
-use warpguard_passes::sandbox::{ReplicaRole};
 use warpguard_passes::replicate::replicate;
-use warpguard_passes::{
-    AssemblerOptions, Placement, Refusal, contract, prepare, slice,
-    variables,
-};
+use warpguard_passes::sandbox::ReplicaRole;
+use warpguard_passes::{AssemblerOptions, Placement, Refusal, contract, prepare, slice, variables};
 use warpguard_protect::Choice;
 use warpguard_ptx::{MAX_TEXT, Module, ParseError, combine, plain_name};
+use warpguard_results::kernel_filter;
 use warpguard_wasm::{Build, Program};
-use warpguard_input::decode_ptx;
 
 /// Each pass needs those before it, and brings them along.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,12 +104,16 @@ pub fn ptx(
                     (body, prologue) = (replica.body, Some(replica.prologue));
                 }
                 if last <= Pass::Slice {
-                    return Ok(prologue.map_or_else(|| body.to_ptx(), |prologue| prologue.attach(&body).to_ptx()));
+                    return Ok(prologue.map_or_else(
+                        || body.to_ptx(),
+                        |prologue| prologue.attach(&body).to_ptx(),
+                    ));
                 }
                 let in_wgmma = last == Pass::Inject
                     && uses_wgmma(&body)
                     && sites.is_some_and(|sites| sites.group == Group::Accumulator);
-                let options = Options { kind: if in_wgmma { BuildKind::Wgmma } else { kind }, ..options };
+                let options =
+                    Options { kind: if in_wgmma { BuildKind::Wgmma } else { kind }, ..options };
                 Ok(instrument(&body, prologue.as_ref(), &options)?.0.to_ptx())
             };
             let refused = |name: &str, refusal| {

@@ -6,11 +6,11 @@ use serde::Serialize;
 use std::ffi::OsString;
 use std::path::Path;
 use warpguard_campaign::process::{Output, relayed_signal};
+use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
+use warpguard_recording::{Op, Recording};
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::Store;
-use warpguard_device::DeviceKind;
-use warpguard_recording::{Op, Recording};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Recorded {

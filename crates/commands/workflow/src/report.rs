@@ -5,10 +5,10 @@ use crate::output::{make_folder, replace};
 use crate::plan::read_plan;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
-use warpguard_results::Store;
 use warpguard_harden::Summary;
 use warpguard_protect::Kernels;
 use warpguard_report::Folder;
+use warpguard_results::Store;
 
 /// The files that were written.
 #[derive(Debug, Clone)]

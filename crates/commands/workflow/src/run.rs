@@ -5,16 +5,16 @@ use crate::target::Loaded;
 use crate::{Checkpointed, Session, Target, checkpoint, devices, protection};
 use serde::Serialize;
 use std::path::Path;
-use warpguard_campaign::process::{Finish, Output};
 use warpguard_campaign::Campaign;
-use warpguard_error::{Error, Result};
-use warpguard_replay::{Script, Uncovered};
-use warpguard_results::{Settings, Trial};
+use warpguard_campaign::process::{Finish, Output};
 use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
 use warpguard_fault::{Fault, Outcome};
 use warpguard_launcher::{Checkpointing, DETECTED, Mode, SUSPENDED};
 use warpguard_protect::{Audit, KernelProtection, Policy, Summary, Suspect};
 use warpguard_ptx::plain_name;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Settings, Trial};
 
 pub struct Ran {
     pub summary: RunSummary,
@@ -131,7 +131,10 @@ pub fn run(
     }
     let Loaded { recording, program } = session.load(target)?;
     let script = match fault.map(|own| own.selection().group) {
-        Some(group) => warpguard_campaign::script_for_faults(&recording, &Settings { group, ..settings.clone() })?,
+        Some(group) => warpguard_campaign::script_for_faults(
+            &recording,
+            &Settings { group, ..settings.clone() },
+        )?,
         None => Script::new(&recording)?,
     };
     script.require_covered_launch()?;
@@ -162,7 +165,11 @@ pub fn run(
         let code = if summary.stopped.is_some() { DETECTED } else { 0 };
         return Ok(Ran::new(summary, code, checked.err().filter(|_| code == 0)));
     };
-    let settings = warpguard_campaign::settings_for(&script, fault, &protection::for_faults(session, settings))?;
+    let settings = warpguard_campaign::settings_for(
+        &script,
+        fault,
+        &protection::for_faults(session, settings),
+    )?;
     let mut campaign = session.campaign(&script, &settings, program.as_ref())?;
     campaign.notes().iter().for_each(|note| session.observer.note(note));
     session.observer.stage("");

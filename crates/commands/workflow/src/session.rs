@@ -3,10 +3,10 @@
 use crate::devices::{self, Chosen};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
-use warpguard_error::{Error, Result};
 use warpguard_campaign::Progress;
-use warpguard_replay::Uncovered;
 use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
+use warpguard_replay::Uncovered;
 
 /// Hears how a command is getting on.
 pub trait Observer {

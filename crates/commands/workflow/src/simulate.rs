@@ -9,13 +9,13 @@ use crate::target::Loaded;
 use crate::{Session, Target};
 use std::path::Path;
 use std::time::Duration;
-use warpguard_replay::Step;
 use warpguard_error::{Error, Result};
-use warpguard_replay::Script;
-use warpguard_results::{Settings, percent};
 use warpguard_passes::replicate::KernelTraits;
 use warpguard_profile::Profile;
 use warpguard_recording::Op;
+use warpguard_replay::Script;
+use warpguard_replay::Step;
+use warpguard_results::{Settings, percent};
 use warpguard_simulate::{Gpu, Launch, Simulation};
 
 /// The report's name in the output folder.

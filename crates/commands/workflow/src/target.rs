@@ -7,8 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use warpguard_campaign::process::{Finish, Output, Program};
-use warpguard_error::{Error, Result};
 use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
 use warpguard_launcher::{CudaRuntime, Mode};
 use warpguard_recording::{Header, Recording, Refused, Writer};
 
@@ -118,8 +118,7 @@ impl Session<'_> {
     }
 
     fn write_workload(&self, file: &Path, recording: &Path) -> Result<()> {
-        let bad = |error: warpguard_workload::Error| Error::Input(error.to_string());
-        let workload = warpguard_workload::load(file).map_err(bad)?;
+        let workload = warpguard_workload::load(file)?;
         if workload.memory() > self.device.memory {
             return Err(Error::Input(format!(
                 "{}: its buffers take {} MiB, and the device has {} MiB; make them smaller",
@@ -132,7 +131,7 @@ impl Session<'_> {
             recording,
             &Header { command: vec![file.display().to_string()], device: None },
         )?;
-        workload.write(&mut writer).map_err(bad)?;
+        workload.write(&mut writer)?;
         Ok(writer.finish()?)
     }
 }

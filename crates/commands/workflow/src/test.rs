@@ -2,11 +2,11 @@
 
 use crate::Session;
 use std::path::Path;
-use warpguard_error::{Error, Result};
 use warpguard_cpu::CpuDevice;
 use warpguard_ctest::{Event, Runner, Sources, Suite, Summary};
 use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceKind};
+use warpguard_error::{Error, Result};
 
 /// With `native`, the host compiler's build takes the place of the session's device.
 pub fn test(

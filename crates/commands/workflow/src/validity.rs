@@ -1,10 +1,10 @@
 //! What a command demands of an experiment before it gives a verdict.
 
 use crate::Session;
-use warpguard_results::{Cause, Invalid, Settings, require_valid};
 use warpguard_error::{Error, Result};
-use warpguard_replay::{Script, Uncovered};
 use warpguard_protect::kernel_filter;
+use warpguard_replay::{Script, Uncovered};
+use warpguard_results::{Cause, Invalid, Settings, require_valid};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Demands<'a> {

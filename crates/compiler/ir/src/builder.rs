@@ -2,7 +2,9 @@
 
 use crate::module::new_id;
 use crate::{Base, Function, FunctionId, Instruction, Label, Modifier, Opcode, Operand, Origin};
-use crate::{Predicate, Qualifier, Reg, Space, Statement, ToOperand, Type, Var, Variable, at, when};
+use crate::{
+    Predicate, Qualifier, Reg, Space, Statement, ToOperand, Type, Var, Variable, at, when,
+};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use warpguard_ptx as ptx;
@@ -203,7 +205,10 @@ impl Builder {
         let parameter = self.parameter(Type::B32);
         let result = self.declare(parameter);
         let arguments = arguments.iter().map(Var::to_operand).collect();
-        self.push_if(predicate, Instruction::new_call(vec![result.to_operand()], callee, arguments));
+        self.push_if(
+            predicate,
+            Instruction::new_call(vec![result.to_operand()], callee, arguments),
+        );
         result
     }
 
@@ -211,7 +216,8 @@ impl Builder {
     /// call parameters of its own, and shares the signature, the preset registers and the variables in memory.
     pub fn separate_copy(&mut self, function: &Function) -> Function {
         let signature = function.signature().map(|variable| variable.var.id);
-        let shared: HashSet<_> = signature.chain(function.preset.iter().map(|reg| reg.id)).collect();
+        let shared: HashSet<_> =
+            signature.chain(function.preset.iter().map(|reg| reg.id)).collect();
         let mut fresh = HashMap::new();
         let mut rename = |id: &mut _| {
             if !shared.contains(id) {
@@ -225,7 +231,8 @@ impl Builder {
                 Statement::Instruction(instruction) => {
                     instruction.predicate.iter_mut().for_each(|test| rename(&mut test.reg.id));
                     for operand in &mut instruction.operands {
-                        operand.for_each_leaf_mut(&mut |leaf| local_id(leaf).map_or((), &mut rename));
+                        operand
+                            .for_each_leaf_mut(&mut |leaf| local_id(leaf).map_or((), &mut rename));
                     }
                 }
                 Statement::Variable(Variable { var, .. }) if var.space == Space::Param => {

@@ -232,16 +232,19 @@ impl Instruction {
                 self.accessing(barrier, Update, None).at_most(Knowledge::Partial)
             }
 
-            Mma => (Effects::pure(Family::Tensor).collective(Wait::Warp, Steering::AllButFragments))
-                .partial_if(self.has_any(&[Q::Sp, Q::SpOrdered])),
+            Mma => (Effects::pure(Family::Tensor)
+                .collective(Wait::Warp, Steering::AllButFragments))
+            .partial_if(self.has_any(&[Q::Sp, Q::SpOrdered])),
             Movmatrix => {
                 Effects::pure(Family::Tensor).collective(Wait::Warp, Steering::OnlyPredicate)
             }
             // It also reads shared memory through descriptors, in the background.
-            Wgmma => (Effects::pure(Family::Tensor).collective(Wait::Other, Steering::AllButFragments))
-                .at_most(Knowledge::Partial),
+            Wgmma => (Effects::pure(Family::Tensor)
+                .collective(Wait::Other, Steering::AllButFragments))
+            .at_most(Knowledge::Partial),
             Wmma => {
-                let tile = Effects::pure(Family::Tensor).collective(Wait::Warp, Steering::AllOperands);
+                let tile =
+                    Effects::pure(Family::Tensor).collective(Wait::Warp, Steering::AllOperands);
                 let kind = if self.has(Q::Store) { Write } else { Read };
                 self.accessing(tile, kind, None).at_most(Knowledge::None)
             }
@@ -260,7 +263,8 @@ impl Instruction {
             Pmevent | Griddepcontrol => Effects::command(Family::Control),
 
             Setmaxnreg | Mapa | Getctarank => {
-                Effects { steering: Steering::AllOperands, ..arithmetic() }.at_most(Knowledge::Partial)
+                Effects { steering: Steering::AllOperands, ..arithmetic() }
+                    .at_most(Knowledge::Partial)
             }
             Alloca => arithmetic().at_most(Knowledge::None),
             Tex => Effects::pure(Family::Load).at_most(Knowledge::None),

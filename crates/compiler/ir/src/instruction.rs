@@ -144,7 +144,9 @@ impl Instruction {
     }
 
     pub fn has(&self, qualifier: Qualifier) -> bool {
-        self.modifiers.iter().any(|found| matches!(found, Modifier::Qualifier(q) if *q == qualifier))
+        self.modifiers
+            .iter()
+            .any(|found| matches!(found, Modifier::Qualifier(q) if *q == qualifier))
     }
 
     pub fn has_any(&self, qualifiers: &[Qualifier]) -> bool {

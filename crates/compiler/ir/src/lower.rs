@@ -75,7 +75,14 @@ impl<'a> ModuleLowering<'a> {
             }
         }
         let (variables, used_variables, used_functions) = Default::default();
-        ModuleLowering { module, variables, functions, static_count: 0, used_variables, used_functions }
+        ModuleLowering {
+            module,
+            variables,
+            functions,
+            static_count: 0,
+            used_variables,
+            used_functions,
+        }
     }
 
     fn new_static(&mut self, space: Space) -> Var {
@@ -95,7 +102,9 @@ impl<'a> ModuleLowering<'a> {
         let mut module = Module::new(source.version, target, Vec::new());
         for item in &source.items {
             match item {
-                ptx::Item::Variable(declaration) => self.declare(declaration, &mut module.variables),
+                ptx::Item::Variable(declaration) => {
+                    self.declare(declaration, &mut module.variables)
+                }
                 ptx::Item::Directive(directive) => {
                     let directive = Directive::from_ptx(directive);
                     if matches!(directive.kind, DirectiveKind::File | DirectiveKind::Pragma) {
@@ -220,7 +229,10 @@ impl<'f> FunctionLowering<'_, '_, 'f> {
         let name = self.label(name)?;
         if !are_functions {
             let targets = targets.iter().map(|target| self.label(target));
-            return Ok(Statement::BranchTargets { name, targets: targets.collect::<Result<_, _>>()? });
+            return Ok(Statement::BranchTargets {
+                name,
+                targets: targets.collect::<Result<_, _>>()?,
+            });
         }
         let targets = targets.iter().map(|target| match self.resolve(target)? {
             Operand::Function(id) => Ok(id),
@@ -296,7 +308,9 @@ impl<'f> FunctionLowering<'_, '_, 'f> {
             self.locals.insert(whole, Operand::Reg(reg));
         }
         match (self.locals.get(whole), suffix) {
-            (Some(Operand::Reg(reg)), Some(suffix)) => return Ok(Operand::Part(*reg, suffix.into())),
+            (Some(Operand::Reg(reg)), Some(suffix)) => {
+                return Ok(Operand::Part(*reg, suffix.into()));
+            }
             (Some(local), None) => return Ok(local.clone()),
             _ => {}
         }
@@ -315,10 +329,14 @@ impl<'f> FunctionLowering<'_, '_, 'f> {
     }
 
     fn register(&mut self, name: &'f str) -> Result<Reg, String> {
-        self.resolve(name)?.as_reg().ok_or_else(|| format!("uses `{name}`, which is not a register"))
+        self.resolve(name)?
+            .as_reg()
+            .ok_or_else(|| format!("uses `{name}`, which is not a register"))
     }
 
     fn label(&mut self, name: &'f str) -> Result<Label, String> {
-        self.resolve(name)?.as_label().ok_or_else(|| format!("names `{name}`, which is not a label"))
+        self.resolve(name)?
+            .as_label()
+            .ok_or_else(|| format!("names `{name}`, which is not a label"))
     }
 }

@@ -11,7 +11,11 @@ pub enum Modifier {
     Space(Space),
     Qualifier(Qualifier),
     /// The shape of a matrix product, such as `m16n8k16`.
-    Shape { m: u32, n: u32, k: u32 },
+    Shape {
+        m: u32,
+        n: u32,
+        k: u32,
+    },
     /// A cache's eviction priority, such as `L1::evict_last`. It never changes a result.
     Eviction(Arc<str>),
     /// A word that no pass asks about. It is printed as it was read.

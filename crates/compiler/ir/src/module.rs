@@ -47,11 +47,22 @@ pub enum Statement {
     Label(Label),
     Variable(Variable),
     /// The table of a `brx.idx`.
-    BranchTargets { name: Label, targets: Vec<Label> },
+    BranchTargets {
+        name: Label,
+        targets: Vec<Label>,
+    },
     /// The functions that an indirect call may run.
-    CallTargets { name: Label, targets: Vec<FunctionId> },
+    CallTargets {
+        name: Label,
+        targets: Vec<FunctionId>,
+    },
     /// The signature of an indirect call.
-    Prototype { name: Label, returns: Vec<ptx::Variable>, params: Vec<ptx::Variable>, tail: String },
+    Prototype {
+        name: Label,
+        returns: Vec<ptx::Variable>,
+        params: Vec<ptx::Variable>,
+        tail: String,
+    },
     Directive(Directive),
 }
 

@@ -194,7 +194,8 @@ impl<'a> FunctionPrinter<'a> {
                 let count = members.iter().map(|(_, number)| number + 1).max();
                 declarations.push(declare(first, prefix, count));
             } else {
-                let singles = members.iter().map(|(reg, _)| declare(*reg, &self.names[&reg.id], None));
+                let singles =
+                    members.iter().map(|(reg, _)| declare(*reg, &self.names[&reg.id], None));
                 declarations.extend(singles);
             }
         }

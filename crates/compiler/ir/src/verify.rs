@@ -92,9 +92,8 @@ impl<'a> Scope<'a> {
             Flow::Call => return self.check_call(instruction),
             _ => {}
         }
-        let is_writable = |leaf: &&Operand| {
-            matches!(leaf, Operand::Reg(_) | Operand::Part(..) | Operand::Sink)
-        };
+        let is_writable =
+            |leaf: &&Operand| matches!(leaf, Operand::Reg(_) | Operand::Part(..) | Operand::Sink);
         match instruction.result() {
             _ if effects.knowledge != Knowledge::Complete => Ok(()),
             Some(result) if !result.leaves().iter().all(is_writable) => {
@@ -122,7 +121,9 @@ impl<'a> Scope<'a> {
         }
         let is_declared = |var| self.variables.contains(var) || self.module_variables.contains(var);
         match (leaf, &leaf.variable()) {
-            (_, Some(var)) if !is_declared(var) => Err(format!("uses {var:?}, which is not declared")),
+            (_, Some(var)) if !is_declared(var) => {
+                Err(format!("uses {var:?}, which is not declared"))
+            }
             (Operand::Label(label), _) if !self.labels.contains(label) => {
                 Err(format!("names {label:?}, which is never placed"))
             }
@@ -136,12 +137,15 @@ impl<'a> Scope<'a> {
             return call.prototype.map(drop).ok_or_else(|| "has no usable prototype".into());
         };
         let name = id.name();
-        let callee = self.functions.get(id).ok_or(format!("runs `{name}`, which is not declared"))?;
+        let callee =
+            self.functions.get(id).ok_or(format!("runs `{name}`, which is not declared"))?;
         // A last parameter without a length takes any number of arguments.
         let is_variadic = callee.params.last().is_some_and(|last| last.dims.contains(&None));
         match (call.arguments.len(), callee.params.len()) {
             (given, wanted) if given == wanted || is_variadic => Ok(()),
-            (given, wanted) => Err(format!("gives `{name}` {given} arguments, and it takes {wanted}")),
+            (given, wanted) => {
+                Err(format!("gives `{name}` {given} arguments, and it takes {wanted}"))
+            }
         }
     }
 

@@ -189,8 +189,10 @@ fn report(code: &mut Builder) {
     let any = code.compute(op!(Setp.Ne.U32, UNBOUNDED, 0));
     code.push_if(when(any), op!(Red.Global.Add.U32, Field::Unbounded.at(REPORT), UNBOUNDED));
     code.push(op!(Mov.B32, UNBOUNDED, 0));
-    for (place, relation, len) in [(HIGHEST_STORE, Qualifier::Ge, Field::Written), (LOWEST_LOAD, Qualifier::Lt, Field::Unread)]
-    {
+    for (place, relation, len) in [
+        (HIGHEST_STORE, Qualifier::Ge, Field::Written),
+        (LOWEST_LOAD, Qualifier::Lt, Field::Unread),
+    ] {
         let bytes = code.compute(op!(Mul.Wide.U32, place, 1 << UNIT_BITS));
         let len = code.compute(op!(Ld.Global.B64, len.at(REPORT)));
         let astray = code.compute(op!(Setp[relation].U64, bytes, len));

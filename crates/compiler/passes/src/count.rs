@@ -45,7 +45,8 @@ pub fn totals(bytes: &[u8]) -> (Events, [u64; Family::ALL.len()]) {
     for (index, word) in bytes.as_chunks().0.iter().enumerate() {
         sums[index % sums.len()] += u64::from_le_bytes(*word);
     }
-    let events = Events::from_bytes(&std::array::from_fn(|byte| sums[byte / 8].to_le_bytes()[byte % 8]));
+    let events =
+        Events::from_bytes(&std::array::from_fn(|byte| sums[byte / 8].to_le_bytes()[byte % 8]));
     (events, std::array::from_fn(|family| sums[Events::SIZE / 8 + family]))
 }
 
@@ -243,8 +244,7 @@ impl Counter {
         let lane = self.code.compute(op!(Mov.U32, Special::Laneid));
         let lane = self.code.compute(op!(Cvt.U64.U32, lane));
         let (phase, element) = (self.shifted(lane, per_row), self.shifted(address, size.into()));
-        let in_phase =
-            |code: &mut Builder, key: Reg| code.compute(op!(Mad.Lo.U64, key, 32, phase));
+        let in_phase = |code: &mut Builder, key: Reg| code.compute(op!(Mad.Lo.U64, key, 32, phase));
         let key = in_phase(&mut self.code, element);
         let (_, distinct) = self.first_with(key, takes_part);
         let bank = self.code.compute(op!(And.B64, element, per_row - 1));

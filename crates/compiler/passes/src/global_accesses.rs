@@ -11,7 +11,8 @@ pub trait AccessPass {
     fn enter(&self, _code: &mut Builder) {}
 
     /// Emits code before an access. It may return a register that replaces the base of the address.
-    fn access(&self, code: &mut Builder, instruction: &Instruction, access: &Access) -> Option<Reg>;
+    fn access(&self, code: &mut Builder, instruction: &Instruction, access: &Access)
+    -> Option<Reg>;
 
     /// Emits code before each return, exit or call, and at the function's end.
     fn leave(&self, _code: &mut Builder) {}

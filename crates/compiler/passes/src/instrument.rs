@@ -4,7 +4,9 @@
 use crate::block_replay::{self, AccessTrace, BlockJobs};
 use crate::injection::{self, Group, Injection, Site, SiteSelection};
 use crate::replicate::Prologue;
-use crate::sandbox::{self, Config, DEFAULT_STACK_LIMIT, Extension, KernelParams, Needs, ReplicaRole};
+use crate::sandbox::{
+    self, Config, DEFAULT_STACK_LIMIT, Extension, KernelParams, Needs, ReplicaRole,
+};
 use crate::{Prepared, verified};
 use warpguard_device::LaunchShape;
 use warpguard_ir::{Module, Refusal};
@@ -119,7 +121,8 @@ fn sandbox_with(
     let isolation = runs_jobs.then_some(block_replay::JOB_ISOLATION);
     let config = Config { threads, resident_blocks, stack_limit, mirrors, role, timed, isolation };
     let injection = Injection::new(sites, runs_jobs);
-    let extensions: Vec<&dyn Extension> = [Some(&injection as _), replay].into_iter().flatten().collect();
+    let extensions: Vec<&dyn Extension> =
+        [Some(&injection as _), replay].into_iter().flatten().collect();
     let (module, needs) = sandbox::sandbox(prepared, &config, &extensions)?;
     Ok((module, injection.into_sites(), needs))
 }

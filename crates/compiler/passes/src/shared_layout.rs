@@ -14,7 +14,8 @@ pub struct SharedLayout {
 impl SharedLayout {
     pub fn of(module: &Module, kernel: &Function) -> Result<SharedLayout, Refusal> {
         let shared = || module.all_variables().filter(|variable| variable.space == Space::Shared);
-        let (dynamic, sized): (Vec<_>, Vec<_>) = shared().partition(|variable| variable.is_extern());
+        let (dynamic, sized): (Vec<_>, Vec<_>) =
+            shared().partition(|variable| variable.is_extern());
         let layout = Layout::of(&sized);
         let dynamic_align = dynamic.iter().map(|variable| variable.alignment()).fold(16, u32::max);
         let static_size = layout.size.next_multiple_of(dynamic_align.into());

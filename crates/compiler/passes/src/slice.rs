@@ -8,7 +8,9 @@ use crate::replicate::KernelTraits;
 use crate::specials::{GRID, check_single_axes, substitute};
 use std::ops::Range;
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_ir::{Builder, Coordinates, Function, FunctionId, Instruction, Operand, Refusal, Reg};
+use warpguard_ir::{
+    Builder, Coordinates, Function, FunctionId, Instruction, Operand, Refusal, Reg,
+};
 use warpguard_ir::{Scope, Statement, Type, at, op, unless};
 
 /// Launch the result with [`slice_of`].

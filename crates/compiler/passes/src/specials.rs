@@ -31,7 +31,10 @@ pub fn substitute(
 }
 
 /// Refuses an instruction that reads one of these as a whole vector, which [`substitute`] can't replace.
-pub fn check_single_axes(instruction: &Instruction, vectors: &[Coordinates]) -> Result<(), Refusal> {
+pub fn check_single_axes(
+    instruction: &Instruction,
+    vectors: &[Coordinates],
+) -> Result<(), Refusal> {
     let is_whole = |special: Special| {
         vectors.iter().any(|vector| special.without_clusters() == Special::AllAxes(*vector))
     };

@@ -9,7 +9,9 @@ use warpguard_device::layout::{
     BASE, HOST_ACCESSED, HOST_PAGES_ACCESSED, ORIGIN, PAGE_BITS, PRIVATE_HOST_OFFSET, PROGRAM_END,
     SNAPSHOT_OFFSET,
 };
-use warpguard_ir::{Access, Address, Builder, Instruction, Refusal, Reg, Type, at, lower, op, when};
+use warpguard_ir::{
+    Access, Address, Builder, Instruction, Refusal, Reg, Type, at, lower, op, when,
+};
 use warpguard_ptx as ptx;
 
 /// Whether the thread has accessed host-visible memory in this function.
@@ -43,7 +45,12 @@ impl AccessPass for Watch {
         }
     }
 
-    fn access(&self, code: &mut Builder, instruction: &Instruction, access: &Access) -> Option<Reg> {
+    fn access(
+        &self,
+        code: &mut Builder,
+        instruction: &Instruction,
+        access: &Access,
+    ) -> Option<Reg> {
         let Address { base, offset } = access.address;
         let above = code.compute(op!(Add.S64, base, offset.wrapping_sub(BASE as i64)));
         if *self == Watch::Any {

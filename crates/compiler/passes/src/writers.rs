@@ -6,7 +6,9 @@
 use crate::Prepared;
 use crate::global_accesses::{self, AccessPass};
 use std::ops::Range;
-use warpguard_ir::{Access, Address, Base, Builder, Instruction, Label, Reg, Type, at, op, unless, when};
+use warpguard_ir::{
+    Access, Address, Base, Builder, Instruction, Label, Reg, Type, at, op, unless, when,
+};
 
 /// The bytes that have one writer, and the size of that writer's number.
 pub const WORD: u64 = 4;
@@ -55,8 +57,8 @@ impl Record {
     pub fn from_bytes(bytes: &[u8]) -> Record {
         let word = |offset: i64| u32::from_le_bytes(bytes.as_chunks().0[offset as usize / 4]);
         let entries = |kind: Use| {
-            let all =
-                (0..word(COUNT).min(MOST_ENTRIES)).map(|index| word(ENTRIES + 4 * i64::from(index)));
+            let all = (0..word(COUNT).min(MOST_ENTRIES))
+                .map(|index| word(ENTRIES + 4 * i64::from(index)));
             let of_kind = all.filter(|entry| entry >> 31 == kind as u32);
             of_kind.filter_map(|entry| ((entry << 1 >> 1) as usize).checked_sub(1)).collect()
         };
@@ -83,7 +85,12 @@ impl AccessPass for Layout {
         code.push(op!(Mad.Wide.U32, OWN_RECORD, RUNNING, Record::SIZE, self.table));
     }
 
-    fn access(&self, code: &mut Builder, instruction: &Instruction, access: &Access) -> Option<Reg> {
+    fn access(
+        &self,
+        code: &mut Builder,
+        instruction: &Instruction,
+        access: &Access,
+    ) -> Option<Reg> {
         // A narrow register holds an address in shared or local memory.
         let is_narrow = matches!(access.address.base, Base::Reg(base) if base.bits() != 64);
         let bytes = access.bytes.filter(|_| !is_narrow && (access.writes() || self.loads))?;
@@ -99,30 +106,30 @@ impl AccessPass for Layout {
 
 /// Notes one access, or goes to `done` if it lies outside the traced memory.
 fn trace(code: &mut Builder, access: &Access, bytes: u64, layout: &Layout, done: Label) {
-        let start = access.address.offset.wrapping_sub(layout.memory.start as i64);
-        let within = match access.address.base {
-            Base::Zero => code.compute(op!(Mov.U64, start)),
-            base => code.compute(op!(Add.S64, base, start)),
-        };
-        let size = layout.memory.end - layout.memory.start;
-        let inside = code.compute(op!(Setp.Lt.U64, within, size));
-        code.push_if(unless(inside), op!(Bra, done));
-        let first = code.compute(op!(And.B64, within, -(bytes.max(WORD) as i64)));
-        code.push(op!(Add.S64, first, first, layout.memory.start + layout.map_offset));
-        for offset in (0..bytes as i64).step_by(WORD as usize) {
-            let cell = at(first, offset);
-            if access.reads() {
-                note_use(code, cell, Use::Reads, layout);
-            } else if bytes < WORD {
-                note_use(code, cell, Use::WritesPart, layout);
-            }
-            if access.writes() {
-                code.push(op!(St.Global.U32, cell, RUNNING));
-            }
+    let start = access.address.offset.wrapping_sub(layout.memory.start as i64);
+    let within = match access.address.base {
+        Base::Zero => code.compute(op!(Mov.U64, start)),
+        base => code.compute(op!(Add.S64, base, start)),
+    };
+    let size = layout.memory.end - layout.memory.start;
+    let inside = code.compute(op!(Setp.Lt.U64, within, size));
+    code.push_if(unless(inside), op!(Bra, done));
+    let first = code.compute(op!(And.B64, within, -(bytes.max(WORD) as i64)));
+    code.push(op!(Add.S64, first, first, layout.memory.start + layout.map_offset));
+    for offset in (0..bytes as i64).step_by(WORD as usize) {
+        let cell = at(first, offset);
+        if access.reads() {
+            note_use(code, cell, Use::Reads, layout);
+        } else if bytes < WORD {
+            note_use(code, cell, Use::WritesPart, layout);
         }
         if access.writes() {
-            code.push(op!(St.Global.U32, at(OWN_RECORD, WROTE), 1));
+            code.push(op!(St.Global.U32, cell, RUNNING));
         }
+    }
+    if access.writes() {
+        code.push(op!(St.Global.U32, at(OWN_RECORD, WROTE), 1));
+    }
 }
 
 /// Enters the running launch in the record of the word's writer, once.
@@ -143,8 +150,7 @@ fn note_use(code: &mut Builder, cell: Address, kind: Use, layout: &Layout) {
     skip_if_running(code, seen);
     code.push(op!(Atom.Global.Exch.B32, seen, latest, RUNNING));
     skip_if_running(code, seen);
-    let index =
-        code.compute(op!(Atom.Global.Add.U32, at(record, COUNT), 1));
+    let index = code.compute(op!(Atom.Global.Add.U32, at(record, COUNT), 1));
     code.push(op!(Min.U32, index, index, MOST_ENTRIES - 1));
     code.push(op!(Mad.Wide.U32, record, index, 4, record));
     let entry = code.compute(op!(Or.B32, RUNNING, (kind as u32) << 31));

@@ -1,7 +1,7 @@
 //! Joins modules of one kernel each into one module, for people to read or assemble.
 
-use std::collections::HashSet;
 use crate::{Item, Module, Statement};
+use std::collections::HashSet;
 
 /// Each kernel keeps its own copies of functions and variables, under numbered names.
 pub fn combine(mut modules: Vec<Module>) -> Option<Module> {

@@ -234,8 +234,8 @@ pub trait Device: Send + Sync {
 impl From<Error> for warpguard_error::Error {
     fn from(error: Error) -> Self {
         match error {
-Error::Failed(_) => Self::Tool(error.to_string()),
-_ => Self::Target(error.to_string()),
-}
-}
+            Error::Failed(_) => Self::Tool(error.to_string()),
+            _ => Self::Target(error.to_string()),
+        }
+    }
 }

@@ -60,7 +60,13 @@ pub struct Role<'a> {
 
 impl Default for Role<'_> {
     fn default() -> Self {
-        Role { mirrors: 1, replica: ReplicaRole::Unreplicated, prologue: None, halts: 0, time: None }
+        Role {
+            mirrors: 1,
+            replica: ReplicaRole::Unreplicated,
+            prologue: None,
+            halts: 0,
+            time: None,
+        }
     }
 }
 

@@ -110,7 +110,11 @@ impl Sandbox {
     }
 
     /// Does all but the launch itself.
-    pub fn prepare(&mut self, device: &dyn Device, sandboxed: &SandboxedLaunch) -> Result<PendingLaunch> {
+    pub fn prepare(
+        &mut self,
+        device: &dyn Device,
+        sandboxed: &SandboxedLaunch,
+    ) -> Result<PendingLaunch> {
         self.prepare_with(device, sandboxed, |_, _, params| params)
     }
 
@@ -145,8 +149,10 @@ impl Sandbox {
             self.stack = interface.needs.stack;
             device.reserve_stack(self.stack)?;
         }
-        let misfit = || Error::InvalidLaunch("its arguments don't fit the kernel's parameters".into());
-        let (shape, params) = interface.launch(&launch.shape, launch.params, added).ok_or_else(misfit)?;
+        let misfit =
+            || Error::InvalidLaunch("its arguments don't fit the kernel's parameters".into());
+        let (shape, params) =
+            interface.launch(&launch.shape, launch.params, added).ok_or_else(misfit)?;
         Ok((*kernel, role.prologue.map_or(shape, |prologue| prologue.fit(shape)), params))
     }
 
@@ -183,12 +189,13 @@ impl Sandbox {
             line: (control.line != 0).then_some(control.line as u32),
         })
     }
-
 }
 
 fn compile(device: &dyn Device, sandboxed: &SandboxedLaunch, options: &Options) -> Result<Build> {
     let prepared = sandboxed.launch.code.prepared;
-    let refused = |refusal| Error::Unsupported(format!("`{}`: {refusal}", plain_name(prepared.name())));
-    let (module, interface) = instrument(prepared, sandboxed.role.prologue, options).map_err(refused)?;
+    let refused =
+        |refusal| Error::Unsupported(format!("`{}`: {refusal}", plain_name(prepared.name())));
+    let (module, interface) =
+        instrument(prepared, sandboxed.role.prologue, options).map_err(refused)?;
     Ok(Build { kernel: device.compile(&module.to_ptx(), prepared.name())?, interface })
 }

@@ -5,18 +5,21 @@ mod unread;
 
 pub use replay::{KeepRead, replay_and_compare};
 
-use warpguard_replay::{Digest, Machine};
-use warpguard_replay::Protected;
-use warpguard_replay::{Script, Step};
 use crate::variation::Variation;
-use warpguard_error::{Error, Result};
-use warpguard_results::{Invalid, Settings};
 use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Contents, Expected, Limits, BuildKind, Reference, SiteTally, LaunchMode, Tolerance};
-use warpguard_ptx::{Function, Instruction, Opcode, plain_name};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{
+    BuildKind, Contents, Expected, LaunchMode, Limits, Reference, SiteTally, Tolerance,
+};
+use warpguard_ir::{Instruction, Opcode, Qualifier};
+use warpguard_ptx::plain_name;
+use warpguard_replay::Protected;
+use warpguard_replay::{Digest, Machine};
+use warpguard_replay::{Script, Step};
+use warpguard_results::{Invalid, Settings};
 
 /// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
 const RUNS: u64 = 3;
@@ -254,8 +257,10 @@ impl Baseline {
         for (kernel, module) in script.kernels.iter().zip(&untouched) {
             // Unguarded, a kernel's `printf` would print, and a recursion would need its own stack.
             let plain = !kernel.prints && !kernel.confined && module.functions.len() == 1;
-            let open = plain && warpguard_passes::may_contract(module);
-            builds.push(open.then(|| machine.device.compile(&module.to_ptx(), &kernel.name)).transpose()?);
+            let open = plain && warpguard_passes::may_contract(&module.to_ptx());
+            builds.push(
+                open.then(|| machine.device.compile(&module.to_ptx(), &kernel.name)).transpose()?,
+            );
         }
         if builds.iter().all(Option::is_none) {
             return Ok(variation);
@@ -316,12 +321,11 @@ impl Baseline {
 /// approximate instructions differ between the CPU device and a GPU, and between generations of GPUs.
 fn may_round_otherwise(script: &Script, device: DeviceKind) -> bool {
     let both_cpu = device == DeviceKind::Cpu && script.recording.header().device == Some(device);
-    let varies = |own: &Instruction| {
-        matches!(own.opcode(), Opcode::Mma | Opcode::Wgmma)
-            || !both_cpu && (own.has("approx") || own.has("full"))
+    let varies = |instruction: &Instruction| {
+        matches!(instruction.opcode, Opcode::Mma | Opcode::Wgmma)
+            || !both_cpu && instruction.has_any(&[Qualifier::Approx, Qualifier::Full])
     };
-    let functions = script.kernels.iter().flat_map(|kernel| kernel.prepared.definitions());
-    functions.flat_map(Function::instructions).any(varies)
+    script.kernels.iter().flat_map(|kernel| kernel.prepared.instructions()).any(varies)
 }
 
 fn polls(script: &Script, launch: usize) -> bool {

@@ -7,27 +7,25 @@ mod verdict;
 pub use run::{Asked, Progress};
 
 use crate::baseline::{self, Baseline};
-use warpguard_replay::Machine;
 use crate::process::{Finish, Program, Rerun};
-use warpguard_replay::Script;
-use warpguard_replay::OpenCpu;
+use crate::trial;
 use crate::trials::Trials;
 use crate::workers::Worker;
-use warpguard_results::{Invalid, Isolation, Over, Population, Settings, Strata, Trial};
-use warpguard_error::Result;
-use crate::trial;
 use std::path::Path;
 use std::sync::OnceLock;
 use warpguard_device::{Device, DeviceKind};
+use warpguard_error::Result;
 use warpguard_fault::{Census, Fault, Limits, Place};
+use warpguard_replay::Machine;
+use warpguard_replay::OpenCpu;
+use warpguard_replay::Script;
+use warpguard_results::{Invalid, Isolation, Over, Population, Settings, Strata, Trial};
 
 /// The orders in which a fault is tried again, to see whether it makes a race.
 const OTHER_ORDERS: u64 = 8;
 
 /// The devices that trials run on side by side; at least one, and all of one kind.
 pub type Devices = Vec<Box<dyn Device>>;
-
-
 
 /// What one replay without a fault has shown.
 pub struct Replayed {
@@ -63,12 +61,12 @@ impl<'s> Campaign<'s> {
     ) -> Result<Self> {
         script.require_covered_launch()?;
         if script.has_confined() && settings.needs_program() {
-            return Err(crate::Error::Input(
+            return Err(warpguard_error::Error::Input(
                 "faults in wgmma's accumulators run only in replays; leave out --isolate process, --judge program and --unguarded".into(),
             ));
         }
         if script.has_confined() && settings.duration.lasts() {
-            return Err(crate::Error::Input(
+            return Err(warpguard_error::Error::Input(
                 "faults in wgmma's accumulators are transient; leave out --duration".into(),
             ));
         }
@@ -199,7 +197,7 @@ impl<'s> Campaign<'s> {
     pub fn reproduce(&mut self, fault: &Fault) -> Result<(Trial, Option<Finish>)> {
         let sms = self.workers[0].machine.device.info().sm_count;
         if matches!(fault.place, Place::Lane { sm, .. } if sm >= sms) {
-            return Err(crate::Error::Input(format!(
+            return Err(warpguard_error::Error::Input(format!(
                 "{fault} names an SM that this device lacks: it has 0 to {}; use the campaign's device",
                 sms - 1
             )));

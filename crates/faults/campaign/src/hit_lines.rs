@@ -1,12 +1,12 @@
 //! Collects the lines of source and of PTX that a campaign's faults have hit, for its report.
 
 use crate::ledger::Ledger;
-use warpguard_results::{Lines, Provenance, Store};
-use warpguard_error::Result;
-use warpguard_replay::Script;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use warpguard_error::Result;
 use warpguard_recording::Op;
+use warpguard_replay::Script;
+use warpguard_results::{Lines, Provenance, Store};
 
 /// The lines that are kept on each side of a source line, and the characters of each.
 const CONTEXT: u32 = 2;
@@ -33,36 +33,37 @@ fn read_source(name: &str, target: &Path) -> Option<Vec<u8>> {
     SOURCES.contains(&&*extension).then(|| std::fs::read(path).ok())?
 }
 
-    /// Keeps the lines that were hit. A source that is out of reach keeps what `store` had of it.
-    pub fn add_lines(
- provenance: &mut Provenance,
-        script: &Script,
-        ledger: &Ledger,
-        store: &Store,
-    ) -> Result<()> {
-        let (mut sources, mut ptx) =
-            (BTreeMap::<_, BTreeSet<u32>>::new(), BTreeMap::<_, BTreeSet<u32>>::new());
-        for (&(kernel, ptx_line, line), file) in &ledger.places {
-            ptx.entry(&script.kernels[kernel as usize].name).or_default().insert(ptx_line);
-            if let Some(file) = file.clone() {
-                let around = line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT);
-                sources.entry(file).or_default().extend(around);
-            }
+/// Keeps the lines that were hit. A source that is out of reach keeps what `store` had of it.
+pub fn add_lines(
+    provenance: &mut Provenance,
+    script: &Script,
+    ledger: &Ledger,
+    store: &Store,
+) -> Result<()> {
+    let (mut sources, mut ptx) =
+        (BTreeMap::<_, BTreeSet<u32>>::new(), BTreeMap::<_, BTreeSet<u32>>::new());
+    for (&(kernel, ptx_line, line), file) in &ledger.places {
+        ptx.entry(&script.kernels[kernel as usize].name).or_default().insert(ptx_line);
+        if let Some(file) = file.clone() {
+            let around = line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT);
+            sources.entry(file).or_default().extend(around);
         }
-        provenance.sources = store.provenance()?.unwrap_or_default().sources;
-        let target = script.recording.header().command.first().map_or(Path::new(""), Path::new);
-        for (file, numbers) in sources {
-            provenance.sources
-                .extend(read_source(&file, target).map(|text| (file, pick(&text, &numbers))));
-        }
-        let texts = script.recording.ops().filter_map(|op| match op {
-            Op::Module { ptx, .. } => Some(ptx),
-            _ => None,
-        });
-        let texts: Vec<&[u8]> = texts.collect();
-        for kernel in &script.kernels {
-            let lines = ptx.get(&kernel.name).map(|numbers| pick(texts[kernel.module], numbers));
-            provenance.ptx.extend(lines.map(|lines| (kernel.name.clone(), lines)));
-        }
-        Ok(())
     }
+    provenance.sources = store.provenance()?.unwrap_or_default().sources;
+    let target = script.recording.header().command.first().map_or(Path::new(""), Path::new);
+    for (file, numbers) in sources {
+        provenance
+            .sources
+            .extend(read_source(&file, target).map(|text| (file, pick(&text, &numbers))));
+    }
+    let texts = script.recording.ops().filter_map(|op| match op {
+        Op::Module { ptx, .. } => Some(ptx),
+        _ => None,
+    });
+    let texts: Vec<&[u8]> = texts.collect();
+    for kernel in &script.kernels {
+        let lines = ptx.get(&kernel.name).map(|numbers| pick(texts[kernel.module], numbers));
+        provenance.ptx.extend(lines.map(|lines| (kernel.name.clone(), lines)));
+    }
+    Ok(())
+}

@@ -1,9 +1,9 @@
 //! Counts trials as they are stored or found, so that a verdict needs no pass over the results.
 
-use warpguard_replay::Script;
-use warpguard_results::{Counts, Isolation, Judge, Population, Row, Strata, Trial};
 use std::collections::BTreeMap;
 use warpguard_fault::{Outcome, Unit};
+use warpguard_replay::Script;
+use warpguard_results::{Counts, Isolation, Judge, Population, Row, Strata, Trial};
 
 pub struct Ledger {
     pub strata: Strata,
@@ -56,7 +56,7 @@ impl Ledger {
     pub fn add(&mut self, Trial { fault, outcome, evidence, path, .. }: &Trial) {
         let fired = evidence.fired.as_ref();
         self.count(Entry {
-            launch: crate::trial::launch_of(fault, evidence),
+            launch: warpguard_results::launch_of(fault, evidence),
             voter: matches!(fault.unit, Unit::Vote(_)),
             outcome: *outcome,
             path: *path,
@@ -103,12 +103,5 @@ impl Ledger {
             let place = (self.kernels[launch as usize], line, source.map_or(0, |own| own.1));
             self.places.entry(place).or_insert_with(|| source.map(|own| own.0.to_owned()));
         }
-    }
-}
-
-impl Row<'_> {
-    /// Whether its fault was in a comparison or a vote.
-    pub fn hit_voter(&self) -> bool {
-        self.id.get(8..10) == Some(".v")
     }
 }

@@ -1,15 +1,15 @@
 //! Turns draws into faults: a block, a thread and an occurrence, or a word of memory.
 
-use warpguard_replay::{Counted, Machine};
-use warpguard_results::Draw;
-use warpguard_replay::{Script, Step, follow};
-use warpguard_error::Result;
-use warpguard_results::Settings;
 use std::collections::HashSet;
 use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
+use warpguard_error::Result;
 use warpguard_fault::{Corruption, Fault, Group, Limits, Place, SiteTally, Unit};
 use warpguard_recording::Op;
+use warpguard_replay::{Counted, Machine};
+use warpguard_replay::{Script, Step, follow};
+use warpguard_results::Draw;
+use warpguard_results::Settings;
 
 /// Finds the faults of draws that are all of one launch. The machine is at that launch. `shares`
 /// has the sites of its replicas and its votes, if it is protected.
@@ -68,8 +68,14 @@ fn in_code(
     let shape =
         machine.script.launches[launch].call().expect("opaque launches have no sites").shape;
     let (blocks, threads) = (shape.grid.count(), shape.block.count());
-    let whole =
-        [SiteTally { launch: launch as u64, vote: None, blocks, threads, sites: u64::MAX, fuel: 0 }];
+    let whole = [SiteTally {
+        launch: launch as u64,
+        vote: None,
+        blocks,
+        threads,
+        sites: u64::MAX,
+        fuel: 0,
+    }];
     let (shares, copies) = if shares.is_empty() { (&whole[..], 1) } else { (shares, MIRRORS) };
     // The sites of the replicas, and those of the votes, are each numbered through.
     let mut totals = [0; 2];

@@ -1,11 +1,13 @@
 //! Many trials by block replay, in one pass through the recording.
 
-use warpguard_error::Result;
 use crate::baseline::Baseline;
+use warpguard_error::Result;
+use warpguard_fault::{
+    ActiveTrial, BlockReplay, Fault, LaunchMode, Limits, ReplayResult, Sandbox, Tolerance,
+};
+use warpguard_recording::Op;
 use warpguard_replay::Machine;
 use warpguard_replay::Step;
-use warpguard_fault::{ReplayResult, Fault, BlockReplay, Injector, Limits, ActiveTrial, LaunchMode, Tolerance};
-use warpguard_recording::Op;
 
 /// Gives the fate of each fault, by its index. The faults are in the order of their launches, and the
 /// machine is at the first of those. It ends up rewound.
@@ -50,8 +52,9 @@ impl Sweep<'_, '_> {
             }
             if !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. })) {
                 // After a tolerable error, only the program can show what follows.
-                self.block_replay()
-                    .dismiss(|own| (!own.evidence.difference.is_none()).then_some(ReplayResult::Unsure));
+                self.block_replay().dismiss(|own| {
+                    (!own.evidence.difference.is_none()).then_some(ReplayResult::Unsure)
+                });
             }
             let is_due = |own: &(usize, Fault)| matches!(*step, Step::Launch(index) if index as u64 == own.1.launch);
             let due = std::iter::from_fn(|| faults.next_if(is_due));

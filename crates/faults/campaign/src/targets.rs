@@ -1,115 +1,114 @@
 //! Which launches take faults.
 
-use warpguard_replay::{ScriptLaunch, Script, Work};
 use warpguard_error::{Error, Result};
-use warpguard_results::{Isolation, Settings, kernel_filter};
-use warpguard_recording::Recording;
 use warpguard_fault::{Fault, Group, Place, Unit};
 use warpguard_ptx::plain_name;
+use warpguard_recording::Recording;
+use warpguard_replay::{Script, ScriptLaunch, Work};
+use warpguard_results::{Isolation, Settings, kernel_filter};
 
-    /// The hash of the code. It is another where `redux` once gave these settings other sites, so
-    /// that earlier IDs and results aren't taken for those of today's sites.
-    pub fn sites_hash(script: &Script, settings: &Settings) -> u32 {
-        let selection = settings.selection();
-        let differs = script.kernels.iter().any(|own| selection.depends_on_redux(&own.prepared));
-        script.code_hash
-            ^ if differs && !selection.typed_redux { u32::from_be_bytes(*b"redx") } else { 0 }
-    }
+/// The hash of the code. It is another where `redux` once gave these settings other sites, so
+/// that earlier IDs and results aren't taken for those of today's sites.
+pub fn sites_hash(script: &Script, settings: &Settings) -> u32 {
+    let selection = settings.selection();
+    let differs = script.kernels.iter().any(|own| selection.depends_on_redux(&own.prepared));
+    script.code_hash
+        ^ if differs && !selection.typed_redux { u32::from_be_bytes(*b"redx") } else { 0 }
+}
 
-    /// What the IDs of its faults start with. Protection adds code, so it changes that.
-    pub(crate) fn id_hash(script: &Script, settings: &Settings) -> u32 {
-        let hash = |text: String| twox_hash::XxHash3_64::oneshot(text.as_bytes()) as u32;
-        sites_hash(script, settings)
-            ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
-    }
+/// What the IDs of its faults start with. Protection adds code, so it changes that.
+pub(crate) fn id_hash(script: &Script, settings: &Settings) -> u32 {
+    let hash = |text: String| twox_hash::XxHash3_64::oneshot(text.as_bytes()) as u32;
+    sites_hash(script, settings)
+        ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
+}
 
-    /// `settings`, aimed at the launch of `fault`, if it is a fault of this recording.
-    pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Result<Settings> {
-        let today = Settings { group: fault.selection().group, ..settings.clone() };
-        let earlier = Settings { typed_redux: true, ..today.clone() };
-        let is_earlier =
-            [&earlier, &today].map(|own| id_hash(script, own) == fault.recording) == [true, false];
-        let settings = if is_earlier { &earlier } else { &today };
-        let call = script.launches.get(fault.launch as usize).and_then(ScriptLaunch::call);
-        let fits = call.is_some_and(|call| match (fault.unit, fault.place) {
-            (Unit::Replica(copy), Place::Memory { address }) => {
-                copy < settings.stored_copies() && call.extent.contains(&address)
-            }
-            (_, Place::Thread { .. }) if settings.protection.is_some() => true,
-            (Unit::Replica(0), Place::Thread { block, thread, .. }) => {
-                block < call.shape.grid.count() && u64::from(thread) < call.shape.block.count()
-            }
-            (_, Place::Lane { .. }) => script.first_covered() == Some(fault.launch as usize),
-            _ => false,
-        });
-        if fault.recording == id_hash(script, settings) && !fits {
-            return Err(Error::Input(format!(
-                "{fault} is not a fault of this target, which has no such launch or place; copy the ID from the campaign's results"
-            )));
-        } else if fault.recording != id_hash(script, settings) {
-            return Err(Error::Input(format!(
-                "{fault} is not a fault of this target, whose IDs start with {:08x}; give the same protection, \
+/// `settings`, aimed at the launch of `fault`, if it is a fault of this recording.
+pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Result<Settings> {
+    let today = Settings { group: fault.selection().group, ..settings.clone() };
+    let earlier = Settings { typed_redux: true, ..today.clone() };
+    let is_earlier =
+        [&earlier, &today].map(|own| id_hash(script, own) == fault.recording) == [true, false];
+    let settings = if is_earlier { &earlier } else { &today };
+    let call = script.launches.get(fault.launch as usize).and_then(ScriptLaunch::call);
+    let fits = call.is_some_and(|call| match (fault.unit, fault.place) {
+        (Unit::Replica(copy), Place::Memory { address }) => {
+            copy < settings.stored_copies() && call.extent.contains(&address)
+        }
+        (_, Place::Thread { .. }) if settings.protection.is_some() => true,
+        (Unit::Replica(0), Place::Thread { block, thread, .. }) => {
+            block < call.shape.grid.count() && u64::from(thread) < call.shape.block.count()
+        }
+        (_, Place::Lane { .. }) => script.first_covered() == Some(fault.launch as usize),
+        _ => false,
+    });
+    if fault.recording == id_hash(script, settings) && !fits {
+        return Err(Error::Input(format!(
+            "{fault} is not a fault of this target, which has no such launch or place; copy the ID from the campaign's results"
+        )));
+    } else if fault.recording != id_hash(script, settings) {
+        return Err(Error::Input(format!(
+            "{fault} is not a fault of this target, whose IDs start with {:08x}; give the same protection, \
                  program and arguments as the campaign had, or the recording.wgr in its folder",
-                id_hash(script, settings)
-            )));
-        }
-        let duration = fault.duration();
-        let settings = Settings {
-            duration,
-            model: fault.corruption.model,
-            bit: fault.corruption.bit,
-            kernel: None,
-            isolation: settings.isolation.max(Isolation::Launch),
-            launches: duration.is_transient().then(|| fault.launch..fault.launch + 1),
-            ..settings.clone()
-        };
-        settings.validate(true).map(|()| settings)
+            id_hash(script, settings)
+        )));
     }
+    let duration = fault.duration();
+    let settings = Settings {
+        duration,
+        model: fault.corruption.model,
+        bit: fault.corruption.bit,
+        kernel: None,
+        isolation: settings.isolation.max(Isolation::Launch),
+        launches: duration.is_transient().then(|| fault.launch..fault.launch + 1),
+        ..settings.clone()
+    };
+    settings.validate(true).map(|()| settings)
+}
 
-    /// For each launch, whether `settings` aim faults at it. Those that last hit every launch.
-    pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
-        let pattern = settings.kernel.as_deref().unwrap_or_default();
-        let matches = kernel_filter(Some(pattern))?;
-        let chosen: Vec<bool> = script.kernels.iter().map(|kernel| matches(&kernel.name)).collect();
-        let named =
-            |launch: &ScriptLaunch| launch.call().is_some_and(|call| chosen[call.kernel as usize]);
-        if !script.launches.iter().any(named) {
-            let opaque = script.launches.iter().find_map(|launch| match &launch.work {
-                Work::Opaque(opaque) if matches(&opaque.name) => Some(opaque),
-                _ => None,
-            });
-            let names: Vec<String> = script.covered_kernels().into_iter().map(plain_name).collect();
-            return Err(match opaque {
-                Some(opaque) => Error::Target(format!(
-                    "--kernel matches only `{}`, which is not covered: {}",
-                    plain_name(&opaque.name),
-                    opaque.reason
-                )),
-                None => Error::Input(format!(
-                    "--kernel `{pattern}` matches no kernel; choose from {}",
-                    names.join(", ")
-                )),
-            });
-        }
-        if settings.duration.lasts() {
-            return Ok(script.launches.iter().map(|launch| launch.call().is_some()).collect());
-        }
-        let range = settings.launches.clone().unwrap_or(0..u64::MAX);
-        let targets: Vec<bool> = script
-            .launches
-            .iter()
-            .zip(0..)
-            .map(|(launch, n)| named(launch) && range.contains(&n))
-            .collect();
-        if !targets.contains(&true) {
-            return Err(Error::Input(format!(
-                "--launch selects no launch of a covered, chosen kernel; the launches are 0..{}, and a range leaves out its end",
-                script.launches.len()
-            )));
-        }
-        Ok(targets)
+/// For each launch, whether `settings` aim faults at it. Those that last hit every launch.
+pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
+    let pattern = settings.kernel.as_deref().unwrap_or_default();
+    let matches = kernel_filter(Some(pattern))?;
+    let chosen: Vec<bool> = script.kernels.iter().map(|kernel| matches(&kernel.name)).collect();
+    let named =
+        |launch: &ScriptLaunch| launch.call().is_some_and(|call| chosen[call.kernel as usize]);
+    if !script.launches.iter().any(named) {
+        let opaque = script.launches.iter().find_map(|launch| match &launch.work {
+            Work::Opaque(opaque) if matches(&opaque.name) => Some(opaque),
+            _ => None,
+        });
+        let names: Vec<String> = script.covered_kernels().into_iter().map(plain_name).collect();
+        return Err(match opaque {
+            Some(opaque) => Error::Target(format!(
+                "--kernel matches only `{}`, which is not covered: {}",
+                plain_name(&opaque.name),
+                opaque.reason
+            )),
+            None => Error::Input(format!(
+                "--kernel `{pattern}` matches no kernel; choose from {}",
+                names.join(", ")
+            )),
+        });
     }
-
+    if settings.duration.lasts() {
+        return Ok(script.launches.iter().map(|launch| launch.call().is_some()).collect());
+    }
+    let range = settings.launches.clone().unwrap_or(0..u64::MAX);
+    let targets: Vec<bool> = script
+        .launches
+        .iter()
+        .zip(0..)
+        .map(|(launch, n)| named(launch) && range.contains(&n))
+        .collect();
+    if !targets.contains(&true) {
+        return Err(Error::Input(format!(
+            "--launch selects no launch of a covered, chosen kernel; the launches are 0..{}, and a range leaves out its end",
+            script.launches.len()
+        )));
+    }
+    Ok(targets)
+}
 
 /// The script of a recording, with every kernel that can take the faults of `settings`.
 pub fn script_for_faults<'r>(recording: &'r Recording, settings: &Settings) -> Result<Script<'r>> {

@@ -1,18 +1,12 @@
 //! One trial by replay.
 
 use crate::baseline::Baseline;
+use warpguard_error::Result;
+use warpguard_fault::{Difference, Evidence, Fault, LaunchMode, Sandbox, Tolerance, Unit};
+use warpguard_passes::sandbox::ControlBlock;
+use warpguard_recording::Op;
 use warpguard_replay::{Digest, Machine};
 use warpguard_replay::{Step, Work};
-use warpguard_results::Isolation;
-use warpguard_error::Result;
-use warpguard_fault::{Difference, Evidence, Fault, Injector, Outcome, LaunchMode, Tolerance, Unit};
-use warpguard_passes::sandbox::{ControlBlock};
-use warpguard_recording::Op;
-
-/// The launch that a trial counts for: its fault's, or the first in which one that lasts fired.
-pub(crate) fn launch_of(fault: &Fault, evidence: &Evidence) -> u64 {
-    evidence.fired.as_ref().and_then(|fired| fired.launch).unwrap_or(fault.launch)
-}
 
 /// Where a replay left a trial.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,19 +1,21 @@
 //! The ways in which a trial runs, and the choice between them.
 
 use crate::baseline::Baseline;
-use warpguard_replay::Machine;
-use warpguard_results::Draw;
 use crate::process::{Program, Rerun, gives_crashes};
-use warpguard_replay::{ScriptLaunch, Script, Step, Work};
 use crate::trial::{self, Ending};
 use crate::workers::Worker;
-use warpguard_error::{Error, Result};
-use warpguard_results::{Isolation, Judge, Settings, Trial};
 use crate::{sample, sweep};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Evidence, ReplayResult, Fault, BlockReplay, Limits, BuildKind, Place, SiteSelection};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{
+    BlockReplay, BuildKind, Evidence, Fault, Limits, Place, ReplayResult, SiteSelection,
+};
+use warpguard_replay::Machine;
+use warpguard_replay::{Script, ScriptLaunch, Step, Work};
+use warpguard_results::Draw;
+use warpguard_results::{Isolation, Judge, Settings, Trial};
 
 /// A difference that is handed on from a launch of fewer blocks soon concerns all of them.
 const FEW_BLOCKS: u64 = 8;
@@ -77,7 +79,8 @@ impl<'s> Trials<'s> {
     }
 
     pub fn suits_blocks(&self, launch: usize) -> bool {
-        let ScriptLaunch { step, work: Work::Kernel(call), .. } = &self.script.launches[launch] else {
+        let ScriptLaunch { step, work: Work::Kernel(call), .. } = &self.script.launches[launch]
+        else {
             return false;
         };
         // The CPU device runs one block at a time anyway, and a job is slower than a block.
@@ -108,7 +111,11 @@ impl<'s> Trials<'s> {
     }
 
     /// See [`sweep::sweep`].
-    pub fn sweep(&self, worker: &mut Worker<'s>, faults: &[Fault]) -> Result<Vec<(usize, ReplayResult)>> {
+    pub fn sweep(
+        &self,
+        worker: &mut Worker<'s>,
+        faults: &[Fault],
+    ) -> Result<Vec<(usize, ReplayResult)>> {
         let Worker { machine, block_replay, .. } = worker;
         self.seek(machine, faults[0].launch as usize)?;
         let rules = (&self.settings.tolerance, self.fault_free());
@@ -124,7 +131,8 @@ impl<'s> Trials<'s> {
     }
 
     pub fn settled(&self, fault: Fault, evidence: Evidence, path: Isolation) -> Trial {
-        let call = self.script.launches[trial::launch_of(&fault, &evidence) as usize].call();
+        let call =
+            self.script.launches[warpguard_results::launch_of(&fault, &evidence) as usize].call();
         let kernel = call.expect("faults are aimed at covered launches").kernel;
         let kernel = self.script.kernels[kernel as usize].name.clone();
         Trial { fault, kernel, outcome: evidence.outcome(), evidence, path }

@@ -1,9 +1,9 @@
 //! The host's part in keeping the type map; guarded kernels note the types of their own stores.
 
-use warpguard_error::Result;
 use std::ops::Range;
 use warpguard_device::layout::{GRANULE, type_byte};
 use warpguard_device::{Backing, Device};
+use warpguard_error::Result;
 use warpguard_recording::Op;
 
 pub fn map(device: &dyn Device, extent: &Range<u64>) -> Result<()> {

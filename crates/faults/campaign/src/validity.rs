@@ -1,11 +1,11 @@
 //! Finds what makes an experiment invalid in its recording, before any trial has run.
 
-use warpguard_replay::{Script, Work};
 use crate::targets;
-use warpguard_results::{Cause, Invalid, Settings};
-use warpguard_error::Result;
 use std::collections::BTreeMap;
+use warpguard_error::Result;
 use warpguard_ptx::plain_name;
+use warpguard_replay::{Script, Work};
+use warpguard_results::{Cause, Invalid, Settings};
 
 /// The most kernels that a detail names.
 const NAMED: usize = 8;
@@ -21,43 +21,39 @@ fn listed<'a>(launches: impl Iterator<Item = (&'a str, u64)>) -> Option<String> 
     (!entries.is_empty()).then(|| entries.join(", "))
 }
 
-
-    /// The causes that the recording itself shows. The kernels that are `allowed` may take no faults.
-    pub fn invalid_causes(
-        script: &Script,
-        settings: &Settings,
-        allowed: &dyn Fn(&str) -> bool,
-    ) -> Result<Vec<Invalid>> {
-        let (mut opaque, mut left_out) =
-            (BTreeMap::<&str, u64>::new(), BTreeMap::<&str, u64>::new());
-        for (launch, chosen) in script.launches.iter().zip(targets::targets(script, settings)?) {
-            match &launch.work {
-                Work::Opaque(own) => *opaque.entry(&own.name).or_default() += 1,
-                Work::Kernel(_) if chosen => {}
-                Work::Kernel(call) => {
-                    *left_out.entry(&script.kernels[call.kernel as usize].name).or_default() += 1
-                }
+/// The causes that the recording itself shows. The kernels that are `allowed` may take no faults.
+pub fn invalid_causes(
+    script: &Script,
+    settings: &Settings,
+    allowed: &dyn Fn(&str) -> bool,
+) -> Result<Vec<Invalid>> {
+    let (mut opaque, mut left_out) = (BTreeMap::<&str, u64>::new(), BTreeMap::<&str, u64>::new());
+    for (launch, chosen) in script.launches.iter().zip(targets::targets(script, settings)?) {
+        match &launch.work {
+            Work::Opaque(own) => *opaque.entry(&own.name).or_default() += 1,
+            Work::Kernel(_) if chosen => {}
+            Work::Kernel(call) => {
+                *left_out.entry(&script.kernels[call.kernel as usize].name).or_default() += 1
             }
         }
-        let without_faults = |launches: BTreeMap<&str, u64>, why: &str| {
-            let list = listed(launches.into_iter().filter(|(name, _)| !allowed(name)))?;
-            let detail = format!(
-                "no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX"
-            );
-            Some(Invalid { cause: Cause::Uncovered, detail })
-        };
-        let refused = script.recording.refused().iter().map(|own| (&*own.name, own.launches));
-        let refused = listed(refused).map(|list| Invalid {
+    }
+    let without_faults = |launches: BTreeMap<&str, u64>, why: &str| {
+        let list = listed(launches.into_iter().filter(|(name, _)| !allowed(name)))?;
+        let detail =
+            format!("no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX");
+        Some(Invalid { cause: Cause::Uncovered, detail })
+    };
+    let refused = script.recording.refused().iter().map(|own| (&*own.name, own.launches));
+    let refused = listed(refused).map(|list| Invalid {
             cause: Cause::RefusedLaunches,
             detail: format!(
                 "without any fault, CUDA refused {list}, so that code never ran; check the launch's error code, and its grid, block and shared memory"
             ),
         });
-        let causes = [
-            without_faults(opaque, "which warpguard doesn't cover"),
-            without_faults(left_out, "which --kernel or --launch leaves out"),
-            refused,
-        ];
-        Ok(causes.into_iter().flatten().collect())
-    }
-
+    let causes = [
+        without_faults(opaque, "which warpguard doesn't cover"),
+        without_faults(left_out, "which --kernel or --launch leaves out"),
+        refused,
+    ];
+    Ok(causes.into_iter().flatten().collect())
+}

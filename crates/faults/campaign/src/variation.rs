@@ -1,9 +1,9 @@
 //! Results that differ without any fault, and the tolerance that would serve for them.
 
-use warpguard_replay::Script;
 use warpguard_error::{Error, Result};
-use warpguard_results::{Judge, Settings};
 use warpguard_fault::Difference;
+use warpguard_replay::Script;
+use warpguard_results::{Judge, Settings};
 
 /// A few runs show only part of the spread, so a suggestion is at least this many times as wide.
 const HEADROOM: f64 = 8.0;

@@ -3,16 +3,16 @@
 //! A batch takes up to three passes through the recording: one finds the faults, one follows them by
 //! blocks, and one replays whole launches for the rest.
 
-use warpguard_replay::Machine;
-use warpguard_results::Draw;
 use crate::trials::Trials;
-use warpguard_error::{Error, Result};
-use warpguard_results::{Isolation, Trial};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
-use warpguard_fault::{Evidence, ReplayResult, Fault, BlockReplay, Outcome, Unit, OutvotedReplica};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{BlockReplay, Evidence, Fault, Outcome, OutvotedReplica, ReplayResult, Unit};
+use warpguard_replay::Machine;
+use warpguard_results::Draw;
+use warpguard_results::{Isolation, Trial};
 
 /// Results wait at most this long before they are stored.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
@@ -126,12 +126,14 @@ impl<'s> WorkerPool<'_, 's> {
         _ = self.results.send(Message::Begun);
         draws.sort_by_key(|draw| draw.launch);
         let lots = draws.chunk_by(|a, b| a.launch == b.launch);
-        let lots: Vec<LaunchTrials> = lots.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
+        let lots: Vec<LaunchTrials> =
+            lots.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
         let can = workers.iter().all(|own| own.block_replay.is_some());
-        let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) = lots.iter().partition(|lot| {
-            can && lot.draws.len() >= WORTH_A_SURVEY
-                && self.trials.suits_blocks(lot.draws[0].launch)
-        });
+        let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) =
+            lots.iter().partition(|lot| {
+                can && lot.draws.len() >= WORTH_A_SURVEY
+                    && self.trials.suits_blocks(lot.draws[0].launch)
+            });
         self.each(workers, &swept, |own, lot| self.faults(&mut own.machine, lot).map(drop))?;
 
         let (swept, mut left): (Vec<Ticket>, Vec<Ticket>) = tickets(&swept)

@@ -66,7 +66,12 @@ impl Injector {
         device.fill(CONTROL + TALLY_OFFSET, 16 * TALLY_SLOTS, 0)
     }
 
-    pub fn launch(&mut self, device: &dyn Device, sandboxed: &SandboxedLaunch, mode: LaunchMode) -> Result<()> {
+    pub fn launch(
+        &mut self,
+        device: &dyn Device,
+        sandboxed: &SandboxedLaunch,
+        mode: LaunchMode,
+    ) -> Result<()> {
         let (kernel, shape, params) = self.prepare(device, sandboxed, mode)?;
         device.launch(kernel, &shape, &params)?;
         if sandboxed.kind == BuildKind::Wgmma {
@@ -98,7 +103,12 @@ impl Injector {
     }
 
     /// Comes before the fault's launch. It injects a fault in memory, and starts a lasting one.
-    pub fn begin_fault(&mut self, device: &dyn Device, fault: &Fault, extent: &Range<u64>) -> Result<()> {
+    pub fn begin_fault(
+        &mut self,
+        device: &dyn Device,
+        fault: &Fault,
+        extent: &Range<u64>,
+    ) -> Result<()> {
         self.lasting = fault.duration().lasts().then(|| ActiveFault::new(*fault));
         if let (Place::Memory { address }, Unit::Replica(mirror)) = (fault.place, fault.unit) {
             let word = extent.contains(&address).then_some(address + layout::mirror(mirror));
@@ -157,21 +167,28 @@ impl Injector {
 
 impl LaunchMode<'_> {
     fn injects_in_code(&self) -> bool {
-        matches!(self, LaunchMode::BlockReplay(_) | LaunchMode::Inject(Fault { place: Place::Thread { .. }, .. }))
+        matches!(
+            self,
+            LaunchMode::BlockReplay(_)
+                | LaunchMode::Inject(Fault { place: Place::Thread { .. }, .. })
+        )
     }
 
     /// `plain` are the sandbox's own parameters.
     fn params(self, plain: KernelParams) -> KernelParams {
         match self {
             LaunchMode::Plain
-            | LaunchMode::Inject(Fault { place: Place::Memory { .. } | Place::Lane { .. }, .. }) => plain,
+            | LaunchMode::Inject(Fault {
+                place: Place::Memory { .. } | Place::Lane { .. }, ..
+            }) => plain,
             LaunchMode::Tally { types } => {
-                let flags = plain.flags | KernelParams::TALLY | if types { KernelParams::TYPES } else { 0 };
+                let flags =
+                    plain.flags | KernelParams::TALLY | if types { KernelParams::TYPES } else { 0 };
                 KernelParams { blocks: u64::MAX, flags, ..plain }
             }
-            LaunchMode::BlockReplay(KernelParams { origin, stride, epoch, width, height, .. }) => {
-                KernelParams { origin, stride, epoch, width, height, ..plain }
-            }
+            LaunchMode::BlockReplay(KernelParams {
+                origin, stride, epoch, width, height, ..
+            }) => KernelParams { origin, stride, epoch, width, height, ..plain },
             LaunchMode::Count(Range { start, end }) => KernelParams {
                 first_block: start,
                 blocks: end - start,

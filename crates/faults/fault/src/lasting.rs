@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use warpguard_device::pages::mix;
 use warpguard_device::{Device, Result};
 use warpguard_passes::injection::{CENSUS, CENSUS_WORDS, Site};
-use warpguard_passes::sandbox::{KernelParams};
+use warpguard_passes::sandbox::KernelParams;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

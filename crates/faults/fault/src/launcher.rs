@@ -18,7 +18,12 @@ pub enum InjectionTarget {
     Tally,
     /// As [`LaunchMode::Count`], in the replicas of a launch or in one of its votes. The blocks of all
     /// replicas are numbered consecutively.
-    Count { launch: u64, vote: Option<u32>, blocks: Range<u64>, threads: u64 },
+    Count {
+        launch: u64,
+        vote: Option<u32>,
+        blocks: Range<u64>,
+        threads: u64,
+    },
     Inject(Fault),
 }
 
@@ -97,7 +102,12 @@ impl LauncherState {
         is_here.then(|| fault.through_replicas(batch.blocks).0)
     }
 
-    fn add_tally(&mut self, (launch, vote): (u64, Option<u32>), batch: &Batch, (sites, fuel): (u64, u64)) {
+    fn add_tally(
+        &mut self,
+        (launch, vote): (u64, Option<u32>),
+        batch: &Batch,
+        (sites, fuel): (u64, u64),
+    ) {
         let Batch { blocks, threads, .. } = *batch;
         match self.tallies.last_mut().filter(|last| (last.launch, last.vote) == (launch, vote)) {
             Some(last) => (last.sites, last.fuel) = (last.sites + sites, last.fuel.max(fuel)),
@@ -120,7 +130,11 @@ impl InjectingLauncher<'_> {
     }
 
     /// The device that a batch runs on, and its injector.
-    fn device_of<'d>(&mut self, main: &'d dyn Device, batch: &Batch<'d>) -> Result<(&'d dyn Device, &mut Injector)> {
+    fn device_of<'d>(
+        &mut self,
+        main: &'d dyn Device,
+        batch: &Batch<'d>,
+    ) -> Result<(&'d dyn Device, &mut Injector)> {
         let (device, injector) = match (batch.cpu, &mut self.state.cpu_injector) {
             (None, _) => (main, &mut *self.injector),
             (Some(cpu), Some(injector)) => (cpu, injector),
@@ -144,8 +158,12 @@ impl Launcher for InjectingLauncher<'_> {
         let fault = position.and_then(|position| self.state.fault_in(position, batch));
         let (mode, counted_bytes) = match (&self.state.target, &fault) {
             (_, Some(fault)) => (LaunchMode::Inject(fault), 0),
-            (InjectionTarget::Tally, _) if position.is_some() => (LaunchMode::Tally { types: false }, 0),
-            (InjectionTarget::Count { launch, vote, blocks, threads }, _) if position == Some((*launch, *vote)) => {
+            (InjectionTarget::Tally, _) if position.is_some() => {
+                (LaunchMode::Tally { types: false }, 0)
+            }
+            (InjectionTarget::Count { launch, vote, blocks, threads }, _)
+                if position == Some((*launch, *vote)) =>
+            {
                 (LaunchMode::Count(blocks.clone()), 8 * (blocks.end - blocks.start) * threads)
             }
             _ => (LaunchMode::Plain, 0),

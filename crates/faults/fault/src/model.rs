@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use warpguard_device::pages::mix;
-use warpguard_passes::injection::{Group, SiteSelection, Site};
-use warpguard_passes::sandbox::{KernelParams};
+use warpguard_passes::injection::{Group, Site, SiteSelection};
+use warpguard_passes::sandbox::KernelParams;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

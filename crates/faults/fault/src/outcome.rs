@@ -53,7 +53,6 @@ pub struct Fired {
     pub launch: Option<u64>,
 }
 
-
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
     pub fired: Option<Fired>,

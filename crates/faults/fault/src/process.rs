@@ -1,7 +1,10 @@
 //! A trial inside the real program: the supervisor that the shim installs.
 
 use crate::trial_config::read_json;
-use crate::{Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, ProtectedRun, Reference, TrialConfig, TrialRequest};
+use crate::{
+    Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, ProtectedRun,
+    Reference, TrialConfig, TrialRequest,
+};
 use std::path::Path;
 use warpguard_device::{self as device, FaultKind};
 use warpguard_passes::sandbox::Halt;
@@ -171,7 +174,10 @@ impl Trial {
             self.next.and_then(|next| self.config.events.get(next))
         {
             self.next = self.next.map(|next| next + 1);
-            self.feed(state, Event::Read { address: expected.address, len: expected.len, data: None })?;
+            self.feed(
+                state,
+                Event::Read { address: expected.address, len: expected.len, data: None },
+            )?;
             let difference =
                 self.reference.compare_device(state.device, &expected, &self.config.tolerance);
             self.note(&difference.map_err(failed)?)?;
@@ -207,7 +213,9 @@ impl Supervisor for Trial {
             Op::Opaque(_) => self.compare_final_buffers(state)?,
             Op::Read { address, len, data: Some(data), .. } => {
                 let same = |_: &Trial, event| match event {
-                    ExpectedCall::Read(expected) if (expected.address, expected.len) == (address, len) => {
+                    ExpectedCall::Read(expected)
+                        if (expected.address, expected.len) == (address, len) =>
+                    {
                         Some(expected)
                     }
                     _ => None,
@@ -226,11 +234,7 @@ impl Supervisor for Trial {
         Ok(())
     }
 
-    fn launch(
-        &mut self,
-        state: State,
-        launch: &PtxLaunch,
-    ) -> Result<Launched, Stop> {
+    fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched, Stop> {
         if self.crash().is_some() {
             return Ok(Launched::Yes);
         }
@@ -281,10 +285,9 @@ impl Supervisor for Trial {
 
     fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {
         self.report_crash()?;
-        let expected =
-            self.follow(
-                |_, event| if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None },
-            )?;
+        let expected = self.follow(|_, event| {
+            if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None }
+        })?;
         self.launches += 1;
         self.feed(state, Event::Launch((*launch).into()))?;
         if !self.started || self.config.unguarded {

@@ -1,7 +1,9 @@
 //! A protector whose kernels take faults. Replays and trials in the real program both use it.
 
 use crate::launcher::{InjectingLauncher, LauncherState};
-use crate::{BlockReplay, Evidence, Fault, Fired, InjectionTarget, Injector, SiteSelection, SiteTally};
+use crate::{
+    BlockReplay, Evidence, Fault, Fired, InjectionTarget, Injector, SiteSelection, SiteTally,
+};
 use std::sync::Arc;
 use warpguard_device::{Device, pages};
 use warpguard_passes::sandbox::ControlBlock;
@@ -74,7 +76,12 @@ impl ProtectedRun {
     }
 
     /// As [`Injector::fired`], on whichever device the replica ran.
-    pub fn fired(&self, injector: &Injector, control: &ControlBlock, fault: &Fault) -> Option<Fired> {
+    pub fn fired(
+        &self,
+        injector: &Injector,
+        control: &ControlBlock,
+        fault: &Fault,
+    ) -> Option<Fired> {
         self.launcher.fired_on_cpu.clone().or_else(|| injector.fired(control, fault))
     }
 

@@ -6,8 +6,8 @@
 
 use crate::stats::{self, TAIL};
 use crate::validity::BLIND_AFTER;
-use warpguard_error::{Error, Result};
 use crate::{Over, Strata, percent};
+use warpguard_error::{Error, Result};
 
 const DEFAULT_TRIALS: u64 = 1000;
 /// The share of the tail that an interval keeps under a margin. The tests compute the coverage exactly.

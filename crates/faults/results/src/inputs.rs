@@ -116,8 +116,11 @@ mod tests {
         let of = |files: &[(&str, InputRole, u64)]| {
             Inputs(files.iter().map(|&(name, role, hash)| (name.into(), (role, hash))).collect())
         };
-        let cold =
-            of(&[("app", InputRole::Program, 1), (name, InputRole::Data, content), ("pyc", InputRole::Output, 2)]);
+        let cold = of(&[
+            ("app", InputRole::Program, 1),
+            (name, InputRole::Data, content),
+            ("pyc", InputRole::Output, 2),
+        ]);
         let warm = |app, pyc| of(&[(app, InputRole::Program, 1), ("pyc", InputRole::Data, pyc)]);
         assert_eq!(cold.changed_in(&warm("app", 2)), None);
         assert_eq!(cold.changed_in(&warm("moved/app", 2)), None);

@@ -3,12 +3,12 @@
 //! A trial's pool follows from its number alone, and its site from its own stream of random numbers. So
 //! trial `n` of a seed is the same fault on any device, in any shard and in any order of work.
 
-use warpguard_error::{Error, Result};
 use crate::{Settings, Store, Strata, Stratum};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
+use warpguard_error::{Error, Result};
 
 /// 2⁶⁴ over the golden ratio. Its multiples spread evenly, also those of every Nth trial.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;

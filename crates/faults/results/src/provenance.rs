@@ -29,5 +29,4 @@ impl Provenance {
                 (other.version, other.driver, other.command);
         }
     }
-
 }

@@ -1,8 +1,8 @@
 //! What the user asks of a campaign.
 
-use warpguard_error::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use warpguard_error::{Error, Result};
 use warpguard_fault::{Duration, Group, Model, SiteSelection, Tolerance};
 use warpguard_protect::Policy;
 
@@ -126,5 +126,3 @@ pub fn kernel_filter(pattern: Option<&str>) -> Result<impl Fn(&str) -> bool + us
     warpguard_protect::kernel_filter(pattern)
         .map_err(|error| Error::Input(format!("--kernel: {error}")))
 }
-
-

@@ -10,7 +10,6 @@ mod write;
 
 pub use read::Row;
 
-use warpguard_error::{Error, Result};
 use crate::{Inputs, Settings, Shard};
 use integrity::Checksum;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
@@ -19,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use warpguard_device::{DeviceKind, TensorCores};
+use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 
 /// The format version that this release writes.

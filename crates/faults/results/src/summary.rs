@@ -4,7 +4,6 @@ mod text;
 
 pub use text::left_out;
 
-use warpguard_replay::Uncovered;
 use crate::validity::BLIND_AFTER;
 use crate::{Cause, Invalid, Over, Rate, Setup, Shard, Store, Strata, TAIL};
 use serde::ser::SerializeMap;
@@ -14,6 +13,7 @@ use std::ops::{Index, IndexMut};
 use warpguard_device::DeviceKind;
 use warpguard_fault::{Duration, Group, Model, Outcome};
 use warpguard_protect::KernelProtection;
+use warpguard_replay::Uncovered;
 
 /// Results of version 1 lack the fields that have a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -92,7 +92,7 @@ pub struct Gate {
 }
 
 impl Store {
-    pub fn set_summary(&self, summary: &Summary) -> crate::Result<()> {
+    pub fn set_summary(&self, summary: &Summary) -> warpguard_error::Result<()> {
         self.set("summary", summary)
     }
 }

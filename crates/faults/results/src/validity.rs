@@ -1,8 +1,8 @@
 //! Why a campaign's rate may say nothing about the program. A gate refuses all of these.
 
-use warpguard_error::{Error, Result};
 use crate::percent;
 use serde::{Deserialize, Serialize};
+use warpguard_error::{Error, Result};
 use warpguard_fault::Contents;
 
 /// A judge that has missed so many trials with wrong data, and seen none, is blind.

@@ -19,7 +19,10 @@ fn median(mut values: [f64; ROUNDS]) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let program = warpguard_testkit::program("crates/intercept/launcher/benches/launch_overhead.cu", &["-O2"]);
+    let program = warpguard_testkit::program(
+        "crates/intercept/launcher/benches/launch_overhead.cu",
+        &["-O2"],
+    );
     let gpu = match warpguard_cuda::probe() {
         Ok(probe) => probe.gpus[0].name.clone(),
         Err(error) => {

@@ -86,7 +86,9 @@ fn build(package: &Path, profile: &str, library: &str, out: &Path) {
         let manifests = source.ancestors().map(|folder| folder.join("Cargo.toml"));
         manifests.filter(|manifest| manifest.exists()).for_each(|manifest| watch(&manifest));
     }
-    Some(package.join("../../../Cargo.lock")).filter(|lock| lock.exists()).inspect(|lock| watch(lock));
+    Some(package.join("../../../Cargo.lock"))
+        .filter(|lock| lock.exists())
+        .inspect(|lock| watch(lock));
 }
 
 /// It is in C, since its functions are variadic and need their return addresses.

@@ -112,10 +112,10 @@ fn join(parts: impl Iterator<Item = OsString>) -> OsString {
 impl From<Error> for warpguard_error::Error {
     fn from(error: Error) -> Self {
         match error {
-Error::NoProgram(_) => Self::Input(error.to_string()),
-Error::Device(error) => error.into(),
-Error::Io { path, cause } => Self::io(&path)(cause),
-_ => Self::Tool(error.to_string()),
-}
-}
+            Error::NoProgram(_) => Self::Input(error.to_string()),
+            Error::Device(error) => error.into(),
+            Error::Io { path, cause } => Self::io(&path)(cause),
+            _ => Self::Tool(error.to_string()),
+        }
+    }
 }

@@ -2,9 +2,9 @@
 
 use crate::image::{Image, NO_PTX};
 use std::sync::{Arc, OnceLock};
-use warpguard_passes::{Placement, Prepared, Refusal};
-use warpguard_passes::instrument::{check_sandboxable, check_wgmma_injection};
 use warpguard_ir::analysis::Root;
+use warpguard_passes::instrument::{check_sandboxable, check_wgmma_injection};
+use warpguard_passes::{Placement, Prepared, Refusal};
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Function, Module};
 

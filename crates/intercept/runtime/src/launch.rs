@@ -8,8 +8,8 @@ use crate::{Launch, Native, NativeLaunch, Ptx, Stream};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
 use warpguard_ir::Instruction;
-use warpguard_passes::Watch;
 use warpguard_passes::Prepared;
+use warpguard_passes::Watch;
 use warpguard_recording::{Op, Opaque, RecordedLaunch, Repeat};
 
 /// Launches as the program asked, waits, and gives the device time in nanoseconds. Given a kernel
@@ -246,7 +246,10 @@ impl Runtime {
     }
 
     /// Runs a covered launch that the supervisor has left to us, on the host's own memory.
-    fn run_plainly(&mut self, &LaunchRequest { kernel, shape, params, .. }: &LaunchRequest) -> Result<u64> {
+    fn run_plainly(
+        &mut self,
+        &LaunchRequest { kernel, shape, params, .. }: &LaunchRequest,
+    ) -> Result<u64> {
         let watch = self.journal.view.watch().filter(|_| !self.journal.view.is_private());
         let compiled = self.compile(kernel, watch)?.ok_or_else(|| not_prepared(kernel))?;
         if self.journal.ask(|supervisor, _| Ok(supervisor.lets_launches_run()))? {

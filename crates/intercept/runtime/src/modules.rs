@@ -7,8 +7,8 @@ use crate::{Error, Kernel, Kind, Result, Runtime};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use warpguard_device::{Alias, KernelId};
-use warpguard_passes::{self as passes, Placement, Prepared};
 use warpguard_ir::Qualifier;
+use warpguard_passes::{self as passes, Placement, Prepared};
 use warpguard_ptx::analysis::{address_taken, reachable};
 use warpguard_ptx::{Init, Module, Space, Variable};
 use warpguard_recording::Op;
@@ -116,7 +116,10 @@ fn signals(prepared: &Prepared) -> bool {
         let only_reads = instruction.effects().accesses().any(|access| !access.writes());
         match instruction.global_access() {
             Some(access) if access.writes() && instruction.has(Qualifier::Volatile) => true,
-            _ => instruction.has(Qualifier::Sys) && (instruction.effects().fence.is_some() || !only_reads),
+            _ => {
+                instruction.has(Qualifier::Sys)
+                    && (instruction.effects().fence.is_some() || !only_reads)
+            }
         }
     })
 }

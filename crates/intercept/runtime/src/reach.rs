@@ -11,8 +11,8 @@ use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 use warpguard_device::layout::{BASE, ORIGIN, SNAPSHOT_OFFSET};
 use warpguard_device::{self as device, Backing, KernelId, LaunchShape};
-use warpguard_passes::Watch;
 use warpguard_ir::analysis::Scheduling;
+use warpguard_passes::Watch;
 
 /// With no sign that a kernel uses pinned memory, it gets a dry run only if that copies no more than this.
 const CHEAP_COPY: u64 = 256 << 20;

@@ -105,7 +105,7 @@ impl Runtime {
             modules,
             signs: Signs::default(),
             uses_heap: false,
-stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
+            stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
             owned,
             serials,
             issued,
@@ -255,7 +255,7 @@ stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
 
     pub fn set_stack_limit(&mut self, bytes: u32) -> Result<()> {
         self.journal.device().reserve_stack(bytes)?;
-self.stack_limit = bytes;
+        self.stack_limit = bytes;
         self.journal.observe(&Op::StackLimit { bytes })
     }
 

@@ -134,8 +134,10 @@ impl View {
             return Ok(*compiled);
         }
         let watched = how.map(|how| watch(&builds.module, &builds.name, how)).transpose();
-        let watched = watched.map_err(|refusal| warpguard_device::Error::Unsupported(refusal.to_string()))?;
-        let compiled = self.real().compile(watched.as_ref().unwrap_or(&builds.module), &builds.name)?;
+        let watched =
+            watched.map_err(|refusal| warpguard_device::Error::Unsupported(refusal.to_string()))?;
+        let compiled =
+            self.real().compile(watched.as_ref().unwrap_or(&builds.module), &builds.name)?;
         builds.compiled.insert(how, compiled);
         Ok(compiled)
     }

@@ -145,8 +145,15 @@ fn launch(
         Ok(1)
     };
     let (kernel, params) = (&Kernel::new(image.clone(), name.into()), &pointer.to_le_bytes());
-    let request =
-        LaunchRequest { kernel, shape: SHAPE, params, obstacle, cluster: None, native: Some(&native) };
+    let request = LaunchRequest {
+        kernel,
+        stream: Default::default(),
+        shape: SHAPE,
+        params,
+        obstacle,
+        cluster: None,
+        native: Some(&native),
+    };
     runtime.launch(&request).map(|()| replaced.get())
 }
 

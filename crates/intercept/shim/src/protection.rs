@@ -4,8 +4,8 @@ use crate::process::{self, lock, process};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use warpguard_cpu::CpuDevice;
+use warpguard_protect::{LiveProtection, OpenCpu, Policy, Protector, Summary};
 use warpguard_protocol::Reporter;
-use warpguard_protect::{OpenCpu, Policy, LiveProtection, Protector, Summary};
 
 /// When the launch that is running will be late, and what to say then.
 static DUE: Mutex<Option<(Instant, String)>> = Mutex::new(None);

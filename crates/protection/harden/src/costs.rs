@@ -3,13 +3,13 @@
 use crate::model::corruptions;
 use crate::{Adjacency, KernelCosts, Model, Offer};
 use std::collections::BTreeMap;
-use warpguard_replay::{Kernel, ScriptLaunch};
 use warpguard_error::{Error, Result};
-use warpguard_replay::Script;
-use warpguard_results::Summary;
+use warpguard_ir::Mma;
 use warpguard_profile::{Bench, Grain, Times, median_times, median_times_until};
 use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
-use warpguard_ir::Mma;
+use warpguard_replay::Script;
+use warpguard_replay::{Kernel, ScriptLaunch};
+use warpguard_results::Summary;
 
 /// What a plan may use.
 #[derive(Debug, Clone)]
@@ -67,7 +67,8 @@ pub fn measure<'s>(
             Some(Choice { sphere, ..best.choice })
         })?;
     }
-    let multiplies = |kernel: &Kernel| kernel.prepared.instructions().any(|found| Mma::of(found).is_some());
+    let multiplies =
+        |kernel: &Kernel| kernel.prepared.instructions().any(|found| Mma::of(found).is_some());
     if *range && (schemes.is_empty() || script.kernels.iter().any(multiplies)) {
         stage("measuring the bounds and the cost of range");
         let plan = survey.plan(&vec![Choice::range(None); survey.model.kernels.len()]);

@@ -5,8 +5,8 @@
 //! is divided among the sizes that its campaign may grow to.
 
 use crate::Goal;
-use warpguard_results::{Over, Rate, Strata, TAIL, share_of_tail, trials_to_pass};
 use warpguard_error::Result;
+use warpguard_results::{Over, Rate, Strata, TAIL, share_of_tail, trials_to_pass};
 
 /// The shares of the tail: for the unprotected campaign, and for each plan that is verified.
 const BEFORE_SHARE: f64 = 0.25;

@@ -1,8 +1,8 @@
 //! What each way of protecting each kernel costs and gains. The field names are its JSON.
 
 use serde::{Deserialize, Serialize};
-use warpguard_results::{Over, Strata};
 use warpguard_protect::{Choice, PlanEntry, Sphere};
+use warpguard_results::{Over, Strata};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {

@@ -4,9 +4,9 @@ use crate::evidence::{self, Growth, NEGLIGIBLE, PLAN_SHARES, Sizes};
 use crate::model::corruptions;
 use crate::{Effort, Measured, Model, Offer, Plan, Timing, Trials};
 use serde::{Deserialize, Serialize};
-use warpguard_results::{Rate, percent};
 use warpguard_error::Result;
 use warpguard_protect::Redundancy;
+use warpguard_results::{Rate, percent};
 
 /// The most plans that are timed in one search for a budget, and that are verified in all.
 const TIMINGS: usize = 6;

@@ -2,11 +2,11 @@
 
 use crate::{Goal, Model, Spread, Timing};
 use serde::{Deserialize, Serialize};
-use warpguard_results::{Gate, Invalid, Rate, Setup, left_out, percent};
-use warpguard_replay::Uncovered;
 use warpguard_device::DeviceKind;
 use warpguard_profile::{Energy, Profile};
 use warpguard_protect::{Audit, PlanEntry};
+use warpguard_replay::Uncovered;
+use warpguard_results::{Gate, Invalid, Rate, Setup, left_out, percent};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Summary {

@@ -4,16 +4,18 @@ use crate::watched::Watched;
 use crate::{Border, Times};
 use std::ops::Range;
 use std::time::Instant;
-use warpguard_replay::{Call, Step, Work};
-use warpguard_error::{Error, Result};
-use warpguard_replay::{OpenCpu, Script};
 use warpguard_device::layout::mirror;
 use warpguard_device::{Backing, Device, KernelId};
-use warpguard_protect::{self as protect, Event, Handled, Kernels, Launcher, Policy, Protector, Summary};
-use warpguard_runtime::NativeLaunch;
+use warpguard_error::{Error, Result};
 use warpguard_passes::Prepared;
+use warpguard_protect::{
+    self as protect, Event, Handled, Kernels, Launcher, Policy, Protector, Summary,
+};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
+use warpguard_replay::{Call, Step, Work};
+use warpguard_replay::{OpenCpu, Script};
+use warpguard_runtime::NativeLaunch;
 
 /// How finely a replay is timed. Each stop of the watch waits for the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -110,7 +112,11 @@ impl<'s> Bench<'s> {
         let mut run =
             Run { bench: self, grain, times: Times::default(), running: None, extent: 0..0 };
         script.steps.iter().try_for_each(|step| run.step(step))?;
-        if run.bench.protection.as_ref().is_some_and(|(own, _)| plan.is_some() && own.has_unchecked_launch())
+        if run
+            .bench
+            .protection
+            .as_ref()
+            .is_some_and(|(own, _)| plan.is_some() && own.has_unchecked_launch())
         {
             run.start()?;
             run.bench.feed(Event::End)?;
@@ -120,14 +126,21 @@ impl<'s> Bench<'s> {
 
     /// Returns `None` in a replay without protection.
     fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
-        self.feed_through(event, |protector, device, launcher, event| protector.feed(device, launcher, event))
+        self.feed_through(event, |protector, device, launcher, event| {
+            protector.feed(device, launcher, event)
+        })
     }
 
     /// `feed` may put another launcher around the usual one.
     fn feed_through(
         &mut self,
         event: Event,
-        feed: impl FnOnce(&mut Protector, &dyn Device, &mut dyn Launcher, Event) -> protect::Result<Handled>,
+        feed: impl FnOnce(
+            &mut Protector,
+            &dyn Device,
+            &mut dyn Launcher,
+            Event,
+        ) -> protect::Result<Handled>,
     ) -> Result<Option<Handled>> {
         let Some((protector, launcher)) = self.protection.as_mut().filter(|_| self.protects) else {
             return Ok(None);
@@ -252,9 +265,12 @@ impl Run<'_, '_> {
     fn vote(&mut self, address: u64, len: u64) -> Result<()> {
         self.start()?;
         let (running, mut ended) = (&mut self.running, None);
-        self.bench.feed_through(Event::Read { address, len, data: None }, |protector, device, launcher, event| {
-            protector.feed(device, &mut Watched { launcher, running, ended: &mut ended }, event)
-        })?;
+        self.bench.feed_through(
+            Event::Read { address, len, data: None },
+            |protector, device, launcher, event| {
+                protector.feed(device, &mut Watched { launcher, running, ended: &mut ended }, event)
+            },
+        )?;
         if let Some((took, since)) = ended {
             self.add(took);
             self.times.to_host += since.elapsed().as_nanos() as u64;
@@ -264,7 +280,8 @@ impl Run<'_, '_> {
 
     /// Only a protected launch leaves anything to vote on; other launches take over its border.
     fn cross(&mut self, call: Option<&Call>) -> Result<()> {
-        let unvoted = self.bench.protection.as_ref().is_some_and(|(own, _)| own.has_unchecked_launch());
+        let unvoted =
+            self.bench.protection.as_ref().is_some_and(|(own, _)| own.has_unchecked_launch());
         let mut border = self.times.borders.last().copied().unwrap_or_default();
         if let Some(call) = call.filter(|call| unvoted && call.extent != self.extent) {
             self.extent = call.extent.clone();

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use warpguard_error::Result;
 use warpguard_device::DeviceInfo;
+use warpguard_error::Result;
 
 /// A run is repeated for this long. NVML's counter moves about ten times a second.
 const WINDOW: Duration = Duration::from_millis(1500);

@@ -2,16 +2,16 @@
 
 use crate::bench::compile_all;
 use crate::{Bench, Bound, Grain, KernelProfile, Meter, Profile, Times, median_times};
-use warpguard_replay::{Call, ScriptLaunch, Step, follow};
-use warpguard_error::{Error, Result};
-use warpguard_replay::Script;
 use warpguard_device::layout::{COUNTS, GRANULE};
 use warpguard_device::{Arena, Backing, DeviceKind};
+use warpguard_error::{Error, Result};
+use warpguard_ir::Family;
 use warpguard_passes::count::{self, Events, SECTOR};
 use warpguard_passes::replicate::KernelTraits;
 use warpguard_protect::Class;
-use warpguard_ir::Family;
 use warpguard_recording::Op;
+use warpguard_replay::Script;
+use warpguard_replay::{Call, ScriptLaunch, Step, follow};
 
 /// The warp instructions that an SM issues in a cycle.
 const SCHEDULERS: f64 = 4.0;

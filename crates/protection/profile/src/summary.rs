@@ -3,9 +3,9 @@
 use crate::Energy;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use warpguard_replay::Uncovered;
 use warpguard_device::DeviceKind;
 use warpguard_protect::Class;
+use warpguard_replay::Uncovered;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Profile {

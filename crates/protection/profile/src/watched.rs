@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 use warpguard_device::{Device, Result};
-use warpguard_protect::{Batch, Launcher, BatchRole, Stopped};
+use warpguard_protect::{Batch, BatchRole, Launcher, Stopped};
 
 pub struct Watched<'a> {
     pub launcher: &'a mut dyn Launcher,
@@ -18,7 +18,9 @@ impl Launcher for Watched<'_> {
 
     fn run(&mut self, device: &dyn Device, batch: &Batch) -> Result<()> {
         self.launcher.run(device, batch)?;
-        if let Some(started) = self.running.take_if(|_| matches!(batch.role, BatchRole::Voter { .. })) {
+        if let Some(started) =
+            self.running.take_if(|_| matches!(batch.role, BatchRole::Voter { .. }))
+        {
             *self.ended = Some((device.stop_timer(started)?, Instant::now()));
         }
         Ok(())

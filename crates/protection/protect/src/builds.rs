@@ -19,7 +19,13 @@ pub struct Builds {
 impl Builds {
     fn numbered(&mut self, body: Prepared) -> Build {
         self.count += 1;
-        Build { id: self.count, name: body.name().to_owned(), body, prologue: None, shares_inputs: false }
+        Build {
+            id: self.count,
+            name: body.name().to_owned(),
+            body,
+            prologue: None,
+            shares_inputs: false,
+        }
     }
 
     /// A kernel that runs as it is.
@@ -27,16 +33,26 @@ impl Builds {
         Arc::new(self.numbered(body))
     }
 
-    pub fn add_replica(&mut self, Replica { body, prologue }: Replica, shares_inputs: bool) -> Arc<Build> {
+    pub fn add_replica(
+        &mut self,
+        Replica { body, prologue }: Replica,
+        shares_inputs: bool,
+    ) -> Arc<Build> {
         Arc::new(Build { prologue: Some(prologue), shares_inputs, ..self.numbered(body) })
     }
 
-    pub fn resources(&mut self, device: &dyn Device, build: &Build, shape: LaunchShape) -> Result<Resources> {
+    pub fn resources(
+        &mut self,
+        device: &dyn Device,
+        build: &Build,
+        shape: LaunchShape,
+    ) -> Result<Resources> {
         let key = (build.id, shape.block.count(), shape.shared);
         if let Some(known) = self.resources.get(&key).filter(|_| !shape.cooperative) {
             return Ok(*known);
         }
-        let found = device.resources(self.plain.kernel(device, build, false)?, &build.fit(shape))?;
+        let found =
+            device.resources(self.plain.kernel(device, build, false)?, &build.fit(shape))?;
         self.resources.extend((!shape.cooperative).then_some((key, found)));
         Ok(found)
     }

@@ -5,74 +5,82 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
 /// Where and when the copies run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Scheme {
-        /// `Half` or `Srrs`, by the kernel's [class](crate::Class).
-        Auto,
-        /// One after another.
-        Serial,
-        /// On a stream each.
-        Streams,
-        /// Each on a set of SMs of its own, with staggered starts.
-        Half,
-        /// One after another, round-robin from different SMs, with staggered starts.
-        Srrs,
-        /// On a stream each, made small enough to run side by side.
-        Reshape,
-        /// In one launch, whose grid is longer.
-        RmtBlockX,
-        RmtBlockY,
-        /// In one launch, whose blocks are longer.
-        RmtThreadX,
-        RmtThreadY,
-        /// The second, or all, on the CPU device.
-        Cpu,
-    }
+    /// `Half` or `Srrs`, by the kernel's [class](crate::Class).
+    Auto,
+    /// One after another.
+    Serial,
+    /// On a stream each.
+    Streams,
+    /// Each on a set of SMs of its own, with staggered starts.
+    Half,
+    /// One after another, round-robin from different SMs, with staggered starts.
+    Srrs,
+    /// On a stream each, made small enough to run side by side.
+    Reshape,
+    /// In one launch, whose grid is longer.
+    RmtBlockX,
+    RmtBlockY,
+    /// In one launch, whose blocks are longer.
+    RmtThreadX,
+    RmtThreadY,
+    /// The second, or all, on the CPU device.
+    Cpu,
+}
 
 impl Scheme {
- pub const ALL: &[Scheme] = Self::VARIANTS;
+    pub const ALL: &[Scheme] = Self::VARIANTS;
 }
 
 /// What each replica has a copy of.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Sphere {
-        All,
-        /// Only the buffers that its kernel writes.
-        Outputs,
-    }
+    All,
+    /// Only the buffers that its kernel writes.
+    Outputs,
+}
 
 impl Sphere {
- pub const ALL: &[Sphere] = Self::VARIANTS;
+    pub const ALL: &[Sphere] = Self::VARIANTS;
 }
 
 /// Where the copies are compared.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Vote {
-        Device,
-        Host,
-    }
+    Device,
+    Host,
+}
 
 impl Vote {
- pub const ALL: &[Vote] = Self::VARIANTS;
+    pub const ALL: &[Vote] = Self::VARIANTS;
 }
 
 /// The copies that [`Scheme::Cpu`] moves.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum CpuCopies {
-        Second,
-        All,
-    }
+    Second,
+    All,
+}
 
 impl CpuCopies {
- pub const ALL: &[CpuCopies] = Self::VARIANTS;
+    pub const ALL: &[CpuCopies] = Self::VARIANTS;
 }
 
 /// The largest size of an accumulator that raises no suspicion. It is finite, and not negative.
@@ -122,7 +130,9 @@ impl Choice {
     pub fn new(protect: Redundancy, scheme: Scheme) -> Choice {
         match protect.has_replicas() {
             true => Choice { protect, scheme, sphere: Sphere::All, bound: None },
-            false => Choice { protect, scheme: Scheme::Serial, sphere: Sphere::Outputs, bound: None },
+            false => {
+                Choice { protect, scheme: Scheme::Serial, sphere: Sphere::Outputs, bound: None }
+            }
         }
     }
 

@@ -78,7 +78,8 @@ impl OperandHasher {
                 self.variable(function, var);
                 self.number(offset);
             }
-            Operand::Sum(reg, offset) | Operand::Address(Address { base: Base::Reg(reg), offset }) => {
+            Operand::Sum(reg, offset)
+            | Operand::Address(Address { base: Base::Reg(reg), offset }) => {
                 self.register(function, reg);
                 self.number(offset);
             }
@@ -138,7 +139,8 @@ mod tests {
 
     #[test]
     fn constants_and_wiring_count_but_names_and_addresses_do_not() {
-        let parse = |text: &str| warpguard_ir::lower(&warpguard_ptx::parse(text).unwrap(), "k").unwrap();
+        let parse =
+            |text: &str| warpguard_ir::lower(&warpguard_ptx::parse(text).unwrap(), "k").unwrap();
         let known = code_hash(&parse(KERNEL));
         let changed = |(from, to), known| has_changed(&parse(&KERNEL.replace(from, to)), known);
         for edit in [

@@ -17,8 +17,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl From<Error> for warpguard_error::Error {
     fn from(error: Error) -> Self {
         match error {
-Error::Device(error) => error.into(),
-_ => Self::Target(error.to_string()),
-}
-}
+            Error::Device(error) => error.into(),
+            _ => Self::Target(error.to_string()),
+        }
+    }
 }

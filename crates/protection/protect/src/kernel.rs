@@ -54,14 +54,18 @@ impl Kernel {
     pub fn new(prepared: &Prepared, policy: &Policy) -> Kernel {
         let (mangled, mut changed) = (prepared.name().to_owned(), false);
         let choice = match &policy.kernels {
-            Kernels::Matching { pattern, choice } => {
-                Ok(kernel_filter(pattern.as_deref()).is_ok_and(|matches| matches(&mangled)).then_some(*choice))
-            }
+            Kernels::Matching { pattern, choice } => Ok(kernel_filter(pattern.as_deref())
+                .is_ok_and(|matches| matches(&mangled))
+                .then_some(*choice)),
             Kernels::Plan(entries) => {
                 let names = spellings(&mangled);
                 let entry = entries.iter().find(|entry| names.contains(&entry.name));
-                changed = entry.and_then(|entry| entry.code).is_some_and(|hash| has_changed(prepared, hash));
-                entry.map(|entry| entry.choice).ok_or("the plan doesn't name it; add it to the plan".to_owned())
+                changed = entry
+                    .and_then(|entry| entry.code)
+                    .is_some_and(|hash| has_changed(prepared, hash));
+                entry
+                    .map(|entry| entry.choice)
+                    .ok_or("the plan doesn't name it; add it to the plan".to_owned())
             }
         };
         let mut kernel = Kernel {
@@ -93,7 +97,8 @@ impl Kernel {
 
     /// The roots that point into the program's memory.
     pub fn pointers(&self, params: &[u8]) -> RootSet {
-        let bit = |(bit, root): (usize, &Root)| RootSet::from(is_address(root.value(params))) << bit;
+        let bit =
+            |(bit, root): (usize, &Root)| RootSet::from(is_address(root.value(params))) << bit;
         self.roots.iter().enumerate().map(bit).sum()
     }
 
@@ -106,29 +111,46 @@ impl Kernel {
     /// Makes sure that `accesses` has an entry for these arguments, and returns its key.
     fn trace(&mut self, params: &[u8], prepared: &Prepared) -> RootSet {
         let pointers = self.pointers(params);
-        self.accesses.entry(pointers).or_insert_with(|| Accesses::of(prepared, &self.roots, pointers));
+        self.accesses
+            .entry(pointers)
+            .or_insert_with(|| Accesses::of(prepared, &self.roots, pointers));
         pointers
     }
 
     pub fn stores(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Vec<Store> {
         let pointers = self.trace(params, prepared);
-        let store = |&(roots, ty, is_atomic)| Store { buffers: self.buffers(roots, params, memory), ty, is_atomic };
+        let store = |&(roots, ty, is_atomic)| Store {
+            buffers: self.buffers(roots, params, memory),
+            ty,
+            is_atomic,
+        };
         self.accesses[&pointers].stores.iter().map(store).collect()
     }
 
     /// The buffers that a launch writes; `None` unless each access comes from an argument.
-    pub fn outputs(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Option<Vec<Range<u64>>> {
+    pub fn outputs(
+        &mut self,
+        params: &[u8],
+        prepared: &Prepared,
+        memory: &Layout,
+    ) -> Option<Vec<Range<u64>>> {
         let pointers = self.trace(params, prepared);
         let accesses = Some(&self.accesses[&pointers]).filter(|accesses| !accesses.has_untraced)?;
         let roots = accesses.stores.iter().fold(0, |all, (roots, ..)| all | roots);
-        let mut written = self.buffers(roots, params, memory).into_iter().collect::<Option<Vec<_>>>()?;
+        let mut written =
+            self.buffers(roots, params, memory).into_iter().collect::<Option<Vec<_>>>()?;
         written.sort_by_key(|buffer| buffer.start);
         written.dedup();
         Some(written)
     }
 
     /// The buffer that a launch writes, if that is only one, and whether the launch may read it too.
-    pub fn sole_output(&mut self, params: &[u8], prepared: &Prepared, memory: &Layout) -> Option<(Range<u64>, bool)> {
+    pub fn sole_output(
+        &mut self,
+        params: &[u8],
+        prepared: &Prepared,
+        memory: &Layout,
+    ) -> Option<(Range<u64>, bool)> {
         let [output] = self.outputs(params, prepared, memory)?.try_into().ok()?;
         let inputs = self.buffers(self.accesses[&self.pointers(params)].loads, params, memory);
         let is_read = inputs.into_iter().any(|input| input.is_none_or(|input| input == output));
@@ -158,7 +180,8 @@ impl Accesses {
                 self.loads |= roots;
             }
             if access.writes() {
-                let types = stored.elements(instruction).into_iter().map(|ty| ty.and_then(element_type));
+                let types =
+                    stored.elements(instruction).into_iter().map(|ty| ty.and_then(element_type));
                 self.stores.extend(types.map(|ty| (roots, ty, access.reads())));
             }
         }

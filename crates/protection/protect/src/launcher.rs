@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 use warpguard_device::{Device, KernelId, LaunchShape, Result};
-use warpguard_passes::replicate::Prologue;
 use warpguard_passes::Prepared;
+use warpguard_passes::replicate::Prologue;
 
 /// A kernel that a protector has made: a replica, the voter, or one that checks its ranges.
 pub struct Build {
@@ -148,4 +148,3 @@ impl Launcher for PlainLauncher {
         device.launch_together(&launches.collect::<Vec<_>>())
     }
 }
-

@@ -1,11 +1,13 @@
 //! Feeds the device calls of a running program to a protector.
 
-use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector, Slice, Summary};
 use crate::uncovered_message;
+use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector, Slice, Summary};
 use std::collections::HashSet;
 use warpguard_device::printf;
 use warpguard_recording::Op;
-use warpguard_runtime::{HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
+use warpguard_runtime::{
+    HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
+};
 
 /// A tally keeps at least so many rows.
 const TALLIED_ROWS: usize = 1024;
@@ -97,7 +99,11 @@ impl LiveProtection {
         let handled = self.feed(state, event);
         let row = self.protector.report.latest_row;
         self.has_unreported_launch |= row >= self.tallied_rows;
-        self.protector.summary().kernels.get(row).inspect(|kernel| (self.tally)(row, kernel.launches));
+        self.protector
+            .summary()
+            .kernels
+            .get(row)
+            .inspect(|kernel| (self.tally)(row, kernel.launches));
         let handled = handled?;
         if handled != Handled::Fully {
             self.print();
@@ -175,7 +181,8 @@ impl Supervisor for LiveProtection {
     }
 
     fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<(), Stop> {
-        self.feed(state, Event::Read { address, len: data.len() as u64, data: Some(data) }).map(drop)
+        self.feed(state, Event::Read { address, len: data.len() as u64, data: Some(data) })
+            .map(drop)
     }
 
     fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched, Stop> {

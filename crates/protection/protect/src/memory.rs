@@ -114,8 +114,8 @@ impl Mirrors {
 
     /// How many there are, counting from mirror 0, which is the program's own memory.
     pub fn count(&self) -> u32 {
- self.mirrors.end
-}
+        self.mirrors.end
+    }
 
     /// Maps these addresses of the arena in each mirror.
     pub fn map(&mut self, device: &dyn Device, range: &Range<u64>) -> Result<()> {
@@ -124,7 +124,8 @@ impl Mirrors {
         if self.latest.start <= range.start && range.end <= self.latest.end {
             return Ok(());
         }
-        let missing: Vec<u64> = granules.filter(|granule| !self.granules.contains(granule)).collect();
+        let missing: Vec<u64> =
+            granules.filter(|granule| !self.granules.contains(granule)).collect();
         for run in missing.chunk_by(|a, b| a + GRANULE == *b) {
             let (start, end) = (run[0], run[run.len() - 1] + GRANULE);
             for offset in self.mirrors.clone().map(mirror) {

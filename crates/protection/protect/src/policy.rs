@@ -207,8 +207,10 @@ impl Policy {
                 .collect(),
         };
         let Policy { vote, retries, eager, guard, cpu_copies, .. } = self.unobserved();
-        let sample =
-            self.sample.map(|sample| format!(" {} {}", sample.share, sample.seed)).unwrap_or_default();
+        let sample = self
+            .sample
+            .map(|sample| format!(" {} {}", sample.share, sample.seed))
+            .unwrap_or_default();
         format!("{vote} {retries} {eager} {guard} {cpu_copies}{sample}\n{kernels}")
     }
 
@@ -222,19 +224,29 @@ impl Policy {
         let _ = kernel_filter(self.allow_uncovered.as_deref())
             .map_err(|e| format!("--allow-uncovered: {e}"))?;
         let choices = self.choices();
-        let unreplicated = choices.iter().map(|choice| choice.protect).find(|protect| !protect.has_replicas());
-        let bounded: Vec<_> = choices.iter().filter(|choice| choice.protect.takes_bound()).collect();
+        let unreplicated =
+            choices.iter().map(|choice| choice.protect).find(|protect| !protect.has_replicas());
+        let bounded: Vec<_> =
+            choices.iter().filter(|choice| choice.protect.takes_bound()).collect();
         if let Some(protect) = unreplicated.filter(|_| self.guard || self.deadline.is_some()) {
-            return Err(format!("--guard and --deadline need replicas, and {protect} has none; use dmr or tmr"));
-        } else if self.clamp && (bounded.is_empty() || bounded.iter().any(|choice| choice.bound.is_none())) {
+            return Err(format!(
+                "--guard and --deadline need replicas, and {protect} has none; use dmr or tmr"
+            ));
+        } else if self.clamp
+            && (bounded.is_empty() || bounded.iter().any(|choice| choice.bound.is_none()))
+        {
             return Err(
                 "--clamp needs --protect range with --bound, or a plan with a bound for each kernel that has range".into()
             );
         } else if self.sample.is_some_and(|sample| !(sample.share > 0.0 && sample.share <= 1.0)) {
             return Err("--sample is above 0 and at most 1, such as 0.01 or 1%".into());
-        } else if self.self_test.is_some() && !choices.iter().any(|choice| choice.protect.has_replicas()) {
+        } else if self.self_test.is_some()
+            && !choices.iter().any(|choice| choice.protect.has_replicas())
+        {
             let chosen = unreplicated.map_or("the plan".into(), |protect| protect.to_string());
-            return Err(format!("--self-test checks the placing of replicas, and {chosen} has none; use dmr or tmr"));
+            return Err(format!(
+                "--self-test checks the placing of replicas, and {chosen} has none; use dmr or tmr"
+            ));
         } else if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
             return Err("no launch can meet a --deadline of 0".into());
         } else if self.stagger > Policy::MAX_STAGGER {

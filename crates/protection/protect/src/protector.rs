@@ -23,7 +23,11 @@ pub enum Event<'a> {
     /// The host has done it. Operations that don't concern memory are ignored.
     Changed(&'a Op<&'a [u8]>),
     /// The host is about to read memory. With `data`, the protector also does the read.
-    Read { address: u64, len: u64, data: Option<&'a mut [u8]> },
+    Read {
+        address: u64,
+        len: u64,
+        data: Option<&'a mut [u8]>,
+    },
     Launch(Launch<'a>),
     Slice(Slice<'a>),
     /// A launch that an earlier run has done. The summary notes how this run would have protected it.
@@ -126,9 +130,17 @@ impl Protector {
         })
     }
 
-    pub fn feed(&mut self, device: &dyn Device, launcher: &mut dyn Launcher, event: Event) -> Result<Handled> {
+    pub fn feed(
+        &mut self,
+        device: &dyn Device,
+        launcher: &mut dyn Launcher,
+        event: Event,
+    ) -> Result<Handled> {
         let Protector { policy, program, mirrors, builds, host, report, dispatcher } = self;
-        dispatcher.feed(&mut Context { device, launcher, policy, program, mirrors, builds, host, report }, event)
+        dispatcher.feed(
+            &mut Context { device, launcher, policy, program, mirrors, builds, host, report },
+            event,
+        )
     }
 
     /// Starts anew on memory that is all zeros, and keeps what it has built and mapped. The other
@@ -294,12 +306,18 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn launch(&mut self, context: &mut Context, launch: PtxLaunch, first_block: u64) -> Result<Handled> {
+    fn launch(
+        &mut self,
+        context: &mut Context,
+        launch: PtxLaunch,
+        first_block: u64,
+    ) -> Result<Handled> {
         context.program.stack_limit = launch.stack_limit;
         self.self_test_if_due(context)?;
         let (policy, number, id) = (context.policy, context.program.launches, launch.code.id);
         context.program.launches += 1;
-        let kernel = self.kernels.entry(id).or_insert_with(|| Kernel::new(launch.code.prepared, policy));
+        let kernel =
+            self.kernels.entry(id).or_insert_with(|| Kernel::new(launch.code.prepared, policy));
         if kernel.changed && policy.strict {
             return Err(Error::Refused(format!(
                 "the plan was made for other code of `{}`; run `harden` again",
@@ -308,9 +326,13 @@ impl Dispatcher {
         }
         let is_wanted = policy.wants(number);
         let is_sampled = policy.sample.is_none_or(|sample| {
-            is_wanted && *self.first_launches.entry(id).or_insert(number) == number || sample.takes(number)
+            is_wanted && *self.first_launches.entry(id).or_insert(number) == number
+                || sample.takes(number)
         });
-        let left_out = |by: &str| KernelProtection { note: Some(format!("{by} leaves it out")), ..kernel.row() };
+        let left_out = |by: &str| KernelProtection {
+            note: Some(format!("{by} leaves it out")),
+            ..kernel.row()
+        };
         let row = match kernel.choice.clone() {
             _ if !is_wanted => left_out("--launch"),
             Ok(Some(_)) if !is_sampled => left_out("--sample"),
@@ -321,9 +343,13 @@ impl Dispatcher {
                 let mut request = Request { launch, kernel, choice, number, first_block };
                 let chosen = index_of_method(&self.methods, choice);
                 let Some(obstacle) = self.methods[chosen].1.obstacle(context, &mut request) else {
-                    let mut others = self.methods.iter_mut().enumerate().filter(|(at, _)| *at != chosen);
+                    let mut others =
+                        self.methods.iter_mut().enumerate().filter(|(at, _)| *at != chosen);
                     others.try_for_each(|(_, (_, method))| method.suspend(context))?;
-                    return self.methods[chosen].1.launch(context, request).map(|()| Handled::Fully);
+                    return self.methods[chosen]
+                        .1
+                        .launch(context, request)
+                        .map(|()| Handled::Fully);
                 };
                 KernelProtection { uncovered: Some(obstacle), ..request.kernel.row() }
             }
@@ -338,14 +364,21 @@ impl Dispatcher {
         let (policy, number) = (context.policy, context.program.launches);
         context.program.launches += 1;
         let Code::Ptx(code) = launch.code else { return };
-        let kernel = self.kernels.entry(code.id).or_insert_with(|| Kernel::new(code.prepared, policy));
+        let kernel =
+            self.kernels.entry(code.id).or_insert_with(|| Kernel::new(code.prepared, policy));
         let mut row = kernel.row();
         match kernel.choice.clone() {
             _ if !policy.wants(number) => {}
             Ok(None) => {}
             Err(obstacle) => row.uncovered = Some(obstacle),
             Ok(Some(choice)) => {
-                let request = &mut Request { launch: launch.with_code(code), kernel, choice, number, first_block: 0 };
+                let request = &mut Request {
+                    launch: launch.with_code(code),
+                    kernel,
+                    choice,
+                    number,
+                    first_block: 0,
+                };
                 let chosen = index_of_method(&self.methods, choice);
                 row.uncovered = self.methods[chosen].1.obstacle(context, request);
                 row.protect = row.uncovered.is_none().then_some(choice.protect);

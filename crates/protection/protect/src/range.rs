@@ -67,13 +67,20 @@ impl RangeChecks {
         is_retry: bool,
     ) -> Result<[u64; 3]> {
         let (launch, limits) = (request.number, limits.to_bytes());
-        if self.state.report_on_device.take().is_none_or(|(number, bytes)| number != launch || bytes != limits) {
+        if self
+            .state
+            .report_on_device
+            .take()
+            .is_none_or(|(number, bytes)| number != launch || bytes != limits)
+        {
             context.write(RANGE_REPORT, &limits)?;
         }
         let launches = [(request.launch.shape, request.launch.params.to_vec())];
         let batch = context.batch(build, BatchRole::Replicas { launch, is_retry }, &launches);
         context.launcher.run(context.device, &Batch { mirrors: 1, ..batch })?;
-        context.launcher.before_report_read(&(RANGE_REPORT..RANGE_REPORT + RangeReport::SIZE as u64));
+        context
+            .launcher
+            .before_report_read(&(RANGE_REPORT..RANGE_REPORT + RangeReport::SIZE as u64));
         let mut report = [0; RangeReport::SIZE];
         context.device.read(RANGE_REPORT, &mut report)?;
         // Sending the limits again would add a copy's latency to each launch of a kernel that repeats.
@@ -105,28 +112,40 @@ impl Method for RangeChecks {
 
     fn launch(&mut self, context: &mut Context, request: Request) -> Result<()> {
         let build = self.build(context, &request).expect("a kernel without one has an obstacle");
-        let row = context.report.summary.row(KernelProtection::of(request.choice, request.kernel.row()));
+        let row =
+            context.report.summary.row(KernelProtection::of(request.choice, request.kernel.row()));
         context.report.count_launch(row);
 
         let (id, clamp) = (request.launch.code.id, context.policy.clamp);
         let known = self.state.learned.get(&id).copied();
-        let bound = known.map(|learned| learned.bound).max(request.choice.bound).unwrap_or_default();
-        let mut limits =
-            RangeReport { bound: f32::from(bound).to_bits().into(), written: u64::MAX, ..Default::default() };
-        let output = request.kernel.sole_output(request.launch.params, request.launch.code.prepared, &context.program.memory);
+        let bound =
+            known.map(|learned| learned.bound).max(request.choice.bound).unwrap_or_default();
+        let mut limits = RangeReport {
+            bound: f32::from(bound).to_bits().into(),
+            written: u64::MAX,
+            ..Default::default()
+        };
+        let output = request.kernel.sole_output(
+            request.launch.params,
+            request.launch.code.prepared,
+            &context.program.memory,
+        );
         if let Some((buffer, is_read)) = &output {
             (limits.start, limits.written) = (buffer.start, buffer.end - buffer.start);
             limits.unread = if *is_read { 0 } else { limits.written };
         }
         // Once a launch has kept to its one output buffer, only that needs saving, and only if it is read too.
         let trusted = output.filter(|_| known.is_some_and(|learned| !learned.strays));
-        let written = trusted.as_ref().map_or_else(|| context.program.memory.all(), |(buffer, _)| vec![buffer.clone()]);
+        let written = trusted
+            .as_ref()
+            .map_or_else(|| context.program.memory.all(), |(buffer, _)| vec![buffer.clone()]);
         let saved = if clamp || matches!(trusted, Some((_, false))) { &[][..] } else { &written };
         save_in_mirror(context, saved, BEFORE)?;
 
         let (mut findings, mut strays) = (Vec::new(), known.is_some_and(|learned| learned.strays));
         let last = loop {
-            let [peak, unbounded, strayed] = self.run_once(context, &request, &build, limits, !findings.is_empty())?;
+            let [peak, unbounded, strayed] =
+                self.run_once(context, &request, &build, limits, !findings.is_empty())?;
             let (found, earlier) = ([peak, unbounded], findings.last().copied());
             strays |= strayed != 0;
             findings.push(found);
@@ -150,7 +169,8 @@ impl Method for RangeChecks {
                 request.number, request.kernel.name
             )));
         };
-        let (is_faulty, is_repeated) = (findings.iter().any(|found| *found != last), findings.len() > 1);
+        let (is_faulty, is_repeated) =
+            (findings.iter().any(|found| *found != last), findings.len() > 1);
         // The second run has only confirmed the sums. Its other values are unchecked, and campaigns put no fault into them.
         if is_repeated && !is_faulty {
             context.copy_mirror(&written, FIRST_RESULT, [0])?;

@@ -18,7 +18,10 @@ const SLOTS: Range<u64> = CONTROL + HALT_SLOTS[0]..CONTROL + HALT_SLOTS[VOTER_SL
 /// The launcher for a run without injected faults.
 pub fn launcher(policy: &Policy) -> Box<dyn Launcher + Send> {
     match policy.guard {
-        true => Box::new(SandboxedLauncher { containment: Containment::new(policy), sandboxes: [None, None] }),
+        true => Box::new(SandboxedLauncher {
+            containment: Containment::new(policy),
+            sandboxes: [None, None],
+        }),
         false => Box::new(PlainLauncher::default()),
     }
 }
@@ -47,13 +50,18 @@ impl Containment {
         let (role, limits) = self.role_and_limits(batch);
         let code = Ptx { id: PROTECTED | batch.build.id, prepared: &batch.build.body };
         batch.launches.iter().map(move |(shape, params)| {
-            let launch = Launch { stack_limit: batch.stack_limit, ..Launch::new(code, *shape, params) };
+            let launch =
+                Launch { stack_limit: batch.stack_limit, ..Launch::new(code, *shape, params) };
             SandboxedLaunch { role, ..SandboxedLaunch::new(launch, batch.extent.clone(), limits) }
         })
     }
 
     fn role_and_limits<'a>(&self, batch: &Batch<'a>) -> (Role<'a>, Limits) {
-        let role = Role { mirrors: batch.mirrors, prologue: batch.build.prologue.as_ref(), ..Role::default() };
+        let role = Role {
+            mirrors: batch.mirrors,
+            prologue: batch.build.prologue.as_ref(),
+            ..Role::default()
+        };
         match batch.role {
             BatchRole::Voter { steps } => {
                 let halts = if self.contains { HALT_SLOTS[VOTER_SLOT] } else { 0 };
@@ -96,7 +104,9 @@ impl Containment {
 
     /// Brings the halts of replicas on the CPU device to the program's device, where they are looked for.
     pub fn merge_halts(cpu: &dyn Device, main: &dyn Device) -> Result<()> {
-        [CONTROL..CONTROL + 16, SLOTS].into_iter().try_for_each(|range| Sandbox::merge_reports(cpu, main, range))
+        [CONTROL..CONTROL + 16, SLOTS]
+            .into_iter()
+            .try_for_each(|range| Sandbox::merge_reports(cpu, main, range))
     }
 }
 
@@ -107,21 +117,27 @@ struct SandboxedLauncher {
 }
 
 /// The sandbox of the device that a batch runs on.
-fn sandbox_of<'s>(sandboxes: &'s mut [Option<Sandbox>; 2], main: &dyn Device, batch: &Batch) -> Result<&'s mut Sandbox> {
+fn sandbox_of<'s>(
+    sandboxes: &'s mut [Option<Sandbox>; 2],
+    main: &dyn Device,
+    batch: &Batch,
+) -> Result<&'s mut Sandbox> {
     // Halts are always read on the program's device, so that needs its control memory in any case.
     for (slot, device) in sandboxes.iter_mut().zip([Some(main), batch.cpu]) {
         if let (None, Some(device)) = (&slot, device) {
             *slot = Some(Sandbox::new(device, false)?);
         }
     }
-    let sandbox = sandboxes[usize::from(batch.cpu.is_some())].as_mut().expect("it has just been made");
+    let sandbox =
+        sandboxes[usize::from(batch.cpu.is_some())].as_mut().expect("it has just been made");
     sandbox.cover(batch.cpu.unwrap_or(main), &batch.extent, batch.mirrors)?;
     Ok(sandbox)
 }
 
 impl Launcher for SandboxedLauncher {
     fn compile(&mut self, main: &dyn Device, batch: &Batch) -> Result<()> {
-        let (device, sandbox) = (batch.cpu.unwrap_or(main), sandbox_of(&mut self.sandboxes, main, batch)?);
+        let (device, sandbox) =
+            (batch.cpu.unwrap_or(main), sandbox_of(&mut self.sandboxes, main, batch)?);
         self.containment.launches(batch).take(1).try_for_each(|launch| {
             let (kernel, shape, _) = sandbox.prepare(device, &launch)?;
             device.resources(kernel, &shape).map(drop)
@@ -129,9 +145,11 @@ impl Launcher for SandboxedLauncher {
     }
 
     fn run(&mut self, main: &dyn Device, batch: &Batch) -> Result<()> {
-        let (device, sandbox) = (batch.cpu.unwrap_or(main), sandbox_of(&mut self.sandboxes, main, batch)?);
+        let (device, sandbox) =
+            (batch.cpu.unwrap_or(main), sandbox_of(&mut self.sandboxes, main, batch)?);
         batch.cpu.map_or(Ok(()), Sandbox::clear)?;
-        let pending = self.containment.launches(batch).map(|launch| sandbox.prepare(device, &launch));
+        let pending =
+            self.containment.launches(batch).map(|launch| sandbox.prepare(device, &launch));
         device.launch_together(&pending.collect::<Result<Vec<_>>>()?)?;
         batch.cpu.map_or(Ok(()), |cpu| Containment::merge_halts(cpu, main))
     }

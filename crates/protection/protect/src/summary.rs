@@ -1,8 +1,8 @@
 //! What protection did in a run. The field names are its JSON.
 
-use strum::{Display, VariantArray};
 use crate::{Bound, Choice, Redundancy, Scheme, Sphere};
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 use warpguard_ptx::{demangle, plain_name};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,19 +94,21 @@ pub struct KernelProtection {
 }
 
 /// How the copies of a launch can overlap.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Class {
-        /// It has no loop and at most a block for each SM, so it ends about as soon as it starts.
-        Short,
-        /// The device holds all copies at once.
-        Friendly,
-        Heavy,
-    }
+    /// It has no loop and at most a block for each SM, so it ends about as soon as it starts.
+    Short,
+    /// The device holds all copies at once.
+    Friendly,
+    Heavy,
+}
 
 impl Class {
- pub const ALL: &[Class] = Self::VARIANTS;
+    pub const ALL: &[Class] = Self::VARIANTS;
 }
 
 /// The factors of the heavy-to-friendly protocol.
@@ -123,8 +125,13 @@ pub struct Reshaping {
 impl KernelProtection {
     /// `row`, for launches that are protected as `choice` says.
     pub(crate) fn of(choice: Choice, row: KernelProtection) -> KernelProtection {
- KernelProtection { protect: Some(choice.protect), scheme: Some(choice.scheme), sphere: Some(choice.sphere), ..row }
-}
+        KernelProtection {
+            protect: Some(choice.protect),
+            scheme: Some(choice.scheme),
+            sphere: Some(choice.sphere),
+            ..row
+        }
+    }
 
     /// The row as it was before any launch.
     pub(crate) fn uncounted(&self) -> KernelProtection {

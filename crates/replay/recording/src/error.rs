@@ -34,8 +34,8 @@ impl Error {
 impl From<Error> for warpguard_error::Error {
     fn from(error: Error) -> Self {
         match error {
-Error::Io { path, cause } => Self::input(&path)(cause),
-_ => Self::Input(error.to_string()),
-}
-}
+            Error::Io { path, cause } => Self::input(&path)(cause),
+            _ => Self::Input(error.to_string()),
+        }
+    }
 }

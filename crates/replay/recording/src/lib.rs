@@ -13,6 +13,6 @@ mod writer;
 pub use error::Error;
 pub use frame::{VERSION, has_magic};
 pub use memory::Memory;
-pub use op::{Header, RecordedLaunch, Op, Opaque, Refused, Repeat};
+pub use op::{Header, Op, Opaque, RecordedLaunch, Refused, Repeat};
 pub use reader::{Recording, Span};
 pub use writer::{Writer, seal, seal_with};

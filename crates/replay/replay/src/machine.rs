@@ -5,21 +5,25 @@
 //! and however long the recording.
 
 use crate::protected::Protected;
-use crate::script::{Call, ScriptLaunch, Read, Script, Step};
-use warpguard_error::{Error, Result};
+use crate::script::{Call, Read, Script, ScriptLaunch, Step};
 use std::ops::Range;
 use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
-use warpguard_fault::{InjectionTarget, BlockReplay, Injector, SandboxedLaunch, Limits, BuildKind, Role, SiteSelection, LaunchMode};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{
+    BlockReplay, BuildKind, InjectionTarget, Injector, LaunchMode, Limits, Sandbox,
+    SandboxedLaunch, SiteSelection,
+};
 use warpguard_passes::sandbox::{ControlBlock, ControlField};
 use warpguard_protect::Event;
-use warpguard_runtime::NativeLaunch;
 use warpguard_recording::Op;
+use warpguard_runtime::NativeLaunch;
 
 /// The most threads whose sites are counted in one run of a launch.
 const COUNTED_THREADS: u64 = 1 << 23;
-const DIGESTS: [u64; 2] = [CONTROL + ControlField::Digest.offset(), CONTROL + ControlField::Mirrors.offset()];
+const DIGESTS: [u64; 2] =
+    [CONTROL + ControlField::Digest.offset(), CONTROL + ControlField::Mirrors.offset()];
 
 pub struct Machine<'a> {
     pub device: Box<dyn Device>,
@@ -87,8 +91,7 @@ impl<'a> Machine<'a> {
     /// The program's memory in each mirror.
     fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let Range { start, end } = self.script.extent;
-        let count =
-            self.protected.as_ref().map_or(1, |own| own.run.protector.policy().mirrors());
+        let count = self.protected.as_ref().map_or(1, |own| own.run.protector.policy().mirrors());
         (0..count).map(mirror).map(move |offset| start + offset..end + offset)
     }
 
@@ -110,7 +113,9 @@ impl<'a> Machine<'a> {
         op.store(&*self.device)?;
         op.written().map_or(Ok(()), |(address, len)| Sandbox::mark(&*self.device, address, len))?;
         match (&mut self.block_replay, op, op.written()) {
-            (Some(block_replay), &Op::Copy { to, from, len }, _) => block_replay.copied(to, from, len),
+            (Some(block_replay), &Op::Copy { to, from, len }, _) => {
+                block_replay.copied(to, from, len)
+            }
             (Some(block_replay), _, Some((address, len))) => block_replay.wrote(address, len),
             _ => {}
         }
@@ -124,8 +129,8 @@ impl<'a> Machine<'a> {
 
     /// Stands for a launch that isn't replayed.
     pub fn opaque(&mut self) -> Result<()> {
- self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
-}
+        self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
+    }
 
     /// Comes after the last step.
     pub fn finish(&mut self) -> Result<()> {
@@ -158,7 +163,12 @@ impl<'a> Machine<'a> {
     }
 
     /// Compiles the `wanted` kernels now, side by side.
-    pub fn build_ahead(&mut self, limits: Limits, modes: &[BuildKind], wanted: impl Fn(usize) -> bool) {
+    pub fn build_ahead(
+        &mut self,
+        limits: Limits,
+        modes: &[BuildKind],
+        wanted: impl Fn(usize) -> bool,
+    ) {
         let calls = self.script.launches.iter().filter_map(ScriptLaunch::call);
         let calls = calls
             .filter(|call| wanted(call.kernel as usize))
@@ -289,7 +299,12 @@ impl<'a> Machine<'a> {
             let blocks = first..blocks.min(first + window);
             counts.resize((8 * (blocks.end - first) * threads) as usize, 0);
             self.injector.clear_counts(&*self.device, counts.len() as u64)?;
-            self.set_target(InjectionTarget::Count { launch: launch as u64, vote, blocks: blocks.clone(), threads });
+            self.set_target(InjectionTarget::Count {
+                launch: launch as u64,
+                vote,
+                blocks: blocks.clone(),
+                threads,
+            });
             self.launch(call, limits, LaunchMode::Count(blocks))?;
             let mut later = script.steps[script.launches[launch].step + 1..].iter();
             while vote.is_some()

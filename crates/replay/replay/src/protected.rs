@@ -5,11 +5,11 @@
 
 use crate::machine::Machine;
 use crate::script::Call;
-use warpguard_error::{Error, Result};
 use std::ops::Range;
 use warpguard_device::Backing;
 use warpguard_device::layout::{SNAPSHOT_OFFSET, mirror};
-use warpguard_fault::{InjectionTarget, RunSnapshot, SiteSelection, ProtectedRun};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{InjectionTarget, ProtectedRun, RunSnapshot, SiteSelection};
 use warpguard_protect::{self as protect, Event, Handled, Policy};
 
 /// Opens the CPU device on which the scheme `cpu` runs its replicas.
@@ -73,7 +73,12 @@ impl<'a> Machine<'a> {
         let Some(protected) = self.protected.as_mut().filter(|own| own.detected.is_none()) else {
             return Ok(None);
         };
-        match protected.run.feed(&*self.device, &mut self.injector, self.block_replay.as_mut(), event) {
+        match protected.run.feed(
+            &*self.device,
+            &mut self.injector,
+            self.block_replay.as_mut(),
+            event,
+        ) {
             Ok(done) => return Ok(Some(done)),
             Err(protect::Error::Detected(message)) => protected.detected = Some(message),
             Err(other) => return Err(other.into()),

@@ -1,8 +1,7 @@
 //! A recording made ready for replay: its kernels prepared, and its operations as steps.
 
-use crate::wgmma::WgmmaSelector;
-use warpguard_error::{Error, Result};
 use crate::Uncovered;
+use crate::wgmma::WgmmaSelector;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -10,10 +9,11 @@ use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_device::layout::ORIGIN;
 use warpguard_device::{Alias, Allocation, Arena, ElementType, LaunchShape};
-use warpguard_passes::sandbox::{DEFAULT_STACK_LIMIT};
-use warpguard_passes::block_replay::{runs_by_block};
-use warpguard_passes::{Placement, Prepared, alias, prepare};
+use warpguard_error::{Error, Result};
 use warpguard_ir::analysis::{Scheduling, used_parameters};
+use warpguard_passes::block_replay::runs_by_block;
+use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
+use warpguard_passes::{Placement, Prepared, alias, prepare};
 use warpguard_ptx::{Function, Module, plain_name, spellings};
 use warpguard_recording::{Op, Recording};
 use warpguard_runtime::{Ptx, PtxLaunch};
@@ -157,7 +157,12 @@ impl<'r> Script<'r> {
                     script.add_kernel(module as usize, name, &aliases)?
                 }
                 Op::StackLimit { bytes } => stack_limit = bytes,
-                Op::Launch(warpguard_recording::RecordedLaunch { kernel, shape, params, nanos }) => {
+                Op::Launch(warpguard_recording::RecordedLaunch {
+                    kernel,
+                    shape,
+                    params,
+                    nanos,
+                }) => {
                     let params = params.into();
                     let call = Call { kernel, shape, params, extent: arena.extent(), stack_limit };
                     script.add_launch(nanos, Work::Kernel(call));
@@ -318,7 +323,10 @@ impl<'r> Script<'r> {
     /// The launch, as protection and the sandbox take it.
     pub fn record<'a>(&'a self, call: &'a Call) -> PtxLaunch<'a> {
         let code = Ptx { id: call.kernel, prepared: &self.kernels[call.kernel as usize].prepared };
-        PtxLaunch { stack_limit: call.stack_limit, ..PtxLaunch::new(code, call.shape, &call.params) }
+        PtxLaunch {
+            stack_limit: call.stack_limit,
+            ..PtxLaunch::new(code, call.shape, &call.params)
+        }
     }
 
     /// Whether a kernel runs outside the sandbox, since it uses `wgmma`.

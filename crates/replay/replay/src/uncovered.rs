@@ -24,4 +24,3 @@ impl Uncovered {
         summary.kernels.iter().filter_map(entry).collect()
     }
 }
-

@@ -3,8 +3,8 @@
 use crate::script::{Kernel, Script};
 use std::collections::HashMap;
 use warpguard_device::DeviceKind;
-use warpguard_passes::{prepare, relocate};
 use warpguard_passes::instrument::check_wgmma_injection;
+use warpguard_passes::{prepare, relocate};
 use warpguard_recording::{Op, Recording, Repeat};
 
 /// A module, a kernel of it, and the shape of its clusters.

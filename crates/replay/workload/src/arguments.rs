@@ -1,12 +1,12 @@
 //! A launch's arguments, typed by the kernel's parameters and packed as it declares them.
 
 use crate::buffer::{Buffer, find, leaves};
-use warpguard_input::toml::Node;
-use warpguard_input::toml::Result;
 use crate::generate::element;
 use crate::number::Typed;
-use warpguard_input::toml::Number;
 use warpguard_device::ElementType::{self, *};
+use warpguard_input::toml::Node;
+use warpguard_input::toml::Number;
+use warpguard_input::toml::Result;
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Function, Type, Variable, demangle, plain_name};
 

@@ -1,14 +1,14 @@
 //! Named memory: the entries of `[buffers]` and `[variables]`.
 
-use warpguard_input::toml::Node;
-use warpguard_input::toml::{Error, Result};
 use crate::generate::{FILLS, Generator, element};
 use crate::npy::Npy;
 use crate::number::Typed;
-use warpguard_input::toml::Number;
 use warpguard_device::ElementType;
 use warpguard_device::layout::{FIRST_ALLOCATION, PROGRAM_END};
 use warpguard_input::suggest;
+use warpguard_input::toml::Node;
+use warpguard_input::toml::Number;
+use warpguard_input::toml::{Error, Result};
 use warpguard_recording::{Op, Writer};
 
 /// Contents are made and written this many bytes at a time.

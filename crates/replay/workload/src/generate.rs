@@ -4,15 +4,15 @@
 //! come from the raw ChaCha8 stream by arithmetic that is written here and is the same on every
 //! platform, and not from a library's distributions, which may change.
 
-use warpguard_input::toml::Node;
-use warpguard_input::toml::Result;
-use warpguard_input::toml::Number::{self, Float, Int};
 use crate::number::Typed;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use twox_hash::XxHash3_64;
 use warpguard_device::ElementType;
 use warpguard_input::suggest;
+use warpguard_input::toml::Node;
+use warpguard_input::toml::Number::{self, Float, Int};
+use warpguard_input::toml::Result;
 
 /// Each `fill`, and the keys that go with it.
 pub const FILLS: [(&str, &[&str]); 5] = [
@@ -48,8 +48,9 @@ impl Generator {
             number if number.to_f64().is_finite() => Ok(number),
             _ => Err(node.expected("a finite number")),
         };
-        let or =
-            |key, default| Ok::<_, warpguard_input::toml::Error>(buffer.read(key, finite)?.unwrap_or(Int(default)));
+        let or = |key, default| {
+            Ok::<_, warpguard_input::toml::Error>(buffer.read(key, finite)?.unwrap_or(Int(default)))
+        };
         Ok(match &*fill.word()? {
             "constant" => Generator::Constant(element(buffer.require("value", "1")?, ty)?),
             "uniform" => {

@@ -2,10 +2,10 @@
 
 use crate::arguments::pack;
 use crate::buffer::Buffer;
-use warpguard_input::toml::Node;
-use warpguard_input::toml::Result;
 use crate::module::{Module, find_kernel};
 use warpguard_device::{Dim3, LaunchShape};
+use warpguard_input::toml::Node;
+use warpguard_input::toml::Result;
 use warpguard_ptx::Function;
 
 /// Each repeat is an operation of the recording, so a slip here could fill the disk.

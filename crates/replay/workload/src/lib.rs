@@ -13,14 +13,13 @@ mod module;
 mod npy;
 mod number;
 
-
 use buffer::{Buffer, Memory};
-use warpguard_input::toml::{Error, Document, Node};
 use launch::LaunchEntry;
 use module::Module;
 use std::collections::HashMap;
 use std::path::Path;
 use warpguard_device::{Allocation, Arena, Backing};
+use warpguard_input::toml::{Document, Error, Node};
 use warpguard_recording::{Op, Writer};
 
 /// The format version that this release reads.
@@ -140,8 +139,12 @@ impl Workload {
                     aliases: Vec::new(),
                 })?;
             }
-            let launch =
-                warpguard_recording::RecordedLaunch { kernel: id, shape, params: &params[..], nanos: 0 };
+            let launch = warpguard_recording::RecordedLaunch {
+                kernel: id,
+                shape,
+                params: &params[..],
+                nanos: 0,
+            };
             let op = Op::Launch(launch);
             (0..repeat).try_for_each(|_| writer.append(&op))?;
         }

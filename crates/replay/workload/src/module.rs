@@ -1,11 +1,11 @@
 //! The PTX files: reading them, placing their variables, and finding things in them by name.
 
 use crate::buffer::{Memory, too_large};
-use warpguard_input::toml::{Node};
-use warpguard_input::decode_ptx;
-use warpguard_input::toml::{Error, Result};
 use std::path::PathBuf;
 use warpguard_device::{Arena, Backing};
+use warpguard_input::decode_ptx;
+use warpguard_input::toml::Node;
+use warpguard_input::toml::{Error, Result};
 use warpguard_input::{list, suggest};
 use warpguard_passes::{AssemblerOptions, Placement, initial_bytes, variables};
 use warpguard_ptx::{Function, Item, MAX_TEXT, demangle, plain_name, spellings};
@@ -34,8 +34,7 @@ impl Module {
         let mut text = warpguard_input::read(&path, MAX_TEXT as u64)
             .and_then(|own| decode_ptx(&own))
             .map_err(|cause| file.unreadable(&path, &cause))?;
-        let invalid =
-            |line, message| Error { path: path.clone(), line: Some(line), message };
+        let invalid = |line, message| Error { path: path.clone(), line: Some(line), message };
         let syntax = AssemblerOptions::default()
             .apply(&mut text)
             .map_err(|error| invalid(error.line, error.message))?;
@@ -50,8 +49,11 @@ impl Module {
         }
         let mut initial = Vec::new();
         for variable in variables(&syntax) {
-            let bytes = initial_bytes(&syntax, variable, &placement)
-                .map_err(|refusal| Error { path: path.clone(), line: refusal.line, message: refusal.reason })?;
+            let bytes = initial_bytes(&syntax, variable, &placement).map_err(|refusal| Error {
+                path: path.clone(),
+                line: refusal.line,
+                message: refusal.reason,
+            })?;
             initial.extend(bytes.map(|bytes| (placement.variables[&variable.name], bytes)));
         }
         let kernel = |(at, item): (usize, &Item)| match item {

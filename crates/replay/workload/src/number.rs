@@ -47,17 +47,15 @@ impl Typed for Number {
     }
 }
 
-    fn check_integer(number: Number, ty: ElementType) -> Result<(), String> {
-        let range = integer_range(ty);
-        let (low, high) = (range.start(), range.end());
-        match number {
-            Number::Int(value) if range.contains(&value) => Ok(()),
-            Number::Int(value) => {
-                Err(format!("{value} doesn't fit {ty}, which holds {low} to {high}"))
-            }
-            Number::Float(value) => Err(format!("{ty} takes a whole number, not {value:?}")),
-        }
+fn check_integer(number: Number, ty: ElementType) -> Result<(), String> {
+    let range = integer_range(ty);
+    let (low, high) = (range.start(), range.end());
+    match number {
+        Number::Int(value) if range.contains(&value) => Ok(()),
+        Number::Int(value) => Err(format!("{value} doesn't fit {ty}, which holds {low} to {high}")),
+        Number::Float(value) => Err(format!("{ty} takes a whole number, not {value:?}")),
     }
+}
 
 fn integer_range(ty: ElementType) -> RangeInclusive<i128> {
     let bits = 8 * ty.size();

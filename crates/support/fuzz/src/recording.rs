@@ -3,9 +3,9 @@
 
 use twox_hash::XxHash3_64;
 use warpguard_campaign::Campaign;
-use warpguard_replay::Script;
 use warpguard_cpu::CpuDevice;
 use warpguard_recording::Recording;
+use warpguard_replay::Script;
 
 /// A larger replay takes long, and that is no bug.
 const MOST_BYTES: u64 = 16 << 20;

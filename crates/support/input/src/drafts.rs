@@ -8,8 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
-use warpguard_error::SCRATCH;
 use tempfile::{Builder, NamedTempFile, TempDir};
+use warpguard_error::SCRATCH;
 
 const DRAFT: &str = ".warpguard-";
 /// A draft from another machine counts as abandoned when nothing was written to it for this long.

@@ -28,4 +28,3 @@ pub fn read_text(path: &Path) -> io::Result<String> {
 pub fn decode_ptx(bytes: &[u8]) -> io::Result<String> {
     decode(bytes).map(|(text, _)| text)
 }
-

@@ -2,12 +2,12 @@
 //!
 //! The keys and words that a format defines match in any letter case. Users' own names don't.
 
+use crate::suggest;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
-use crate::suggest;
 
 /// A file, or one that it names, is missing or wrong. Lines count from 1.
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +40,6 @@ impl Number {
             Number::Float(value) => value,
         }
     }
-
 }
 
 pub struct Document<'a> {
@@ -137,9 +136,10 @@ impl<'a> Node<'a> {
     pub fn allow(self, keys: &[&str]) -> Result<()> {
         let mut seen = Vec::new();
         for entry @ Node { key, .. } in self.entries()? {
-            let known = keys.iter().find(|known| known.eq_ignore_ascii_case(key)).ok_or_else(|| {
-                entry.error(format!("unknown key `{key:.80}`; {}", suggest(key, keys)))
-            })?;
+            let known =
+                keys.iter().find(|known| known.eq_ignore_ascii_case(key)).ok_or_else(|| {
+                    entry.error(format!("unknown key `{key:.80}`; {}", suggest(key, keys)))
+                })?;
             if seen.contains(known) {
                 return Err(entry.error(format!(
                     "`{known}` is given twice, in two spellings; use only one of them"

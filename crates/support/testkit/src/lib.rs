@@ -127,8 +127,11 @@ pub fn host_program(compilers: &[&str], sources: &[&str], flags: &[&str]) -> Pat
 
 /// The module that `warpguard` makes of C files, kept for a machine that has no clang.
 pub fn module(warpguard: impl AsRef<Path>, sources: &[&str], flags: &[&str]) -> PathBuf {
-    let all: Vec<&Path> =
-        sources.iter().chain(&["crates/suites/ctest/c/runtime.c", "crates/suites/ctest/src/ir/mod.rs"]).map(Path::new).collect();
+    let all: Vec<&Path> = sources
+        .iter()
+        .chain(&["crates/suites/ctest/c/runtime.c", "crates/suites/ctest/src/ir/mod.rs"])
+        .map(Path::new)
+        .collect();
     cached("module.wasm", &all, flags, |output| {
         let mut command = Command::new(warpguard.as_ref());
         command.arg("test").args(sources).args(flags).arg("--save-module").arg(output);

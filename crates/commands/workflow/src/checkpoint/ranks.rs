@@ -8,10 +8,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 use warpguard_error::{Error, Result};
-use warpguard_results::Shard;
-use warpguard_store::make_folder;
 use warpguard_input::Claim;
 use warpguard_launcher::{Board, Word};
+use warpguard_results::Shard;
+use warpguard_store::make_folder;
 
 /// It takes the place of `%r` in the name of the shared folder.
 const SHARED: &str = "all";

@@ -8,11 +8,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use warpguard_campaign::process::{Finish, Program};
 use warpguard_error::{Error, Result};
-use warpguard_store::Folder;
 use warpguard_launcher::{Board, Checkpointing, Mode, Word};
 use warpguard_protect::kernel_filter;
 use warpguard_ptx::plain_name;
 use warpguard_restart::{prepare_run, save_start};
+use warpguard_store::Folder;
 use warpguard_tracer::Root;
 
 /// The exit code of a process that SIGTERM has ended.

@@ -5,11 +5,11 @@ use crate::Session;
 use crate::inject::Subject;
 use crate::out_folder::{OutFolder, Owner};
 use std::path::Path;
-use warpguard_results::{Identity, Settings};
 use warpguard_error::Result;
 use warpguard_harden::{Effort, Judge, Measured, Model, Plan, Timing};
 use warpguard_profile::{Bench, Energy, Grain, Meter, median_times, median_times_until};
 use warpguard_protect::{Audit, Choice, Kernels, Policy, Scheme};
+use warpguard_results::{Identity, Settings};
 
 pub struct Examiner<'a, 's> {
     session: &'a Session<'a>,

@@ -4,9 +4,9 @@ use super::VERSION;
 use crate::output::replace;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
-use warpguard_results::percent;
 use warpguard_harden::{KernelCosts, Summary};
 use warpguard_protect::{Choice, PlanEntry, Policy, Sphere};
+use warpguard_results::percent;
 
 /// A plan that is there already may have been edited, so it is kept. This gives its new path.
 pub fn write(path: &Path, summary: &Summary, policy: &Policy) -> Result<Option<PathBuf>> {

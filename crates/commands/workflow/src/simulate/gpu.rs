@@ -2,9 +2,9 @@
 
 use std::path::Path;
 use warpguard_error::{Error, Result};
-use warpguard_simulate::Gpu;
 use warpguard_input::read_text;
 use warpguard_input::toml::{Document, Node};
+use warpguard_simulate::Gpu;
 
 type Parsed<T> = warpguard_input::toml::Result<T>;
 

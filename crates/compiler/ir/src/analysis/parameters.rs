@@ -15,7 +15,8 @@ pub fn used_parameters(kernel: &Function) -> Vec<Range<usize>> {
                 continue;
             };
             let access = instruction.effects().accesses().next();
-            let part = access.and_then(|access| Some((access.address.offset, access.bytes?.into())));
+            let part =
+                access.and_then(|access| Some((access.address.offset, access.bytes?.into())));
             let (offset, len) = part.unwrap_or((0, kernel.params[index].size()));
             let start = layout.offsets[index].saturating_add_signed(offset);
             used.push(start as usize..start.saturating_add(len) as usize);

@@ -25,7 +25,8 @@ impl Root {
     /// The first 64 roots of a kernel. A constant counts only if `is_address` accepts it.
     pub fn all(kernel: &Function, is_address: impl Fn(u64) -> bool) -> Vec<Root> {
         let layout = Layout::of(&kernel.params);
-        let found = kernel.instructions().flat_map(|instruction| defined(kernel, &layout, instruction));
+        let found =
+            kernel.instructions().flat_map(|instruction| defined(kernel, &layout, instruction));
         let roots: BTreeSet<Root> = found.map(|(_, root)| root).collect();
         let wanted = |root: &Root| !matches!(*root, Root::Constant(value) if !is_address(value));
         roots.into_iter().filter(wanted).take(RootSet::BITS as usize).collect()
@@ -169,7 +170,8 @@ impl<'a> Pointers<'a> {
             return Propagation::default();
         }
         let gives = |result| Propagation { result, ..Propagation::default() };
-        let scalar = instruction.operands.iter().all(|operand| !matches!(operand, Operand::Vector(_)));
+        let scalar =
+            instruction.operands.iter().all(|operand| !matches!(operand, Operand::Vector(_)));
         let plain = scalar && !instruction.has_any(&[Qualifier::Cc, Qualifier::Sat]);
         let wide = plain && is_wide(instruction);
         let global = instruction.space() == Some(Space::Global);
@@ -178,7 +180,9 @@ impl<'a> Pointers<'a> {
             (Mov, _, _) if wide => gives(all),
             (Cvta, _, _) if wide && global => gives(all),
             (Add, [_, 0] | [0, _], _) | (Sub, [_, 0], _) if wide => gives(all),
-            (Mad, [0, 0, _], _) if plain && (wide || instruction.has(Qualifier::Wide)) => gives(all),
+            (Mad, [0, 0, _], _) if plain && (wide || instruction.has(Qualifier::Wide)) => {
+                gives(all)
+            }
             (Selp, [a, b, _], _) if wide && *a != 0 && *b != 0 => gives(all),
             (Sub | Setp, [a, b, ..], _) if wide && *a != 0 && *b != 0 => gives(0),
             (Setp, _, [_, Operand::Int(0), ..]) if equality => gives(0),

@@ -22,7 +22,8 @@ impl Scheduling {
         for function in &module.functions {
             // The caller reads a result that is returned in a register.
             let returned = function.returns.iter().filter_map(Variable::as_register);
-            let read = function.instructions().flat_map(Instruction::reads).chain(returned).collect();
+            let read =
+                function.instructions().flat_map(Instruction::reads).chain(returned).collect();
             function.instructions().for_each(|instruction| found.note(instruction, &read));
         }
         found

@@ -51,7 +51,8 @@ impl<'a> StoredTypes<'a> {
             let Some((reg, definitions)) = defined else { return true };
             for definition in if seen.insert(reg) { &definitions[..] } else { &[] } {
                 let effects = definition.effects();
-                let is_scalar_load = effects.accesses().next().is_some() && !effects.shares_with_lanes;
+                let is_scalar_load =
+                    effects.accesses().next().is_some() && !effects.shares_with_lanes;
                 if is_scalar_load || effects.flow == Flow::Call {
                     return true;
                 }
@@ -66,7 +67,8 @@ impl<'a> StoredTypes<'a> {
         let computed = self.computed_types(value);
         if ty.is_float() || is_atomic(store) && !ty.is_bits() {
             // A vector of floats may carry the bits of an integer field.
-            let is_integer = ty.is_float() && computed.iter().flatten().any(|from| !from.is_float());
+            let is_integer =
+                ty.is_float() && computed.iter().flatten().any(|from| !from.is_float());
             return vec![Some(scalar(ty)).filter(|_| !is_integer)];
         }
         let as_stored = |computed: Type| match computed.is_float() {

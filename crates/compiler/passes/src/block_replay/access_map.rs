@@ -32,7 +32,11 @@ impl AccessMap {
         let len = extent.end - extent.start;
         let stride = len.div_ceil(WINDOWS_APART).next_multiple_of(PAGE);
         let size = len + u64::from(mirrors - 1) * WINDOWS_APART * stride;
-        (size < OWNERS.end - OWNERS.start).then_some(AccessMap { origin: extent.start, stride, size })
+        (size < OWNERS.end - OWNERS.start).then_some(AccessMap {
+            origin: extent.start,
+            stride,
+            size,
+        })
     }
 
     /// How far an address lies from the start of its own mirror's memory.

@@ -37,7 +37,8 @@ impl Extension for AccessTrace {
 
     /// Notes which unit runs the block that a fault's ID names. Under protection the two differ.
     fn enter_kernel(&self, emitter: &mut Emitter, identity: Identity) -> Option<Reg> {
-        let (is_replica, code) = (emitter.config.role != ReplicaRole::Unreplicated, &mut emitter.code);
+        let (is_replica, code) =
+            (emitter.config.role != ReplicaRole::Unreplicated, &mut emitter.code);
         code.push(op!(Cvt.U32.U64, UNIT, if is_replica { position::UNIT } else { identity.block }));
         let is_first = code.compute(op!(Setp.Eq.U64, identity.thread, 0));
         let entry = code.compute(op!(Mad.Lo.U64, identity.block, 4, layout::SEATS));
@@ -53,7 +54,8 @@ impl Extension for AccessTrace {
         code.push(op!(Add.U32, OWN_CELL, epoch, UNIT));
         code.push(op!(Shl.B32, OWN_CELL, OWN_CELL, Cell::FLAG_BITS));
         let axes = [(Opcode::Rem, width), (Opcode::Div, height)];
-        for ((coordinate, size), [forward, back]) in axes.into_iter().zip(OWN_BOUNDS.as_chunks().0) {
+        for ((coordinate, size), [forward, back]) in axes.into_iter().zip(OWN_BOUNDS.as_chunks().0)
+        {
             let index = code.compute(op!([coordinate].U32, UNIT, width));
             code.push(op!(Add.U32, forward, epoch, index));
             code.push(op!(Add.U32, back, epoch, size));
@@ -95,33 +97,33 @@ fn widen_bounds(code: &mut Builder, index: Reg) {
 /// Enters this block's access in a cell, and returns whether another block was there first.
 /// Cells below `fresh` are left from earlier launches.
 fn touch(code: &mut Builder, cell: Address, fresh: Reg, writes: bool) -> Reg {
-        let written = if writes { Cell::WRITTEN } else { 0 };
-        let found = code.compute(op!(Ld.Global.U32, cell));
-        let free = code.compute(op!(Setp.Lt.U32, found, fresh));
-        let claim = code.compute(op!(Or.B32, OWN_CELL, written));
-        let state = code.compute(op!(Mov.B32, found));
-        code.push_if(when(free), op!(Atom.Global.Cas.B32, state, cell, found, claim));
-        let won = code.compute(op!(Setp.Lt.U32, state, fresh));
-        code.push(op!(Selp.B32, state, claim, state, won));
+    let written = if writes { Cell::WRITTEN } else { 0 };
+    let found = code.compute(op!(Ld.Global.U32, cell));
+    let free = code.compute(op!(Setp.Lt.U32, found, fresh));
+    let claim = code.compute(op!(Or.B32, OWN_CELL, written));
+    let state = code.compute(op!(Mov.B32, found));
+    code.push_if(when(free), op!(Atom.Global.Cas.B32, state, cell, found, claim));
+    let won = code.compute(op!(Setp.Lt.U32, state, fresh));
+    code.push(op!(Selp.B32, state, claim, state, won));
 
-        let both = Cell::WRITTEN | Cell::SHARED;
-        let apart = code.compute(op!(Xor.B32, state, OWN_CELL));
-        let other = code.compute(op!(Setp.Gt.U32, apart, both));
-        let flags = code.compute(op!(Selp.B32, written | Cell::SHARED, written, other));
-        let wanted = code.compute(op!(Or.B32, state, flags));
-        let lacks = code.compute(op!(Setp.Ne.U32, wanted, state));
-        code.push_if(when(lacks), op!(Atom.Global.Or.B32, state, cell, flags));
-        code.push(op!(Or.B32, state, state, flags));
+    let both = Cell::WRITTEN | Cell::SHARED;
+    let apart = code.compute(op!(Xor.B32, state, OWN_CELL));
+    let other = code.compute(op!(Setp.Gt.U32, apart, both));
+    let flags = code.compute(op!(Selp.B32, written | Cell::SHARED, written, other));
+    let wanted = code.compute(op!(Or.B32, state, flags));
+    let lacks = code.compute(op!(Setp.Ne.U32, wanted, state));
+    code.push_if(when(lacks), op!(Atom.Global.Or.B32, state, cell, flags));
+    code.push(op!(Or.B32, state, state, flags));
 
-        let (set, calm) = (code.compute(op!(And.B32, state, both)), code.label());
-        let contested = code.compute(op!(Setp.Eq.U32, set, both));
-        code.push_if(unless(contested), op!(Bra, calm));
-        for party in [state, OWN_CELL] {
-            let block = code.compute(op!(Sub.U32, party, fresh));
-            code.push(op!(Shr.U32, block, block, Cell::FLAG_BITS));
-            let mark = code.compute(op!(Mad.Wide.U32, block, 1, layout::TANGLED));
-            code.push(op!(St.Global.U8, at(mark, 0), 1));
-        }
-        code.place(calm);
-        other
+    let (set, calm) = (code.compute(op!(And.B32, state, both)), code.label());
+    let contested = code.compute(op!(Setp.Eq.U32, set, both));
+    code.push_if(unless(contested), op!(Bra, calm));
+    for party in [state, OWN_CELL] {
+        let block = code.compute(op!(Sub.U32, party, fresh));
+        code.push(op!(Shr.U32, block, block, Cell::FLAG_BITS));
+        let mark = code.compute(op!(Mad.Wide.U32, block, 1, layout::TANGLED));
+        code.push(op!(St.Global.U8, at(mark, 0), 1));
+    }
+    code.place(calm);
+    other
 }

@@ -57,7 +57,8 @@ pub fn take_identity_from_job(module: &mut Module) {
         for instruction in function.instructions_mut() {
             substitute(instruction, |special| {
                 let index = specials.iter().position(|replaced| *replaced == special)?;
-                let value = loaded[index].get_or_insert_with(|| load(&mut code, fields[index], B32));
+                let value =
+                    loaded[index].get_or_insert_with(|| load(&mut code, fields[index], B32));
                 Some(Operand::Reg(*value))
             });
         }
@@ -138,50 +139,49 @@ fn leave_unless_foreign(emitter: &mut Emitter, states: &[Reg], done: Label) {
 
 /// Returns whether a load of another block's words strays. If a later block writes them, `address` moves to the snapshot.
 fn check_load(emitter: &mut Emitter, states: &[Reg], found: Reg, address: Reg) -> Reg {
-        let (fresh, code) = (lowest_current(emitter), &mut emitter.code);
-        let in_turn = load(code, JobField::InTurn, B32);
-        let [earlier, later, contested] =
-            [(); 3].map(|()| code.compute(op!(Mov.Pred, 0)));
-        for state in states {
-            let flags = code.compute(op!(And.B32, state, Cell::WRITTEN | Cell::SHARED));
-            let touched = code.compute(op!(Setp.Ge.U32, state, fresh));
-            let [alone, shared] = [Cell::WRITTEN, Cell::WRITTEN | Cell::SHARED]
-                .map(|wanted| code.compute(op!(Setp.Eq.And.U32, flags, wanted, touched)));
-            code.push(op!(Or.Pred, contested, contested, shared));
-            for (any, order) in [(earlier, Qualifier::Lt), (later, Qualifier::Gt)] {
-                let this_word = code.compute(op!(Setp[order].And.U32, state, OWNED, alone));
-                code.push(op!(Or.Pred, any, any, this_word));
-            }
+    let (fresh, code) = (lowest_current(emitter), &mut emitter.code);
+    let in_turn = load(code, JobField::InTurn, B32);
+    let [earlier, later, contested] = [(); 3].map(|()| code.compute(op!(Mov.Pred, 0)));
+    for state in states {
+        let flags = code.compute(op!(And.B32, state, Cell::WRITTEN | Cell::SHARED));
+        let touched = code.compute(op!(Setp.Ge.U32, state, fresh));
+        let [alone, shared] = [Cell::WRITTEN, Cell::WRITTEN | Cell::SHARED]
+            .map(|wanted| code.compute(op!(Setp.Eq.And.U32, flags, wanted, touched)));
+        code.push(op!(Or.Pred, contested, contested, shared));
+        for (any, order) in [(earlier, Qualifier::Lt), (later, Qualifier::Gt)] {
+            let this_word = code.compute(op!(Setp[order].And.U32, state, OWNED, alone));
+            code.push(op!(Or.Pred, any, any, this_word));
         }
-        // A private line may be another job's of the same trial.
-        let unknown = code.compute(op!(Setp.Eq.Or.U32, in_turn, 0, found));
-        let strays = code.compute(op!(Or.Pred, earlier, later));
-        code.push(op!(And.Pred, strays, strays, unknown));
-        let both = code.compute(op!(And.Pred, earlier, later));
-        code.push(op!(Or.Pred, strays, strays, both));
-        code.push(op!(Or.Pred, strays, strays, contested));
-        code.push_if(when(later), op!(Add.S64, address, address, layout::SNAPSHOT_OFFSET));
-        strays
     }
+    // A private line may be another job's of the same trial.
+    let unknown = code.compute(op!(Setp.Eq.Or.U32, in_turn, 0, found));
+    let strays = code.compute(op!(Or.Pred, earlier, later));
+    code.push(op!(And.Pred, strays, strays, unknown));
+    let both = code.compute(op!(And.Pred, earlier, later));
+    code.push(op!(Or.Pred, strays, strays, both));
+    code.push(op!(Or.Pred, strays, strays, contested));
+    code.push_if(when(later), op!(Add.S64, address, address, layout::SNAPSHOT_OFFSET));
+    strays
+}
 
 /// Returns the address of the private copy of the word with this index, and whether there is one.
 fn look_up(code: &mut Builder, index: Reg, address: Reg) -> (Reg, Reg) {
-        let line = code.compute(op!(Shr.U64, index, LINE_BITS));
-        let key = code.compute(op!(Cvt.U32.U64, line));
-        code.push(op!(Add.U32, key, key, 1));
-        let [(first, offset), (second, other)] = MULTIPLIERS.map(|multiplier| {
-            let hash = code.compute(op!(Mul.Lo.U32, key, multiplier));
-            code.push(op!(Shr.U32, hash, hash, SHIFT));
-            let entry = code.compute(op!(Mad.Wide.U32, hash, 8, TABLE));
-            let [found, offset] = [(); 2].map(|()| code.register(B32));
-            let both = Operand::vector([found, offset]);
-            code.push(op!(Ld.Global.V2.U32, both, at(entry, 0)));
-            (code.compute(op!(Setp.Eq.U32, found, key)), offset)
-        });
-        code.push(op!(Selp.B32, offset, offset, other, first));
-        let within = code.compute(op!(Cvt.U32.U64, address));
-        code.push(op!(And.B32, within, within, LINE - 1));
-        code.push(op!(Add.U32, offset, offset, within));
-        let private = code.compute(op!(Mad.Wide.U32, offset, 1, layout::PRIVATE));
-        (private, code.compute(op!(Or.Pred, first, second)))
+    let line = code.compute(op!(Shr.U64, index, LINE_BITS));
+    let key = code.compute(op!(Cvt.U32.U64, line));
+    code.push(op!(Add.U32, key, key, 1));
+    let [(first, offset), (second, other)] = MULTIPLIERS.map(|multiplier| {
+        let hash = code.compute(op!(Mul.Lo.U32, key, multiplier));
+        code.push(op!(Shr.U32, hash, hash, SHIFT));
+        let entry = code.compute(op!(Mad.Wide.U32, hash, 8, TABLE));
+        let [found, offset] = [(); 2].map(|()| code.register(B32));
+        let both = Operand::vector([found, offset]);
+        code.push(op!(Ld.Global.V2.U32, both, at(entry, 0)));
+        (code.compute(op!(Setp.Eq.U32, found, key)), offset)
+    });
+    code.push(op!(Selp.B32, offset, offset, other, first));
+    let within = code.compute(op!(Cvt.U32.U64, address));
+    code.push(op!(And.B32, within, within, LINE - 1));
+    code.push(op!(Add.U32, offset, offset, within));
+    let private = code.compute(op!(Mad.Wide.U32, offset, 1, layout::PRIVATE));
+    (private, code.compute(op!(Or.Pred, first, second)))
 }

@@ -36,7 +36,9 @@ pub const AND_XOR: u32 = 0xF0 & 0xCC ^ 0xAA;
 
 /// Notes that this function has not injected the fault yet.
 pub fn clear_hit(code: &mut Builder) {
-    [BEFORE_16, BEFORE_32, BEFORE_64, HIT_SITE].into_iter().for_each(|reg| code.clear_if(None, reg));
+    [BEFORE_16, BEFORE_32, BEFORE_64, HIT_SITE]
+        .into_iter()
+        .for_each(|reg| code.clear_if(None, reg));
 }
 
 impl Injection {
@@ -53,7 +55,9 @@ impl Injection {
             false => op!(St.Global.U32, control(ControlField::Site), HIT_SITE),
         };
         emitter.code.push_if(when(has_hit), report_site);
-        emitter.code.push_if(when(has_hit), op!(St.Global.U64, control(ControlField::Before), before));
+        emitter
+            .code
+            .push_if(when(has_hit), op!(St.Global.U64, control(ControlField::Before), before));
     }
 
     /// Makes `instruction` a site at which one of `values` may be hit. `predicate` holds where it has run.

@@ -71,7 +71,8 @@ impl Injection {
         let slot = emitter.code.compute(op!(Mad.Lo.U64, slot, 8, CONTROL));
         let fuel = emitter.parameter(Param::Fuel, B64);
         let used = emitter.code.compute(op!(Sub.S64, fuel, FUEL));
-        let [sums, maxima] = [0, 8 * TALLY_SLOTS].map(|part| at(slot, (TALLY_OFFSET + part) as i64));
+        let [sums, maxima] =
+            [0, 8 * TALLY_SLOTS].map(|part| at(slot, (TALLY_OFFSET + part) as i64));
         emitter.code.push_if(when(tallies), op!(Red.Global.Add.U64, sums, COUNT));
         emitter.code.push_if(when(tallies), op!(Red.Global.Max.U64, maxima, used));
 

@@ -5,7 +5,9 @@ use strum::{Display, VariantArray};
 use warpguard_ir::{Family, Flow, Instruction, Module, Opcode, Reg, Type};
 
 /// A kind of value that faults hit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Group {
@@ -64,7 +66,8 @@ pub struct Site {
 
 impl Site {
     pub(super) fn new(module: &Module, instruction: &Instruction, widths: Vec<u32>) -> Site {
-        let (line, source) = (instruction.origin.line().unwrap_or(0), module.source_of(instruction));
+        let (line, source) =
+            (instruction.origin.line().unwrap_or(0), module.source_of(instruction));
         Site { line, instruction: instruction.mnemonic(), source, widths }
     }
 }
@@ -88,11 +91,15 @@ impl SiteSelection {
 
     /// The results of `instruction` that are in this selection.
     pub(super) fn results(&self, instruction: &Instruction) -> Vec<Reg> {
-        if !instruction.origin.is_program() || !self.group.has_results_of(instruction, self.typed_redux) {
+        if !instruction.origin.is_program()
+            || !self.group.has_results_of(instruction, self.typed_redux)
+        {
             return Vec::new();
         }
         let mut results = instruction.writes();
-        results.retain(|reg| (reg.ty == Type::Pred) == (self.group == Group::Pred) && self.admits(reg.bits()));
+        results.retain(|reg| {
+            (reg.ty == Type::Pred) == (self.group == Group::Pred) && self.admits(reg.bits())
+        });
         results
     }
 }

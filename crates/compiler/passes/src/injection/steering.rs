@@ -25,7 +25,8 @@ struct Dataflow<'a> {
 
 impl<'a> Dataflow<'a> {
     fn of(kernel: &'a Function) -> Self {
-        let (code, mut writers) = (Vec::from_iter(kernel.instructions()), HashMap::<_, Vec<_>>::new());
+        let (code, mut writers) =
+            (Vec::from_iter(kernel.instructions()), HashMap::<_, Vec<_>>::new());
         for (index, instruction) in code.iter().enumerate() {
             let carry = instruction.effects().writes_carry.then_some(Carrier::Carry);
             for carrier in instruction.writes().into_iter().map(Carrier::Register).chain(carry) {
@@ -59,8 +60,9 @@ impl<'a> Dataflow<'a> {
         });
         let origins = self.origins(maps.flat_map(Operand::registers).collect());
         let origins = || origins.iter().map(|index| self.code[*index]);
-        let keeps_address =
-            |origin: &Instruction| matches!(origin.opcode, Opcode::Mov | Opcode::Add | Opcode::Cvta);
+        let keeps_address = |origin: &Instruction| {
+            matches!(origin.opcode, Opcode::Mov | Opcode::Add | Opcode::Cvta)
+        };
         let is_parameter = |origin: &Instruction| origin.space() == Some(Space::Param);
         match origins().all(keeps_address) && origins().any(is_parameter) {
             true => Ok(()),
@@ -85,8 +87,12 @@ fn steering_registers(instruction: &Instruction) -> Result<Vec<Reg>, Refusal> {
         Steering::Nothing => return Ok(Vec::new()),
         Steering::OnlyPredicate => Vec::new(),
         Steering::Addresses => {
-            let policy = instruction.operands.last().filter(|_| instruction.has(Qualifier::CacheHint));
-            operands.filter(|operand| matches!(operand, Operand::Address(_))).chain(policy).collect()
+            let policy =
+                instruction.operands.last().filter(|_| instruction.has(Qualifier::CacheHint));
+            operands
+                .filter(|operand| matches!(operand, Operand::Address(_)))
+                .chain(policy)
+                .collect()
         }
         Steering::Mask => instruction.operands.last().into_iter().collect(),
         Steering::AllButFragments => {

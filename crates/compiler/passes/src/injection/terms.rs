@@ -65,7 +65,11 @@ fn narrow(code: &mut Builder, value: Reg, format: Type) -> Reg {
 
 impl Injection {
     /// Emits an `mma.sync` as a site of term faults. Returns `None`, and emits nothing, if it isn't one.
-    pub(super) fn hook_terms(&self, emitter: &mut Emitter, instruction: &Instruction) -> Option<()> {
+    pub(super) fn hook_terms(
+        &self,
+        emitter: &mut Emitter,
+        instruction: &Instruction,
+    ) -> Option<()> {
         let (selection, form) = (self.active(emitter)?, Mma::of(instruction)?);
         let is_site = selection.group.hits_terms() && instruction.origin.is_program();
         let operands = <&[Operand; 4]>::try_from(&instruction.operands[..]).ok();
@@ -93,67 +97,67 @@ fn corrupt_term(
     [hit, victims]: [Reg; 2],
     group: Group,
 ) {
-        let flip = if form.input == Type::TF32 { Param::Flip19 } else { Param::Flip16 };
-        let [pick, keep, flip] =
-            [Param::Pick, Param::Keep, flip].map(|param| emitter.parameter(param, Type::B32));
-        let (code, width) = (&mut emitter.code, form.width());
-        let element = code.compute(op!(And.B32, pick, 3));
-        let term = code.compute(op!(Bfe.U32, pick, 2, form.k.ilog2()));
-        let (places, start) = factor_places(code, form, victims, element, term);
-        let [left, right] = [(a, places[0]), (b, places[1])].map(|(registers, place)| {
-            let mine = select(code, registers, place.register);
-            let held = code.compute(op!(Shfl.Sync.Idx.B32, mine, place.lane, 31, -1));
-            let bits = code.compute(op!(Bfe.U32, held, start, width));
-            (held, widen(code, bits, form.input))
-        });
-        let product = code.compute(op!(Mul.Rn.F32, left.1, right.1));
-        let product = narrow(code, product, form.input);
-        code.push_if(when(hit), op!(Mov.B32, BEFORE_32, product));
-        let faulty = code.compute(op!(And.B32, product, keep));
-        code.push(op!(Xor.B32, faulty, faulty, flip));
+    let flip = if form.input == Type::TF32 { Param::Flip19 } else { Param::Flip16 };
+    let [pick, keep, flip] =
+        [Param::Pick, Param::Keep, flip].map(|param| emitter.parameter(param, Type::B32));
+    let (code, width) = (&mut emitter.code, form.width());
+    let element = code.compute(op!(And.B32, pick, 3));
+    let term = code.compute(op!(Bfe.U32, pick, 2, form.k.ilog2()));
+    let (places, start) = factor_places(code, form, victims, element, term);
+    let [left, right] = [(a, places[0]), (b, places[1])].map(|(registers, place)| {
+        let mine = select(code, registers, place.register);
+        let held = code.compute(op!(Shfl.Sync.Idx.B32, mine, place.lane, 31, -1));
+        let bits = code.compute(op!(Bfe.U32, held, start, width));
+        (held, widen(code, bits, form.input))
+    });
+    let product = code.compute(op!(Mul.Rn.F32, left.1, right.1));
+    let product = narrow(code, product, form.input);
+    code.push_if(when(hit), op!(Mov.B32, BEFORE_32, product));
+    let faulty = code.compute(op!(And.B32, product, keep));
+    code.push(op!(Xor.B32, faulty, faulty, flip));
 
-        let (index, position, size) = match form.accumulator {
-            Type::F16 => {
-                let part = code.compute(op!(And.B32, element, 1));
-                (code.compute(op!(Shr.U32, element, 1)), code.compute(op!(Shl.B32, part, 4)), 16)
-            }
-            _ => (element, code.compute(op!(Mov.B32, 0)), 32),
-        };
-        let result = |code: &mut Builder, registers: &[Operand]| {
-            let register = select(code, registers, index);
-            code.compute(op!(Bfe.U32, register, position, size))
-        };
-        let wrong = if group == Group::Mma {
-            let one = code.compute(op!(Mov.B32, 1f32.to_bits()));
-            let (one, lane) =
-                (narrow(code, one, form.input), code.compute(op!(Mov.U32, Special::Laneid)));
-            let changes = [(a, places[0], left.0, faulty), (b, places[1], right.0, one)];
-            let [a, b] = changes.map(|(registers, place, held, value)| {
-                let copies: Vec<Operand> =
-                    registers.iter().map(|reg| code.compute(op!(Mov.B32, reg)).to_operand()).collect();
-                let changed = code.compute(op!(Bfi.B32, value, held, start, width));
-                let holds = code.compute(op!(Setp.Eq.U32, lane, place.lane));
-                assign(code, &copies, place.register, changed, holds);
-                copies
-            });
-            let ty = if size == 32 { Type::F32 } else { Type::B32 };
-            let other: Vec<Operand> = d.iter().map(|_| code.register(ty).to_operand()).collect();
-            let operands = [other.clone(), a, b, c.to_vec()].map(Operand::Vector).into();
-            code.push(Instruction { operands, ..instruction.clone() });
-            code.push(instruction.clone());
-            result(code, &other)
-        } else {
-            code.push(instruction.clone());
-            let right = result(code, d);
-            let right = widen(code, right, form.accumulator);
-            let [old, new] = [product, faulty].map(|bits| widen(code, bits, form.input));
-            let sum = code.compute(op!(Sub.Rn.F32, right, old));
-            code.push(op!(Add.Rn.F32, sum, sum, new));
-            narrow(code, sum, form.accumulator)
-        };
-        let register = select(code, d, index);
-        code.push(op!(Bfi.B32, register, wrong, register, position, size));
-        assign(code, d, index, register, hit);
+    let (index, position, size) = match form.accumulator {
+        Type::F16 => {
+            let part = code.compute(op!(And.B32, element, 1));
+            (code.compute(op!(Shr.U32, element, 1)), code.compute(op!(Shl.B32, part, 4)), 16)
+        }
+        _ => (element, code.compute(op!(Mov.B32, 0)), 32),
+    };
+    let result = |code: &mut Builder, registers: &[Operand]| {
+        let register = select(code, registers, index);
+        code.compute(op!(Bfe.U32, register, position, size))
+    };
+    let wrong = if group == Group::Mma {
+        let one = code.compute(op!(Mov.B32, 1f32.to_bits()));
+        let (one, lane) =
+            (narrow(code, one, form.input), code.compute(op!(Mov.U32, Special::Laneid)));
+        let changes = [(a, places[0], left.0, faulty), (b, places[1], right.0, one)];
+        let [a, b] = changes.map(|(registers, place, held, value)| {
+            let copies: Vec<Operand> =
+                registers.iter().map(|reg| code.compute(op!(Mov.B32, reg)).to_operand()).collect();
+            let changed = code.compute(op!(Bfi.B32, value, held, start, width));
+            let holds = code.compute(op!(Setp.Eq.U32, lane, place.lane));
+            assign(code, &copies, place.register, changed, holds);
+            copies
+        });
+        let ty = if size == 32 { Type::F32 } else { Type::B32 };
+        let other: Vec<Operand> = d.iter().map(|_| code.register(ty).to_operand()).collect();
+        let operands = [other.clone(), a, b, c.to_vec()].map(Operand::Vector).into();
+        code.push(Instruction { operands, ..instruction.clone() });
+        code.push(instruction.clone());
+        result(code, &other)
+    } else {
+        code.push(instruction.clone());
+        let right = result(code, d);
+        let right = widen(code, right, form.accumulator);
+        let [old, new] = [product, faulty].map(|bits| widen(code, bits, form.input));
+        let sum = code.compute(op!(Sub.Rn.F32, right, old));
+        code.push(op!(Add.Rn.F32, sum, sum, new));
+        narrow(code, sum, form.accumulator)
+    };
+    let register = select(code, d, index);
+    code.push(op!(Bfi.B32, register, wrong, register, position, size));
+    assign(code, d, index, register, hit);
 }
 
 /// Where the factors from A and from B lie, and the bit at which both start. See [`Mma`].
@@ -177,7 +181,8 @@ fn factor_places(
     let (pair, odd) =
         (code.compute(op!(And.B32, victim, 3)), code.compute(op!(And.B32, element, 1)));
     let column = code.compute(op!(Mad.Lo.U32, pair, 2, odd));
-    let right = FactorPlace { lane: code.compute(op!(Mad.Lo.U32, column, 4, member)), register: step };
+    let right =
+        FactorPlace { lane: code.compute(op!(Mad.Lo.U32, column, 4, member)), register: step };
     let part = code.compute(op!(And.B32, term, form.packing() - 1));
     ([left, right], code.compute(op!(Mad.Lo.U32, part, 16, form.input.bits() - form.width())))
 }

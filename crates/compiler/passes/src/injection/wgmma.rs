@@ -12,7 +12,9 @@ use crate::Prepared;
 use crate::sandbox::{ControlField, Halt, KERNEL_PARAMS, KernelParams, Needs, Param, TALLY_OFFSET};
 use warpguard_device::layout::{CONTROL, COUNTS};
 use warpguard_ir::Coordinates::{BlockIndex, BlockSize, GridSize, ThreadIndex};
-use warpguard_ir::{Builder, Flow, Instruction, Module, Opcode, Predicate, Qualifier, Refusal, Reg};
+use warpguard_ir::{
+    Builder, Flow, Instruction, Module, Opcode, Predicate, Qualifier, Refusal, Reg,
+};
 use warpguard_ir::{Statement, ToOperand, Type, at, op, unless, when};
 
 /// How many sites the thread has passed, and the count at which the fault hits. These kernels have few
@@ -73,7 +75,12 @@ fn parameter(code: &mut Builder, param: Param, ty: Type) -> Reg {
 }
 
 /// Writes a field of the control block, where `predicate` holds.
-fn report(code: &mut Builder, predicate: Option<Predicate>, field: ControlField, value: impl ToOperand) {
+fn report(
+    code: &mut Builder,
+    predicate: Option<Predicate>,
+    field: ControlField,
+    value: impl ToOperand,
+) {
     let control = code.compute(op!(Mov.B64, CONTROL));
     code.push_if(predicate, op!(St.Global.U32, field.at(control), value));
 }
@@ -82,7 +89,8 @@ fn report(code: &mut Builder, predicate: Option<Predicate>, field: ControlField,
 fn identify(code: &mut Builder) -> [Reg; 3] {
     let (thread, threads) = code.linear_index(ThreadIndex.axes(), BlockSize.axes());
     let block = code.linear_index(BlockIndex.axes(), GridSize.axes()).0;
-    let [first, blocks] = [Param::FirstBlock, Param::Blocks].map(|param| parameter(code, param, Type::B64));
+    let [first, blocks] =
+        [Param::FirstBlock, Param::Blocks].map(|param| parameter(code, param, Type::B64));
     let block = code.compute(op!(Sub.S64, block, first));
     let place = code.compute(op!(Mad.Lo.U64, block, threads, thread));
     [thread, place, code.compute(op!(Setp.Lt.U64, block, blocks))]
@@ -90,7 +98,8 @@ fn identify(code: &mut Builder) -> [Reg; 3] {
 
 fn begin(code: &mut Builder) {
     let [thread, _, counts] = identify(code);
-    let [victim, target] = [Param::Thread, Param::Target].map(|param| parameter(code, param, Type::B64));
+    let [victim, target] =
+        [Param::Thread, Param::Target].map(|param| parameter(code, param, Type::B64));
     let chosen = code.compute(op!(Setp.Eq.And.U64, thread, victim, counts));
     let target = code.compute(op!(Cvt.Sat.U32.U64, target));
     code.push(op!(Selp.B32, TARGET, target, 0, chosen));
@@ -128,10 +137,7 @@ fn hook(code: &mut Builder, product: &Instruction, site: usize) {
     for (index, result) in results.into_iter().enumerate() {
         let picked = code.compute(op!(Setp.Eq.U32, pick, index));
         code.push_if(when(picked), op!(Mov.B32, before, result));
-        code.push_if(
-            when(picked),
-            op!(Lop3.B32, result, result, keep, flip, AND_XOR),
-        );
+        code.push_if(when(picked), op!(Lop3.B32, result, result, keep, flip, AND_XOR));
     }
     report(code, Some(when(hit)), ControlField::Site, site);
     report(code, Some(when(hit)), ControlField::Before, before);

@@ -14,8 +14,9 @@ pub fn initial_bytes(
     placement: &Placement,
 ) -> Result<Option<Vec<u8>>, Refusal> {
     let Some(init) = &variable.init else { return Ok(None) };
-    let refuse =
-        |problem: &str| Refusal::at(Origin::from_ptx(variable.line, None), format!("`{}` {problem}", variable.name));
+    let refuse = |problem: &str| {
+        Refusal::at(Origin::from_ptx(variable.line, None), format!("`{}` {problem}", variable.name))
+    };
     if variable.size() > 1 << 32 {
         return Err(refuse("has an initialiser and is larger than 4 GiB"));
     }
@@ -39,7 +40,9 @@ pub fn initial_bytes(
 fn has_gap(init: &Init, shape: &[u64], is_last: bool) -> bool {
     let (Init::List(values), [len, inner @ ..]) = (init, shape) else { return false };
     !is_last && (values.len() as u64) < *len
-        || (1..).zip(values).any(|(row, values_of_row)| has_gap(values_of_row, inner, is_last && row == values.len()))
+        || (1..).zip(values).any(|(row, values_of_row)| {
+            has_gap(values_of_row, inner, is_last && row == values.len())
+        })
 }
 
 struct Initialiser<'a> {
@@ -87,4 +90,3 @@ impl Initialiser<'_> {
         })
     }
 }
-

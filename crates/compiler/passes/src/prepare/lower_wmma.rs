@@ -42,7 +42,11 @@ fn lower(function: &Function) -> Option<Function> {
                 let skip = original.predicate.map(|predicate| code.skip_unless(predicate));
                 let shape = Shape::of(original)?;
                 let mut lowering = Lowering { code: &mut code, original, shape };
-                if original.has(Qualifier::Mma) { lowering.multiply()? } else { lowering.transfer()? }
+                if original.has(Qualifier::Mma) {
+                    lowering.multiply()?
+                } else {
+                    lowering.transfer()?
+                }
                 skip.inspect(|skip| code.place(*skip));
             }
             other => code.keep(other.clone()),
@@ -83,13 +87,17 @@ impl Shape {
         };
         match part {
             Part::Left => (0..rows / 4)
-                .flat_map(|index| within([0, 1], [index / 4 * 16 + index % 2 * 8, index / 2 % 2 * half]))
+                .flat_map(|index| {
+                    within([0, 1], [index / 4 * 16 + index % 2 * 8, index / 2 % 2 * half])
+                })
                 .collect(),
             Part::Right => (0..columns / 4)
                 .flat_map(|index| within([1, 0], [index % 2 * half, index / 2 * 8]))
                 .collect(),
             Part::Sum if self.tall => (0..8).map(|index| [index / 2 * 8, index % 2]).collect(),
-            Part::Sum => (0..8).map(|index| [index / 2 % 2 * 8, index / 4 * 8 + index % 2]).collect(),
+            Part::Sum => {
+                (0..8).map(|index| [index / 2 % 2 * 8, index / 4 * 8 + index % 2]).collect()
+            }
         }
     }
 }
@@ -141,7 +149,13 @@ impl Lowering<'_> {
                 let next: Vec<Operand> =
                     sums.iter().map(|_| self.code.register(ty).to_operand()).collect();
                 let [d, a, b, c] = [&next, left, right, &sums].map(Operand::vector);
-                let product = op!(Mma.Sync.Aligned[shape.clone()].Row.Col[sum][input][input][sum], d, a, b, c);
+                let product = op!(
+                    Mma.Sync.Aligned[shape.clone()].Row.Col[sum][input][input][sum],
+                    d,
+                    a,
+                    b,
+                    c
+                );
                 self.push_as_original(product);
                 sums = next;
             }
@@ -219,7 +233,8 @@ impl Lowering<'_> {
     }
 
     fn access(&mut self, stores: bool, ty: Type, address: Address, value: impl ToOperand) {
-        let mut access = if stores { op!(St[ty], address, value) } else { op!(Ld[ty], value, address) };
+        let mut access =
+            if stores { op!(St[ty], address, value) } else { op!(Ld[ty], value, address) };
         access.modifiers.splice(0..0, self.original.space().map(Modifier::Space));
         self.push_as_original(access);
     }
@@ -245,16 +260,17 @@ impl Lowering<'_> {
         let lane = code.compute(op!(Mov.U32, Special::Laneid));
         let group = code.compute(op!(Shr.U32, lane, 2));
         let member = code.compute(op!(And.B32, lane, 3));
-        let member = code.compute(op!(Mul.Lo.U32, member, if part == Part::Sum { 2 } else { self.shape.k / 8 }),
-        );
+        let member = code.compute(op!(
+            Mul.Lo.U32,
+            member,
+            if part == Part::Sum { 2 } else { self.shape.k / 8 }
+        ));
         let (major, minor) =
             if by_rows == (part != Part::Right) { (group, member) } else { (member, group) };
         let stride = code.compute(op!(Mov.U32, stride));
         let pitch = code.compute(op!(Mul.Wide.U32, stride, bytes));
-        let (major, minor) = (
-            code.compute(op!(Cvt.U64.U32, major)),
-            code.compute(op!(Mul.Wide.U32, minor, bytes)),
-        );
+        let (major, minor) =
+            (code.compute(op!(Cvt.U64.U32, major)), code.compute(op!(Mul.Wide.U32, minor, bytes)));
         let within = code.compute(op!(Mad.Lo.S64, major, pitch, minor));
         let start = code.compute(op!(Add.S64, base, offset));
         (code.compute(op!(Add.S64, start, within)), pitch)

@@ -36,11 +36,13 @@ pub fn number_functions(
                 Statement::Instruction(mut instruction) => {
                     match instruction.call().map(|call| (call.prototype, call.callee.clone())) {
                         Some((Some(prototype), target)) => {
-                            let usable = prototypes.get(&prototype).filter(|found| found.is_plain());
+                            let usable =
+                                prototypes.get(&prototype).filter(|found| found.is_plain());
                             let refuse = || Refusal::of(&instruction, "has no usable prototype");
                             dispatched.push(usable.ok_or_else(refuse)?.clone());
                             let target = code.argument(Type::B64, target);
-                            instruction.redirect_call(dispatcher_id(dispatched.len() - 1), [target]);
+                            instruction
+                                .redirect_call(dispatcher_id(dispatched.len() - 1), [target]);
                         }
                         Some((None, _)) => {}
                         None => replace_addresses(&mut instruction, &addresses),

@@ -26,7 +26,11 @@ pub fn variables(module: &ptx::Module) -> impl Iterator<Item = &ptx::Variable> {
     module.variables().chain(inner).filter(|variable| is_placed(variable))
 }
 
-pub fn place(module: &mut Module, whole: &ptx::Module, placement: &Placement) -> Result<(), Refusal> {
+pub fn place(
+    module: &mut Module,
+    whole: &ptx::Module,
+    placement: &Placement,
+) -> Result<(), Refusal> {
     let addresses = addresses(module, whole, placement)?;
     module.variables.retain(|variable| !is_placed(variable));
     for function in &mut module.functions {
@@ -80,7 +84,9 @@ fn rewrite(
 ) -> Result<(), Refusal> {
     let mut has_replaced = false;
     for operand in &mut instruction.operands {
-        let Some(address) = operand.variable().and_then(|var| addresses.get(&var)) else { continue };
+        let Some(address) = operand.variable().and_then(|var| addresses.get(&var)) else {
+            continue;
+        };
         *operand = match *operand {
             // `ptxas` takes no 64-bit address as a literal.
             Operand::Address(Address { base: Base::Variable(_), offset }) => {

@@ -130,7 +130,12 @@ fn draw(code: &mut Builder, sm: Reg, counters: Reg, idle: Label) -> (Reg, Reg) {
         [Rotation, Sms, SetSize, LastSet, SetBlock, Step, Replica, SetReplica]
             .map(|field| field.word(code));
     let mut set = number_among_trusted_sms(code, sm, idle);
-    for (operation, by) in [(Opcode::Add, rotation), (Opcode::Rem, sms), (Opcode::Div, set_size), (Opcode::Min, last_set)] {
+    for (operation, by) in [
+        (Opcode::Add, rotation),
+        (Opcode::Rem, sms),
+        (Opcode::Div, set_size),
+        (Opcode::Min, last_set),
+    ] {
         set = code.compute(op!([operation].U32, set, by));
     }
     let tickets = code.compute(op!(Mad.Wide.U32, set, placement::TICKET_SIZE, counters));

@@ -17,7 +17,12 @@ pub struct Split {
 }
 
 impl Split {
-    pub fn new(code: &mut Builder, index: impl ToOperand, size: impl ToOperand, copies: u32) -> Split {
+    pub fn new(
+        code: &mut Builder,
+        index: impl ToOperand,
+        size: impl ToOperand,
+        copies: u32,
+    ) -> Split {
         let (index, mut beyond) = (code.compute(op!(Mov.U32, index)), Vec::new());
         for _ in 1..copies {
             let later = code.compute(op!(Setp.Ge.U32, index, size));
@@ -30,7 +35,9 @@ impl Split {
     /// Returns the replica's number times `unit`.
     pub fn times(&self, code: &mut Builder, unit: impl ToOperand) -> Reg {
         let sum = code.compute(op!(Mov.B32, 0));
-        self.beyond.iter().for_each(|later| code.push_if(when(*later), op!(Add.U32, sum, sum, unit)));
+        self.beyond
+            .iter()
+            .for_each(|later| code.push_if(when(*later), op!(Add.U32, sum, sum, unit)));
         sum
     }
 }
@@ -88,8 +95,8 @@ impl Rewriter<'_, '_> {
             Arrangement::Blocks(axis) => (BlockIndex, Field::GRID, axis as usize),
             Arrangement::Threads(axis) => (ThreadIndex, Field::BLOCK, axis as usize),
             Arrangement::Claimed => {
-                let [offset, witness] =
-                    [position::REPLICA, position::REPLICA_AGAIN].map(|replica| self.offset_of(replica));
+                let [offset, witness] = [position::REPLICA, position::REPLICA_AGAIN]
+                    .map(|replica| self.offset_of(replica));
                 self.enter_mirror(offset, witness);
                 return self.set_all(BlockIndex, position::CLAIMED);
             }
@@ -118,7 +125,9 @@ impl Rewriter<'_, '_> {
 
     /// In a reshaped kernel, emits the start of one piece of work.
     pub fn begin_turn(&mut self) {
-        let Arrangement::Reshaped { looped, divided } = self.context.options.arrangement else { return };
+        let Arrangement::Reshaped { looped, divided } = self.context.options.arrangement else {
+            return;
+        };
         let code = &mut self.code;
         let (first, launched) =
             (Field::First.word(code), code.compute(op!(Mov.U32, BlockIndex.x())));
@@ -150,8 +159,7 @@ impl Rewriter<'_, '_> {
         self.code.place(next);
         self.wait_for_the_block();
         let code = &mut self.code;
-        let (step, end) =
-            (code.compute(op!(Mov.U32, GridSize.x())), Field::End.word(code));
+        let (step, end) = (code.compute(op!(Mov.U32, GridSize.x())), Field::End.word(code));
         code.push(op!(Add.U32, piece, piece, step));
         let more = code.compute(op!(Setp.Lt.U32, piece, end));
         code.push_if(when(more), op!(Bra, start));

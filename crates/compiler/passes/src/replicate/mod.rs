@@ -93,7 +93,8 @@ pub fn keeps_to_roots(prepared: &Module, params: &[u8]) -> bool {
         let chosen = in_arena.enumerate().map(|(bit, is_chosen)| is_chosen << bit).sum();
         let pointers = Pointers::trace(function, &roots, chosen);
         function.instructions().all(|instruction| {
-            let address = instruction.global_access().map(|access| &instruction.operands[access.operand]);
+            let address =
+                instruction.global_access().map(|access| &instruction.operands[access.operand]);
             address.is_none_or(|address| pointers.origin(address) != 0)
         })
     })

@@ -6,7 +6,9 @@ use super::{Arrangement, Options, claim, position};
 use crate::{Prepared, verified};
 use warpguard_device::{Dim3, LaunchShape};
 use warpguard_ir::Coordinates::{self, BlockIndex, BlockSize, GridSize, ThreadIndex};
-use warpguard_ir::{Builder, Module, Operand, Reg, Special, ToOperand, Variable, at, op, unless, when};
+use warpguard_ir::{
+    Builder, Module, Operand, Reg, Special, ToOperand, Variable, at, op, unless, when,
+};
 
 /// Sets the [`position`] registers, and notes the block's start for the audit.
 pub struct Prologue {
@@ -32,7 +34,9 @@ impl Prologue {
         let Options { arrangement, copies, outputs, .. } = self.options;
         let end = params.len() - 16 * outputs.unwrap_or(0) as usize;
         match params[..end].last_chunk().map(ReplicaParams::from_bytes) {
-            Some(ReplicaParams { grid_x, grid_y, grid_z, .. }) if arrangement == Arrangement::Claimed => {
+            Some(ReplicaParams { grid_x, grid_y, grid_z, .. })
+                if arrangement == Arrangement::Claimed =>
+            {
                 Dim3::new(grid_x as u32, grid_y as u32, grid_z as u32 * copies)
             }
             _ => shape.grid,
@@ -75,8 +79,11 @@ impl Prologue {
         let (place, is_claimed) = (self.find_place(code, claims), self.claims());
         let [block, thread, threads] = place.linear_indices(code);
         code.push(op!(Mov.B32, position::REPLICA, place.replica));
-        let unit =
-            if is_claimed { block } else { code.linear_index(BlockIndex.axes(), GridSize.axes()).0 };
+        let unit = if is_claimed {
+            block
+        } else {
+            code.linear_index(BlockIndex.axes(), GridSize.axes()).0
+        };
         code.push(op!(Mov.B64, position::BLOCK, block));
         code.push(op!(Mov.B64, position::THREAD, thread));
         code.push(op!(Mov.B64, position::THREADS, threads));
@@ -100,7 +107,8 @@ impl Prologue {
     fn find_place(&self, code: &mut Builder, claims: bool) -> Place {
         let special = |vector: Coordinates| vector.axes().map(Operand::Special);
         let grid = Field::GRID.map(|field| field.word(code).to_operand());
-        let (block, thread, threads) = (special(BlockIndex), special(ThreadIndex), special(BlockSize));
+        let (block, thread, threads) =
+            (special(BlockIndex), special(ThreadIndex), special(BlockSize));
         let mut place = Place { replica: Field::Replica.word(code), block, grid, thread, threads };
         let mut split = |index: &mut Operand, size: &Operand, code: &mut Builder| {
             let split = Split::new(code, &*index, size, self.options.copies);
@@ -116,7 +124,8 @@ impl Prologue {
                 split(&mut place.thread[axis as usize], &place.threads[axis as usize], code);
             }
             Arrangement::Claimed if claims => {
-                (place.replica, place.block) = (claim::emit(code), position::CLAIMED.map(Operand::Reg))
+                (place.replica, place.block) =
+                    (claim::emit(code), position::CLAIMED.map(Operand::Reg))
             }
             Arrangement::Claimed => {
                 split(&mut place.block[2], &place.grid[2], code);
@@ -126,7 +135,8 @@ impl Prologue {
                 code.push(op!(Mov.B32, position::REPLICA_AGAIN, place.replica));
             }
             Arrangement::Reshaped { .. } => {
-                let (first, launched) = (Field::First.word(code), code.compute(op!(Mov.U32, BlockIndex.x())));
+                let (first, launched) =
+                    (Field::First.word(code), code.compute(op!(Mov.U32, BlockIndex.x())));
                 place.block[0] = code.compute(op!(Add.U32, first, launched)).to_operand();
                 place.grid = special(GridSize);
             }
@@ -162,8 +172,7 @@ impl Place {
 
 /// Returns a block's index over all replicas.
 pub(super) fn overall_index(code: &mut Builder, replica: Reg, block: Reg) -> Reg {
-    let (replica, blocks) =
-        (code.compute(op!(Cvt.U64.U32, replica)), Field::Blocks.wide(code));
+    let (replica, blocks) = (code.compute(op!(Cvt.U64.U32, replica)), Field::Blocks.wide(code));
     code.compute(op!(Mad.Lo.U64, replica, blocks, block))
 }
 

@@ -46,12 +46,19 @@ impl<'a> ModuleContext<'a> {
     ) -> Self {
         let (traits, replaced) = (KernelTraits::of(module), replaced_specials(module, options));
         let followed = if options.outputs.is_some() { 0 } else { options.pointers };
-        ModuleContext { options, traits, shared, replaced, pointers: Pointers::trace(kernel, roots, followed) }
+        ModuleContext {
+            options,
+            traits,
+            shared,
+            replaced,
+            pointers: Pointers::trace(kernel, roots, followed),
+        }
     }
 
     /// Whether replicas share a block, and so each needs its own part of shared memory.
     pub fn moves_shared(&self) -> bool {
-        matches!(self.options.arrangement, Arrangement::Threads(_)) && !self.shared.offsets.is_empty()
+        matches!(self.options.arrangement, Arrangement::Threads(_))
+            && !self.shared.offsets.is_empty()
     }
 
     /// Whether replicas share a block, and so its barriers must count each replica's threads apart.
@@ -197,10 +204,13 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         self.replace_specials(&mut instruction)?;
         self.resolve_shared(&mut instruction);
         // A warp may hold threads of several replicas or turns, which need not branch alike.
-        if let Arrangement::Threads(_) | Arrangement::Reshaped { .. } = self.context.options.arrangement {
+        if let Arrangement::Threads(_) | Arrangement::Reshaped { .. } =
+            self.context.options.arrangement
+        {
             allow_divergence(&mut instruction);
         }
-        let primitive = original.unknown_opcode.as_ref().and_then(|_| original.mnemonic().parse().ok());
+        let primitive =
+            original.unknown_opcode.as_ref().and_then(|_| original.mnemonic().parse().ok());
         match (effects.flow, &self.turns, primitive) {
             (Flow::Return | Flow::Exit, Some(turns), _) => {
                 self.code.push_if(instruction.predicate, op!(Bra, turns.next));

@@ -6,7 +6,9 @@ use super::abi::Field;
 use super::identity::Split;
 use super::rewriter::Rewriter;
 use crate::counting_barrier::CountingBarrier;
-use warpguard_ir::{Address, Base, Instruction, Operand, Qualifier, Reg, Space, ToOperand, Type, Var};
+use warpguard_ir::{
+    Address, Base, Instruction, Operand, Qualifier, Reg, Space, ToOperand, Type, Var,
+};
 use warpguard_ir::{at, op, when};
 
 /// The one array that holds the shared memory of all replicas in a block.
@@ -42,14 +44,16 @@ impl Rewriter<'_, '_> {
         for operand in &mut instruction.operands {
             let (var, offset, accessed) = match *operand {
                 Operand::Variable(var, offset) => (var, offset, false),
-                Operand::Address(Address { base: Base::Variable(var), offset }) => (var, offset, true),
+                Operand::Address(Address { base: Base::Variable(var), offset }) => {
+                    (var, offset, true)
+                }
                 _ => continue,
             };
             let Some(start) = self.context.shared.offsets.get(&var) else { continue };
             let offset = start.wrapping_add(offset as u32);
             let mut address = self.code.compute(op!(Add.U32, SHARED, offset));
             let needs_64_bits = if accessed { space.is_none() } else { wide };
- if needs_64_bits {
+            if needs_64_bits {
                 address = self.code.compute(op!(Cvt.U64.U32, address));
             }
             if accessed && space.is_none() {
@@ -65,8 +69,9 @@ impl Rewriter<'_, '_> {
         match (self.context.options.arrangement, barrier.operands.as_slice()) {
             (Arrangement::Threads(_), [result, _, input]) => {
                 // Each replica gets a count of its own. "All" is "none that doesn't".
-                let mut counted =
-                    self.code.compute(op!(Mov.Pred, input.register().map_or(input.clone(), Operand::Reg)));
+                let mut counted = self
+                    .code
+                    .compute(op!(Mov.Pred, input.register().map_or(input.clone(), Operand::Reg)));
                 if matches!(input, Operand::Not(_)) != barrier.has(Qualifier::And) {
                     counted = self.code.compute(op!(Not.Pred, counted));
                 }
@@ -85,7 +90,9 @@ impl Rewriter<'_, '_> {
                 };
                 self.code.push_if(predicate, answer);
             }
-            (Arrangement::Reshaped { looped: true, .. }, _) => _ = AT_WORK.emit(&mut self.code, predicate, 1),
+            (Arrangement::Reshaped { looped: true, .. }, _) => {
+                _ = AT_WORK.emit(&mut self.code, predicate, 1)
+            }
             _ => self.keep(barrier),
         }
     }

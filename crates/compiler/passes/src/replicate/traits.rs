@@ -34,7 +34,8 @@ pub struct KernelTraits {
 
 impl KernelTraits {
     pub fn of(module: &Module) -> KernelTraits {
-        let layout = module.kernels().next().and_then(|kernel| SharedLayout::of(module, kernel).ok());
+        let layout =
+            module.kernels().next().and_then(|kernel| SharedLayout::of(module, kernel).ok());
         let layout = layout.filter(|layout| !layout.offsets.is_empty());
         let mut traits = KernelTraits {
             scheduling: Scheduling::of(&without_grid_barriers(module)),
@@ -61,7 +62,8 @@ impl KernelTraits {
     }
 
     fn note(&mut self, instruction: &Instruction) {
-        let (opcode, space, effects) = (instruction.opcode, instruction.space(), instruction.effects());
+        let (opcode, space, effects) =
+            (instruction.opcode, instruction.space(), instruction.effects());
         let keep_first = |slot: &mut Option<Refusal>, problem: &str| {
             slot.get_or_insert_with(|| Refusal::of(instruction, problem));
         };
@@ -85,8 +87,8 @@ impl KernelTraits {
         }
         self.barriers |= matches!(effects.wait, Some(Wait::Block | Wait::NamedBarrier));
         self.counting_barriers |= effects.wait == Some(Wait::Block) && effects.has_result;
-        self.adds_floats |=
-            matches!(opcode, Opcode::Add | Opcode::Fma) && instruction.ty().is_some_and(Type::is_float);
+        self.adds_floats |= matches!(opcode, Opcode::Add | Opcode::Fma)
+            && instruction.ty().is_some_and(Type::is_float);
         self.prints |= instruction.calls_printf();
         self.loops |= effects.flow == Flow::Call;
         self.addresses_parameters |= opcode == Opcode::Cvta && space == Some(Space::Param);
@@ -111,10 +113,11 @@ fn without_grid_barriers(module: &Module) -> Module {
     let mut module = module.clone();
     for function in &mut module.functions {
         let addresses = grid_barrier_addresses(function);
-        let is_to_barrier =
-            |access: Access| matches!(access.address.base, Base::Reg(base) if addresses.contains(&base));
+        let is_to_barrier = |access: Access| matches!(access.address.base, Base::Reg(base) if addresses.contains(&base));
         function.body.retain(|statement| match statement {
-            Statement::Instruction(instruction) => !instruction.effects().accesses().any(is_to_barrier),
+            Statement::Instruction(instruction) => {
+                !instruction.effects().accesses().any(is_to_barrier)
+            }
             _ => true,
         });
     }

@@ -58,7 +58,8 @@ impl Rewriter<'_, '_> {
     fn is_outside(&mut self, address: Reg, outputs: u32) -> Reg {
         let code = &mut self.code;
         let outside = code.compute(op!(Mov.Pred, 1));
-        for bounds in (0..outputs).map(|output| ReplicaParams::SIZE as u64 + 16 * u64::from(output)) {
+        for bounds in (0..outputs).map(|output| ReplicaParams::SIZE as u64 + 16 * u64::from(output))
+        {
             let [start, size] =
                 [bounds, bounds + 8].map(|offset| abi::load(code, Type::B64, offset));
             let within = code.compute(op!(Sub.S64, address, start));
@@ -85,7 +86,9 @@ impl Rewriter<'_, '_> {
 
     /// Gives a comparison the values that the program has, and not the moved ones.
     pub fn move_back(&mut self, instruction: &mut Instruction, original: &Instruction) {
-        let Some(pointers) = self.pointers().filter(|pointers| pointers.needs_true_values(original)) else {
+        let Some(pointers) =
+            self.pointers().filter(|pointers| pointers.needs_true_values(original))
+        else {
             return;
         };
         // These subtractions are no fault sites. Stored fault IDs count only the comparison.

@@ -130,7 +130,8 @@ impl Emitter<'_> {
             Base::Variable(var) => self.code.compute(op!(Mov[Type::untyped(bits)], var)),
         };
         // An extension may change the address for this one access, so then it can't be the program's register.
-        if offset == 0 && !self.extensions.iter().any(|extension| extension.changes_addresses(self)) {
+        if offset == 0 && !self.extensions.iter().any(|extension| extension.changes_addresses(self))
+        {
             return base;
         }
         self.code.compute(op!(Add[Type::signed(bits)], base, offset))
@@ -153,8 +154,7 @@ impl Emitter<'_> {
     /// Sizes are multiples of any access's alignment, so the first byte decides.
     fn outside_arena(&mut self, address: Reg, writes: bool) -> Reg {
         let Config { mirrors, role, .. } = *self.config;
-        let mut offset =
-            self.code.compute(op!(Sub.S64, address, ARENA_START));
+        let mut offset = self.code.compute(op!(Sub.S64, address, ARENA_START));
         if role == ReplicaRole::Contained && (writes || mirrors == 1) {
             offset = self.code.compute(op!(Sub.S64, offset, MIRROR));
         } else {
@@ -179,37 +179,30 @@ impl Emitter<'_> {
         (self.code.compute(op!(Add.U64, STACK, offset)), outside)
     }
 
-    pub(super) fn locate_generic(&mut self, address: Reg, may_be_local: bool, writes: bool) -> Located {
+    pub(super) fn locate_generic(
+        &mut self,
+        address: Reg,
+        may_be_local: bool,
+        writes: bool,
+    ) -> Located {
         let outside_arena = self.outside_arena(address, writes);
-        let mut located =
-            Located { real: address, outside: outside_arena, outside_arena };
+        let mut located = Located { real: address, outside: outside_arena, outside_arena };
         let low = self.code.compute(op!(Cvt.U32.U64, address));
         let window = self.code.compute(op!(Shr.U64, address, 32));
         let mut others = Vec::new();
         if !self.plan.shared.offsets.is_empty() {
             let outside = self.outside_shared(low);
             let wide = self.code.compute(op!(Cvt.U64.U32, low));
-            others.push((
-                SHARED_WINDOW,
-                self.code.compute(op!(Cvta.Shared.U64, wide)),
-                outside,
-            ));
+            others.push((SHARED_WINDOW, self.code.compute(op!(Cvta.Shared.U64, wide)), outside));
         }
         if self.plan.stack > 0 && may_be_local {
             let (real, outside) = self.local_address(low);
-            others.push((
-                LOCAL_WINDOW,
-                self.code.compute(op!(Cvta.Local.U64, real)),
-                outside,
-            ));
+            others.push((LOCAL_WINDOW, self.code.compute(op!(Cvta.Local.U64, real)), outside));
         }
         for (space_window, real, outside) in others {
-            let elsewhere =
-                self.code.compute(op!(Setp.Ne.Or.U64, window, space_window, outside));
-            located.real =
-                self.code.compute(op!(Selp.B64, located.real, real, elsewhere));
-            located.outside =
-                self.code.compute(op!(And.Pred, located.outside, elsewhere));
+            let elsewhere = self.code.compute(op!(Setp.Ne.Or.U64, window, space_window, outside));
+            located.real = self.code.compute(op!(Selp.B64, located.real, real, elsewhere));
+            located.outside = self.code.compute(op!(And.Pred, located.outside, elsewhere));
         }
         located
     }

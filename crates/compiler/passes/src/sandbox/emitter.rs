@@ -6,7 +6,9 @@ use super::{Config, Extension, runs};
 use crate::assumptions::allow_divergence;
 use std::collections::HashMap;
 use warpguard_ir::analysis::{StoredTypes, maybe_undefined};
-use warpguard_ir::{AccessKind, Builder, DirectiveKind, Flow, Function, Instruction, Label, Module};
+use warpguard_ir::{
+    AccessKind, Builder, DirectiveKind, Flow, Function, Instruction, Label, Module,
+};
 use warpguard_ir::{Opcode, Predicate, Refusal, Space, Statement, Var, op, unless, when};
 
 /// Emits the sandboxed form of one function.
@@ -114,7 +116,8 @@ impl<'a> Emitter<'a> {
         // A fault can make any branch diverge.
         allow_divergence(&mut instruction);
         // These become several instructions with branches among them, so a branch replaces their predicate.
-        let has_branches = effects.wait.is_some() || !matches!(effects.flow, Flow::Next | Flow::Branch);
+        let has_branches =
+            effects.wait.is_some() || !matches!(effects.flow, Flow::Next | Flow::Branch);
         let skipped_unless = instruction.predicate.take_if(|_| has_branches);
         let skip = skipped_unless.map(|predicate| self.code.skip_unless(predicate));
         let has_run = self.preserved_predicate(&instruction);

@@ -1,7 +1,9 @@
 //! How a thread sets up the sandbox's state, carries it into the functions that it calls, and ends.
 
 use super::state::*;
-use super::{ControlField, Emitter, HALT_SLOTS, Halt, Identity, KERNEL_PARAMS, KernelParams, Param};
+use super::{
+    ControlField, Emitter, HALT_SLOTS, Halt, Identity, KERNEL_PARAMS, KernelParams, Param,
+};
 use super::{ReplicaRole, SHARED_ARRAY};
 use crate::replicate::position;
 use warpguard_device::layout;
@@ -23,7 +25,9 @@ impl Emitter<'_> {
         self.code.compute(match in_record {
             Some(address) => op!(Ld.Global[ty], address),
             None if self.function.is_kernel => op!(Ld.Param[ty], param.at(KERNEL_PARAMS)),
-            None => op!(Ld.Local[ty], at(SAVED, self.saved_params_offset() + param.offset() as i64)),
+            None => {
+                op!(Ld.Local[ty], at(SAVED, self.saved_params_offset() + param.offset() as i64))
+            }
         })
     }
 
@@ -106,7 +110,8 @@ impl Emitter<'_> {
     fn set_up_memory(&mut self) {
         let (plan, code) = (self.plan, &mut self.code);
         code.push(op!(Mov.B32, TOP, 0));
-        let stack = Variable::reserved_bytes(STACK_ARRAY, plan.stack_align, Some(plan.stack.into()));
+        let stack =
+            Variable::reserved_bytes(STACK_ARRAY, plan.stack_align, Some(plan.stack.into()));
         let stack = if plan.stack > 0 { code.declare(stack).into() } else { Base::Zero };
         code.push(op!(Mov.U64, STACK, stack));
         let shared = if plan.uses_shared() { SHARED_ARRAY.into() } else { Base::Zero };
@@ -124,7 +129,8 @@ impl Emitter<'_> {
         let past = self.code.compute(op!(Setp.Ge.U32, offset, size));
         self.code.push_if(when(past), op!(Bra, done));
         let address = self.code.compute(op!(Add.U32, SHARED, offset));
-        self.code.push(op!(St.Shared.V4.B32,
+        self.code.push(op!(
+            St.Shared.V4.B32,
             at(address, 0),
             Operand::Vector(vec![Operand::Int(0); 4])
         ));
@@ -144,7 +150,8 @@ impl Emitter<'_> {
     fn carried(&self) -> Vec<Reg> {
         let mut carried = self.updated_by_callees();
         carried.extend([TOP, HALTS, MIRROR, DEADLINE, STACK, THREAD, THREADS, SHARED]);
-        carried.extend(self.extensions.iter().flat_map(|extension| extension.inherited_registers()));
+        carried
+            .extend(self.extensions.iter().flat_map(|extension| extension.inherited_registers()));
         carried
     }
 

@@ -3,7 +3,9 @@
 use super::state::*;
 use super::{ControlField, Emitter, Halt, KernelParams};
 use strum::EnumString;
-use warpguard_ir::{Flow, FunctionId, Instruction, Operand, Origin, Predicate, Refusal, Reg, Space};
+use warpguard_ir::{
+    Flow, FunctionId, Instruction, Operand, Origin, Predicate, Refusal, Reg, Space,
+};
 use warpguard_ir::{Special, ToOperand, Type, Var, Variable, at, op, unless, when};
 
 /// Our stand-in for `vprintf`, from `printf.ptx`.
@@ -27,13 +29,18 @@ enum PrintfPrimitive {
 }
 
 impl Emitter<'_> {
-    pub(super) fn emit_jump(&mut self, instruction: Instruction, flow: Flow) -> Result<(), Refusal> {
+    pub(super) fn emit_jump(
+        &mut self,
+        instruction: Instruction,
+        flow: Flow,
+    ) -> Result<(), Refusal> {
         match flow {
             Flow::Next => self.code.push(instruction),
             Flow::Branch => {
                 // A branch backwards pays for the instructions that it may repeat.
                 let target = instruction.operands.first().and_then(Operand::as_label);
-                if let Some(start) = target.and_then(|label| self.body.labels.get(&label)).copied() {
+                if let Some(start) = target.and_then(|label| self.body.labels.get(&label)).copied()
+                {
                     self.note_line(instruction.origin);
                     self.burn(self.body.position - start);
                 }
@@ -132,7 +139,8 @@ impl Emitter<'_> {
 
     fn call(&mut self, mut instruction: Instruction) -> Result<(), Refusal> {
         let refuse = || Refusal::of(&instruction, "names no function");
-        let (callee, printf) = (instruction.callee().ok_or_else(refuse)?, FunctionId::added(PRINTF));
+        let (callee, printf) =
+            (instruction.callee().ok_or_else(refuse)?, FunctionId::added(PRINTF));
         if callee.is_failed_assertion() {
             self.halt(None, Halt::Assert, instruction.origin);
             return Ok(());
@@ -169,7 +177,8 @@ impl Emitter<'_> {
         let next = self.code.compute(op!(Mov.B64, frame));
         let again = self.code.label();
         self.code.place(again);
-        self.code.push(op!(St.Local.V4.B32,
+        self.code.push(op!(
+            St.Local.V4.B32,
             at(next, 0),
             Operand::Vector(vec![Operand::Int(0); 4])
         ));
@@ -193,8 +202,7 @@ impl Emitter<'_> {
         let used = self.code.compute(op!(Sub.S64, SAVED, here));
         let used = self.code.compute(op!(Abs.S64, used));
         let full = self.code.compute(op!(Setp.Gt.U32, TOP, self.plan.stack));
-        let full = self
-            .code.compute(op!(Setp.Gt.Or.U64, used, self.plan.recursion_budget, full));
+        let full = self.code.compute(op!(Setp.Gt.Or.U64, used, self.plan.recursion_budget, full));
         self.halt(Some(when(full)), Halt::StackOverflow, self.function.origin);
     }
 

@@ -25,7 +25,8 @@ impl Emitter<'_> {
         let to_arena = self.code.both(to_arena, when(wanted));
         let first = self.map_entry(TYPE_MAP, 1, address);
         let tags = store.ty().map_or(1, |ty| ty.bytes().div_ceil(2));
-        let elements = self.stored_types.elements(store).into_iter().zip(self.stored_types.copied(store));
+        let elements =
+            self.stored_types.elements(store).into_iter().zip(self.stored_types.copied(store));
         for ((element, copied), index) in elements.zip(0..) {
             let tag = match element.and_then(element_type) {
                 Some(ty) if copied && ty.is_float() => ty.tag() | ElementType::COPIED,

@@ -6,7 +6,9 @@
 use crate::shared_layout::{SharedLayout, offsets};
 use std::collections::{HashMap, HashSet};
 use warpguard_ir::analysis::Scheduling;
-use warpguard_ir::{Function, FunctionId, Instruction, Module, Opcode, Operand, Qualifier, Refusal};
+use warpguard_ir::{
+    Function, FunctionId, Instruction, Module, Opcode, Operand, Qualifier, Refusal,
+};
 use warpguard_ir::{Scope, Space, Var, Variable, Wait};
 use warpguard_ptx::analysis::Layout;
 
@@ -43,26 +45,30 @@ pub struct Frame {
 
 impl Plan {
     pub fn new(module: &Module, kernel: &Function, stack_limit: u32) -> Result<Plan, Refusal> {
-        if let Some(variable) = module.variables.iter().find(|variable| variable.space != Space::Shared) {
+        if let Some(variable) =
+            module.variables.iter().find(|variable| variable.space != Space::Shared)
+        {
             return Err(Refusal::at(
                 variable.origin(),
                 format!("`{}` is outside any function", variable.name),
             ));
         }
         let shared = SharedLayout::of(module, kernel)?;
-        let contents: Vec<_> = module.functions.iter().map(|function| (function, frame_contents(function))).collect();
-        let stack_align =
-            contents.iter().flat_map(|(_, all)| all).map(|variable| variable.alignment()).fold(16, u32::max);
+        let contents: Vec<_> =
+            module.functions.iter().map(|function| (function, frame_contents(function))).collect();
+        let stack_align = contents
+            .iter()
+            .flat_map(|(_, all)| all)
+            .map(|variable| variable.alignment())
+            .fold(16, u32::max);
         let recursive = deepest(module, kernel, &|_| 0, 0, &mut HashMap::new()).is_none();
         let mut frames = HashMap::new();
         for (function, variables) in contents {
             let layout = Layout::of(variables.iter().copied());
             let size = layout.size + if recursive { CALL_COST } else { 0 };
             let size = size.next_multiple_of(stack_align.into()).min(MAX_STACK + 1) as u32;
-            frames.insert(
-                function.id.clone(),
-                Frame { offsets: offsets(&variables, &layout), size },
-            );
+            frames
+                .insert(function.id.clone(), Frame { offsets: offsets(&variables, &layout), size });
         }
         let size = |function: &Function| u64::from(frames[&function.id].size);
         let stack = deepest(module, kernel, &size, 0, &mut HashMap::new()).unwrap_or_else(|| {
@@ -70,7 +76,10 @@ impl Plan {
                 + u64::from(stack_limit.next_multiple_of(16))
         });
         if stack > MAX_STACK {
-            return Err(Refusal::at(kernel.origin, "the kernel needs over 512 KiB of local memory"));
+            return Err(Refusal::at(
+                kernel.origin,
+                "the kernel needs over 512 KiB of local memory",
+            ));
         }
         let (stack, instructions) = (stack as u32, || module.instructions());
         let waits = || instructions().filter_map(|instruction| instruction.effects().wait);

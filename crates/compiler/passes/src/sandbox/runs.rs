@@ -26,7 +26,7 @@ pub fn runs(function: &Function) -> HashMap<u32, String> {
         if let (Some(Wait::Lanes), Some(mask)) = (effects.wait, instruction.operands.last()) {
             let certain = instruction.predicate.is_none();
             let first = (open.filter(|(_, open_mask)| certain && *open_mask == mask))
-.map_or(position, |(first, _)| first);
+                .map_or(position, |(first, _)| first);
             *runs.entry(first).or_default() += &(instruction.mnemonic() + " ");
             open = certain.then_some((first, mask));
         } else if effects.wait.is_some() || effects.flow != Flow::Next {

@@ -21,7 +21,9 @@ pub fn check(module: &Module) -> Result<(), Refusal> {
 fn check_registers(function: &Function) -> Result<(), Refusal> {
     let parameters = function.params.iter().filter_map(Variable::as_register);
     let mut registers = function.registers().into_iter().chain(parameters);
-    let Some(reg) = registers.find(|reg| reg.elements > 1 || reg.bits() > 64) else { return Ok(()) };
+    let Some(reg) = registers.find(|reg| reg.elements > 1 || reg.bits() > 64) else {
+        return Ok(());
+    };
     let uses_it = |user: &&Instruction| user.reads().contains(&reg) || user.writes().contains(&reg);
     let origin = function.instructions().find(uses_it).map_or(function.origin, |user| user.origin);
     let name = function.register_name(reg);
@@ -31,7 +33,8 @@ fn check_registers(function: &Function) -> Result<(), Refusal> {
 /// What is wrong with an instruction, as the rest of a sentence that starts with it.
 fn problem(instruction: &Instruction) -> Option<String> {
     let is_expression = |leaf: &Operand| matches!(leaf, Operand::Expression(_));
-    let has_brackets = instruction.operands.iter().any(|found| matches!(found, Operand::Bracket(_)));
+    let has_brackets =
+        instruction.operands.iter().any(|found| matches!(found, Operand::Bracket(_)));
     if instruction.operands.iter().flat_map(Operand::leaves).any(is_expression) {
         return Some("has an operand that is an expression".into());
     } else if instruction.effects().knowledge != Knowledge::Complete || has_brackets {

@@ -8,7 +8,9 @@
 use super::state::{FRAME, SHARED};
 use super::{Emitter, Param};
 use crate::specials::grid_barrier_in_arena;
-use warpguard_ir::{Address, Base, Flow, Instruction, Opcode, Operand, Qualifier, Refusal, Reg, Space};
+use warpguard_ir::{
+    Address, Base, Flow, Instruction, Opcode, Operand, Qualifier, Refusal, Reg, Space,
+};
 use warpguard_ir::{Special, ToOperand, Type, Var, at, op};
 
 /// The upper halves of generic addresses. They are more than two bits apart.
@@ -60,7 +62,8 @@ impl Emitter<'_> {
             Operand::Address(Address { base: Base::Variable(var), offset }) => {
                 self.variable_address(var, offset).map(|(space, address)| {
                     let is_generic = instruction.space().is_none();
-                    at(if is_generic { self.generic(space, address) } else { address }, 0).to_operand()
+                    at(if is_generic { self.generic(space, address) } else { address }, 0)
+                        .to_operand()
                 })
             }
             Operand::Variable(var, offset) => match self.variable_address(var, offset) {
@@ -68,7 +71,10 @@ impl Emitter<'_> {
                     Some(self.code.compute(op!(Cvt.U64.U32, address)).to_operand())
                 }
                 None if takes_address && var.space == Space::Param => {
-                    return Err(Refusal::of(instruction, "takes the address of a call's parameter"));
+                    return Err(Refusal::of(
+                        instruction,
+                        "takes the address of a call's parameter",
+                    ));
                 }
                 found => found.map(|(_, address)| address.to_operand()),
             },
@@ -93,8 +99,7 @@ impl Emitter<'_> {
                 Space::Shared => op!(Setp.Eq.U64, result, window, SHARED_WINDOW),
                 Space::Local => op!(Setp.Eq.U64, result, window, LOCAL_WINDOW),
                 Space::Global => {
-                    let other =
-                        self.code.compute(op!(Setp.Ne.U64, window, SHARED_WINDOW));
+                    let other = self.code.compute(op!(Setp.Ne.U64, window, SHARED_WINDOW));
                     op!(Setp.Ne.And.U64, result, window, LOCAL_WINDOW, other)
                 }
                 _ => {

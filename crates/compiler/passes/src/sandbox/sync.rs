@@ -40,7 +40,11 @@ impl Emitter<'_> {
         }
     }
 
-    pub(super) fn emit_wait(&mut self, instruction: Instruction, wait: Wait) -> Result<(), Refusal> {
+    pub(super) fn emit_wait(
+        &mut self,
+        instruction: Instruction,
+        wait: Wait,
+    ) -> Result<(), Refusal> {
         let run = self.runs.get(&self.body.position).cloned();
         if wait == Wait::Lanes && run.is_none() {
             self.code.push(instruction);
@@ -61,7 +65,8 @@ impl Emitter<'_> {
                 self.meet(&instruction, mask, key, false);
             }
             (Wait::Warp, _) => {
-                let key = self.meeting_key(format!("{} {}", self.function.name(), self.body.position));
+                let key =
+                    self.meeting_key(format!("{} {}", self.function.name(), self.body.position));
                 self.meet(&instruction, &Operand::Int(-1), key, true);
             }
             _ => return Err(Refusal::of(&instruction, "can't be guarded on a named barrier")),
@@ -71,8 +76,7 @@ impl Emitter<'_> {
 
     /// A warp arrives at a barrier as a whole, once its lanes that have not exited are there. Returns their mask.
     fn gather_warp(&mut self, origin: Origin) -> Reg {
-        let (lanes, here) =
-            (self.code.register(Type::B32), self.code.compute(op!(Mov.Pred, 1)));
+        let (lanes, here) = (self.code.register(Type::B32), self.code.compute(op!(Mov.Pred, 1)));
         let ballot = Instruction { origin, ..op!(Vote.Sync.Ballot.B32, lanes, here, -1) };
         let key = self.meeting_key("barrier".into());
         self.meet(&ballot, &Operand::Int(-1), key, false);
@@ -98,7 +102,12 @@ impl Emitter<'_> {
         };
         let negated = matches!(input, Operand::Not(_)) != barrier.has(Qualifier::And);
         let [yes, no] = [!negated, negated].map(u32::from);
-        let counted = self.code.compute(op!(Selp.B32, yes, no, input.register().map_or(input.clone(), Operand::Reg)));
+        let counted = self.code.compute(op!(
+            Selp.B32,
+            yes,
+            no,
+            input.register().map_or(input.clone(), Operand::Reg)
+        ));
         let count = COUNTING_BARRIER.emit(&mut self.code, None, counted);
         self.code.push(match () {
             () if barrier.has(Qualifier::And) => op!(Setp.Eq.U32, result, count, 0),
@@ -124,24 +133,22 @@ impl Emitter<'_> {
         self.code.push_if(when(together), op!(Bra, ready));
         self.halt(Some(unless(member)), Halt::BadOperand, instruction.origin);
         self.call_waiter(
-MEET,
+            MEET,
             &[mask.to_operand(), key.to_operand(), u32::from(whole_warp).to_operand()],
         );
         self.code.place(ready);
         if whole_warp {
             self.code.push(op!(Bar.Warp.Sync, -1));
         }
-        if !self.extensions.iter().any(|extension| extension.replace_collective(self, instruction)) {
+        if !self.extensions.iter().any(|extension| extension.replace_collective(self, instruction))
+        {
             self.code.push(instruction.clone());
         }
         self.code.push_if(when(together), op!(Bra, done));
         // No partner may find this meeting's note at the next one.
         let area = area(&mut self.code);
         let note = self.code.compute(op!(Mad.Lo.U32, THREAD, 8, area));
-        self.code.push(op!(St.Volatile.Shared.U64,
-            at(note, area_size(0).into()),
-            0
-        ));
+        self.code.push(op!(St.Volatile.Shared.U64, at(note, area_size(0).into()), 0));
         self.code.push(op!(Bar.Warp.Sync, mask));
         self.code.place(done);
     }

@@ -65,8 +65,7 @@ fn numbers_in_use(function: &Function) -> HashSet<u32> {
     };
     let variables = function.returns.iter().chain(&function.params).chain(function.variables());
     let declared = variables.map(|variable| variable.name.as_str());
-    let operands =
-        function.instructions().flat_map(Instruction::names);
+    let operands = function.instructions().flat_map(Instruction::names);
     let names = declared.chain(function.statements().filter_map(Statement::label)).chain(operands);
     names.filter_map(number).collect()
 }
@@ -162,7 +161,10 @@ mod tests {
             { .reg .f32 %r0; again: mov.f32 %r0, %r1; bra again; } { again: mov.u32 %r0, 0; bra again; } }";
         let flat = flatten(crate::parse(text).unwrap().function("k").unwrap());
         let code: Vec<String> = flat.instructions().map(ToString::to_string).collect();
-        assert_eq!(code, ["mov.f32 %b1$r0, %r1;", "bra b1$again;", "mov.u32 %r0, 0;", "bra b2$again;"]);
+        assert_eq!(
+            code,
+            ["mov.f32 %b1$r0, %r1;", "bra b1$again;", "mov.u32 %r0, 0;", "bra b2$again;"]
+        );
         assert_eq!(Declarations::of(&flat).register("%b1$r0"), Some(Type::F32));
     }
 }

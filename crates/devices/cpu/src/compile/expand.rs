@@ -29,7 +29,11 @@ pub fn expand(function: Function) -> Function {
             _ => return None,
         };
         let guard = own.predicate.as_ref().map(|predicate| {
-            format!("@{}{} bra $x_done;", if predicate.negated { "" } else { "!" }, predicate.register)
+            format!(
+                "@{}{} bra $x_done;",
+                if predicate.negated { "" } else { "!" },
+                predicate.register
+            )
         });
         let text = format!(
             ".version 7.0 .target sm_80 .entry x() {{ {} {text} $x_done: }}",

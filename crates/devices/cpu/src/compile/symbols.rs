@@ -103,7 +103,8 @@ impl Symbols {
     /// Static variables come first. All dynamic arrays start at one address after them.
     fn place_shared(&mut self, module: &Module) -> Result<(), String> {
         let instructions = self.functions.iter().flat_map(|unit| unit.source.instructions());
-        let used: HashSet<&str> = instructions.flat_map(|instruction| instruction.names()).collect();
+        let used: HashSet<&str> =
+            instructions.flat_map(|instruction| instruction.names()).collect();
         let of_module = module.variables().map(|variable| (None, variable));
         let of_functions = self.functions.iter().enumerate().flat_map(|(at, unit)| {
             unit.source.variables().map(move |variable| (Some(at), variable))

@@ -65,7 +65,8 @@ fn feeds_itself(instruction: &Instruction, readers: &HashMap<Reg, Vec<&Instructi
     let (mut reached, mut pending) = (HashSet::new(), instruction.writes());
     while let Some(reg) = pending.pop() {
         if reached.insert(reg) {
-            pending.extend(readers.get(&reg).into_iter().flatten().flat_map(|reader| reader.writes()));
+            pending
+                .extend(readers.get(&reg).into_iter().flatten().flat_map(|reader| reader.writes()));
         }
     }
     inputs(instruction).any(|reg| reached.contains(&reg))

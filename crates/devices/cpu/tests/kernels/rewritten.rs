@@ -3,10 +3,12 @@
 use crate::support::{BUFFER, END, Rig, shape, wrap};
 use warpguard_device::layout::{self, CONTROL, GRANULE, ORIGIN, PLACEMENT};
 use warpguard_device::{Backing, Device, LaunchShape};
-use warpguard_passes::instrument::{self};
 use warpguard_passes::injection::{Group, SiteSelection};
+use warpguard_passes::instrument::{self};
+use warpguard_passes::replicate::{
+    self, Arrangement, Axis, KernelTraits, Replica, ReplicaParams, placement,
+};
 use warpguard_passes::sandbox::{Halt, KernelParams, ReplicaRole};
-use warpguard_passes::replicate::{self, ReplicaParams, Axis, Arrangement, Replica, KernelTraits, placement};
 use warpguard_passes::{Placement, Prepared, check_ranges, prepare};
 use warpguard_ptx::{Module, parse};
 use warpguard_testkit::assemble;
@@ -22,7 +24,8 @@ fn options(arrangement: Arrangement) -> replicate::Options {
 
 /// The text of a replica, once `ptxas` has taken it.
 fn replica(ptx: &str, arrangement: Arrangement, guarded: bool) -> String {
-    let Replica { body, prologue } = replicate::replicate(&prepared(ptx), &options(arrangement)).unwrap();
+    let Replica { body, prologue } =
+        replicate::replicate(&prepared(ptx), &options(arrangement)).unwrap();
     let options = instrument::Options { role: ReplicaRole::Replica, ..Default::default() };
     let module = match guarded {
         true => instrument::instrument(&body, Some(&prologue), &options).unwrap().0,
@@ -103,8 +106,13 @@ fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
     for start in [CONTROL, layout::dirty_byte(ORIGIN)] {
         device.map(start..start + GRANULE, Backing::Device).unwrap();
     }
-    let orders =
-        KernelParams { low: ORIGIN, size: END - ORIGIN, fuel: 999, patience: 999, ..Default::default() };
+    let orders = KernelParams {
+        low: ORIGIN,
+        size: END - ORIGIN,
+        fuel: 999,
+        patience: 999,
+        ..Default::default()
+    };
     let (shape, params) = interface.launch(&shape(1, 40), &BUFFER.to_le_bytes(), orders).unwrap();
     run(&device, &module, shape, &params);
     assert_eq!(words(&device, CONTROL), [0], "it halted");
@@ -121,7 +129,11 @@ fn no_branch_or_load_is_uniform_in_a_warp_of_several_replicas_or_turns() {
         (Arrangement::Reshaped { looped: true, divided: false }, false),
     ] {
         let replica = replica(&ptx, arrangement, false);
-        assert_eq!([".uni", "ldu."].map(|own| replica.contains(own)), [uniform; 2], "{arrangement:?}");
+        assert_eq!(
+            [".uni", "ldu."].map(|own| replica.contains(own)),
+            [uniform; 2],
+            "{arrangement:?}"
+        );
     }
 }
 
@@ -173,18 +185,19 @@ fn wait_in_vain(last: &str) -> (Option<Halt>, f64) {
     );
     let options =
         instrument::Options { sites: Some(SiteSelection::of(Group::Gp)), ..Default::default() };
-    let (module, interface) =
-        sandboxed(&wrap("", &body), &options);
+    let (module, interface) = sandboxed(&wrap("", &body), &options);
     let device = Rig::new("").device;
     let dirty = layout::dirty_byte(ORIGIN) / GRANULE * GRANULE;
     for start in [CONTROL, dirty] {
         device.map(start..start + GRANULE, Backing::Device).unwrap();
     }
     let (low, size, flags) = (ORIGIN, END - ORIGIN, KernelParams::TALLY);
-    let orders = KernelParams { low, size, fuel: FUEL, blocks: u64::MAX, flags, ..Default::default() };
+    let orders =
+        KernelParams { low, size, fuel: FUEL, blocks: u64::MAX, flags, ..Default::default() };
     let (shape, params) = interface.launch(&shape(64, 1), &BUFFER.to_le_bytes(), orders).unwrap();
     run(&device, &module, shape, &params);
-    let sites: u32 = words::<64>(&device, CONTROL + warpguard_passes::sandbox::TALLY_OFFSET).iter().sum();
+    let sites: u32 =
+        words::<64>(&device, CONTROL + warpguard_passes::sandbox::TALLY_OFFSET).iter().sum();
     // Two of the loop's four instructions are sites.
     (Halt::from_code(words::<1>(&device, CONTROL)[0].into()), 2.0 * f64::from(sites) / FUEL as f64)
 }

@@ -1,14 +1,17 @@
 //! One replay without a fault.
 
 use super::Facts;
+use crate::type_map;
+use crate::variation::Variation;
+use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
+use warpguard_fault::Sandbox;
+use warpguard_fault::{
+    BuildKind, Halt, Halted, InjectionTarget, Injector, LaunchMode, Limits, Tolerance,
+};
+use warpguard_ptx::plain_name;
 use warpguard_replay::Machine;
 use warpguard_replay::{Read, Script, Step};
-use crate::variation::Variation;
-use warpguard_error::{Error, Result};
-use crate::type_map;
-use warpguard_device::DeviceKind;
-use warpguard_fault::{InjectionTarget, Injector, Halt, Halted, Limits, BuildKind, LaunchMode, Tolerance};
-use warpguard_ptx::plain_name;
 
 /// Replays the script once. `on_read` is called with the device as each read finds it. With
 /// `types`, the type map is kept, which can be done once on a machine.

@@ -5,16 +5,16 @@
 //! itself read does. Whatever isn't known counts as read.
 
 use super::Baseline;
-use warpguard_error::Result;
-use warpguard_replay::Machine;
-use warpguard_replay::{Call, Kernel, Script, Step};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{COUNTS, SNAPSHOT_OFFSET};
 use warpguard_device::{Device, Error, KernelId};
+use warpguard_error::Result;
 use warpguard_fault::LaunchMode;
 use warpguard_passes::writers::{self, Record, WORD};
 use warpguard_recording::Op;
+use warpguard_replay::Machine;
+use warpguard_replay::{Call, Kernel, Script, Step};
 
 /// The most bytes that are fetched at once.
 const PIECE: u64 = 4 << 20;
@@ -83,7 +83,8 @@ fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
         loads: script.launches.len() > 1,
     };
     let build = |kernel: &Kernel| {
-        let silent = warpguard_passes::silence((!kernel.confined).then(|| kernel.prepared.clone())?);
+        let silent =
+            warpguard_passes::silence((!kernel.confined).then(|| kernel.prepared.clone())?);
         device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

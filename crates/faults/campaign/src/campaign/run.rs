@@ -1,15 +1,15 @@
 //! Runs the trials that a store lacks for a goal.
 
 use super::{Campaign, sites};
-use warpguard_results::Look;
 use crate::ledger::Ledger;
-use warpguard_error::{Error, Result};
-use warpguard_results::{Goal, Invalid, Provenance, Setup, Shard, Store, Summary};
 use crate::workers;
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::Instant;
+use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
+use warpguard_results::Look;
+use warpguard_results::{Goal, Invalid, Provenance, Setup, Shard, Store, Summary};
 
 /// The trials that go through the recording together.
 const BATCH: u64 = 1 << 16;

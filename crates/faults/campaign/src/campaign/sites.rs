@@ -1,13 +1,13 @@
 //! The fault sites of each launch, from the runs without a fault.
 
 use crate::baseline::Baseline;
-use warpguard_results::LaunchSites;
-use warpguard_replay::{Script, Step};
-use crate::trials::Trials;
-use warpguard_results::{Population, Settings};
-use warpguard_error::Result;
 use crate::sample;
+use crate::trials::Trials;
+use warpguard_error::Result;
 use warpguard_fault::{Census, Group, Place};
+use warpguard_replay::{Script, Step};
+use warpguard_results::LaunchSites;
+use warpguard_results::{Population, Settings};
 
 /// The places of faults that last; else none.
 pub fn lanes(settings: &Settings, census: Option<&Census>) -> Vec<Place> {

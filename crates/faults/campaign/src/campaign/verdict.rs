@@ -2,12 +2,12 @@
 
 use super::{Campaign, Progress};
 use crate::ledger::Ledger;
-use warpguard_results::Voter;
 use crate::trials::Trials;
-use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL};
 use warpguard_error::Result;
-use warpguard_replay::Uncovered;
 use warpguard_ptx::{demangle, plain_name};
+use warpguard_replay::Uncovered;
+use warpguard_results::Voter;
+use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL};
 
 impl Campaign<'_> {
     /// Its rates are left to [`Summary::conclude`].
@@ -49,9 +49,12 @@ impl Campaign<'_> {
             outcomes,
             voter: Voter { trials: voter.total(), outcomes: voter },
             covered: script.covered(),
-            launches_left_out: (script.launches.iter().zip(crate::targets::targets(&script, settings)?))
-                .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
-                .count() as u64,
+            launches_left_out: (script
+                .launches
+                .iter()
+                .zip(crate::targets::targets(&script, settings)?))
+            .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
+            .count() as u64,
             unread_launches: self.unread_launches(),
             exposure: Some(exposure),
             sdc_rate: Rate::UNKNOWN,

@@ -1,10 +1,10 @@
 //! What the program did to files when it was recorded, which was on the user's real ones.
 
 use super::private::is_driver_cache;
-use warpguard_error::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
 use warpguard_tracer::Accesses;
 
 /// These describe the machine or the login, and differ between the nodes of a cluster.

@@ -4,12 +4,12 @@ use super::Program;
 use super::first_run::is_input;
 use super::judge::run_check;
 use super::private::PrivateRun;
-use warpguard_error::{Error, Result};
-use warpguard_results::{InputRole, Inputs, Judge, STANDARD_INPUT, hash_file};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use warpguard_error::{Error, Result};
+use warpguard_results::{InputRole, Inputs, Judge, STANDARD_INPUT, hash_file};
 
 fn is_elf(path: &Path) -> bool {
     let mut start = [0; 4];
@@ -62,10 +62,11 @@ impl Program {
         if let Some(path) = self.input.as_ref().filter(is_given)
             && accesses.read_standard_input
         {
-            inputs
-                .insert(STANDARD_INPUT.into(), (InputRole::Data, hash_file(path).map_err(Error::io(path))?));
+            inputs.insert(
+                STANDARD_INPUT.into(),
+                (InputRole::Data, hash_file(path).map_err(Error::io(path))?),
+            );
         }
         Ok(Inputs(inputs))
     }
 }
-

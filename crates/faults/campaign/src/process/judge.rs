@@ -3,7 +3,6 @@
 use super::first_run::FirstRun;
 use super::private::{PrivateRun, failed};
 use super::program::last_lines;
-use warpguard_error::{Error, Result};
 use glob::{MatchOptions, Pattern};
 use regex::bytes::Regex;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +11,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use warpguard_error::{Error, Result};
 use warpguard_tracer::{Change, Limits, Run};
 
 const CHECK_LIMITS: Limits = Limits { time: Duration::from_secs(600), written: u64::MAX };

@@ -1,10 +1,10 @@
 //! The folder and the sandbox of one run whose changes to files are private.
 
-use warpguard_error::{Error, Result};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use tempfile::TempDir;
+use warpguard_error::{Error, Result};
 use warpguard_tracer::{self as sandbox, Sandbox};
 
 /// Where NVIDIA's driver keeps the kernels that it has compiled.

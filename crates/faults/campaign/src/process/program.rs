@@ -1,11 +1,9 @@
 //! A user's program, and one run of it under the shim.
 
+use super::child;
 use super::first_run::FirstRun;
 use super::private::{failed, is_driver_cache};
 use super::relay::Relay;
-use super::child;
-use warpguard_results::Inputs;
-use warpguard_error::{Error, Result};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
@@ -15,7 +13,9 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use warpguard_device::DeviceKind;
+use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Job, Mode, Report};
+use warpguard_results::Inputs;
 use warpguard_tracer::journal::{self, Journal, Unjournaled};
 use warpguard_tracer::{self as sandbox, Accesses, Limits, Root, Sandbox};
 

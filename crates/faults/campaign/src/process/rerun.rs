@@ -5,16 +5,18 @@ use super::judge::{Outputs, ProgramJudge, require_steady};
 use super::private::{PrivateRun, failed};
 use super::{Finish, Output, Program};
 use crate::baseline::Baseline;
-use warpguard_replay::{Script, Step, Work};
-use warpguard_error::{Error, Result};
-use warpguard_results::{Judge, Settings};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
-use warpguard_fault::{TrialConfig, ExpectedCall, Evidence, Fault, TrialRequest, Outcome, SiteSelection};
+use warpguard_error::{Error, Result};
+use warpguard_fault::{
+    Evidence, ExpectedCall, Fault, Outcome, SiteSelection, TrialConfig, TrialRequest,
+};
 use warpguard_launcher::Mode;
+use warpguard_replay::{Script, Step, Work};
+use warpguard_results::{Judge, Settings};
 use warpguard_tracer::Limits;
 
 /// How often a trial must be starved for that to be its fault's doing, and not the machine's.
@@ -23,7 +25,7 @@ const ATTEMPTS: u32 = 3;
 pub struct Rerun<'s> {
     program: &'s Program,
     scratch: PathBuf,
-    briefing: PathBuf,
+    config: PathBuf,
     /// The files that the first run has left, and that trials don't see.
     hidden: BTreeSet<PathBuf>,
     /// Of the files that runs without a fault have read.
@@ -71,7 +73,7 @@ fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     std::fs::write(path, json).map_err(Error::io(path))
 }
 
-fn briefing(
+fn config(
     script: &Script,
     settings: &Settings,
     baseline: &Baseline,
@@ -122,9 +124,9 @@ pub(crate) fn gives_crashes(settings: &Settings) -> bool {
 }
 
 /// Writes the order for a run whose own files are in `files`.
-fn order(briefing: &Path, fault: Option<Fault>, files: &Path) -> Result<(TrialRequest, Mode)> {
+fn order(config: &Path, fault: Option<Fault>, files: &Path) -> Result<(TrialRequest, Mode)> {
     let order =
-        TrialRequest { briefing: briefing.to_owned(), fault, evidence: files.join("evidence.json") };
+        TrialRequest { config: config.to_owned(), fault, evidence: files.join("evidence.json") };
     let path = files.join("order.json");
     write_json(&path, &order)?;
     Ok((order, Mode::Trial { order: path }))
@@ -144,11 +146,11 @@ impl<'s> Rerun<'s> {
         scratch: &Path,
     ) -> Result<Self> {
         let path = scratch.join("briefing.json");
-        write_json(&path, &briefing(script, settings, baseline, sites, scratch))?;
+        write_json(&path, &config(script, settings, baseline, sites, scratch))?;
         let mut rerun = Rerun {
             program,
             scratch: scratch.to_owned(),
-            briefing: path,
+            config: path,
             hidden: BTreeSet::new(),
             stamps: program.first_run().stamps.clone(),
             unguarded: settings.unguarded,
@@ -246,7 +248,7 @@ impl<'s> Rerun<'s> {
     fn run(&self, fault: Option<Fault>, limits: Limits) -> Result<Run> {
         let mut files = PrivateRun::new(&self.scratch, &self.hidden)?;
         let folder = files.folder().to_owned();
-        let (order, mode) = order(&self.briefing, fault, &folder)?;
+        let (order, mode) = order(&self.config, fault, &folder)?;
         let (exchange, private) = (folder.join("exchange"), Some((&mut files.sandbox, limits)));
         let finish = self.program.run(mode, &exchange, Output::Captured(&folder), private)?;
         finish.sandboxed.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
@@ -352,7 +354,7 @@ impl<'s> Rerun<'s> {
         let path = files.path().join("briefing.json");
         write_json(
             &path,
-            &TrialConfig { to_the_end: true, ..briefing(script, settings, baseline, sites, scratch) },
+            &TrialConfig { to_the_end: true, ..config(script, settings, baseline, sites, scratch) },
         )?;
         let (order, mode) = order(&path, Some(*fault), files.path())?;
         let mut finish = program.run(mode, &files.path().join("exchange"), Output::Shown, None)?;

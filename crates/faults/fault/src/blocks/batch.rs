@@ -4,15 +4,15 @@ use super::delta::{CLEAN, Delta, Line, xor};
 use super::memory::{Room, gather};
 use super::survey::{Footprint, MOST_PRIVATE, Survey};
 use super::table::{self, Entry};
-use crate::{Fault, Fired, Injector, SandboxedLaunch, Halted, Place, LaunchMode};
+use crate::{Fault, Fired, Halted, Injector, LaunchMode, Place, SandboxedLaunch};
 use std::collections::HashMap;
 use std::ops::Range;
-use warpguard_sandbox::Sandbox;
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
 use warpguard_device::{Dim3, Result};
-use warpguard_passes::block_replay::{Cell, BlockJob, LINE};
-use warpguard_passes::sandbox::{ControlBlock};
-use warpguard_passes::instrument::{BuildKind};
+use warpguard_passes::block_replay::{BlockJob, Cell, LINE};
+use warpguard_passes::instrument::BuildKind;
+use warpguard_passes::sandbox::ControlBlock;
+use warpguard_sandbox::Sandbox;
 
 /// One launch takes on trials until it has this many jobs, or private lines.
 const JOBS_AT_ONCE: usize = 1 << 14;
@@ -136,7 +136,8 @@ impl Bench {
                 self.launch(survey, injector, launch, &batch)?;
             }
             for (number, jobs, lines) in &running.members {
-                let fired = |control: &ControlBlock| injector.fired(control, requests[*number].fault?);
+                let fired =
+                    |control: &ControlBlock| injector.fired(control, requests[*number].fault?);
                 findings[*number] =
                     running.finding(&contents, requests[*number].delta, jobs, lines, fired);
             }
@@ -244,8 +245,9 @@ impl Batch {
         for &block in &request.blocks {
             let Dim3 { x, y, z } = grid.coordinates(block.into());
             let owned = Cell::owned_by(*epoch, block).0.into();
-            self.jobs
-                .extend(BlockJob { x: x.into(), y: y.into(), z: z.into(), owned, ..job }.to_bytes());
+            self.jobs.extend(
+                BlockJob { x: x.into(), y: y.into(), z: z.into(), owned, ..job }.to_bytes(),
+            );
         }
         self.data.extend(lines.iter().map(|(at, _, bits)| xor(&contents.before[*at], bits)));
         self.lines.extend(lines.iter().map(|&(at, owned, _)| (at as u32, owned)));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use warpguard_passes::block_replay::{LINE};
+use warpguard_passes::block_replay::LINE;
 
 pub type Line = [u8; LINE as usize];
 pub const CLEAN: Line = [0; LINE as usize];

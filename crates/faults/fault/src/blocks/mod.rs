@@ -13,7 +13,7 @@ mod table;
 
 pub use delta::Delta;
 
-use crate::{Evidence, Fault, Fired, Injector, SandboxedLaunch, Place, Unit};
+use crate::{Evidence, Fault, Fired, Injector, Place, SandboxedLaunch, Unit};
 use batch::{Bench, BlockRequest, Finding};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,7 +21,7 @@ use survey::{MOST_BLOCKS, Surveyor};
 use warpguard_device::layout::{MIRRORS, ORIGIN, mirror};
 use warpguard_device::{Device, Error, Result};
 use warpguard_passes::block_replay::{AccessMap, runs_by_block};
-use warpguard_passes::sandbox::{ReplicaRole};
+use warpguard_passes::sandbox::ReplicaRole;
 use warpguard_protect::VoteRequest;
 
 /// Beyond this many lines that differ, or blocks that read them, whole launches are quicker.
@@ -66,7 +66,11 @@ pub struct BlockReplay {
 
 impl BlockReplay {
     /// `None` if the device has no room for it.
-    pub fn new(device: &dyn Device, extent: &Range<u64>, mirrors: u32) -> Result<Option<BlockReplay>> {
+    pub fn new(
+        device: &dyn Device,
+        extent: &Range<u64>,
+        mirrors: u32,
+    ) -> Result<Option<BlockReplay>> {
         let Some(atlas) = AccessMap::new(extent, mirrors) else { return Ok(None) };
         let surveyor = match Surveyor::new(device, atlas, extent, mirrors) {
             Err(Error::OutOfMemory(_)) => return Ok(None),
@@ -131,11 +135,14 @@ impl BlockReplay {
     /// Those for which `fate` gives one leave.
     pub fn dismiss(&mut self, mut fate: impl FnMut(&mut ActiveTrial) -> Option<ReplayResult>) {
         let results = &mut self.results;
-        self.active.retain_mut(|own| fate(own).map(|fate| results.push((own.trial, fate))).is_none());
+        self.active
+            .retain_mut(|own| fate(own).map(|fate| results.push((own.trial, fate))).is_none());
     }
 
     pub fn give_up(&mut self) {
-        self.dismiss(|own| Some(if own.delta.is_empty() { own.settle() } else { ReplayResult::Unsure }));
+        self.dismiss(|own| {
+            Some(if own.delta.is_empty() { own.settle() } else { ReplayResult::Unsure })
+        });
         self.end();
     }
 
@@ -210,7 +217,8 @@ impl BlockReplay {
         launch: &SandboxedLaunch,
         blocks: u64,
     ) -> Result<()> {
-        let copies = if launch.role.replica == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
+        let copies =
+            if launch.role.replica == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
         let survey = self.surveyor.survey(device, injector, launch, copies * blocks)?;
 
         let mut waiting: Vec<_> = self
@@ -229,7 +237,11 @@ impl BlockReplay {
                 self.waiting.push((*trial, *fault));
                 continue;
             };
-            requests.push(BlockRequest { blocks: vec![block], delta: &untouched, fault: Some(through) });
+            requests.push(BlockRequest {
+                blocks: vec![block],
+                delta: &untouched,
+                fault: Some(through),
+            });
             trials.push((*trial, Evidence::default()));
         }
 
@@ -264,7 +276,9 @@ impl BlockReplay {
             match halted {
                 _ if evidence.fired.is_none() => self.results.push((trial, ReplayResult::Unsure)),
                 Some(_) if contained => self.results.push((trial, ReplayResult::Unsure)),
-                None if !delta.is_empty() => self.active.push(ActiveTrial { trial, evidence, delta }),
+                None if !delta.is_empty() => {
+                    self.active.push(ActiveTrial { trial, evidence, delta })
+                }
                 _ => self.results.push((trial, ReplayResult::Settled(evidence))),
             }
         }

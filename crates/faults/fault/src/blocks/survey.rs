@@ -2,16 +2,16 @@
 
 use super::delta::{Delta, Line};
 use super::memory::{PIECE, Room, gather, words};
-use crate::{Injector, SandboxedLaunch, LaunchMode};
+use crate::{Injector, LaunchMode, SandboxedLaunch};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{self, CONTROL, PAGE, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Device, Dim3, Result};
 use warpguard_passes::block_replay::{AccessMap, Cell, LINE};
-use warpguard_passes::instrument::{BuildKind};
-use warpguard_passes::sandbox::{KernelParams, ControlField};
+use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::replicate::Prologue;
+use warpguard_passes::sandbox::{ControlField, KernelParams};
 
 /// The most blocks of a launch.
 pub const MOST_BLOCKS: u64 = 1 << 24;
@@ -95,7 +95,11 @@ impl Surveyor {
             launch.limits.fuel <= LONG && !launch.role.prologue.is_some_and(Prologue::claims);
         let mut survey =
             Survey { device, atlas, epoch, grid, in_turn, pages: Vec::new(), tangled: Vec::new() };
-        injector.launch(device, &launch.with_build(BuildKind::AccessTrace), LaunchMode::BlockReplay(survey.params()))?;
+        injector.launch(
+            device,
+            &launch.with_build(BuildKind::AccessTrace),
+            LaunchMode::BlockReplay(survey.params()),
+        )?;
 
         survey.tangled.resize(blocks as usize, 0);
         device.read(layout::TANGLED, &mut survey.tangled)?;

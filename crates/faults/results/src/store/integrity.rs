@@ -5,9 +5,9 @@
 
 use super::{FORMAT_VERSION, Row, Store};
 use crate::Counts;
-use warpguard_error::{Error, Result};
 use rusqlite::params;
 use twox_hash::XxHash3_64;
+use warpguard_error::{Error, Result};
 
 /// Each value is a 0 if it is `NULL`, and else a 1 and its bytes, as `docs/formats.md` says.
 #[derive(Default)]

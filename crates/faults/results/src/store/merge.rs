@@ -1,9 +1,9 @@
 //! Joins the results of shards.
 
 use super::Store;
-use warpguard_error::{Error, Result};
 use crate::{Identity, Provenance, Summary};
 use std::collections::BTreeSet;
+use warpguard_error::{Error, Result};
 
 impl Store {
     /// Whether it holds nothing but what a merge has put there, and so can be made again.

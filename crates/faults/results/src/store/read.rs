@@ -3,11 +3,11 @@
 use super::Store;
 use super::integrity::Checksum;
 use crate::{Isolation, Provenance, Summary};
-use warpguard_error::Result;
 use rusqlite::types::FromSqlError;
 use serde::Serialize;
 use std::borrow::Cow;
 use std::ops::Range;
+use warpguard_error::Result;
 use warpguard_fault::Outcome;
 
 /// A trial as it is stored. `docs/formats.md` describes the columns.
@@ -133,4 +133,11 @@ fn read_row<'a>(row: &'a rusqlite::Row) -> rusqlite::Result<Row<'a>> {
             .find(|own| own.name() == path)
             .ok_or_else(|| unknown(&path))?,
     })
+}
+
+impl Row<'_> {
+    /// Whether its fault was in a comparison or a vote.
+    pub fn hit_voter(&self) -> bool {
+        self.id.get(8..10) == Some(".v")
+    }
 }

@@ -2,12 +2,12 @@
 
 use super::integrity::Checksum;
 use super::{Row, Store};
-use warpguard_error::Result;
 use crate::Trial;
 use rusqlite::{CachedStatement, params};
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::UNIX_EPOCH;
+use warpguard_error::Result;
 use warpguard_fault::Place;
 
 /// Inserts rows into one store.

@@ -21,7 +21,8 @@ fn a_failed_assertion_is_a_sticky_fault() {
 
 #[test]
 fn the_checkpoint_library_saves_no_device_memory_after_a_fault() {
-    let (source, library) = (source("fti_fault.c"), warpguard_launcher::checkpoint_library().unwrap());
+    let (source, library) =
+        (source("fti_fault.c"), warpguard_launcher::checkpoint_library().unwrap());
     let path = testkit::cached("fti_fault", &[&source], &[library.to_str().unwrap()], |output| {
         let mut command = Command::new(testkit::tool(&["mpicc"]));
         command.arg(&source).arg("-o").arg(output);

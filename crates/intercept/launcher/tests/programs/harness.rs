@@ -95,7 +95,8 @@ impl Program {
         let mode = if records { Mode::Record { path } } else { Mode::Plain };
         let job = Job { device: self.device, threads: 2, mode };
         let mut command =
-            warpguard_launcher::command(self.path.as_ref(), &self.args, &job, folder.path()).unwrap();
+            warpguard_launcher::command(self.path.as_ref(), &self.args, &job, folder.path())
+                .unwrap();
         let output =
             command.envs(self.variables.clone()).current_dir(folder.path()).output().unwrap();
         Run { output, report: warpguard_launcher::report(folder.path()).unwrap(), folder }

@@ -32,7 +32,9 @@ fn replay(recording: &Recording, device: &dyn Device) {
                 let (module, placement) = &modules[module as usize];
                 let prepared = warpguard_passes::prepare(module, &name, placement).unwrap();
                 kernels.push(
-                    device.compile(&warpguard_passes::alias(prepared, &aliases), &name).unwrap(),
+                    device
+                        .compile(&warpguard_passes::alias(prepared, &aliases).to_ptx(), &name)
+                        .unwrap(),
                 );
             }
             Op::StackLimit { bytes } => device.reserve_stack(bytes).unwrap(),

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use warpguard_cuda::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, PTX_VERSION};
 use warpguard_cuda::driver::{Driver, Handle, code, fault_kind};
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_runtime::{Error, Obstacle, LaunchRequest, Signature};
+use warpguard_runtime::{Error, LaunchRequest, Obstacle, Signature};
 
 const COOPERATIVE: u32 = 2;
 const CLUSTER_DIMENSION: u32 = 4;
@@ -100,7 +100,8 @@ impl Launch {
     pub fn refuse(&self, code: Code) -> Code {
         if matches!(process().assignment.job.mode, warpguard_protocol::Mode::Record { .. }) {
             let name = handles::function(self.handle).map(|own| own.kernel.name.clone());
-            let note = warpguard_protocol::Note::Refused(name.unwrap_or("an unknown kernel".into()));
+            let note =
+                warpguard_protocol::Note::Refused(name.unwrap_or("an unknown kernel".into()));
             let noted = process().reporter.note(&note);
             noted.unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
         }
@@ -134,6 +135,7 @@ impl Launch {
         let native = real().map(|_| &native as _);
         let request = LaunchRequest {
             kernel,
+            stream: warpguard_runtime::Stream(stream as u64),
             shape: self.shape,
             params: &params,
             obstacle,

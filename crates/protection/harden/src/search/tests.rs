@@ -5,9 +5,9 @@ use crate::{KernelCosts, Spread, measure_before};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use std::collections::HashMap;
-use warpguard_results::{Strata, Stratum};
 use warpguard_fault::Outcome;
 use warpguard_protect::{Choice, Scheme};
+use warpguard_results::{Strata, Stratum};
 
 /// Each kernel has this many sites, and as many trials in the first campaign.
 const SITES: u64 = 1000;

@@ -71,7 +71,9 @@ impl Epoch {
 
     /// Votes on all memory, and starts the next epoch.
     pub fn end(&mut self, context: &mut Context, runner: &mut Runner) -> Result<()> {
-        let Some(shares_inputs) = self.latest().map(|launch| launch.outputs.is_some()) else { return Ok(()) };
+        let Some(shares_inputs) = self.latest().map(|launch| launch.outputs.is_some()) else {
+            return Ok(());
+        };
         let scope = self.scope(context);
         self.agree(context, runner, &scope, &mut |_, _| {})?;
         if !shares_inputs {
@@ -83,9 +85,16 @@ impl Epoch {
     }
 
     /// Makes the replicas equal in these ranges. Under a vote on the host, `receive` gets their bytes.
-    pub fn agree(&mut self, context: &mut Context, runner: &mut Runner, ranges: &[Range<u64>], receive: Receiver) -> Result<()> {
+    pub fn agree(
+        &mut self,
+        context: &mut Context,
+        runner: &mut Runner,
+        ranges: &[Range<u64>],
+        receive: Receiver,
+    ) -> Result<()> {
         self.is_unvoted = false;
-        let retries = if self.copies < context.mirrors.count() { context.policy.retries } else { 0 };
+        let retries =
+            if self.copies < context.mirrors.count() { context.policy.retries } else { 0 };
         let (mut tried, mut first_before_retry, mut mismatches) = (0, None, Mismatches::default());
         loop {
             let attempt = self.attempt(context, runner, ranges, receive, &mut mismatches)?;
@@ -96,7 +105,8 @@ impl Epoch {
             match attempt {
                 Attempt::Agreed { first_corrected, .. } => {
                     let first_changed = first_corrected
-                        || first_before_retry.is_some() && first_before_retry != self.hash_first_replica(context)?;
+                        || first_before_retry.is_some()
+                            && first_before_retry != self.hash_first_replica(context)?;
                     if first_changed && context.host.expects_outside_writes {
                         return Err(Error::Detected(format!(
                             "the first replica differs from the others after {}. {OUTSIDE_WRITE}. \
@@ -107,7 +117,9 @@ impl Epoch {
                     context.report.summary.corrected += u64::from(is_faulty || tried > 0);
                     return mismatches.blame_sms(context, &mut self.suspicion);
                 }
-                Attempt::Split(what) if tried == retries => return Err(self.give_up(context, &what, tried)),
+                Attempt::Split(what) if tried == retries => {
+                    return Err(self.give_up(context, &what, tried));
+                }
                 Attempt::Split(_) => {
                     if tried == 0 {
                         first_before_retry = self.hash_first_replica(context)?;
@@ -121,7 +133,8 @@ impl Epoch {
 
     /// `None` unless it matters whether a retry changes the first replica's memory.
     fn hash_first_replica(&self, context: &Context) -> Result<Option<Vec<Vec<u64>>>> {
-        let hash = |range: &Range<u64>| context.device.hash_pages(range.start, range.end - range.start);
+        let hash =
+            |range: &Range<u64>| context.device.hash_pages(range.start, range.end - range.start);
         let hashes = || self.scope(context).iter().map(hash).collect();
         context.host.expects_outside_writes.then(hashes).transpose().map_err(Error::Device)
     }
@@ -141,23 +154,32 @@ impl Epoch {
         let printing = launch.filter(|launch| launch.prints);
         let mut records = Vec::new();
         for replica in (0..self.copies).filter(|_| printing.is_some()) {
-            records.extend(Some(printed::take(context, replica)?).filter(|_| finished.contains(&replica)));
+            records.extend(
+                Some(printed::take(context, replica)?).filter(|_| finished.contains(&replica)),
+            );
         }
         if finished.len() < 2 {
             let describe = |(replica, why)| format!("replica {replica} was stopped for {why}");
             let all: Vec<_> = stopped.iter().zip(reasons.iter().flatten()).map(describe).collect();
             return Ok(Attempt::Split(all.join(", and ")));
         }
-        let agreed_text = printing.map_or(Ok(Some(Default::default())), |launch| printed::vote(&records, &launch.name))?;
+        let agreed_text = printing
+            .map_or(Ok(Some(Default::default())), |launch| printed::vote(&records, &launch.name))?;
         let Some((text, misprinted)) = agreed_text else {
             return Ok(Attempt::Split("the replicas give different values to printf".into()));
         };
         let tolerance = launch.and_then(|launch| launch.tolerance.clone()).unwrap_or_default();
         let (scope, exact) = (self.scope(context), tolerance.buffers.is_empty());
-        context.launcher.before_vote(&VoteRequest { ranges, mirrors: &finished, exact, scope: &scope });
+        context.launcher.before_vote(&VoteRequest {
+            ranges,
+            mirrors: &finished,
+            exact,
+            scope: &scope,
+        });
         // The voter's blocks can't be kept off a suspect SM.
         let trusts_device = self.suspicion.suspects.is_empty();
-        let mut found = runner.voter.vote(context, ranges, &finished, &tolerance, trusts_device, receive)?;
+        let mut found =
+            runner.voter.vote(context, ranges, &finished, &tolerance, trusts_device, receive)?;
         if let Some((launch, dispute)) = launch.zip(found.dispute).filter(|_| stopped.is_empty()) {
             mismatches.note(context, launch, dispute)?;
         }
@@ -165,7 +187,14 @@ impl Epoch {
         let mut first_corrected = found.first_corrected || finished[0] != 0;
         if outvoted && found.split.is_none() && ranges != scope {
             // A replica that is wrong in one buffer may be wrong in others.
-            found = runner.voter.vote(context, &scope, &finished, &tolerance, trusts_device, &mut |_, _| {})?;
+            found = runner.voter.vote(
+                context,
+                &scope,
+                &finished,
+                &tolerance,
+                trusts_device,
+                &mut |_, _| {},
+            )?;
             first_corrected |= found.first_corrected;
         }
         if let Some(address) = found.split {
@@ -206,9 +235,13 @@ impl Epoch {
     }
 
     fn give_up(&self, context: &Context, what: &str, retries: u32) -> Error {
-        let mut message = format!("a fault could not be corrected: {what}, after {}", self.describe_launches());
+        let mut message =
+            format!("a fault could not be corrected: {what}, after {}", self.describe_launches());
         if retries > 0 {
-            message += &format!(". They were run {} times. Either the hardware is broken, or", retries + 1);
+            message += &format!(
+                ". They were run {} times. Either the hardware is broken, or",
+                retries + 1
+            );
         } else {
             message += ". If this happens in every run,";
         }
@@ -230,11 +263,16 @@ impl Epoch {
 }
 
 /// For each replica that didn't do all its work, the reason.
-fn why_stopped(context: &mut Context, launch: Option<&ReplicatedLaunch>) -> Result<[Option<String>; 3]> {
+fn why_stopped(
+    context: &mut Context,
+    launch: Option<&ReplicatedLaunch>,
+) -> Result<[Option<String>; 3]> {
     let mut reasons = context.launcher.stopped(context.device)?.replicas;
     let Some(launch) = launch.filter(|launch| launch.outputs.is_some()) else { return Ok(reasons) };
     let mut strays = 0;
-    for (flag, reason) in (0..launch.copies).map(|replica| STRAYED + mirror(replica)).zip(&mut reasons) {
+    for (flag, reason) in
+        (0..launch.copies).map(|replica| STRAYED + mirror(replica)).zip(&mut reasons)
+    {
         if context.read_words(flag)? != [0] {
             context.fill(flag, 8, 0)?;
             (*reason, strays) = (Some(STRAY_ACCESS.into()), strays + 1);
@@ -242,7 +280,9 @@ fn why_stopped(context: &mut Context, launch: Option<&ReplicatedLaunch>) -> Resu
     }
     if strays == launch.copies {
         let name = &launch.name;
-        return Err(Error::Refused(format!("every replica of `{name}` makes {STRAY_ACCESS}; use `--sphere all`")));
+        return Err(Error::Refused(format!(
+            "every replica of `{name}` makes {STRAY_ACCESS}; use `--sphere all`"
+        )));
     }
     Ok(reasons)
 }

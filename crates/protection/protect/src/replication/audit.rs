@@ -66,7 +66,12 @@ impl Auditor {
     }
 
     /// Adds the launch to the summary's audit, even if it then fails for a broken guarantee.
-    pub fn end(&mut self, context: &mut Context, launch: &ReplicatedLaunch, number: u64) -> Result<()> {
+    pub fn end(
+        &mut self,
+        context: &mut Context,
+        launch: &ReplicatedLaunch,
+        number: u64,
+    ) -> Result<()> {
         let policy = context.policy;
         let starts = starts(context, launch)?;
         let replicas: Vec<&[Option<Start>]> = starts.chunks(launch.blocks as usize).collect();

@@ -1,7 +1,7 @@
 //! The CPU device on which the scheme `cpu` runs its copies.
 
-use crate::memory::Mirrors;
 use crate::context::Context;
+use crate::memory::Mirrors;
 use crate::{OpenCpu, Result};
 use std::ops::Range;
 use warpguard_device::Device;

@@ -21,17 +21,30 @@ struct Mismatch {
 
 impl Mismatches {
     /// Comes before a retry overwrites the records of where the launch's blocks ran.
-    pub fn note(&mut self, context: &Context, launch: &ReplicatedLaunch, dispute: Dispute) -> Result<()> {
+    pub fn note(
+        &mut self,
+        context: &Context,
+        launch: &ReplicatedLaunch,
+        dispute: Dispute,
+    ) -> Result<()> {
         if launch.records_sms && audit::fits(launch) {
-            let sms = audit::starts(context, launch)?.chunks(launch.blocks as usize).map(audit::sms).collect();
-            self.0.push(Mismatch { dispute, sms, rotation: launch.rounds[0].launches[0].1.rotation });
+            let sms = audit::starts(context, launch)?
+                .chunks(launch.blocks as usize)
+                .map(audit::sms)
+                .collect();
+            self.0.push(Mismatch {
+                dispute,
+                sms,
+                rotation: launch.rounds[0].launches[0].1.rotation,
+            });
         }
         Ok(())
     }
 
     /// Comes once the replicas agree, so that memory holds the right values.
     pub fn blame_sms(self, context: &mut Context, suspicion: &mut Suspicion) -> Result<()> {
-        let (sm_count, launch) = (context.device.info().sm_count, context.program.launches.saturating_sub(1));
+        let (sm_count, launch) =
+            (context.device.info().sm_count, context.program.launches.saturating_sub(1));
         let known_suspects = suspicion.suspects.len();
         for Mismatch { dispute: Dispute { address, len, values }, sms, rotation } in self.0 {
             let right = context.read(&(address..address + len as u64))?;

@@ -36,7 +36,8 @@ use warpguard_device::layout::ORIGIN;
 use warpguard_recording::Op;
 
 /// The third mirror holds the state from which a retry starts.
-pub const DMR: Kind = Kind { copies: 2, mirrors: |policy| 2 + u32::from(policy.retries > 0), ..TMR };
+pub const DMR: Kind =
+    Kind { copies: 2, mirrors: |policy| 2 + u32::from(policy.retries > 0), ..TMR };
 pub const TMR: Kind = Kind {
     copies: 3,
     mirrors: |_| 3,
@@ -63,10 +64,19 @@ impl Replication {
     }
 
     /// Brings the mirrors up to date, and starts the replicas.
-    fn start(&mut self, context: &mut Context, launch: Arc<ReplicatedLaunch>, number: u64) -> Result<()> {
+    fn start(
+        &mut self,
+        context: &mut Context,
+        launch: Arc<ReplicatedLaunch>,
+        number: u64,
+    ) -> Result<()> {
         let (epoch, shares_inputs) = (&mut self.epoch, launch.outputs.is_some());
         if epoch.is_stale || shares_inputs {
-            context.copy_mirror(&launch.scope(&context.program.memory), 0, 1..context.mirrors.count())?;
+            context.copy_mirror(
+                &launch.scope(&context.program.memory),
+                0,
+                1..context.mirrors.count(),
+            )?;
         }
         (epoch.is_stale, epoch.copies, epoch.is_unvoted) = (shares_inputs, launch.copies, true);
         epoch.steps.push(Step::Launch(number, launch.clone()));
@@ -74,9 +84,17 @@ impl Replication {
     }
 
     /// Runs a launch and votes on it, within the policy's deadline.
-    fn run_and_vote(&mut self, context: &mut Context, launch: Arc<ReplicatedLaunch>, number: u64, is_timed: bool) -> Result<()> {
+    fn run_and_vote(
+        &mut self,
+        context: &mut Context,
+        launch: Arc<ReplicatedLaunch>,
+        number: u64,
+        is_timed: bool,
+    ) -> Result<()> {
         let (started, deadline) = (Instant::now(), context.policy.deadline);
-        let late = deadline.map(|limit| format!("launch {number} of `{}` missed its deadline of {limit:?}", launch.name));
+        let late = deadline.map(|limit| {
+            format!("launch {number} of `{}` missed its deadline of {limit:?}", launch.name)
+        });
         late.as_ref().inspect(|late| (context.host.timer)(Some((*late).clone())));
         let outcome = self.start(context, launch, number).and_then(|()| self.check_all(context));
         late.as_ref().inspect(|_| (context.host.timer)(None));
@@ -107,7 +125,10 @@ impl Method for Replication {
                 first_block.saturating_mul(launch.blocks) / request.launch.shape.grid.count();
         }
         let shares_inputs = launch.outputs.is_some();
-        if launch.copies != self.epoch.copies || shares_inputs || self.epoch.steps.len() >= EPOCH_STEPS {
+        if launch.copies != self.epoch.copies
+            || shares_inputs
+            || self.epoch.steps.len() >= EPOCH_STEPS
+        {
             self.check_all(context)?;
         }
         let Policy { eager, guard, deadline, .. } = *context.policy;
@@ -127,7 +148,11 @@ impl Method for Replication {
 
     fn before_change(&mut self, context: &mut Context, op: &Op<&[u8]>) -> Result<()> {
         let is_full = matches!(op, Op::Write { data, .. } if self.epoch.uploaded + data.len() as u64 > EPOCH_BYTES);
-        if is_full || self.epoch.steps.len() >= EPOCH_STEPS { self.check_all(context) } else { Ok(()) }
+        if is_full || self.epoch.steps.len() >= EPOCH_STEPS {
+            self.check_all(context)
+        } else {
+            Ok(())
+        }
     }
 
     /// Repeats the change in the other mirrors.
@@ -145,7 +170,8 @@ impl Method for Replication {
             let clear = Op::Fill { address: start, len: end - start, pattern: 0 };
             return Ok(context.repeat_in_mirrors(&clear, 1..all_mirrors)?);
         }
-        let Some((address, len)) = op.written().filter(|(address, _)| memory.holds(*address)) else {
+        let Some((address, len)) = op.written().filter(|(address, _)| memory.holds(*address))
+        else {
             return Ok(());
         };
         // During an epoch, the mirror from which a retry starts stays as it is.
@@ -167,7 +193,13 @@ impl Method for Replication {
     }
 
     /// A vote on the host reads the data anyway, and so fills `data`.
-    fn before_read(&mut self, context: &mut Context, address: u64, len: u64, mut data: Option<&mut [u8]>) -> Result<bool> {
+    fn before_read(
+        &mut self,
+        context: &mut Context,
+        address: u64,
+        len: u64,
+        mut data: Option<&mut [u8]>,
+    ) -> Result<bool> {
         // Memory below the origin is shared with the host. It has been voted on, and is the host's to change.
         if self.epoch.is_stale || self.epoch.copies == 0 || len == 0 || address < ORIGIN {
             return Ok(false);
@@ -205,7 +237,12 @@ impl Method for Replication {
     }
 
     fn self_test(&mut self, context: &mut Context) -> Result<()> {
-        self_test::run(context, &mut self.plans.replicas, &mut self.runner, &self.epoch.suspicion.avoided())
+        self_test::run(
+            context,
+            &mut self.plans.replicas,
+            &mut self.runner,
+            &self.epoch.suspicion.avoided(),
+        )
     }
 
     fn forget_plans(&mut self) {

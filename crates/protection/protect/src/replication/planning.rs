@@ -38,7 +38,12 @@ impl Plans {
     }
 
     /// Also counts the launch in the summary.
-    pub fn plan(&mut self, context: &mut Context, request: &mut Request, suspicion: &Suspicion) -> Result<Arc<ReplicatedLaunch>> {
+    pub fn plan(
+        &mut self,
+        context: &mut Context,
+        request: &mut Request,
+        suspicion: &Suspicion,
+    ) -> Result<Arc<ReplicatedLaunch>> {
         let (id, params) = (request.launch.code.id, request.launch.params);
         let key = (request.launch.shape, request.kernel.pointers(params));
         let can_reuse = context.policy.sample.is_none() && suspicion.suspects.is_empty();
@@ -64,12 +69,19 @@ impl Plans {
         Ok(launch)
     }
 
-    fn plan_anew(&mut self, context: &mut Context, request: &mut Request, suspicion: &Suspicion) -> Result<(ReplicatedLaunch, Decision)> {
+    fn plan_anew(
+        &mut self,
+        context: &mut Context,
+        request: &mut Request,
+        suspicion: &Suspicion,
+    ) -> Result<(ReplicatedLaunch, Decision)> {
         let tolerance = tolerance::for_launch(context, request).map_err(Error::Refused)?;
         let Request { launch, choice, number, .. } = *request;
         let shares_inputs = choice.sphere == Sphere::Outputs && choice.scheme != Scheme::Cpu;
         let outputs = shares_inputs
-            .then(|| request.kernel.outputs(launch.params, launch.code.prepared, &context.program.memory))
+            .then(|| {
+                request.kernel.outputs(launch.params, launch.code.prepared, &context.program.memory)
+            })
             .flatten();
         // The sample's high bits have chosen this launch, so they aren't random any more.
         let random = context.policy.sample.map(|sample| u64::from(sample.random(number) as u32));
@@ -84,7 +96,8 @@ impl Plans {
             choice,
             outputs,
             avoided: suspicion.avoided(),
-            rotation: random.map_or(0, |random| suspicion.rotation(sms, choice.protect.copies(), random)),
+            rotation: random
+                .map_or(0, |random| suspicion.rotation(sms, choice.protect.copies(), random)),
         }
         .plan(tolerance)
     }
@@ -92,11 +105,16 @@ impl Plans {
 
 fn describe(request: &Request, decision: Decision, shares_inputs: bool) -> KernelProtection {
     let Decision { scheme, class, reshaping, note } = decision;
-    let why_not_shared = (request.choice.sphere == Sphere::Outputs && !shares_inputs).then_some(match scheme {
-        Scheme::Cpu => "the CPU device needs its own copy of the inputs",
-        _ => "its outputs can't be told from its inputs, so each replica has a copy of both",
-    });
-    let note = note.into_iter().chain(why_not_shared).map(String::from).reduce(|all, next| all + "; " + &next);
+    let why_not_shared =
+        (request.choice.sphere == Sphere::Outputs && !shares_inputs).then_some(match scheme {
+            Scheme::Cpu => "the CPU device needs its own copy of the inputs",
+            _ => "its outputs can't be told from its inputs, so each replica has a copy of both",
+        });
+    let note = note
+        .into_iter()
+        .chain(why_not_shared)
+        .map(String::from)
+        .reduce(|all, next| all + "; " + &next);
     let sphere = if shares_inputs { Sphere::Outputs } else { Sphere::All };
     let row = KernelProtection { class, reshaping, note, ..request.kernel.row() };
     KernelProtection::of(Choice { scheme, sphere, ..request.choice }, row)

@@ -7,13 +7,15 @@ use crate::builds::Builds;
 use crate::kernel::Kernel;
 use crate::{Build, Choice, Class, CpuCopies, Error, Policy, Reshaping, Result, Scheme};
 use std::collections::HashMap;
-use warpguard_runtime::PtxLaunch;
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::mirror;
 use warpguard_device::{Device, DeviceInfo, Dim3, LaunchShape};
-use warpguard_passes::replicate::{ReplicaParams, Axis, Arrangement, Options, KernelTraits, placement, replicate, roots};
 use warpguard_passes::Prepared;
+use warpguard_passes::replicate::{
+    Arrangement, Axis, KernelTraits, Options, ReplicaParams, placement, replicate, roots,
+};
+use warpguard_runtime::PtxLaunch;
 
 /// The most that an SM of any GPU holds.
 const REGISTERS_PER_SM: u64 = 65536;
@@ -86,12 +88,21 @@ impl Choice {
         };
         let count = roots(prepared.kernel()).len();
         let pointers = (0..count).map(|bit| 1 << bit).sum();
-        Options { arrangement, copies: self.protect.copies(), cooperative: false, pointers, outputs: None }
+        Options {
+            arrangement,
+            copies: self.protect.copies(),
+            cooperative: false,
+            pointers,
+            outputs: None,
+        }
     }
 }
 
 impl Planner<'_> {
-    pub fn plan(mut self, tolerance: Option<BufferTolerance>) -> Result<(ReplicatedLaunch, Decision)> {
+    pub fn plan(
+        mut self,
+        tolerance: Option<BufferTolerance>,
+    ) -> Result<(ReplicatedLaunch, Decision)> {
         let mut decision = self.decide()?;
         let (copies, mut blocks) = (self.copies(), self.launch.shape.grid.count());
         let mut threads = self.launch.shape.block.count();
@@ -156,7 +167,9 @@ impl Planner<'_> {
         }
         let replica = replicate(code.prepared, &options).map_err(|refusal| {
             let name = &self.kernel.name;
-            Error::Refused(format!("`{name}` can't be replicated so: {refusal}; try `--scheme serial`"))
+            Error::Refused(format!(
+                "`{name}` can't be replicated so: {refusal}; try `--scheme serial`"
+            ))
         })?;
         let build = self.builds.add_replica(replica, options.outputs.is_some());
         self.replicas.insert((code.id, options), build.clone());
@@ -218,7 +231,8 @@ impl Planner<'_> {
 
     fn why_no_claims(&self) -> Option<&'static str> {
         let (info, shape) = (self.device.info(), self.launch.shape);
-        let shared = self.kernel.traits.shared.map_or(0, |(bytes, _)| bytes).saturating_add(shape.shared);
+        let shared =
+            self.kernel.traits.shared.map_or(0, |(bytes, _)| bytes).saturating_add(shape.shared);
         let most_sms =
             (placement::COUNTERS_SIZE - placement::FIRST_TICKET) / placement::TICKET_SIZE;
         match () {
@@ -273,8 +287,10 @@ impl Planner<'_> {
     }
 
     fn one_by_one(&self, on_cpu: impl Fn(u64) -> bool) -> Vec<Round> {
-        let round =
-            |replica: ReplicaParams| Round { on_cpu: on_cpu(replica.replica), ..alone(self.launch.shape, replica) };
+        let round = |replica: ReplicaParams| Round {
+            on_cpu: on_cpu(replica.replica),
+            ..alone(self.launch.shape, replica)
+        };
         self.each_replica(self.base_params()).map(round).collect()
     }
 
@@ -357,7 +373,10 @@ impl Planner<'_> {
                 instead,
             );
         }
-        Ok((Arrangement::Blocks(axis), vec![alone(shape, self.along(self.launch.shape.grid, axis))]))
+        Ok((
+            Arrangement::Blocks(axis),
+            vec![alone(shape, self.along(self.launch.shape.grid, axis))],
+        ))
     }
 
     fn along(&self, size: Dim3, axis: Axis) -> ReplicaParams {
@@ -374,10 +393,12 @@ impl Planner<'_> {
     fn by_thread(&self, axis: Axis) -> Result<(Arrangement, Vec<Round>)> {
         let (original, traits) = (self.launch.shape, &self.kernel.traits);
         let block = self.stretch(original.block, axis);
-        let stride =
-            traits.shared.map_or(0, |(fixed, align)| (fixed + original.shared).next_multiple_of(align));
+        let stride = traits
+            .shared
+            .map_or(0, |(fixed, align)| (fixed + original.shared).next_multiple_of(align));
         let (shared, most) = (stride * self.copies(), self.device.info().max_shared);
-        let run = u64::from(original.block.x) * if axis == Axis::Y { original.block.y.into() } else { 1 };
+        let run =
+            u64::from(original.block.x) * if axis == Axis::Y { original.block.y.into() } else { 1 };
         let of_warps = traits.warps.as_ref().filter(|_| !run.is_multiple_of(WARP));
         let reason = match of_warps.or(traits.partial_barrier.as_ref()) {
             _ if block.count() > MAX_THREADS => format!(
@@ -389,8 +410,10 @@ impl Planner<'_> {
             ),
             Some(refusal) => refusal.to_string(),
             None => {
-                let params =
-                    ReplicaParams { shared_stride: stride.into(), ..self.along(original.block, axis) };
+                let params = ReplicaParams {
+                    shared_stride: stride.into(),
+                    ..self.along(original.block, axis)
+                };
                 return Ok((
                     Arrangement::Threads(axis),
                     vec![alone(LaunchShape { block, shared, ..original }, params)],

@@ -9,9 +9,9 @@ use super::schemes::{Planner, ReplicaBuilds};
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::{BatchRole, Choice, Error, Redundancy, Result, Scheme};
-use warpguard_runtime::{Launch, Ptx};
 use warpguard_device::layout::{FIRST_ALLOCATION, ORIGIN, PAGE, PRINTED, mirror};
 use warpguard_device::{Dim3, LaunchShape};
+use warpguard_runtime::{Launch, Ptx};
 
 const THREADS: usize = 128;
 const ROUNDS: u32 = 16;
@@ -41,10 +41,17 @@ fn answers() -> Vec<u8> {
 }
 
 /// Fails as [`Error::Detected`] if the device is broken. The `avoided` SMs are left out.
-pub fn run(context: &mut Context, replicas: &mut ReplicaBuilds, runner: &mut Runner, avoided: &[u32]) -> Result<()> {
+pub fn run(
+    context: &mut Context,
+    replicas: &mut ReplicaBuilds,
+    runner: &mut Runner,
+    avoided: &[u32],
+) -> Result<()> {
     for scheme in [Scheme::Srrs, Scheme::Half] {
         if let Some(problem) = try_scheme(context, replicas, runner, avoided, scheme)? {
-            return Err(Error::Detected(format!("the self-test failed under `{scheme}`: {problem}; use another GPU")));
+            return Err(Error::Detected(format!(
+                "the self-test failed under `{scheme}`: {problem}; use another GPU"
+            )));
         }
     }
     context.report.summary.self_tests += 1;
@@ -52,62 +59,81 @@ pub fn run(context: &mut Context, replicas: &mut ReplicaBuilds, runner: &mut Run
 }
 
 /// Returns what is wrong, if anything is.
-fn try_scheme(context: &mut Context, replicas: &mut ReplicaBuilds, runner: &mut Runner, avoided: &[u32], scheme: Scheme) -> Result<Option<String>> {
-        let text = warpguard_ptx::parse(include_str!("self_test.ptx")).expect("the tests parse it");
-        let prepared = &warpguard_passes::prepare(&text, "self_test", &Default::default()).expect("the tests prepare it");
-        let trusted: Vec<u32> = (0..context.device.info().sm_count).filter(|sm| !avoided.contains(sm)).collect();
-        let shape = LaunchShape::new(Dim3::new(trusted.len() as u32, 1, 1), Dim3::new(THREADS as u32, 1, 1));
-        let planner = Planner {
-            device: context.device,
-            builds: context.builds,
-            replicas,
-            policy: context.policy,
-            kernel: &Kernel::new(prepared, context.policy),
-            launch: Launch::new(Ptx { id: u32::MAX, prepared }, shape, &const { RESULTS.to_le_bytes() }),
-            choice: Choice::new(Redundancy::Dmr, scheme),
-            outputs: None,
-            avoided: avoided.to_vec(),
-            rotation: 0,
-        };
-        let (launch, _) = planner.plan(None)?;
-        context.mirrors.map(context.device, &(ORIGIN..FIRST_ALLOCATION))?;
-        runner.make_ready(context, &launch, u64::MAX, false)?;
-        runner.run_rounds(context, &launch, BatchRole::Replicas { launch: u64::MAX, is_retry: true }, true)?;
-        runner.placement.require_all_claimed(context)?;
-        let (starts, right) = (audit::starts(context, &launch)?, answers());
-        let copies: Vec<_> = starts.chunks(trusted.len()).collect();
-        let mut wrong = Vec::new();
-        for (copy, starts) in (0..).zip(&copies) {
-            let (start, len) = (RESULTS + mirror(copy), (right.len() * trusted.len()) as u64);
-            let results = context.read(&(start..start + len))?;
-            context.fill(start, len, 0)?;
-            let blocks = results.chunks(right.len()).zip(*starts);
-            wrong.extend(blocks.filter(|(found, _)| **found != right).map(|(_, start)| *start));
+fn try_scheme(
+    context: &mut Context,
+    replicas: &mut ReplicaBuilds,
+    runner: &mut Runner,
+    avoided: &[u32],
+    scheme: Scheme,
+) -> Result<Option<String>> {
+    let text = warpguard_ptx::parse(include_str!("self_test.ptx")).expect("the tests parse it");
+    let prepared = &warpguard_passes::prepare(&text, "self_test", &Default::default())
+        .expect("the tests prepare it");
+    let trusted: Vec<u32> =
+        (0..context.device.info().sm_count).filter(|sm| !avoided.contains(sm)).collect();
+    let shape =
+        LaunchShape::new(Dim3::new(trusted.len() as u32, 1, 1), Dim3::new(THREADS as u32, 1, 1));
+    let planner = Planner {
+        device: context.device,
+        builds: context.builds,
+        replicas,
+        policy: context.policy,
+        kernel: &Kernel::new(prepared, context.policy),
+        launch: Launch::new(
+            Ptx { id: u32::MAX, prepared },
+            shape,
+            &const { RESULTS.to_le_bytes() },
+        ),
+        choice: Choice::new(Redundancy::Dmr, scheme),
+        outputs: None,
+        avoided: avoided.to_vec(),
+        rotation: 0,
+    };
+    let (launch, _) = planner.plan(None)?;
+    context.mirrors.map(context.device, &(ORIGIN..FIRST_ALLOCATION))?;
+    runner.make_ready(context, &launch, u64::MAX, false)?;
+    runner.run_rounds(
+        context,
+        &launch,
+        BatchRole::Replicas { launch: u64::MAX, is_retry: true },
+        true,
+    )?;
+    runner.placement.require_all_claimed(context)?;
+    let (starts, right) = (audit::starts(context, &launch)?, answers());
+    let copies: Vec<_> = starts.chunks(trusted.len()).collect();
+    let mut wrong = Vec::new();
+    for (copy, starts) in (0..).zip(&copies) {
+        let (start, len) = (RESULTS + mirror(copy), (right.len() * trusted.len()) as u64);
+        let results = context.read(&(start..start + len))?;
+        context.fill(start, len, 0)?;
+        let blocks = results.chunks(right.len()).zip(*starts);
+        wrong.extend(blocks.filter(|(found, _)| **found != right).map(|(_, start)| *start));
+    }
+    let (found, missing) = audit::compare(&copies);
+    let [first, second] = [0, 1].map(|copy| audit::sms(copies[copy]));
+    let list = |sms: &mut dyn Iterator<Item = &u32>| {
+        sms.map(|sm| format!("SM {sm}")).reduce(|all, next| all + ", " + &next)
+    };
+    let placing = match scheme {
+        Scheme::Half => {
+            list(&mut first.intersection(&second)).map(|sms| format!("both copies ran on {sms}"))
         }
-        let (found, missing) = audit::compare(&copies);
-        let [first, second] = [0, 1].map(|copy| audit::sms(copies[copy]));
-        let list = |sms: &mut dyn Iterator<Item = &u32>| {
-            sms.map(|sm| format!("SM {sm}")).reduce(|all, next| all + ", " + &next)
-        };
-        let placing = match scheme {
-            Scheme::Half => list(&mut first.intersection(&second))
-                .map(|sms| format!("both copies ran on {sms}")),
-            _ => list(&mut trusted.iter().filter(|sm| !first.contains(sm)))
-                .map(|sms| format!("no block ran on {sms}")),
-        };
-        let strays = list(&mut first.union(&second).filter(|sm| !trusted.contains(sm)))
-            .map(|sms| format!("blocks ran on {sms}, which they should avoid"));
-        let computing = list(&mut audit::sms(&wrong).iter())
-            .map(|sms| format!("a known answer came out wrong on {sms}"));
-        Ok(computing.or(audit::breach(&found, missing, context.policy)).or(placing).or(strays))
+        _ => list(&mut trusted.iter().filter(|sm| !first.contains(sm)))
+            .map(|sms| format!("no block ran on {sms}")),
+    };
+    let strays = list(&mut first.union(&second).filter(|sm| !trusted.contains(sm)))
+        .map(|sms| format!("blocks ran on {sms}, which they should avoid"));
+    let computing = list(&mut audit::sms(&wrong).iter())
+        .map(|sms| format!("a known answer came out wrong on {sms}"));
+    Ok(computing.or(audit::breach(&found, missing, context.policy)).or(placing).or(strays))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::context::Host;
+    use crate::memory::Mirrors;
     use crate::{Batch, Launcher, PlainLauncher, Policy};
-use crate::context::Host;
-use crate::memory::Mirrors;
     use warpguard_cpu::CpuDevice;
     use warpguard_device::layout::{AUDIT, GRANULE};
     use warpguard_device::{Backing, Device};

@@ -136,7 +136,11 @@ mod tests {
                     if random.is_multiple_of(30) { (random >> 32) as u32 % sms } else { broken }
                 };
                 let found = search(sms, copies, 100, broken.into(), culprit);
-                assert_eq!(found.map(|suspect| suspect.sm), Some(broken), "{sms} SMs, {copies} copies");
+                assert_eq!(
+                    found.map(|suspect| suspect.sm),
+                    Some(broken),
+                    "{sms} SMs, {copies} copies"
+                );
             }
         }
     }

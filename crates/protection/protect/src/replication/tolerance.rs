@@ -40,11 +40,17 @@ pub fn order_dependence(kernel: &Kernel, policy: &Policy) -> Option<String> {
     if pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(&kernel.mangled)) {
         None
     } else if scheduling.ordered_atomics {
-        Some(format!("it uses the results of atomics, or exchanges values with them, {CONSEQUENCE}; {REMEDY}"))
+        Some(format!(
+            "it uses the results of atomics, or exchanges values with them, {CONSEQUENCE}; {REMEDY}"
+        ))
     } else if scheduling.observes_hardware {
-        Some(format!("it reads a clock, or its SM's number or its warp's place there, {CONSEQUENCE}; {REMEDY}"))
+        Some(format!(
+            "it reads a clock, or its SM's number or its warp's place there, {CONSEQUENCE}; {REMEDY}"
+        ))
     } else if adds_floats_in_any_order(kernel) && policy.tolerance.is_exact() {
-        Some(format!("it adds floating-point values in an order that varies, {CONSEQUENCE}; give --rtol or --atol"))
+        Some(format!(
+            "it adds floating-point values in an order that varies, {CONSEQUENCE}; give --rtol or --atol"
+        ))
     } else {
         None
     }
@@ -54,8 +60,12 @@ pub fn order_dependence(kernel: &Kernel, policy: &Policy) -> Option<String> {
 ///
 /// Read as floats, all small integers are within any tolerance of each other. So the tolerance holds
 /// only in buffers to which the launch writes nothing but floats of one type.
-pub fn for_launch(context: &Context, request: &mut Request) -> Result<Option<BufferTolerance>, String> {
-    let (tolerance, memory, launch) = (context.policy.tolerance, &context.program.memory, request.launch);
+pub fn for_launch(
+    context: &Context,
+    request: &mut Request,
+) -> Result<Option<BufferTolerance>, String> {
+    let (tolerance, memory, launch) =
+        (context.policy.tolerance, &context.program.memory, request.launch);
     if !adds_floats_in_any_order(request.kernel) || tolerance.is_exact() {
         return Ok(None);
     } else if let Some(ty) = tolerance.dtype {
@@ -69,11 +79,15 @@ pub fn for_launch(context: &Context, request: &mut Request) -> Result<Option<Buf
             types.entry(buffer.clone()).or_insert(store.ty).take_if(|ty| Some(*ty) != store.ty);
         }
     }
-    let has_type = |buffer: &Option<Range<u64>>| buffer.as_ref().is_some_and(|buffer| types[buffer].is_some());
-    let mut sums = stores.iter().filter(|store| store.is_atomic && store.ty.is_some_and(ElementType::is_float));
+    let has_type =
+        |buffer: &Option<Range<u64>>| buffer.as_ref().is_some_and(|buffer| types[buffer].is_some());
+    let mut sums = stores
+        .iter()
+        .filter(|store| store.is_atomic && store.ty.is_some_and(ElementType::is_float));
     if !sums.all(|sum| !sum.buffers.is_empty() && sum.buffers.iter().all(has_type)) {
         return Err("it adds floating-point values atomically, in memory whose type isn't clear; give --dtype".into());
     }
-    let floats = types.into_iter().filter_map(|(buffer, ty)| Some((buffer, ty.filter(|ty| ty.is_float())?)));
+    let floats =
+        types.into_iter().filter_map(|(buffer, ty)| Some((buffer, ty.filter(|ty| ty.is_float())?)));
     Ok(Some(BufferTolerance { tolerance, buffers: floats.collect() }))
 }

@@ -3,12 +3,12 @@
 //! The device only finds where the copies differ. The host then reads that part of each, and decides
 //! it element by element, so that the device's voter needs no right to write.
 
-use crate::memory::VECTOR;
-use crate::context::Context;
 use super::tolerance::BufferTolerance;
+use crate::context::Context;
+use crate::memory::VECTOR;
 use crate::{BatchRole, Build, Result, Vote};
-use std::sync::Arc;
 use std::ops::Range;
+use std::sync::Arc;
 use warpguard_device::layout::{VOTE_REPORT, mirror};
 use warpguard_device::{DeviceInfo, Dim3, ElementType, LaunchShape};
 
@@ -73,7 +73,8 @@ impl Voter {
 
     pub fn compile(&mut self, context: &mut Context) -> Result<()> {
         let build = self.build(context);
-        let (launch, steps) = comparison(context.device.info(), &context.program.memory.extent(), &[]);
+        let (launch, steps) =
+            comparison(context.device.info(), &context.program.memory.extent(), &[]);
         let launches = [launch];
         let batch = context.batch(&build, BatchRole::Voter { steps }, &launches);
         Ok(context.launcher.compile(context.device, &batch)?)
@@ -90,7 +91,9 @@ impl Voter {
         receive: Receiver,
     ) -> Result<Finding> {
         let differing = match context.policy.vote {
-            Vote::Device if trusts_device && !ranges.is_empty() => self.differing(context, ranges, mirrors)?,
+            Vote::Device if trusts_device && !ranges.is_empty() => {
+                self.differing(context, ranges, mirrors)?
+            }
             Vote::Device | Vote::Host => ranges.to_vec(),
         };
         let mut all = Finding::default();
@@ -104,7 +107,12 @@ impl Voter {
     }
 
     /// The parts of these ranges in which the mirrors may differ.
-    fn differing(&mut self, context: &mut Context, ranges: &[Range<u64>], mirrors: &[u32]) -> Result<Vec<Range<u64>>> {
+    fn differing(
+        &mut self,
+        context: &mut Context,
+        ranges: &[Range<u64>],
+        mirrors: &[u32],
+    ) -> Result<Vec<Range<u64>>> {
         let build = self.build(context);
         for range in ranges {
             let (launch, steps) = comparison(context.device.info(), range, mirrors);
@@ -116,7 +124,8 @@ impl Voter {
         if context.launcher.stopped(context.device)?.voter {
             return Ok(ranges.to_vec());
         }
-        let parts = ranges.iter().map(|range| range.start.max(found.start)..range.end.min(found.end));
+        let parts =
+            ranges.iter().map(|range| range.start.max(found.start)..range.end.min(found.end));
         Ok(parts.filter(|part| !part.is_empty()).collect())
     }
 }
@@ -157,7 +166,8 @@ fn on_host(
     let mut finding = Finding::default();
     for start in range.clone().step_by(PIECE as usize) {
         let end = range.end.min(start + PIECE);
-        let copies = mirrors.iter().map(|&copy| context.read(&(start + mirror(copy)..end + mirror(copy))));
+        let copies =
+            mirrors.iter().map(|&copy| context.read(&(start + mirror(copy)..end + mirror(copy))));
         let mut copies = copies.collect::<std::result::Result<Vec<_>, _>>()?;
         let (found, changes) = decide(start, &mut copies, tolerance);
         finding = finding.and(found);

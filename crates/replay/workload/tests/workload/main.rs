@@ -18,7 +18,9 @@ fn record(workload: &Path) -> Result<Vec<Op<Vec<u8>>>, String> {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("recording");
     let mut writer = Writer::create(&path, &Header::default()).unwrap();
-    let written = warpguard_workload::load(workload).and_then(|loaded| loaded.write(&mut writer));
+    let written = warpguard_workload::load(workload)
+        .map_err(Into::into)
+        .and_then(|loaded| loaded.write(&mut writer));
     written.map_err(|error| error.to_string())?;
     writer.finish().unwrap();
     let recording = Recording::open(&path).unwrap();

@@ -49,8 +49,8 @@ pub(super) fn has_places(program: &Program, function: u32) -> bool {
 }
 
 fn aligned_access(bytes: u32) -> MemArg {
- let align = bytes.ilog2() as u8;
- MemArg { align, max_align: align, offset: 0, target: Default::default(), ordering: None }
+    let align = bytes.ilog2() as u8;
+    MemArg { align, max_align: align, offset: 0, target: Default::default(), ordering: None }
 }
 
 impl Emitter<'_> {
@@ -200,7 +200,8 @@ impl Emitter<'_> {
         if self.program.layout.checked {
             let word = self.compute(op!(And.B32, address, -4));
             let locations = self.locate_load(word, aligned_access(4));
-            let shadows: Vec<_> = locations.into_iter().map(|location| self.shadow_location(location)).collect();
+            let shadows: Vec<_> =
+                locations.into_iter().map(|location| self.shadow_location(location)).collect();
             self.load_piece(states, Type::U32, &shadows, 0);
         }
         self.stack.push(states.into());
@@ -209,8 +210,12 @@ impl Emitter<'_> {
     /// Marks one byte as unset.
     pub(super) fn unset(&mut self, address: Value) {
         if self.program.layout.checked {
-            let location = self.check_bounds(address, aligned_access(1), self.program.layout.writable);
-            let (shadow, state) = (self.shadow_of(location.address), self.code.compute(op!(Mov.B32, State::Unset as u32)));
+            let location =
+                self.check_bounds(address, aligned_access(1), self.program.layout.writable);
+            let (shadow, state) = (
+                self.shadow_of(location.address),
+                self.code.compute(op!(Mov.B32, State::Unset as u32)),
+            );
             self.code.push_if(when(OK), op!(St[self.space()].U8, shadow, state));
         }
     }
