@@ -39,9 +39,9 @@ int main(int argc, char **argv) {
 "#;
 
 fn pages() -> Vec<PathBuf> {
-    let docs = root().join("docs").read_dir().unwrap().map(|own| own.unwrap().path());
-    let docs = docs.filter(|own| own.extension().is_some_and(|own| own == "md"));
-    ["README.md", "ARCHITECTURE.md"].map(|own| root().join(own)).into_iter().chain(docs).collect()
+    let in_folder = |folder| root().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let all = ["", "docs", "docs/guide"].into_iter().flat_map(in_folder);
+    all.filter(|path| path.extension().is_some_and(|end| end == "md") && !path.ends_with("CHANGELOG.md")).collect()
 }
 
 fn blocks(page: &Path, language: &str) -> Vec<String> {
@@ -101,14 +101,17 @@ fn names_what_exists(line: &str) -> bool {
     let words = words(line.split('#').next().unwrap());
     let after = |flag| words.iter().position(|own| *own == flag).map(|at| words[at + 1]);
     let package = after("-p").unwrap_or("warpguard").strip_prefix("warpguard-").unwrap_or("cli");
-    let package = root().join("crates").join(package);
+    let crates = root().join("crates");
+    let groups = crates.read_dir().unwrap().map(|group| group.unwrap().path());
+    let mut folders = groups.chain([crates]).map(|group| group.join(package));
+    let package = folders.find(|folder| folder.join("Cargo.toml").exists()).expect(line);
     if let Some(name) = after("--bench") {
         let source = fs::read_to_string(package.join(format!("benches/{name}.rs"))).expect(line);
         assert!(after("--").is_none_or(|part| source.contains(&format!("(\"{part}\","))), "{line}");
     }
     let paths = [after("--path"), words.iter().copied().find(|own| own.starts_with("scripts/"))];
     assert!(
-        package.exists() && paths.iter().flatten().all(|own| root().join(own).exists()),
+        paths.iter().flatten().all(|own| root().join(own).exists()),
         "{line}"
     );
     words.iter().any(|own| {

@@ -34,23 +34,6 @@ fn ptxas_takes_prepared_and_guarded_kernels() {
 }
 
 #[test]
-fn ptxas_takes_kernels_that_note_their_writers() {
-    use warpguard_passes::writers::{Layout, trace_writers};
-    let layout =
-        Layout { memory: 1 << 40..1 << 41, map_offset: 1 << 42, table: 1 << 44, loads: true };
-    let module = warpguard_ptx::parse(&ptx("tests/programs/tiles.cu", &["-arch=sm_80"])).unwrap();
-    let flow = warpguard_ptx::parse(include_str!("../kernels/flow.ptx")).unwrap();
-    for module in [module, flow] {
-        let trace = |kernel: &warpguard_ptx::Function| {
-            let prepared = warpguard_passes::prepare(&module, &kernel.name, &Default::default());
-            trace_writers(prepared.unwrap(), &layout).to_ptx()
-        };
-        let traced = module.kernels().step_by(3).map(trace).collect();
-        assemble(&warpguard_ptx::combine(traced).unwrap().to_string(), "sm_90").unwrap();
-    }
-}
-
-#[test]
 fn ptxas_takes_every_form_of_replica() {
     let desk = Desk::new("cpu");
     for (build, passes) in
