@@ -1,11 +1,11 @@
 //! Keeps the kernels of a safe [`Context`](crate::Context) out of the host's memory.
 //!
 //! A kernel and its arguments are data to Rust, and a GPU can reach the host's pinned memory, or
-//! all of it. Only the guard checks each address, and it covers only launches that have replicas.
+//! all of it. Only the sandbox checks each address, and it covers only launches that have replicas.
 
 use crate::{Error, Kernels, Policy, Redundancy, Result};
 
-/// Turns the guard on, or says why some launch would run without it.
+/// Turns the sandbox on, or fails if some launch would run outside it.
 pub fn confine(policy: &mut Policy) -> Result<()> {
     let leaves_kernels_out = match &policy.kernels {
         Kernels::Matching { pattern, .. } => pattern.is_some(),
@@ -40,9 +40,9 @@ mod tests {
         Policy::new(Choice::new(Redundancy::Tmr, Scheme::Auto))
     }
 
-    /// Without the guard, the CPU device would report a fault of its own: `Error::Device`.
+    /// Without the sandbox, the CPU device would report a fault of its own: `Error::Device`.
     #[test]
-    fn the_guard_stops_a_store_to_the_host() {
+    fn the_sandbox_stops_a_store_to_the_host() {
         let (mut policy, mut victim) = (tmr(), [7u32]);
         confine(&mut policy).unwrap();
         let mut context = Context::open(Some(DeviceKind::Cpu), policy).unwrap();
@@ -56,14 +56,14 @@ mod tests {
     }
 
     #[test]
-    fn a_policy_with_unguarded_launches_is_refused() {
+    fn a_policy_with_launches_outside_the_sandbox_is_refused() {
         let edits: [fn(&mut Policy); 4] = [
-            |own| own.launches = Some(0..1),
-            |own| own.allow_uncovered = Some("k".into()),
-            |own| *own = Policy::new(Choice::range(None)),
-            |own| {
-                own.kernels =
-                    Kernels::Matching { pattern: Some("k".into()), choice: own.choices()[0] }
+            |policy| policy.launches = Some(0..1),
+            |policy| policy.allow_uncovered = Some("k".into()),
+            |policy| *policy = Policy::new(Choice::range(None)),
+            |policy| {
+                policy.kernels =
+                    Kernels::Matching { pattern: Some("k".into()), choice: policy.choices()[0] }
             },
         ];
         for edit in edits {

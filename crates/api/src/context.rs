@@ -1,4 +1,4 @@
-//! A device under protection.
+//! The [`Context`]: a device whose launches are all protected.
 
 use crate::confine::confine;
 use crate::{Argument, Buffer, Error, Kernel, Module, Pod, Policy, Result, Summary};
@@ -13,22 +13,24 @@ use warpguard_runtime::{
     self as runtime, Extent, Kind, LaunchRequest, Platform, Region, Runtime, Side,
 };
 
-static OPENED: AtomicU64 = AtomicU64::new(0);
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
+/// A device with its memory, on which each launch is protected as a [`Policy`] says.
+///
 /// Calls take effect in their order. A launch may return before it has run, so a fault in it may
 /// show in a later call.
 pub struct Context {
     id: u64,
-    platform: Arc<Owned>,
+    platform: Arc<OwnedDevice>,
     runtime: Runtime,
     summary: Arc<Mutex<Summary>>,
-    /// After it, the copies can't be trusted.
+    /// The error after which the copies can't be trusted. Every later call returns it again.
     failure: Option<Error>,
 }
 
-struct Owned(Box<dyn Device>);
+struct OwnedDevice(Box<dyn Device>);
 
-impl Platform for Owned {
+impl Platform for OwnedDevice {
     fn device(&self) -> &dyn Device {
         &*self.0
     }
@@ -48,45 +50,45 @@ fn open_device(kind: Option<DeviceKind>) -> Result<Box<dyn Device>> {
 }
 
 impl Context {
-    /// With `None`, it takes the first GPU if there is one, and else the CPU device. A process can
-    /// have one context on a GPU at a time.
+    /// Opens a device. With `None`, it takes the first GPU if there is one, and else the CPU
+    /// device. A process can have one context on a GPU at a time.
     ///
-    /// A launch past [`Policy::deadline`] fails when it ends; only
-    /// [`Policy::guard`] ends one that hangs.
+    /// A launch past [`Policy::deadline`] fails when it ends. Only the sandbox, which
+    /// [`Policy::guard`] turns on, ends a launch that hangs.
     ///
-    /// A GPU can reach memory of the host, so there [`Policy::guard`] is always on, and keeps
-    /// every kernel within the context's memory. A policy under which a launch would run without
-    /// the guard is refused: one with `range`, or that leaves launches out.
+    /// A GPU can reach the host's memory, so there the sandbox is always on, and keeps every kernel
+    /// within the context's memory. A policy under which a launch would run outside the sandbox is
+    /// refused: one with `range`, or one that leaves launches out.
     pub fn open(device: Option<DeviceKind>, mut policy: Policy) -> Result<Context> {
         let device = open_device(device)?;
         if device.info().kind == DeviceKind::Cuda {
             confine(&mut policy)?;
         }
-        Context::on(device, policy)
+        Context::with_device(device, policy)
     }
 
-    /// As [`open`](Self::open), but a GPU runs kernels as the policy says, without a guard unless
-    /// it asks for one. That is faster, and serves every policy.
+    /// As [`open`](Self::open), but a GPU runs kernels outside the sandbox unless the policy asks
+    /// for it. That is faster, and works with every policy.
     ///
     /// # Safety
     /// No kernel that is launched on this context may access memory outside the context's buffers
     /// and its module's variables, whatever arguments it is given.
     pub unsafe fn open_unchecked(device: Option<DeviceKind>, policy: Policy) -> Result<Context> {
-        Context::on(open_device(device)?, policy)
+        Context::with_device(open_device(device)?, policy)
     }
 
-    fn on(device: Box<dyn Device>, policy: Policy) -> Result<Context> {
+    fn with_device(device: Box<dyn Device>, policy: Policy) -> Result<Context> {
         let launcher = warpguard_protect::launcher(&policy);
         let protector = Protector::new(policy, Box::new(open_cpu))
             .map_err(|error| Error::Invalid(error.to_string()))?;
         let summary = Arc::new(Mutex::new(protector.summary().clone()));
         let latest = summary.clone();
-        let protection = LiveProtection::new(protector, launcher, move |news: &Summary| {
-            latest.lock().unwrap_or_else(PoisonError::into_inner).clone_from(news);
+        let protection = LiveProtection::new(protector, launcher, move |current: &Summary| {
+            latest.lock().unwrap_or_else(PoisonError::into_inner).clone_from(current);
         });
-        let platform = Arc::new(Owned(device));
+        let platform = Arc::new(OwnedDevice(device));
         let runtime = Runtime::new(platform.clone(), Some(Box::new(protection)))?;
-        let id = OPENED.fetch_add(1, Ordering::Relaxed);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Ok(Context { id, platform, runtime, summary, failure: None })
     }
 
@@ -94,7 +96,7 @@ impl Context {
         self.platform.0.info()
     }
 
-    /// PTX, or a fat binary that holds some.
+    /// Loads PTX, or a fat binary that holds PTX.
     pub fn load(&self, code: impl AsRef<[u8]>) -> Result<Module> {
         let target = Target { architecture: self.device().architecture, driver: None };
         let image = Image::new(code.as_ref(), target);
@@ -102,7 +104,7 @@ impl Context {
         Ok(Module(Arc::new(image)))
     }
 
-    /// Room for `len` elements, filled with zeros.
+    /// Allocates a buffer of `len` elements, filled with zeros.
     pub fn allocate<T: Pod>(&mut self, len: usize) -> Result<Buffer<T>> {
         let size = (len as u64).saturating_mul(size_of::<T>() as u64).max(1);
         let address = self.call(|runtime| runtime.allocate(size, Kind::Device))?;
@@ -133,8 +135,8 @@ impl Context {
         })
     }
 
-    /// Waits for all launches, votes, and gives the elements from `first` on. After an error,
-    /// `values` must not be used.
+    /// Waits for all launches, votes, and copies the elements from `first` on into `values`. After
+    /// an error, `values` must not be used.
     pub fn read<T: Pod>(
         &mut self,
         buffer: &Buffer<T>,
@@ -155,10 +157,12 @@ impl Context {
     }
 
     pub fn free<T>(&mut self, buffer: Buffer<T>) -> Result<()> {
-        self.own(buffer.context)?;
+        self.require_same_context(buffer.context)?;
         self.call(|runtime| runtime.free(buffer.address()))
     }
 
+    /// Launches a kernel under the context's policy.
+    ///
     /// A kernel with a wrong address may change the context's other buffers, as in CUDA. One that
     /// leaves the context's memory is stopped, and the error shows here or in a later call.
     pub fn launch(
@@ -167,7 +171,10 @@ impl Context {
         shape: LaunchShape,
         arguments: &[Argument],
     ) -> Result<()> {
-        arguments.iter().filter_map(|own| own.context).try_for_each(|context| self.own(context))?;
+        arguments
+            .iter()
+            .filter_map(|argument| argument.context)
+            .try_for_each(|context| self.require_same_context(context))?;
         let params = &kernel.pack(arguments)?;
         let request = LaunchRequest {
             kernel: &kernel.0,
@@ -191,18 +198,19 @@ impl Context {
         self.summary.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Also votes on the latest launches, if nothing was read after them.
+    /// Closes the context, and returns the final summary. It first votes on the latest launches, if
+    /// nothing was read after them.
     pub fn finish(mut self) -> Result<Summary> {
         self.call(Runtime::finish).map(|()| self.summary())
     }
 
-    fn own(&self, context: u64) -> Result<()> {
+    fn require_same_context(&self, context: u64) -> Result<()> {
         let foreign = || Error::Invalid("the buffer belongs to another context".into());
         (context == self.id).then_some(()).ok_or_else(foreign)
     }
 
     fn region<T>(&self, buffer: &Buffer<T>, first: usize, count: usize) -> Result<Region> {
-        self.own(buffer.context)?;
+        self.require_same_context(buffer.context)?;
         if first.checked_add(count).is_none_or(|end| end > buffer.len()) {
             return Err(Error::Invalid(format!(
                 "{count} elements from {first} on don't fit in a buffer of {}",
@@ -212,6 +220,8 @@ impl Context {
         Ok(Region::linear(Side::Device, buffer.address() + (first * size_of::<T>()) as u64))
     }
 
+    /// Calls the runtime, unless the context has failed. A crash or a detected fault fails it for
+    /// good.
     fn call<T>(&mut self, work: impl FnOnce(&mut Runtime) -> runtime::Result<T>) -> Result<T> {
         use warpguard_device::Error::{Failed, Fault};
         self.failure.clone().map_or(Ok(()), Err)?;

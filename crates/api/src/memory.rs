@@ -23,7 +23,7 @@ impl<T> Buffer<T> {
         self.address
     }
 
-    /// In elements.
+    /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
     }

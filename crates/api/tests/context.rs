@@ -13,7 +13,7 @@ fn open(device: DeviceKind, policy: Policy) -> (Context, Module) {
 fn every_scheme_updates_once(device: DeviceKind) {
     for (&protect, &scheme) in Redundancy::REPLICATED
         .iter()
-        .flat_map(|own| Scheme::ALL.iter().map(move |scheme| (own, scheme)))
+        .flat_map(|protect| Scheme::ALL.iter().map(move |scheme| (protect, scheme)))
     {
         let (mut context, module) = open(device, Policy::new(Choice::new(protect, scheme)));
         let (kernel, out) =
@@ -41,7 +41,7 @@ fn disagreement_lets_nothing_out(device: DeviceKind) {
     policy.deterministic = Some("place".into());
     let (mut context, module) = open(device, policy);
     let (out, mut values) = (context.allocate::<u32>(1).unwrap(), [u32::MAX]);
-    // Under the guard, the launch itself is voted on.
+    // In the sandbox, the launch itself is voted on.
     let launched = context.launch(&module.kernel("place").unwrap(), ONE, &[(&out).into()]);
     let error = launched.and(context.read(&out, 0, &mut values)).unwrap_err();
     assert!(
