@@ -2,10 +2,12 @@
 
 use serde::Serialize;
 use std::ops::Range;
+use strum::{Display, VariantArray};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
-pub enum Policy {
+pub enum SchedulerPolicy {
     /// No redundancy.
     None,
     /// Two copies on a stream each, wherever there is room.
@@ -18,36 +20,28 @@ pub enum Policy {
     Reshape,
 }
 
-impl Policy {
-    pub const ALL: [Policy; 5] =
-        [Policy::None, Policy::Default, Policy::Srrs, Policy::Half, Policy::Reshape];
-
+impl SchedulerPolicy {
     pub(crate) fn copies(self) -> usize {
-        if self == Policy::None { 1 } else { 2 }
+        if self == SchedulerPolicy::None { 1 } else { 2 }
     }
 
     pub(crate) fn stream(self, copy: usize) -> usize {
-        if self == Policy::Srrs { 0 } else { copy }
+        if self == SchedulerPolicy::Srrs { 0 } else { copy }
     }
 
+    /// The execution engine whose queue a copy joins.
     pub(crate) fn engine(self, copy: usize) -> usize {
-        if self == Policy::Half { copy } else { 0 }
+        if self == SchedulerPolicy::Half { copy } else { 0 }
     }
 
     /// The SMs that may take a block.
-    pub(crate) fn choices(self, sms: usize, copy: usize, block: usize) -> Range<usize> {
+    pub(crate) fn allowed_sms(self, sms: usize, copy: usize, block: usize) -> Range<usize> {
         let turn = (block + copy * (sms / 2)) % sms;
         match (self, copy) {
-            (Policy::Srrs, _) => turn..turn + 1,
-            (Policy::Half, 0) => 0..sms / 2,
-            (Policy::Half, _) => sms / 2..sms,
+            (SchedulerPolicy::Srrs, _) => turn..turn + 1,
+            (SchedulerPolicy::Half, 0) => 0..sms / 2,
+            (SchedulerPolicy::Half, _) => sms / 2..sms,
             _ => 0..sms,
         }
-    }
-}
-
-impl std::fmt::Display for Policy {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
     }
 }

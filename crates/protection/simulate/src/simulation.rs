@@ -1,30 +1,34 @@
-//! Runs every policy, and sums up its time and its diversity. The field names are its JSON.
+//! Runs every policy, and sums up its time and its diversity. The types' field names are the keys
+//! of `simulation.json`.
 
-use crate::scheduler::{self, Ran, Stuck};
-use crate::{Gpu, Launch, Policy};
+use crate::scheduler::{self, BlockRun, StuckBit};
+use crate::{Gpu, ModelledLaunch, SchedulerPolicy};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
+use strum::{Display, VariantArray};
 
-/// The launches of the timeline.
-const DRAWN: usize = 8;
-const MOST_BLOCKS: u64 = 20_000_000;
+/// How many launches the timeline shows.
+const TIMELINE_LAUNCHES: usize = 8;
+const MAX_BLOCKS: u64 = 20_000_000;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Simulation {
     pub gpu: Gpu,
     pub launches: u64,
     pub pulse_ns: f64,
-    pub policies: BTreeMap<Policy, Outcome>,
+    pub policies: BTreeMap<SchedulerPolicy, PolicyResult>,
     pub kernels: Vec<KernelClass>,
     pub notes: Vec<String>,
 }
 
+/// The time and diversity of a run under one policy.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Outcome {
+pub struct PolicyResult {
     /// In seconds, from the first launch, with no time for copies or votes.
     pub time: f64,
-    /// Pairs of copies of one block, and those of them that ran on one SM.
+    /// The pairs of copies of one block.
     pub pairs: u64,
+    /// The pairs whose copies ran on the same SM.
     pub same_sm: u64,
     pub min_stagger_ns: Option<f64>,
     /// The share of all blocks' time in which the other copy is within a pulse of the same point, so
@@ -35,12 +39,14 @@ pub struct Outcome {
     pub timeline: Vec<Span>,
 }
 
-/// Each stuck bit in the SM numbers that the scheduler gives out, in the longest launch.
+/// The effect on the longest launch of each possible stuck bit in the SM numbers that the scheduler
+/// gives out.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct SchedulerFaults {
     pub tried: u32,
-    /// Those that put more pairs on one SM than there were, and the largest share of such pairs.
+    /// How many of the faults put more pairs on one SM than a healthy scheduler does.
     pub harmful: u32,
+    /// The largest share of pairs on one SM under any of the faults.
     pub worst_same_sm: f64,
 }
 
@@ -54,11 +60,13 @@ pub struct Span {
     pub end: f64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
-    /// It has ended before the host has launched the second copy.
+    /// The first copy has ended before the host has launched the second.
     Short,
+    /// The device holds both copies at once.
     Friendly,
     /// The device doesn't hold both copies at once.
     Heavy,
@@ -70,53 +78,66 @@ pub struct KernelClass {
     pub name: String,
     pub class: Class,
     pub launches: u64,
-    /// In seconds, each alone on the device.
+    /// The launches' total time in seconds, each alone on the device.
     pub time: f64,
 }
 
-/// `pulse` is how long a fault that strikes all SMs lasts.
-pub fn simulate(gpu: &Gpu, launches: &[Launch], pulse: f64) -> Result<Simulation, String> {
-    if let Some(Launch { kernel, threads, registers, shared_bytes, .. }) =
-        launches.iter().find(|own| gpu.resident(own) == 0)
+/// Simulates the launches under every policy. `pulse` is how long a fault that strikes all SMs
+/// lasts.
+pub fn simulate(gpu: &Gpu, launches: &[ModelledLaunch], pulse: f64) -> Result<Simulation, String> {
+    if let Some(ModelledLaunch { kernel, threads, registers, shared_bytes, .. }) =
+        launches.iter().find(|launch| gpu.resident(launch) == 0)
     {
         return Err(format!(
             "a block of `{kernel}` has {threads} threads of {registers} registers, and {shared_bytes} bytes of shared \
              memory, which no SM of the {} holds; choose another --gpu",
             gpu.name
         ));
-    } else if launches.iter().fold(0, |sum: u64, own| sum.saturating_add(own.blocks)) > MOST_BLOCKS
+    } else if launches.iter().fold(0, |sum: u64, launch| sum.saturating_add(launch.blocks))
+        > MAX_BLOCKS
     {
         return Err(format!(
-            "the model takes at most {MOST_BLOCKS} blocks; choose fewer with --launch or --kernel"
+            "the model takes at most {MAX_BLOCKS} blocks; choose fewer with --launch or --kernel"
         ));
     }
     let (kernels, longest) = classes(gpu, launches);
     let outcome = |policy| {
-        let shape =
-            |own: &Launch| if policy == Policy::Reshape { own.reshaped(gpu) } else { own.clone() };
-        let launches: Vec<Launch> = launches.iter().map(shape).collect();
-        let faults = launches.get(longest).filter(|_| policy != Policy::None);
+        let shape = |launch: &ModelledLaunch| {
+            if policy == SchedulerPolicy::Reshape { launch.reshaped(gpu) } else { launch.clone() }
+        };
+        let launches: Vec<ModelledLaunch> = launches.iter().map(shape).collect();
+        let faults = launches.get(longest).filter(|_| policy != SchedulerPolicy::None);
         let scheduler_faults = faults.map(|launch| scheduler_faults(gpu, launch, policy));
-        (policy, Outcome { scheduler_faults, ..follow(gpu, &launches, policy, None, pulse) })
+        (
+            policy,
+            PolicyResult {
+                scheduler_faults,
+                ..simulate_policy(gpu, &launches, policy, None, pulse)
+            },
+        )
     };
     Ok(Simulation {
         gpu: gpu.clone(),
         launches: launches.len() as u64,
         pulse_ns: pulse,
-        policies: Policy::ALL.map(outcome).into(),
+        policies: SchedulerPolicy::VARIANTS.iter().copied().map(outcome).collect(),
         kernels,
         notes: Vec::new(),
     })
 }
 
-/// Also gives the index of the longest launch.
-fn classes(gpu: &Gpu, launches: &[Launch]) -> (Vec<KernelClass>, usize) {
+/// Sorts the launches into classes. Also returns the index of the longest launch.
+fn classes(gpu: &Gpu, launches: &[ModelledLaunch]) -> (Vec<KernelClass>, usize) {
     let (mut rows, mut longest) = (Vec::<KernelClass>::new(), (0.0, 0));
     for (index, launch) in launches.iter().enumerate() {
         let delay = 1e3 * gpu.launch_us;
-        let time =
-            scheduler::run(gpu, std::slice::from_ref(launch), Policy::None, None, &mut |_| {})
-                - delay;
+        let time = scheduler::run(
+            gpu,
+            std::slice::from_ref(launch),
+            SchedulerPolicy::None,
+            None,
+            &mut |_| {},
+        ) - delay;
         let class = match () {
             () if time <= delay => Class::Short,
             () if 2 * launch.blocks > gpu.resident(launch) * u64::from(gpu.sms) => Class::Heavy,
@@ -136,25 +157,26 @@ fn classes(gpu: &Gpu, launches: &[Launch]) -> (Vec<KernelClass>, usize) {
     (rows, longest.1)
 }
 
-fn follow(
+fn simulate_policy(
     gpu: &Gpu,
-    launches: &[Launch],
-    policy: Policy,
-    stuck: Option<Stuck>,
+    launches: &[ModelledLaunch],
+    policy: SchedulerPolicy,
+    stuck: Option<StuckBit>,
     pulse: f64,
-) -> Outcome {
-    let (mut outcome, mut waiting) = (Outcome::default(), HashMap::<_, Ran>::new());
+) -> PolicyResult {
+    let (mut outcome, mut waiting) = (PolicyResult::default(), HashMap::<_, BlockRun>::new());
     let (mut exposed, mut total, mut spans) = (0.0, 0.0, BTreeMap::<_, Vec<Span>>::new());
-    let nanos = scheduler::run(gpu, launches, policy, stuck, &mut |own| {
-        let Ran { launch, copy, block, sm, start, end } = own;
-        if launch < DRAWN {
+    let nanos = scheduler::run(gpu, launches, policy, stuck, &mut |block_run| {
+        let BlockRun { launch, copy, block, sm, start, end } = block_run;
+        if launch < TIMELINE_LAUNCHES {
             let earlier = spans.entry((launch, copy, sm)).or_default();
             let start = std::iter::from_fn(|| earlier.pop_if(|last| last.end >= start))
-                .fold(start, |least, own| least.min(own.start));
+                .fold(start, |least, span| least.min(span.start));
             earlier.push(Span { launch, copy, sm, start, end });
         }
         let Some(other) = waiting.remove(&(launch, block)) else {
-            return waiting.extend((policy != Policy::None).then_some(((launch, block), own)));
+            return waiting
+                .extend((policy != SchedulerPolicy::None).then_some(((launch, block), block_run)));
         };
         let (stagger, both) = (start - other.start, end - start + other.end - other.start);
         outcome.pairs += 1;
@@ -165,11 +187,12 @@ fn follow(
             (exposed + both * share_within([stagger, end - other.end], pulse), total + both);
     });
     outcome.common_cause =
-        if policy == Policy::None { 1.0 } else { exposed / total.max(f64::MIN_POSITIVE) };
-    Outcome { time: nanos / 1e9, timeline: spans.into_values().flatten().collect(), ..outcome }
+        if policy == SchedulerPolicy::None { 1.0 } else { exposed / total.max(f64::MIN_POSITIVE) };
+    PolicyResult { time: nanos / 1e9, timeline: spans.into_values().flatten().collect(), ..outcome }
 }
 
-/// The part of its way in which a lag that changes evenly between these two is less than `pulse`.
+/// The share of a block's time in which the lag between its copies is less than `pulse`. The lag
+/// changes evenly from `first` to `last`.
 pub(crate) fn share_within([first, last]: [f64; 2], pulse: f64) -> f64 {
     let (low, high) = (first.min(last), first.max(last));
     match high - low {
@@ -178,14 +201,20 @@ pub(crate) fn share_within([first, last]: [f64; 2], pulse: f64) -> f64 {
     }
 }
 
-fn scheduler_faults(gpu: &Gpu, launch: &Launch, policy: Policy) -> SchedulerFaults {
-    let same_sm = |stuck| follow(gpu, std::slice::from_ref(launch), policy, stuck, 0.0).same_sm;
+fn scheduler_faults(
+    gpu: &Gpu,
+    launch: &ModelledLaunch,
+    policy: SchedulerPolicy,
+) -> SchedulerFaults {
+    let same_sm =
+        |stuck| simulate_policy(gpu, std::slice::from_ref(launch), policy, stuck, 0.0).same_sm;
     let (healthy, bits) = (same_sm(None), gpu.sms.next_power_of_two().ilog2());
-    let found: Vec<u64> =
-        (0..bits).flat_map(|bit| [false, true].map(|own| same_sm(Some(Stuck(bit, own))))).collect();
+    let found: Vec<u64> = (0..bits)
+        .flat_map(|bit| [false, true].map(|value| same_sm(Some(StuckBit { bit, value }))))
+        .collect();
     SchedulerFaults {
         tried: 2 * bits,
-        harmful: found.iter().filter(|own| **own > healthy).count() as u32,
+        harmful: found.iter().filter(|count| **count > healthy).count() as u32,
         worst_same_sm: found.into_iter().max().unwrap_or(0) as f64 / launch.blocks as f64,
     }
 }
