@@ -1,6 +1,7 @@
-//! A campaign's trials, summed up in one pass. Its size depends on the code, and not on their number.
+//! Sums up a campaign's trials by line, bit, instruction group and error size, in one pass. The
+//! sums take memory by the size of the code, and not by the number of trials.
 
-use crate::folder::Campaign;
+use crate::campaign::Campaign;
 use crate::hits::{Hit, Hits, Weights};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -17,24 +18,26 @@ pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;
 /// The threads that read the trials. Each has a cache of its own, so more would cost memory.
 const READERS: u64 = 4;
 
-/// Where an instruction is: a line of a source file, or of a mangled kernel's PTX.
+/// The text that a line number refers to: a source file, or the PTX of the kernel with this mangled
+/// name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Text {
+pub enum Origin {
     Source(String),
     Ptx(String),
 }
 
 /// A corruption's largest relative error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Size {
+pub enum ErrorSize {
     /// From this power of ten up to the next. The first and the last are open.
     Decade(i32),
     Infinite,
     Unknown,
 }
 
+/// The kind of value that a fault hit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Value {
+pub struct ValueKind {
     pub width: u32,
     /// For a tensor core's product, its format and the bits of its fraction.
     pub format: Option<(&'static str, u32)>,
@@ -45,14 +48,14 @@ const FORMATS: [(&str, (&str, u32)); 3] =
 
 #[derive(Default)]
 pub struct Breakdown {
-    /// With an instruction that was hit there.
-    pub lines: BTreeMap<Text, BTreeMap<u32, (Hits, String)>>,
+    /// The trials by line, each with the mnemonic of one instruction that was hit there.
+    pub lines: BTreeMap<Origin, BTreeMap<u32, (Hits, String)>>,
     /// By the kind of value, and the lowest bit that changed.
-    pub bits: BTreeMap<Value, BTreeMap<u32, Hits>>,
+    pub bits: BTreeMap<ValueKind, BTreeMap<u32, Hits>>,
     pub families: BTreeMap<Family, Hits>,
-    /// This and the next are sums of weights.
-    pub sizes: BTreeMap<Size, f64>,
-    /// Corruptions by the power of ten of their wrong elements.
+    /// Corruptions by the size of their error, as sums of weights.
+    pub sizes: BTreeMap<ErrorSize, f64>,
+    /// Corruptions by the power of ten of their number of wrong elements, as sums of weights.
     pub spreads: BTreeMap<u32, f64>,
 }
 
@@ -68,22 +71,28 @@ impl Breakdown {
                 scope.spawn(move || Breakdown::part(&Store::read(file)?, summary, weights, &trials))
             };
             let readers = Vec::from_iter((0..READERS).map(read));
-            let finish =
-                |own: ScopedJoinHandle<_>| own.join().unwrap_or_else(|own| resume_unwind(own));
+            let finish = |reader: ScopedJoinHandle<_>| {
+                reader.join().unwrap_or_else(|panic| resume_unwind(panic))
+            };
             readers.into_iter().map(finish).collect::<Result<Vec<_>>>()
         })?;
         let (mut all, mut sites) = (Breakdown::default(), Sites::new());
-        for (values, own) in parts {
+        for (values, part_sites) in parts {
             all.join_values(values);
-            own.into_iter().for_each(|(line, own)| sites.entry(line).or_default().extend(own));
+            for (line, on_line) in part_sites {
+                sites.entry(line).or_default().extend(on_line);
+            }
         }
         for (line, sites) in sites {
-            sites.into_iter().for_each(|own| all.add_site(line, own, &campaign.provenance.sources));
+            sites
+                .into_iter()
+                .for_each(|site| all.add_site(line, site, &campaign.provenance.sources));
         }
         Ok(all)
     }
 
-    /// The values of these trials, and their sites.
+    /// Sums up one range of trials. The sums by line and instruction group are left empty, and are
+    /// made later from the returned sites.
     fn part(
         store: &Store,
         summary: &Summary,
@@ -96,7 +105,7 @@ impl Breakdown {
             let hit = weights.hit(&row);
             values.add_value(&row, hit, by_bit, summary.group.hits_terms());
             if let Some((mnemonic, line)) = row.instruction.as_deref().zip(row.ptx_line) {
-                Site::among(sites.entry(line).or_default(), &row, mnemonic).hits.add(hit);
+                Site::find_or_add(sites.entry(line).or_default(), &row, mnemonic).hits.add(hit);
             }
             Ok(())
         })?;
@@ -105,8 +114,8 @@ impl Breakdown {
 
     fn join_values(&mut self, Breakdown { bits, sizes, spreads, .. }: Breakdown) {
         for (value, bits) in bits {
-            let own = self.bits.entry(value).or_default();
-            bits.into_iter().for_each(|(bit, hits)| own.entry(bit).or_default().join(&hits));
+            let totals = self.bits.entry(value).or_default();
+            bits.into_iter().for_each(|(bit, hits)| totals.entry(bit).or_default().join(&hits));
         }
         sizes.into_iter().for_each(|(size, count)| *self.sizes.entry(size).or_default() += count);
         spreads
@@ -114,14 +123,16 @@ impl Breakdown {
             .for_each(|(power, count)| *self.spreads.entry(power).or_default() += count);
     }
 
+    /// Adds a trial to the sums by error size and, if `by_bit`, by bit. `terms` says that the
+    /// faults hit the products inside tensor cores.
     fn add_value(&mut self, row: &Row, hit: Hit, by_bit: bool, terms: bool) {
         if row.outcome == Outcome::Sdc {
             let size = match row.max_rel_error {
-                Some(f64::INFINITY) => Size::Infinite,
-                Some(error) if error > 0.0 => Size::Decade(
+                Some(f64::INFINITY) => ErrorSize::Infinite,
+                Some(error) if error > 0.0 => ErrorSize::Decade(
                     (error.log10().floor() as i32).clamp(*DECADES.start(), *DECADES.end()),
                 ),
-                _ => Size::Unknown,
+                _ => ErrorSize::Unknown,
             };
             *self.sizes.entry(size).or_default() += hit.weight;
             row.elements
@@ -132,11 +143,13 @@ impl Breakdown {
             u64::from_str_radix(text.as_deref()?.strip_prefix("0x")?, 16).ok()
         };
         let changed = value(&row.value_before).zip(value(&row.value_after)).map(|(a, b)| a ^ b);
-        if let Some((width, changed)) = row.width.zip(changed).filter(|own| by_bit && own.1 != 0) {
+        if let Some((width, changed)) = row.width.zip(changed.filter(|bits| by_bit && *bits != 0)) {
             let mnemonic = row.instruction.as_deref().filter(|_| terms).unwrap_or_default();
-            let format = FORMATS.into_iter().find(|own| mnemonic.contains(own.0)).map(|own| own.1);
+            let format = FORMATS
+                .into_iter()
+                .find_map(|(suffix, format)| mnemonic.contains(suffix).then_some(format));
             self.bits
-                .entry(Value { width, format })
+                .entry(ValueKind { width, format })
                 .or_default()
                 .entry(changed.trailing_zeros())
                 .or_default()
@@ -150,16 +163,16 @@ impl Breakdown {
         self.families.entry(family).or_default().join(&hits);
         let (text, line) = match source {
             Some((file, line)) if line > 0 && sources.contains_key(&file) => {
-                (Text::Source(file), line)
+                (Origin::Source(file), line)
             }
-            _ => (Text::Ptx(kernel), ptx_line),
+            _ => (Origin::Ptx(kernel), ptx_line),
         };
         let lines = self.lines.entry(text).or_default();
         lines.entry(line).or_insert((Hits::default(), mnemonic)).0.join(&hits);
     }
 }
 
-/// By line of PTX.
+/// The instructions that were hit, by line of PTX.
 type Sites = BTreeMap<u32, Vec<Site>>;
 
 /// An instruction on some line of PTX.
@@ -171,11 +184,11 @@ struct Site {
 }
 
 impl Site {
-    fn among<'a>(sites: &'a mut Vec<Site>, row: &Row, mnemonic: &str) -> &'a mut Site {
+    fn find_or_add<'a>(sites: &'a mut Vec<Site>, row: &Row, mnemonic: &str) -> &'a mut Site {
         let source = row.source_file.as_deref().zip(row.source_line);
-        let same = |own: &Site| {
-            (&*own.mnemonic, &*own.kernel) == (mnemonic, &*row.kernel)
-                && own.source.as_ref().map(|(file, line)| (&**file, *line)) == source
+        let same = |site: &Site| {
+            (&*site.mnemonic, &*site.kernel) == (mnemonic, &*row.kernel)
+                && site.source.as_ref().map(|(file, line)| (&**file, *line)) == source
         };
         let at = sites.iter().position(same).unwrap_or_else(|| {
             let (kernel, source) =

@@ -10,11 +10,16 @@ use warpguard_results::percent;
 pub const LEGEND: &str =
     "~ marks an estimate, and - what the device can't measure or the kernel doesn't do.";
 
-/// Resources, efficiencies, and the mix of instructions.
+/// The three tables of a profile: resources, efficiencies, and the mix of instructions.
 pub fn kernels(profile: &Profile) -> [Table; 3] {
+    // A column's heading, its key in `Profile::estimates`, and its cell for a kernel.
     type Column<'a> = (&'a str, &'a str, &'a dyn Fn(&KernelProfile) -> Cell);
     let table = |columns: &[Column]| {
-        let head = |(head, key, _): &Column| match profile.estimates.iter().any(|own| own == key) {
+        let head = |(head, key, _): &Column| match profile
+            .estimates
+            .iter()
+            .any(|estimate| estimate == key)
+        {
             true => format!("~{head}"),
             false => head.to_string(),
         };
@@ -22,44 +27,42 @@ pub fn kernels(profile: &Profile) -> [Table; 3] {
             std::iter::once("kernel".into()).chain(columns.iter().map(head)).collect();
         let row = |kernel: &KernelProfile| {
             std::iter::once(Cell::text(&kernel.name))
-                .chain(columns.iter().map(|own| own.2(kernel)))
+                .chain(columns.iter().map(|column| column.2(kernel)))
                 .collect()
         };
         Table::new(heads.iter().map(String::as_str), profile.kernels.iter().map(row))
     };
     let optional = |share: Option<f64>| share.map_or(Cell::absent(), Cell::share);
     let resources = table(&[
-        ("launches", "launches", &|own| Cell::count(own.launches)),
-        ("time", "time_ns", &|own| Cell::time(own.time_ns)),
-        ("registers", "registers", &|own| {
-            own.registers.map_or(Cell::absent(), |count| Cell::count(count.into()))
+        ("launches", "launches", &|kernel| Cell::count(kernel.launches)),
+        ("time", "time_ns", &|kernel| Cell::time(kernel.time_ns)),
+        ("registers", "registers", &|kernel| {
+            kernel.registers.map_or(Cell::absent(), |count| Cell::count(count.into()))
         }),
-        ("shared", "shared_bytes", &|own| Cell::bytes(own.shared_bytes.into())),
-        ("occupancy", "occupancy", &|own| Cell::share(own.occupancy)),
-        ("SMs in use", "sm_share", &|own| Cell::share(own.sm_share)),
-        ("class", "class", &|own| Cell::text(own.class)),
+        ("shared", "shared_bytes", &|kernel| Cell::bytes(kernel.shared_bytes.into())),
+        ("occupancy", "occupancy", &|kernel| Cell::share(kernel.occupancy)),
+        ("SMs in use", "sm_share", &|kernel| Cell::share(kernel.sm_share)),
+        ("class", "class", &|kernel| Cell::text(kernel.class)),
     ]);
     let efficiencies = table(&[
-        ("warp eff.", "warp_efficiency", &|own| Cell::share(own.warp_efficiency)),
-        ("load eff.", "global_load_efficiency", &|own| optional(own.global_load_efficiency)),
-        ("shared eff.", "shared_efficiency", &|own| optional(own.shared_efficiency)),
-        ("read", "bytes_read", &|own| Cell::bytes(own.bytes_read)),
-        ("written", "bytes_written", &|own| Cell::bytes(own.bytes_written)),
-        ("bound by", "bound", &|own| Cell::text(own.bound)),
+        ("warp eff.", "warp_efficiency", &|kernel| Cell::share(kernel.warp_efficiency)),
+        ("load eff.", "global_load_efficiency", &|kernel| optional(kernel.global_load_efficiency)),
+        ("shared eff.", "shared_efficiency", &|kernel| optional(kernel.shared_efficiency)),
+        ("read", "bytes_read", &|kernel| Cell::bytes(kernel.bytes_read)),
+        ("written", "bytes_written", &|kernel| Cell::bytes(kernel.bytes_written)),
+        ("bound by", "bound", &|kernel| Cell::text(kernel.bound)),
     ]);
     let used =
-        |name: &String| profile.kernels.iter().any(|own| own.instructions.contains_key(name));
+        |name: &String| profile.kernels.iter().any(|kernel| kernel.instructions.contains_key(name));
     let families: Vec<String> =
         warpguard_ir::Family::ALL.iter().map(ToString::to_string).filter(used).collect();
     let mix = |kernel: &KernelProfile| {
         let all: u64 = kernel.instructions.values().sum();
         let share = |count: &u64| *count as f64 / all as f64;
         let cell = |name| {
-            kernel
-                .instructions
-                .get(name)
-                .map(share)
-                .map_or(Cell::absent(), |own| Cell::number(own, format!("{:.0}%", 100.0 * own)))
+            kernel.instructions.get(name).map(share).map_or(Cell::absent(), |share| {
+                Cell::number(share, format!("{:.0}%", 100.0 * share))
+            })
         };
         [Cell::text(&kernel.name), Cell::count(all)]
             .into_iter()
@@ -70,7 +73,7 @@ pub fn kernels(profile: &Profile) -> [Table; 3] {
     [resources, efficiencies, Table::new(heads, profile.kernels.iter().map(mix))]
 }
 
-/// What holds for the whole run, by name.
+/// The figures of the whole run, as names and values.
 pub fn run(profile: &Profile) -> Vec<(String, String)> {
     let copy = |bytes, nanos| format!("{} for {}", units::time(nanos), units::bytes(bytes));
     let energy = |Energy { source, estimated, watts, joules, runs }: &Energy| {
@@ -91,14 +94,15 @@ pub fn run(profile: &Profile) -> Vec<(String, String)> {
     .into()
 }
 
+/// A row for each kernel: its shares of the corruptions and the time, and its protection and cost.
 pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
-    let times: u64 = model.kernels.iter().map(|own| own.time_ns).sum();
+    let times: u64 = model.kernels.iter().map(|kernel| kernel.time_ns).sum();
     let share = |part: u64, whole: u64| Cell::share(part as f64 / whole.max(1) as f64);
     let row = |(entry, kernel): (&PlanEntry, &KernelCosts)| {
-        let taken = kernel.offers.iter().find(|own| Some(own.choice) == entry.choice);
-        let offer = taken.or(kernel.offers.iter().min_by_key(|own| own.added_ns));
-        let how = entry.choice.map_or("none".into(), |own| own.to_string());
-        let cost = offer.map_or(Cell::absent(), |own| share(own.added_ns, model.device_ns));
+        let taken = kernel.offers.iter().find(|offer| Some(offer.choice) == entry.choice);
+        let offer = taken.or(kernel.offers.iter().min_by_key(|offer| offer.added_ns));
+        let how = entry.choice.map_or("none".into(), |choice| choice.to_string());
+        let cost = offer.map_or(Cell::absent(), |offer| share(offer.added_ns, model.device_ns));
         vec![
             Cell::text(&entry.name),
             if kernel.left_out { Cell::absent() } else { Cell::share(model.share(kernel.sdc)) },
@@ -107,13 +111,14 @@ pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
             Cell::text(how),
         ]
     };
-    let kernels = model.kernels.iter().filter(|own| !own.mangled.is_empty());
+    let kernels = model.kernels.iter().filter(|kernel| !kernel.mangled.is_empty());
     Table::new(
         ["kernel", "corruptions", "time", "~cost", "protection"],
         plan.iter().zip(kernels).map(row),
     )
 }
 
+/// Times and energy of a run, without and with the plan.
 pub fn overheads(Summary { timing, energy, profile, .. }: &Summary) -> Table {
     let row = |name: &str, both: Option<[f64; 2]>, show: &dyn Fn(f64) -> String| {
         let Some([plain, protected]) = both else {
@@ -124,7 +129,7 @@ pub fn overheads(Summary { timing, energy, profile, .. }: &Summary) -> Table {
             change,
             format!("{}{}", if change > 0.0 { "+" } else { "" }, percent(change)),
         );
-        let [plain, protected] = [plain, protected].map(|own| Cell::number(own, show(own)));
+        let [plain, protected] = [plain, protected].map(|value| Cell::number(value, show(value)));
         vec![
             Cell::text(name),
             plain,
@@ -133,28 +138,35 @@ pub fn overheads(Summary { timing, energy, profile, .. }: &Summary) -> Table {
         ]
     };
     let time = |name, both: [u64; 2], spreads: Option<[[u64; 2]; 2]>| {
-        let mut cells = row(name, Some(both.map(|own| own as f64)), &|own| units::time(own as u64));
+        let mut cells =
+            row(name, Some(both.map(|nanos| nanos as f64)), &|nanos| units::time(nanos as u64));
         for (cell, [low, high]) in cells[1..].iter_mut().zip(spreads.into_iter().flatten()) {
             cell.text += &format!(" ({} to {})", units::time(low), units::time(high));
         }
         cells
     };
     let energies = profile.energy.as_ref().zip(energy.as_ref()).map(<[_; 2]>::from);
-    let about = if energy.as_ref().is_some_and(|own| own.estimated) { "~" } else { "" };
+    let about = if energy.as_ref().is_some_and(|energy| energy.estimated) { "~" } else { "" };
     let rows = [
-        time("device time", timing.device_ns, timing.spread.map(|own| own.device_ns)),
+        time("device time", timing.device_ns, timing.spread.map(|spread| spread.device_ns)),
         time(
             "copies to the device",
             timing.to_device_ns,
-            timing.spread.map(|own| own.to_device_ns),
+            timing.spread.map(|spread| spread.to_device_ns),
         ),
-        time("copies to the host", timing.to_host_ns, timing.spread.map(|own| own.to_host_ns)),
-        row(&format!("{about}power"), energies.map(|both| both.map(|own| own.watts)), &|own| {
-            format!("{own:.1} W")
-        }),
+        time(
+            "copies to the host",
+            timing.to_host_ns,
+            timing.spread.map(|spread| spread.to_host_ns),
+        ),
+        row(
+            &format!("{about}power"),
+            energies.map(|both| both.map(|energy| energy.watts)),
+            &|watts| format!("{watts:.1} W"),
+        ),
         row(
             &format!("{about}energy"),
-            energies.map(|both| both.map(|own| own.joules)),
+            energies.map(|both| both.map(|energy| energy.joules)),
             &units::energy,
         ),
     ];

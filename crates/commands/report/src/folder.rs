@@ -1,41 +1,37 @@
 //! Opens what `inject` or `harden` has written.
 
 use crate::breakdown::Breakdown;
+use crate::campaign::Campaign;
 use serde::Deserialize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use warpguard_error::{Error, Result};
-use warpguard_harden::Summary as Hardening;
-use warpguard_results::{Identity, Provenance, Store, Summary};
+use warpguard_harden::Summary as HardenSummary;
+use warpguard_results::Summary;
 
-const MAX_SUMMARY: u64 = 256 << 20;
+const MAX_SUMMARY_BYTES: u64 = 256 << 20;
 
+/// The results in one output folder of `inject` or `harden`.
 pub struct Folder {
     pub(crate) name: String,
-    /// That of `inject`, or the one that `harden` began with.
+    /// The campaign of `inject`, or the unprotected campaign of `harden`.
     pub(crate) campaign: Campaign,
     pub(crate) breakdown: Breakdown,
     pub(crate) hardened: Option<Hardened>,
-    /// The plan in the folder is no longer the one that was verified.
+    /// Whether the plan in the folder is no longer the one that was verified.
     pub plan_is_edited: bool,
 }
 
-pub(crate) struct Campaign {
-    pub path: PathBuf,
-    pub store: Store,
-    pub summary: Summary,
-    pub identity: Identity,
-    pub provenance: Provenance,
-}
-
+/// What `harden` adds to a folder.
 pub(crate) struct Hardened {
-    pub summary: Hardening,
+    pub summary: HardenSummary,
+    /// The campaign that verified the plan; `None` if the plan protects nothing.
     pub after: Option<Campaign>,
-    pub starts: Vec<Start>,
+    pub starts: Vec<BlockStart>,
 }
 
 /// A line of the audit's log.
 #[derive(Debug, Clone, Copy, Deserialize)]
-pub(crate) struct Start {
+pub(crate) struct BlockStart {
     pub launch: u64,
     pub replica: usize,
     pub block: u64,
@@ -47,42 +43,23 @@ fn damaged<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
     move |cause| Error::Input(format!("{}: {cause}; run `harden` again", path.display()))
 }
 
-impl Campaign {
-    fn open(path: &Path) -> Result<Campaign> {
-        let shown = path.display();
-        if !path.join(Store::FILE).is_file() {
-            return Err(Error::Input(format!(
-                "{shown} holds no finished results; give a folder that `inject` or `harden` wrote, and `merge` shards first"
-            )));
-        }
-        let store = Store::read(&path.join(Store::FILE))?;
-        let Some((summary, identity)) = store.summary()?.zip(store.identity()?) else {
-            return Err(Error::Input(format!(
-                "the campaign in {shown} is unfinished, so its trials are no fair sample; run its command again to finish it"
-            )));
-        };
-        let provenance = store.provenance()?.unwrap_or_default();
-        Ok(Campaign { path: path.to_owned(), store, summary, identity, provenance })
-    }
-}
-
 impl Hardened {
     fn open(folder: &Path) -> Result<Hardened> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let (file, log) = (folder.join(Hardening::FILE), folder.join(Hardening::AUDIT));
-        let text = warpguard_input::read(&file, MAX_SUMMARY).map_err(Error::input(&file))?;
+        let (file, log) = (folder.join(HardenSummary::FILE), folder.join(HardenSummary::AUDIT));
+        let text = warpguard_input::read(&file, MAX_SUMMARY_BYTES).map_err(Error::input(&file))?;
         let Versioned { version } = serde_json::from_slice(&text).map_err(damaged(&file))?;
-        if version > Hardening::VERSION {
+        if version > HardenSummary::VERSION {
             return Err(Error::Input(format!(
                 "{} has format version {version}, and this warpguard reads up to {}; upgrade warpguard",
                 file.display(),
-                Hardening::VERSION
+                HardenSummary::VERSION
             )));
         }
-        let summary: Hardening = serde_json::from_slice(&text).map_err(damaged(&file))?;
+        let summary: HardenSummary = serde_json::from_slice(&text).map_err(damaged(&file))?;
         let after =
             summary.after.as_ref().map(|name| Campaign::open(&folder.join(name))).transpose()?;
         let read = || ::csv::Reader::from_path(&log)?.deserialize().collect::<::csv::Result<_>>();
@@ -94,14 +71,17 @@ impl Hardened {
 impl Folder {
     pub fn open(path: &Path) -> Result<Folder> {
         let hardened =
-            path.join(Hardening::FILE).exists().then(|| Hardened::open(path)).transpose()?;
+            path.join(HardenSummary::FILE).exists().then(|| Hardened::open(path)).transpose()?;
         let campaign = Campaign::open(
-            &hardened.as_ref().map_or(path.to_owned(), |own| path.join(&own.summary.before)),
+            &hardened
+                .as_ref()
+                .map_or(path.to_owned(), |hardened| path.join(&hardened.summary.before)),
         )?;
-        if hardened.as_ref().is_some_and(|own| {
+        if hardened.as_ref().is_some_and(|hardened| {
             let Summary { sdc_rate, sdc_rate_read, .. } = campaign.summary;
-            let rate = sdc_rate_read.filter(|_| !own.summary.unread_counted).unwrap_or(sdc_rate);
-            (own.summary.sdc_before.estimate - rate.estimate).abs() > 1e-12
+            let rate =
+                sdc_rate_read.filter(|_| !hardened.summary.unread_counted).unwrap_or(sdc_rate);
+            (hardened.summary.sdc_before.estimate - rate.estimate).abs() > 1e-12
         }) {
             return Err(damaged(path)("its first campaign has changed since the plan was made"));
         }
@@ -122,10 +102,11 @@ impl Folder {
 
     /// The plan that `harden` verified.
     pub fn plan(&self) -> Option<&[warpguard_protect::PlanEntry]> {
-        self.hardened.as_ref().map(|own| &own.summary.plan[..])
+        self.hardened.as_ref().map(|hardened| &hardened.summary.plan[..])
     }
 
     pub(crate) fn campaigns(&self) -> impl Iterator<Item = &Campaign> {
-        std::iter::once(&self.campaign).chain(self.hardened.iter().flat_map(|own| &own.after))
+        std::iter::once(&self.campaign)
+            .chain(self.hardened.iter().flat_map(|hardened| &hardened.after))
     }
 }

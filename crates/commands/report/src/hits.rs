@@ -1,6 +1,6 @@
 //! Counts of trials that keep each trial's weight, since small kernels get more than their share.
 
-use crate::folder::Campaign;
+use crate::campaign::Campaign;
 use warpguard_error::Result;
 use warpguard_fault::Outcome;
 use warpguard_results::{Over, Part, Population, Rate, Row, Sample};
@@ -23,11 +23,11 @@ impl Hits {
     }
 
     fn add_part(&mut self, pool: u32, part: Part) {
-        match self.0.iter_mut().find(|own| own.0 == pool) {
-            Some((_, own)) => {
-                own.size += part.size;
-                own.hits += part.hits;
-                own.trials += part.trials;
+        match self.0.iter_mut().find(|(known, _)| *known == pool) {
+            Some((_, total)) => {
+                total.size += part.size;
+                total.hits += part.hits;
+                total.trials += part.trials;
             }
             None => self.0.push((pool, part)),
         }
@@ -38,7 +38,7 @@ impl Hits {
     }
 
     fn parts(&self) -> impl Iterator<Item = Part> {
-        self.0.iter().map(|own| own.1)
+        self.0.iter().map(|(_, part)| *part)
     }
 
     pub fn trials(&self) -> u64 {
@@ -78,14 +78,16 @@ impl Weights {
                 .transpose()?
                 .flatten(),
             strata: weights
-                .map(|(own, weight)| (own.pool, weight * summary.trials as f64))
+                .map(|(stratum, weight)| (stratum.pool, weight * summary.trials as f64))
                 .collect(),
         })
     }
 
     pub fn hit(&self, row: &Row) -> Hit {
-        let stratum =
-            self.population.as_ref().map(|own| own.stratum_of(row.launch, row.hit_voter()));
+        let stratum = self
+            .population
+            .as_ref()
+            .map(|population| population.stratum_of(row.launch, row.hit_voter()));
         let (pool, weight) =
             stratum.and_then(|at| self.strata.get(at).copied()).unwrap_or((0, 1.0));
         Hit { pool, weight, sdc: matches!(row.outcome, Outcome::Sdc | Outcome::Unresolved) }

@@ -3,7 +3,9 @@
 //! Each section turns a [`Folder`] into blocks of text, tables and shapes. Only the template makes
 //! markup of them, and it escapes all that it is given.
 
+mod block;
 mod breakdown;
+mod campaign;
 mod charts;
 mod export;
 pub mod figures;

@@ -1,33 +1,16 @@
 //! The page: each section, with a column for each folder.
 
-use crate::listing::Listing;
-use crate::svg::{self, Chart};
-use crate::table::{Mark, Table};
+use crate::block::Block;
+use crate::svg;
+use crate::table::Mark;
 use crate::{Folder, sections};
 use askama::Template;
 use warpguard_error::{Error, Result};
 
-pub enum Block {
-    /// The sentence, and its class.
-    Verdict(String, &'static str),
-    /// Large numbers, each with its name and a remark.
-    Figures(Vec<[String; 3]>),
-    Heading(String),
-    Text(String),
-    Remark(String),
-    /// The outcomes that a table's bars show.
-    Legend(Vec<&'static str>),
-    Table(Table),
-    Charts(Vec<Chart>),
-    Listing(Listing),
-    Facts(Vec<(String, String)>),
-    Command(String),
-}
-
 struct Section<'a> {
     /// Empty for the verdict.
     title: &'static str,
-    /// With each folder's name.
+    /// Each folder's name and blocks.
     columns: Vec<(&'a str, Vec<Block>)>,
 }
 
@@ -39,13 +22,15 @@ struct Page<'a> {
     sections: Vec<Section<'a>>,
 }
 
+/// The report on `folders` as one HTML page. Several folders are shown side by side.
 pub fn html(folders: &[Folder]) -> Result<String> {
     let section = |(title, blocks): (_, sections::Blocks)| Section {
         title,
         columns: folders.iter().map(|folder| (&*folder.name, blocks(folder))).collect(),
     };
     let sections = sections::ALL.into_iter().map(section);
-    let sections = sections.filter(|own| own.columns.iter().any(|column| !column.1.is_empty()));
+    let sections =
+        sections.filter(|section| section.columns.iter().any(|column| !column.1.is_empty()));
     let overview = (folders.len() > 1).then(|| Section {
         title: "",
         columns: vec![("", vec![Block::Table(sections::comparison(folders))])],

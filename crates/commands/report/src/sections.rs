@@ -1,15 +1,18 @@
 //! What each section of the report says about one folder.
 
-use crate::folder::{Campaign, Folder, Hardened};
-use crate::page::Block::{self, *};
+use crate::block::Block::{self, *};
+use crate::campaign::Campaign;
+use crate::folder::{Folder, Hardened};
 use crate::table::{self, Cell};
 use crate::{charts, figures, listing, units, verdict};
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection};
 use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
 
+/// Makes one section's content for one folder.
 pub type Blocks = fn(&Folder) -> Vec<Block>;
 
+/// Each section's title and content, in the order of the page.
 pub const ALL: [(&str, Blocks); 10] = [
     ("", verdict::verdict),
     ("Protection", plan),
@@ -31,22 +34,24 @@ pub fn target(folder: &Folder) -> String {
     Cell::text(command(&folder.campaign.identity.command)).text
 }
 
-/// A row for each folder.
+/// The table that compares several folders, with a row for each.
 pub fn comparison(folders: &[Folder]) -> table::Table {
     let row = |Folder { name, campaign: Campaign { summary, .. }, hardened, .. }: &Folder| {
-        let plan = hardened.as_ref().map(|own| &own.summary);
+        let plan = hardened.as_ref().map(|hardened| &hardened.summary);
         let of_plan = [
-            plan.map(|own| own.sdc_after.estimate),
-            plan.map(|own| own.removed.estimate),
-            plan.map(|own| own.overhead),
+            plan.map(|plan| plan.sdc_after.estimate),
+            plan.map(|plan| plan.removed.estimate),
+            plan.map(|plan| plan.overhead),
         ];
         let protected = if summary.protection.is_empty() { "" } else { ", protected" };
         let faults = format!("{}, {}{protected}", summary.group, summary.manner());
         [Cell::text(name), Cell::text(faults), Cell::count(summary.trials)]
             .into_iter()
             .chain(Cell::rate(&summary.sdc_rate, summary.outcomes.corruptions().1))
-            .chain([summary.sdc_rate_read.map_or(Cell::absent(), |own| Cell::share(own.estimate))])
-            .chain(of_plan.map(|own| own.map_or(Cell::absent(), Cell::share)))
+            .chain([summary
+                .sdc_rate_read
+                .map_or(Cell::absent(), |rate| Cell::share(rate.estimate))])
+            .chain(of_plan.map(|share| share.map_or(Cell::absent(), Cell::share)))
             .collect()
     };
     let of_plan = ["with the plan", "removed", "added time"];
@@ -69,10 +74,15 @@ fn plan(folder: &Folder) -> Vec<Block> {
 }
 
 fn protection(rows: &[KernelProtection]) -> Vec<Block> {
-    let row = |own: &KernelProtection| {
-        let how = own.choice().map_or("NOT PROTECTED".into(), |own| own.to_string());
-        let why = own.uncovered.as_deref().or(own.note.as_deref()).unwrap_or_default();
-        vec![Cell::text(&own.name), Cell::count(own.launches), Cell::text(how), Cell::text(why)]
+    let row = |kernel: &KernelProtection| {
+        let how = kernel.choice().map_or("NOT PROTECTED".into(), |choice| choice.to_string());
+        let why = kernel.uncovered.as_deref().or(kernel.note.as_deref()).unwrap_or_default();
+        vec![
+            Cell::text(&kernel.name),
+            Cell::count(kernel.launches),
+            Cell::text(how),
+            Cell::text(why),
+        ]
     };
     let table =
         table::Table::new(["kernel", "launches", "protection", "note"], rows.iter().map(row));
@@ -81,7 +91,7 @@ fn protection(rows: &[KernelProtection]) -> Vec<Block> {
 
 fn outcomes(folder: &Folder) -> Vec<Block> {
     let mut blocks = by_kernel(&folder.campaign.summary);
-    if let Some(after) = folder.hardened.as_ref().and_then(|own| own.after.as_ref()) {
+    if let Some(after) = folder.hardened.as_ref().and_then(|hardened| hardened.after.as_ref()) {
         blocks.insert(0, Heading("Unprotected".into()));
         blocks.push(Heading("With the plan".into()));
         blocks.extend(by_kernel(&after.summary));
@@ -96,10 +106,10 @@ fn outcomes(folder: &Folder) -> Vec<Block> {
 fn by_kernel(summary: &Summary) -> Vec<Block> {
     let columns: Vec<Outcome> = Outcome::ALL
         .into_iter()
-        .filter(|own| *own == Outcome::Sdc || summary.outcomes[*own] > 0)
+        .filter(|outcome| *outcome == Outcome::Sdc || summary.outcomes[*outcome] > 0)
         .collect();
     let row = |name: String, counts: &Counts, rate: &Rate| -> Vec<Cell> {
-        let numbers = columns.iter().map(|own| Cell::count(counts[*own]));
+        let numbers = columns.iter().map(|outcome| Cell::count(counts[*outcome]));
         let rate = Cell::rate(rate, counts.corruptions().1);
         [Cell::text(name), Cell::count(counts.total()), Cell::stack(counts)]
             .into_iter()
@@ -108,19 +118,19 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
             .collect()
     };
     let mut kernels: Vec<_> = summary.kernels.iter().collect();
-    let harm = |own: &KernelSummary| match summary.strata.is_weighted() {
-        true => own.sdc_rate.estimate * own.sites as f64,
-        false => own.outcomes.corruptions().0 as f64,
+    let harm = |kernel: &KernelSummary| match summary.strata.is_weighted() {
+        true => kernel.sdc_rate.estimate * kernel.sites as f64,
+        false => kernel.outcomes.corruptions().0 as f64,
     };
     kernels.sort_by(|a, b| harm(b).total_cmp(&harm(a)).then(b.trials.cmp(&a.trials)));
-    let rows = kernels.iter().map(|own| {
+    let rows = kernels.iter().map(|kernel| {
         row(
-            own.name.clone() + own.depends_on_scheduling.as_ref().map_or("", |_| " *"),
-            &own.outcomes,
-            &own.sdc_rate,
+            kernel.name.clone() + kernel.depends_on_scheduling.as_ref().map_or("", |_| " *"),
+            &kernel.outcomes,
+            &kernel.sdc_rate,
         )
     });
-    let names: Vec<_> = columns.iter().map(|own| own.name()).collect();
+    let names: Vec<_> = columns.iter().map(|outcome| outcome.name()).collect();
     let heads = ["kernel", "trials", "outcomes"]
         .into_iter()
         .chain(names.clone())
@@ -132,7 +142,7 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
     let remarks = [
         kernels
             .iter()
-            .any(|own| own.depends_on_scheduling.is_some())
+            .any(|kernel| kernel.depends_on_scheduling.is_some())
             .then(|| "* Its results or its path depend on scheduling.".into()),
         (summary.outcomes[Outcome::Unresolved] > 0)
             .then(|| "Unresolved trials count as silent corruptions.".into()),
@@ -171,9 +181,9 @@ fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
     let by_bit = breakdown
         .bits
         .iter()
-        .filter(|own| (2..=64).contains(&own.0.width))
+        .filter(|(kind, _)| (2..=64).contains(&kind.width))
         .map(|(value, bits)| charts::bits(*value, bits, tail));
-    let all: f64 = breakdown.families.values().map(|own| own.weighted_sdc()).sum();
+    let all: f64 = breakdown.families.values().map(|hits| hits.weighted_sdc()).sum();
     let rows = breakdown.families.iter().map(|(family, hits)| {
         let share = Cell::share(hits.weighted_sdc() / all.max(f64::MIN_POSITIVE));
         [Cell::text(family), Cell::count(hits.trials()), Cell::count(hits.sdc()), share]
@@ -182,9 +192,9 @@ fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
             .collect()
     });
     let heads = ["instruction group", "trials", "sdc", "of all sdc", "SDC rate", "95% interval"];
-    let charts = Some(by_bit.collect::<Vec<_>>()).filter(|own| !own.is_empty());
+    let charts = Some(by_bit.collect::<Vec<_>>()).filter(|charts| !charts.is_empty());
     let remark = charts.as_ref().map(|_| {
-        let wide = breakdown.bits.keys().any(|own| own.width == 64);
+        let wide = breakdown.bits.keys().any(|kind| kind.width == 64);
         let addresses =
             if wide { " Most 64-bit values are addresses, whose upper bits crash." } else { "" };
         Remark(format!("The lines are 95% intervals.{addresses}"))
@@ -206,7 +216,7 @@ fn errors(Folder { breakdown, .. }: &Folder) -> Vec<Block> {
 fn diversity(folder: &Folder) -> Vec<Block> {
     let Some(Hardened { summary, starts, .. }) = &folder.hardened else { return Vec::new() };
     let Some(Audit { pairs, same_sm, min_stagger_ns, .. }) =
-        summary.audit.filter(|own| own.pairs > 0)
+        summary.audit.filter(|audit| audit.pairs > 0)
     else {
         return Vec::new();
     };
@@ -233,10 +243,11 @@ fn profile(folder: &Folder) -> Vec<Block> {
 }
 
 fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folder) -> Vec<Block> {
-    let uncovered = hardened.as_ref().map_or(&summary.uncovered, |own| &own.summary.uncovered);
-    let rows = uncovered
-        .iter()
-        .map(|own| vec![Cell::text(&own.name), Cell::count(own.launches), Cell::text(&own.reason)]);
+    let uncovered =
+        hardened.as_ref().map_or(&summary.uncovered, |hardened| &hardened.summary.uncovered);
+    let rows = uncovered.iter().map(|kernel| {
+        vec![Cell::text(&kernel.name), Cell::count(kernel.launches), Cell::text(&kernel.reason)]
+    });
     let list = match (uncovered.is_empty(), summary.launches_left_out) {
         (true, 0) => Some(Text("Every launch is covered.".into())),
         (true, _) => None,
@@ -245,7 +256,7 @@ fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folde
     let scope = (summary.launches_left_out > 0).then(|| {
         Text(format!("Launches that --kernel or --launch left out: {}.", summary.launches_left_out))
     });
-    let notes = hardened.as_ref().map_or(&summary.notes, |own| &own.summary.notes);
+    let notes = hardened.as_ref().map_or(&summary.notes, |hardened| &hardened.summary.notes);
     let notes = notes.iter().take(50).map(|note| Text(format!("Note: {}", Cell::text(note).text)));
     let limits = "Faults hit PTX, not machine code, and only values in registers and memory, one at a time. Rates are for each fault, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification.";
     list.into_iter().chain(scope).chain(notes).chain([Remark(limits.into())]).collect()
@@ -254,21 +265,25 @@ fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folde
 fn reproduce(folder: &Folder) -> Vec<Block> {
     let Campaign { summary, identity, provenance, .. } = &folder.campaign;
     let settings = &identity.settings;
-    let seeds: Vec<String> = folder.campaigns().map(|own| own.summary.seed.to_string()).collect();
-    let rounds =
-        folder.hardened.as_ref().map(|own| own.summary.verifications).filter(|own| *own > 1);
+    let seeds: Vec<String> =
+        folder.campaigns().map(|campaign| campaign.summary.seed.to_string()).collect();
+    let rounds = folder
+        .hardened
+        .as_ref()
+        .map(|hardened| hardened.summary.verifications)
+        .filter(|count| *count > 1);
     let facts = [
         ("Target", Some(target(folder))),
         ("Device", Some(summary.device_name.clone())),
         (
             "Tensor cores",
             Some(identity.tensor_cores)
-                .filter(|own| *own != Default::default())
-                .map(|own| own.to_string()),
+                .filter(|cores| *cores != Default::default())
+                .map(|cores| cores.to_string()),
         ),
-        ("Driver", provenance.driver.as_ref().map(|own| format!("for CUDA {own}"))),
+        ("Driver", provenance.driver.as_ref().map(|version| format!("for CUDA {version}"))),
         ("Seed", Some(seeds.join(", and for the verification "))),
-        ("Plans verified", rounds.map(|own| format!("{own}, each with faults of its own"))),
+        ("Plans verified", rounds.map(|count| format!("{count}, each with faults of its own"))),
         (
             "Faults",
             Some(format!(
@@ -281,8 +296,8 @@ fn reproduce(folder: &Folder) -> Vec<Block> {
         ),
         ("Settled", Some(summary.paths())),
         ("Only kernels", settings.kernel.clone()),
-        ("Only launches", settings.launches.as_ref().map(|own| format!("{own:?}"))),
-        ("Only bit", settings.bit.map(|own| own.to_string())),
+        ("Only launches", settings.launches.as_ref().map(|range| format!("{range:?}"))),
+        ("Only bit", settings.bit.map(|bit| bit.to_string())),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
     let again = (!provenance.command.is_empty()).then(|| Command(command(&provenance.command)));

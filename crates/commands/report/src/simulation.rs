@@ -1,12 +1,13 @@
 //! The tables and the page of the scheduler model.
 
-use crate::page::{self, Block};
+use crate::block::Block;
+use crate::page;
 use crate::svg::{Chart, ticks};
 use crate::table::{Cell, Table};
 use crate::units;
 use warpguard_error::Result;
 use warpguard_results::percent;
-use warpguard_simulate::{Outcome, Policy, Simulation, Span};
+use warpguard_simulate::{PolicyResult, SchedulerPolicy, Simulation, Span};
 
 fn seconds(time: f64) -> Cell {
     Cell::time((time * 1e9).round() as u64)
@@ -17,22 +18,27 @@ pub fn policies(simulation: &Simulation) -> Table {
         let ratio = time / simulation.policies[&policy].time;
         Cell::number(ratio, format!("{ratio:.2}"))
     };
-    let row = |(policy, own): (&Policy, &Outcome)| {
-        let faults = own.scheduler_faults.map(|own| {
+    let row = |(policy, result): (&SchedulerPolicy, &PolicyResult)| {
+        let faults = result.scheduler_faults.map(|faults| {
             Cell::number(
-                own.harmful.into(),
-                format!("{} of {}, up to {}", own.harmful, own.tried, percent(own.worst_same_sm)),
+                faults.harmful.into(),
+                format!(
+                    "{} of {}, up to {}",
+                    faults.harmful,
+                    faults.tried,
+                    percent(faults.worst_same_sm)
+                ),
             )
         });
-        let share = own.same_sm as f64 / own.pairs as f64;
+        let share = result.same_sm as f64 / result.pairs as f64;
         vec![
             Cell::text(policy),
-            seconds(own.time),
-            ratio(own.time, Policy::None),
-            ratio(own.time, Policy::Default),
-            if own.pairs > 0 { Cell::share(share) } else { Cell::absent() },
-            own.min_stagger_ns.map_or(Cell::absent(), |own| Cell::time(own.round() as u64)),
-            Cell::share(own.common_cause),
+            seconds(result.time),
+            ratio(result.time, SchedulerPolicy::None),
+            ratio(result.time, SchedulerPolicy::Default),
+            if result.pairs > 0 { Cell::share(share) } else { Cell::absent() },
+            result.min_stagger_ns.map_or(Cell::absent(), |nanos| Cell::time(nanos.round() as u64)),
+            Cell::share(result.common_cause),
             faults.unwrap_or(Cell::absent()),
         ]
     };
@@ -42,9 +48,13 @@ pub fn policies(simulation: &Simulation) -> Table {
 }
 
 pub fn kernels(simulation: &Simulation) -> Table {
-    let rows = simulation.kernels.iter().map(|own| {
-        let class = format!("{:?}", own.class).to_lowercase();
-        vec![Cell::text(&own.name), Cell::text(class), Cell::count(own.launches), seconds(own.time)]
+    let rows = simulation.kernels.iter().map(|kernel| {
+        vec![
+            Cell::text(&kernel.name),
+            Cell::text(kernel.class),
+            Cell::count(kernel.launches),
+            seconds(kernel.time),
+        ]
     });
     Table::new(["kernel", "class", "launches", "total time alone"], rows)
 }
@@ -60,15 +70,16 @@ pub fn legend(simulation: &Simulation) -> Vec<String> {
     fixed.into_iter().chain(simulation.notes.iter().cloned()).collect()
 }
 
-/// `end` is the same for all policies, so that their charts compare.
-fn timeline(policy: Policy, spans: &[Span], sms: u32, end: f64) -> Chart {
-    let across = ticks(end, 1.0);
-    let (right, rows) = (across[across.len() - 1], ticks(sms.into(), 1.0));
-    let label = |own: f64| if own < f64::from(sms) { format!("SM {own}") } else { String::new() };
+/// When each SM holds blocks under one policy. `end` is the same for all policies, so that their
+/// charts can be compared.
+fn timeline(policy: SchedulerPolicy, spans: &[Span], sms: u32, end: f64) -> Chart {
+    let x_axis = ticks(end, 1.0);
+    let (right, rows) = (x_axis[x_axis.len() - 1], ticks(sms.into(), 1.0));
+    let label = |sm: f64| if sm < f64::from(sms) { format!("SM {sm}") } else { String::new() };
     let mut chart = Chart::new(&policy.to_string(), "time", right, &rows, label);
-    across.iter().for_each(|&own| chart.tick(own, units::time(own as u64)));
+    x_axis.iter().for_each(|&tick| chart.tick(tick, units::time(tick as u64)));
     for &Span { launch, copy, sm, start, end } in spans {
-        let hint = format!(
+        let tooltip = format!(
             "launch {launch}, copy {copy}: SM {sm} for {}",
             units::time((end - start) as u64)
         );
@@ -78,10 +89,10 @@ fn timeline(policy: Policy, spans: &[Span], sms: u32, end: f64) -> Chart {
             ["first", "second"][copy],
             [start, end.max(start + right / 500.0)],
             [low, low + 0.38],
-            hint,
+            tooltip,
         );
     }
-    if policy != Policy::None {
+    if policy != SchedulerPolicy::None {
         chart.legend = vec![
             ("first", "■ first copy, below".into()),
             ("second", "■ second copy, above".into()),
@@ -91,11 +102,11 @@ fn timeline(policy: Policy, spans: &[Span], sms: u32, end: f64) -> Chart {
 }
 
 pub fn html(simulation: &Simulation) -> Result<String> {
-    let spans = simulation.policies.values().flat_map(|own| &own.timeline);
+    let spans = simulation.policies.values().flat_map(|result| &result.timeline);
     let (end, drawn) =
-        spans.fold((0.0, 0), |(end, drawn), own| (own.end.max(end), drawn.max(own.launch + 1)));
-    let chart = |(policy, own): (&Policy, &Outcome)| {
-        timeline(*policy, &own.timeline, simulation.gpu.sms, end)
+        spans.fold((0.0, 0), |(end, drawn), span| (span.end.max(end), drawn.max(span.launch + 1)));
+    let chart = |(policy, result): (&SchedulerPolicy, &PolicyResult)| {
+        timeline(*policy, &result.timeline, simulation.gpu.sms, end)
     };
     let explained = legend(simulation).into_iter().map(Block::Remark);
     let shown = Block::Remark(format!(

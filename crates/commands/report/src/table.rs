@@ -4,22 +4,23 @@ use crate::units;
 use warpguard_fault::Outcome;
 use warpguard_results::{Counts, Rate, percent};
 
-/// The most rows on a page, and the most characters in a cell.
-const ROWS: usize = 300;
-const WIDTH: usize = 600;
+/// The most rows of a table that the page shows.
+const MAX_ROWS: usize = 300;
+/// The most characters in a cell.
+const MAX_CELL_CHARS: usize = 600;
 
 #[derive(Default)]
 pub struct Table {
     pub(crate) heads: Vec<String>,
     pub(crate) rows: Vec<Vec<Cell>>,
-    /// A last row, which doesn't sort.
+    /// A last row of totals, which stays in place when the table is sorted.
     pub(crate) total: Vec<Cell>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Cell {
     pub text: String,
-    /// What it sorts by, if it is a number.
+    /// The value that the cell sorts by, if it is a number.
     pub value: Option<f64>,
     pub mark: Option<Mark>,
 }
@@ -39,7 +40,7 @@ pub(crate) enum Mark {
 impl Cell {
     pub fn text(text: impl ToString) -> Cell {
         let mut text = text.to_string();
-        if let Some((cut, _)) = text.char_indices().nth(WIDTH) {
+        if let Some((cut, _)) = text.char_indices().nth(MAX_CELL_CHARS) {
             text.replace_range(cut.., "…");
         }
         Cell { text, ..Cell::default() }
@@ -69,7 +70,7 @@ impl Cell {
         Cell::number(share, percent(share))
     }
 
-    /// The estimate, and its interval in words and drawn.
+    /// Two cells: the estimate, and its interval as text and as a picture.
     pub fn rate(rate: &Rate, trials: u64) -> [Cell; 2] {
         let Rate { estimate, low, high } = *rate;
         let mark =
@@ -81,12 +82,14 @@ impl Cell {
         }
     }
 
+    /// A bar that shows the share of each outcome.
     pub fn stack(counts: &Counts) -> Cell {
-        let share = |own: Outcome| 100.0 * counts[own] as f64 / counts.total().max(1) as f64;
+        let share =
+            |outcome: Outcome| 100.0 * counts[outcome] as f64 / counts.total().max(1) as f64;
         let parts = Outcome::ALL
             .into_iter()
-            .filter(|own| counts[*own] > 0)
-            .map(|own| (own.name(), share(own)));
+            .filter(|outcome| counts[*outcome] > 0)
+            .map(|outcome| (outcome.name(), share(outcome)));
         Cell {
             mark: Some(Mark::Stack(parts.collect())),
             ..Cell::number(share(Outcome::Masked), String::new())
@@ -113,7 +116,7 @@ impl Table {
     }
 
     pub(crate) fn shown(&self) -> &[Vec<Cell>] {
-        &self.rows[..self.rows.len().min(ROWS)]
+        &self.rows[..self.rows.len().min(MAX_ROWS)]
     }
 
     pub(crate) fn is_numeric(&self, column: &usize) -> bool {

@@ -1,7 +1,9 @@
-//! Quantities for people.
+//! Formats times, sizes, energies and counts for display.
 
+/// Formats `value` in the largest of `units` that it reaches. Each unit is `step` times the one
+/// before.
 fn scaled(value: f64, step: f64, units: &[&str]) -> String {
-    let index = (0..units.len()).rfind(|&own| value >= step.powi(own as i32)).unwrap_or(0);
+    let index = (0..units.len()).rfind(|&power| value >= step.powi(power as i32)).unwrap_or(0);
     let value = value / step.powi(index as i32);
     let digits = if index == 0 || value >= 100.0 { 0 } else { 1 + usize::from(value < 10.0) };
     format!("{value:.digits$} {}", units[index]).trim_end().to_owned()
@@ -19,7 +21,7 @@ pub fn energy(joules: f64) -> String {
     scaled(joules * 1e6, 1e3, &["µJ", "mJ", "J", "kJ"])
 }
 
-/// With commas between thousands.
+/// Formats a count with commas between thousands.
 pub fn count(value: u64) -> String {
     match value {
         0..1000 => value.to_string(),

@@ -1,7 +1,8 @@
 //! The top of the report: the verdict, its numbers, and what it is about.
 
-use crate::folder::{Campaign, Folder, Hardened};
-use crate::page::Block::{self, *};
+use crate::block::Block::{self, *};
+use crate::campaign::Campaign;
+use crate::folder::{Folder, Hardened};
 use crate::table::Cell;
 use crate::units;
 use warpguard_fault::Outcome;
@@ -11,8 +12,8 @@ pub fn verdict(folder: &Folder) -> Vec<Block> {
     let summary = &folder.campaign.summary;
     let (mut blocks, invalid, setup) = match &folder.hardened {
         None => (of_inject(summary), &summary.invalid, &summary.setup),
-        Some(hardened @ Hardened { summary: own, .. }) => {
-            (of_harden(hardened, folder.plan_is_edited), &own.invalid, &own.setup)
+        Some(hardened @ Hardened { summary: plan, .. }) => {
+            (of_harden(hardened, folder.plan_is_edited), &plan.invalid, &plan.setup)
         }
     };
     let warn = |item: &Invalid| {
@@ -33,13 +34,14 @@ fn rate(name: &str, rate: &Rate) -> [String; 3] {
 
 fn of_inject(summary: &Summary) -> Vec<Block> {
     let Summary { sdc_rate, sdc_rate_read, trials, outcomes, strata, tail, .. } = summary;
-    let sentence = format!(
-        "{} of faults corrupt the {}program's data silently ({}), {}.",
-        summary.estimate(),
-        if summary.protection.is_empty() { "" } else { "protected " },
-        sdc_rate.interval(),
-        summary.scope()
-    ) + &summary.caveats().iter().map(|own| format!(" {own}")).collect::<String>();
+    let sentence =
+        format!(
+            "{} of faults corrupt the {}program's data silently ({}), {}.",
+            summary.estimate(),
+            if summary.protection.is_empty() { "" } else { "protected " },
+            sdc_rate.interval(),
+            summary.scope()
+        ) + &summary.caveats().iter().map(|caveat| format!(" {caveat}")).collect::<String>();
     let fatal = match strata.0.is_empty() {
         true => {
             Rate::of(outcomes[Outcome::Crash] + outcomes[Outcome::Hang], outcomes.corruptions().1)
@@ -49,8 +51,8 @@ fn of_inject(summary: &Summary) -> Vec<Block> {
     let figures = [
         Some(rate("Silent corruptions", sdc_rate)),
         sdc_rate_read
-            .filter(|own| own != sdc_rate)
-            .map(|own| rate("Per run, in launches that are read", &own)),
+            .filter(|per_run| per_run != sdc_rate)
+            .map(|per_run| rate("Per run, in launches that are read", &per_run)),
         Some(rate("Crashes and hangs", &fatal)),
         Some(figure("Trials", units::count(*trials), summary.faults())),
     ];
@@ -64,7 +66,7 @@ fn of_inject(summary: &Summary) -> Vec<Block> {
 
 fn of_harden(Hardened { summary, .. }: &Hardened, plan_is_edited: bool) -> Vec<Block> {
     let goal = |name, limit: Option<f64>| {
-        limit.map_or(format!("no {name} set"), |own| format!("the {name} is {}", percent(own)))
+        limit.map_or(format!("no {name} set"), |limit| format!("the {name} is {}", percent(limit)))
     };
     let mut figures = vec![
         rate("Corruptions before", &summary.sdc_before),
@@ -72,13 +74,16 @@ fn of_harden(Hardened { summary, .. }: &Hardened, plan_is_edited: bool) -> Vec<B
         figure("Removed", percent(summary.removed.estimate), goal("target", summary.goal.target)),
         figure("Added device time", percent(summary.overhead), goal("budget", summary.goal.budget)),
     ];
-    figures.extend(summary.crashes_before.map(|own| rate("Crashes and hangs before", &own)));
-    figures.extend(summary.crashes_after.map(|own| rate("After, per run", &own)));
+    figures
+        .extend(summary.crashes_before.map(|crashes| rate("Crashes and hangs before", &crashes)));
+    figures.extend(summary.crashes_after.map(|crashes| rate("After, per run", &crashes)));
     let edited = "plan.toml has been edited since, and this report is not about it. Verify it with inject --plan.";
     let edited = plan_is_edited.then(|| Verdict(edited.into(), "missed"));
     let verdict = Verdict(summary.verdict(), if summary.met { "met" } else { "missed" });
-    let limit =
-        summary.goal.max_sdc.map(|own| Remark(format!("--max-sdc is {} per run.", percent(own))));
+    let limit = summary
+        .goal
+        .max_sdc
+        .map(|limit| Remark(format!("--max-sdc is {} per run.", percent(limit))));
     edited.into_iter().chain([verdict, Figures(figures)]).chain(limit).collect()
 }
 
@@ -95,14 +100,15 @@ fn facts(
         }
         Judge::Program { .. } => "the program's output".to_owned(),
     };
-    let within = match tolerance.is_exact() {
-        true => "none".to_owned(),
-        false => format!("rtol {}, atol {}", tolerance.rtol, tolerance.atol),
-    } + &tolerance.dtype.map(|own| format!("; all data is {own}")).unwrap_or_default();
-    let version = setup.map_or(&provenance.version, |own| &own.warpguard_version);
-    let hashes = setup.map(|own| {
+    let within =
+        match tolerance.is_exact() {
+            true => "none".to_owned(),
+            false => format!("rtol {}, atol {}", tolerance.rtol, tolerance.atol),
+        } + &tolerance.dtype.map(|dtype| format!("; all data is {dtype}")).unwrap_or_default();
+    let version = setup.map_or(&provenance.version, |setup| &setup.warpguard_version);
+    let hashes = setup.map(|setup| {
         Vec::from_iter(
-            own.hashes.iter().map(|(what, hash)| format!("{} {hash}", what.replace('_', " "))),
+            setup.hashes.iter().map(|(what, hash)| format!("{} {hash}", what.replace('_', " "))),
         )
         .join(", ")
     });
@@ -110,8 +116,8 @@ fn facts(
         ("Faults", Some(summary.faults())),
         ("Judged by", Some(judge)),
         ("Tolerance", Some(within)),
-        ("Allowed to take no faults", setup.and_then(|own| own.allow_uncovered.clone())),
-        ("Date", setup.map(|own| own.date.clone())),
+        ("Allowed to take no faults", setup.and_then(|setup| setup.allow_uncovered.clone())),
+        ("Date", setup.map(|setup| setup.date.clone())),
         ("Version", (!version.is_empty()).then(|| format!("warpguard {version}"))),
         ("Hashes", hashes),
     ];
