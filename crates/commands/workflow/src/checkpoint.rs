@@ -1,4 +1,5 @@
-//! `run --checkpoint`, from outside the program; and `checkpoint list` and `verify`.
+//! Checkpoints as seen from outside the program: `run --checkpoint`, `checkpoint list` and
+//! `checkpoint verify`.
 
 mod files;
 mod ranks;
@@ -7,7 +8,7 @@ mod run;
 
 pub(crate) use rehearsal::why_not_resumable;
 pub(crate) use run::run;
-pub use run::{CheckpointDetails, Checkpointed, Uninterrupted};
+pub use run::{CheckpointDetails, CheckpointSummary, UninterruptedKernel};
 
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -18,9 +19,10 @@ fn input(error: warpguard_store::Error) -> Error {
     Error::Input(error.0)
 }
 
-/// The field names are its JSON. Those that may be `None` are where no manifest is whole.
+/// One row of `checkpoint list`. The field names are its JSON keys. The optional fields are `None`
+/// if the checkpoint has no intact manifest.
 #[derive(Debug, Clone, Serialize)]
-pub struct Listed {
+pub struct CheckpointInfo {
     pub execution: String,
     pub number: u64,
     pub id: Option<i64>,
@@ -33,23 +35,23 @@ pub struct Listed {
     pub problems: Vec<String>,
 }
 
-/// With `verify`, it reads every byte of them.
-pub fn checkpoints(folders: &[PathBuf], verify: bool) -> Result<Vec<Listed>> {
+/// Lists the checkpoints in `folders`. With `verify`, it reads every byte of them.
+pub fn checkpoints(folders: &[PathBuf], verify: bool) -> Result<Vec<CheckpointInfo>> {
     let listed = |Found { execution, number, manifest, mut condition, mut problems }| {
         let manifest = manifest.as_ref();
         if verify && let Err(error) = files::read_journal(Path::new(&execution), manifest) {
             condition = Condition::Broken;
             problems.push(error.to_string());
         }
-        Listed {
+        CheckpointInfo {
             execution,
             number,
-            id: manifest.map(|own| own.id),
-            level: manifest.map(|own| own.level as u8),
-            ranks: manifest.map(|own| own.ranks.len()),
-            bytes: manifest.map(|own| own.stored()),
-            differential: manifest.map(|own| !own.bases.is_empty()),
-            time: manifest.map(|own| utc(own.time)),
+            id: manifest.map(|manifest| manifest.id),
+            level: manifest.map(|manifest| manifest.level as u8),
+            ranks: manifest.map(|manifest| manifest.ranks.len()),
+            bytes: manifest.map(|manifest| manifest.stored()),
+            differential: manifest.map(|manifest| !manifest.bases.is_empty()),
+            time: manifest.map(|manifest| utc(manifest.time)),
             condition,
             problems,
         }

@@ -1,4 +1,5 @@
-//! The place that Open MPI, MPICH or Slurm has given this process. Nothing is asked of other ranks.
+//! Finds this process's rank and job array task in the environment that Open MPI, MPICH or Slurm
+//! has set. It never communicates with other ranks.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -16,42 +17,44 @@ const LAUNCHERS: [[&str; 3]; 3] = [
 ];
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
+/// Where this process is in a parallel job. Outside of one, it is rank 0 of 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Place {
-    /// Among the ranks of one launch.
+pub struct JobPosition {
+    /// The rank among those of one launch.
     pub rank: Shard,
+    /// The rank among those on this node.
     local: u32,
     /// The task of a job array: its number, the first and the last, the step, and how many there are.
     array: Option<[u32; 5]>,
 }
 
-impl Place {
-    pub fn of_this_process() -> Place {
-        Place::from(|name| std::env::var(name).ok()?.trim().parse().ok())
+impl JobPosition {
+    pub fn of_this_process() -> JobPosition {
+        JobPosition::from_variables(|name| std::env::var(name).ok()?.trim().parse().ok())
     }
 
-    fn from(number: impl Fn(&str) -> Option<u32>) -> Place {
+    fn from_variables(number: impl Fn(&str) -> Option<u32>) -> JobPosition {
         let launched = LAUNCHERS.iter().find_map(|[rank, size, local]| {
             let rank = Shard { index: number(rank)?, count: number(size)? };
             let local = number(local).or(number("SLURM_LOCALID")).unwrap_or(0);
             (rank.index < rank.count).then_some((rank, local))
         });
         let array = ["ID", "MIN", "MAX", "STEP", "COUNT"]
-            .map(|own| number(&format!("SLURM_ARRAY_TASK_{own}")));
+            .map(|suffix| number(&format!("SLURM_ARRAY_TASK_{suffix}")));
         let (rank, local) = launched.unwrap_or((Shard::WHOLE, 0));
-        Place { rank, local, array: array[0].map(|_| array.map(Option::unwrap_or_default)) }
+        JobPosition { rank, local, array: array[0].map(|_| array.map(Option::unwrap_or_default)) }
     }
 
-    /// Each rank of each task of an array has one.
+    /// This process's shard of a campaign. Each rank of each task of a job array has its own.
     pub fn shard(&self) -> Result<Shard> {
         let Some([id, first, last, step, count]) = self.array else { return Ok(self.rank) };
-        let nth = |own: u32| {
-            own.checked_sub(first)
-                .filter(|own| own.is_multiple_of(step.max(1)))
-                .map(|own| own / step.max(1))
+        let nth = |task: u32| {
+            task.checked_sub(first)
+                .filter(|offset| offset.is_multiple_of(step.max(1)))
+                .map(|offset| offset / step.max(1))
         };
         let shard = || {
-            let index = nth(id).filter(|own| *own < count && nth(last) == Some(count - 1))?;
+            let index = nth(id).filter(|index| *index < count && nth(last) == Some(count - 1))?;
             let count = count.checked_mul(self.rank.count)?;
             Some(Shard { index: index * self.rank.count + self.rank.index, count })
         };
@@ -61,26 +64,28 @@ impl Place {
         ))
     }
 
-    /// The value of `CUDA_VISIBLE_DEVICES` that leaves this rank one of the node's GPUs, if it has several.
-    pub fn own_gpu(&self) -> Option<(&'static str, String)> {
+    /// The name and value of `CUDA_VISIBLE_DEVICES` that leave this rank one of the node's GPUs. It
+    /// is `None` for a single rank or a single GPU.
+    pub fn assigned_gpu(&self) -> Option<(&'static str, String)> {
         let visible = match std::env::var(VISIBLE) {
             _ if self.rank.count == 1 => return None,
             Ok(list) => list.split(',').map(str::to_owned).collect(),
             Err(_) => warpguard_profile::gpu_ids(),
         };
-        self.pick(visible).map(|own| (VISIBLE, own))
+        self.pick(visible).map(|gpu| (VISIBLE, gpu))
     }
 
     fn pick(&self, mut gpus: Vec<String>) -> Option<String> {
-        // CUDA sees none after an entry that names no GPU.
-        let end = gpus.iter().position(|own| own.trim().is_empty() || own.starts_with('-'));
+        // CUDA ignores all entries after one that names no GPU.
+        let end = gpus.iter().position(|gpu| gpu.trim().is_empty() || gpu.starts_with('-'));
         gpus.truncate(end.unwrap_or(gpus.len()));
         (gpus.len() > 1).then(|| gpus.swap_remove(self.local as usize % gpus.len()))
     }
 }
 
+/// Whether the path has the placeholder `%r`.
 pub fn has_rank(path: &Path) -> bool {
-    path.as_os_str().as_bytes().windows(2).any(|own| own == b"%r")
+    path.as_os_str().as_bytes().windows(2).any(|pair| pair == b"%r")
 }
 
 /// The path with `rank` in place of each `%r`.
@@ -94,9 +99,11 @@ pub fn with_rank(path: &Path, rank: impl ToString) -> PathBuf {
 mod tests {
     use super::*;
 
-    fn place(variables: &str) -> Place {
-        let pairs = || variables.split(' ').filter_map(|own| own.split_once('='));
-        Place::from(|name| pairs().find(|own| name.ends_with(own.0))?.1.parse().ok())
+    fn position(variables: &str) -> JobPosition {
+        let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
+        JobPosition::from_variables(|name| {
+            pairs().find(|pair| name.ends_with(pair.0))?.1.parse().ok()
+        })
     }
 
     #[test]
@@ -115,8 +122,8 @@ mod tests {
             ("TASK_ID=7 TASK_MIN=1 TASK_MAX=7 TASK_STEP=1 TASK_COUNT=3", None),
         ] {
             assert_eq!(
-                place(variables).shard().ok(),
-                expected.map(|own| own.parse().unwrap()),
+                position(variables).shard().ok(),
+                expected.map(|shard| shard.parse().unwrap()),
                 "{variables}"
             );
         }
@@ -125,8 +132,8 @@ mod tests {
     #[test]
     fn the_ranks_of_a_node_take_its_gpus_in_turn() {
         let gpu = |local, gpus: &[&str]| {
-            place(&format!("WORLD_RANK=9 WORLD_SIZE=16 LOCAL_RANK={local}"))
-                .pick(gpus.iter().map(|own| own.to_string()).collect())
+            position(&format!("WORLD_RANK=9 WORLD_SIZE=16 LOCAL_RANK={local}"))
+                .pick(gpus.iter().map(|gpu| gpu.to_string()).collect())
         };
         assert_eq!([1, 2].map(|local| gpu(local, &["4", "6"]).unwrap()), ["6", "4"]);
         assert_eq!(gpu(1, &["4"]), None);

@@ -5,7 +5,7 @@ use crate::output::{make_folder, replace};
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 
-/// The PTX names its source by this path, so under it the report finds the lines.
+/// The PTX names its source by this relative path, so the report finds the source lines there.
 const FOLDER: &str = "examples/cifar10";
 const FILES: [(&str, &[u8]); 3] = [
     ("workload.toml", include_bytes!("../../../../examples/cifar10/workload.toml")),
@@ -13,7 +13,8 @@ const FILES: [(&str, &[u8]); 3] = [
     ("cifar10.cu", include_bytes!("../../../../examples/cifar10/cifar10.cu")),
 ];
 
-/// Writes the network below `out`, and gives its workload. A file that differs is never replaced.
+/// Writes the network's files below `out`, and returns the path of its workload. An existing file
+/// that differs is never replaced.
 pub fn unpack_demo(out: &Path) -> Result<PathBuf> {
     Owner::Harden.require(out)?;
     let folder = out.join(FOLDER);

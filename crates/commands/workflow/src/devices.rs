@@ -7,28 +7,30 @@ use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
 use warpguard_protect::Policy;
 
-/// Together, the devices of a campaign take at most three times the program's memory and this.
+/// Together, the devices of a campaign take at most three times the program's memory plus this.
 const SPARE_MEMORY: u64 = 512 << 20;
 /// What a CPU device needs besides the program's memory and its snapshot.
 const DEVICE_OVERHEAD: u64 = 16 << 20;
-/// Each takes a tebibyte of the process's addresses; with mirrors and a helper, eight.
-const MOST_DEVICES: usize = 64;
-const MOST_PROTECTED: usize = 12;
+/// Each CPU device reserves a tebibyte of the process's address space. With mirrors and a helper
+/// device, it reserves eight.
+const MAX_DEVICES: usize = 64;
+const MAX_PROTECTED_DEVICES: usize = 12;
 
 #[derive(Debug, Clone)]
-pub struct Chosen {
+pub struct ChosenDevice {
     pub kind: DeviceKind,
-    /// For people.
+    /// The GPU's name, or why the CPU device was chosen. It is shown to the user.
     pub why: String,
     /// In bytes.
     pub memory: u64,
-    /// The newest CUDA that a GPU's driver serves.
+    /// The newest CUDA version that the driver supports; `None` for the CPU device.
     pub driver: Option<String>,
 }
 
-pub fn choose(wanted: Option<DeviceKind>) -> Result<Chosen> {
+/// Without `wanted`, chooses a GPU if there is a usable one, and else the CPU device.
+pub fn choose(wanted: Option<DeviceKind>) -> Result<ChosenDevice> {
     let cpu = |why: &str| {
-        Ok(Chosen {
+        Ok(ChosenDevice {
             kind: DeviceKind::Cpu,
             why: why.into(),
             memory: CpuDevice::new(1)?.info().memory,
@@ -39,7 +41,7 @@ pub fn choose(wanted: Option<DeviceKind>) -> Result<Chosen> {
         return cpu("as asked");
     }
     match warpguard_cuda::probe() {
-        Ok(probe) => Ok(Chosen {
+        Ok(probe) => Ok(ChosenDevice {
             kind: DeviceKind::Cuda,
             why: probe.gpus[0].name.clone(),
             memory: probe.gpus[0].memory,
@@ -66,12 +68,14 @@ pub fn open(
     })
 }
 
-/// For the scheme `cpu` in a replay. Guarded kernels use one thread.
+/// Opens the CPU device that runs replicas for the scheme `cpu` in a replay. Sandboxed kernels use
+/// only one thread.
 pub fn open_helper() -> warpguard_device::Result<Box<dyn Device>> {
     Ok(Box::new(CpuDevice::with_mirrors(1)?))
 }
 
-/// On the CPU, trials run side by side on a device each, as far as memory allows.
+/// Opens one GPU, or as many CPU devices as threads and memory allow, so that trials run side by
+/// side. `memory` is the program's, in bytes.
 pub fn open_for_campaign(
     kind: DeviceKind,
     threads: usize,
@@ -80,7 +84,7 @@ pub fn open_for_campaign(
 ) -> Result<Devices> {
     let memory = memory * u64::from(protection.map_or(1, Policy::mirrors));
     let affordable = (3 * memory + SPARE_MEMORY) / (2 * memory + DEVICE_OVERHEAD);
-    let most = if protection.is_some() { MOST_PROTECTED } else { MOST_DEVICES };
+    let most = if protection.is_some() { MAX_PROTECTED_DEVICES } else { MAX_DEVICES };
     let count =
         if kind == DeviceKind::Cpu { threads.min(affordable as usize).clamp(1, most) } else { 1 };
     (0..count).map(|_| open(kind, threads / count, protection)).collect()

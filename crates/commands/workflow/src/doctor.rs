@@ -1,6 +1,6 @@
 //! `warpguard doctor`: what this machine has, and what of a target is covered.
 
-use crate::validity::Demands;
+use crate::validity::Requirements;
 use crate::{Session, Target, checkpoint, devices};
 use serde::Serialize;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use warpguard_ptx::plain_name;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Invalid, Settings};
 
-/// The field names are its JSON.
+/// The result of `doctor`. The field names are its JSON keys.
 #[derive(Debug, Serialize)]
 pub struct Diagnosis {
     pub version: &'static str,
@@ -35,16 +35,18 @@ pub struct Diagnosis {
 pub struct Machine {
     pub cores: usize,
     pub gpus: Vec<String>,
-    /// The newest CUDA version that the driver serves, or why there is no GPU.
+    /// The newest CUDA version that the driver supports.
     pub driver: Option<String>,
+    /// Why there is no usable GPU.
     pub gpu_problem: Option<String>,
     pub nvcc: Option<PathBuf>,
-    /// The compiler for `test`, or what it lacks.
+    /// The compiler that `test` uses.
     pub clang: Option<String>,
+    /// Why there is no usable compiler for `test`.
     pub clang_problem: Option<String>,
 }
 
-/// Of the device in use.
+/// The result of the self-test on the device in use.
 #[derive(Debug, Serialize)]
 #[serde(tag = "result", rename_all = "snake_case")]
 pub enum SelfTest {
@@ -56,13 +58,15 @@ pub enum SelfTest {
 #[derive(Debug, Default, Serialize)]
 pub struct TargetDiagnosis {
     pub launches: u64,
+    /// The share of device time that is spent in covered launches.
     pub covered: f64,
     pub kernels: Vec<KernelCoverage>,
     pub uncovered: Vec<Uncovered>,
+    /// The share of launches whose results nothing reads.
     pub unread_launches: f64,
-    /// Why a gate on it would exit 3.
+    /// Why a gate on the target would exit 3.
     pub invalid: Vec<Invalid>,
-    /// Why `run --checkpoint` would refuse it, or could not resume it.
+    /// Why `run --checkpoint` would refuse the target, or could not resume it.
     pub not_resumable: Option<String>,
     pub notes: Vec<String>,
     pub problem: Option<String>,
@@ -74,7 +78,8 @@ pub struct KernelCoverage {
     pub mangled: String,
 }
 
-/// A target is recorded and run without faults, as a campaign would begin.
+/// Examines the machine. A target is also recorded and run without faults, as at the start of a
+/// campaign.
 pub fn doctor(session: &Session, target: Option<&Target>) -> Result<Diagnosis> {
     let mut diagnosis = Diagnosis {
         version: env!("CARGO_PKG_VERSION"),
@@ -92,7 +97,7 @@ pub fn doctor(session: &Session, target: Option<&Target>) -> Result<Diagnosis> {
     Ok(diagnosis)
 }
 
-/// That the device opens is the least that can be asked of it, so only that is an error.
+/// Fails only if the device can't be opened and set up. A failed test is a result, not an error.
 fn self_test(session: &Session) -> Result<SelfTest> {
     let policy = Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto));
     let device = devices::open(session.device.kind, 1, Some(&policy))?;
@@ -117,7 +122,7 @@ fn machine(session: &Session) -> Machine {
         )
     };
     let clang =
-        Toolchain::clang().and_then(|own| own.check(session.scratch()).map(|()| own.name()));
+        Toolchain::clang().and_then(|clang| clang.check(session.scratch()).map(|()| clang.name()));
     Machine {
         clang_problem: clang.as_ref().err().map(ToString::to_string),
         clang: clang.ok(),
@@ -132,7 +137,8 @@ fn machine(session: &Session) -> Machine {
 }
 
 fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> Result<()> {
-    // The file tells what it can even if the program turns out not to run here.
+    // The executable is inspected first, so that something is reported even if the program turns
+    // out not to run here.
     if let Target::Program { name, .. } = target {
         for kernel in warpguard_launcher::inspect(name)?.kernels {
             let name = plain_name(&kernel.name);
@@ -167,5 +173,5 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
         found.notes.extend(protect::obstacle(&kernel.prepared).map(note));
     }
     session.require_coverage(&found.uncovered)?;
-    Demands::default().require(&found.invalid, session.strict)
+    Requirements::default().require(&found.invalid, session.strict)
 }

@@ -1,14 +1,15 @@
-//! `warpguard harden`.
+//! `warpguard harden`: measures a program without protection, searches for the cheapest plan that
+//! meets the goal, and writes the plan with its report.
 
-mod examiner;
+mod evaluator;
 
-use crate::inject::Subject;
+use crate::inject::CampaignTarget;
 use crate::out_folder::{BEFORE, OutFolder, Owner, PLAN};
 use crate::output::write_json;
-use crate::target::Loaded;
-use crate::validity::{Demands, require_limit};
+use crate::target::LoadedTarget;
+use crate::validity::{Requirements, require_limit};
 use crate::{Session, Target, plan};
-use examiner::Examiner;
+use evaluator::PlanEvaluator;
 use std::path::{Path, PathBuf};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
@@ -19,90 +20,102 @@ use warpguard_protect::Policy;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Gate, KernelSummary, Settings};
 
-/// An earlier verdict keeps its audit until the new one is written.
+/// The audit log is written under this name first, so that an earlier result keeps its own log
+/// until the new result is written.
 const NEW_AUDIT: &str = "audit.draft";
 
-/// A cheaper plan is worth the trials that the unprotected program runs in this time. Protected ones take
-/// several times as long.
+/// To confirm a cheaper plan, the search may spend as many extra trials as the unprotected program
+/// runs in this time. Protected trials take several times as long.
 const SPARE_SECONDS: f64 = 3.0;
 
-pub struct Hardening {
-    /// Of both campaigns, with no protection.
+pub struct HardenOptions {
+    /// The settings of the campaigns before and after hardening, without protection.
     pub settings: Settings,
-    /// The trials that each campaign begins with, or the margin that it first reaches with at most those.
+    /// The trials that each campaign begins with. With `margin`, this is their upper limit.
     pub trials: Option<u64>,
+    /// The margin that each campaign first runs to.
     pub margin: Option<f64>,
     pub goal: Goal,
     pub candidates: Candidates,
-    /// All that a plan runs with, but for its choice of kernels.
+    /// The policy that a plan runs under. Its choice of kernels is replaced by the plan's.
     pub policy: Policy,
 }
 
-impl Hardening {
-    /// `harden` must tell a few corruptions that are left from none.
-    const USUAL_TRIALS: u64 = 4000;
+impl HardenOptions {
+    /// More than `inject` runs by default, since `harden` must tell a few remaining corruptions
+    /// from none.
+    const DEFAULT_TRIALS: u64 = 4000;
 
-    /// The size of a campaign that is doubled where more trials are needed.
-    fn base(&self) -> u64 {
-        self.trials.filter(|_| self.margin.is_none()).unwrap_or(Self::USUAL_TRIALS)
+    /// A campaign's first size, which is doubled where more trials are needed.
+    fn base_trials(&self) -> u64 {
+        self.trials.filter(|_| self.margin.is_none()).unwrap_or(Self::DEFAULT_TRIALS)
     }
 
-    fn demands(&self) -> Demands<'_> {
-        Demands { gate: Some("harden"), allow_uncovered: self.policy.allow_uncovered.as_deref() }
+    fn requirements(&self) -> Requirements<'_> {
+        Requirements {
+            gate: Some("harden"),
+            allow_uncovered: self.policy.allow_uncovered.as_deref(),
+        }
     }
 }
 
-pub struct Hardened {
+pub struct HardenResult {
     pub summary: Summary,
     pub plan: PathBuf,
     pub report: PathBuf,
 }
 
-/// A folder that holds the first campaign already, whole or in part, saves that work.
+/// If `out` already holds the unprotected campaign, whole or in part, its trials are reused.
 pub fn harden(
     session: &Session,
     target: &Target,
-    asked: &Hardening,
+    options: &HardenOptions,
     out: Option<&Path>,
-) -> Result<Hardened> {
-    asked.settings.validate(matches!(target, Target::Program { .. }))?;
-    asked.policy.validate().map_err(Error::Input)?;
-    require_limit(asked.goal.max_sdc)?;
-    let Loaded { recording, program } = session.load(target)?;
+) -> Result<HardenResult> {
+    options.settings.validate(matches!(target, Target::Program { .. }))?;
+    options.policy.validate().map_err(Error::Input)?;
+    require_limit(options.goal.max_sdc)?;
+    let LoadedTarget { recording, program } = session.load(target)?;
     let script = Script::new(&recording)?;
-    session.admit(&script, &asked.settings, asked.demands())?;
-    let subject = Subject { script: &script, program: program.as_ref() };
-    let identity = session.identity(subject, &asked.settings)?;
-    let first =
+    session.check_script(&script, &options.settings, options.requirements())?;
+    let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
+    let identity = session.identity(campaign_target, &options.settings)?;
+    let out_folder =
         OutFolder::find(out, &format!("{}-harden", target.short_name()), Owner::Harden, &identity)?;
-    let mut examiner = Examiner::new(session, subject, asked, identity, first);
-    let measured = warpguard_harden::measure_before(asked.goal, asked.base(), |effort| {
-        examiner.inject_plain(effort)
-    })?;
-    let (before, folder) = (examiner.before().clone(), &examiner.folder().to_owned());
+    let mut evaluator = PlanEvaluator::new(session, campaign_target, options, identity, out_folder);
+    let measured =
+        warpguard_harden::measure_before(options.goal, options.base_trials(), |effort| {
+            evaluator.inject_plain(effort)
+        })?;
+    let (before, folder) = (evaluator.before().clone(), &evaluator.folder().to_owned());
 
     session.observer.stage("profiling");
     let profile = warpguard_profile::profile(
-        examiner.bench()?,
-        &warpguard_campaign::targets(&script, &asked.settings)?,
+        evaluator.bench()?,
+        &warpguard_campaign::targets(&script, &options.settings)?,
     )?;
     let stage = |text: &str| session.observer.stage(text);
-    let mut model =
-        warpguard_harden::measure(examiner.bench()?, &script, &before, &asked.candidates, &stage)?;
+    let mut model = warpguard_harden::measure(
+        evaluator.bench()?,
+        &script,
+        &before,
+        &options.candidates,
+        &stage,
+    )?;
     let uncovered = [before.uncovered.clone(), unprotectable(&model, &before)].concat();
-    session.require_allowed(&uncovered, asked.demands())?;
+    session.require_allowed(&uncovered, options.requirements())?;
     let spare = (before.trials_per_second * SPARE_SECONDS) as u64;
     let trials = Trials {
-        base: asked.base(),
-        spare: spare.clamp(asked.base(), asked.base().saturating_mul(64)),
+        base: options.base_trials(),
+        spare: spare.clamp(options.base_trials(), options.base_trials().saturating_mul(64)),
     };
     let Verified { plan, timing, before: plain, after, removed, rounds, miss } =
-        warpguard_harden::search(&mut model, asked.goal, measured, trials, &mut examiner)?;
+        warpguard_harden::search(&mut model, options.goal, measured, trials, &mut evaluator)?;
 
-    let (policy, mut notes) = (examiner.policy(&model, &plan), examiner.before().notes.clone());
+    let (policy, mut notes) = (evaluator.policy(&model, &plan), evaluator.before().notes.clone());
     let (energy, audit) = match plan.is_empty() {
         true => (profile.energy.clone(), None),
-        false => (examiner.energy(&policy)?, examiner.audit(&policy, &mut notes)?),
+        false => (evaluator.energy(&policy)?, evaluator.audit(&policy, &mut notes)?),
     };
     let names = |plan: &Plan| {
         let protected = model.entries(plan).into_iter().filter(|entry| entry.choice.is_some());
@@ -119,13 +132,15 @@ pub fn harden(
     }
     let protected = names(&plan);
     let unhit = before.kernels.iter().filter(|row| row.sites > 0 && row.trials == 0);
-    let unhit = unhit.filter_map(|row| model.kernels.iter().find(|own| own.mangled == row.mangled));
-    notes.extend(unhit.filter(|own| !protected.contains(&own.name)).map(|own| {
-        format!("no fault of the first campaign hit `{}`, so its share is unknown, and it stays unprotected; raise -n", own.name)
+    let unhit =
+        unhit.filter_map(|row| model.kernels.iter().find(|kernel| kernel.mangled == row.mangled));
+    notes.extend(unhit.filter(|kernel| !protected.contains(&kernel.name)).map(|kernel| {
+        format!("no fault of the first campaign hit `{}`, so its share is unknown, and it stays unprotected; raise -n", kernel.name)
     }));
-    let shared = model.kernels.iter().filter(|own| !own.mangled.is_empty() && own.code.is_none());
-    notes.extend(shared.map(|own| {
-        format!("several kernels are named `{}`, so the plan treats them as one, and won't notice if they change", own.name)
+    let same_name =
+        model.kernels.iter().filter(|kernel| !kernel.mangled.is_empty() && kernel.code.is_none());
+    notes.extend(same_name.map(|kernel| {
+        format!("several kernels are named `{}`, so the plan treats them as one, and won't notice if they change", kernel.name)
     }));
     if session.device.kind == DeviceKind::Cpu {
         notes.push("the costs are those of the CPU device, which runs copies one after another; for a GPU's, run this on that GPU".into());
@@ -133,7 +148,7 @@ pub fn harden(
     if !frontier.exact {
         notes.push("the program's kernels follow each other in too many ways to try all plans, so a cheaper one may exist".into());
     }
-    let Goal { budget, target, max_sdc } = asked.goal;
+    let Goal { budget, target, max_sdc } = options.goal;
     let summary = Summary {
         gate: max_sdc.or(target).or(budget).map(|limit| Gate { limit, passed: miss.is_none() }),
         invalid: before.invalid.clone(),
@@ -145,7 +160,7 @@ pub fn harden(
         unread_launches: before.unread_launches,
         version: Summary::VERSION,
         device: session.device.kind,
-        goal: asked.goal,
+        goal: options.goal,
         met: miss.is_none(),
         miss,
         sdc_before: plain.rate(),
@@ -159,7 +174,7 @@ pub fn harden(
         audit,
         verifications: rounds,
         before: BEFORE.into(),
-        after: examiner.after.take().filter(|_| !plan.is_empty()),
+        after: evaluator.after.take().filter(|_| !plan.is_empty()),
         curve: frontier.plans.iter().map(point).collect(),
         exact: frontier.exact,
         model,
@@ -181,13 +196,13 @@ pub fn harden(
     write_json(&folder.join(Summary::FILE), &summary)?;
     session.observer.stage("writing the report");
     let report = crate::report(std::slice::from_ref(folder), None, None)?.report;
-    Ok(Hardened { summary, plan: folder.join(PLAN), report })
+    Ok(HardenResult { summary, plan: folder.join(PLAN), report })
 }
 
-/// The chosen kernels that no scheme serves.
+/// The chosen kernels that no scheme can protect.
 fn unprotectable(model: &Model, before: &warpguard_results::Summary) -> Vec<Uncovered> {
     let entry = |row: &KernelSummary| {
-        let kernel = model.kernels.iter().find(|own| own.mangled == row.mangled)?;
+        let kernel = model.kernels.iter().find(|kernel| kernel.mangled == row.mangled)?;
         let reason = format!("it can't be protected: {}", kernel.obstacle.as_ref()?);
         Some(Uncovered { name: kernel.name.clone(), reason, launches: row.launches })
     };

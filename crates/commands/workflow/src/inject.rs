@@ -1,8 +1,8 @@
-//! `warpguard inject`.
+//! `warpguard inject`, and the steps of a campaign that `harden` and `run` share with it.
 
 use crate::out_folder::{OutFolder, Owner};
-use crate::target::Loaded;
-use crate::validity::{Demands, require_limit};
+use crate::target::LoadedTarget;
+use crate::validity::{Requirements, require_limit};
 use crate::{Session, Target, devices, protection};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -13,62 +13,68 @@ use warpguard_fault::Outcome;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Goal, Identity, Provenance, Settings, Setup, Shard, Summary};
 
-pub struct Injection {
+pub struct InjectOptions {
     pub settings: Settings,
     pub goal: Goal,
     pub shard: Option<Shard>,
-    /// A regular expression for the kernels that may take no faults. It wins over that of a plan.
+    /// A regular expression for the kernels that are allowed to take no faults. It overrides that
+    /// of a plan.
     pub allow_uncovered: Option<String>,
 }
 
-pub struct Injected {
+pub struct CampaignResult {
     pub summary: Summary,
     pub folder: PathBuf,
     /// The ID of a fault that corrupted data silently.
     pub example: Option<String>,
-    /// Why the results, which are written, are no verdict for a gate or for `--strict`.
+    /// The error to exit with if the results are not valid for a gate or for `--strict`. They are
+    /// written all the same.
     pub refusal: Option<Error>,
 }
 
-/// Runs a campaign or one shard of it, or the rest of what `out` holds.
+/// Runs a campaign or one shard of it. If `out` holds part of the campaign, it runs the rest.
 pub fn inject(
     session: &Session,
     target: &Target,
-    Injection { settings, goal, shard, allow_uncovered }: Injection,
+    InjectOptions { settings, goal, shard, allow_uncovered }: InjectOptions,
     out: Option<&Path>,
-) -> Result<Injected> {
+) -> Result<CampaignResult> {
     settings.validate(matches!(target, Target::Program { .. }))?;
     require_limit(goal.limit)?;
     let settings = &mut protection::for_faults(session, &settings);
-    // It changes no trial, so a campaign can be resumed with another.
+    // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
+    // be resumed with a different one.
     let of_plan = settings.protection.as_mut().and_then(|policy| policy.allow_uncovered.take());
     let allow_uncovered = allow_uncovered.or(of_plan);
-    let demands = Demands {
+    let requirements = Requirements {
         gate: goal.limit.map(|_| "--max-sdc"),
         allow_uncovered: allow_uncovered.as_deref(),
     };
-    let _ = demands.allowed()?;
-    let Loaded { recording, program } = session.load(target)?;
+    let _ = requirements.allowed()?;
+    let LoadedTarget { recording, program } = session.load(target)?;
     let script = warpguard_campaign::script_for_faults(&recording, settings)?;
-    session.admit(&script, settings, demands)?;
-    let subject = Subject { script: &script, program: program.as_ref() };
-    let identity = Identity { shard, ..session.identity(subject, settings)? };
-    let among_shards = |own: Shard| {
-        OutFolder::for_shards(&target.short_name(), &identity).join(format!("shard-{}", own.index))
+    session.check_script(&script, settings, requirements)?;
+    let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
+    let identity = Identity { shard, ..session.identity(campaign_target, settings)? };
+    let shard_folder = |shard: Shard| {
+        OutFolder::for_shards(&target.short_name(), &identity)
+            .join(format!("shard-{}", shard.index))
     };
-    let out = out.map(Path::to_owned).or(shard.map(among_shards));
+    let out = out.map(Path::to_owned).or(shard.map(shard_folder));
     let mut folder =
         OutFolder::find(out.as_deref(), &target.short_name(), Owner::Inject, &identity)?;
-    let (summary, example) = session.conduct(subject, &identity, goal, demands, &mut folder)?;
+    let (summary, example) =
+        session.run_campaign(campaign_target, &identity, goal, requirements, &mut folder)?;
     session.observer.stage("writing the report");
     crate::report::report_new_results(&folder.root)?;
-    let refusal = demands.require(&summary.invalid, session.strict).err();
-    Ok(Injected { summary, folder: folder.root, example, refusal })
+    let refusal = requirements.require(&summary.invalid, session.strict).err();
+    Ok(CampaignResult { summary, folder: folder.root, example, refusal })
 }
 
-/// What takes faults: a script, and the program that was just recorded as it, if there is one.
+/// What a campaign injects faults into: a script, and the program that it was just recorded from,
+/// if there is one.
 #[derive(Clone, Copy)]
-pub(crate) struct Subject<'s> {
+pub(crate) struct CampaignTarget<'s> {
     pub script: &'s Script<'s>,
     pub program: Option<&'s Program>,
 }
@@ -79,9 +85,10 @@ fn hash_of(program: &Program) -> Result<u64> {
 }
 
 impl Session<'_> {
+    /// What a stored campaign must have in common with this one to be resumed by it.
     pub(crate) fn identity(
         &self,
-        Subject { script, program }: Subject,
+        CampaignTarget { script, program }: CampaignTarget,
         settings: &Settings,
     ) -> Result<Identity> {
         Ok(Identity {
@@ -90,26 +97,29 @@ impl Session<'_> {
             tensor_cores: warpguard_device::TensorCores::chosen(),
             command: script.recording.header().command.clone(),
             program_hash: program.map(hash_of).transpose()?,
-            inputs: program.map(|own| own.inputs(&settings.judge, self.scratch())).transpose()?,
-            code_hash: warpguard_campaign::sites_hash(&script, settings),
+            inputs: program
+                .map(|program| program.inputs(&settings.judge, self.scratch()))
+                .transpose()?,
+            code_hash: warpguard_campaign::sites_hash(script, settings),
             data_hash: script.data_hash,
             shard: None,
         })
     }
 
-    /// Runs the trials that the folder lacks for the goal. It also gives the ID of a silent corruption.
-    pub(crate) fn conduct(
+    /// Runs the trials that the folder still lacks for the goal. Returns the summary, and the ID of
+    /// one fault that corrupted data silently.
+    pub(crate) fn run_campaign(
         &self,
-        Subject { script, program }: Subject,
+        CampaignTarget { script, program }: CampaignTarget,
         identity: &Identity,
         mut goal: Goal,
-        demands: Demands,
+        requirements: Requirements,
         folder: &mut OutFolder,
     ) -> Result<(Summary, Option<String>)> {
-        let mut invalid = self.admit(script, &identity.settings, demands)?;
-        let mut campaign = self.campaign_with(script, &identity.settings, program, demands)?;
+        let mut invalid = self.check_script(script, &identity.settings, requirements)?;
+        let mut campaign = self.campaign_with(script, &identity.settings, program, requirements)?;
         invalid.extend(campaign.invalid());
-        demands.require(&invalid, self.strict)?;
+        requirements.require(&invalid, self.strict)?;
         if identity.shard.is_some() {
             let fixed = goal.for_shards(campaign.strata());
             if let Some(trials) = goal.margin.and(fixed.trials) {
@@ -125,20 +135,21 @@ impl Session<'_> {
         self.observer.resumable();
         let date = warpguard_store::utc(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         let date = date.replace(' ', "T") + "Z";
-        let setup = Setup::new(identity, date, demands.allow_uncovered.map(str::to_owned));
+        let setup = Setup::new(identity, date, requirements.allow_uncovered.map(str::to_owned));
         let provenance = Provenance {
             version: env!("CARGO_PKG_VERSION").into(),
             driver: self.device.driver.clone(),
             command: self.command.clone(),
             ..Provenance::default()
         };
-        let asked = Asked { goal, invalid, setup, provenance };
+        let request = Asked { goal, invalid, setup, provenance };
         let summary =
-            campaign.run(store, asked, &mut |progress| self.observer.progress(progress))?;
+            campaign.run(store, request, &mut |progress| self.observer.progress(progress))?;
         let example = store.examples(Outcome::Sdc, 1)?.pop();
         folder.write_summary(&summary).map(|()| (summary, example))
     }
 
+    /// Prepares a campaign that has no gate. This runs the script once without faults.
     pub(crate) fn campaign<'s>(
         &self,
         script: &'s Script<'s>,
@@ -146,8 +157,8 @@ impl Session<'_> {
         program: Option<&'s Program>,
     ) -> Result<Campaign<'s>> {
         let allow_uncovered =
-            settings.protection.as_ref().and_then(|own| own.allow_uncovered.as_deref());
-        self.campaign_with(script, settings, program, Demands { gate: None, allow_uncovered })
+            settings.protection.as_ref().and_then(|policy| policy.allow_uncovered.as_deref());
+        self.campaign_with(script, settings, program, Requirements { gate: None, allow_uncovered })
     }
 
     fn campaign_with<'s>(
@@ -155,10 +166,10 @@ impl Session<'_> {
         script: &'s Script<'s>,
         settings: &Settings,
         program: Option<&'s Program>,
-        demands: Demands,
+        requirements: Requirements,
     ) -> Result<Campaign<'s>> {
         self.observer.stage("running without faults");
-        let (policy, scratch) = (settings.protection.as_ref(), self.folder()?);
+        let (policy, scratch) = (settings.protection.as_ref(), self.new_folder()?);
         let devices =
             devices::open_for_campaign(self.device.kind, self.threads, script.memory(), policy)?;
         let campaign = Campaign::new(
@@ -170,9 +181,9 @@ impl Session<'_> {
             &scratch,
         )?;
         if let Some((policy, summary)) = policy.zip(campaign.protection()) {
-            protection::require_some(policy, summary, &script.uncovered())?;
+            protection::require_any_protected(policy, summary, &script.uncovered())?;
             self.require_unchanged(summary)?;
-            self.require_allowed(&Uncovered::by_protection(summary), demands)?;
+            self.require_allowed(&Uncovered::by_protection(summary), requirements)?;
         }
         Ok(campaign)
     }

@@ -1,4 +1,5 @@
-//! Each command as a library call. Nothing here knows a terminal.
+//! Each command of warpguard as a library call. Nothing here prints: messages and progress go to an
+//! [`Observer`].
 
 mod checkpoint;
 pub mod cluster;
@@ -25,21 +26,22 @@ mod test;
 mod validity;
 
 pub use checkpoint::{
-    CheckpointDetails, Checkpointed, Listed, Uninterrupted, checkpoints, library_flags,
+    CheckpointDetails, CheckpointInfo, CheckpointSummary, UninterruptedKernel, checkpoints,
+    library_flags,
 };
 pub use demo::unpack_demo;
 pub use doctor::{Diagnosis, KernelCoverage, Machine, SelfTest, TargetDiagnosis, doctor};
-pub use harden::{Hardened, Hardening, harden};
-pub use inject::{Injected, Injection, inject};
+pub use harden::{HardenOptions, HardenResult, harden};
+pub use inject::{CampaignResult, InjectOptions, inject};
 pub use merge::merge;
 pub use plan::read_plan;
 pub use profile::profile;
 pub use ptx::{Pass, ptx};
-pub use record::{Recorded, record};
-pub use report::{Reported, report};
-pub use run::{FaultSummary, Ran, RunSummary, run, run_checkpointed};
+pub use record::{RecordSummary, record};
+pub use report::{ReportFiles, report};
+pub use run::{FaultSummary, RunResult, RunSummary, run, run_checkpointed};
 pub use session::{Observer, Session};
-pub use simulate::{SIMULATION, read_gpu, simulate};
+pub use simulate::{SIMULATION_REPORT, read_gpu, simulate};
 pub use target::Target;
 pub use test::{save_module, test};
 pub use warpguard_error::{Error, Result};

@@ -1,19 +1,20 @@
-//! `warpguard merge`.
+//! `warpguard merge`: joins the results of a campaign's shards into one folder.
 
 use crate::out_folder::{self, Owner, RECORDING, difference};
 use crate::output::{replace, write_json};
-use crate::validity::{Demands, require_limit};
-use crate::{Injected, Observer};
+use crate::validity::{Requirements, require_limit};
+use crate::{CampaignResult, Observer};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 use warpguard_results::{Identity, Shard, Store, Strata};
 
-struct Part {
+/// The results of one finished shard.
+struct ShardResults {
     folder: PathBuf,
     identity: Identity,
-    /// The `-n` that it has finished.
+    /// The campaign's `-n` up to which this shard has finished.
     end: u64,
     trials: u64,
     /// Empty in results of version 1.
@@ -24,14 +25,15 @@ fn holds_results(path: &Path) -> bool {
     path.join(Store::FILE).is_file()
 }
 
-/// A folder that has others with results directly in it stands for those.
+/// Lists the folders with results, except `out`. A folder whose direct subfolders hold results
+/// stands for those subfolders.
 fn find(folders: &[PathBuf], out: &Path) -> Result<Vec<PathBuf>> {
-    let (mut found, own) = (Vec::new(), out.canonicalize().ok());
+    let (mut found, real_out) = (Vec::new(), out.canonicalize().ok());
     for folder in folders {
         let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
         let mut inner: Vec<PathBuf> =
-            entries.map(|entry| entry.path()).filter(|own| holds_results(own)).collect();
-        inner.retain(|path| path.canonicalize().ok() != own);
+            entries.map(|entry| entry.path()).filter(|path| holds_results(path)).collect();
+        inner.retain(|path| path.canonicalize().ok() != real_out);
         inner.sort();
         if inner.is_empty() && !holds_results(folder) {
             return Err(Error::Input(format!(
@@ -44,15 +46,17 @@ fn find(folders: &[PathBuf], out: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// How a campaign differs from `model`, which is in `folder`, but for the shard that it is.
-fn mismatch(other: &Identity, model: &Identity, folder: &Path) -> Option<String> {
-    difference(&Identity { shard: model.shard, ..other.clone() }, model, folder)
+/// Says how the campaign `other` differs from `reference`, which is in `folder`. Which shard each
+/// is doesn't count.
+fn mismatch(other: &Identity, reference: &Identity, folder: &Path) -> Option<String> {
+    difference(&Identity { shard: reference.shard, ..other.clone() }, reference, folder)
 }
 
-/// For each shard, the finished part with the most trials. A shard's trials follow from its number, so
-/// any other has only repeats.
-fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
-    let (mut chosen, mut first) = (BTreeMap::<u32, Part>::new(), None::<(PathBuf, Identity)>);
+/// For each shard, chooses the finished results with the most trials. A shard's trials follow from
+/// its number, so any other results of that shard only repeat them.
+fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<ShardResults>> {
+    let (mut chosen, mut first) =
+        (BTreeMap::<u32, ShardResults>::new(), None::<(PathBuf, Identity)>);
     for folder in folders {
         let (shown, again) = (folder.display().to_string(), "run its command again");
         let store = Store::read(&folder.join(Store::FILE))?;
@@ -64,16 +68,18 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
             observer.note(&format!("{shown} is left out, since it is a merge; give its shards"));
             continue;
         }
-        let (model_folder, model) = first.get_or_insert_with(|| (folder.clone(), identity.clone()));
-        let [shard, model_shard] = [&identity, model].map(|own| own.shard.unwrap_or(Shard::WHOLE));
-        let split = (shard.count != model_shard.count)
-            .then(|| format!("{} shards, not {}", shard.count, model_shard.count));
-        if let Some(what) = mismatch(&identity, model, model_folder).or(split) {
-            let ranks =
-                (identity.code_hash, identity.data_hash) != (model.code_hash, model.data_hash);
+        let (reference_folder, reference) =
+            first.get_or_insert_with(|| (folder.clone(), identity.clone()));
+        let [shard, reference_shard] =
+            [&identity, reference].map(|identity| identity.shard.unwrap_or(Shard::WHOLE));
+        let split = (shard.count != reference_shard.count)
+            .then(|| format!("{} shards, not {}", shard.count, reference_shard.count));
+        if let Some(what) = mismatch(&identity, reference, reference_folder).or(split) {
+            let ranks = (identity.code_hash, identity.data_hash)
+                != (reference.code_hash, reference.data_hash);
             return Err(Error::Input(format!(
                 "{} and {shown} are not shards of one campaign: the second has {what}{}",
-                model_folder.display(),
+                reference_folder.display(),
                 if ranks {
                     ". The ranks of an MPI program are campaigns of their own; `report` shows them side by side"
                 } else {
@@ -85,7 +91,7 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
             observer.note(&format!("shard {shard} in {shown} is unfinished, and so no fair sample; {again} to finish it"));
             continue;
         };
-        let mut part = Part {
+        let mut part = ShardResults {
             end: store.end()?,
             trials: summary.trials,
             strata: summary.strata,
@@ -110,23 +116,25 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<Part>> {
     Ok(chosen.into_values().collect())
 }
 
-/// An earlier merge may only give way to one of the same campaign that is no smaller.
-fn require_free(out: &Path, parts: &[Part]) -> Result<()> {
+/// Fails if `out` holds results that must not be replaced. Only an earlier merge of the same
+/// campaign with no more trials may be.
+fn require_free(out: &Path, parts: &[ShardResults]) -> Result<()> {
     let taken = |what: String| {
         Err(Error::Input(format!("{} holds {what}; choose another --out", out.display())))
     };
     let earlier = holds_results(out).then(|| Store::open(&out.join(Store::FILE))).transpose()?;
     if out.join(warpguard_harden::Summary::FILE).exists()
-        || earlier.as_ref().is_some_and(|own| own.is_merged() != Ok(true))
+        || earlier.as_ref().is_some_and(|store| store.is_merged() != Ok(true))
     {
         return taken("results of its own".into());
     }
     let Some(earlier) = earlier else { return Ok(()) };
-    if let Some(what) = earlier.identity()?.and_then(|own| mismatch(&own, &parts[0].identity, out))
+    if let Some(what) =
+        earlier.identity()?.and_then(|identity| mismatch(&identity, &parts[0].identity, out))
     {
         return taken(format!("the merge of a campaign with {what}"));
     }
-    let (had, has) = (earlier.len()?, parts.iter().map(|own| own.trials).sum::<u64>());
+    let (had, has) = (earlier.len()?, parts.iter().map(|part| part.trials).sum::<u64>());
     if had > has {
         taken(format!("a merge of {had} trials, and these shards have {has}"))
     } else {
@@ -135,7 +143,7 @@ fn require_free(out: &Path, parts: &[Part]) -> Result<()> {
 }
 
 /// Weights and a gate need the same strata in every shard, and the results of version 1 have none.
-fn require_strata(parts: &[Part], limit: Option<f64>) -> Result<()> {
+fn require_strata(parts: &[ShardResults], limit: Option<f64>) -> Result<()> {
     let are_needed = limit.is_some() || parts.iter().any(|part| !part.strata.0.is_empty());
     if let Some(old) = parts.iter().find(|part| are_needed && part.strata.0.is_empty()) {
         return Err(Error::Input(format!(
@@ -153,32 +161,33 @@ fn require_strata(parts: &[Part], limit: Option<f64>) -> Result<()> {
     }
 }
 
-/// `limit` is that of a gate. With `strict`, shards that are missing or short, and an experiment that is not valid, are an error
-/// once the merge is written.
+/// Merges the shards in `folders` into `out`. `limit` is `--max-sdc`. With `strict`, missing or
+/// short shards and an invalid experiment set the result's `refusal`; the merge is written all the
+/// same.
 pub fn merge(
     folders: &[PathBuf],
     out: &Path,
     limit: Option<f64>,
     strict: bool,
     observer: &dyn Observer,
-) -> Result<Injected> {
+) -> Result<CampaignResult> {
     require_limit(limit)?;
     let parts = choose(find(folders, out)?, observer)?;
-    let Some(longest) = parts.iter().map(|own| own.end).max() else {
+    let Some(longest) = parts.iter().map(|part| part.end).max() else {
         return Err(Error::Input("there is no finished shard to merge".into()));
     };
     require_strata(&parts, limit)?;
     require_free(out, &parts)?;
-    let short = parts.iter().find(|own| own.end < longest).map(|own| {
+    let short = parts.iter().find(|part| part.end < longest).map(|part| {
         format!(
             "{} has run with -n {}, and another shard with {longest}; run it again with that",
-            own.folder.display(),
-            own.end
+            part.folder.display(),
+            part.end
         )
     });
     let (_lock, file) = (out_folder::lock(out)?, out.join(Store::FILE));
     Owner::Inject.require(out)?;
-    let recording = parts.iter().map(|part| part.folder.join(RECORDING)).find(|own| own.exists());
+    let recording = parts.iter().map(|part| part.folder.join(RECORDING)).find(|path| path.exists());
     if let Some(recording) = recording.as_ref().filter(|_| !file.exists()) {
         out_folder::require_no_other_recording(out, recording)?;
     }
@@ -199,14 +208,14 @@ pub fn merge(
     write_json(&out.join(out_folder::SUMMARY), &summary)?;
     crate::report(&[out.to_owned()], None, None)?;
     let missing = summary.missing();
-    missing.as_ref().inspect(|own| observer.note(own));
-    let allow_uncovered = summary.setup.as_ref().and_then(|own| own.allow_uncovered.as_deref());
-    let demands = Demands { gate: limit.map(|_| "--max-sdc"), allow_uncovered };
-    let allowed = demands.allowed()?;
-    let uncovered = summary.uncovered.iter().find(|own| !allowed(&own.name));
-    let uncovered = uncovered.map(|own| format!("`{}` is not covered", own.name));
+    missing.as_ref().inspect(|note| observer.note(note));
+    let allow_uncovered = summary.setup.as_ref().and_then(|setup| setup.allow_uncovered.as_deref());
+    let requirements = Requirements { gate: limit.map(|_| "--max-sdc"), allow_uncovered };
+    let allowed = requirements.allowed()?;
+    let uncovered = summary.uncovered.iter().find(|kernel| !allowed(&kernel.name));
+    let uncovered = uncovered.map(|kernel| format!("`{}` is not covered", kernel.name));
     let refusal = missing.or(short).or(uncovered).filter(|_| strict);
-    let refusal = refusal.map(|own| Error::Target(format!("--strict: {own}")));
-    let refusal = refusal.or(demands.require(&summary.invalid, strict).err());
-    Ok(Injected { summary, folder: out.to_owned(), example, refusal })
+    let refusal = refusal.map(|reason| Error::Target(format!("--strict: {reason}")));
+    let refusal = refusal.or(requirements.require(&summary.invalid, strict).err());
+    Ok(CampaignResult { summary, folder: out.to_owned(), example, refusal })
 }

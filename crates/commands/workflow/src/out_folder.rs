@@ -1,4 +1,5 @@
-//! The folder that holds a campaign's results. Nothing in one is ever overwritten by another.
+//! The folder that holds a campaign's results. One campaign never overwrites the results of
+//! another.
 
 use crate::output::{make_folder, not_ours, refuse_file, replace, require_ours, write_json};
 use serde_json::Value;
@@ -26,16 +27,17 @@ pub enum Owner {
 }
 
 pub struct OutFolder {
-    /// The one that the user knows.
+    /// The folder that the user sees. For `harden`, the campaign is in a subfolder.
     pub root: PathBuf,
     owner: Owner,
-    /// Its name without the number, if we chose it.
+    /// The folder's name without its number, if warpguard chose the name.
     stem: Option<PathBuf>,
-    /// With the locks on the folder.
+    /// The open results, with the locks on the folder.
     opened: Option<(Store, Vec<Claim>)>,
 }
 
-fn numbers(stem: &Path) -> impl Iterator<Item = PathBuf> {
+/// `STEM-1`, `STEM-2` and so on.
+fn numbered_paths(stem: &Path) -> impl Iterator<Item = PathBuf> {
     (1..).map(move |number| {
         let mut name = stem.as_os_str().to_owned();
         name.push(format!("-{number}"));
@@ -59,7 +61,7 @@ impl Owner {
             )));
         }
         refuse_file(root)?;
-        // SQLite deletes these when it makes the results.
+        // SQLite deletes files with these names when it creates the database.
         let journals = ["-journal", "-wal", "-shm"].map(|end| root.join(format!("{RESULTS}{end}")));
         let has_results = root.join(RESULTS).exists();
         let is_users = |path: &&PathBuf| self == Owner::Inject && !has_results && path.exists();
@@ -93,7 +95,8 @@ impl OutFolder {
         })
     }
 
-    /// The folder in which the shards of a campaign meet, when none is given. Each finds it alone.
+    /// The default parent folder of a campaign's shards. Its name follows from the campaign, so
+    /// that each shard finds it without asking the others.
     pub fn for_shards(name: &str, identity: &Identity) -> PathBuf {
         let Identity { settings, device, tensor_cores, code_hash, data_hash, shard, .. } = identity;
         let common = serde_json::to_vec(&(
@@ -102,20 +105,22 @@ impl OutFolder {
             tensor_cores,
             code_hash,
             data_hash,
-            shard.map(|own| own.count),
+            shard.map(|shard| shard.count),
         ));
         let hash = twox_hash::XxHash3_64::oneshot(&common.unwrap_or_default()) as u32;
         Path::new(DEFAULT_PARENT).join(format!("{name}-{hash:08x}"))
     }
 
-    /// The first of `STEM-1`, `STEM-2`, … that is free or holds this campaign. A folder that is in use or
-    /// unreadable is simply not ours.
+    /// The first of `STEM-1`, `STEM-2`, … that is free or holds this campaign. A folder that is in
+    /// use or unreadable is skipped.
     pub fn numbered(stem: &Path, owner: Owner, identity: &Identity) -> OutFolder {
-        let found = numbers(stem).find_map(|root| OutFolder::at(root, owner, identity).ok()?.ok());
+        let found =
+            numbered_paths(stem).find_map(|root| OutFolder::at(root, owner, identity).ok()?.ok());
         OutFolder { stem: Some(stem.to_owned()), ..found.expect("some number is free") }
     }
 
-    /// The inner error says how the folder's campaign differs.
+    /// Checks whether the campaign can use `root`. The inner error says how a campaign that is
+    /// already there differs.
     fn at(
         root: PathBuf,
         owner: Owner,
@@ -127,7 +132,8 @@ impl OutFolder {
         if path.join(RESULTS).exists() {
             let (store, _) = folder.opened.insert(folder.open()?);
             let stored = store.identity()?.filter(|_| store.is_empty() != Ok(true));
-            if let Some(difference) = stored.and_then(|own| difference(&own, identity, &path)) {
+            if let Some(difference) = stored.and_then(|stored| difference(&stored, identity, &path))
+            {
                 return Ok(Err(difference));
             }
             store.verify()?;
@@ -135,6 +141,7 @@ impl OutFolder {
         Ok(Ok(folder))
     }
 
+    /// The folder with the campaign's own files.
     fn campaign(&self) -> PathBuf {
         match self.owner {
             Owner::Inject => self.root.clone(),
@@ -151,11 +158,12 @@ impl OutFolder {
         Ok((Store::open(&path.join(RESULTS))?, locks))
     }
 
-    /// Another command may have taken our number since we chose it.
+    /// Creates the first numbered folder that is still free. Another command may have taken the
+    /// number since it was chosen.
     fn take_number(&mut self) -> Result<()> {
         let Some(stem) = &self.stem else { return Ok(()) };
         stem.parent().map_or(Ok(()), make_folder)?;
-        for root in numbers(stem) {
+        for root in numbered_paths(stem) {
             match std::fs::create_dir(&root) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
                 made => made.map_err(Error::input(&root))?,
@@ -166,10 +174,11 @@ impl OutFolder {
         Ok(())
     }
 
-    /// Creates what is missing. A new campaign keeps a copy of `recording`.
+    /// Creates what is missing, and returns the results. A new campaign keeps a copy of
+    /// `recording`.
     pub fn begin(&mut self, identity: &Identity, recording: &Path) -> Result<&Store> {
-        let known = self.opened.is_some();
-        if !known {
+        let was_open = self.opened.is_some();
+        if !was_open {
             self.take_number()?;
             require_no_other_recording(&self.campaign(), recording)?;
             self.opened = Some(self.open()?);
@@ -181,7 +190,7 @@ impl OutFolder {
             }
             store.begin(identity)?;
             replace(&path.join(RECORDING), |draft| std::fs::copy(recording, draft).map(drop))?;
-        } else if known {
+        } else if was_open {
             store.note_program(identity)?;
         } else {
             return Err(in_use(&self.root));
@@ -195,7 +204,8 @@ impl OutFolder {
     }
 }
 
-/// A recording in a folder that has no campaign is the user's, and only its own copy may replace it.
+/// Fails if the folder has a recording that differs from `recording`. In a folder without a
+/// campaign, such a file is the user's.
 pub fn require_no_other_recording(folder: &Path, recording: &Path) -> Result<()> {
     let path = folder.join(RECORDING);
     let is_same = || warpguard_input::have_same_content(&path, recording).unwrap_or(false);
@@ -215,7 +225,8 @@ pub fn lock(folder: &Path) -> Result<Claim> {
     warpguard_input::claim(folder).map_err(Error::input(folder))?.ok_or_else(|| in_use(folder))
 }
 
-/// What the stored campaign has that the new one hasn't.
+/// Describes what the stored campaign has and the new one hasn't, to follow "a campaign with".
+/// Returns `None` if they are the same campaign.
 pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<String> {
     let [was, is] = [stored, new].map(|Identity { settings, .. }| {
         // Both kinds of replay give the same outcomes.
@@ -244,8 +255,8 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
     [
         (
             stored.shard != new.shard,
-            stored.shard.map_or("no shards".into(), |own| {
-                format!("the shard {own} (resume with as many ranks as before)")
+            stored.shard.map_or("no shards".into(), |shard| {
+                format!("the shard {shard} (resume with as many ranks as before)")
             }),
         ),
         (is.get("protection").is_some() && was.get("protection").is_none(), "no protection".into()),
@@ -277,7 +288,7 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
     .or_else(|| other_files(stored, new).filter(|_| both_programs))
 }
 
-/// The file in which two campaigns on a program differ.
+/// Names an input file in which two campaigns on a program differ.
 fn other_files(stored: &Identity, new: &Identity) -> Option<String> {
     let Some((was, is)) = stored.inputs.as_ref().zip(new.inputs.as_ref()) else {
         // Without a tolerance, the device's judge goes by the recording alone.

@@ -1,11 +1,12 @@
-//! Writes the files and folders that users name.
+//! Writes the files and folders that users name, without overwriting a file of theirs.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use warpguard_error::{Error, Result};
 
-/// How the names of our files end, and a text that each has had near its start in every release.
+/// For each kind of file that warpguard writes: the end of its name, and a text that every release
+/// has put near its start.
 const SIGNATURES: [(&str, &str); 7] = [
     (".html", "<title>warpguard: "),
     (".htm", "<title>warpguard: "),
@@ -15,7 +16,8 @@ const SIGNATURES: [(&str, &str); 7] = [
     ("simulation.json", "\"pulse_ns\":"),
     ("audit.csv", "launch,replica,block,sm,start_ns"),
 ];
-const SEARCHED: u64 = 16 << 20;
+/// How many bytes of a file are searched for its signature.
+const SEARCHED_BYTES: u64 = 16 << 20;
 
 pub fn not_ours(path: &Path) -> Error {
     Error::Input(format!(
@@ -32,7 +34,8 @@ pub fn require_ours(path: &Path) -> Result<()> {
     };
     let mut start = Vec::new();
     if path.is_file() {
-        let read = File::open(path).and_then(|file| file.take(SEARCHED).read_to_end(&mut start));
+        let read =
+            File::open(path).and_then(|file| file.take(SEARCHED_BYTES).read_to_end(&mut start));
         read.map_err(Error::input(path))?;
     } else if path.exists() {
         return Err(not_ours(path));
@@ -62,13 +65,14 @@ pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
     replace(path, |draft| std::fs::write(draft, serde_json::to_string_pretty(value)? + "\n"))
 }
 
-/// The file is either as it was or whole, however many commands write it at once.
+/// Replaces `path` atomically by a temporary file that `write` fills. The file is either as it was
+/// or complete, however many commands write it at once.
 pub fn replace(path: &Path, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
     require_ours(path)?;
     let replace = || {
         let draft = warpguard_input::draft_for(path)?;
         write(draft.path())?;
-        draft.persist(path).map(drop).map_err(|own| own.error)
+        draft.persist(path).map(drop).map_err(|failure| failure.error)
     };
     replace().map_err(Error::input(path))
 }

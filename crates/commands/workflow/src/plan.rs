@@ -56,27 +56,28 @@ fn policy(root: Node) -> Parsed<Policy> {
         Ok(_) => node.string().map(str::to_owned),
         Err(error) => Err(node.error(error.to_string())),
     };
-    policy.vote = root.read("vote", |own| one_of(own, Vote::ALL, ""))?.unwrap_or(policy.vote);
-    policy.retries =
-        root.read("retries", |own| own.integer(0..=100))?.map_or(policy.retries, |own| own as u32);
+    policy.vote = root.read("vote", |node| one_of(node, Vote::ALL, ""))?.unwrap_or(policy.vote);
+    policy.retries = root
+        .read("retries", |node| node.integer(0..=100))?
+        .map_or(policy.retries, |count| count as u32);
     policy.eager = root.read("eager", Node::boolean)?.unwrap_or(false);
     policy.guard = root.read("guard", Node::boolean)?.unwrap_or(false);
     policy.clamp = root.read("clamp", Node::boolean)?.unwrap_or(false);
     policy.cpu_copies = root
-        .read("cpu_copies", |own| one_of(own, CpuCopies::ALL, ""))?
+        .read("cpu_copies", |node| one_of(node, CpuCopies::ALL, ""))?
         .unwrap_or(policy.cpu_copies);
     policy.tolerance = Tolerance {
-        rtol: root.read("rtol", size)?.unwrap_or(0.0),
-        atol: root.read("atol", size)?.unwrap_or(0.0),
-        dtype: root.read("dtype", |own| one_of(own, &ElementType::ALL, ""))?,
+        rtol: root.read("rtol", non_negative)?.unwrap_or(0.0),
+        atol: root.read("atol", non_negative)?.unwrap_or(0.0),
+        dtype: root.read("dtype", |node| one_of(node, &ElementType::ALL, ""))?,
     };
     policy.deterministic = root.read("deterministic", pattern)?;
     policy.allow_uncovered = root.read("allow_uncovered", pattern)?;
     Ok(policy)
 }
 
-fn size(node: Node) -> Parsed<f64> {
-    let value = Some(node.number()?.to_f64()).filter(|own| own.is_finite() && *own >= 0.0);
+fn non_negative(node: Node) -> Parsed<f64> {
+    let value = Some(node.number()?.to_f64()).filter(|value| value.is_finite() && *value >= 0.0);
     value.ok_or_else(|| node.expected("a number that is 0 or more"))
 }
 
@@ -100,10 +101,10 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
             false => Some(one_of(protect, Redundancy::ALL, ", none")?),
         };
         let scheme =
-            table.read("scheme", |own| one_of(own, Scheme::ALL, ""))?.unwrap_or(Scheme::Auto);
+            table.read("scheme", |node| one_of(node, Scheme::ALL, ""))?.unwrap_or(Scheme::Auto);
         let sphere =
-            table.read("sphere", |own| one_of(own, Sphere::ALL, ""))?.unwrap_or(Sphere::All);
-        let bound = table.read("bound", size)?.map(|own| (own as f32).into());
+            table.read("sphere", |node| one_of(node, Sphere::ALL, ""))?.unwrap_or(Sphere::All);
+        let bound = table.read("bound", non_negative)?.map(|bound| (bound as f32).into());
         let lacks = |has: fn(Redundancy) -> bool| protect.is_some_and(|protect| !has(protect));
         for (name, is_foreign, kinds) in [
             ("scheme", lacks(Redundancy::has_replicas), "dmr and tmr"),
@@ -118,9 +119,9 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
             true => Choice { protect, scheme, sphere, bound },
             false => Choice { bound, ..Choice::new(protect, scheme) },
         });
-        let hash = |own: Node| {
-            u64::from_str_radix(own.string()?, 16)
-                .map_err(|_| own.expected("the hash that `harden` wrote; or remove it"))
+        let hash = |node: Node| {
+            u64::from_str_radix(node.string()?, 16)
+                .map_err(|_| node.expected("the hash that `harden` wrote; or remove it"))
         };
         let code = table.read("code", hash)?;
         entries.push(PlanEntry { name: name.string()?.to_owned(), choice, code });
@@ -128,7 +129,7 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
     Ok(entries)
 }
 
-/// `also` ends the list of values in a message.
+/// Reads one of `all` by its name. `also` is appended to the list of names in the error message.
 fn one_of<T: Display + Copy>(node: Node, all: &[T], also: &str) -> Parsed<T> {
     let (text, names) = (node.word()?, all.iter().map(T::to_string).collect::<Vec<_>>());
     let found = names.iter().position(|name| *name == text);

@@ -1,7 +1,7 @@
-//! `warpguard profile`.
+//! `warpguard profile`: measures each kernel's time, resources and energy.
 
 use crate::output::{make_folder, write_json};
-use crate::target::Loaded;
+use crate::target::LoadedTarget;
 use crate::{Session, Target, devices};
 use std::path::Path;
 use warpguard_campaign::Campaign;
@@ -11,8 +11,8 @@ use warpguard_protect::Policy;
 use warpguard_replay::Script;
 use warpguard_results::Settings;
 
-/// Of `settings`, the chosen kernels and launches and the limit on steps are used. `out` gets
-/// `profile.json`.
+/// Profiles the target, and writes `profile.json` in `out`. Of `settings`, only the chosen kernels
+/// and launches and the limit on steps are used.
 pub fn profile(
     session: &Session,
     target: &Target,
@@ -21,14 +21,14 @@ pub fn profile(
 ) -> Result<Profile> {
     settings.validate(true)?;
     out.map_or(Ok(()), make_folder)?;
-    let Loaded { recording, .. } = session.load(target)?;
+    let LoadedTarget { recording, .. } = session.load(target)?;
     let (profile, _) = session.profile(&Script::new(&recording)?, settings)?;
     out.map_or(Ok(()), |folder| write_json(&folder.join("profile.json"), &profile))
         .map(|()| profile)
 }
 
 impl Session<'_> {
-    /// Also gives whether each launch is chosen.
+    /// Returns the profile, and for each launch whether `settings` chooses it.
     pub(crate) fn profile<'s>(
         &self,
         script: &'s Script<'s>,
@@ -36,7 +36,7 @@ impl Session<'_> {
     ) -> Result<(Profile, Vec<bool>)> {
         script.require_covered_launch()?;
         self.require_coverage(&script.uncovered())?;
-        let chosen = warpguard_campaign::targets(&script, settings)?;
+        let chosen = warpguard_campaign::targets(script, settings)?;
         self.observer.stage("running under the guard");
         Campaign::vet(
             script,
@@ -47,13 +47,16 @@ impl Session<'_> {
         Ok((warpguard_profile::profile(&mut self.bench(script, None)?, &chosen)?, chosen))
     }
 
-    /// The script must have run under the guard. On a GPU, no other device may be open.
+    /// Opens a device for timing the script, which must have run in the sandbox before. On a GPU,
+    /// no other device may be open.
     pub(crate) fn bench<'s>(
         &self,
         script: &'s Script<'s>,
         policy: Option<&Policy>,
     ) -> Result<Bench<'s>> {
         let mut bench = Bench::new(devices::open(self.device.kind, self.threads, policy)?, script)?;
-        policy.map_or(Ok(()), |own| bench.add_protection(own, devices::open_helper)).map(|()| bench)
+        policy
+            .map_or(Ok(()), |policy| bench.add_protection(policy, devices::open_helper))
+            .map(|()| bench)
     }
 }

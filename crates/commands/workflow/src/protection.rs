@@ -1,4 +1,4 @@
-//! Holds what protection did against what was asked, so that no kernel is left out unnoticed.
+//! Checks what protection did against what was asked, so that no kernel is left out unnoticed.
 
 use crate::Session;
 use std::collections::HashSet;
@@ -9,12 +9,14 @@ use warpguard_replay::Work;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::Settings;
 
-/// Kernels with hooks for faults are far slower than the program's, so their times mean nothing.
+/// The settings for runs with faults, which drop audits, deadlines and self-tests. Kernels with
+/// hooks for faults are far slower than the program's, so their times mean nothing.
 pub fn for_faults(session: &Session, settings: &Settings) -> Settings {
-    if settings.protection.as_ref().is_some_and(|own| own.audit || own.deadline.is_some()) {
+    if settings.protection.as_ref().is_some_and(|policy| policy.audit || policy.deadline.is_some())
+    {
         session.observer.note("runs with faults are neither timed nor audited; --deadline only makes each launch be voted on");
     }
-    if settings.protection.as_ref().is_some_and(|own| own.self_test.is_some()) {
+    if settings.protection.as_ref().is_some_and(|policy| policy.self_test.is_some()) {
         session.observer.note("runs with faults leave out the self-test");
     }
     Settings {
@@ -23,7 +25,7 @@ pub fn for_faults(session: &Session, settings: &Settings) -> Settings {
     }
 }
 
-/// Those that `--allow-uncovered` doesn't name.
+/// The uncovered kernels that `--allow-uncovered` doesn't name.
 pub fn not_allowed(policy: Option<&Policy>, uncovered: &[Uncovered]) -> Vec<Uncovered> {
     let is_allowed = |name| policy.is_some_and(|policy| policy.allows_uncovered(name));
     uncovered.iter().filter(|kernel| !is_allowed(&kernel.name)).cloned().collect()
@@ -43,7 +45,7 @@ pub fn require_coverable(policy: &Policy, script: &Script) -> Result<()> {
     }
 }
 
-/// Fails if a replay ran a kernel unprotected that the policy doesn't let run so.
+/// Fails if a replay left a kernel unprotected that the policy doesn't allow to be.
 pub fn require_admitted(policy: &Policy, summary: &Summary) -> Result<()> {
     for row in summary.kernels.iter().filter(|row| !policy.admits_uncovered(&row.mangled)) {
         if let Some(reason) = &row.uncovered {
@@ -53,14 +55,18 @@ pub fn require_admitted(policy: &Policy, summary: &Summary) -> Result<()> {
     Ok(())
 }
 
-/// Why a protected run has ended at this fault of a kernel.
+/// The message for a protected run that ended because a kernel faulted.
 pub fn kernel_faulted(policy: &Policy, fault: &str) -> String {
-    let guard = if policy.guard { "" } else { ". --guard contains a replica that faults" };
-    format!("a kernel faulted: {fault}{guard}")
+    let hint = if policy.guard { "" } else { ". --guard contains a replica that faults" };
+    format!("a kernel faulted: {fault}{hint}")
 }
 
 /// Fails if a run protected nothing, or if its plan is that of another program.
-pub fn require_some(policy: &Policy, summary: &Summary, opaque: &[Uncovered]) -> Result<()> {
+pub fn require_any_protected(
+    policy: &Policy,
+    summary: &Summary,
+    opaque: &[Uncovered],
+) -> Result<()> {
     let mut names: Vec<&str> = summary.kernels.iter().map(|row| row.name.as_str()).collect();
     names.sort_unstable();
     names.dedup();
@@ -69,7 +75,7 @@ pub fn require_some(policy: &Policy, summary: &Summary, opaque: &[Uncovered]) ->
         let launched: HashSet<String> =
             summary.kernels.iter().flat_map(|row| spellings(&row.mangled)).collect();
         let absent =
-            entries.iter().find(|own| own.choice.is_some() && !launched.contains(&own.name));
+            entries.iter().find(|entry| entry.choice.is_some() && !launched.contains(&entry.name));
         if let Some(entry) = absent {
             return Err(Error::Target(format!(
                 "the plan protects `{}`, but no such kernel with PTX was launched; the program's kernels are: {names}",
@@ -99,7 +105,8 @@ pub fn require_some(policy: &Policy, summary: &Summary, opaque: &[Uncovered]) ->
 }
 
 impl Session<'_> {
-    /// A plan's choices were measured and verified for the kernels as they were.
+    /// Notes that kernels have changed since the plan was made, or fails under `--strict`. The
+    /// plan's choices were measured and verified for the old code.
     pub(crate) fn require_unchanged(&self, summary: &Summary) -> Result<()> {
         let mut names: Vec<&str> =
             summary.kernels.iter().filter(|row| row.changed).map(|row| &*row.name).collect();
@@ -108,11 +115,12 @@ impl Session<'_> {
             "the plan was made for other code of `{}`; run `harden` again",
             names.join("`, `")
         );
-        match () {
-            () if names.is_empty() => {}
-            () if self.strict => return Err(Error::Target(problem)),
-            () => self.observer.note(&problem),
+        if names.is_empty() {
+            return Ok(());
+        } else if self.strict {
+            return Err(Error::Target(problem));
         }
+        self.observer.note(&problem);
         Ok(())
     }
 }

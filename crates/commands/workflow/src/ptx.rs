@@ -21,14 +21,17 @@ pub enum Pass {
     Place,
     /// It follows `Place`, and no other pass needs it.
     Slice,
-    Guard,
+    Sandbox,
     Inject,
-    /// The two halves of block replay. A survey has no hooks.
-    Survey,
-    Jobs,
+    /// The first half of block replay: notes which blocks touch each word. It has no hooks for
+    /// faults.
+    AccessTrace,
+    /// The second half of block replay: runs single blocks with a fault.
+    BlockJobs,
 }
 
-/// The kernel of a first run in `warpguard test`.
+/// Translates a WebAssembly module to the kernel that `warpguard test` uses for a case's first run.
+/// `is_plain` says that no pass was asked for.
 fn translate(path: &Path, module: &[u8], is_plain: bool) -> Result<String> {
     let refuse = |why: String| Error::Input(format!("{}: {why}", path.display()));
     if !is_plain {
@@ -40,8 +43,9 @@ fn translate(path: &Path, module: &[u8], is_plain: bool) -> Result<String> {
     Ok(program.kernel(build).to_string())
 }
 
-/// The passes from `Place` on keep only the kernels that `kernel` matches. `sites` is for `Inject`.
-/// With `protection`, kernels become replicas after `Place`.
+/// Returns the file's PTX after `passes`. The passes from `Place` on keep only the kernels that
+/// `kernel` matches. `sites` chooses the hooks of `Inject`. With `protection`, kernels become
+/// replicas after `Place`.
 pub fn ptx(
     path: &Path,
     passes: &[Pass],
@@ -65,9 +69,9 @@ pub fn ptx(
         .map_err(|error| syntax_error(path, &text, &error))?;
     let matches = kernel_filter(kernel)?;
     let kernels: Vec<String> =
-        module.kernels().map(|own| own.name.clone()).filter(|name| matches(name)).collect();
+        module.kernels().map(|kernel| kernel.name.clone()).filter(|name| matches(name)).collect();
     if kernels.is_empty() && kernel.is_some() {
-        let names: Vec<String> = module.kernels().map(|own| plain_name(&own.name)).collect();
+        let names: Vec<String> = module.kernels().map(|kernel| plain_name(&kernel.name)).collect();
         return Err(Error::Input(format!(
             "--kernel matches no kernel; choose from {}",
             names.join(", ")
@@ -85,8 +89,8 @@ pub fn ptx(
             let placement = place(&module)?;
             let (sites, kind) = match last {
                 Pass::Inject => (Some(sites), BuildKind::WholeLaunch),
-                Pass::Survey => (None, BuildKind::AccessTrace),
-                Pass::Jobs => (Some(sites), BuildKind::BlockJobs),
+                Pass::AccessTrace => (None, BuildKind::AccessTrace),
+                Pass::BlockJobs => (Some(sites), BuildKind::BlockJobs),
                 _ => (None, BuildKind::WholeLaunch),
             };
             let mut options = Options { sites, kind, ..Options::default() };

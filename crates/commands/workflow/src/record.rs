@@ -1,4 +1,4 @@
-//! `warpguard record`.
+//! `warpguard record`: saves a program's device calls to a file.
 
 use crate::Session;
 use crate::out_folder::RECORDING;
@@ -13,21 +13,23 @@ use warpguard_replay::{Script, Uncovered};
 use warpguard_results::Store;
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Recorded {
+pub struct RecordSummary {
     pub device: DeviceKind,
     pub launches: u64,
     pub bytes: u64,
+    /// The share of device time that is spent in covered launches.
     pub covered: f64,
     pub uncovered: Vec<Uncovered>,
 }
 
-/// `out` is replaced only by a whole recording. The program shares our standard streams.
+/// Records the program in `out`, which is replaced only by a complete recording. The program shares
+/// warpguard's standard streams.
 pub fn record(
     session: &Session,
     name: &OsString,
     args: &[OsString],
     out: &Path,
-) -> Result<Recorded> {
+) -> Result<RecordSummary> {
     let program = session.program(name, args)?;
     let is_taken = out.metadata().is_ok_and(|data| data.len() > 0);
     if out.exists() && !warpguard_recording::has_magic(out).map_err(Error::input(out))? && is_taken
@@ -48,7 +50,7 @@ pub fn record(
     let draft = warpguard_input::draft_for(out).map_err(Error::input(out))?.into_temp_path();
     std::fs::remove_file(&draft).map_err(Error::input(out))?;
     session.record_to(&program, &draft, Output::Shown)?;
-    // The program has handled it, and may have left its work undone.
+    // The program has handled a signal, and may have left its work undone.
     if relayed_signal().is_some() {
         if is_taken {
             let kept = format!(
@@ -66,12 +68,12 @@ pub fn record(
     let recording = Recording::open(&draft)?;
     let script = Script::new(&recording)?;
     // A kernel that uses `wgmma` is not covered, but its accumulators take faults.
-    if !recording.ops().any(|op| matches!(op, Op::Opaque(own) if own.repeat.is_some())) {
+    if !recording.ops().any(|op| matches!(op, Op::Opaque(launch) if launch.repeat.is_some())) {
         script.require_covered_launch()?;
     }
     session.require_coverage(&script.uncovered())?;
-    draft.persist(out).map_err(|own| Error::input(out)(own.error))?;
-    Ok(Recorded {
+    draft.persist(out).map_err(|failure| Error::input(out)(failure.error))?;
+    Ok(RecordSummary {
         device: session.device.kind,
         launches: script.launch_count(),
         bytes: out.metadata().map_err(Error::input(out))?.len(),

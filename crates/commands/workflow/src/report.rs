@@ -1,4 +1,4 @@
-//! `warpguard report`.
+//! `warpguard report`: writes the HTML report and the CSV of one or more result folders.
 
 use crate::out_folder::{BEFORE, PLAN, RECORDING, REPORT, SUMMARY};
 use crate::output::{make_folder, replace};
@@ -12,20 +12,21 @@ use warpguard_results::Store;
 
 /// The files that were written.
 #[derive(Debug, Clone)]
-pub struct Reported {
+pub struct ReportFiles {
     pub report: PathBuf,
     pub csv: Option<PathBuf>,
 }
 
-/// `out` is an HTML file or a folder for one. Without it, the report of one folder goes into that,
-/// and that of several into the current one.
-pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Result<Reported> {
+/// Writes the report. `out` is an HTML file or a folder for one. By default, the report of one
+/// folder goes into that folder, and the report of several into the current one.
+pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Result<ReportFiles> {
     let opened = folders.iter().map(|path| open(path)).collect::<Result<Vec<_>>>()?;
     opened.iter().try_for_each(Folder::verify)?;
-    csv.map_or(Ok(()), spare_results)?;
+    csv.map_or(Ok(()), require_not_a_result_file)?;
     let is_page = |path: &Path| {
-        path.extension()
-            .is_some_and(|own| ["html", "htm"].iter().any(|name| own.eq_ignore_ascii_case(name)))
+        path.extension().is_some_and(|extension| {
+            ["html", "htm"].iter().any(|name| extension.eq_ignore_ascii_case(name))
+        })
     };
     let report = match (out, folders) {
         (Some(file), _) if is_page(file) => file.to_owned(),
@@ -42,10 +43,10 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
         warpguard_report::csv(&opened, file)
             .map_err(|error| error.within(&path.display().to_string()))?;
     }
-    Ok(Reported { report, csv: csv.map(Path::to_owned) })
+    Ok(ReportFiles { report, csv: csv.map(Path::to_owned) })
 }
 
-/// The report of a campaign that has just ended, whose results need no second check.
+/// Writes the report of a campaign that has just ended, whose results need no second check.
 pub(crate) fn report_new_results(folder: &Path) -> Result<()> {
     write_page(&[open(folder)?], &folder.join(REPORT))
 }
@@ -65,12 +66,12 @@ fn open(path: &Path) -> Result<Folder> {
     let (mut folder, plan) = (Folder::open(path)?, path.join(PLAN));
     if let Some(verified) = folder.plan().filter(|_| plan.exists()) {
         let verified = Kernels::Plan(verified.to_vec());
-        folder.plan_is_edited = !read_plan(&plan).is_ok_and(|own| own.kernels == verified);
+        folder.plan_is_edited = !read_plan(&plan).is_ok_and(|policy| policy.kernels == verified);
     }
     Ok(folder)
 }
 
-fn spare_results(csv: &Path) -> Result<()> {
+fn require_not_a_result_file(csv: &Path) -> Result<()> {
     let ours = [Store::FILE, PLAN, RECORDING, REPORT, SUMMARY, Summary::FILE, Summary::AUDIT];
     let Ok(real) = csv.canonicalize() else { return Ok(()) };
     let among_results =

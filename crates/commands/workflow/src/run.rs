@@ -1,8 +1,8 @@
 //! `warpguard run`: one run, plain, protected, or with one fault.
 
 use crate::saved_reads::SavedReads;
-use crate::target::Loaded;
-use crate::{Checkpointed, Session, Target, checkpoint, devices, protection};
+use crate::target::LoadedTarget;
+use crate::{CheckpointSummary, Session, Target, checkpoint, devices, protection};
 use serde::Serialize;
 use std::path::Path;
 use warpguard_campaign::Campaign;
@@ -16,22 +16,23 @@ use warpguard_ptx::plain_name;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Settings, Trial};
 
-pub struct Ran {
+pub struct RunResult {
     pub summary: RunSummary,
-    /// The program's own exit code; 86 if the guard or protection stopped it, and 75 if a request did.
+    /// The program's own exit code. It is 86 if the sandbox or protection stopped the program, and
+    /// 75 if a request to stop did.
     pub code: i32,
-    /// A reason to fail all the same, now that the run is over.
+    /// An error to exit with after the summary is printed, although the run came to its end.
     pub refusal: Option<Error>,
 }
 
-impl Ran {
-    fn new(mut summary: RunSummary, code: i32, refusal: Option<Error>) -> Ran {
+impl RunResult {
+    fn new(mut summary: RunSummary, code: i32, refusal: Option<Error>) -> RunResult {
         summary.refused = refusal.as_ref().map(Error::to_string);
-        Ran { summary, code, refusal }
+        RunResult { summary, code, refusal }
     }
 }
 
-/// The field names are its JSON.
+/// What happened in one run. The field names are its JSON keys.
 #[derive(Debug, Clone, Serialize)]
 pub struct RunSummary {
     pub device: DeviceKind,
@@ -41,7 +42,7 @@ pub struct RunSummary {
     pub corrected: u64,
     pub uncovered: Vec<Uncovered>,
     #[serde(flatten)]
-    pub checkpointed: Checkpointed,
+    pub checkpointed: CheckpointSummary,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audit: Option<Audit>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,7 +53,7 @@ pub struct RunSummary {
     /// The SMs that `--sample` has named.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub suspects: Vec<Suspect>,
-    /// Those that were passed.
+    /// How many self-tests passed.
     pub self_tests: u64,
     /// Why protection stopped the program.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,11 +65,13 @@ pub struct RunSummary {
     pub fault: Option<FaultSummary>,
 }
 
+/// The injected fault and its effect. The field names are its JSON keys.
 #[derive(Debug, Clone, Serialize)]
 pub struct FaultSummary {
     pub id: String,
     pub outcome: Outcome,
     pub kernel: String,
+    /// Whether the run reached the fault's site.
     pub fired: bool,
     pub ptx_line: Option<u32>,
     pub instruction: Option<String>,
@@ -76,11 +79,12 @@ pub struct FaultSummary {
     pub source_line: Option<u32>,
     pub value_before: Option<String>,
     pub value_after: Option<String>,
+    /// How many elements the host read wrong.
     pub elements: u64,
     pub max_abs_error: f64,
     pub max_rel_error: f64,
     pub reason: Option<String>,
-    /// Another order of threads gives another outcome; `None` if that wasn't tried.
+    /// Whether another order of threads gives another outcome; `None` if that wasn't tried.
     pub race: Option<bool>,
 }
 
@@ -109,15 +113,16 @@ impl From<&Trial> for FaultSummary {
     }
 }
 
-/// Of `settings`, the protection and those that judge a fault are used. A program shares our
-/// standard streams. A replay without a fault saves in `out` what the host reads.
+/// Runs the target once. Of `settings`, only the protection and the rules that judge a fault are
+/// used. A program shares warpguard's standard streams. A replay without a fault saves what the
+/// host reads in `out`.
 pub fn run(
     session: &Session,
     target: &Target,
     fault: Option<&Fault>,
     settings: &Settings,
     out: Option<&Path>,
-) -> Result<Ran> {
+) -> Result<RunResult> {
     if out.is_some() && (fault.is_some() || matches!(target, Target::Program { .. })) {
         return Err(Error::Input("--out saves the results of a recording or workload that runs without a fault; for the summary, use --summary FILE".into()));
     }
@@ -126,11 +131,11 @@ pub fn run(
     if let (Target::Program { name, args }, None) = (target, fault) {
         let mode = as_json(policy)?.map_or(Mode::Plain, |policy| Mode::Protect { policy });
         let finish =
-            session.program(name, args)?.run(mode, &session.folder()?, Output::Shown, None)?;
-        return live(session, &finish, policy, Checkpointed::default());
+            session.program(name, args)?.run(mode, &session.new_folder()?, Output::Shown, None)?;
+        return summarise_program_run(session, &finish, policy, CheckpointSummary::default());
     }
-    let Loaded { recording, program } = session.load(target)?;
-    let script = match fault.map(|own| own.selection().group) {
+    let LoadedTarget { recording, program } = session.load(target)?;
+    let script = match fault.map(|fault| fault.selection().group) {
         Some(group) => warpguard_campaign::script_for_faults(
             &recording,
             &Settings { group, ..settings.clone() },
@@ -145,7 +150,7 @@ pub fn run(
         let device = devices::open(session.device.kind, session.threads, policy)?;
         let mut saved = out.map(|folder| SavedReads::new(folder, &script));
         let mut keep = |name: &str, data: &[u8]| {
-            let note = saved.as_mut().map_or(Ok(None), |own| own.save(name, data))?;
+            let note = saved.as_mut().map_or(Ok(None), |saved| saved.save(name, data))?;
             note.inspect(|note| session.observer.note(note));
             Ok(())
         };
@@ -156,14 +161,14 @@ pub fn run(
         let checked = policy
             .map_or(Ok(()), |policy| {
                 protection::require_admitted(policy, &protected)?;
-                protection::require_some(policy, &protected, &summary.uncovered)
+                protection::require_any_protected(policy, &protected, &summary.uncovered)
             })
             .and(session.require_unchanged(&protected));
         summary.uncovered.extend(Uncovered::by_protection(&protected));
         summary.add(protected);
         summary.stopped = replayed.detected;
         let code = if summary.stopped.is_some() { DETECTED } else { 0 };
-        return Ok(Ran::new(summary, code, checked.err().filter(|_| code == 0)));
+        return Ok(RunResult::new(summary, code, checked.err().filter(|_| code == 0)));
     };
     let settings = warpguard_campaign::settings_for(
         &script,
@@ -189,16 +194,16 @@ pub fn run(
         None if trial.evidence.halted.is_some() || trial.evidence.detected.is_some() => DETECTED,
         None => 0,
     };
-    Ok(Ran::new(summary, code, None))
+    Ok(RunResult::new(summary, code, None))
 }
 
-/// A program's own run, which resumes from its checkpoint if it has one.
+/// Runs a program with checkpoints. It resumes from its checkpoint if it has one.
 pub fn run_checkpointed(
     session: &Session,
     target: &Target,
     settings: &Settings,
-    asked: &Checkpointing,
-) -> Result<Ran> {
+    options: &Checkpointing,
+) -> Result<RunResult> {
     let Target::Program { name, args } = target else {
         return Err(Error::Input(
             "--checkpoint is for a program; give `-- PROGRAM ARGS...`".into(),
@@ -207,8 +212,8 @@ pub fn run_checkpointed(
     settings.validate(true)?;
     let policy = settings.protection.as_ref();
     let (finish, checkpointed) =
-        checkpoint::run(session, &session.program(name, args)?, asked, as_json(policy)?)?;
-    live(session, &finish, policy, checkpointed)
+        checkpoint::run(session, &session.program(name, args)?, options, as_json(policy)?)?;
+    summarise_program_run(session, &finish, policy, checkpointed)
 }
 
 fn as_json(policy: Option<&Policy>) -> Result<Option<String>> {
@@ -224,7 +229,7 @@ impl RunSummary {
             detected: 0,
             corrected: 0,
             uncovered,
-            checkpointed: Checkpointed::default(),
+            checkpointed: CheckpointSummary::default(),
             audit: None,
             worst_launch_ns: None,
             protection: Vec::new(),
@@ -255,13 +260,13 @@ impl RunSummary {
     }
 }
 
-/// What came of a program's own run.
-fn live(
+/// The result of running the program itself, and not a replay, from what its processes reported.
+fn summarise_program_run(
     session: &Session,
     finish: &Finish,
     policy: Option<&Policy>,
-    checkpointed: Checkpointed,
-) -> Result<Ran> {
+    checkpointed: CheckpointSummary,
+) -> Result<RunResult> {
     finish.require_handled()?;
     let uncovered = finish.report.uncovered.iter();
     let uncovered = uncovered.map(|item| Uncovered {
@@ -273,18 +278,21 @@ fn live(
     let mut protected = Summary::default();
     for (status, launches) in &finish.report.statuses {
         let unreadable = |error| Error::Tool(format!("the summary of the protected run: {error}"));
-        let mut own: Summary = serde_json::from_slice(status).map_err(unreadable)?;
-        own.catch_up(launches);
-        protected.add(own);
+        let mut process: Summary = serde_json::from_slice(status).map_err(unreadable)?;
+        process.catch_up(launches);
+        protected.add(process);
     }
-    // A later slice of a launch may have run in another way than its first, which counts.
+    // A launch counts for the way in which its first slice ran. A later slice that ran in another
+    // way leaves a row with no launches.
     protected.kernels.retain(|row| row.launches > 0 || row.protect.is_none());
-    let suspended = checkpointed.checkpointing.as_ref().is_some_and(|own| own.suspended);
+    let suspended = checkpointed.checkpointing.as_ref().is_some_and(|details| details.suspended);
     let from_the_start = !checkpointed.resumed && !finish.report.restarted;
     let unbroken = protected.unbroken();
-    let mut checked =
-        policy.map_or(Ok(()), |own| protection::require_some(own, &unbroken, &summary.uncovered));
-    // A program that restarts by the library never launches the kernels before its checkpoint.
+    let mut checked = policy.map_or(Ok(()), |policy| {
+        protection::require_any_protected(policy, &unbroken, &summary.uncovered)
+    });
+    // A program that restarts through the checkpoint library never launches the kernels before its
+    // checkpoint.
     if let (Err(problem), true) = (&checked, finish.report.restarted) {
         if !protected.kernels.is_empty() {
             session.observer.note(&format!("since the restart: {problem}"));
@@ -320,5 +328,5 @@ fn live(
     let uncovered = protection::not_allowed(policy, &summary.uncovered);
     let refusal = launched.and(session.require_coverage(&uncovered)).err();
     let refusal = refusal.filter(|_| summary.stopped.is_none());
-    Ok(Ran::new(summary, code, refusal))
+    Ok(RunResult::new(summary, code, refusal))
 }

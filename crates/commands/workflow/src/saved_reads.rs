@@ -7,12 +7,13 @@ use std::path::Path;
 use warpguard_error::{Error, Result};
 use warpguard_replay::Script;
 
-/// Raw data can't show who wrote it. So this file has the hash of each that we have saved in its folder.
+/// The name of a file with the hash of each file that was saved in its folder. Raw data has no
+/// signature, so only this list shows that warpguard wrote a file.
 const HASHES: &str = ".warpguard-saved";
 
 pub struct SavedReads<'a> {
     folder: &'a Path,
-    /// For the names that can't be those of files.
+    /// The file stem for each buffer whose name can't be a file's.
     stems: BTreeMap<String, String>,
     hashes: BTreeSet<String>,
 }
@@ -21,13 +22,17 @@ fn hash(data: &[u8]) -> String {
     format!("{:016x}", twox_hash::XxHash3_64::oneshot(data))
 }
 
-/// A `/` becomes `_`, and where that would give another buffer's file, a number follows.
+/// Chooses file stems for the names that need them. A `/` becomes `_`, and if that gives another
+/// buffer's file, a number follows.
 fn stems(names: BTreeSet<&str>) -> BTreeMap<String, String> {
     let mut taken: BTreeSet<String> = names.iter().map(|name| name.to_string()).collect();
     let stem = |name: &str| {
         let flat = name.replace(['/', '\0'], "_");
         let numbered = (2..).map(|number| format!("{flat}-{number}"));
-        let free = [flat.clone()].into_iter().chain(numbered).find(|own| taken.insert(own.clone()));
+        let free = [flat.clone()]
+            .into_iter()
+            .chain(numbered)
+            .find(|candidate| taken.insert(candidate.clone()));
         (name.to_owned(), free.expect("some number is free"))
     };
     names.into_iter().filter(|name| name.contains(['/', '\0'])).map(stem).collect()
@@ -40,7 +45,7 @@ impl<'a> SavedReads<'a> {
         SavedReads { folder, stems: stems(names), hashes: hashes.lines().map(Into::into).collect() }
     }
 
-    /// Gives a note if the file isn't named as the buffer is.
+    /// Saves one buffer. Returns a note for the user if the file isn't named as the buffer is.
     pub fn save(&mut self, name: &str, data: &[u8]) -> Result<Option<String>> {
         let stem = self.stems.get(name);
         let path = self.folder.join(format!("{}.bin", stem.map_or(name, String::as_str)));

@@ -1,6 +1,6 @@
 //! What every command that uses a device needs.
 
-use crate::devices::{self, Chosen};
+use crate::devices::{self, ChosenDevice};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use warpguard_campaign::Progress;
@@ -8,21 +8,23 @@ use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_replay::Uncovered;
 
-/// Hears how a command is getting on.
+/// Receives a command's progress and messages.
 pub trait Observer {
-    /// What the command is doing now.
+    /// What the command is doing now. An empty text ends the previous stage.
     fn stage(&self, _text: &str) {}
     /// Something that the user should know.
     fn note(&self, _text: &str) {}
-    /// From here on, the same command would go on where this one is stopped.
+    /// Called once the work is being saved, so that the same command would resume an interrupted
+    /// one.
     fn resumable(&self) {}
     fn progress(&self, _progress: Progress) {}
 }
 
+/// The device choice, thread count, observer and scratch folder of one command.
 pub struct Session<'a> {
-    pub(crate) device: Chosen,
+    pub(crate) device: ChosenDevice,
     pub(crate) threads: usize,
-    /// Anything that isn't covered is an error.
+    /// Whether anything that isn't covered is an error.
     pub(crate) strict: bool,
     pub(crate) observer: &'a dyn Observer,
     scratch: TempDir,
@@ -52,16 +54,17 @@ impl<'a> Session<'a> {
         Ok(Session { device: chosen, threads, strict, observer, scratch, command: Vec::new() })
     }
 
-    /// A private folder that goes with the session.
+    /// A private temporary folder, which is removed when the session is dropped.
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
     }
 
     /// A new folder inside the scratch folder.
-    pub(crate) fn folder(&self) -> Result<PathBuf> {
+    pub(crate) fn new_folder(&self) -> Result<PathBuf> {
         TempDir::new_in(self.scratch()).map(TempDir::keep).map_err(Error::io(self.scratch()))
     }
 
+    /// Under `--strict`, fails if any kernel is not covered.
     pub(crate) fn require_coverage(&self, uncovered: &[Uncovered]) -> Result<()> {
         if !self.strict || uncovered.is_empty() {
             return Ok(());

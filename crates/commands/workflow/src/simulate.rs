@@ -1,11 +1,11 @@
-//! `warpguard simulate`.
+//! `warpguard simulate`: profiles a target, and runs its launches through the scheduler model.
 
 mod gpu;
 
 pub use gpu::read_gpu;
 
 use crate::output::{make_folder, replace, write_json};
-use crate::target::Loaded;
+use crate::target::LoadedTarget;
 use crate::{Session, Target};
 use std::path::Path;
 use std::time::Duration;
@@ -16,12 +16,12 @@ use warpguard_recording::Op;
 use warpguard_replay::Script;
 use warpguard_replay::Step;
 use warpguard_results::{Settings, percent};
-use warpguard_simulate::{Gpu, Launch, Simulation};
+use warpguard_simulate::{Gpu, ModelledLaunch, Simulation};
 
 /// The report's name in the output folder.
-pub const SIMULATION: &str = "simulation.html";
-/// Where the profile doesn't know them.
-const USUAL_REGISTERS: u32 = 32;
+pub const SIMULATION_REPORT: &str = "simulation.html";
+/// The registers per thread that are assumed where the profile doesn't know them.
+const DEFAULT_REGISTERS: u32 = 32;
 
 /// `settings` are used as by [`profile`](crate::profile()). `out` gets the summary and a report.
 pub fn simulate(
@@ -34,15 +34,15 @@ pub fn simulate(
 ) -> Result<Simulation> {
     settings.validate(true)?;
     out.map_or(Ok(()), make_folder)?;
-    let Loaded { recording, .. } = session.load(target)?;
+    let LoadedTarget { recording, .. } = session.load(target)?;
     let script = Script::new(&recording)?;
     let (profile, chosen) = session.profile(&script, settings)?;
     session.observer.stage("simulating");
     let launches = launches(&script, &chosen, &profile);
     let mut simulation = warpguard_simulate::simulate(gpu, &launches, pulse.as_nanos() as f64)
         .map_err(Error::Target)?;
-    if profile.kernels.iter().any(|own| own.registers.is_none()) {
-        simulation.notes.push(format!("The CPU device can't tell a kernel's registers, so each thread is taken to have {USUAL_REGISTERS}."));
+    if profile.kernels.iter().any(|kernel| kernel.registers.is_none()) {
+        simulation.notes.push(format!("The CPU device can't tell a kernel's registers, so each thread is taken to have {DEFAULT_REGISTERS}."));
     }
     if !profile.uncovered.is_empty() {
         simulation.notes.push(format!(
@@ -53,18 +53,19 @@ pub fn simulate(
     if let Some(folder) = out {
         write_json(&folder.join("simulation.json"), &simulation)?;
         let page = warpguard_report::simulation::html(&simulation)?;
-        replace(&folder.join(SIMULATION), |draft| std::fs::write(draft, page))?;
+        replace(&folder.join(SIMULATION_REPORT), |draft| std::fs::write(draft, page))?;
     }
     Ok(simulation)
 }
 
-/// A profile has the sums of each kernel, which are spread evenly over the threads of its launches.
-fn launches(script: &Script, chosen: &[bool], profile: &Profile) -> Vec<Launch> {
+/// Describes the chosen launches for the model. A profile has only each kernel's totals, which are
+/// spread evenly over the threads of its launches.
+fn launches(script: &Script, chosen: &[bool], profile: &Profile) -> Vec<ModelledLaunch> {
     let call = |index: usize| script.launches[index].call().filter(|_| chosen[index]);
     let mut threads = vec![0.0; script.kernels.len()];
-    for own in (0..chosen.len()).filter_map(call) {
-        threads[own.kernel as usize] +=
-            own.shape.grid.count() as f64 * own.shape.block.count() as f64;
+    for call in (0..chosen.len()).filter_map(call) {
+        threads[call.kernel as usize] +=
+            call.shape.grid.count() as f64 * call.shape.block.count() as f64;
     }
     // The profile has a row for each kernel that has a chosen launch, in their order.
     let mut rows = profile.kernels.iter();
@@ -78,18 +79,18 @@ fn launches(script: &Script, chosen: &[bool], profile: &Profile) -> Vec<Launch> 
             continue;
         };
         let Some((call, (row, traits))) =
-            call(index).and_then(|own| Some((own, rows[own.kernel as usize].as_ref()?)))
+            call(index).and_then(|call| Some((call, rows[call.kernel as usize].as_ref()?)))
         else {
             continue;
         };
         let share = call.shape.block.count() as f64 / threads[call.kernel as usize];
         let lanes = 32.0 * row.warp_efficiency.max(1.0 / 32.0);
-        launches.push(Launch {
+        launches.push(ModelledLaunch {
             kernel: row.name.clone(),
             blocks: call.shape.grid.count(),
             threads: call.shape.block.count(),
-            registers: row.registers.unwrap_or(USUAL_REGISTERS).into(),
-            shared_bytes: (traits.shared.map_or(0, |own| own.0) + call.shape.shared).into(),
+            registers: row.registers.unwrap_or(DEFAULT_REGISTERS).into(),
+            shared_bytes: (traits.shared.map_or(0, |shared| shared.0) + call.shape.shared).into(),
             instructions: share * row.instructions.values().sum::<u64>() as f64 / lanes,
             bytes: share * row.bytes_moved as f64,
             rounds: 1.0,

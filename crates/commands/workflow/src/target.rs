@@ -23,7 +23,7 @@ pub enum Target {
 }
 
 /// A target as a recording, with the program that was just recorded, if there is one.
-pub struct Loaded {
+pub struct LoadedTarget {
     pub recording: Recording,
     pub program: Option<Program>,
 }
@@ -40,7 +40,7 @@ impl Target {
 }
 
 impl Session<'_> {
-    /// Fails if the program plainly can't run on this device.
+    /// Describes the program to run. Fails if it plainly can't run on this device.
     pub(crate) fn program(&self, name: &OsString, args: &[OsString]) -> Result<Program> {
         if self.device.kind == DeviceKind::Cpu {
             let problem = match warpguard_launcher::inspect(name)?.runtime {
@@ -57,31 +57,38 @@ impl Session<'_> {
         Ok(Program::new(name, args, self.device.kind, self.threads))
     }
 
-    pub(crate) fn load(&self, target: &Target) -> Result<Loaded> {
-        let folder = self.folder()?;
+    /// Makes a recording of the target, or opens the one that it is.
+    pub(crate) fn load(&self, target: &Target) -> Result<LoadedTarget> {
+        let folder = self.new_folder()?;
         let path = folder.join("recording.wgr");
         match target {
             Target::Program { name, args } => {
                 self.observer.stage("recording the program");
                 let mut program = self.program(name, args)?;
-                let input = Input::of_this_process(&folder)?;
+                let input = ProgramInput::of_this_process(&folder)?;
                 program.input = input.first.clone();
                 self.record_to(&program, &path, Output::Captured(&folder))?;
                 program.input = input.later.clone();
-                Ok(Loaded { recording: Recording::open(&path)?, program: Some(program) })
+                Ok(LoadedTarget { recording: Recording::open(&path)?, program: Some(program) })
             }
             Target::File(file) if is_workload(file)? => {
                 self.write_workload(file, &path)?;
-                Ok(Loaded { recording: Recording::open(&path)?, program: None })
+                Ok(LoadedTarget { recording: Recording::open(&path)?, program: None })
             }
-            Target::File(file) => Ok(Loaded { recording: Recording::open(file)?, program: None }),
+            Target::File(file) => {
+                Ok(LoadedTarget { recording: Recording::open(file)?, program: None })
+            }
         }
     }
 
     /// Runs the program, and leaves a whole recording at `path`, which must not exist.
     pub(crate) fn record_to(&self, program: &Program, path: &Path, output: Output) -> Result<()> {
-        let finish =
-            program.run(Mode::Record { path: path.to_owned() }, &self.folder()?, output, None)?;
+        let finish = program.run(
+            Mode::Record { path: path.to_owned() },
+            &self.new_folder()?,
+            output,
+            None,
+        )?;
         finish.require_success(output).map_err(|error| self.with_hint(error, &finish))?;
         self.require_launch(&finish)?;
         let refused = finish.report.refused.into_iter();
@@ -89,6 +96,7 @@ impl Session<'_> {
         Ok(warpguard_recording::seal_with(path, refused.collect())?)
     }
 
+    /// Fails if the program launched no kernel.
     pub(crate) fn require_launch(&self, finish: &Finish) -> Result<()> {
         if finish.report.launches > 0 {
             return Ok(());
@@ -103,7 +111,8 @@ impl Session<'_> {
         Err(self.with_hint(Error::Target(none.into()), finish))
     }
 
-    /// A program that a script starts may have the static runtime without our seeing its file.
+    /// Adds advice on linking if no CUDA call reached the shim. A program that a script starts may
+    /// have the static runtime, and warpguard never gets to inspect its file.
     fn with_hint(&self, error: Error, finish: &Finish) -> Error {
         match error {
             Error::Target(text)
@@ -136,7 +145,8 @@ impl Session<'_> {
     }
 }
 
-/// Tells a workload from a recording, and says what to do with other files.
+/// Whether the file is a workload, and not a recording. For programs and PTX files, the error says
+/// what to do.
 fn is_workload(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut start));
@@ -146,8 +156,9 @@ fn is_workload(path: &Path) -> Result<bool> {
             "{shown}: {error}; give a recording, a workload.toml, or `-- PROGRAM ARGS...`"
         ))
     })?;
-    let named =
-        |extension: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension));
+    let named = |extension: &str| {
+        path.extension().is_some_and(|actual| actual.eq_ignore_ascii_case(extension))
+    };
     if start == b"\x7fELF" || start.starts_with(b"#!/") {
         Err(Error::Input(format!("{shown} is a program; put `--` before it")))
     } else if named("ptx") {
@@ -159,26 +170,30 @@ fn is_workload(path: &Path) -> Result<bool> {
     }
 }
 
-/// Our standard input, as a file that each run of the program can open.
+/// warpguard's standard input, as a file that each run of the program can open.
 #[derive(Default)]
-struct Input {
+struct ProgramInput {
+    /// The path for the first run, which is recorded.
     first: Option<PathBuf>,
+    /// The path for later runs, which get the same bytes.
     later: Option<PathBuf>,
     _pipe: Option<std::io::PipeReader>,
 }
 
-impl Input {
-    fn of_this_process(folder: &Path) -> Result<Input> {
-        let own = Path::new("/proc/self/fd/0");
-        match own.metadata().map(|data| data.file_type()) {
-            Ok(kind) if kind.is_file() => {
-                Ok(Input { first: Some(own.into()), later: Some(own.into()), _pipe: None })
-            }
+impl ProgramInput {
+    fn of_this_process(folder: &Path) -> Result<ProgramInput> {
+        let stdin = Path::new("/proc/self/fd/0");
+        match stdin.metadata().map(|data| data.file_type()) {
+            Ok(kind) if kind.is_file() => Ok(ProgramInput {
+                first: Some(stdin.into()),
+                later: Some(stdin.into()),
+                _pipe: None,
+            }),
             // A pipe may never end, so it is copied only as fast as the first run takes it.
             Ok(kind) if kind.is_fifo() => {
                 let later = folder.join("stdin");
                 let mut copy = std::fs::File::create_new(&later).map_err(Error::io(&later))?;
-                let (reader, mut writer) = std::io::pipe().map_err(Error::io(own))?;
+                let (reader, mut writer) = std::io::pipe().map_err(Error::io(stdin))?;
                 std::thread::spawn(move || -> std::io::Result<()> {
                     let mut buffer = [0; 1 << 14];
                     while let count @ 1.. = std::io::stdin().read(&mut buffer)? {
@@ -188,9 +203,9 @@ impl Input {
                     Ok(())
                 });
                 let first = format!("/proc/self/fd/{}", reader.as_raw_fd()).into();
-                Ok(Input { first: Some(first), later: Some(later), _pipe: Some(reader) })
+                Ok(ProgramInput { first: Some(first), later: Some(later), _pipe: Some(reader) })
             }
-            _ => Ok(Input::default()),
+            _ => Ok(ProgramInput::default()),
         }
     }
 }

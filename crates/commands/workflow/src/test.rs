@@ -8,7 +8,8 @@ use warpguard_cuda::CudaDevice;
 use warpguard_device::{Device, DeviceKind};
 use warpguard_error::{Error, Result};
 
-/// With `native`, the host compiler's build takes the place of the session's device.
+/// Runs the suite. With `native`, the host compiler's build takes the place of the session's
+/// device.
 pub fn test(
     session: &Session,
     suite: &Suite,
@@ -20,7 +21,7 @@ pub fn test(
         DeviceKind::Cuda => Some(Box::new(CudaDevice::open()?)),
         DeviceKind::Cpu => Some(Box::new(CpuDevice::in_place(session.threads)?)),
     };
-    // Without a cache, it only takes longer.
+    // A cache that can't be made is no error: compiling only takes longer.
     let cache = warpguard_launcher::cache_folder().ok().map(|folder| folder.join("modules"));
     let cache = cache.filter(|folder| std::fs::create_dir_all(folder).is_ok());
     let mut runner = Runner::native(session.threads, session.scratch());

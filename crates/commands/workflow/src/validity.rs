@@ -1,4 +1,4 @@
-//! What a command demands of an experiment before it gives a verdict.
+//! The checks that an experiment must pass before a command gives a verdict on it.
 
 use crate::Session;
 use warpguard_error::{Error, Result};
@@ -6,23 +6,27 @@ use warpguard_protect::kernel_filter;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Cause, Invalid, Settings, require_valid};
 
+/// How strictly a command judges the validity of its experiment.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Demands<'a> {
+pub(crate) struct Requirements<'a> {
     /// The flag or the command that is a gate, if there is one.
     pub gate: Option<&'a str>,
-    /// A regular expression for the kernels that may take no faults, or go unprotected.
+    /// A regular expression for the kernels that are allowed to take no faults, or to go
+    /// unprotected.
     pub allow_uncovered: Option<&'a str>,
 }
 
-impl Demands<'_> {
+impl Requirements<'_> {
+    /// A test of whether `allow_uncovered` matches a kernel's name.
     pub fn allowed(&self) -> Result<impl Fn(&str) -> bool + use<>> {
         let filter = self.allow_uncovered.map(|pattern| kernel_filter(Some(pattern))).transpose();
         let filter = filter.map_err(|error| Error::Input(format!("--allow-uncovered: {error}")))?;
         Ok(move |name: &str| filter.as_ref().is_some_and(|matches| matches(name)))
     }
 
-    /// A gate refuses every cause. `strict` refuses all but launches that the user has left out; those that
-    /// are not covered are for [`Session::require_allowed`].
+    /// Fails if the experiment is invalid. A gate refuses every cause. `strict` refuses every cause
+    /// but [`Cause::Uncovered`]: launches that the user has left out are fine, and those that are
+    /// not covered are checked by [`Session::require_allowed`].
     pub fn require(&self, invalid: &[Invalid], strict: bool) -> Result<()> {
         if let Some(gate) = self.gate {
             return require_valid(invalid, gate);
@@ -47,24 +51,30 @@ pub(crate) fn require_limit(limit: Option<f64>) -> Result<()> {
 }
 
 impl Session<'_> {
-    /// As [`require_coverage`](Self::require_coverage), for those that aren't allowed.
-    pub(crate) fn require_allowed(&self, uncovered: &[Uncovered], demands: Demands) -> Result<()> {
-        let allowed = demands.allowed()?;
+    /// As [`require_coverage`](Self::require_coverage), for the kernels that `--allow-uncovered`
+    /// doesn't name.
+    pub(crate) fn require_allowed(
+        &self,
+        uncovered: &[Uncovered],
+        requirements: Requirements,
+    ) -> Result<()> {
+        let allowed = requirements.allowed()?;
         let others = uncovered.iter().filter(|kernel| !allowed(&kernel.name));
         self.require_coverage(&others.cloned().collect::<Vec<_>>())
     }
 
-    /// Refuses what the recording itself shows, before anything is replayed. It gives the causes that are
-    /// only noted.
-    pub(crate) fn admit(
+    /// Checks what the recording itself shows, before anything is replayed. Returns the causes of
+    /// invalidity that are only noted and not refused.
+    pub(crate) fn check_script(
         &self,
         script: &Script,
         settings: &Settings,
-        demands: Demands,
+        requirements: Requirements,
     ) -> Result<Vec<Invalid>> {
         script.require_covered_launch()?;
-        self.require_coverage(&script.uncovered_except(&demands.allowed()?))?;
-        let invalid = warpguard_campaign::invalid_causes(&script, settings, &demands.allowed()?)?;
-        demands.require(&invalid, self.strict).map(|()| invalid)
+        self.require_coverage(&script.uncovered_except(&requirements.allowed()?))?;
+        let invalid =
+            warpguard_campaign::invalid_causes(script, settings, &requirements.allowed()?)?;
+        requirements.require(&invalid, self.strict).map(|()| invalid)
     }
 }

@@ -3,27 +3,29 @@
 //! A launcher kills all ranks as soon as one exits with a code other than 0, so none may exit before all have
 //! saved. And a restart needs the checkpoints of all, so none may remove its own before all have succeeded.
 
-use crate::cluster::{Place, with_rank};
+use crate::cluster::{JobPosition, with_rank};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
+use strum::{Display, EnumString};
 use warpguard_error::{Error, Result};
 use warpguard_input::Claim;
 use warpguard_launcher::{Board, Word};
 use warpguard_results::Shard;
 use warpguard_store::make_folder;
 
-/// It takes the place of `%r` in the name of the shared folder.
+/// Replaces `%r` in the name of the folder that the ranks share.
 const SHARED: &str = "all";
 /// A rank that is asked to stop changes this file's content.
 const STOP: &str = "stop";
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A rank whose file stays the same for so long has died, or has its folder on another node.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// In the order in which a rank goes through them; the last three are its ends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// The states of a rank, in the order in which it goes through them. The last three are final. The
+/// names are written to the rank's file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
 pub enum State {
     Running,
     /// It has been asked to stop, and has nothing more to save.
@@ -34,40 +36,44 @@ pub enum State {
 }
 
 impl State {
+    /// Reads the first word of a rank's file. Anything unknown or half written means `Running`.
     fn parse(text: &str) -> State {
-        let all = [State::Saved, State::Succeeded, State::Failed, State::Suspended];
-        all.into_iter()
-            .find(|state| text.starts_with(&format!("{state:?} ")))
-            .unwrap_or(State::Running)
+        text.split_once(' ').and_then(|(name, _)| name.parse().ok()).unwrap_or(State::Running)
     }
 }
 
-struct Other {
+/// What this rank knows about another one.
+struct Peer {
     rank: u32,
     state: State,
-    /// Its file's content, and when that last changed; `None` for no file.
-    seen: (Option<String>, Instant),
+    /// The content of its file when it was last read; `None` if there was no file.
+    content: Option<String>,
+    /// When `content` last changed, or this rank began to wait for it.
+    changed_at: Instant,
 }
 
+/// This rank's link to the other ranks of its launch.
 pub struct Ranks<'a> {
     pattern: PathBuf,
     rank: Shard,
     board: &'a Board,
     state: State,
-    others: Vec<Other>,
-    /// The content of [`STOP`] at our start; `None` once we know of a request.
+    others: Vec<Peer>,
+    /// The content of [`STOP`] when this rank started. It becomes `None` once this rank knows of a
+    /// request to stop.
     earlier_stop: Option<Vec<u8>>,
-    looked: Instant,
-    written: Instant,
+    last_poll: Instant,
+    last_heartbeat: Instant,
 }
 
 impl<'a> Ranks<'a> {
     /// `pattern` is the name of the checkpoints' folder, with `%r` for the rank.
     pub fn join(pattern: &Path, board: &'a Board) -> Result<Ranks<'a>> {
-        let (rank, now) = (Place::of_this_process().rank, Instant::now());
+        let (rank, now) = (JobPosition::of_this_process().rank, Instant::now());
         let others = (0..rank.count).filter(|other| *other != rank.index);
-        let others =
-            others.map(|rank| Other { rank, state: State::Running, seen: (None, now) }).collect();
+        let others = others
+            .map(|rank| Peer { rank, state: State::Running, content: None, changed_at: now })
+            .collect();
         let (pattern, state) = (pattern.to_owned(), State::Running);
         let mut ranks = Ranks {
             pattern,
@@ -76,8 +82,8 @@ impl<'a> Ranks<'a> {
             state,
             others,
             earlier_stop: None,
-            looked: now,
-            written: now,
+            last_poll: now,
+            last_heartbeat: now,
         };
         if !ranks.is_alone() {
             let (shared, stop) = (ranks.shared(), ranks.shared().join(STOP));
@@ -94,7 +100,7 @@ impl<'a> Ranks<'a> {
         self.rank.count == 1
     }
 
-    pub fn own_folder(&self) -> PathBuf {
+    pub fn folder(&self) -> PathBuf {
         with_rank(&self.pattern, self.rank.index)
     }
 
@@ -106,13 +112,15 @@ impl<'a> Ranks<'a> {
         with_rank(&self.pattern, SHARED)
     }
 
-    /// No other rank has its turn until the result is dropped.
-    pub fn take_turn(&self) -> Result<Option<Claim>> {
+    /// Waits for a lock that excludes the other ranks until it is dropped. A single rank needs
+    /// none, and gets `None`.
+    pub fn lock(&self) -> Result<Option<Claim>> {
         let shared = self.shared();
         while !self.is_alone() {
             match warpguard_input::claim(&shared).map_err(Error::input(&shared))? {
                 Some(claim) => return Ok(Some(claim)),
-                // Without locks, two that ask at once both fail, so they must not keep asking at once.
+                // On a file system without locks, two ranks that ask at once both fail. So each
+                // rank waits for a different time.
                 None => {
                     std::thread::sleep(Duration::from_millis(5 + u64::from(self.rank.index % 50)))
                 }
@@ -121,33 +129,34 @@ impl<'a> Ranks<'a> {
         Ok(None)
     }
 
-    /// If this fails, the others stop waiting for us after a while.
+    /// Writes this rank's state to its file. A failure is ignored, since the other ranks then stop
+    /// waiting for this one after a timeout.
     fn publish(&mut self) {
         _ = fs::write(
             self.shared().join(format!("rank-{}", self.rank.index)),
-            format!("{:?} {}", self.state, unique()),
+            format!("{} {}", self.state, unique_token()),
         );
-        self.written = Instant::now();
+        self.last_heartbeat = Instant::now();
     }
 
     /// Shows that this rank is alive, and passes on a request to stop in either direction.
-    pub fn stay_in_touch(&mut self) {
+    pub fn poll(&mut self) {
         if self.is_alone() {
             return;
         }
-        let is_asked = self.board.get(Word::Stop) > 0;
-        if is_asked && self.earlier_stop.take().is_some() {
-            _ = fs::write(self.shared().join(STOP), unique());
+        let stop_requested = self.board.get(Word::Stop) > 0;
+        if stop_requested && self.earlier_stop.take().is_some() {
+            _ = fs::write(self.shared().join(STOP), unique_token());
         }
-        if self.looked.elapsed() >= LOOK_EVERY {
-            self.look_for_stop();
+        if self.last_poll.elapsed() >= POLL_INTERVAL {
+            self.poll_stop_file();
         }
-        if self.written.elapsed() >= HEARTBEAT {
+        if self.last_heartbeat.elapsed() >= HEARTBEAT {
             self.publish();
         }
     }
 
-    fn look_for_stop(&mut self) {
+    fn poll_stop_file(&mut self) {
         let stop = self.shared().join(STOP);
         if self
             .earlier_stop
@@ -156,48 +165,52 @@ impl<'a> Ranks<'a> {
         {
             self.board.add(Word::Stop, 1);
         }
-        self.looked = Instant::now();
+        self.last_poll = Instant::now();
     }
 
-    /// Tells the others that this rank has come to `state`, and gives whether all have come as far.
+    /// Tells the other ranks that this one has reached `state`. Returns whether all have come as
+    /// far.
     pub fn reach(&mut self, state: State) -> bool {
         if !self.is_alone() && std::mem::replace(&mut self.state, state) != state {
             self.publish();
-            self.others.iter_mut().for_each(|other| other.seen.1 = Instant::now());
+            self.others.iter_mut().for_each(|other| other.changed_at = Instant::now());
         }
-        let (shared, wanted, stops) =
+        let (shared, wanted, is_stopping) =
             (self.shared(), state.min(State::Succeeded), self.board.get(Word::Stop) > 0);
         self.others.iter_mut().filter(|other| other.state < wanted).all(|other| {
             let text = fs::read_to_string(shared.join(format!("rank-{}", other.rank))).ok();
             other.state = text.as_deref().map_or(State::Running, State::parse);
-            if other.seen.0 != text {
-                other.seen = (text, Instant::now());
+            if other.content != text {
+                (other.content, other.changed_at) = (text, Instant::now());
             }
-            let is_silent = other.seen.1.elapsed() > PATIENCE;
-            if other.state < wanted && (is_silent || other.seen.0.is_none() && !stops) {
-                other.state = if other.seen.0.is_some() { State::Failed } else { State::Succeeded };
+            let is_silent = other.changed_at.elapsed() > PEER_TIMEOUT;
+            if other.state < wanted && (is_silent || other.content.is_none() && !is_stopping) {
+                other.state =
+                    if other.content.is_some() { State::Failed } else { State::Succeeded };
             }
             other.state >= wanted
         })
     }
 
-    /// Waits for the others' ends, and gives the one that matters most. A rank that has failed waits only
-    /// if the job is stopping, since the others may be waiting for its messages.
+    /// Reports this rank's final state and waits for the others'. Returns the greatest of theirs,
+    /// in the order of [`State`]. A rank that has failed waits only if the job is stopping, since
+    /// the others may be waiting for its messages.
     pub fn finish(&mut self, end: State) -> State {
-        self.stay_in_touch();
+        self.poll();
         while !self.reach(end) && (end != State::Failed || self.board.get(Word::Stop) > 0) {
-            std::thread::sleep(LOOK_EVERY / 5);
-            self.stay_in_touch();
+            std::thread::sleep(POLL_INTERVAL / 5);
+            self.poll();
         }
-        self.look_for_stop();
+        self.poll_stop_file();
         match self.others.iter().map(|other| other.state).max() {
-            // Its file is from an earlier launch.
+            // Nobody asked this launch to stop, so that rank's file is from an earlier launch.
             Some(State::Suspended) if self.board.get(Word::Stop) == 0 => State::Failed,
             state => state.unwrap_or(State::Succeeded),
         }
     }
 }
 
-fn unique() -> String {
+/// Text that differs at each call, so that the content of a file changes.
+fn unique_token() -> String {
     format!("{} {}\n", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
 }

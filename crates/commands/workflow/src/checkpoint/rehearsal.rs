@@ -10,9 +10,10 @@ use warpguard_restart::prepare_run;
 
 const SAVED: &str = "saved";
 
-/// It runs the program to its end with a log, and then again from that log.
+/// Runs the program to its end with a log, and then again from that log. Returns `None` if the
+/// program can be resumed.
 pub(crate) fn why_not_resumable(session: &Session, program: &Program) -> Result<Option<String>> {
-    let [first, second] = [session.folder()?, session.folder()?];
+    let [first, second] = [session.new_folder()?, session.new_folder()?];
     std::fs::create_dir(first.join(SAVED)).map_err(Error::io(&first))?;
     let tried = run(program, &first).and_then(|_| {
         std::fs::rename(first.join(SAVED), second.join(SAVED)).map_err(Error::io(&second))?;
@@ -32,20 +33,24 @@ pub(crate) fn why_not_resumable(session: &Session, program: &Program) -> Result<
 const NOT_REPEATED: &str = "a second run makes other device calls, although it gets the same times and random numbers. \
     Look for threads that race, uploads of uninitialised memory, and seeds from the processor or the network";
 
-/// Gives whether the folder had a checkpoint, and whether the run came to it.
+/// Runs the program once. Returns whether the folder had a checkpoint, and whether the run reached
+/// it.
 fn run(program: &Program, folder: &Path) -> Result<(bool, bool)> {
     let (saved, exchange) = (folder.join(SAVED), folder.join("exchange"));
     let latest = prepare_run(&saved, &exchange).map_err(|error| Error::Tool(error.0))?;
     let board = Board::open(&exchange).map_err(Error::io(&exchange))?;
-    let asked = Checkpointing {
+    let options = Checkpointing {
         folder: saved,
         every: None,
         quantum: Duration::from_secs(1),
         stateless: None,
         is_rehearsal: true,
     };
-    let finish =
-        program.run_privately(Mode::Checkpoint { asked, policy: None }, &exchange, folder)?;
+    let finish = program.run_privately(
+        Mode::Checkpoint { asked: options, policy: None },
+        &exchange,
+        folder,
+    )?;
     finish.require_success(Output::Captured(folder))?;
     Ok((latest.is_some(), board.get(Word::Resumed) > 0))
 }

@@ -1,6 +1,6 @@
 //! One run of a checkpointed job, from outside the program.
 
-use super::files::Files;
+use super::files::JobFiles;
 use super::ranks::{Ranks, State};
 use crate::Session;
 use serde::Serialize;
@@ -20,9 +20,9 @@ const TERMINATED: i32 = 143;
 /// How long the processes that a script has left running may go on after it.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// The field names are its JSON.
+/// The part of a run's summary that is about checkpoints. The field names are its JSON keys.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Checkpointed {
+pub struct CheckpointSummary {
     pub checkpoints: u64,
     pub resumed: bool,
     pub blocks_skipped: u64,
@@ -32,18 +32,19 @@ pub struct Checkpointed {
 
 #[derive(Debug, Clone, Serialize)]
 pub struct CheckpointDetails {
+    /// The checkpoints that were taken inside a kernel.
     pub mid_kernel: u64,
     pub launches_skipped: u64,
     pub slices: u64,
     pub longest_slice_ns: u64,
-    /// It stopped on request.
+    /// Whether the run stopped on request.
     pub suspended: bool,
-    pub uninterrupted: Vec<Uninterrupted>,
+    pub uninterrupted: Vec<UninterruptedKernel>,
 }
 
 /// A kernel that is saved only at its end.
 #[derive(Debug, Clone, Serialize)]
-pub struct Uninterrupted {
+pub struct UninterruptedKernel {
     pub name: String,
     pub reason: String,
 }
@@ -52,29 +53,30 @@ struct Job<'a> {
     session: &'a Session<'a>,
     board: &'a Board,
     folder: Folder,
-    files: Files,
+    files: JobFiles,
     ranks: Ranks<'a>,
-    /// The folder had a checkpoint with device calls in it.
-    has_past: bool,
+    /// Whether the folder had a checkpoint with device calls in it when this run began.
+    has_progress: bool,
 }
 
-/// From here on, SIGTERM and SIGUSR1 are requests to the program. The folder's name may have `%r` in it.
+/// Runs the program with checkpoints. From here on, SIGTERM and SIGUSR1 are passed to it as
+/// requests. The folder's name may have `%r` in it, and `policy` is the protection as JSON.
 pub(crate) fn run(
     session: &Session,
     program: &Program,
-    asked: &Checkpointing,
+    options: &Checkpointing,
     policy: Option<String>,
-) -> Result<(Finish, Checkpointed)> {
-    let _ = kernel_filter(asked.stateless.as_deref())
+) -> Result<(Finish, CheckpointSummary)> {
+    let _ = kernel_filter(options.stateless.as_deref())
         .map_err(|error| Error::Input(format!("--stateless: {error}")))?;
-    let exchange = session.folder()?;
+    let exchange = session.new_folder()?;
     let board: &Board = Box::leak(Box::new(Board::open(&exchange).map_err(Error::io(&exchange))?));
     board.hear_signals();
     Board::release_signals();
-    let mut job = Job::begin(session, program, &asked.folder, (&exchange, board))?;
-    let asked = Checkpointing { folder: job.folder.path.clone(), ..asked.clone() };
-    let ran = job.run(program, Mode::Checkpoint { asked, policy }, &exchange);
-    job.end(ran)
+    let mut job = Job::begin(session, program, &options.folder, (&exchange, board))?;
+    let options = Checkpointing { folder: job.folder.path.clone(), ..options.clone() };
+    let result = job.run(program, Mode::Checkpoint { asked: options, policy }, &exchange);
+    job.end(result)
 }
 
 impl<'a> Job<'a> {
@@ -85,17 +87,18 @@ impl<'a> Job<'a> {
         (exchange, board): (&Path, &'a Board),
     ) -> Result<Job<'a>> {
         let ranks = Ranks::join(pattern, board)?;
-        let (path, turn) = (ranks.own_folder(), ranks.take_turn()?);
+        let (path, lock) = (ranks.folder(), ranks.lock()?);
         let folder = Folder::claim(&path).map_err(super::input)?;
         let latest = prepare_run(&path, exchange).map_err(|error| {
             Error::Target(format!("{error}; to start afresh, remove {}", path.display()))
         })?;
-        // One whose manifest is damaged counts too.
-        let has_past = folder.has_checkpoint().map_err(super::input)?
+        // A checkpoint whose manifest is damaged counts as progress too.
+        let has_progress = folder.has_checkpoint().map_err(super::input)?
             && latest.as_ref().is_none_or(|manifest| manifest.log.is_none_or(|log| log.len > 0));
-        let files = Files::restore(session, program, &path, (latest.as_ref(), has_past), &ranks)?;
-        drop(turn);
-        Ok(Job { session, board, folder, files, ranks, has_past })
+        let files =
+            JobFiles::restore(session, program, &path, (latest.as_ref(), has_progress), &ranks)?;
+        drop(lock);
+        Ok(Job { session, board, folder, files, ranks, has_progress })
     }
 
     fn run(&mut self, program: &Program, mode: Mode, exchange: &Path) -> Result<Finish> {
@@ -103,14 +106,16 @@ impl<'a> Job<'a> {
         let ours =
             [session.scratch(), &folder.path].map(|path| path.canonicalize().unwrap_or_default());
         let unjournaled = |path: &Path| {
-            path.starts_with(&ours[0]) || Folder::is_ours(&ours[1], path) || is_of_mpi(path)
+            path.starts_with(&ours[0])
+                || Folder::is_ours(&ours[1], path)
+                || is_mpi_session_file(path)
         };
         let (mut ended, mut is_cut_short, mut has_caught_up) = (None, false, false);
         let must_end = |root| {
-            ranks.stay_in_touch();
+            ranks.poll();
             if !has_caught_up && board.get(Word::Resumed) + board.get(Word::Checkpoints) > 0 {
                 has_caught_up = true;
-                Files::forget_earlier_output(&folder.path);
+                JobFiles::forget_earlier_output(&folder.path);
             }
             let uses_device =
                 Path::new(&format!("/proc/{}/exe", board.get(Word::DeviceProcess))).exists();
@@ -140,18 +145,21 @@ impl<'a> Job<'a> {
         Ok(finish)
     }
 
-    fn end(mut self, ran: Result<Finish>) -> Result<(Finish, Checkpointed)> {
+    /// Decides the job's state together with the other ranks, and removes the checkpoint if the job
+    /// is over.
+    fn end(mut self, result: Result<Finish>) -> Result<(Finish, CheckpointSummary)> {
         let (board, path) = (self.board, self.folder.path.clone());
         let resumed = board.get(Word::Resumed) > 0;
-        // An exit with 0 after the signal may be that of a program that has waited for the signal, and proves nothing.
+        // After a request to stop, an exit with 0 doesn't prove that the work is done: the program
+        // may only have been waiting for the signal.
         let is_stopped = |finish: &Finish| {
             let has_obeyed = finish.status.is_none() || [0, TERMINATED].contains(&finish.code());
             board.get(Word::Stopped) > 0 || board.get(Word::Stop) > 0 && has_obeyed
         };
-        let ran = ran.and_then(|finish| match is_stopped(&finish) {
+        let result = result.and_then(|finish| match is_stopped(&finish) {
             true => self.require_checkpoint().map(|()| (finish, State::Suspended)),
             false if finish.code() != 0 || finish.report.detected.is_some() => Ok((finish, State::Failed)),
-            false if self.has_past && !resumed => Err(Error::Target(format!(
+            false if self.has_progress && !resumed => Err(Error::Target(format!(
                 "the program ended before it came to the checkpoint in {}, which is of another run and is kept; \
                  use another folder",
                 path.display()
@@ -160,18 +168,18 @@ impl<'a> Job<'a> {
             // Another rank may yet be stopped, and then the launcher kills this one without waiting.
             false => self.require_checkpoint().map(|()| (finish, State::Succeeded)),
         });
-        let mut state = ran.as_ref().map_or(State::Failed, |(_, state)| *state);
+        let mut state = result.as_ref().map_or(State::Failed, |(_, state)| *state);
         let others = self.ranks.finish(state);
-        // The other ranks' restart needs this rank's.
+        // If other ranks are suspended, this one must restart with them.
         if state == State::Succeeded && others == State::Suspended {
             state = State::Suspended;
         }
-        let Job { session, folder, files, ranks, has_past, .. } = self;
-        // What a program says when it fails by itself must stay in its files.
-        let puts_back = ranks.is_alone() && (ran.is_err() || state == State::Suspended);
-        files.close(session, &path, has_past && !resumed, puts_back)?;
-        let (finish, _) = ran?;
-        let has_saved = has_past || board.get(Word::Checkpoints) > 0;
+        let Job { session, folder, files, ranks, has_progress, .. } = self;
+        // If a program fails by itself, the messages that it wrote must stay in its files.
+        let puts_back = ranks.is_alone() && (result.is_err() || state == State::Suspended);
+        files.close(session, &path, has_progress && !resumed, puts_back)?;
+        let (finish, _) = result?;
+        let has_saved = has_progress || board.get(Word::Checkpoints) > 0;
         let is_over = match state {
             State::Succeeded if others != State::Succeeded => {
                 session.observer.note("another rank has failed, so this one's checkpoint is kept");
@@ -182,20 +190,21 @@ impl<'a> Job<'a> {
                 false
             }
             State::Succeeded => true,
-            // It has given up by itself, and nothing is saved from which it could go on.
+            // The program gave up by itself, and there is no checkpoint from which it could go on.
             State::Failed => !has_saved && finish.code() < 128 && ranks.is_alone(),
             _ => false,
         };
         if is_over {
-            // A journal without a checkpoint is still undone, and a checkpoint without one is refused.
+            // The checkpoint goes first. If warpguard dies in between, a journal without a
+            // checkpoint is still undone, whereas a checkpoint without a journal would be refused.
             folder.clear();
-            Files::discard(&path)?;
+            JobFiles::discard(&path)?;
         }
         let checkpointed = summarise(board, &finish, state == State::Suspended);
         Ok((finish, checkpointed))
     }
 
-    /// A job that has stopped before its first checkpoint gets one of its start.
+    /// Saves a checkpoint of the job's start, if the job has none yet.
     fn require_checkpoint(&self) -> Result<()> {
         let save = |has_one| if has_one { Ok(()) } else { save_start(&self.folder.path) };
         self.folder
@@ -205,8 +214,9 @@ impl<'a> Job<'a> {
     }
 }
 
-/// MPI's launcher makes these folders anew for each run, and its ranks share the files in them.
-fn is_of_mpi(path: &Path) -> bool {
+/// Whether `path` is in one of the folders that MPI's launcher makes anew for each run. The ranks
+/// share those files, so they are not journaled.
+fn is_mpi_session_file(path: &Path) -> bool {
     let is_session = |name: &str| {
         ["ompi.", "prte.", "prterun.", "spmix_appdir_"].iter().any(|start| name.starts_with(start))
     };
@@ -214,19 +224,22 @@ fn is_of_mpi(path: &Path) -> bool {
         .is_some_and(|folder| folder.iter().filter_map(|name| name.to_str()).any(is_session))
 }
 
-fn summarise(board: &Board, finish: &Finish, suspended: bool) -> Checkpointed {
-    let whole = finish.report.uninterrupted.iter();
+fn summarise(board: &Board, finish: &Finish, suspended: bool) -> CheckpointSummary {
+    let unsliced = finish.report.uninterrupted.iter();
     let details = CheckpointDetails {
         mid_kernel: board.get(Word::MidKernel),
         launches_skipped: board.get(Word::LaunchesSkipped),
         slices: board.get(Word::Slices),
         longest_slice_ns: board.get(Word::LongestSliceNs),
         suspended,
-        uninterrupted: whole
-            .map(|(name, reason)| Uninterrupted { name: plain_name(name), reason: reason.clone() })
+        uninterrupted: unsliced
+            .map(|(name, reason)| UninterruptedKernel {
+                name: plain_name(name),
+                reason: reason.clone(),
+            })
             .collect(),
     };
-    Checkpointed {
+    CheckpointSummary {
         checkpoints: board.get(Word::Checkpoints),
         resumed: board.get(Word::Resumed) > 0,
         blocks_skipped: board.get(Word::BlocksSkipped),

@@ -8,14 +8,15 @@ use warpguard_harden::{KernelCosts, Summary};
 use warpguard_protect::{Choice, PlanEntry, Policy, Sphere};
 use warpguard_results::percent;
 
-/// A plan that is there already may have been edited, so it is kept. This gives its new path.
+/// Writes the plan to `path`. A different plan that is already there may have been edited, so it is
+/// renamed, and its new path is returned.
 pub fn write(path: &Path, summary: &Summary, policy: &Policy) -> Result<Option<PathBuf>> {
     let text = text(summary, policy);
     let mut kept = None;
     if std::fs::read(path).is_ok_and(|old| old != text.as_bytes()) {
         kept = (1..)
             .map(|number| path.with_extension(format!("{number}.toml")))
-            .find(|own| !own.exists());
+            .find(|candidate| !candidate.exists());
         kept.iter().try_for_each(|kept| std::fs::rename(path, kept)).map_err(Error::input(path))?;
     }
     replace(path, |draft| std::fs::write(draft, text)).map(|()| kept)
@@ -38,13 +39,16 @@ fn text(summary: &Summary, policy: &Policy) -> String {
     text +=
         &comment("After an edit, verify it again: warpguard inject --plan plan.toml -- PROGRAM");
     text += &format!("version = {VERSION}\n");
-    let (usual, tolerance) = (Policy::of(policy.kernels.clone()), policy.tolerance);
+    let (default, tolerance) = (Policy::of(policy.kernels.clone()), policy.tolerance);
     let options = [
-        ("vote", (policy.vote != usual.vote).then(|| quoted(policy.vote))),
-        ("retries", (policy.retries != usual.retries).then(|| policy.retries.to_string())),
+        ("vote", (policy.vote != default.vote).then(|| quoted(policy.vote))),
+        ("retries", (policy.retries != default.retries).then(|| policy.retries.to_string())),
         ("eager", policy.eager.then(|| "true".into())),
         ("guard", policy.guard.then(|| "true".into())),
-        ("cpu_copies", (policy.cpu_copies != usual.cpu_copies).then(|| quoted(policy.cpu_copies))),
+        (
+            "cpu_copies",
+            (policy.cpu_copies != default.cpu_copies).then(|| quoted(policy.cpu_copies)),
+        ),
         ("rtol", (tolerance.rtol > 0.0).then(|| format!("{:e}", tolerance.rtol))),
         ("atol", (tolerance.atol > 0.0).then(|| format!("{:e}", tolerance.atol))),
         ("dtype", tolerance.dtype.map(quoted)),
@@ -54,21 +58,22 @@ fn text(summary: &Summary, policy: &Policy) -> String {
     text.extend(
         options.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))),
     );
-    let kernels = summary.model.kernels.iter().filter(|own| !own.mangled.is_empty());
+    let kernels = summary.model.kernels.iter().filter(|kernel| !kernel.mangled.is_empty());
     text.extend(
         summary.plan.iter().zip(kernels).map(|(entry, kernel)| table(summary, entry, kernel)),
     );
     text
 }
 
+/// One kernel's `[[kernel]]` table, under a comment with its share of the corruptions and its cost.
 fn table(
     summary: &Summary,
     PlanEntry { name, choice, code }: &PlanEntry,
     kernel: &KernelCosts,
 ) -> String {
     let share = |part: u64, whole: u64| percent(part as f64 / whole.max(1) as f64);
-    let taken = kernel.offers.iter().find(|own| Some(own.choice) == *choice);
-    let offer = taken.or(kernel.offers.iter().min_by_key(|own| own.added_ns));
+    let taken = kernel.offers.iter().find(|offer| Some(offer.choice) == *choice);
+    let offer = taken.or(kernel.offers.iter().min_by_key(|offer| offer.added_ns));
     let cost = match (offer, &kernel.obstacle) {
         (Some(offer), _) => format!(
             "{} {} about {} of device time",
@@ -84,7 +89,8 @@ fn table(
     };
     let mut text = format!("\n{}[[kernel]]\n", comment(&format!("{harm}; {cost}")));
     text += &format!("name = {}\n", quoted(name));
-    text += &format!("protect = {}\n", choice.map_or(quoted("none"), |own| quoted(own.protect)));
+    text +=
+        &format!("protect = {}\n", choice.map_or(quoted("none"), |choice| quoted(choice.protect)));
     if let Some(Choice { bound: Some(bound), .. }) = choice {
         text += &format!("bound = {bound}\n");
     } else if let Some(Choice { scheme, sphere, .. }) = choice {

@@ -33,19 +33,19 @@ const KEYS: [&str; 14] = [
     "claim_us",
 ];
 
-/// `name` is that of a known GPU, or a file.
+/// Reads a GPU's description. `name` is that of a built-in GPU, or a file.
 pub fn read_gpu(name: &Path) -> Result<Gpu> {
-    let text = match KNOWN.iter().find(|own| name.as_os_str().eq_ignore_ascii_case(own.0)) {
+    let text = match KNOWN.iter().find(|known| name.as_os_str().eq_ignore_ascii_case(known.0)) {
         Some((_, text)) => (*text).to_owned(),
         None => read_text(name).map_err(|error| {
-            let known = KNOWN.map(|own| own.0).join(", ");
+            let known = KNOWN.map(|known| known.0).join(", ");
             Error::Input(format!(
                 "--gpu {}: {error}; give a file, or one of {known}",
                 name.display()
             ))
         })?,
     };
-    let gpu = Document::parse(name, &text).and_then(|own| gpu(own.root("the GPU"), name));
+    let gpu = Document::parse(name, &text).and_then(|document| gpu(document.root("the GPU"), name));
     gpu.map_err(|error| Error::Input(error.to_string()))
 }
 
@@ -54,7 +54,7 @@ fn gpu(root: Node, file: &Path) -> Parsed<Gpu> {
     root.allow(&KEYS)?;
     let count = |key, example, least, most| root.require(key, example)?.integer(least..=most);
     let number = |node: Node, least: f64| {
-        let value = Some(node.number()?.to_f64()).filter(|own| (least..=1e6).contains(own));
+        let value = Some(node.number()?.to_f64()).filter(|value| (least..=1e6).contains(value));
         value.ok_or_else(|| node.expected(&format!("a number from {least} to 1000000")))
     };
     let stem = || file.file_stem().unwrap_or_default().to_string_lossy().into_owned();
@@ -68,9 +68,11 @@ fn gpu(root: Node, file: &Path) -> Parsed<Gpu> {
         cores: count("cores", "128", 1, 1 << 16)?,
         clock_mhz: number(root.require("clock_mhz", "1400")?, 1.0)?,
         bandwidth_gb_s: number(root.require("bandwidth_gb_s", "112")?, 0.01)?,
-        instruction_cycles: root.read("instruction_cycles", |own| number(own, 1.0))?.unwrap_or(8.0),
-        block_us: root.read("block_us", |own| number(own, 0.0))?.unwrap_or(1.0),
+        instruction_cycles: root
+            .read("instruction_cycles", |node| number(node, 1.0))?
+            .unwrap_or(8.0),
+        block_us: root.read("block_us", |node| number(node, 0.0))?.unwrap_or(1.0),
         launch_us: number(root.require("launch_us", "6")?, 0.0)?,
-        claim_us: root.read("claim_us", |own| number(own, 0.0))?.unwrap_or(0.0),
+        claim_us: root.read("claim_us", |node| number(node, 0.0))?.unwrap_or(0.0),
     })
 }

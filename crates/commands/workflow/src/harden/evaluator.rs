@@ -1,8 +1,8 @@
-//! Times plans and runs campaigns, as the search of `harden` asks.
+//! Times plans and runs their campaigns on behalf of the search in `warpguard_harden`.
 
-use super::{Hardening, NEW_AUDIT};
+use super::{HardenOptions, NEW_AUDIT};
 use crate::Session;
-use crate::inject::Subject;
+use crate::inject::CampaignTarget;
 use crate::out_folder::{OutFolder, Owner};
 use std::path::Path;
 use warpguard_error::Result;
@@ -11,34 +11,36 @@ use warpguard_profile::{Bench, Energy, Grain, Meter, median_times, median_times_
 use warpguard_protect::{Audit, Choice, Kernels, Policy, Scheme};
 use warpguard_results::{Identity, Settings};
 
-pub struct Examiner<'a, 's> {
+pub struct PlanEvaluator<'a, 's> {
     session: &'a Session<'a>,
-    subject: Subject<'s>,
-    asked: &'a Hardening,
-    /// The unprotected campaign, and its latest summary.
+    campaign_target: CampaignTarget<'s>,
+    options: &'a HardenOptions,
+    /// The identity of the unprotected campaign.
     identity: Identity,
-    first: OutFolder,
+    out_folder: OutFolder,
+    /// The latest summary of the unprotected campaign.
     before: Option<warpguard_results::Summary>,
-    /// A process has one GPU device at a time, so it is closed for each campaign.
+    /// The device for timing. It is closed before each campaign, since a process can have only one
+    /// GPU device open.
     bench: Option<Bench<'s>>,
     /// The folder of the latest protected campaign.
     pub after: Option<String>,
 }
 
-impl<'a, 's> Examiner<'a, 's> {
+impl<'a, 's> PlanEvaluator<'a, 's> {
     pub fn new(
         session: &'a Session<'a>,
-        subject: Subject<'s>,
-        asked: &'a Hardening,
+        campaign_target: CampaignTarget<'s>,
+        options: &'a HardenOptions,
         identity: Identity,
-        first: OutFolder,
+        out_folder: OutFolder,
     ) -> Self {
-        Examiner {
+        PlanEvaluator {
             session,
-            subject,
-            asked,
+            campaign_target,
+            options,
             identity,
-            first,
+            out_folder,
             before: None,
             bench: None,
             after: None,
@@ -46,7 +48,7 @@ impl<'a, 's> Examiner<'a, 's> {
     }
 
     pub fn folder(&self) -> &Path {
-        &self.first.root
+        &self.out_folder.root
     }
 
     pub fn before(&self) -> &warpguard_results::Summary {
@@ -54,15 +56,16 @@ impl<'a, 's> Examiner<'a, 's> {
     }
 
     fn goal(&self, Effort { trials, tail }: Effort) -> warpguard_results::Goal {
-        let (trials, margin) = match (trials, self.asked.margin) {
-            (None, Some(margin)) => (self.asked.trials, Some(margin)),
-            _ => (trials.or(Some(self.asked.base())), None),
+        let (trials, margin) = match (trials, self.options.margin) {
+            (None, Some(margin)) => (self.options.trials, Some(margin)),
+            _ => (trials.or(Some(self.options.base_trials())), None),
         };
         warpguard_results::Goal { trials, margin, margin_per_run: true, limit: None, tail }
     }
 
+    /// The device for timing, which is opened if it isn't open.
     pub fn bench(&mut self) -> Result<&mut Bench<'s>> {
-        let Hardening { policy, candidates, .. } = self.asked;
+        let HardenOptions { policy, candidates, .. } = self.options;
         Ok(match &mut self.bench {
             Some(bench) => bench,
             none => {
@@ -71,17 +74,18 @@ impl<'a, 's> Examiner<'a, 's> {
                     pattern: None,
                     choice: Choice::new(candidates.protect, Scheme::Serial),
                 };
-                none.insert(self.session.bench(self.subject.script, Some(&policy))?)
+                none.insert(self.session.bench(self.campaign_target.script, Some(&policy))?)
             }
         })
     }
 
     pub fn policy(&self, model: &Model, plan: &Plan) -> Policy {
-        let mut policy = self.asked.policy.unobserved();
+        let mut policy = self.options.policy.unobserved();
         policy.kernels = Kernels::Plan(model.entries(plan));
         policy
     }
 
+    /// Measures a run's energy under `policy`. Returns `None` if the device has no meter.
     pub fn energy(&mut self, policy: &Policy) -> Result<Option<Energy>> {
         self.session.observer.stage("measuring the plan's energy");
         let bench = self.bench()?;
@@ -90,13 +94,14 @@ impl<'a, 's> Examiner<'a, 's> {
         run().and_then(|()| meter.measure(run))
     }
 
-    /// A program that is too large to audit is still hardened. A broken guarantee is an error.
+    /// Runs the plan once with an audit. A broken guarantee is an error. A program that is too
+    /// large to audit gets a note and `None`, and is still hardened.
     pub fn audit(&mut self, policy: &Policy, notes: &mut Vec<String>) -> Result<Option<Audit>> {
         self.session.observer.stage("auditing the plan");
         let mut policy = policy.clone();
         (policy.audit, policy.audit_sample) = (true, true);
         (self.bench, policy.audit_log) = (None, Some(self.folder().join(NEW_AUDIT)));
-        let mut bench = self.session.bench(self.subject.script, Some(&policy))?;
+        let mut bench = self.session.bench(self.campaign_target.script, Some(&policy))?;
         match bench.replay(Some(&policy.kernels), Grain::Run) {
             Ok(_) => Ok(bench.summary().audit),
             Err(error) if bench.refused => {
@@ -108,10 +113,10 @@ impl<'a, 's> Examiner<'a, 's> {
     }
 }
 
-impl Judge for Examiner<'_, '_> {
+impl Judge for PlanEvaluator<'_, '_> {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing> {
         self.session.observer.stage("timing a plan");
-        let budget = self.asked.goal.budget;
+        let budget = self.options.goal.budget;
         let (kernels, bench) = (Kernels::Plan(model.entries(plan)), self.bench()?);
         if plan.is_empty() {
             let [plain] = median_times(|| Ok([bench.replay(None, Grain::Run)?]))?;
@@ -131,30 +136,41 @@ impl Judge for Examiner<'_, '_> {
         effort: Effort,
     ) -> Result<Measured> {
         self.bench = None;
-        let (mut policy, own) = (self.policy(model, plan), &self.asked.settings);
+        let (mut policy, unprotected) = (self.policy(model, plan), &self.options.settings);
         policy.allow_uncovered = None;
         let settings = Settings {
-            seed: own.seed.wrapping_add(round),
+            seed: unprotected.seed.wrapping_add(round),
             protection: Some(policy),
-            ..own.clone()
+            ..unprotected.clone()
         };
-        let identity = self.session.identity(self.subject, &settings)?;
+        let identity = self.session.identity(self.campaign_target, &settings)?;
         let mut folder =
             OutFolder::numbered(&self.folder().join("after"), Owner::Inject, &identity);
-        let (goal, demands) = (self.goal(effort), self.asked.demands());
-        let (summary, _) =
-            self.session.conduct(self.subject, &identity, goal, demands, &mut folder)?;
+        let (goal, requirements) = (self.goal(effort), self.options.requirements());
+        let (summary, _) = self.session.run_campaign(
+            self.campaign_target,
+            &identity,
+            goal,
+            requirements,
+            &mut folder,
+        )?;
         self.after = folder.root.file_name().map(|name| name.to_string_lossy().into_owned());
         Ok(Measured::new(summary.strata, summary.tail))
     }
 
     fn inject_plain(&mut self, effort: Effort) -> Result<Measured> {
         self.bench = None;
-        let (goal, demands) = (self.goal(effort), self.asked.demands());
-        let (summary, _) =
-            self.session.conduct(self.subject, &self.identity, goal, demands, &mut self.first)?;
-        // Only this campaign has enough wrong data to tell whether the judge sees it.
-        demands.require(&summary.invalid, self.session.strict)?;
+        let (goal, requirements) = (self.goal(effort), self.options.requirements());
+        let (summary, _) = self.session.run_campaign(
+            self.campaign_target,
+            &self.identity,
+            goal,
+            requirements,
+            &mut self.out_folder,
+        )?;
+        // Only the unprotected campaign has enough corrupted data to tell whether the judge sees
+        // it.
+        requirements.require(&summary.invalid, self.session.strict)?;
         let summary = self.before.insert(summary);
         Ok(Measured::new(summary.strata.clone(), summary.tail))
     }
