@@ -8,8 +8,8 @@ use warpguard_fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = env::var("WARPGUARD_FUZZ").unwrap_or_default();
-    let found = TARGETS.iter().find(|own| own.name == name);
-    found.unwrap_or_else(|| panic!("the targets are {:?}", TARGETS.map(|own| own.name)))
+    let found = TARGETS.iter().find(|target| target.name == name);
+    found.unwrap_or_else(|| panic!("the targets are {:?}", TARGETS.map(|target| target.name)))
 });
 
 fn corpus() -> PathBuf {

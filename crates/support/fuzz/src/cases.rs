@@ -1,4 +1,4 @@
-//! The cases of a test suite. The first byte chooses the format.
+//! Fuzzes the readers of a test suite's cases. The first byte of an input chooses the format.
 
 use std::sync::LazyLock;
 use warpguard_ctest::{CaseFile, Format, Interface, Sources};

@@ -1,5 +1,5 @@
-//! A checkpoint, verified and then restored. An input is a line of manifest, a line of index, the
-//! length of the table in pages as one byte, the table, and the pages.
+//! Fuzzes verifying and restoring a checkpoint. An input is a line of manifest, a line of index,
+//! the length of the table in pages as one byte, the table, and the pages.
 
 use serde_json::{Value, json};
 use std::fs;
@@ -21,7 +21,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     ["backup/checkpoint-1", "run/checkpoint-7", of_four].map(seed).into()
 }
 
-/// The number of the checkpoint, its manifest and its data file, with all their hashes.
+/// Builds the checkpoint's number, manifest and data file from an input, with correct hashes.
+/// Returns `None` if the input lacks a part.
 fn files(input: &[u8]) -> Option<(u64, String, Vec<u8>)> {
     let mut parts = input.splitn(3, |byte| *byte == b'\n');
     let (mut manifest, index): (Value, _) =
@@ -52,6 +53,9 @@ pub fn check(input: &[u8]) -> bool {
     let mut store = Store::alone(root.path());
     let Ok(Some(manifest)) = store.recover(|_| {}) else { return false };
     store.open(&manifest).is_ok_and(|image| {
-        image.variables().iter().all(|own| image.read(own.id, |_, _| Ok::<_, Error>(())).is_ok())
+        image
+            .variables()
+            .iter()
+            .all(|variable| image.read(variable.id, |_, _| Ok::<_, Error>(())).is_ok())
     })
 }

@@ -1,4 +1,4 @@
-//! What a program hands over as a module: fat binaries and cubins.
+//! Fuzzes the readers of what a program loads as a module: fat binaries and cubins.
 
 use warpguard_runtime::image::{Image, Target, elf, fatbin};
 use warpguard_testkit::program;
@@ -15,9 +15,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 pub fn check(input: &[u8]) -> bool {
-    elf::sections(input).inspect(|own| _ = elf::functions(own));
+    elf::sections(input).inspect(|sections| _ = elf::functions(sections));
     for entry in fatbin::all_in(input).into_iter().filter_map(fatbin::entries).flatten() {
-        entry.unpack().inspect(|own| _ = elf::sections(own));
+        entry.unpack().inspect(|image| _ = elf::sections(image));
     }
     Image::new(input, Target { architecture: 90, driver: Some(13000) }).ptx().is_ok()
 }

@@ -1,4 +1,5 @@
-//! Fuzz targets: whatever a reader is given, it answers with a value or an error, and soon.
+//! Fuzz targets for warpguard's readers. Whatever its input, a reader must return a value or an
+//! error, and quickly.
 //!
 //! A target repairs the checksums of its format, which would otherwise stop nearly every input.
 
@@ -29,13 +30,13 @@ pub const TARGETS: [Target; 5] = [
     Target { name: "cases", seeds: cases::seeds, check: cases::check },
 ];
 
-/// A file of the repository.
+/// Reads a file of the repository.
 fn sample(path: &str) -> Vec<u8> {
     std::fs::read(warpguard_testkit::root().join(path))
         .unwrap_or_else(|error| panic!("{path}: {error}"))
 }
 
-/// In memory, where the system has such a place.
+/// A temporary folder, in memory if the system has such a place.
 fn folder() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).expect("a temporary folder")
 }

@@ -1,4 +1,5 @@
-//! PTX, through the parser, every pass and the CPU device's compiler. The first byte chooses the passes.
+//! Fuzzes the PTX parser, every pass and the CPU device's compiler. The first byte of an input
+//! chooses the passes.
 
 use warpguard_cpu::CpuDevice;
 use warpguard_device::Device;
@@ -8,7 +9,7 @@ use warpguard_ptx::parse;
 use warpguard_workflow::Pass;
 
 const PASSES: [Pass; 6] =
-    [Pass::Place, Pass::Slice, Pass::Guard, Pass::Inject, Pass::Survey, Pass::Jobs];
+    [Pass::Place, Pass::Slice, Pass::Sandbox, Pass::Inject, Pass::AccessTrace, Pass::BlockJobs];
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let written = [
@@ -18,7 +19,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         "crates/replay/workload/tests/v1/kernels.ptx",
     ];
     let compiled = ["tests/programs/calls.cu", "tests/programs/printing.cu", "examples/wavelet.cu"];
-    let compiled = compiled.map(|own| warpguard_testkit::ptx(own, &[]).into_bytes());
+    let compiled = compiled.map(|source| warpguard_testkit::ptx(source, &[]).into_bytes());
     let texts = written.map(crate::sample).into_iter().chain(compiled);
     texts.flat_map(|text| [3, 5, 9].map(|choice| [&[choice][..], &text].concat())).collect()
 }

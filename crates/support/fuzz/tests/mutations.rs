@@ -9,7 +9,7 @@ const MUTATIONS: usize = 400;
 fn changed_samples_are_accepted_or_refused_and_never_cause_a_panic() {
     for Target { name, seeds, check } in TARGETS {
         let seeds = seeds();
-        assert!(seeds.iter().any(|own| check(own)), "{name}: no seed gets through");
+        assert!(seeds.iter().any(|seed| check(seed)), "{name}: no seed gets through");
         let changed = |at: usize| mutate(&seeds[at % seeds.len()], at as u64);
         let accepted = (0..MUTATIONS).filter(|at| check(&changed(*at))).count();
         assert!((1..MUTATIONS).contains(&accepted), "{name}: {accepted} are accepted");
