@@ -8,62 +8,70 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use support::{answer, gpu_memory_taken, introduce_the_machine, peak_memory, run_parts, warpguard};
+use support::{gpu_memory_taken, peak_memory, print_machine, run_for_json, run_parts, warpguard};
 use warpguard_testkit::program;
 
-/// On a GPU: launch replay in trials a second, and over a process for each trial.
-const BY_LAUNCHES: f64 = 300.0;
-const OVER_PROCESSES: f64 = 100.0;
-/// On the CPU device: block replay of the matrix product over launch replay.
-const OVER_LAUNCHES: f64 = 30.0;
+/// On a GPU: the least trials a second of launch replay.
+const MIN_LAUNCH_REPLAY_RATE: f64 = 300.0;
+/// On a GPU: the least speed-up of launch replay over a process for each trial.
+const MIN_SPEEDUP_OVER_PROCESSES: f64 = 100.0;
+/// On the CPU device: the least speed-up of block replay over launch replay, for the matrix
+/// product.
+const MIN_SPEEDUP_OVER_LAUNCHES: f64 = 30.0;
 const MILLION: u64 = 1_000_000;
 
-struct Subject {
+struct Example {
     program: PathBuf,
     size: &'static str,
 }
 
-struct Measured {
+struct Measurement {
     summary: Value,
-    /// Of the whole command.
+    /// The time of the whole command.
     seconds: f64,
-    /// The command's own peak, in KiB.
+    /// The peak memory of the warpguard process, in KiB.
     memory: u64,
 }
 
-impl Subject {
-    fn new(source: &str, size: &'static str, gpu: bool) -> Subject {
+impl Example {
+    fn new(source: &str, size: &'static str, gpu: bool) -> Example {
         let runtime = if gpu { "static" } else { "shared" };
-        Subject { program: program(source, &["-O2", "-cudart", runtime]), size }
+        Example { program: program(source, &["-O2", "-cudart", runtime]), size }
     }
 
-    fn ask(&self, folder: &Path, flags: &[&str], meanwhile: impl FnMut(u32) -> bool) -> Value {
+    fn run(&self, folder: &Path, flags: &[&str], meanwhile: impl FnMut(u32) -> bool) -> Value {
         let mut command = warpguard(flags);
         command.current_dir(folder).args(["--json", "--"]).arg(&self.program).arg(self.size);
-        answer(&mut command, meanwhile)
+        run_for_json(&mut command, meanwhile)
     }
 
-    fn inject(&self, trials: u64, isolate: &str, mut meanwhile: impl FnMut() -> bool) -> Measured {
+    fn inject(
+        &self,
+        trials: u64,
+        isolate: &str,
+        mut meanwhile: impl FnMut() -> bool,
+    ) -> Measurement {
         let (folder, started) = (tempfile::tempdir().expect("a temporary folder"), Instant::now());
         let (flags, mut memory) = (["inject", "-n", &trials.to_string(), "--isolate", isolate], 0);
-        let summary = self.ask(folder.path(), &flags, |child| {
+        let summary = self.run(folder.path(), &flags, |child| {
             memory = peak_memory(child).unwrap_or(memory);
             if !meanwhile() {
                 std::thread::sleep(Duration::from_millis(10));
             }
             true
         });
-        Measured { summary, seconds: started.elapsed().as_secs_f64(), memory }
+        Measurement { summary, seconds: started.elapsed().as_secs_f64(), memory }
     }
 
-    /// Plain blocks a second. A trial runs at least one.
+    /// The blocks a second of a run without faults. That bounds the trials a second, since a trial
+    /// runs at least one block.
     fn ceiling(&self, blocks: f64) -> f64 {
-        let profile = self.ask(&std::env::temp_dir(), &["profile"], |_| false);
+        let profile = self.run(&std::env::temp_dir(), &["profile"], |_| false);
         1e9 * blocks / profile["device_ns"].as_f64().expect("a time")
     }
 }
 
-impl Measured {
+impl Measurement {
     fn number(&self, key: &str) -> f64 {
         self.summary[key].as_f64().expect("a number")
     }
@@ -77,10 +85,11 @@ fn speed(gpu: bool) -> bool {
         ("examples/matmul.cu", side, blocks, 100_000.0),
         ("examples/cifar10/cifar10.cu", "1", 24.0, 20_000.0),
     ] {
-        let subject = Subject::new(source, size, gpu);
+        let example = Example::new(source, size, gpu);
         let paths = [0, 1, 2]
-            .map(|at| subject.inject(trials[at], ["auto", "launch", "process"][at], || false));
-        let [block, launch, process] = paths.each_ref().map(|own| own.number("trials_per_second"));
+            .map(|at| example.inject(trials[at], ["auto", "launch", "process"][at], || false));
+        let [block, launch, process] =
+            paths.each_ref().map(|path| path.number("trials_per_second"));
         let whole = trials[0] as f64 / paths[0].seconds;
         println!(
             "{source} {size}, in trials a second: {block:.0} by blocks ({whole:.0} over the whole command, with {:.2}% \
@@ -89,23 +98,32 @@ fn speed(gpu: bool) -> bool {
             100.0 * paths[0].number("launch_trials") / trials[0] as f64,
             block / launch,
             block / process,
-            subject.ceiling(blocks)
+            example.ceiling(blocks)
         );
         met &= match gpu {
-            true => whole >= target && launch >= BY_LAUNCHES && launch >= OVER_PROCESSES * process,
-            false => size != side || block >= OVER_LAUNCHES * launch,
+            true => {
+                whole >= target
+                    && launch >= MIN_LAUNCH_REPLAY_RATE
+                    && launch >= MIN_SPEEDUP_OVER_PROCESSES * process
+            }
+            false => size != side || block >= MIN_SPEEDUP_OVER_LAUNCHES * launch,
         };
     }
     met
 }
 
-/// The kernel is so small that the host's share shows.
+/// Checks that time grows linearly with the trials, and memory not at all. The kernel is so small
+/// that the host's share shows.
 fn scale(gpu: bool) -> bool {
-    let subject = Subject::new("examples/relu.cu", "64", gpu);
+    let example = Example::new("examples/relu.cu", "64", gpu);
     let [few, many] = [MILLION, 10 * MILLION].map(|trials| {
-        let own = subject.inject(trials, "auto", || false);
-        println!("{trials} trials take {:.1} s and {} MiB", own.seconds, own.memory >> 10);
-        own
+        let measurement = example.inject(trials, "auto", || false);
+        println!(
+            "{trials} trials take {:.1} s and {} MiB",
+            measurement.seconds,
+            measurement.memory >> 10
+        );
+        measurement
     });
     let (time, memory) = (many.seconds / few.seconds, many.memory as f64 / few.memory as f64);
     println!(
@@ -120,16 +138,16 @@ fn memory(gpu: bool) -> bool {
         return true;
     }
     // It has an input and an output of this many floats.
-    let (subject, own) = (Subject::new("examples/relu.cu", "134217728", gpu), 1024);
-    let used = gpu_memory_taken(|watch| _ = subject.inject(200, "auto", watch));
+    let (example, program_mib) = (Example::new("examples/relu.cu", "134217728", gpu), 1024);
+    let used = gpu_memory_taken(|watch| _ = example.inject(200, "auto", watch));
     println!(
-        "relu with {own} MiB: the campaign takes {used} MiB of GPU memory (at most {})",
-        4 * own + 1024
+        "relu with {program_mib} MiB: the campaign takes {used} MiB of GPU memory (at most {})",
+        4 * program_mib + 1024
     );
-    used <= 4 * own + 1024
+    used <= 4 * program_mib + 1024
 }
 
 fn main() -> ExitCode {
-    let gpu = introduce_the_machine();
+    let gpu = print_machine();
     run_parts(&[("speed", &|| speed(gpu)), ("scale", &|| scale(gpu)), ("memory", &|| memory(gpu))])
 }

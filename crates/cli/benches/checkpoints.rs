@@ -5,7 +5,7 @@
 mod support;
 
 use std::process::{Command, ExitCode};
-use support::{answer, introduce_the_machine, printed_times, run_parts, warpguard};
+use support::{print_machine, printed_times, run_for_json, run_parts, warpguard};
 use warpguard_testkit::{program, root, tool};
 
 const MIB: u64 = 128;
@@ -14,7 +14,7 @@ const CONFIG: &str =
     "[Basic]\nckpt_dir = local\nglbl_dir = global\nmeta_dir = meta\nnode_size = 1\ngroup_size = 4
 enable_dcp = 1\nverbosity = 3\n[Advanced]\nlocal_test = 1\n";
 
-fn printed(command: &mut Command) -> String {
+fn stdout_of(command: &mut Command) -> String {
     let output = command.output().expect("it starts");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).expect("text")
@@ -24,10 +24,10 @@ fn levels() -> bool {
     let folder = tempfile::tempdir().expect("a temporary folder");
     std::fs::write(folder.path().join("config.fti"), CONFIG).expect("room");
     let (flags, source) = (
-        printed(&mut warpguard(&["fti-config", "--cflags", "--libs"])),
+        stdout_of(&mut warpguard(&["fti-config", "--cflags", "--libs"])),
         root().join("crates/cli/benches/checkpoints.c"),
     );
-    printed(
+    stdout_of(
         Command::new(tool(&["mpicc"]))
             .arg("-O2")
             .arg(source)
@@ -35,7 +35,7 @@ fn levels() -> bool {
             .current_dir(&folder),
     );
     let job = format!("--allow-run-as-root --oversubscribe -n {RANKS} ./a.out {MIB}");
-    let text = printed(Command::new(tool(&["mpirun"])).args(job.split(' ')).current_dir(&folder));
+    let text = stdout_of(Command::new(tool(&["mpirun"])).args(job.split(' ')).current_dir(&folder));
     let numbers: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
     let mut met = true;
     for ((level, limit), [ours, plain]) in
@@ -47,8 +47,10 @@ fn levels() -> bool {
         );
         met &= ours / plain <= limit;
     }
-    let listed =
-        answer(warpguard(&["checkpoint", "list", "--json", "."]).current_dir(&folder), |_| false);
+    let listed = run_for_json(
+        warpguard(&["checkpoint", "list", "--json", "."]).current_dir(&folder),
+        |_| false,
+    );
     let share =
         listed["checkpoints"][0]["bytes"].as_f64().expect("a size") / ((RANKS * MIB) << 20) as f64;
     println!(
@@ -88,9 +90,9 @@ fn slices(gpu: bool) -> bool {
         let flags = format!(" --quantum {quantum}");
         let mut command = warpguard(&["run", "--json", "--quantum", quantum, "--checkpoint"]);
         let summary =
-            answer(command.arg(folder.path()).arg("--").arg(&timer).args(LARGE), |_| false);
+            run_for_json(command.arg(folder.path()).arg("--").arg(&timer).args(LARGE), |_| false);
         let [count, longest] = ["slices", "longest_slice_ns"]
-            .map(|own| summary["checkpointing"][own].as_f64().expect("a number"));
+            .map(|key| summary["checkpointing"][key].as_f64().expect("a number"));
         println!(
             "matmul 4096,{flags}: {:.3} times as long; its {LAUNCHES} launches ran in {count} slices of up to {longest} ns",
             ratio(&flags, &LARGE, 1)
@@ -110,7 +112,7 @@ fn slices(gpu: bool) -> bool {
     matmul <= 1.03 && relu <= 1.1 && longest <= 1e6 + wave
 }
 
-/// What the journal of files and the log of times cost. It has no target.
+/// Measures what the journal of files and the log of times cost. This part has no target.
 fn host() -> bool {
     let timer = program("crates/cli/benches/host_calls.cu", &["-O2", "-cudart", "shared"]);
     let folder = tempfile::tempdir().expect("a folder");
@@ -131,6 +133,6 @@ fn host() -> bool {
 }
 
 fn main() -> ExitCode {
-    let gpu = introduce_the_machine();
+    let gpu = print_machine();
     run_parts(&[("levels", &levels), ("slices", &|| slices(gpu)), ("host", &host)])
 }

@@ -5,11 +5,11 @@
 mod support;
 
 use std::process::ExitCode;
-use support::{answer, introduce_the_machine, printed_times, run_parts, warpguard};
+use support::{print_machine, printed_times, run_for_json, run_parts, warpguard};
 use warpguard_protect::Scheme;
 use warpguard_testkit::{cuda_libraries, program};
 
-/// So many must fire.
+/// How many faults must fire.
 const FAULTS: u64 = 2000;
 const LAUNCHES: f64 = 10_000.0;
 
@@ -17,7 +17,7 @@ fn table(gpu: bool) -> bool {
     // A GPU may move a small grid off the broken SM, so there every SM gets blocks.
     let (side, trials) = if gpu { ("256", 2500) } else { ("32", FAULTS) };
     let (matmul, mut met) = (program("examples/matmul.cu", &["-cudart", "shared"]), true);
-    let schemes = Scheme::ALL.iter().filter(|own| !matches!(own, Scheme::Auto | Scheme::Cpu));
+    let schemes = Scheme::ALL.iter().filter(|scheme| !matches!(scheme, Scheme::Auto | Scheme::Cpu));
     for scheme in [None].into_iter().chain(schemes.map(Some)) {
         let folder = tempfile::tempdir().expect("a folder");
         let mut command =
@@ -28,7 +28,7 @@ fn table(gpu: bool) -> bool {
         command.arg("--out").arg(folder.path()).arg("--").arg(&matmul).arg(side);
         let inherited = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
         command.env("LD_LIBRARY_PATH", format!("{}:{inherited}", cuda_libraries().display()));
-        let summary = answer(&mut command, |_| false);
+        let summary = run_for_json(&mut command, |_| false);
         println!("{}: {}", scheme.map_or("none".into(), Scheme::to_string), summary["outcomes"]);
         let fired = trials - summary["outcomes"]["not_activated"].as_u64().expect("a count");
         met &= !matches!(scheme, Some(Scheme::Half | Scheme::Srrs))
@@ -63,18 +63,20 @@ fn model() -> bool {
     let side = |kernel: &str| if kernel == "matmul" { "1024" } else { "4096" };
     let timer = &program("crates/cli/benches/protection.cu", &["-O2"]);
     let measure = |flags: &str| {
-        let times = |own: &[&str]| printed_times(flags, timer, &[&[side(own[0])], own].concat());
+        let times = |kernels: &[&str]| {
+            printed_times(flags, timer, &[&[side(kernels[0])], kernels].concat())
+        };
         Vec::from_iter(KERNELS.chunk_by(|a, b| side(a) == side(b)).flat_map(times))
     };
-    let machine = answer(&mut warpguard(&["doctor", "--json"]), |_| false);
+    let machine = run_for_json(&mut warpguard(&["doctor", "--json"]), |_| false);
     let gpu = if machine["gpus"][0].to_string().contains("H200") { "h200" } else { "h100" };
     let simulate = |kernel: &str| {
         let mut command = warpguard(&["simulate", "--json", "--gpu", gpu, "--launch", "1", "--"]);
-        answer(command.arg(timer).args([side(kernel), kernel]), |_| false)
+        run_for_json(command.arg(timer).args([side(kernel), kernel]), |_| false)
     };
     let modelled = std::thread::scope(|scope| {
         let all = KERNELS.map(|kernel| scope.spawn(move || simulate(kernel)));
-        all.map(|own| own.join().expect("it has been modelled"))
+        all.map(|thread| thread.join().expect("it has been modelled"))
     });
     let (plain, mut met) = (measure(""), true);
     let time = |at: usize, policy: &str| {
@@ -98,7 +100,7 @@ fn model() -> bool {
 }
 
 fn main() -> ExitCode {
-    if introduce_the_machine() {
+    if print_machine() {
         return run_parts(&[("table", &|| table(true)), ("sample", &sample), ("model", &model)]);
     }
     println!("`sample` and `model` are skipped: they need a GPU");

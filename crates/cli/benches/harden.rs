@@ -6,13 +6,13 @@ mod support;
 use serde_json::Value;
 use std::process::ExitCode;
 use std::time::Instant;
-use support::{introduce_the_machine, warpguard};
+use support::{print_machine, warpguard};
 use warpguard_testkit::program;
 
-const SECONDS: f64 = 60.0;
+const MAX_SECONDS: f64 = 60.0;
 const FULL_BATCH: &str = "4096";
 
-/// Gives whether the goal was met in time.
+/// Runs `harden` on the network, and returns whether the goal was met in time.
 fn harden(goal: &[&str], batch: &str) -> bool {
     let (network, folder) =
         (program("examples/cifar10/cifar10.cu", &[]), tempfile::tempdir().expect("a folder"));
@@ -25,11 +25,11 @@ fn harden(goal: &[&str], batch: &str) -> bool {
         .current_dir(&folder)
         .output()
         .expect("warpguard starts");
-    let (seconds, said) =
+    let (seconds, stderr) =
         (started.elapsed().as_secs_f64(), String::from_utf8_lossy(&output.stderr));
     let summary: Value =
-        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{said}"));
-    println!("batch {batch}, {}: {seconds:.1} s (at most {SECONDS})\n{said}", goal.join(" "));
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{stderr}"));
+    println!("batch {batch}, {}: {seconds:.1} s (at most {MAX_SECONDS})\n{stderr}", goal.join(" "));
     println!("{}\n{}\n{}", summary["plan"], summary["timing"], summary["energy"]);
     println!("| Added time | Removed | Protected |\n| --- | --- | --- |");
     for point in summary["curve"].as_array().expect("a curve") {
@@ -41,11 +41,11 @@ fn harden(goal: &[&str], batch: &str) -> bool {
             point["protected"]
         );
     }
-    output.status.success() && seconds <= SECONDS
+    output.status.success() && seconds <= MAX_SECONDS
 }
 
 fn main() -> ExitCode {
-    if !introduce_the_machine() {
+    if !print_machine() {
         println!("skipped: it needs a GPU");
         return ExitCode::SUCCESS;
     }

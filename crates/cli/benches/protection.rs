@@ -5,9 +5,7 @@
 mod support;
 
 use std::process::ExitCode;
-use support::{
-    answer, gpu_memory_taken, introduce_the_machine, printed_times, run_parts, warpguard,
-};
+use support::{gpu_memory_taken, print_machine, printed_times, run_for_json, run_parts, warpguard};
 use warpguard_protect::Scheme;
 use warpguard_testkit::program;
 
@@ -22,7 +20,7 @@ fn times(flags: &str, side: &str, kernels: &[&str]) -> Vec<f64> {
 }
 
 fn ratios(flags: &str, side: &str, kernels: &[&str], plain: &[f64]) -> Vec<f64> {
-    times(flags, side, kernels).iter().zip(plain).map(|(own, plain)| own / plain).collect()
+    times(flags, side, kernels).iter().zip(plain).map(|(time, plain)| time / plain).collect()
 }
 
 fn targets() -> bool {
@@ -37,7 +35,7 @@ fn targets() -> bool {
     }
     let (chains, mut best) = (["chain", "short-chain"], f64::MAX);
     let plain = times("", SIDE, &chains);
-    println!("a launch of {chains:?} takes {:.1?} µs", [0, 1].map(|own| plain[own] / 500e-6));
+    println!("a launch of {chains:?} takes {:.1?} µs", [0, 1].map(|index| plain[index] / 500e-6));
     for scheme in ["auto", "streams", "rmt-block-x"] {
         let found = ratios(&format!("--protect tmr --scheme {scheme}"), SIDE, &chains, &plain);
         println!("tmr, {scheme}: they take {found:.3?} times as long");
@@ -50,13 +48,15 @@ fn targets() -> bool {
 fn memory() -> bool {
     let (values, relu) = (1u64 << 27, program("examples/relu.cu", &["-O2"]));
     // It has an input and an output of floats.
-    let own = (2 * 4 * values) >> 20;
+    let program_mib = (2 * 4 * values) >> 20;
     let fits = |&(flags, copies): &(&str, u64)| {
         let mut command = warpguard(&["run", "--json"]);
         command.args(flags.split(' ')).arg("--").arg(&relu).arg(values.to_string());
-        let (used, limit) =
-            (gpu_memory_taken(|watch| _ = answer(&mut command, |_| watch())), copies * own + 1024);
-        println!("{flags}: relu with {own} MiB takes {used} MiB (at most {limit})");
+        let (used, limit) = (
+            gpu_memory_taken(|watch| _ = run_for_json(&mut command, |_| watch())),
+            copies * program_mib + 1024,
+        );
+        println!("{flags}: relu with {program_mib} MiB takes {used} MiB (at most {limit})");
         used <= limit
     };
     let cases = [("--protect dmr", 3), ("--protect tmr", 3), ("--protect dmr --retries 0", 2)];
@@ -66,7 +66,8 @@ fn memory() -> bool {
 /// The CPU device needs minutes for what a GPU does in milliseconds, so it gets a size of its own.
 fn table() -> bool {
     println!("| Scheme | {} |\n|{}", EXAMPLES.join(" | "), " --- |".repeat(EXAMPLES.len() + 1));
-    let schemes = Scheme::ALL.iter().filter(|own| **own != Scheme::Cpu).map(Scheme::to_string);
+    let schemes =
+        Scheme::ALL.iter().filter(|scheme| **scheme != Scheme::Cpu).map(Scheme::to_string);
     let others =
         ["serial --sphere outputs", "streams --sphere outputs", "auto --vote host", "auto --guard"];
     for (side, rows) in
@@ -93,7 +94,7 @@ fn table() -> bool {
 }
 
 fn main() -> ExitCode {
-    if !introduce_the_machine() {
+    if !print_machine() {
         println!("skipped: it needs a GPU");
         return ExitCode::SUCCESS;
     }

@@ -12,17 +12,18 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
-use support::{answer, introduce_the_machine, peak_memory, run_parts, warpguard};
+use support::{peak_memory, print_machine, run_for_json, run_parts, warpguard};
 use warpguard_testkit::{embedded_examples, host_program, module};
 
 /// The cases repeat after so many.
 const DISTINCT: u64 = 1 << 17;
-/// The device against one core, and against 16.
+/// The least speed-ups of the device over one core, and over 16.
 const RATIOS: [f64; 2] = [100.0, 10.0];
 /// The name and the flags of each build. The first has the targets on speed.
 const BUILDS: [(&str, &[&str]); 2] = [("without checks", &["--no-checks"]), ("with checks", &[])];
 
-/// The best of gcc and clang, on this many threads.
+/// The time of the cases in one host process on this many threads: the better of gcc's and clang's
+/// builds.
 fn host_seconds(source: &str, cases: &Path, size: &str, threads: usize) -> f64 {
     let flags = ["-O3", "-pthread", "-w", "-I.", &format!("-DPROGRAM=\"{source}\"")];
     let time = |compilers: &[&str]| {
@@ -55,7 +56,8 @@ impl Build {
         command
     }
 
-    /// The summary, and the seconds of the whole command. `cache` is the driver's, for compiled kernels.
+    /// Returns the summary, and the seconds of the whole command. `cache` is the driver's folder
+    /// for compiled kernels.
     fn run(&self, cases: &Path, flags: &[&str], cache: &Path) -> (Value, f64) {
         let (mut command, started) = (self.command(cases), Instant::now());
         let output = command.args(flags).env("CUDA_CACHE_PATH", cache).output().expect("it starts");
@@ -158,7 +160,8 @@ fn speed(gpu: bool) -> bool {
         "| Example | Build | Device | Kernels | Transfers | 1 core | {cores} cores | Ratios | Command, cold | Cached | Block | Beats 1 core from |"
     );
     let cases_of = |name: &str| folder.path().join(name);
-    // Making them all would take longer than the rest, and neither side gains from a repeat.
+    // Only `DISTINCT` cases are generated, and then repeated. Making them all would take longer
+    // than the rest, and neither side gains from a repeat.
     let generate = |name: &str| {
         let mut command = Command::new(&generator);
         let made =
@@ -195,7 +198,7 @@ fn memory(gpu: bool) -> bool {
     let met = BUILDS.map(|(label, flags)| {
         let build = Build::new(&["examples/embedded/fft.c"], &[], flags);
         let (mut command, mut most) = (build.command(cases.path()), 0);
-        let summary = answer(command.args(["--record-size", "1024"]), |child| {
+        let summary = run_for_json(command.args(["--record-size", "1024"]), |child| {
             most = peak_memory(child).unwrap_or(most);
             std::thread::sleep(Duration::from_millis(10));
             true
@@ -229,6 +232,6 @@ fn compile() -> bool {
 }
 
 fn main() -> ExitCode {
-    let gpu = introduce_the_machine();
+    let gpu = print_machine();
     run_parts(&[("speed", &|| speed(gpu)), ("memory", &|| memory(gpu)), ("compile", &compile)])
 }

@@ -8,27 +8,27 @@ use serde_json::Value;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use support::{answer, introduce_the_machine, printed_times, run_parts, warpguard};
+use support::{print_machine, printed_times, run_for_json, run_parts, warpguard};
 use warpguard_testkit::{program, root};
 
-/// Each with the bits of its mantissa and its exponent.
+/// Each format, with the bits of its mantissa and of its exponent.
 const FORMATS: [(&str, u32, u32); 3] = [("f16", 10, 5), ("bf16", 7, 8), ("tf32", 10, 8)];
-const REMOVED: f64 = 0.9;
-const COST: f64 = 1.05;
+const MIN_REMOVED: f64 = 0.9;
+const MAX_COST: f64 = 1.05;
 
 fn build(source: &str, gpu: bool) -> PathBuf {
     program(source, &["-O2", "-arch=sm_80", "-cudart", if gpu { "static" } else { "shared" }])
 }
 
-fn ask(flags: &str, program: &Path, args: &[&str]) -> Value {
+fn run(flags: &str, program: &Path, args: &[&str]) -> Value {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let mut command = warpguard(&flags.split_whitespace().collect::<Vec<_>>());
     command.current_dir(&folder).args(["--json", "--"]).arg(program).args(args);
-    answer(&mut command, |_| false)
+    run_for_json(&mut command, |_| false)
 }
 
 fn corruptions(flags: &str, program: &Path, args: &[&str]) -> u64 {
-    let summary = ask(&format!("inject --group mma {flags}"), program, args);
+    let summary = run(&format!("inject --group mma {flags}"), program, args);
     summary["outcomes"]["sdc"].as_u64().expect("a count")
 }
 
@@ -54,13 +54,13 @@ fn classifier(gpu: bool) -> bool {
     let rows = ["f16", "bf16", "tf32", "tf32 bf16 f16"].map(|formats| {
         let args: Vec<&str> = data.to_str().into_iter().chain(formats.split(' ')).collect();
         let count = |flags: &str| corruptions(&format!("-n 20000 {flags}"), &digits, &args);
-        let learned = ask("run --protect range --kernel dense", &digits, &args);
+        let learned = run("run --protect range --kernel dense", &digits, &args);
         let bounds = learned["protection"].as_array().expect("rows").iter();
-        let bound = bounds.filter_map(|own| own["bound"].as_f64()).fold(0.0, f64::max);
+        let bound = bounds.filter_map(|row| row["bound"].as_f64()).fold(0.0, f64::max);
         let layers = [0, 1, 2].map(|layer| count(&format!("--launch {layer}")).to_string());
         let before = count("");
         let [again, clamped] =
-            ["", "--clamp"].map(|own| count(&format!("--protect range --bound {bound} {own}")));
+            ["", "--clamp"].map(|flag| count(&format!("--protect range --bound {bound} {flag}")));
         let removed = |after: u64| 1.0 - after as f64 / before as f64;
         println!(
             "| {formats} | {before} | {} | {bound:.1} | {again} ({:.1}% removed) | {clamped} ({:.1}%) |",
@@ -68,7 +68,7 @@ fn classifier(gpu: bool) -> bool {
             100.0 * removed(again),
             100.0 * removed(clamped)
         );
-        removed(again) >= REMOVED
+        removed(again) >= MIN_REMOVED
     });
     rows.iter().all(|met| *met)
 }
@@ -81,15 +81,15 @@ fn cost(gpu: bool) -> bool {
     let timer = build("crates/cli/benches/tensor.cu", gpu);
     let [plain, checked] =
         ["", "--protect range"].map(|flags| printed_times(flags, &timer, &["4096"]));
-    let ratios: Vec<f64> = checked.iter().zip(&plain).map(|(own, plain)| own / plain).collect();
+    let ratios: Vec<f64> = checked.iter().zip(&plain).map(|(time, plain)| time / plain).collect();
     println!(
-        "f16, bf16 and tf32 take {ratios:.3?} times {plain:.6?} s with range (at most {COST})"
+        "f16, bf16 and tf32 take {ratios:.3?} times {plain:.6?} s with range (at most {MAX_COST})"
     );
-    ratios.iter().all(|ratio| *ratio <= COST)
+    ratios.iter().all(|ratio| *ratio <= MAX_COST)
 }
 
 fn main() -> ExitCode {
-    let gpu = introduce_the_machine();
+    let gpu = print_machine();
     run_parts(&[
         ("bits", &|| bits(gpu)),
         ("classifier", &|| classifier(gpu)),

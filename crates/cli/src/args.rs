@@ -1,20 +1,22 @@
-//! The command line.
+//! The command line: the list of commands, and the flags of those that have few.
+//!
+//! The doc comments on commands, fields and values are the text of `--help`.
 
-use crate::campaign_args::{Harden, Inject, Judging};
-use crate::checkpoint::{Checkpoint, FtiConfig, Saving};
+use crate::campaign_args::{Harden, Inject, OutcomeFlags};
+use crate::checkpoint::{Checkpoint, CheckpointFlags, FtiConfig};
+use crate::common_args::{Common, TargetArgs};
 use crate::protection::Protection;
 use crate::ptx::Ptx;
 use crate::suite::Test;
 use crate::values;
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::PathBuf;
-use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_fault::Fault;
 use warpguard_results::Settings;
-use warpguard_workflow::{Error, Result, Target};
+use warpguard_workflow::Result;
 
 /// Finds out how a CUDA program fails under hardware faults and makes it survive them, with no
 /// change to its source.
@@ -106,70 +108,6 @@ pub struct Demo {
 }
 
 #[derive(Args)]
-pub struct Common {
-    /// Where kernels run; auto takes a GPU if there is one
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceChoice,
-    /// Host threads for the CPU device [default: all cores]
-    #[arg(long, short = 'j', value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
-    pub threads: Option<u16>,
-    /// Whose tensor cores the CPU device rounds like [default: hopper]
-    #[arg(long, value_name = "GPU", value_parser = values::one_of(&TensorCores::ALL))]
-    pub tensor_cores: Option<TensorCores>,
-    /// Exit 3 for what is otherwise only noted: a launch that is not covered, a plan that is out of date
-    #[arg(long)]
-    pub strict: bool,
-    /// Print the summary as JSON, alone on standard output
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum DeviceChoice {
-    Auto,
-    Cuda,
-    Cpu,
-}
-
-impl DeviceChoice {
-    pub fn kind(self) -> Option<DeviceKind> {
-        match self {
-            DeviceChoice::Auto => None,
-            DeviceChoice::Cuda => Some(DeviceKind::Cuda),
-            DeviceChoice::Cpu => Some(DeviceKind::Cpu),
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct TargetArgs {
-    /// A recording or a workload.toml
-    #[arg(value_name = "FILE", conflicts_with = "command")]
-    pub file: Option<PathBuf>,
-    /// A program and its arguments
-    #[arg(last = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
-}
-
-impl TargetArgs {
-    pub fn optional(&self) -> Option<Target> {
-        let program = self
-            .command
-            .split_first()
-            .map(|(name, args)| Target::Program { name: name.clone(), args: args.to_vec() });
-        self.file.clone().map(Target::File).or(program)
-    }
-
-    pub fn required(&self) -> Result<Target> {
-        self.optional().ok_or_else(|| {
-            Error::Input(
-                "no target; give `-- PROGRAM ARGS...`, a recording, or a workload.toml".into(),
-            )
-        })
-    }
-}
-
-#[derive(Args)]
 pub struct Run {
     #[command(flatten)]
     pub target: TargetArgs,
@@ -194,21 +132,22 @@ pub struct Run {
     #[arg(long, value_name = "REGEX", requires = "protected")]
     allow_uncovered: Option<String>,
     #[command(flatten)]
-    pub saving: Saving,
+    pub checkpointing: CheckpointFlags,
     #[command(flatten)]
     pub protection: Protection,
     #[command(flatten)]
-    judging: Judging,
+    outcomes: OutcomeFlags,
 }
 
 impl Run {
     pub fn settings(&self) -> Result<Settings> {
-        let settings = Settings { kernel: self.kernel.clone(), ..self.judging.settings()? };
+        let settings = Settings { kernel: self.kernel.clone(), ..self.outcomes.settings()? };
         let mut protection = self.protection.policy(&settings)?;
         if let Some(policy) = &mut protection {
             (policy.launches, policy.strict) = (self.launch.clone(), self.common.strict);
             policy.allow_uncovered = self.allow_uncovered.clone().or(policy.allow_uncovered.take());
-            // Each run looks at other launches; one with a fault, at those that its campaign did.
+            // Each run samples different launches. A run with a fault keeps the fixed seed, so that
+            // it samples the launches that its campaign did.
             if let Some(sample) = policy.sample.as_mut().filter(|_| self.fault.is_none()) {
                 sample.seed = RandomState::new().hash_one(());
             }

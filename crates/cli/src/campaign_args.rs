@@ -1,6 +1,6 @@
 //! The flags of the commands that run campaigns.
 
-use crate::args::{Common, TargetArgs};
+use crate::common_args::{Common, TargetArgs};
 use crate::protection::Protection;
 use crate::values;
 use clap::{Args, ValueEnum, value_parser};
@@ -9,10 +9,12 @@ use std::path::PathBuf;
 use warpguard_device::ElementType;
 use warpguard_fault::{self as fault, Group, Model, Tolerance};
 use warpguard_results::{Goal, Isolation, Judge, Settings, Shard};
-use warpguard_workflow::{Error, Hardening, Injection, Result};
+use warpguard_workflow::{Error, HardenOptions, InjectOptions, Result};
 
+/// The share of silent corruptions that `harden` removes if it is given no goal.
 const DEFAULT_TARGET: f64 = 0.95;
-const DEFAULT_ACTIVE: u8 = 10;
+/// The default of `--active`, in percent.
+const DEFAULT_ACTIVE_PERCENT: u8 = 10;
 /// SQLite's integers are signed.
 const MAX_TRIALS: u64 = i64::MAX as u64;
 
@@ -41,16 +43,16 @@ pub struct Inject {
     #[arg(long, value_name = "REGEX")]
     allow_uncovered: Option<String>,
     #[command(flatten)]
-    faults: Faults,
+    faults: FaultFlags,
     #[command(flatten)]
-    judging: Judging,
+    outcomes: OutcomeFlags,
     #[command(flatten)]
     pub protection: Protection,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
-struct Faults {
+struct FaultFlags {
     /// The same seed gives the same faults
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
@@ -65,7 +67,7 @@ struct Faults {
     bit: Option<u32>,
     /// How long a fault lasts
     #[arg(long, default_value = "transient")]
-    duration: Duration,
+    duration: DurationChoice,
     /// The share of kernel runs in which an intermittent fault is active, from 1% to 99% [default: 10%]
     #[arg(long, value_name = "P", value_parser = values::whole_percent)]
     active: Option<u8>,
@@ -78,7 +80,7 @@ struct Faults {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Duration {
+enum DurationChoice {
     /// One value, once
     Transient,
     /// Every result of one opcode, in one lane of one SM; --kernel then only chooses what is protected
@@ -89,7 +91,7 @@ enum Duration {
 
 #[derive(Args)]
 #[command(next_help_heading = "Outcomes")]
-pub struct Judging {
+pub struct OutcomeFlags {
     /// Differences within atol + rtol * |right value| are tolerable
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = values::tolerance)]
     rtol: f64,
@@ -136,7 +138,8 @@ enum IsolateChoice {
     Process,
 }
 
-impl Judging {
+impl OutcomeFlags {
+    /// The settings that these flags decide. The others have their defaults.
     pub fn settings(&self) -> Result<Settings> {
         let patterns: Vec<String> =
             self.ignore_lines.iter().map(|pattern| format!("(?:{pattern})")).collect();
@@ -166,9 +169,9 @@ impl Judging {
 }
 
 impl Inject {
-    pub fn injection(&self) -> Result<Injection> {
+    pub fn options(&self) -> Result<InjectOptions> {
         let Inject { trials, margin, max_sdc: limit, shard, .. } = *self;
-        Ok(Injection {
+        Ok(InjectOptions {
             settings: self.settings()?,
             goal: Goal { trials, margin, limit, ..Goal::default() },
             shard,
@@ -177,7 +180,7 @@ impl Inject {
     }
 
     fn settings(&self) -> Result<Settings> {
-        let settings = self.unprotected()?;
+        let settings = self.unprotected_settings()?;
         if settings.duration.lasts() && self.margin.is_some() && self.shard.is_some() {
             return Err(Error::Input("shards can't know how many faults that last will fire, so --margin can't be kept; give -n".into()));
         } else if settings.duration.lasts()
@@ -189,18 +192,19 @@ impl Inject {
         Ok(Settings { protection: self.protection.policy(&settings)?, ..settings })
     }
 
-    fn unprotected(&self) -> Result<Settings> {
-        let Faults { seed, group, model, bit, duration, active, ref kernel, ref launch } =
+    /// The campaign's settings without protection.
+    fn unprotected_settings(&self) -> Result<Settings> {
+        let FaultFlags { seed, group, model, bit, duration, active, ref kernel, ref launch } =
             self.faults;
         let duration = match (duration, active) {
-            (Duration::Intermittent, _) => {
-                fault::Duration::Intermittent(active.unwrap_or(DEFAULT_ACTIVE))
+            (DurationChoice::Intermittent, _) => {
+                fault::Duration::Intermittent(active.unwrap_or(DEFAULT_ACTIVE_PERCENT))
             }
             (_, Some(_)) => {
                 return Err(Error::Input("--active goes with --duration intermittent".into()));
             }
-            (Duration::Permanent, _) => fault::Duration::Permanent,
-            (Duration::Transient, _) => fault::Duration::Transient,
+            (DurationChoice::Permanent, _) => fault::Duration::Permanent,
+            (DurationChoice::Transient, _) => fault::Duration::Transient,
         };
         Ok(Settings {
             seed,
@@ -210,7 +214,7 @@ impl Inject {
             duration,
             kernel: kernel.clone(),
             launches: launch.clone(),
-            ..self.judging.settings()?
+            ..self.outcomes.settings()?
         })
     }
 }
@@ -242,8 +246,8 @@ pub struct Harden {
 }
 
 impl Harden {
-    pub fn hardening(&self) -> Result<Hardening> {
-        let settings = self.campaign.unprotected()?;
+    pub fn options(&self) -> Result<HardenOptions> {
+        let settings = self.campaign.unprotected_settings()?;
         if settings.duration.lasts() {
             return Err(Error::Input("harden weighs kernels by transient faults; try its plan against faults that last with `inject --plan FILE --duration permanent`".into()));
         }
@@ -255,7 +259,7 @@ impl Harden {
         let target = self.removed.or(self.budget.is_none().then_some(DEFAULT_TARGET));
         let goal =
             warpguard_harden::Goal { budget: self.budget, target, max_sdc: self.campaign.max_sdc };
-        Ok(Hardening {
+        Ok(HardenOptions {
             settings,
             trials: self.campaign.trials,
             margin: self.campaign.margin,

@@ -4,12 +4,14 @@ mod args;
 mod campaign_args;
 mod checkpoint;
 mod commands;
-mod ending;
+mod common_args;
+mod output;
 mod print;
 mod print_costs;
 mod protection;
 mod ptx;
 mod ranks;
+mod shutdown;
 mod suite;
 mod terminal;
 mod values;
@@ -19,7 +21,8 @@ use std::process::ExitCode;
 use warpguard_campaign::process::relayed_signal;
 use warpguard_workflow::Error;
 
-/// Left to itself, glibc keeps each thread's largest buffers, and a long campaign's memory creeps up.
+/// Makes glibc return large freed buffers to the system. By default it keeps each thread's largest
+/// ones, and a long campaign's memory creeps up.
 fn return_large_buffers() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a parameter of the allocator.
@@ -33,14 +36,15 @@ fn main() -> ExitCode {
     return_large_buffers();
     let mut cli = args::Cli::parse_from(suite::mark_compiler_flags(std::env::args_os()));
     let result = ranks::adapt(&mut cli.command).and_then(|()| commands::execute(cli.command));
-    // It was meant for us, and has ended the program that we ran.
+    // A signal that was sent to warpguard and passed on has ended the program. End by the same
+    // signal.
     if let Some(signal) =
-        relayed_signal().filter(|own| result.as_ref().map_or(true, |code| *code == 128 + own))
+        relayed_signal().filter(|signal| result.as_ref().map_or(true, |code| *code == 128 + signal))
     {
         if result.is_err() {
             terminal::say("Interrupted; nothing was saved.");
         }
-        ending::die_of(signal);
+        shutdown::die_of(signal);
     }
     match result {
         Ok(code) => ExitCode::from(code as u8),

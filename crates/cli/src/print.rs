@@ -1,4 +1,4 @@
-//! Results as text for people.
+//! Formats the results of campaigns, runs and `doctor` as text for the terminal.
 
 use indicatif::HumanBytes;
 use std::path::Path;
@@ -7,17 +7,23 @@ use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection, Reshaping};
 use warpguard_replay::Uncovered;
 use warpguard_results::{Counts, Invalid, Rate, Summary, percent};
-use warpguard_workflow::{Diagnosis, FaultSummary, Injected, Recorded, RunSummary, SelfTest};
+use warpguard_workflow::{
+    CampaignResult, CheckpointSummary, Diagnosis, FaultSummary, RecordSummary, RunSummary, SelfTest,
+};
 
 const NAME_WIDTH: usize = 40;
-const MOST_LISTED: usize = 20;
+const MAX_LISTED: usize = 20;
+/// A run's summary mentions a slice that took longer than this.
+const LONG_SLICE_NS: u64 = 2_000_000_000;
 
+/// The count with its noun, such as "1 launch" or "2 launches".
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
-/// Long C++ names lose their template arguments and namespaces, and gain a tag that tells them apart.
-pub fn short(name: &str) -> String {
+/// A kernel's name, shortened to fit a column. Long C++ names lose their template arguments and
+/// namespaces, and gain a hash that tells them apart.
+pub fn short_name(name: &str) -> String {
     if name.chars().count() <= NAME_WIDTH {
         return name.to_owned();
     }
@@ -27,7 +33,7 @@ pub fn short(name: &str) -> String {
     format!("{tail}…#{:05x}", warpguard_device::pages::hash(name.as_bytes()) >> 44)
 }
 
-/// The first column is aligned left, the others right.
+/// Lays out rows in columns. The first column is aligned left, the others right.
 pub fn table(rows: &[Vec<String>]) -> String {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -40,10 +46,10 @@ pub fn table(rows: &[Vec<String>]) -> String {
 
 pub fn campaign(summary: &Summary) -> String {
     use Outcome::*;
-    let usual = |outcome: &Outcome| {
+    let is_shown = |outcome: &Outcome| {
         matches!(outcome, Masked | Sdc | Crash | Hang) || summary.outcomes[*outcome] > 0
     };
-    let columns: Vec<Outcome> = Outcome::ALL.into_iter().filter(usual).collect();
+    let columns: Vec<Outcome> = Outcome::ALL.into_iter().filter(is_shown).collect();
     let row = |name: String, counts: &Counts, rate: &Rate| {
         let estimate =
             if counts.corruptions().1 == 0 { "-".into() } else { percent(rate.estimate) };
@@ -59,14 +65,14 @@ pub fn campaign(summary: &Summary) -> String {
     let mut rows = vec![heads.chain(["SDC rate", "95% interval"]).map(str::to_owned).collect()];
     for kernel in &summary.kernels {
         let mark = if kernel.depends_on_scheduling.is_some() { " *" } else { "" };
-        rows.push(row(short(&kernel.name) + mark, &kernel.outcomes, &kernel.sdc_rate));
+        rows.push(row(short_name(&kernel.name) + mark, &kernel.outcomes, &kernel.sdc_rate));
     }
     rows.push(row("all".into(), &summary.outcomes, &summary.sdc_rate));
 
     let mut text = table(&rows);
     for kernel in &summary.kernels {
         if let Some(why) = &kernel.depends_on_scheduling {
-            text += &format!("* {} depends on scheduling: {why}\n", short(&kernel.name));
+            text += &format!("* {} depends on scheduling: {why}\n", short_name(&kernel.name));
         }
     }
     text += &format!(
@@ -75,7 +81,7 @@ pub fn campaign(summary: &Summary) -> String {
         summary.sdc_rate.interval(),
         summary.scope()
     );
-    text.extend(summary.caveats().into_iter().map(|own| own + "\n"));
+    text.extend(summary.caveats().into_iter().map(|caveat| caveat + "\n"));
     if summary.outcomes[Unresolved] > 0 {
         text += &format!(
             "That counts {} as SDC; the results give the reason for each.\n",
@@ -112,8 +118,8 @@ fn invalid(causes: &[Invalid]) -> String {
     }
 }
 
-/// Where to go on from a campaign.
-pub fn pointers(Injected { summary, folder, example, .. }: &Injected) -> String {
+/// Says where a campaign's results are, and how to reproduce one of its corruptions.
+pub fn next_steps(CampaignResult { summary, folder, example, .. }: &CampaignResult) -> String {
     let mut text = format!("Results and report.html are in {}", folder.display());
     if summary.resumed_trials > 0 {
         text += &format!(
@@ -133,32 +139,32 @@ pub fn uncovered(list: &[Uncovered]) -> String {
     let line = |item: &Uncovered| {
         format!(
             "  {} ({}): {}\n",
-            short(&item.name),
+            short_name(&item.name),
             counted(item.launches, "launch", "launches"),
             item.reason
         )
     };
-    let lines: String = list.iter().take(MOST_LISTED).map(line).collect();
+    let lines: String = list.iter().take(MAX_LISTED).map(line).collect();
     match list.len() {
         0 => String::new(),
-        1..=MOST_LISTED => format!("Not covered:\n{lines}"),
-        all => {
-            format!("Not covered:\n{lines}  and {} more, which --json lists\n", all - MOST_LISTED)
+        1..=MAX_LISTED => format!("Not covered:\n{lines}"),
+        total => {
+            format!("Not covered:\n{lines}  and {} more, which --json lists\n", total - MAX_LISTED)
         }
     }
 }
 
-/// Those that the rows of protection don't show already.
+/// Lists the uncovered kernels, except those that the rows of protection already show.
 fn also_uncovered(list: &[Uncovered], rows: &[KernelProtection]) -> String {
     let shown =
         |item: &Uncovered| rows.iter().any(|row| row.uncovered.as_ref() == Some(&item.reason));
     uncovered(&list.iter().filter(|item| !shown(item)).cloned().collect::<Vec<_>>())
 }
 
-/// How each kernel ran.
+/// Lists how each kernel was protected.
 fn protection(rows: &[KernelProtection]) -> String {
     let line = |row: &KernelProtection| {
-        let mut how = row.choice().map_or("NOT PROTECTED".into(), |own| own.to_string());
+        let mut how = row.choice().map_or("NOT PROTECTED".into(), |choice| choice.to_string());
         if row.repeated > 0 {
             how += &format!(" ({} ran again)", row.repeated);
         }
@@ -173,7 +179,11 @@ fn protection(rows: &[KernelProtection]) -> String {
             );
         }
         row.note.iter().chain(&row.uncovered).for_each(|why| how += &format!("; {why}"));
-        format!("  {} ({}): {how}\n", short(&row.name), counted(row.launches, "launch", "launches"))
+        format!(
+            "  {} ({}): {how}\n",
+            short_name(&row.name),
+            counted(row.launches, "launch", "launches")
+        )
     };
     let lines: String = rows.iter().map(line).collect();
     if rows.is_empty() { lines } else { format!("Protection:\n{lines}") }
@@ -183,7 +193,8 @@ pub fn run(summary: &RunSummary) -> String {
     let launches = counted(summary.launches, "launch", "launches");
     let mut text = format!("warpguard: {launches} on the {} device", summary.device);
     let details = summary.checkpointed.checkpointing.as_ref();
-    if let Some(skipped) = details.map(|own| own.launches_skipped).filter(|own| *own > 0) {
+    let skipped = details.map(|details| details.launches_skipped);
+    if let Some(skipped) = skipped.filter(|count| *count > 0) {
         text += &format!(", {skipped} done before the restart");
     }
     if !summary.protection.is_empty() {
@@ -213,9 +224,45 @@ pub fn run(summary: &RunSummary) -> String {
         );
     }
     text += &(also_uncovered(&summary.uncovered, &summary.protection)
-        + &crate::checkpoint::describe(&summary.checkpointed)
+        + &checkpoints(&summary.checkpointed)
         + &summary.fault.as_ref().map(fault).unwrap_or_default());
     text + &summary.stopped.as_ref().map(|why| format!("error: {why}\n")).unwrap_or_default()
+}
+
+/// The lines about checkpoints in the summary of a run.
+fn checkpoints(summary: &CheckpointSummary) -> String {
+    let Some(details) = &summary.checkpointing else { return String::new() };
+    let mut text = String::new();
+    if summary.resumed {
+        let (launches, blocks) = (
+            counted(details.launches_skipped, "launch", "launches"),
+            counted(summary.blocks_skipped, "block", "blocks"),
+        );
+        text += &format!("Resumed after {launches}, and skipped {blocks} in all\n");
+    }
+    text += &format!(
+        "Took {}, {} inside a kernel\n",
+        counted(summary.checkpoints, "checkpoint", "checkpoints"),
+        details.mid_kernel
+    );
+    for kernel in &details.uninterrupted {
+        text += &format!(
+            "  {} is saved only at its end: {}\n",
+            short_name(&kernel.name),
+            kernel.reason
+        );
+    }
+    if details.longest_slice_ns > LONG_SLICE_NS && details.uninterrupted.is_empty() {
+        let seconds = details.longest_slice_ns as f64 / 1e9;
+        text += &format!(
+            "  A stop could have waited {seconds:.1} s for a slice; with --quantum 0s, each is one wave of blocks\n"
+        );
+    }
+    text + if details.suspended {
+        "Stopped on request; the same command goes on from the latest checkpoint\n"
+    } else {
+        ""
+    }
 }
 
 fn fault(fault: &FaultSummary) -> String {
@@ -233,7 +280,7 @@ fn fault(fault: &FaultSummary) -> String {
         text += &format!(
             "  turned {before} into {after} {place}{} ({})\n",
             source.unwrap_or_default(),
-            short(&fault.kernel)
+            short_name(&fault.kernel)
         );
     }
     text += &format!("  outcome: {}", fault.outcome.name());
@@ -254,7 +301,7 @@ fn fault(fault: &FaultSummary) -> String {
     text + "\n"
 }
 
-pub fn recorded(recorded: &Recorded, path: &Path) -> String {
+pub fn recorded(recorded: &RecordSummary, path: &Path) -> String {
     format!(
         "Recorded {} in {} ({}), with {} of device time covered.\n{}",
         counted(recorded.launches, "launch", "launches"),
@@ -309,7 +356,7 @@ pub fn diagnosis(
             target
                 .kernels
                 .iter()
-                .map(|kernel| format!("  {}\n", short(&kernel.name)))
+                .map(|kernel| format!("  {}\n", short_name(&kernel.name)))
                 .collect::<String>()
         );
     }

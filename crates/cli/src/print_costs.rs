@@ -1,20 +1,22 @@
-//! Profiles, simulations and plans as text for people.
+//! Formats profiles, simulations and plans as text for the terminal.
 
-use crate::print::{counted, short, table, uncovered};
+use crate::print::{counted, short_name, table, uncovered};
 use warpguard_harden::Summary;
 use warpguard_profile::Profile;
 use warpguard_report::{Table, figures, simulation};
 use warpguard_results::percent;
 use warpguard_simulate::Simulation;
 
-fn plain(own: &Table) -> String {
-    let mut rows = own.texts();
-    rows.iter_mut().for_each(|row| row[0] = short(&row[0]));
+/// One of the report's tables as text.
+fn table_text(source: &Table) -> String {
+    let mut rows = source.texts();
+    rows.iter_mut().for_each(|row| row[0] = short_name(&row[0]));
     table(&rows)
 }
 
 pub fn profile(profile: &Profile) -> String {
-    let mut text: String = figures::kernels(profile).iter().map(|own| plain(own) + "\n").collect();
+    let mut text: String =
+        figures::kernels(profile).iter().map(|figures| table_text(figures) + "\n").collect();
     text += &format!(
         "{} on the {}\n",
         counted(profile.launches, "launch", "launches"),
@@ -24,18 +26,18 @@ pub fn profile(profile: &Profile) -> String {
     text + figures::LEGEND + "\n" + &uncovered(&profile.uncovered)
 }
 
-pub fn simulation(own: &Simulation) -> String {
+pub fn simulation(result: &Simulation) -> String {
     let [kernels, policies] =
-        [simulation::kernels(own), simulation::policies(own)].map(|own| plain(&own));
-    format!("{kernels}\n{policies}\n{}\n", simulation::legend(own).join("\n"))
+        [simulation::kernels(result), simulation::policies(result)].map(|table| table_text(&table));
+    format!("{kernels}\n{policies}\n{}\n", simulation::legend(result).join("\n"))
 }
 
 pub fn hardened(summary: &Summary) -> String {
     let Summary { sdc_before: before, sdc_after: after, .. } = summary;
     format!(
         "{}Each cost is of that kernel alone; the run also pays for votes and copies between kernels.\n\n{}\nSilent corruptions per run: {} ({}) before, and {} ({}) after.\n{}\n{}\n",
-        plain(&figures::plan(summary)),
-        plain(&figures::overheads(summary)),
+        table_text(&figures::plan(summary)),
+        table_text(&figures::overheads(summary)),
         percent(before.estimate),
         before.interval(),
         percent(after.estimate),

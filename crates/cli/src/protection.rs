@@ -72,7 +72,8 @@ pub struct Protection {
 }
 
 impl Protection {
-    /// `settings` has the tolerance, and the kernels that are chosen.
+    /// The policy that the flags ask for, or `None` if no such flag is given. `settings` supplies
+    /// the tolerance and the `--kernel` filter.
     pub fn policy(&self, settings: &Settings) -> Result<Option<Policy>> {
         let policy = match (self.protect, &self.plan) {
             (Some(protect), _) => {
@@ -87,11 +88,11 @@ impl Protection {
                 } else if self.bound.is_some() && !protect.takes_bound() {
                     return Err(Error::Input("--bound is for --protect range".into()));
                 }
-                let usual = Choice::new(protect, self.scheme.unwrap_or(Scheme::Auto));
+                let default = Choice::new(protect, self.scheme.unwrap_or(Scheme::Auto));
                 let choice = Choice {
-                    sphere: self.sphere.unwrap_or(usual.sphere),
+                    sphere: self.sphere.unwrap_or(default.sphere),
                     bound: self.bound.map(|bound| (bound as f32).into()),
-                    ..usual
+                    ..default
                 };
                 Policy::of(Kernels::Matching { pattern: settings.kernel.clone(), choice })
             }
@@ -101,10 +102,11 @@ impl Protection {
                 return Err(Error::Input("these flags say how to protect; add --protect with dmr, tmr or range, or --plan FILE".into()));
             }
         };
-        self.complete(policy, settings).map(Some)
+        self.apply_flags(policy, settings).map(Some)
     }
 
-    /// What `harden` may choose from, and what its plan runs with.
+    /// Returns the kinds of protection that `harden` may choose from, and the policy that its plan
+    /// runs under.
     pub fn for_harden(&self, settings: &Settings) -> Result<(Candidates, Policy)> {
         if self.plan.is_some() {
             return Err(Error::Input(
@@ -127,24 +129,28 @@ impl Protection {
         {
             return Err(Error::Input(format!("harden can't measure {protect}; name it in a plan")));
         }
-        let usual =
-            Scheme::ALL.iter().copied().filter(|own| !matches!(own, Scheme::Auto | Scheme::Cpu));
+        let all_schemes = Scheme::ALL
+            .iter()
+            .copied()
+            .filter(|scheme| !matches!(scheme, Scheme::Auto | Scheme::Cpu));
         // Shared inputs have no protection against faults in memory, and little against stray stores.
         let hits_data = matches!(settings.group, Group::Memory | Group::Address);
         let candidates = Candidates {
             protect: self.protect.filter(|_| !only_range).unwrap_or(Redundancy::Dmr),
             range: only_range || self.protect.is_none() && self.scheme.is_none() && !self.guard,
-            schemes: self.scheme.map_or(usual.filter(|_| !only_range).collect(), |own| vec![own]),
+            schemes: self
+                .scheme
+                .map_or(all_schemes.filter(|_| !only_range).collect(), |scheme| vec![scheme]),
             spheres: self
                 .sphere
                 .or(hits_data.then_some(Sphere::All))
-                .map_or(Sphere::ALL.into(), |own| vec![own]),
+                .map_or(Sphere::ALL.into(), |sphere| vec![sphere]),
         };
-        Ok((candidates, self.complete(Policy::of(Kernels::Plan(Vec::new())), settings)?))
+        Ok((candidates, self.apply_flags(Policy::of(Kernels::Plan(Vec::new())), settings)?))
     }
 
-    /// Flags win over what a plan says.
-    fn complete(&self, mut policy: Policy, settings: &Settings) -> Result<Policy> {
+    /// Applies the remaining flags to `policy`. A flag overrides what a plan says.
+    fn apply_flags(&self, mut policy: Policy, settings: &Settings) -> Result<Policy> {
         policy.vote = self.vote.unwrap_or(policy.vote);
         (policy.sample, policy.self_test) =
             (self.sample.map(|share| Sample { share, seed: 0 }), self.self_test);
@@ -161,7 +167,7 @@ impl Protection {
         policy.tolerance.dtype = settings.tolerance.dtype.or(policy.tolerance.dtype);
         policy.deterministic = self.deterministic.clone().or(policy.deterministic);
         policy.audit = self.audit || self.audit_log.is_some();
-        // The program may change its folder.
+        // The path is made absolute, since the program may change its working directory.
         let absolute = |path| std::path::absolute(path).map_err(Error::input(path));
         policy.audit_log = self.audit_log.as_deref().map(absolute).transpose()?;
         Ok(policy)

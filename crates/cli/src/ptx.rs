@@ -1,6 +1,6 @@
 //! `warpguard ptx`: its flags, and the passes that they name.
 
-use crate::terminal::Results;
+use crate::output::Stdout;
 use crate::values;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -56,10 +56,10 @@ impl From<PassChoice> for Pass {
             PassChoice::Contract => Pass::Contract,
             PassChoice::Place => Pass::Place,
             PassChoice::Slice => Pass::Slice,
-            PassChoice::Guard => Pass::Guard,
+            PassChoice::Guard => Pass::Sandbox,
             PassChoice::Inject => Pass::Inject,
-            PassChoice::Survey => Pass::Survey,
-            PassChoice::Jobs => Pass::Jobs,
+            PassChoice::Survey => Pass::AccessTrace,
+            PassChoice::Jobs => Pass::BlockJobs,
         }
     }
 }
@@ -73,5 +73,5 @@ pub fn ptx(args: &Ptx) -> Result<i32> {
         SiteSelection { lasting: args.lasting, ..SiteSelection::of(args.group) },
         args.protect.map(|protect| Choice::new(protect, args.scheme)),
     )?;
-    Results::take(false)?.write(&text).map(|()| 0)
+    Stdout::take(false)?.write(&text).map(|()| 0)
 }

@@ -1,8 +1,8 @@
 //! `warpguard test`: its flags, and what it prints.
 
-use crate::commands::{GATE_FAILED, json};
-use crate::terminal::{Results, Terminal, printable, say, span};
-use crate::{ending, values};
+use crate::output::{GATE_FAILED, Stdout};
+use crate::terminal::{Terminal, say, span};
+use crate::{shutdown, values};
 use clap::{Args, ValueEnum, value_parser};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -110,7 +110,8 @@ enum Runner {
     Native,
 }
 
-/// Lets `test` take a compiler's flags as they are, and in their order.
+/// Rewrites each compiler flag of a `test` command as `--cflag=FLAG`, so that clap accepts them as
+/// they are and keeps their order. Other commands' words are unchanged.
 pub fn mark_compiler_flags(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let (mut words, mut marked) = (words.fuse(), Vec::new());
     marked.extend(words.by_ref().take(2));
@@ -138,8 +139,9 @@ pub fn mark_compiler_flags(words: impl Iterator<Item = OsString>) -> Vec<OsStrin
     marked.into_iter().chain(words).collect()
 }
 
-/// The words of this command, less those that choose cases or write files.
-fn command() -> Vec<String> {
+/// This process's command line, without the flags that choose cases or write files. The command
+/// that reruns a failed case starts with it.
+fn rerun_command() -> Vec<String> {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     let mut kept = Vec::new();
     while let Some(word) = words.next() {
@@ -154,6 +156,7 @@ fn command() -> Vec<String> {
 }
 
 impl Test {
+    /// The format of the cases: by the flags, or else by the file's extension.
     fn format(&self, cases: &Path) -> Result<Format> {
         let extension = cases.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         Ok(match (self.record_size, self.format, extension.as_str()) {
@@ -184,12 +187,12 @@ impl Test {
 
     fn suite(&self) -> Result<Suite> {
         let cases = self.cases.clone().expect("the parser requires it");
-        let usual = Limits::default();
+        let default = Limits::default();
         let limits = Limits {
-            steps: self.max_steps.unwrap_or(usual.steps),
-            heap: self.max_memory.unwrap_or(usual.heap),
-            stack: self.max_stack.unwrap_or(usual.stack),
-            output: self.max_output.unwrap_or(usual.output),
+            steps: self.max_steps.unwrap_or(default.steps),
+            heap: self.max_memory.unwrap_or(default.heap),
+            stack: self.max_stack.unwrap_or(default.stack),
+            output: self.max_output.unwrap_or(default.output),
         };
         Ok(Suite {
             sources: self.sources(),
@@ -208,13 +211,13 @@ impl Test {
                 block_size: self.block_size,
                 no_overlap: self.no_overlap,
             },
-            command: command(),
+            command: rerun_command(),
         })
     }
 }
 
 pub fn test(args: &Test) -> Result<i32> {
-    let (results, terminal) = (Results::take(false)?, Terminal::default());
+    let (stdout, terminal) = (Stdout::take(false)?, Terminal::default());
     if let Some(path) = &args.save_module {
         let session = Session::new(Some(DeviceKind::Cpu), None, false, &terminal)?;
         warn(&terminal, &workflow::save_module(&session, &args.sources(), path)?);
@@ -227,8 +230,8 @@ pub fn test(args: &Test) -> Result<i32> {
         Runner::Cpu | Runner::Native => Some(DeviceKind::Cpu),
     };
     let session = Session::new(device, args.threads.map(Into::into), false, &terminal)?;
-    ending::remove_at_end(session.scratch());
-    ending::say_on_interrupt(
+    shutdown::remove_at_end(session.scratch());
+    shutdown::say_on_interrupt(
         "The suite has no verdict, and its files are written only at its end.",
     );
     let summary =
@@ -236,7 +239,7 @@ pub fn test(args: &Test) -> Result<i32> {
             Event::Stage(text) => terminal.stage(text),
             Event::Note(text) => terminal.note(text),
             Event::Warnings(text) => warn(&terminal, text),
-            Event::Draft(path) => ending::remove_at_end(path),
+            Event::Draft(path) => shutdown::remove_at_end(path),
             Event::Progress { cases, failures, share } => {
                 terminal.advance((share.unwrap_or(0.0) * 1e3) as u64, 1000, |seconds| {
                     let left = share.filter(|_| seconds > 1.0).map(|done| {
@@ -247,11 +250,7 @@ pub fn test(args: &Test) -> Result<i32> {
             }
         })?;
     summary.notes.iter().for_each(|note| say(&format!("note: {note}")));
-    results.write(&if args.json {
-        json(&summary)
-    } else {
-        printable(&describe(&summary, &suite))
-    })?;
+    stdout.write_summary(args.json, &summary, |summary| describe(summary, &suite))?;
     Ok(if summary.is_success() { 0 } else { GATE_FAILED })
 }
 

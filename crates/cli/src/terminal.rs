@@ -1,29 +1,29 @@
-//! Messages and progress on standard error, and the summary's way to standard output.
+//! Messages and progress bars on standard error.
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use std::cell::{Cell, RefCell};
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use warpguard_campaign::Progress;
-use warpguard_workflow::{Error, Observer, Result};
+use warpguard_workflow::Observer;
 
-/// Where no one watches a bar, a line says this often how far a campaign is.
+/// How often a line of progress is logged when standard error is not a terminal.
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
-/// A message on standard error. If that is closed, there is no one to tell.
+/// Prints a message on standard error. A failure is ignored, since it can't be reported.
 pub fn say(text: &str) {
     _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
-/// Names and output of programs must not steer the terminal.
+/// Replaces control characters, so that a program's names and output can't send escape sequences to
+/// the terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() && !matches!(c, '\n' | '\t') { '\u{fffd}' } else { c })
         .collect()
 }
 
+/// Shows a command's stage and progress on standard error.
 #[derive(Default)]
 pub struct Terminal {
     bar: RefCell<Option<ProgressBar>>,
@@ -91,7 +91,7 @@ impl Observer for Terminal {
     }
 
     fn resumable(&self) {
-        crate::ending::say_on_interrupt(
+        crate::shutdown::say_on_interrupt(
             "The results so far are kept, and the same command resumes.",
         );
     }
@@ -109,34 +109,8 @@ impl Observer for Terminal {
     }
 }
 
+/// A time for display, however large or invalid the estimate in `seconds` is.
 pub fn span(seconds: f64) -> HumanDuration {
     let span = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
     HumanDuration(span.min(Duration::from_secs(1 << 40)))
-}
-
-/// Standard output, for results.
-pub struct Results(File);
-
-impl Results {
-    /// With `alone`, all else that we or a program write to standard output goes to standard error.
-    pub fn take(alone: bool) -> Result<Results> {
-        let own = io::stdout()
-            .as_fd()
-            .try_clone_to_owned()
-            .map_err(Error::io("standard output".as_ref()))?;
-        if alone {
-            // SAFETY: both descriptors stay open, so nothing that refers to them is left dangling.
-            unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
-        }
-        Ok(Results(own.into()))
-    }
-
-    pub fn write(&self, text: &str) -> Result<()> {
-        match (&self.0).write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::io("standard output".as_ref())(error))
-            }
-            _ => Ok(()),
-        }
-    }
 }

@@ -4,7 +4,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::ops::Range;
 use std::time::Duration;
 
-/// One of `all`, by the name that it displays.
+/// A parser that accepts one of `all`, by the name that it displays.
 pub fn one_of<T: std::fmt::Display + Copy + Send + Sync + 'static>(
     all: &'static [T],
 ) -> impl TypedValueParser<Value = T> {
@@ -13,7 +13,7 @@ pub fn one_of<T: std::fmt::Display + Copy + Send + Sync + 'static>(
         .try_map(|name| all.iter().copied().find(|item| item.to_string() == name).ok_or("unknown"))
 }
 
-/// As a fraction or with `%`.
+/// Parses a fraction such as `0.2`, or a percentage such as `20%`.
 fn fraction(text: &str) -> Option<f64> {
     match text.strip_suffix('%') {
         Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0).ok(),
@@ -21,11 +21,13 @@ fn fraction(text: &str) -> Option<f64> {
     }
 }
 
+/// Added time, as a share of the plain run's. It may be above 100%.
 pub fn overhead(text: &str) -> Result<f64, String> {
     let value = fraction(text).filter(|value| value.is_finite() && *value >= 0.0);
     value.ok_or("give the added time as a fraction, such as 0.2, or 20%".into())
 }
 
+/// A share from 0 to 100%.
 pub fn share(text: &str) -> Result<f64, String> {
     fraction(text)
         .filter(|value| (0.0..=1.0).contains(value))
@@ -82,27 +84,29 @@ pub fn time(text: &str) -> Result<Duration, String> {
 /// Bytes, such as `4096`, `64K` or `16MiB`. Units are powers of 1024.
 pub fn size(text: &str) -> Result<u32, String> {
     let (digits, unit) =
-        text.split_at(text.find(|own: char| !own.is_ascii_digit()).unwrap_or(text.len()));
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_lowercase();
     let power = ["", "k", "m"]
         .iter()
-        .position(|own| *own == unit.trim_end_matches('b').trim_end_matches('i'));
+        .position(|prefix| *prefix == unit.trim_end_matches('b').trim_end_matches('i'));
     let bytes = digits
         .parse::<u32>()
         .ok()
         .zip(power)
         .and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
     bytes
-        .filter(|own| (1..=1000 << 20).contains(own))
+        .filter(|bytes| (1..=1000 << 20).contains(bytes))
         .ok_or("give bytes, such as 4096, 64K or 16M, up to 1000M".into())
 }
 
 /// A whole number, also as `2e9`.
 pub fn steps(text: &str) -> Result<u64, String> {
-    let count =
-        text.parse::<f64>().ok().filter(|own| (1.0..=1e15).contains(own) && own.fract() == 0.0);
+    let count = text
+        .parse::<f64>()
+        .ok()
+        .filter(|count| (1.0..=1e15).contains(count) && count.fract() == 0.0);
     count
-        .map(|own| own as u64)
+        .map(|count| count as u64)
         .ok_or("give a whole number up to 1e15, such as 5000000 or 2e9".into())
 }
 

@@ -14,8 +14,9 @@ pub fn warpguard(args: &[&str]) -> Command {
     command
 }
 
-/// Runs `command` to its end, calling `meanwhile` with its process until then, or until that gives `false`.
-pub fn answer(command: &mut Command, mut meanwhile: impl FnMut(u32) -> bool) -> Value {
+/// Runs `command` to its end, and returns the JSON that it prints. While it runs, `meanwhile` is
+/// called with its process ID again and again, until that returns `false`.
+pub fn run_for_json(command: &mut Command, mut meanwhile: impl FnMut(u32) -> bool) -> Value {
     let mut child = command.spawn().expect("warpguard starts");
     while child.try_wait().expect("the child is ours").is_none() && meanwhile(child.id()) {}
     let output = child.wait_with_output().expect("the child is ours");
@@ -23,12 +24,13 @@ pub fn answer(command: &mut Command, mut meanwhile: impl FnMut(u32) -> bool) -> 
     serde_json::from_slice(&output.stdout).expect("a summary")
 }
 
+/// The most memory that a running process has had, in KiB.
 pub fn peak_memory(process: u32) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
 }
 
-/// In MiB, by all processes.
+/// The GPU memory that all processes use, in MiB.
 fn gpu_memory_in_use() -> u64 {
     let query = Command::new("nvidia-smi")
         .args(["--query-gpu=memory.used", "--format=csv,noheader,nounits"])
@@ -37,7 +39,8 @@ fn gpu_memory_in_use() -> u64 {
     text.lines().filter_map(|line| line.trim().parse::<u64>().ok()).sum()
 }
 
-/// The most GPU memory in MiB that is taken while `work` calls the function that it is given.
+/// The peak of GPU memory in MiB that `work` adds. `work` is given a function that takes one
+/// sample, and must call it repeatedly.
 pub fn gpu_memory_taken(work: impl FnOnce(&mut dyn FnMut() -> bool)) -> u64 {
     let idle = gpu_memory_in_use();
     let mut most = idle;
@@ -50,8 +53,8 @@ pub fn gpu_memory_taken(work: impl FnOnce(&mut dyn FnMut() -> bool)) -> u64 {
 }
 
 /// Prints what the benchmark runs on, and says whether that is a GPU.
-pub fn introduce_the_machine() -> bool {
-    let machine = answer(&mut warpguard(&["doctor", "--json"]), |_| false);
+pub fn print_machine() -> bool {
+    let machine = run_for_json(&mut warpguard(&["doctor", "--json"]), |_| false);
     let gpu = machine["device"] == "cuda";
     println!(
         "on {}",
@@ -75,10 +78,10 @@ pub fn printed_times(flags: &str, timer: &Path, args: &[&str]) -> Vec<f64> {
 
 /// Runs the parts that the arguments name, or all. Each says whether it met its targets.
 pub fn run_parts(parts: &[(&str, &dyn Fn() -> bool)]) -> ExitCode {
-    let asked: Vec<String> = std::env::args().skip(1).filter(|own| !own.starts_with('-')).collect();
+    let args: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     let wanted =
-        parts.iter().filter(|own| asked.is_empty() || asked.iter().any(|name| name == own.0));
-    let missed: Vec<&str> = wanted.filter(|own| !own.1()).map(|own| own.0).collect();
+        parts.iter().filter(|(name, _)| args.is_empty() || args.iter().any(|arg| arg == name));
+    let missed: Vec<&str> = wanted.filter(|(_, run)| !run()).map(|(name, _)| *name).collect();
     if missed.is_empty() {
         return ExitCode::SUCCESS;
     }
