@@ -21,13 +21,14 @@ const WIDEST: u64 = 8;
 /// The most pages of one read that are searched for NaNs.
 const SEARCHED: u64 = 256;
 
-/// One read of the host.
+/// One read of the host, and where the [`Reference`] keeps its fault-free data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Expected {
     pub address: u64,
     pub len: u64,
-    /// The type of all of it; or else, perhaps, where the file has its part of the type map.
+    /// The element type, if all of the data has the same.
     dtype: Option<ElementType>,
+    /// Where the file has its part of the type map, if it has several types.
     tags: Option<u64>,
     /// Kernels may only have copied the data, so that `dtype` is uncertain.
     copied: bool,
@@ -37,12 +38,13 @@ pub struct Expected {
     offset: u64,
 }
 
+/// The file with the fault-free data of every read, against which trials are compared.
 pub struct Reference {
     file: File,
     len: u64,
     /// The offset of data that is in the file, by its length and hash.
     known: HashMap<(u64, u64), u64>,
-    /// For the many small looks of block replay.
+    /// The file as a memory map, for the many small reads of block replay.
     mapped: OnceLock<Option<Mmap>>,
 }
 
@@ -56,7 +58,7 @@ fn pieces(start: u64, end: u64) -> impl Iterator<Item = (u64, usize)> {
     (start..end).step_by(PIECE as usize).map(move |at| (at, (end - at).min(PIECE) as usize))
 }
 
-/// `len` is not 0.
+/// The bytes of the type map that describe a range. `len` is not 0.
 fn tag_count(address: u64, len: u64) -> usize {
     (type_byte(address + len - 1) - type_byte(address) + 1) as usize
 }
@@ -66,7 +68,7 @@ impl Reference {
         File::create_new(path).map(Reference::of).map_err(failed)
     }
 
-    /// For comparing only.
+    /// Opens an existing file, to compare with it only.
     pub fn open(path: &Path) -> Result<Reference> {
         File::open(path).map(Reference::of).map_err(failed)
     }
@@ -146,10 +148,18 @@ impl Reference {
         expected: &Expected,
         tolerance: &Tolerance,
     ) -> Result<Difference> {
-        self.judge(found, &self.bytes(expected.offset + at, found.len())?, at, expected, tolerance)
+        self.compare_typed(
+            found,
+            &self.bytes(expected.offset + at, found.len())?,
+            at,
+            expected,
+            tolerance,
+        )
     }
 
-    fn judge(
+    /// Compares `found` with `right`, which both start `at` bytes into the read, by their element
+    /// types.
+    fn compare_typed(
         &self,
         found: &[u8],
         right: &[u8],
@@ -165,8 +175,9 @@ impl Reference {
         Ok(tolerance.compare_tagged(found, right, address, &tags))
     }
 
-    /// Compares memory that differs from the expected by `delta`. `None` where elements of several
-    /// types may lie across the ends of a part.
+    /// Compares memory that differs from the expected data by `delta`. Returns `None` if it can't
+    /// tell, because the data has several types and an element may cross the end of a corrupted
+    /// range.
     pub fn compare_delta(
         &self,
         delta: &Delta,
@@ -183,7 +194,7 @@ impl Reference {
             let right = self.bytes(expected.offset + start, (end - start) as usize)?;
             let mut found = right.to_vec();
             delta.apply(address + start, &mut found);
-            total.add(&self.judge(&found, &right, start, expected, tolerance)?);
+            total.add(&self.compare_typed(&found, &right, start, expected, tolerance)?);
         }
         Ok(Some(total))
     }
@@ -238,6 +249,7 @@ impl Reference {
         Ok(total)
     }
 
+    /// The parts of a read that may differ on the device, as offsets from its start.
     fn suspect_ranges(&self, device: &dyn Device, expected: &Expected) -> Result<Vec<(u64, u64)>> {
         if expected.len <= SMALL {
             return Ok(vec![(0, expected.len)]);

@@ -3,7 +3,7 @@
 //! It names the recording, replica or vote, launch, block and thread, and which of that thread's own sites
 //! is hit. No counter is shared between threads, so scheduling can't move the fault.
 //!
-//! One that lasts names an SM, a lane and an opcode, and starts at its launch:
+//! A lasting fault names an SM, a lane and an opcode, and starts at its launch:
 //! `5e1f03aa.all.l0.sm12.lane5.gp-1a2b3c4d.permanent.bit.9c41d07e`.
 
 use crate::{Corruption, Duration, Group, Model, SiteSelection};
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 
+/// One fault. Its text form is the fault's ID.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     /// A hash of the recording's kernels and launches.
@@ -21,17 +22,18 @@ pub struct Fault {
     pub corruption: Corruption,
 }
 
-/// What a fault hits of all that runs for one launch.
+/// Which part of a launch's work a fault hits: a replica, a vote, or all of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unit {
     /// An unprotected launch is replica 0. For a fault in memory, it is the mirror.
     Replica(u32),
-    /// The comparisons count from 0, from a protected launch up to the next.
+    /// Votes are numbered from 0, between one protected launch and the next.
     Vote(u32),
     /// Whatever runs in a broken lane.
     All,
 }
 
+/// Where in its unit a fault is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     /// The `occurrence`-th site of `group` that this thread executes. All count from 0.
@@ -43,6 +45,7 @@ pub enum Place {
 }
 
 impl Fault {
+    /// The fault sites that a kernel must be built with to take this fault.
     pub fn selection(&self) -> SiteSelection {
         let group = match self.place {
             Place::Thread { group, .. } | Place::Lane { group, .. } => group,
@@ -64,8 +67,9 @@ impl Fault {
         matches!((self.unit, self.place), (Unit::Replica(_), Place::Thread { .. }))
     }
 
-    /// The fault with its block numbered through replicas of so many `blocks`, and that number.
-    pub(crate) fn through_replicas(mut self, blocks: u64) -> (Fault, u64) {
+    /// Numbers the fault's block consecutively over replicas that have `blocks` blocks each.
+    /// Returns the changed fault and that number.
+    pub(crate) fn numbered_over_replicas(mut self, blocks: u64) -> (Fault, u64) {
         let Place::Thread { block, .. } = &mut self.place else { return (self, 0) };
         if let Unit::Replica(replica) = self.unit {
             *block += u64::from(replica) * blocks;
@@ -74,7 +78,7 @@ impl Fault {
         (self, block)
     }
 
-    /// The bytes in a word of memory, as `selection` hits it.
+    /// The size in bytes of the memory word that a fault of this `selection` hits.
     pub fn word_size(selection: SiteSelection) -> u64 {
         if selection.admits(32) { 4 } else { 8 }
     }
@@ -114,6 +118,7 @@ impl FromStr for Fault {
     }
 }
 
+/// The item whose text form is `name`.
 fn named<T: fmt::Display>(all: impl IntoIterator<Item = T>, name: &str) -> Option<T> {
     all.into_iter().find(|item| item.to_string() == name)
 }
@@ -160,7 +165,7 @@ fn parse(text: &str) -> Option<Fault> {
         Some((model, bit)) => (model, Some(bit.parse().ok().filter(|bit| *bit < 64)?)),
         None => (*model, None),
     };
-    let (model, lasts) = (named(Model::ALL, model)?, matches!(place, Place::Lane { .. }));
+    let (model, lasts) = (model.parse::<Model>().ok()?, matches!(place, Place::Lane { .. }));
     if lasts != (unit == Unit::All) || model.sticks() && !lasts {
         return None;
     }

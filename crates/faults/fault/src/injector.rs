@@ -85,7 +85,7 @@ impl Injector {
         Ok(())
     }
 
-    /// Does all but the launch itself.
+    /// Does all of [`launch`](Self::launch) but start the kernel.
     pub fn prepare(
         &mut self,
         device: &dyn Device,
@@ -102,7 +102,7 @@ impl Injector {
         })
     }
 
-    /// Comes before the fault's launch. It injects a fault in memory, and starts a lasting one.
+    /// Call this before the fault's launch. It injects a fault in memory, and starts a lasting one.
     pub fn begin_fault(
         &mut self,
         device: &dyn Device,
@@ -174,7 +174,7 @@ impl LaunchMode<'_> {
         )
     }
 
-    /// `plain` are the sandbox's own parameters.
+    /// Adds this mode's parameters to `plain`, which are those of the sandbox.
     fn params(self, plain: KernelParams) -> KernelParams {
         match self {
             LaunchMode::Plain
@@ -209,6 +209,7 @@ impl LaunchMode<'_> {
     }
 }
 
+/// Returns `None`, and changes nothing, if `address` is not that of a whole word.
 fn corrupt_memory(device: &dyn Device, fault: &Fault, address: u64) -> Result<Option<Fired>> {
     let size = Fault::word_size(fault.selection());
     if !address.is_multiple_of(size) {

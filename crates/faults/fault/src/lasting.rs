@@ -1,6 +1,6 @@
-//! Faults that last: where they can be, and when they are active.
+//! Lasting faults: where they can be, and in which kernel runs they are active.
 
-use crate::{Fault, Group, Place};
+use crate::{Duration, Fault, Group, Place};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use warpguard_device::pages::mix;
@@ -8,38 +8,10 @@ use warpguard_device::{Device, Result};
 use warpguard_passes::injection::{CENSUS, CENSUS_WORDS, Site};
 use warpguard_passes::sandbox::KernelParams;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Duration {
-    #[default]
-    Transient,
-    Permanent,
-    /// It is active in this percentage of kernel runs. Each replica's run, retry and vote counts.
-    Intermittent(u8),
-}
-
-impl Duration {
-    pub fn lasts(&self) -> bool {
-        !self.is_transient()
-    }
-
-    pub fn is_transient(&self) -> bool {
-        *self == Duration::Transient
-    }
-}
-
-impl std::fmt::Display for Duration {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Duration::Transient => f.write_str("transient"),
-            Duration::Permanent => f.write_str("permanent"),
-            Duration::Intermittent(percent) => write!(f, "intermittent-{percent}"),
-        }
-    }
-}
-
-/// The opcodes that a run without a fault used, in each lane of each SM. Opcodes share 64 bits, so
-/// it may list some that a lane never ran; their faults are not activated. It never lacks one.
+/// The opcodes that each lane of each SM executed in a run without a fault.
+///
+/// A lane has 64 bits for all opcodes, so the census may list an opcode that the lane never ran;
+/// such a fault is not activated. It never lacks one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Census {
     lanes: Vec<u64>,
@@ -61,10 +33,11 @@ impl Census {
         })
     }
 
-    /// Each place that a fault can have, in the order that draws depend on.
+    /// Each place that a lasting fault can have. Draws depend on this order.
     pub fn places(&self, group: Group, duration: Duration) -> impl Iterator<Item = Place> {
         self.lanes.iter().zip(0..).flat_map(move |(bits, at)| {
-            let used = self.opcodes.iter().filter(move |own| bits & Site::census_bit(**own) != 0);
+            let used =
+                self.opcodes.iter().filter(move |opcode| bits & Site::census_bit(**opcode) != 0);
             used.map(move |&opcode| Place::Lane {
                 group,
                 sm: at / 32,
@@ -76,7 +49,7 @@ impl Census {
     }
 }
 
-/// A fault that has begun. `B` tells builds apart.
+/// A lasting fault that has begun. `B` identifies a build of a kernel.
 pub(crate) struct ActiveFault<B> {
     fault: Fault,
     /// The launch that the program is at.
@@ -90,7 +63,8 @@ impl<B: Copy> ActiveFault<B> {
         ActiveFault { fault, launch: fault.launch, runs: Vec::new() }
     }
 
-    /// The orders for the next run of a kernel, which has these sites.
+    /// The parameters for the next run of a kernel that has these sites. They are `plain` if the
+    /// fault is inactive in that run, or the kernel lacks its opcode.
     pub fn next_params(&mut self, build: B, sites: &[Site], plain: KernelParams) -> KernelParams {
         let Fault { place: Place::Lane { sm, lane, opcode, duration, .. }, corruption, .. } =
             self.fault
@@ -117,7 +91,8 @@ impl<B: Copy> ActiveFault<B> {
         }
     }
 
-    /// The first run in which it fired, from the word of the site.
+    /// The build and the launch of the first run in which the fault fired. `site` is the control
+    /// block's field of that name, whose upper half counts the runs down.
     pub fn first_run(&self, site: u64) -> Option<(B, u64)> {
         self.runs.get((u64::from(u32::MAX) - (site >> 32)) as usize).copied()
     }

@@ -1,7 +1,9 @@
 //! Launches a protector's kernels in the sandbox, so that replicas and votes can take faults.
 
-use crate::{ActiveTrial, BlockReplay, Fault, Fired, Injector, LaunchMode, Place, ReplayResult};
-use crate::{SiteSelection, Unit};
+use crate::{
+    ActiveTrial, BlockReplay, Fault, Fired, Injector, LaunchMode, Place, ReplayResult,
+    SiteSelection, Unit,
+};
 use std::ops::Range;
 use warpguard_device::layout::COUNTS;
 use warpguard_device::{Device, Result};
@@ -14,7 +16,7 @@ use warpguard_sandbox::{Sandbox, SandboxedLaunch};
 pub enum InjectionTarget {
     #[default]
     Nothing,
-    /// All of them note their [`SiteTally`].
+    /// Each of them adds its [`SiteTally`].
     Tally,
     /// As [`LaunchMode::Count`], in the replicas of a launch or in one of its votes. The blocks of all
     /// replicas are numbered consecutively.
@@ -46,14 +48,16 @@ pub struct LauncherState {
     pub containment: Containment,
     /// A snapshot is kept, so every page that the protector writes must be marked as dirty.
     marks_writes: bool,
+    /// Which kernels count their sites or take a fault.
     pub target: InjectionTarget,
-    /// The target's kernel has been launched.
+    /// Whether the target's kernel has been launched.
     pub reached_target: bool,
     /// The latest protected launch, and the number of votes since.
     pub position: Option<(u64, u32)>,
     pub tallies: Vec<SiteTally>,
     /// For the replicas that run on the CPU device, beside the program's own device.
     cpu_injector: Option<Injector>,
+    /// Where the fault fired, if that was in a replica on the CPU device.
     pub fired_on_cpu: Option<Fired>,
 }
 
@@ -77,7 +81,8 @@ impl LauncherState {
         self.containment.launches(batch).map(with_sites).collect()
     }
 
-    /// Moves on to a batch, and returns its launch and vote. A retry takes no fault and isn't counted.
+    /// Moves on to a batch, and returns its launch and vote. Returns `None` for a retry, which
+    /// takes no fault and isn't counted, and for a vote before any launch.
     fn advance(&mut self, role: BatchRole) -> Option<(u64, Option<u32>)> {
         match role {
             BatchRole::Replicas { is_retry: true, .. } => None,
@@ -99,7 +104,7 @@ impl LauncherState {
             Unit::Replica(_) => position == (fault.launch, None) && block < batch.blocks,
             Unit::All => false,
         };
-        is_here.then(|| fault.through_replicas(batch.blocks).0)
+        is_here.then(|| fault.numbered_over_replicas(batch.blocks).0)
     }
 
     fn add_tally(
@@ -116,11 +121,12 @@ impl LauncherState {
     }
 }
 
+/// The [`Launcher`] that a protector has during a trial.
 pub struct InjectingLauncher<'a> {
     pub state: &'a mut LauncherState,
     /// The injector of the program's device.
     pub injector: &'a mut Injector,
-    /// It is told of all that happens to the mirrors.
+    /// If there is one, it is told of every write, copy, launch and vote in the mirrors.
     pub block_replay: Option<&'a mut BlockReplay>,
 }
 
@@ -175,7 +181,7 @@ impl Launcher for InjectingLauncher<'_> {
         if let Some(replay) = self.block_replay.as_deref_mut().filter(|_| are_replicas) {
             if batch.cpu.is_some() {
                 replay.give_up();
-            } else if replay.takes(&launches) {
+            } else if replay.accepts(&launches) {
                 self.injector.sandbox.cover(main, &batch.extent, batch.mirrors)?;
                 let run = |launch| replay.launch(main, self.injector, launch, batch.blocks);
                 return launches.iter().try_for_each(run);
@@ -226,10 +232,10 @@ impl Launcher for InjectingLauncher<'_> {
         let differs = |trial: &mut ActiveTrial| {
             (!trial.delta.within(range).is_empty()).then_some(ReplayResult::Unsure)
         };
-        self.block_replay.iter_mut().for_each(|replay| replay.dismiss(differs));
+        self.block_replay.iter_mut().for_each(|replay| replay.remove_finished(differs));
     }
 
     fn before_vote(&mut self, request: &VoteRequest) {
-        self.block_replay.iter_mut().for_each(|replay| replay.votes(request));
+        self.block_replay.iter_mut().for_each(|replay| replay.before_vote(request));
     }
 }

@@ -4,6 +4,7 @@
 //! nothing that is too heavy for the shim.
 
 mod blocks;
+mod duration;
 mod expected;
 mod id;
 mod injector;
@@ -16,10 +17,11 @@ mod protected_run;
 mod trial_config;
 
 pub use blocks::{ActiveTrial, BlockReplay, Delta, OutvotedReplica, ReplayResult};
+pub use duration::Duration;
 pub use expected::{Expected, Reference};
 pub use id::{Fault, Place, Unit};
 pub use injector::{Injector, LaunchMode};
-pub use lasting::{Census, Duration};
+pub use lasting::Census;
 pub use launcher::{InjectionTarget, SiteTally};
 pub use model::{Corruption, Model};
 pub use outcome::{Evidence, Fired, Outcome};

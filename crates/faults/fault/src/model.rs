@@ -1,12 +1,15 @@
 //! How a fault changes a value.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 use warpguard_device::pages::mix;
 use warpguard_passes::injection::{Group, Site, SiteSelection};
 use warpguard_passes::sandbox::KernelParams;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+/// The way in which a fault changes a value.
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Model {
     Bit,
     /// Two bits next to each other.
@@ -15,8 +18,10 @@ pub enum Model {
     Zero,
     /// One bit is always 0, or always 1.
     #[serde(rename = "stuck-0")]
+    #[strum(serialize = "stuck-0")]
     Stuck0,
     #[serde(rename = "stuck-1")]
+    #[strum(serialize = "stuck-1")]
     Stuck1,
 }
 
@@ -24,7 +29,7 @@ impl Model {
     pub const ALL: [Model; 6] =
         [Model::Bit, Model::TwoBits, Model::Random, Model::Zero, Model::Stuck0, Model::Stuck1];
 
-    /// Only a fault that lasts can.
+    /// Whether it is a stuck-at model, which only a lasting fault can have.
     pub fn sticks(self) -> bool {
         matches!(self, Model::Stuck0 | Model::Stuck1)
     }
@@ -38,35 +43,25 @@ impl Model {
     }
 }
 
-impl std::fmt::Display for Model {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(match self {
-            Model::Bit => "bit",
-            Model::TwoBits => "two-bits",
-            Model::Random => "random",
-            Model::Zero => "zero",
-            Model::Stuck0 => "stuck-0",
-            Model::Stuck1 => "stuck-1",
-        })
-    }
-}
-
 /// A model with its random choices made. A site's width is known only when the fault fires, so the
-/// choices are one number from which each width takes its own. Fault IDs depend on the formulas.
+/// choices are one number, `draw`, from which those for each width follow. Fault IDs depend on
+/// these formulas.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Corruption {
     pub model: Model,
+    /// The bit to change, if the user has fixed it.
     pub bit: Option<u32>,
     pub draw: u32,
 }
 
 impl Corruption {
-    /// Chooses among an instruction's results.
+    /// A random number that chooses among an instruction's results.
     pub fn pick(&self) -> u32 {
         mix(0, self.draw.into()) as u32
     }
 
-    /// The bits that survive of a value of `width` bits. Only a bit that sticks depends on the width.
+    /// The mask of the bits that are kept in a value of `width` bits. It depends on the width only
+    /// in the stuck-at models.
     pub fn keep(&self, width: u32) -> u64 {
         match self.model {
             Model::Bit | Model::TwoBits => u64::MAX,
@@ -75,7 +70,7 @@ impl Corruption {
         }
     }
 
-    /// The bits to flip after that, in a value of `width` bits.
+    /// The bits that are flipped after [`keep`](Self::keep), in a value of `width` bits.
     pub fn flip(&self, width: u32) -> u64 {
         let random = mix(1, self.draw.into());
         let position =
@@ -89,12 +84,12 @@ impl Corruption {
         bits & u64::MAX >> (64 - width)
     }
 
-    /// The width of the result that it chooses there.
+    /// The width of the result that is corrupted at this site.
     pub(crate) fn width_at(&self, site: &Site) -> u32 {
         site.widths[self.pick() as usize % site.widths.len()]
     }
 
-    /// `plain`, with one block or SM told how to change a value.
+    /// Adds to `plain` the parameters that tell one block or SM how to change a value.
     pub(crate) fn params(&self, width: u32, plain: KernelParams) -> KernelParams {
         KernelParams {
             blocks: 1,
@@ -125,8 +120,8 @@ mod tests {
         assert_eq!(of(Model::TwoBits, Some(1), 7).apply(5, 32), 3);
         assert_eq!(of(Model::Zero, None, 7).apply(5, 32), 0);
         assert_eq!(of(Model::TwoBits, None, 7).apply(1, 1), 0);
-        assert_eq!([5, 7].map(|own| of(Model::Stuck0, Some(1), 7).apply(own, 32)), [5, 5]);
-        assert_eq!([5, 7].map(|own| of(Model::Stuck1, Some(1), 7).apply(own, 32)), [7, 7]);
+        assert_eq!([5, 7].map(|value| of(Model::Stuck0, Some(1), 7).apply(value, 32)), [5, 5]);
+        assert_eq!([5, 7].map(|value| of(Model::Stuck1, Some(1), 7).apply(value, 32)), [7, 7]);
         let mut hits = [0; 16];
         for draw in 0..16_000 {
             hits[of(Model::Bit, None, draw).flip(16).ilog2() as usize] += 1;

@@ -1,20 +1,43 @@
-//! What a trial shows, and what that counts as.
+//! The evidence that a trial gathers, and the outcome that it counts as.
 
 use crate::{Difference, Halted};
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
 use warpguard_protect::Suspect;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// What a trial counts as.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
+    /// The host read only right data.
     Masked,
+    /// The host read errors, all within the tolerance.
     Tolerable,
+    /// Silent data corruption: the host read wrong data, and nothing reported it.
     Sdc,
+    /// Protection, or the program itself, reported an error.
     Detected,
+    /// Protection found the fault and repaired it.
     Corrected,
     Crash,
     Hang,
+    /// The trial could not be followed to its end.
     Unresolved,
+    /// The fault never fired.
     NotActivated,
 }
 
@@ -25,17 +48,7 @@ impl Outcome {
     };
 
     pub fn name(self) -> &'static str {
-        [
-            "masked",
-            "tolerable",
-            "sdc",
-            "detected",
-            "corrected",
-            "crash",
-            "hang",
-            "unresolved",
-            "not_activated",
-        ][self as usize]
+        self.into()
     }
 }
 
@@ -53,18 +66,21 @@ pub struct Fired {
     pub launch: Option<u64>,
 }
 
+/// All that a trial has shown so far.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
     pub fired: Option<Fired>,
     pub halted: Option<Halted>,
-    /// In what the host read, up to the first read with an intolerable error.
+    /// The errors in what the host read, up to the first read with an intolerable one.
     pub difference: Difference,
     /// Why the trial couldn't be followed to its end.
     pub unresolved: Option<String>,
-    /// Protection found the fault and mended it; or it stopped the program, with this message.
+    /// Whether protection found the fault and repaired it.
     pub corrected: bool,
+    /// The message with which protection stopped the program, if it did.
     pub detected: Option<String>,
-    /// For a fault that lasts: the votes that found it, and those after which the program went on.
+    /// For a lasting fault: the number of votes that found it, and of those after which the program
+    /// went on.
     #[serde(default)]
     pub votes: Option<[u64; 2]>,
     /// The SMs that sampling has named.
@@ -73,7 +89,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// By the data that the host reads.
+    /// The outcome, judged by the data that the host reads.
     pub fn outcome(&self) -> Outcome {
         match self.halted {
             _ if self.fired.is_none() => Outcome::NotActivated,
@@ -94,8 +110,8 @@ impl Evidence {
         halt.or(self.unresolved.clone()).or(self.detected.clone())
     }
 
-    /// The reason for a trial that ends at a launch which can't be guarded.
-    pub fn unguardable(name: &str) -> String {
+    /// The reason for a trial that ends at a launch which can't run in the sandbox.
+    pub fn reached_uncovered(name: &str) -> String {
         format!(
             "corrupted data would reach `{}`, which is not covered",
             warpguard_ptx::plain_name(name)

@@ -24,7 +24,7 @@ pub fn process_trial(request: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Superv
         run.set_limits(limits.as_slice().into(), config.other_limits);
         run.set_target(request.fault.map_or(InjectionTarget::Nothing, InjectionTarget::Inject));
     }
-    Ok(Box::new(Trial {
+    Ok(Box::new(ProcessTrial {
         run,
         reference: Reference::open(&config.reference).map_err(|error| error.to_string())?,
         started: request.fault.is_none(),
@@ -38,18 +38,22 @@ pub fn process_trial(request: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Superv
     }))
 }
 
-struct Trial {
+/// Runs each launch in the sandbox, injects the fault, and compares what the program reads with the
+/// fault-free results.
+struct ProcessTrial {
     request: TrialRequest,
     config: TrialConfig,
     reference: Reference,
     injector: Option<Injector>,
     run: Option<ProtectedRun>,
+    /// The number of launches so far.
     launches: u64,
-    /// The fault's launch has run.
+    /// Whether the fault's launch has run. A run without a fault counts as started.
     started: bool,
-    /// The event to come; `None` once the program has left the recorded path.
+    /// The index of the next expected call; `None` once the program has left the recorded path.
     next: Option<usize>,
     evidence: Evidence,
+    /// The evidence as the file has it.
     saved: Option<Evidence>,
 }
 
@@ -57,6 +61,7 @@ fn failed(error: impl ToString) -> Stop {
     Stop::Failed(error.to_string())
 }
 
+/// The injector in `slot`, which is made on first use.
 fn injector<'a>(slot: &'a mut Option<Injector>, state: State) -> Result<&'a mut Injector, Stop> {
     match slot {
         Some(injector) => Ok(injector),
@@ -64,11 +69,12 @@ fn injector<'a>(slot: &'a mut Option<Injector>, state: State) -> Result<&'a mut 
     }
 }
 
-impl Trial {
-    /// The next event, if `matches` accepts it.
-    fn follow<T>(
+impl ProcessTrial {
+    /// Moves on to the next expected call, and returns what `matches` makes of it. Returns `None`
+    /// if the program has left the recorded path, now or earlier.
+    fn expect_call<T>(
         &mut self,
-        matches: impl FnOnce(&Trial, ExpectedCall) -> Option<T>,
+        matches: impl FnOnce(&ProcessTrial, ExpectedCall) -> Option<T>,
     ) -> Result<Option<T>, Stop> {
         let Some(next) = self.next else { return Ok(None) };
         let found = self.config.events.get(next).and_then(|event| matches(self, *event));
@@ -87,7 +93,8 @@ impl Trial {
         Ok(found)
     }
 
-    fn note(&mut self, difference: &Difference) -> Result<(), Stop> {
+    /// Adds the errors of one read to the evidence.
+    fn add_difference(&mut self, difference: &Difference) -> Result<(), Stop> {
         if !self.started && difference.intolerable > 0 && !self.config.to_the_end {
             return Err(failed(
                 "before any fault, it read other results than when it was recorded",
@@ -114,7 +121,7 @@ impl Trial {
         if wrong || is_stopped { Err(Stop::Done) } else { Ok(()) }
     }
 
-    /// The crash that is the program's to handle, if a kernel has had one.
+    /// The error that the program is to get, if a kernel has crashed and crashes are its to handle.
     fn crash(&self) -> Option<device::Error> {
         let halt = self.evidence.halted.filter(|_| self.config.gives_crashes)?.halt;
         let kind = match halt {
@@ -134,7 +141,8 @@ impl Trial {
         self.crash().map_or(Ok(()), |crash| Err(Stop::Device(crash)))
     }
 
-    /// Takes in what kernels have reported, and gives the sum of what they printed.
+    /// Adds what kernels have reported to the evidence. Returns the sum of the hashes of what they
+    /// printed.
     fn collect_reports(&mut self, state: State) -> Result<u64, Stop> {
         let Some(injector) = &self.injector else { return Ok(0) };
         let control = Sandbox::report(state.device).map_err(failed)?;
@@ -147,14 +155,15 @@ impl Trial {
         self.next = self.next.filter(|_| self.crash().is_none());
         self.run
             .as_ref()
-            .inspect(|own| own.add_evidence(&mut self.evidence, self.config.sites.lasting));
+            .inspect(|run| run.add_evidence(&mut self.evidence, self.config.sites.lasting));
         match self.evidence.reason().filter(|_| !self.started) {
             Some(reason) => Err(failed(format!("before any fault, it was stopped: {reason}"))),
             None => Ok(control.printed),
         }
     }
 
-    /// Lets the protector work, if there is one. A fault that it can't correct ends the trial.
+    /// Passes an event to the protector, if there is one. A fault that it can't correct ends the
+    /// trial.
     fn feed(&mut self, state: State, event: Event) -> Result<Option<Handled>, Stop> {
         let Some(run) = &mut self.run else { return Ok(None) };
         let done = match run.feed(state.device, injector(&mut self.injector, state)?, None, event) {
@@ -180,13 +189,13 @@ impl Trial {
             )?;
             let difference =
                 self.reference.compare_device(state.device, &expected, &self.config.tolerance);
-            self.note(&difference.map_err(failed)?)?;
+            self.add_difference(&difference.map_err(failed)?)?;
         }
         Ok(())
     }
 }
 
-impl Supervisor for Trial {
+impl Supervisor for ProcessTrial {
     fn reach(&self) -> Reach {
         let due = self.config.exposed.iter().filter(|(launches, _)| *launches == self.launches);
         Reach::Recorded(due.map(|(_, address)| *address).collect())
@@ -212,7 +221,7 @@ impl Supervisor for Trial {
         match *op {
             Op::Opaque(_) => self.compare_final_buffers(state)?,
             Op::Read { address, len, data: Some(data), .. } => {
-                let same = |_: &Trial, event| match event {
+                let same = |_: &ProcessTrial, event| match event {
                     ExpectedCall::Read(expected)
                         if (expected.address, expected.len) == (address, len) =>
                     {
@@ -220,8 +229,8 @@ impl Supervisor for Trial {
                     }
                     _ => None,
                 };
-                if let Some(expected) = self.follow(same)? {
-                    self.note(
+                if let Some(expected) = self.expect_call(same)? {
+                    self.add_difference(
                         &self
                             .reference
                             .compare(data, &expected, &self.config.tolerance)
@@ -239,7 +248,7 @@ impl Supervisor for Trial {
             return Ok(Launched::Yes);
         }
         let name = launch.code.prepared.name().to_owned();
-        let expected = self.follow(|trial, event| match event {
+        let expected = self.expect_call(|trial, event| match event {
             ExpectedCall::Launch { kernel, shape, limits, printed }
                 if shape == launch.shape
                     && trial.config.kernels.get(kernel as usize) == Some(&name) =>
@@ -256,13 +265,13 @@ impl Supervisor for Trial {
             sites: self.config.targets.contains(&name).then_some(self.config.sites),
             ..SandboxedLaunch::new(*launch, state.memory.arena().extent(), limits)
         };
-        let ready = injector(&mut self.injector, state)?;
-        ready.clear(state.device).map_err(failed)?;
-        ready.set_launch(self.launches - 1);
+        let prepared = injector(&mut self.injector, state)?;
+        prepared.clear(state.device).map_err(failed)?;
+        prepared.set_launch(self.launches - 1);
         if let Some(fault) = &fault {
             let mirrors = self.run.as_ref().map_or(1, |run| run.protector.policy().mirrors());
-            ready.sandbox.cover(state.device, &sandboxed.extent, mirrors).map_err(failed)?;
-            ready.begin_fault(state.device, fault, &sandboxed.extent).map_err(failed)?;
+            prepared.sandbox.cover(state.device, &sandboxed.extent, mirrors).map_err(failed)?;
+            prepared.begin_fault(state.device, fault, &sandboxed.extent).map_err(failed)?;
         }
         if self.feed(state, Event::Launch((*launch).into()))? != Some(Handled::Fully) {
             let mode = fault.as_ref().filter(|fault| fault.is_in_a_replica());
@@ -276,7 +285,7 @@ impl Supervisor for Trial {
         let printed = self.collect_reports(state)?.wrapping_add(agreed);
         let misprinted =
             expected.and_then(|(_, printed)| printed).is_some_and(|right| right != printed);
-        self.note(&Difference::unmeasured(u64::from(
+        self.add_difference(&Difference::unmeasured(u64::from(
             misprinted && self.evidence.halted.is_none(),
         )))?;
         self.compare_final_buffers(state)?;
@@ -285,7 +294,7 @@ impl Supervisor for Trial {
 
     fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {
         self.report_crash()?;
-        let expected = self.follow(|_, event| {
+        let expected = self.expect_call(|_, event| {
             if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None }
         })?;
         self.launches += 1;
@@ -300,7 +309,7 @@ impl Supervisor for Trial {
             None => false,
         };
         if !intact {
-            self.evidence.unresolved = Some(Evidence::unguardable(launch.code.name));
+            self.evidence.unresolved = Some(Evidence::reached_uncovered(launch.code.name));
         }
         self.save_evidence()
     }

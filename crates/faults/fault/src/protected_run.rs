@@ -10,6 +10,7 @@ use warpguard_passes::sandbox::ControlBlock;
 use warpguard_protect::{Event, Handled, OpenCpu, Policy, Protector, Result, Snapshot};
 use warpguard_sandbox::Limits;
 
+/// A [`Protector`], with the state of the launcher that injects faults into its kernels.
 pub struct ProtectedRun {
     pub protector: Protector,
     launcher: LauncherState,
@@ -66,7 +67,8 @@ impl ProtectedRun {
         self.launcher.reached_target
     }
 
-    /// Adds what votes have found since the target was set. Only a fault that `lasts` can meet several.
+    /// Adds what votes have found since the target was set. Their numbers are noted only if the
+    /// fault `lasts`, since no other can meet several.
     pub fn add_evidence(&self, evidence: &mut Evidence, lasts: bool) {
         let summary = self.protector.summary();
         let corrected = summary.corrected.saturating_sub(self.earlier_votes[1]);
@@ -90,7 +92,8 @@ impl ProtectedRun {
         std::mem::take(&mut self.launcher.tallies)
     }
 
-    /// Takes what the replicas have agreed to print, and returns a hash that ignores its order.
+    /// Takes what the replicas have agreed to print, and with `prints` writes it out. Returns a
+    /// hash of it that ignores its order.
     pub fn take_output(&mut self, prints: bool) -> u64 {
         let output = self.protector.take_output();
         if prints {

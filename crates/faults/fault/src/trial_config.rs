@@ -11,38 +11,43 @@ use warpguard_protect::Policy;
 /// What all process trials of a campaign are told about the run without a fault.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TrialConfig {
+    /// The device calls of the recorded run, in order.
     pub events: Vec<ExpectedCall>,
-    /// The host buffers that kernels came to reach, each with the number of launches before that.
+    /// The host buffers that kernels came to reach: the number of launches before that, and the
+    /// address.
     pub exposed: Vec<(u64, u64)>,
     /// The file of a [`Reference`](crate::Reference).
     pub reference: PathBuf,
     /// The names of the kernels, by their number in `events`.
     pub kernels: Vec<String>,
-    /// The kernels that take faults, and where.
+    /// The names of the kernels that take faults.
     pub targets: BTreeSet<String>,
+    /// The fault sites in those kernels.
     pub sites: SiteSelection,
-    /// For a launch that the run without a fault didn't make.
+    /// The limits of a launch that the run without a fault didn't make.
     pub other_limits: Limits,
     pub tolerance: Tolerance,
-    /// The program runs to its end, whatever it reads.
+    /// Whether the program runs to its end, whatever it reads.
     pub to_the_end: bool,
-    /// A kernel's crash is given to the program as CUDA's error, and doesn't end it.
+    /// Whether a kernel's crash is returned to the program as a CUDA error, and doesn't end it.
     pub gives_crashes: bool,
-    /// Corrupted data may reach kernels that can't be guarded.
+    /// Whether corrupted data may reach kernels that can't run in the sandbox.
     pub unguarded: bool,
-    /// With the limits for the replicas of each launch.
+    /// The policy, and the limits for the replicas of each launch.
     pub protection: Option<(Policy, Vec<Limits>)>,
 }
 
+/// A device call that the program made when it was recorded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExpectedCall {
-    /// `printed` is `None` if the kernel's output varies by itself.
+    /// `printed` is a hash of the kernel's output, or `None` if that varies without any fault.
     Launch {
         kernel: u32,
         shape: LaunchShape,
         limits: Limits,
         printed: Option<u64>,
     },
+    /// A launch that can't run in the sandbox, with the digest that memory should have before it.
     Opaque {
         digest: Option<u64>,
     },
@@ -54,6 +59,7 @@ pub enum ExpectedCall {
 /// One process trial.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TrialRequest {
+    /// The file with the [`TrialConfig`].
     pub config: PathBuf,
     /// `None` for a run without a fault, which is judged from its start.
     pub fault: Option<Fault>,

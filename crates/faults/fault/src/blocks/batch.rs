@@ -1,8 +1,11 @@
-//! Replays blocks of a surveyed launch for many trials side by side.
+//! Replays single blocks of a traced launch, for many trials in one launch.
+//!
+//! Each block of each trial is a *job*. A trial's jobs work on private copies of the lines that
+//! they write or that the trial has corrupted, and find those through a hash table.
 
+use super::access_trace::{AccessTrace, Footprint, MOST_PRIVATE};
 use super::delta::{CLEAN, Delta, Line, xor};
-use super::memory::{Room, gather};
-use super::survey::{Footprint, MOST_PRIVATE, Survey};
+use super::memory::{GrowingArea, gather};
 use super::table::{self, Entry};
 use crate::{Fault, Fired, Halted, Injector, LaunchMode, Place, SandboxedLaunch};
 use std::collections::HashMap;
@@ -14,94 +17,104 @@ use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::sandbox::ControlBlock;
 use warpguard_sandbox::Sandbox;
 
-/// One launch takes on trials until it has this many jobs, or private lines.
+/// A batch takes more trials until it has this many jobs, or this many private lines.
 const JOBS_AT_ONCE: usize = 1 << 14;
 const LINES_AT_ONCE: usize = 1 << 16;
 
-/// What a trial needs of a launch.
+/// The blocks of a launch that one trial needs to have replayed.
 pub struct BlockRequest<'a> {
-    /// In order. With a fault, there is one, and the fault has its block's number over all replicas.
+    /// In ascending order. A request with a fault has exactly one block.
     pub blocks: Vec<u32>,
+    /// How the trial's memory differs before the launch.
     pub delta: &'a Delta,
+    /// The fault to inject, with its block numbered consecutively over all replicas.
     pub fault: Option<&'a Fault>,
 }
 
-/// What an request has shown for certain.
-pub struct Finding {
+/// What the replay of a request's blocks has shown.
+pub struct BlockResult {
     pub fired: Option<Fired>,
     pub halted: Option<Halted>,
+    /// How the trial's memory differs after the launch.
     pub delta: Delta,
 }
 
-/// The lines that trials may have to themselves, as the launch found them and left them.
-struct Contents {
+/// The fault-free contents of every line that a trial may need a private copy of, before and after
+/// the launch. `lines` has their addresses in ascending order.
+struct LineContents {
     lines: Vec<u64>,
     before: Vec<Line>,
     after: Vec<Line>,
 }
 
-/// A line of one trial: its place in the contents, the words that its jobs own, and how it differs.
-type Private<'a> = (usize, u16, &'a Line);
+/// A private line of one trial: its index in [`LineContents`], a bit for each word that the trial's
+/// jobs own, and its exclusive or with the fault-free line.
+type PrivateLine<'a> = (usize, u16, &'a Line);
 
-/// It is kept from one launch to the next, since fresh memory costs more than filling it.
+/// The jobs of one launch, with their tables and private lines. Its buffers are reused from one
+/// launch to the next, since allocating them costs more than filling them.
 #[derive(Default)]
 struct Batch {
     jobs: Vec<u8>,
     tables: Vec<Entry>,
-    /// Each line's place in the contents, and the words that its jobs own.
+    /// For each private line, its index in [`LineContents`] and the words that its jobs own.
     lines: Vec<(u32, u16)>,
     data: Vec<Line>,
-    /// Each request's number, jobs and lines.
+    /// For each request, its index and its ranges in `jobs` and `lines`.
     members: Vec<(usize, Range<usize>, Range<usize>)>,
 }
 
-pub struct Bench {
-    jobs: Room,
-    tables: Room,
-    private: Room,
-    /// The host fills and reads one while the other runs.
+/// Packs requests into batches and runs them on the device.
+pub struct BatchRunner {
+    jobs: GrowingArea,
+    tables: GrowingArea,
+    private: GrowingArea,
+    /// The host fills and reads one batch while the device runs the other.
     batches: [Batch; 2],
 }
 
-impl Default for Bench {
+impl Default for BatchRunner {
     fn default() -> Self {
-        Bench {
-            jobs: Room::at(JOBS),
-            tables: Room::at(TABLES),
-            private: Room::at(PRIVATE),
+        BatchRunner {
+            jobs: GrowingArea::at(JOBS),
+            tables: GrowingArea::at(TABLES),
+            private: GrowingArea::at(PRIVATE),
             batches: Default::default(),
         }
     }
 }
 
-impl Contents {
-    fn fetch(survey: &Survey, mut lines: Vec<u64>) -> Result<Contents> {
+impl LineContents {
+    fn fetch(trace: &AccessTrace, mut lines: Vec<u64>) -> Result<LineContents> {
         lines.sort_unstable();
         lines.dedup();
-        let before = gather(survey.device, lines.iter().map(|line| line + SNAPSHOT_OFFSET))?;
-        Ok(Contents { before, after: gather(survey.device, lines.iter().copied())?, lines })
+        let before = gather(trace.device, lines.iter().map(|line| line + SNAPSHOT_OFFSET))?;
+        Ok(LineContents { before, after: gather(trace.device, lines.iter().copied())?, lines })
     }
 
+    /// The index of the line at this address.
     fn find(&self, line: u64) -> usize {
-        self.lines.partition_point(|own| *own < line)
+        self.lines.partition_point(|known| *known < line)
     }
 }
 
-impl Bench {
-    /// For each request, `None` if only a replay of the whole launch can tell.
+impl BatchRunner {
+    /// Gives the result of each request, or `None` where only a replay of the whole launch can
+    /// tell.
     pub fn run(
         &mut self,
-        survey: &Survey,
+        trace: &AccessTrace,
         injector: &mut Injector,
         launch: &SandboxedLaunch,
         requests: &[BlockRequest],
-    ) -> Result<Vec<Option<Finding>>> {
+    ) -> Result<Vec<Option<BlockResult>>> {
         let footprints =
-            survey.footprints(requests.iter().flat_map(|own| own.blocks.iter().copied()))?;
-        let changed = requests.iter().flat_map(|own| own.delta.lines()).map(|(line, _)| *line);
+            trace.footprints(requests.iter().flat_map(|request| request.blocks.iter().copied()))?;
+        let changed =
+            requests.iter().flat_map(|request| request.delta.lines()).map(|(line, _)| *line);
         let written = footprints.values().flatten().map(|(line, _)| *line);
-        let contents = Contents::fetch(survey, changed.chain(written).collect())?;
-        let place = |(block, lines): (u32, Footprint)| {
+        let contents = LineContents::fetch(trace, changed.chain(written).collect())?;
+        let index_lines = |(block, lines): (u32, Footprint)| {
             (
                 block,
                 lines
@@ -110,12 +123,13 @@ impl Bench {
                     .collect(),
             )
         };
-        let footprints: HashMap<u32, Vec<Private>> = footprints.into_iter().map(place).collect();
-        let pages = survey.pages.iter().map(|page| survey.atlas.within(*page));
+        let footprints: HashMap<u32, Vec<PrivateLine>> =
+            footprints.into_iter().map(index_lines).collect();
+        let pages = trace.pages.iter().map(|page| trace.access_map.within(*page));
         let hot =
-            pages.fold((u64::MAX, 0), |(low, high), own| (low.min(own), high.max(own + PAGE)));
+            pages.fold((u64::MAX, 0), |(low, high), page| (low.min(page), high.max(page + PAGE)));
 
-        let mut findings: Vec<_> = requests.iter().map(|_| None).collect();
+        let mut results: Vec<_> = requests.iter().map(|_| None).collect();
         let ([mut batch, mut running], mut lines) = (std::mem::take(&mut self.batches), Vec::new());
         let mut waiting = requests.iter().enumerate();
         loop {
@@ -123,39 +137,39 @@ impl Bench {
                 && let Some((number, request)) = waiting.next()
             {
                 if private_lines(request, &footprints, &contents, &mut lines).is_some() {
-                    batch.add(survey, &contents, (number, request), &lines, hot);
+                    batch.add(trace, &contents, (number, request), &lines, hot);
                 }
             }
             if !running.members.is_empty() {
-                survey.device.read(JOBS, &mut running.jobs)?;
-                survey.device.read(PRIVATE, running.data.as_flattened_mut())?;
+                trace.device.read(JOBS, &mut running.jobs)?;
+                trace.device.read(PRIVATE, running.data.as_flattened_mut())?;
             } else if batch.members.is_empty() {
                 break;
             }
             if !batch.members.is_empty() {
-                self.launch(survey, injector, launch, &batch)?;
+                self.launch(trace, injector, launch, &batch)?;
             }
             for (number, jobs, lines) in &running.members {
                 let fired =
                     |control: &ControlBlock| injector.fired(control, requests[*number].fault?);
-                findings[*number] =
-                    running.finding(&contents, requests[*number].delta, jobs, lines, fired);
+                results[*number] =
+                    running.result(&contents, requests[*number].delta, jobs, lines, fired);
             }
             running.clear();
             std::mem::swap(&mut batch, &mut running);
         }
         self.batches = [batch, running];
-        Ok(findings)
+        Ok(results)
     }
 
     fn launch(
         &mut self,
-        survey: &Survey,
+        trace: &AccessTrace,
         injector: &mut Injector,
         launch: &SandboxedLaunch,
         batch: &Batch,
     ) -> Result<()> {
-        let device = survey.device;
+        let device = trace.device;
         self.jobs.write(device, &batch.jobs)?;
         self.tables.write(device, batch.tables.as_flattened())?;
         // A job with no private line still needs its address to be one of the device's.
@@ -164,16 +178,17 @@ impl Bench {
         let mut launch = launch.with_build(BuildKind::BlockJobs);
         launch.launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
-        injector.launch(device, &launch, LaunchMode::BlockReplay(survey.params()))
+        injector.launch(device, &launch, LaunchMode::BlockReplay(trace.params()))
     }
 }
 
-/// The lines that differ, and those that the request's blocks write, in order.
+/// Fills `lines` with the lines that are corrupted and those that the request's blocks write, in
+/// ascending order. Returns `None` if a block can't be replayed alone, or the lines are too many.
 fn private_lines<'a>(
     request: &BlockRequest<'a>,
-    footprints: &HashMap<u32, Vec<Private<'a>>>,
-    contents: &Contents,
-    lines: &mut Vec<Private<'a>>,
+    footprints: &HashMap<u32, Vec<PrivateLine<'a>>>,
+    contents: &LineContents,
+    lines: &mut Vec<PrivateLine<'a>>,
 ) -> Option<()> {
     lines.clear();
     lines.extend(request.delta.lines().iter().map(|(line, bits)| (contents.find(*line), 0, bits)));
@@ -182,7 +197,7 @@ fn private_lines<'a>(
         (lines.len() <= MOST_PRIVATE).then_some(())?;
     }
     // The sort is stable, so a line that differs stays ahead of its repeats.
-    lines.sort_by_key(|own| own.0);
+    lines.sort_by_key(|line| line.0);
     lines.dedup_by(|repeat, kept| (repeat.0 == kept.0).then(|| kept.1 |= repeat.1).is_some());
     Some(())
 }
@@ -200,24 +215,25 @@ impl Batch {
         self.members.clear();
     }
 
-    /// `hot` has the ends of what the launch writes.
+    /// Adds a request's jobs, unless no table fits its lines. `hot` has the lowest and highest
+    /// address that the launch writes.
     fn add(
         &mut self,
-        Survey { atlas, grid, epoch, in_turn, .. }: &Survey,
-        contents: &Contents,
+        AccessTrace { access_map, grid, epoch, in_turn, .. }: &AccessTrace,
+        contents: &LineContents,
         (number, request): (usize, &BlockRequest),
-        lines: &[Private],
+        lines: &[PrivateLine],
         hot: (u64, u64),
     ) {
         let (table, first) = (TABLES + 8 * self.tables.len() as u64, self.lines.len());
-        let keys = lines.iter().map(|own| atlas.key(contents.lines[own.0]));
+        let keys = lines.iter().map(|line| access_map.key(contents.lines[line.0]));
         let Some(shift) = table::append(&mut self.tables, keys, (first as u64 * LINE) as u32)
         else {
             return;
         };
-        let changed = request.delta.lines().iter().map(|(line, _)| atlas.within(*line));
+        let changed = request.delta.lines().iter().map(|(line, _)| access_map.within(*line));
         let (low, high) =
-            changed.fold(hot, |(low, high), own| (low.min(own), high.max(own + LINE)));
+            changed.fold(hot, |(low, high), line| (low.min(line), high.max(line + LINE)));
         let mut job = BlockJob {
             grid_x: grid.x.into(),
             grid_y: grid.y.into(),
@@ -239,7 +255,7 @@ impl Batch {
             (job.thread, job.target) = (thread.into(), occurrence.saturating_add(1));
             (job.pick, job.keep) = (corruption.pick().into(), corruption.keep(64));
             [job.flip1, job.flip16, job.flip19, job.flip32, job.flip64] =
-                [1, 16, 19, 32, 64].map(|own| corruption.flip(own));
+                [1, 16, 19, 32, 64].map(|width| corruption.flip(width));
         }
         let jobs = self.jobs.len() / BlockJob::SIZE;
         for &block in &request.blocks {
@@ -254,14 +270,17 @@ impl Batch {
         self.members.push((number, jobs..jobs + request.blocks.len(), first..self.lines.len()));
     }
 
-    fn finding(
+    /// Reads one request's result from the finished batch. `earlier` is its delta before the
+    /// launch. Returns `None` if a job accessed memory that it must not, or the result depends on
+    /// scheduling.
+    fn result(
         &self,
-        contents: &Contents,
+        contents: &LineContents,
         earlier: &Delta,
         jobs: &Range<usize>,
         lines: &Range<usize>,
         fired: impl Fn(&ControlBlock) -> Option<Fired>,
-    ) -> Option<Finding> {
+    ) -> Option<BlockResult> {
         let mut control = ControlBlock::default();
         for job in self.jobs.as_chunks().0[jobs.clone()].iter().map(BlockJob::from_bytes) {
             // Which of two halts comes first is up to the scheduler.
@@ -280,7 +299,7 @@ impl Batch {
         let mut earlier = earlier.lines().iter().peekable();
         let line = |(&(at, owned), found): (&(u32, u16), &Line)| {
             let (address, right) = (contents.lines[at as usize], &contents.after[at as usize]);
-            let was = earlier.next_if(|own| own.0 == address).map(|own| &own.1);
+            let was = earlier.next_if(|line| line.0 == address).map(|line| &line.1);
             if was.is_none() && found == right {
                 return None;
             }
@@ -294,6 +313,6 @@ impl Batch {
         };
         let all = self.lines[lines.clone()].iter().zip(&self.data[lines.clone()]);
         let delta = Delta::of(all.filter_map(line));
-        Some(Finding { fired: fired(&control), halted: Sandbox::halted(&control), delta })
+        Some(BlockResult { fired: fired(&control), halted: Sandbox::halted(&control), delta })
     }
 }

@@ -7,25 +7,27 @@ use warpguard_passes::block_replay::LINE;
 pub type Line = [u8; LINE as usize];
 pub const CLEAN: Line = [0; LINE as usize];
 
-/// The exclusive or of both, so it follows a copy or a write without knowing either. Lines are in the
-/// order of their addresses, and none is clean.
+/// The exclusive or of the trial's memory and the fault-free memory. In that form it can follow a
+/// copy or a write without knowing the data. Lines are in ascending order of address, and none is
+/// all zeros.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Delta(Vec<(u64, Line)>);
 
 pub fn xor(a: &Line, b: &Line) -> Line {
     let mut both = *a;
-    both.iter_mut().zip(b).for_each(|(own, other)| *own ^= other);
+    both.iter_mut().zip(b).for_each(|(byte, other)| *byte ^= other);
     both
 }
 
 /// The part of a line that lies in a range.
 fn overlap(line: u64, range: &Range<u64>) -> Range<usize> {
-    let [start, end] = [range.start, range.end].map(|own| own.clamp(line, line + LINE) - line);
+    let [start, end] =
+        [range.start, range.end].map(|address| address.clamp(line, line + LINE) - line);
     start as usize..end as usize
 }
 
 impl Delta {
-    /// The lines must be in order.
+    /// The lines must be in ascending order of address.
     pub fn of(lines: impl IntoIterator<Item = (u64, Line)>) -> Delta {
         Delta(lines.into_iter().filter(|(_, bits)| *bits != CLEAN).collect())
     }
@@ -46,11 +48,13 @@ impl Delta {
         self.0.is_empty()
     }
 
+    /// The indices of the lines that overlap a range of addresses.
     fn span(&self, range: &Range<u64>) -> Range<usize> {
         let start = self.0.partition_point(|(line, _)| line + LINE <= range.start);
         start..self.0.partition_point(|(line, _)| *line < range.end).max(start)
     }
 
+    /// The part of the delta that lies in a range of addresses.
     pub fn within(&self, range: &Range<u64>) -> Delta {
         Delta::of(self.0[self.span(range)].iter().map(|(line, bits)| {
             let (mut kept, part) = (CLEAN, overlap(*line, range));
@@ -59,7 +63,7 @@ impl Delta {
         }))
     }
 
-    /// What was at `from` is now at `to`.
+    /// Shifts all addresses, so that what was at `from` is at `to`.
     pub fn moved(mut self, to: u64, from: u64) -> Delta {
         let shift = to.wrapping_sub(from);
         if shift.is_multiple_of(LINE) {
@@ -70,7 +74,7 @@ impl Delta {
         Delta::of_bytes(bytes)
     }
 
-    /// Both runs have written the same there.
+    /// Removes the differences in a range, as when both runs write the same data there.
     pub fn clear(&mut self, range: &Range<u64>) {
         let span = self.span(range);
         if !span.is_empty() {
@@ -79,6 +83,7 @@ impl Delta {
         }
     }
 
+    /// Follows a copy that both runs make: the destination then differs as the source does.
     pub fn copy(&mut self, to: u64, from: u64, len: u64) {
         let Delta(copied) = self.within(&(from..from + len)).moved(to, from);
         self.clear(&(to..to + len));
@@ -96,12 +101,12 @@ impl Delta {
         let range = address..address + bytes.len() as u64;
         for (line, bits) in &self.0[self.span(&range)] {
             let part = overlap(*line, &range);
-            let own = &mut bytes[(line + part.start as u64 - address) as usize..];
-            own.iter_mut().zip(&bits[part]).for_each(|(byte, bits)| *byte ^= bits);
+            let rest = &mut bytes[(line + part.start as u64 - address) as usize..];
+            rest.iter_mut().zip(&bits[part]).for_each(|(byte, bits)| *byte ^= bits);
         }
     }
 
-    /// The runs of whole lines in which a range differs.
+    /// The ranges of consecutive corrupted lines that overlap `range`.
     pub fn runs(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let runs = self.0[self.span(range)].chunk_by(|a, b| a.0 + LINE == b.0);
         runs.map(|run| run[0].0..run[run.len() - 1].0 + LINE)

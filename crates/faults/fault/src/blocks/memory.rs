@@ -3,19 +3,21 @@
 use warpguard_device::layout::GRANULE;
 use warpguard_device::{Backing, Device, Result};
 
-/// A transfer costs about as much as this many more bytes in one; and none is larger than `PIECE`.
+/// Starting a transfer costs about as much as moving this many bytes, so smaller gaps are read
+/// along.
 const GAP: u64 = 32 << 10;
+/// The most bytes that are read in one transfer.
 pub const PIECE: u64 = 4 << 20;
 
-/// An area that is mapped as far as it has been needed.
-pub struct Room {
+/// An area of device memory that is mapped only as far as it has been needed.
+pub struct GrowingArea {
     pub start: u64,
     mapped: u64,
 }
 
-impl Room {
-    pub fn at(start: u64) -> Room {
-        Room { start, mapped: 0 }
+impl GrowingArea {
+    pub fn at(start: u64) -> GrowingArea {
+        GrowingArea { start, mapped: 0 }
     }
 
     pub fn reserve(&mut self, device: &dyn Device, len: u64) -> Result<()> {
@@ -36,7 +38,7 @@ impl Room {
     }
 }
 
-/// The `N` bytes at each address. The addresses are in order.
+/// Reads the `N` bytes at each address, in few transfers. The addresses must be in ascending order.
 pub fn gather<const N: usize>(
     device: &dyn Device,
     addresses: impl Iterator<Item = u64>,

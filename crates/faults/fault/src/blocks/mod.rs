@@ -1,85 +1,90 @@
-//! Block replay: many trials ride along with one run that has no fault.
+//! Block replay: many trials advance together with one run that has no fault.
 //!
-//! A trial is its [`Delta`] from that run. For each launch, a [`survey`] tells which blocks touch what
-//! differs, and only those run again, in a [`batch`] and on private memory. That is exact while no such
-//! block shares a written word with another, with its fault or without. A trial for which that, or
-//! anything else, isn't certain is given up, and left to a replay of whole launches.
+//! A trial is kept as its [`Delta`] from that run. For each launch, an [`access_trace`] tells which
+//! blocks access corrupted memory, and only those run again, in a [`batch`] and on private memory.
+//! That is exact as long as no such block shares a written word with another block, with its fault
+//! or without. Where that or anything else is uncertain, the trial is left to a replay of whole
+//! launches.
 
+mod access_trace;
 mod batch;
 mod delta;
 mod memory;
-mod survey;
 mod table;
 
 pub use delta::Delta;
 
 use crate::{Evidence, Fault, Fired, Injector, Place, SandboxedLaunch, Unit};
-use batch::{Bench, BlockRequest, Finding};
+use access_trace::{MOST_BLOCKS, TraceRecorder};
+use batch::{BatchRunner, BlockRequest, BlockResult};
 use std::collections::HashMap;
 use std::ops::Range;
-use survey::{MOST_BLOCKS, Surveyor};
 use warpguard_device::layout::{MIRRORS, ORIGIN, mirror};
 use warpguard_device::{Device, Error, Result};
 use warpguard_passes::block_replay::{AccessMap, runs_by_block};
 use warpguard_passes::sandbox::ReplicaRole;
 use warpguard_protect::VoteRequest;
 
-/// Beyond this many lines that differ, or blocks that read them, whole launches are quicker.
+/// With more corrupted lines than this, or more blocks that read them, whole launches are quicker.
 const MOST_CHANGED: usize = 512;
 const MOST_AFFECTED: usize = 256;
-/// The most lines that differ in all trials together.
+/// The most corrupted lines that are kept for all active trials together.
 const MOST_HELD: usize = 1 << 20;
 
-/// How a trial has left the run.
+/// What block replay has found out about a trial.
 #[derive(Debug, Clone, PartialEq)]
 pub enum ReplayResult {
+    /// The evidence is complete.
     Settled(Evidence),
-    /// A vote finds that one replica is wrong, and nothing else is.
+    /// A vote finds one replica wrong, and no other memory is corrupted.
     Outvoted(OutvotedReplica, Evidence),
+    /// Only a replay of whole launches can tell.
     Unsure,
 }
 
-/// The step of a vote, its number in that step, and the replica that it finds to be wrong. What the
-/// protector does next depends on these alone.
+/// The step of a vote, the vote's number within that step, and the replica that it finds wrong.
+/// What the protector does next depends on these alone.
 pub type OutvotedReplica = (usize, u32, u32);
 
-/// A trial whose memory differs.
+/// A trial whose fault has fired, and whose memory still differs from the fault-free run's.
 pub struct ActiveTrial {
     pub trial: usize,
     pub evidence: Evidence,
     pub delta: Delta,
 }
 
+/// Keeps the active trials up to date. The caller reports each write, copy, vote and launch of the
+/// fault-free run to it.
 pub struct BlockReplay {
-    surveyor: Surveyor,
-    bench: Bench,
+    recorder: TraceRecorder,
+    batch_runner: BatchRunner,
     /// For each kernel, whether its blocks can be replayed alone.
-    suits: HashMap<u32, bool>,
-    /// The faults in the code of the launch that is due.
+    replayable: HashMap<u32, bool>,
+    /// The trials whose fault is in the code of this step's launch, and is yet to be injected.
     waiting: Vec<(usize, Fault)>,
     active: Vec<ActiveTrial>,
-    /// The trials that have left since the caller last took them.
+    /// The trials that have finished since the caller last took them.
     pub results: Vec<(usize, ReplayResult)>,
-    /// The step that is being done, and the votes in it so far.
+    /// The current step, and the number of votes in it so far.
     position: (usize, u32),
 }
 
 impl BlockReplay {
-    /// `None` if the device has no room for it.
+    /// Returns `None` if the device lacks the memory for block replay.
     pub fn new(
         device: &dyn Device,
         extent: &Range<u64>,
         mirrors: u32,
     ) -> Result<Option<BlockReplay>> {
-        let Some(atlas) = AccessMap::new(extent, mirrors) else { return Ok(None) };
-        let surveyor = match Surveyor::new(device, atlas, extent, mirrors) {
+        let Some(access_map) = AccessMap::new(extent, mirrors) else { return Ok(None) };
+        let recorder = match TraceRecorder::new(device, access_map, extent, mirrors) {
             Err(Error::OutOfMemory(_)) => return Ok(None),
-            surveyor => surveyor?,
+            recorder => recorder?,
         };
         Ok(Some(BlockReplay {
-            surveyor,
-            bench: Bench::default(),
-            suits: HashMap::new(),
+            recorder,
+            batch_runner: BatchRunner::default(),
+            replayable: HashMap::new(),
             waiting: Vec::new(),
             active: Vec::new(),
             results: Vec::new(),
@@ -87,12 +92,14 @@ impl BlockReplay {
         }))
     }
 
+    /// Whether no trial is active or waiting for its fault.
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.active.is_empty()
     }
 
-    /// Comes before each step, with the faults in the replicas or the memory of its launch.
-    pub fn begin(
+    /// Starts a step. `faults` are those in the replicas or the memory of its launch, with their
+    /// trials.
+    pub fn begin_step(
         &mut self,
         device: &dyn Device,
         step: usize,
@@ -108,8 +115,8 @@ impl BlockReplay {
                 _ => self.waiting.push((trial, fault)),
             }
         }
-        words.sort_unstable_by_key(|own| own.0);
-        let pairs = memory::gather(device, words.iter().map(|own| own.0 / 8 * 8))?;
+        words.sort_unstable_by_key(|word| word.0);
+        let pairs = memory::gather(device, words.iter().map(|word| word.0 / 8 * 8))?;
         for ((address, trial, fault), pair) in words.into_iter().zip(pairs) {
             let width = 8 * Fault::word_size(fault.selection()) as u32;
             let before = u64::from_le_bytes(pair) >> (address % 8 * 8) & u64::MAX >> (64 - width);
@@ -126,52 +133,65 @@ impl BlockReplay {
         Ok(())
     }
 
-    /// Comes after each step.
-    pub fn end(&mut self) {
+    /// Ends a step. A trial whose memory is right again is settled, and one whose fault could not
+    /// be injected is left to launch replay.
+    pub fn end_step(&mut self) {
         self.results.extend(self.waiting.drain(..).map(|(trial, _)| (trial, ReplayResult::Unsure)));
-        self.dismiss(|own| own.delta.is_empty().then(|| own.settle()));
+        self.remove_finished(|trial| trial.delta.is_empty().then(|| trial.settle()));
     }
 
-    /// Those for which `fate` gives one leave.
-    pub fn dismiss(&mut self, mut fate: impl FnMut(&mut ActiveTrial) -> Option<ReplayResult>) {
+    /// Calls `result_of` for each active trial, and moves those that get a result to `results`.
+    pub fn remove_finished(
+        &mut self,
+        mut result_of: impl FnMut(&mut ActiveTrial) -> Option<ReplayResult>,
+    ) {
         let results = &mut self.results;
-        self.active
-            .retain_mut(|own| fate(own).map(|fate| results.push((own.trial, fate))).is_none());
-    }
-
-    pub fn give_up(&mut self) {
-        self.dismiss(|own| {
-            Some(if own.delta.is_empty() { own.settle() } else { ReplayResult::Unsure })
+        self.active.retain_mut(|active| {
+            result_of(active).map(|result| results.push((active.trial, result))).is_none()
         });
-        self.end();
     }
 
+    /// Leaves every trial that isn't settled to a replay of whole launches.
+    pub fn give_up(&mut self) {
+        self.remove_finished(|trial| {
+            Some(if trial.delta.is_empty() { trial.settle() } else { ReplayResult::Unsure })
+        });
+        self.end_step();
+    }
+
+    /// A write from the host replaces corrupted bytes with right ones.
     pub fn wrote(&mut self, address: u64, len: u64) {
-        self.active.iter_mut().for_each(|own| own.delta.clear(&(address..address + len)));
+        self.active.iter_mut().for_each(|trial| trial.delta.clear(&(address..address + len)));
     }
 
+    /// A copy carries corrupted bytes to its destination.
     pub fn copied(&mut self, to: u64, from: u64, len: u64) {
-        self.active.iter_mut().for_each(|own| own.delta.copy(to, from, len));
+        self.active.iter_mut().for_each(|trial| trial.delta.copy(to, from, len));
     }
 
-    pub fn votes(&mut self, &VoteRequest { ranges, mirrors, exact, scope }: &VoteRequest) {
+    /// Finishes the trials whose mirrors this vote would find to differ.
+    pub fn before_vote(&mut self, &VoteRequest { ranges, mirrors, exact, scope }: &VoteRequest) {
         let (step, vote) = self.position;
         self.position.1 += 1;
-        self.dismiss(|ActiveTrial { delta, evidence, .. }| {
+        self.remove_finished(|ActiveTrial { delta, evidence, .. }| {
             let seen = |copy: u32, range: &Range<u64>| {
                 let offset = mirror(copy);
                 delta.within(&(range.start + offset..range.end + offset)).moved(0, offset)
             };
-            let agree =
-                |own| mirrors[1..].iter().all(|copy| seen(*copy, own) == seen(mirrors[0], own));
+            let agree = |range| {
+                mirrors[1..].iter().all(|copy| seen(*copy, range) == seen(mirrors[0], range))
+            };
             if ranges.iter().all(agree) {
                 return None;
             }
-            // Mending the host's own memory has rules of its own.
-            let mended = scope.iter().filter(|own| own.start >= ORIGIN);
+            // Host memory is repaired by other rules, so only device memory counts as repaired
+            // here.
+            let repaired = scope.iter().filter(|range| range.start >= ORIGIN);
             let holds_all = |copy: &u32| {
                 let (mut rest, offset) = (delta.clone(), mirror(*copy));
-                mended.clone().for_each(|own| rest.clear(&(own.start + offset..own.end + offset)));
+                repaired
+                    .clone()
+                    .for_each(|range| rest.clear(&(range.start + offset..range.end + offset)));
                 rest.is_empty()
             };
             Some(match mirrors.iter().copied().find(holds_all) {
@@ -183,24 +203,25 @@ impl BlockReplay {
         });
     }
 
-    /// Whether these launches, which are of one kernel, are to go through [`launch`](Self::launch). If
-    /// not, they concern no trial any more.
-    pub fn takes(&mut self, launches: &[SandboxedLaunch]) -> bool {
+    /// Whether these launches, which are of one kernel, must go through [`launch`](Self::launch).
+    /// If not, no trial is active any more. Trials that block replay can't take through them are
+    /// given up.
+    pub fn accepts(&mut self, launches: &[SandboxedLaunch]) -> bool {
         if self.is_idle() {
             return false;
         }
-        let mut suits = |sandboxed: &SandboxedLaunch| {
+        let mut replayable = |sandboxed: &SandboxedLaunch| {
             let code = sandboxed.launch.code;
-            *self.suits.entry(code.id).or_insert_with(|| runs_by_block(code.prepared))
+            *self.replayable.entry(code.id).or_insert_with(|| runs_by_block(code.prepared))
                 && !sandboxed.launch.shape.cooperative
                 && sandboxed.grid().count() <= MOST_BLOCKS
         };
-        if !launches.iter().all(&mut suits) {
+        if !launches.iter().all(&mut replayable) {
             self.give_up();
         }
         let mut held = 0;
-        self.dismiss(|own| {
-            let lines = own.delta.lines().len();
+        self.remove_finished(|trial| {
+            let lines = trial.delta.lines().len();
             let stays = lines <= MOST_CHANGED && held + lines <= MOST_HELD;
             held += if stays { lines } else { 0 };
             (!stays).then_some(ReplayResult::Unsure)
@@ -208,8 +229,8 @@ impl BlockReplay {
         !self.is_idle()
     }
 
-    /// Does the launch without a fault, and for each trial. `blocks` are those of one replica, as
-    /// faults count them.
+    /// Runs the launch without a fault, and then the blocks that each trial affects. `blocks` is
+    /// the number of blocks in one replica.
     pub fn launch(
         &mut self,
         device: &dyn Device,
@@ -219,41 +240,41 @@ impl BlockReplay {
     ) -> Result<()> {
         let copies =
             if launch.role.replica == ReplicaRole::Unreplicated { 1 } else { MIRRORS.into() };
-        let survey = self.surveyor.survey(device, injector, launch, copies * blocks)?;
+        let trace = self.recorder.record(device, injector, launch, copies * blocks)?;
 
         let mut waiting: Vec<_> = self
             .waiting
             .drain(..)
             .map(|(trial, fault)| {
-                let (through, block) = fault.through_replicas(blocks);
-                (block, trial, fault, through)
+                let (renumbered, block) = fault.numbered_over_replicas(blocks);
+                (block, trial, fault, renumbered)
             })
             .collect();
-        waiting.sort_unstable_by_key(|own| own.0);
-        let seats = survey.seats(waiting.iter().map(|own| own.0))?;
+        waiting.sort_unstable_by_key(|entry| entry.0);
+        let physical = trace.physical_blocks(waiting.iter().map(|entry| entry.0))?;
         let (untouched, mut requests, mut trials) = (Delta::default(), Vec::new(), Vec::new());
-        for ((_, trial, fault, through), seat) in waiting.iter().zip(seats) {
-            let Some(block) = seat else {
+        for ((_, trial, fault, renumbered), ran_in) in waiting.iter().zip(physical) {
+            let Some(block) = ran_in else {
                 self.waiting.push((*trial, *fault));
                 continue;
             };
             requests.push(BlockRequest {
                 blocks: vec![block],
                 delta: &untouched,
-                fault: Some(through),
+                fault: Some(renumbered),
             });
             trials.push((*trial, Evidence::default()));
         }
 
-        let touchers = survey.touchers(self.active.iter().map(|own| &own.delta))?;
+        let accesses = trace.accesses(self.active.iter().map(|active| &active.delta))?;
         let mut affected = Vec::new();
-        for rider in std::mem::take(&mut self.active) {
-            match survey.affected(&touchers, &rider.delta, MOST_AFFECTED) {
-                None => self.results.push((rider.trial, ReplayResult::Unsure)),
-                Some(blocks) if blocks.is_empty() => self.active.push(rider),
+        for active in std::mem::take(&mut self.active) {
+            match trace.affected(&accesses, &active.delta, MOST_AFFECTED) {
+                None => self.results.push((active.trial, ReplayResult::Unsure)),
+                Some(blocks) if blocks.is_empty() => self.active.push(active),
                 Some(blocks) => {
-                    trials.push((rider.trial, rider.evidence));
-                    affected.push((blocks, rider.delta));
+                    trials.push((active.trial, active.evidence));
+                    affected.push((blocks, active.delta));
                 }
             }
         }
@@ -263,15 +284,15 @@ impl BlockReplay {
             delta,
             fault: None,
         }));
-        let findings = self.bench.run(&survey, injector, launch, &requests)?;
+        let results = self.batch_runner.run(&trace, injector, launch, &requests)?;
 
-        for ((trial, mut evidence), finding) in trials.into_iter().zip(findings) {
-            let Some(Finding { fired, halted, delta }) = finding else {
+        for ((trial, mut evidence), result) in trials.into_iter().zip(results) {
+            let Some(BlockResult { fired, halted, delta }) = result else {
                 self.results.push((trial, ReplayResult::Unsure));
                 continue;
             };
             (evidence.fired, evidence.halted) = (evidence.fired.or(fired), halted);
-            // What becomes of a replica that is contained is for the protector to say.
+            // Only the protector can say what follows when a contained replica halts.
             let contained = launch.role.replica == ReplicaRole::Contained;
             match halted {
                 _ if evidence.fired.is_none() => self.results.push((trial, ReplayResult::Unsure)),
@@ -287,7 +308,7 @@ impl BlockReplay {
 }
 
 impl ActiveTrial {
-    /// Its evidence is complete.
+    /// Takes the trial's evidence as complete.
     pub fn settle(&mut self) -> ReplayResult {
         ReplayResult::Settled(std::mem::take(&mut self.evidence))
     }
