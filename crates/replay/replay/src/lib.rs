@@ -4,13 +4,13 @@
 //! list of steps. A [`Machine`] runs a script in the sandbox on one device, and keeps a snapshot of
 //! memory to go back to.
 
+mod kernel;
 mod machine;
-mod protected;
 mod script;
 mod uncovered;
 mod wgmma;
 
-pub use machine::{Counted, Digest, Machine};
-pub use protected::{OpenCpu, Protected};
-pub use script::{Call, Kernel, Read, Script, ScriptLaunch, Step, Work, follow};
+pub use kernel::Kernel;
+pub use machine::{CountedThreads, Digest, Machine, OpenCpu, Protected};
+pub use script::{Call, Read, Script, ScriptLaunch, Step, Work, follow};
 pub use uncovered::Uncovered;

@@ -4,7 +4,10 @@
 //! and comparing with it all cost as much as the pages that were written, however large the memory
 //! and however long the recording.
 
-use crate::protected::Protected;
+mod protected;
+
+pub use protected::{OpenCpu, Protected};
+
 use crate::script::{Call, Read, Script, ScriptLaunch, Step};
 use std::ops::Range;
 use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
@@ -22,9 +25,11 @@ use warpguard_runtime::NativeLaunch;
 
 /// The most threads whose sites are counted in one run of a launch.
 const COUNTED_THREADS: u64 = 1 << 23;
+/// Where the control block has the two halves of a [`Digest`].
 const DIGESTS: [u64; 2] =
     [CONTROL + ControlField::Digest.offset(), CONTROL + ControlField::Mirrors.offset()];
 
+/// A device with a script's memory mapped on it, and a snapshot of that memory.
 pub struct Machine<'a> {
     pub device: Box<dyn Device>,
     pub injector: Injector,
@@ -38,17 +43,18 @@ pub struct Machine<'a> {
     /// The digest after the launch that the snapshot stands before, once it is known.
     digest_ahead: Option<Digest>,
     pub protected: Option<Protected>,
-    /// Only while trials [ride along](crate::sweep).
+    /// It is set only while trials run by block replay, and is then told of each step.
     pub block_replay: Option<BlockReplay>,
+    /// Whether what kernels print is written out.
     echo: bool,
 }
 
-/// Of the arena, and of the other mirrors.
+/// The digests of the arena and of the other mirrors.
 pub type Digest = (u64, u64);
 
 /// The threads whose sites are counted: those of a launch, or of one of its votes.
 #[derive(Debug, Clone, Copy)]
-pub struct Counted {
+pub struct CountedThreads {
     pub launch: usize,
     pub vote: Option<u32>,
     pub blocks: u64,
@@ -56,7 +62,8 @@ pub struct Counted {
 }
 
 impl<'a> Machine<'a> {
-    /// With `echo`, kernels print.
+    /// `sites` has the fault sites of each kernel that takes faults. With `echo`, what kernels
+    /// print is written out.
     pub fn new(
         device: Box<dyn Device>,
         script: &'a Script<'a>,
@@ -91,7 +98,10 @@ impl<'a> Machine<'a> {
     /// The program's memory in each mirror.
     fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let Range { start, end } = self.script.extent;
-        let count = self.protected.as_ref().map_or(1, |own| own.run.protector.policy().mirrors());
+        let count = self
+            .protected
+            .as_ref()
+            .map_or(1, |protected| protected.run.protector.policy().mirrors());
         (0..count).map(mirror).map(move |offset| start + offset..end + offset)
     }
 
@@ -108,6 +118,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
+    /// Applies the host's change to memory, and tells protection and block replay of it.
     pub fn change(&mut self, op: &Op<&[u8]>) -> Result<()> {
         self.feed(Event::WillChange(op))?;
         op.store(&*self.device)?;
@@ -122,17 +133,17 @@ impl<'a> Machine<'a> {
         self.feed(Event::Changed(op)).map(drop)
     }
 
-    /// Comes before the host's read.
-    pub fn release(&mut self, read: &Read) -> Result<()> {
+    /// Lets protection vote on the memory that the host is about to read.
+    pub fn before_read(&mut self, read: &Read) -> Result<()> {
         self.feed(Event::Read { address: read.address, len: read.len, data: None }).map(drop)
     }
 
-    /// Stands for a launch that isn't replayed.
-    pub fn opaque(&mut self) -> Result<()> {
+    /// Tells protection of a launch that isn't replayed.
+    pub fn skip_opaque_launch(&mut self) -> Result<()> {
         self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
     }
 
-    /// Comes after the last step.
+    /// Tells protection that the program has ended, so that it checks what is left.
     pub fn finish(&mut self) -> Result<()> {
         self.feed(Event::End).map(drop)
     }
@@ -142,42 +153,44 @@ impl<'a> Machine<'a> {
         let script = self.script;
         match *step {
             Step::Change(ref op) => self.change(op),
-            Step::Read(index) => self.release(&script.reads[index]),
+            Step::Read(index) => self.before_read(&script.reads[index]),
             Step::Launch(index) => match script.launches[index].call() {
                 Some(call) => self.launch(call, limits, LaunchMode::Plain),
-                None => self.opaque(),
+                None => self.skip_opaque_launch(),
             },
         }
     }
 
-    fn guarded<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
+    fn sandboxed<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
     where
         'a: 'c,
     {
         let kernel = &self.script.kernels[call.kernel as usize];
         SandboxedLaunch {
             sites: self.sites[call.kernel as usize],
-            kind: if kernel.confined { BuildKind::Wgmma } else { BuildKind::WholeLaunch },
-            ..SandboxedLaunch::new(self.script.record(call), call.extent.clone(), limits)
+            kind: if kernel.uses_wgmma { BuildKind::Wgmma } else { BuildKind::WholeLaunch },
+            ..SandboxedLaunch::new(self.script.ptx_launch(call), call.extent.clone(), limits)
         }
     }
 
-    /// Compiles the `wanted` kernels now, side by side.
+    /// Compiles these `kinds` of builds of the `wanted` kernels now, in parallel.
     pub fn build_ahead(
         &mut self,
         limits: Limits,
-        modes: &[BuildKind],
+        kinds: &[BuildKind],
         wanted: impl Fn(usize) -> bool,
     ) {
         let calls = self.script.launches.iter().filter_map(ScriptLaunch::call);
         let calls = calls
             .filter(|call| wanted(call.kernel as usize))
-            .map(|call| self.guarded(call, limits));
-        let launches: Vec<_> =
-            calls.flat_map(|own| modes.iter().map(move |mode| own.with_build(*mode))).collect();
+            .map(|call| self.sandboxed(call, limits));
+        let launches: Vec<_> = calls
+            .flat_map(|launch| kinds.iter().map(move |kind| launch.with_build(*kind)))
+            .collect();
         self.injector.sandbox.build_ahead(&*self.device, launches.into_iter());
     }
 
+    /// Runs one launch, under protection or block replay if the machine has them.
     pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut mode: LaunchMode) -> Result<()> {
         let kernel = &self.script.kernels[call.kernel as usize];
         if let LaunchMode::Inject(fault) = mode {
@@ -188,12 +201,17 @@ impl<'a> Machine<'a> {
         if self.launch_protected(call, self.echo)? {
             return Ok(());
         }
-        let guarded = self.guarded(call, limits);
-        let takes = |own: &mut BlockReplay| own.takes(std::slice::from_ref(&guarded)).then_some(());
+        let sandboxed = self.sandboxed(call, limits);
         let (device, blocks) = (&*self.device, call.shape.grid.count());
-        let launched = match self.block_replay.as_mut().and_then(|own| takes(own).map(|()| own)) {
-            Some(block_replay) => block_replay.launch(device, &mut self.injector, &guarded, blocks),
-            None => self.injector.launch(device, &guarded, mode),
+        let block_replay = self
+            .block_replay
+            .as_mut()
+            .and_then(|replay| replay.accepts(std::slice::from_ref(&sandboxed)).then_some(replay));
+        let launched = match block_replay {
+            Some(block_replay) => {
+                block_replay.launch(device, &mut self.injector, &sandboxed, blocks)
+            }
+            None => self.injector.launch(device, &sandboxed, mode),
         };
         launched.map_err(|error| {
             Error::from(error)
@@ -201,11 +219,14 @@ impl<'a> Machine<'a> {
         })
     }
 
+    /// Erases what kernels have reported and printed.
     pub fn clear(&mut self) -> Result<()> {
         self.protected.iter_mut().for_each(|protected| protected.printed = 0);
         Ok(self.injector.clear(&*self.device)?)
     }
 
+    /// Applies `action` to the dirty pages of each mirror, and reads the control block with whole
+    /// digests.
     fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
         self.device.fill(DIGESTS[0], 16, 0)?;
         for (range, number) in self.mirrors().zip(0..) {
@@ -217,7 +238,7 @@ impl<'a> Machine<'a> {
             mirrors: control.mirrors.wrapping_add(self.digest.1),
             printed: control
                 .printed
-                .wrapping_add(self.protected.as_ref().map_or(0, |own| own.printed)),
+                .wrapping_add(self.protected.as_ref().map_or(0, |protected| protected.printed)),
             ..control
         })
     }
@@ -227,7 +248,7 @@ impl<'a> Machine<'a> {
         self.reconcile(|sum| Reconcile::Measure { sum })
     }
 
-    /// As [`measure`](Self::measure); and memory becomes the snapshot of the state before `step`.
+    /// As [`measure`](Self::measure), and memory becomes the snapshot of the state before `step`.
     pub fn commit(&mut self, step: usize) -> Result<ControlBlock> {
         let control = self.reconcile(|sum| Reconcile::Commit { sum })?;
         (self.position, self.digest, self.digest_ahead) =
@@ -260,7 +281,8 @@ impl<'a> Machine<'a> {
         self.require_running(&control).and_then(|()| self.clear())
     }
 
-    /// Comes after steps without a fault.
+    /// Fails if the sandbox or protection has stopped the program. Call it after steps without a
+    /// fault.
     pub fn require_running(&self, control: &ControlBlock) -> Result<()> {
         let halt = Sandbox::halted(control).map(|halted| halted.halt.to_string());
         if let Some(reason) = halt.or(self.detected().cloned()) {
@@ -271,7 +293,8 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    /// The digest after a run without a fault of the launch that the machine is at.
+    /// The digest that memory has after a fault-free run of the launch that the machine is at;
+    /// `None` if that run halts.
     pub fn digest_ahead(&mut self, call: &Call<'a>, limits: Limits) -> Result<Option<Digest>> {
         if self.digest_ahead.is_none() {
             self.launch(call, limits, LaunchMode::Plain)?;
@@ -283,11 +306,14 @@ impl<'a> Machine<'a> {
         Ok(self.digest_ahead)
     }
 
-    /// Calls `visit` with the linear index of a thread, over the grid, and the sites that each thread
-    /// from that one on executes, until it gives `false`. The machine is at the launch.
+    /// Counts the fault sites that each thread executes, some blocks at a time. The machine must be
+    /// at the launch.
+    ///
+    /// `visit` gets the index of a first thread over the whole grid, and the counts of the threads
+    /// from that one on. It returns whether to go on.
     pub fn count_sites(
         &mut self,
-        Counted { launch, vote, blocks, threads }: Counted,
+        CountedThreads { launch, vote, blocks, threads }: CountedThreads,
         limits: Limits,
         mut visit: impl FnMut(u64, &[[u8; 8]]) -> bool,
     ) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A recording made ready for replay: its kernels prepared, and its operations as steps.
 
-use crate::Uncovered;
 use crate::wgmma::WgmmaSelector;
+use crate::{Kernel, Uncovered};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -10,14 +10,13 @@ use twox_hash::XxHash3_64;
 use warpguard_device::layout::ORIGIN;
 use warpguard_device::{Alias, Allocation, Arena, ElementType, LaunchShape};
 use warpguard_error::{Error, Result};
-use warpguard_ir::analysis::{Scheduling, used_parameters};
-use warpguard_passes::block_replay::runs_by_block;
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
-use warpguard_passes::{Placement, Prepared, alias, prepare};
-use warpguard_ptx::{Function, Module, plain_name, spellings};
+use warpguard_passes::{Placement, alias, prepare};
+use warpguard_ptx::{Function, Module, plain_name};
 use warpguard_recording::{Op, Recording};
 use warpguard_runtime::{Ptx, PtxLaunch};
 
+/// A recording as a list of steps, which refer to its launches and reads.
 pub struct Script<'r> {
     pub recording: &'r Recording,
     pub modules: Vec<(Module, Placement)>,
@@ -27,82 +26,62 @@ pub struct Script<'r> {
     pub reads: Vec<Read<'r>>,
     /// All the memory that the program ever has.
     pub extent: Range<u64>,
-    /// A hash of the kernels and the launches' shapes, and one of all operations with their data.
+    /// A hash of the kernels and the launches' shapes.
     pub code_hash: u32,
+    /// A hash of all operations with their data.
     pub data_hash: u64,
-}
-
-pub struct Kernel {
-    pub name: String,
-    spellings: [String; 3],
-    pub module: usize,
-    pub prepared: Prepared,
-    pub scheduling: Scheduling,
-    pub prints: bool,
-    pub runs_by_block: bool,
-    /// It uses `wgmma`, and has no guard.
-    pub confined: bool,
-    /// The bytes of its parameters that it can read. Padding holds anything.
-    used_params: Vec<Range<usize>>,
 }
 
 pub enum Step<'r> {
     /// The host, or an opaque launch, changes or frees memory.
     Change(Op<&'r [u8]>),
-    /// By their index.
+    /// An index into the script's launches.
     Launch(usize),
+    /// An index into the script's reads.
     Read(usize),
 }
 
 pub struct ScriptLaunch<'r> {
+    /// The index of its step.
     pub step: usize,
+    /// The time that it took when it was recorded.
     pub nanos: u64,
     pub work: Work<'r>,
 }
 
+/// What a launch runs.
 pub enum Work<'r> {
     Kernel(Call<'r>),
+    /// A launch that was recorded only by what it did to memory.
     Opaque(warpguard_recording::Opaque),
 }
 
+/// A launch of one of the script's kernels.
 pub struct Call<'r> {
     pub kernel: u32,
     pub shape: LaunchShape,
     pub params: Cow<'r, [u8]>,
+    /// The program's memory at that time.
     pub extent: Range<u64>,
     pub stack_limit: u32,
 }
 
+/// A read of device memory by the host.
 pub struct Read<'r> {
     pub address: u64,
     pub len: u64,
+    /// The data that the host got, if the recording has it.
     pub recorded: Option<&'r [u8]>,
     pub dtype: Option<ElementType>,
     pub name: Option<String>,
-    /// The launches before it.
+    /// The number of launches before it.
     pub after: usize,
-    /// The program doesn't make this read; it stands for a final buffer.
+    /// Whether it only stands for a final buffer, in a program that reads no results.
     pub implied: bool,
 }
 
-impl Kernel {
-    pub(crate) fn new(name: String, module: usize, prepared: Prepared, confined: bool) -> Kernel {
-        let prints = prepared.instructions().any(|instruction| instruction.calls_printf());
-        Kernel {
-            spellings: spellings(&name),
-            name,
-            module,
-            scheduling: Scheduling::of(&prepared),
-            runs_by_block: runs_by_block(&prepared),
-            confined,
-            used_params: used_parameters(prepared.kernel()),
-            prepared,
-            prints,
-        }
-    }
-}
-
 impl<'r> ScriptLaunch<'r> {
+    /// `None` if the launch is opaque.
     pub fn call(&self) -> Option<&Call<'r>> {
         match &self.work {
             Work::Kernel(call) => Some(call),
@@ -116,7 +95,8 @@ impl<'r> Script<'r> {
         Script::with_wgmma(recording, &|_| false)
     }
 
-    /// Kernels that use `wgmma` run if they are `wanted`.
+    /// As [`new`](Self::new), but kernels that use `wgmma` run if `wanted` accepts their mangled
+    /// name. Others stay opaque.
     pub fn with_wgmma(
         recording: &'r Recording,
         wanted: &dyn Fn(&str) -> bool,
@@ -139,12 +119,14 @@ impl<'r> Script<'r> {
             .any(|op| matches!(op, Op::Read { .. }));
         let mut arena = Arena::default();
         let mut stack_limit = DEFAULT_STACK_LIMIT;
-        let (mut ends, mut selector) = (false, WgmmaSelector::new(recording, wanted));
+        let (mut needs_final_buffers, mut selector) =
+            (false, WgmmaSelector::new(recording, wanted));
         for op in recording.ops() {
-            if !matches!(op, Op::Effect { .. }) && std::mem::take(&mut ends) {
+            if !matches!(op, Op::Effect { .. }) && std::mem::take(&mut needs_final_buffers) {
                 script.add_final_buffers(&arena);
             }
-            ends |= op.is_launch() && script.launches.len() + 1 == launches && !reads_results;
+            needs_final_buffers |=
+                op.is_launch() && script.launches.len() + 1 == launches && !reads_results;
             match op {
                 Op::Module { id, ptx, variables } => {
                     let module =
@@ -168,14 +150,14 @@ impl<'r> Script<'r> {
                     script.add_launch(nanos, Work::Kernel(call));
                 }
                 Op::Opaque(opaque) => {
-                    let call = opaque.repeat.as_ref().and_then(|own| {
+                    let call = opaque.repeat.as_ref().and_then(|repeat| {
                         let (kernel, params) = (
-                            selector.kernel(&script, &opaque.name, own)?,
-                            own.params.clone().into(),
+                            selector.kernel(&script.modules, &opaque.name, repeat)?,
+                            repeat.params.clone().into(),
                         );
                         Some(Call {
                             kernel,
-                            shape: own.shape,
+                            shape: repeat.shape,
                             params,
                             extent: arena.extent(),
                             stack_limit,
@@ -184,9 +166,9 @@ impl<'r> Script<'r> {
                     script
                         .add_launch(opaque.nanos, call.map_or(Work::Opaque(opaque), Work::Kernel));
                 }
-                // That launch makes its effects itself.
+                // A launch that is replayed after all has its effects by itself.
                 Op::Effect { .. }
-                    if script.launches.last().is_some_and(|own| own.call().is_some()) => {}
+                    if script.launches.last().is_some_and(|launch| launch.call().is_some()) => {}
                 Op::Read { address, len, data, dtype, name } => {
                     let after = script.launches.len();
                     script.add_read(Read {
@@ -205,7 +187,7 @@ impl<'r> Script<'r> {
                 }
             }
         }
-        if ends {
+        if needs_final_buffers {
             script.add_final_buffers(&arena);
         }
         script.kernels.extend(selector.kernels);
@@ -234,8 +216,10 @@ impl<'r> Script<'r> {
         self.reads.push(read);
     }
 
+    /// Adds an implied read of each buffer in device memory.
     fn add_final_buffers(&mut self, arena: &Arena) {
-        for Allocation { address, size: len } in arena.allocations().filter(|a| a.address >= ORIGIN)
+        for Allocation { address, size: len } in
+            arena.allocations().filter(|buffer| buffer.address >= ORIGIN)
         {
             let (dtype, after) = (None, self.launches.len());
             self.add_read(Read {
@@ -250,8 +234,9 @@ impl<'r> Script<'r> {
         }
     }
 
-    /// Fault IDs hold the first, so it is fixed. Names are left out of it: nvcc puts a number that
-    /// changes with each build into those of unnamed namespaces.
+    /// The code hash and the data hash. Fault IDs hold the first, so its formula must not change.
+    /// It leaves out the kernels' names: nvcc puts a number that changes with each build into those
+    /// of unnamed namespaces.
     fn hashes(&self) -> (u32, u64) {
         let (mut code, mut data) = (XxHash3_64::new(), XxHash3_64::new());
         let mut aliases_by_kernel = Vec::new();
@@ -279,9 +264,9 @@ impl<'r> Script<'r> {
                 }
                 Op::Opaque(opaque) => {
                     code.write(b"opaque");
-                    opaque.repeat.as_ref().inspect(|own| {
+                    opaque.repeat.as_ref().inspect(|repeat| {
                         code.write(
-                            &[own.shape.grid.count(), own.shape.block.count()]
+                            &[repeat.shape.grid.count(), repeat.shape.block.count()]
                                 .map(u64::to_le_bytes)
                                 .concat(),
                         )
@@ -302,7 +287,8 @@ impl<'r> Script<'r> {
         (code.finish() as u32, data.finish() ^ code.finish())
     }
 
-    /// The address of each host buffer that kernels come to reach, after the number of launches before that.
+    /// The host buffers that kernels come to reach: the number of launches before that, and the
+    /// address.
     pub fn exposures(&self) -> Vec<(u64, u64)> {
         let exposure = |(index, step): (usize, &Step)| {
             let Step::Change(Op::Expose { address }) = step else { return None };
@@ -313,15 +299,15 @@ impl<'r> Script<'r> {
 
     /// The shortest of a kernel's plain name, signature and mangled name that no other kernel has.
     pub fn display_name(&self, kernel: usize) -> String {
-        let (own, all) =
+        let (names, all) =
             (&self.kernels[kernel].spellings, self.kernels.iter().map(|other| &other.spellings));
         let is_unique =
-            |form: &usize| all.clone().all(|other| other == own || other[*form] != own[*form]);
-        own[(0..2).find(is_unique).unwrap_or(2)].clone()
+            |form: &usize| all.clone().all(|other| other == names || other[*form] != names[*form]);
+        names[(0..2).find(is_unique).unwrap_or(2)].clone()
     }
 
     /// The launch, as protection and the sandbox take it.
-    pub fn record<'a>(&'a self, call: &'a Call) -> PtxLaunch<'a> {
+    pub fn ptx_launch<'a>(&'a self, call: &'a Call) -> PtxLaunch<'a> {
         let code = Ptx { id: call.kernel, prepared: &self.kernels[call.kernel as usize].prepared };
         PtxLaunch {
             stack_limit: call.stack_limit,
@@ -330,17 +316,17 @@ impl<'r> Script<'r> {
     }
 
     /// Whether a kernel runs outside the sandbox, since it uses `wgmma`.
-    pub fn has_confined(&self) -> bool {
-        self.kernels.iter().any(|kernel| kernel.confined)
+    pub fn has_wgmma_kernel(&self) -> bool {
+        self.kernels.iter().any(|kernel| kernel.uses_wgmma)
     }
 
     pub fn launch_count(&self) -> u64 {
         self.launches.len() as u64
     }
 
-    /// The launch at which a fault that lasts begins.
+    /// The index of the first launch that is not opaque. A lasting fault begins there.
     pub fn first_covered(&self) -> Option<usize> {
-        self.launches.iter().position(|own| own.call().is_some())
+        self.launches.iter().position(|launch| launch.call().is_some())
     }
 
     /// The device memory that the program takes, in bytes.
@@ -359,15 +345,16 @@ impl<'r> Script<'r> {
             .iter()
             .zip(launched)
             .filter(|(_, launched)| *launched)
-            .map(|(k, _)| k.name.as_str())
+            .map(|(kernel, _)| kernel.name.as_str())
             .collect()
     }
 
+    /// The opaque launches, by kernel and reason.
     pub fn uncovered(&self) -> Vec<Uncovered> {
         self.uncovered_except(&|_| false)
     }
 
-    /// `allowed` is given mangled names.
+    /// As [`uncovered`](Self::uncovered), without the kernels whose mangled name is `allowed`.
     pub fn uncovered_except(&self, allowed: &dyn Fn(&str) -> bool) -> Vec<Uncovered> {
         let mut launches: BTreeMap<(&str, &str), u64> = BTreeMap::new();
         for launch in &self.launches {
@@ -410,7 +397,7 @@ impl<'r> Script<'r> {
     }
 }
 
-/// Keeps `arena` in step with a checked recording.
+/// Applies an allocation or a release to `arena`. The recording has been checked, so neither fails.
 pub fn follow(arena: &mut Arena, op: &Op<&[u8]>) {
     match *op {
         Op::Alloc { address, size } => _ = arena.claim(address, size),

@@ -3,7 +3,7 @@
 //! The protector that a real run has does the work, votes and retries included. Its mirrors are
 //! part of the machine's snapshot, and its state is saved and restored with that.
 
-use crate::machine::Machine;
+use super::Machine;
 use crate::script::Call;
 use std::ops::Range;
 use warpguard_device::Backing;
@@ -15,10 +15,12 @@ use warpguard_protect::{self as protect, Event, Handled, Policy};
 /// Opens the CPU device on which the scheme `cpu` runs its replicas.
 pub type OpenCpu = fn() -> warpguard_device::Result<Box<dyn warpguard_device::Device>>;
 
+/// The protection of a machine, with its saved states.
 pub struct Protected {
     pub run: ProtectedRun,
-    /// Before the first step, and at the snapshot.
+    /// The protector's state before the first step.
     first: RunSnapshot,
+    /// The protector's state at the machine's snapshot.
     saved: RunSnapshot,
     /// A sum of hashes of what the replicas have printed.
     pub printed: u64,
@@ -68,9 +70,12 @@ impl<'a> Machine<'a> {
         self.rewind()
     }
 
-    /// Lets the protector work, if there is one and it hasn't stopped the program.
+    /// Passes an event to the protector. Returns `None` if there is none, or it has stopped the
+    /// program.
     pub fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
-        let Some(protected) = self.protected.as_mut().filter(|own| own.detected.is_none()) else {
+        let Some(protected) =
+            self.protected.as_mut().filter(|protected| protected.detected.is_none())
+        else {
             return Ok(None);
         };
         match protected.run.feed(
@@ -86,9 +91,10 @@ impl<'a> Machine<'a> {
         Ok(None)
     }
 
-    /// Whether the launch is dealt with. With `echo`, what the replicas agree on is printed.
+    /// Offers a launch to the protector. Returns `false` if the caller is still to run it. With
+    /// `echo`, what the replicas agree to print is written out.
     pub fn launch_protected(&mut self, call: &Call<'a>, echo: bool) -> Result<bool> {
-        let handled = self.feed(Event::Launch(self.script.record(call).into()))?;
+        let handled = self.feed(Event::Launch(self.script.ptx_launch(call).into()))?;
         let Some(protected) = &mut self.protected else { return Ok(false) };
         protected.printed = protected.printed.wrapping_add(protected.run.take_output(echo));
         Ok(handled.is_none_or(|handled| handled == Handled::Fully))
@@ -102,10 +108,13 @@ impl<'a> Machine<'a> {
         self.protected.iter_mut().for_each(|protected| protected.run.set_target(target.clone()));
     }
 
+    /// Whether the injection target's kernel has been launched. Without protection that is always
+    /// so.
     pub fn has_reached_target(&self) -> bool {
         self.run().is_none_or(ProtectedRun::has_reached_target)
     }
 
+    /// The message with which protection has stopped the program, if it has.
     pub fn detected(&self) -> Option<&String> {
         self.protected.as_ref()?.detected.as_ref()
     }
