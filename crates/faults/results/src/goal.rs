@@ -1,8 +1,9 @@
 //! When a campaign stops, and how wide its interval must be for that.
 //!
-//! A campaign that stops by looking at its results stops more often when it is lucky. So the interval at
-//! each look leaves out a smaller tail than the one that the campaign as a whole may have. The looks
-//! depend only on the counts, so a resumed campaign stops where a whole one would.
+//! A campaign that decides from its results when to stop does so more often when it is lucky. Each
+//! point at which it checks them is a *look*, and the interval at each look leaves out a smaller
+//! tail than the campaign as a whole may have. The looks depend only on the counts, so a resumed
+//! campaign stops where an uninterrupted one would.
 
 use crate::stats::{self, TAIL};
 use crate::validity::BLIND_AFTER;
@@ -10,27 +11,31 @@ use crate::{Over, Strata, percent};
 use warpguard_error::{Error, Result};
 
 const DEFAULT_TRIALS: u64 = 1000;
-/// The share of the tail that an interval keeps under a margin. The tests compute the coverage exactly.
+/// The share of the tail that each look has when the goal is a margin. The tests compute the
+/// coverage exactly.
 const MARGIN_TAIL: f64 = 0.4;
-/// A gate runs at least this many trials, and gives up after doubling the least that can pass so often.
+/// A gate runs at least this many trials.
 const GATE_TRIALS: u64 = 200;
+/// A gate gives up after doubling the fewest trials that can pass this often.
 const GATE_DOUBLINGS: u32 = 12;
-/// Where it takes many trials to pass, a gate first looks whether it has already failed, at intervals of
-/// this factor and from this many trials on. Those looks have this share of the tail.
+/// Where it takes many trials to pass, a gate first looks whether it has already failed. Those
+/// early looks lie a factor of `EARLY_STEP` apart, start at `EARLY_TRIALS` or more, and together
+/// have the share `EARLY_TAIL` of the tail.
 const EARLY_STEP: u64 = 8;
 const EARLY_TRIALS: u64 = 500;
 const EARLY_TAIL: f64 = 0.1;
-/// A gate that may go on doesn't take its judge for blind before it has missed this much wrong data.
+/// A gate that may run more trials takes its judge for blind only after the judge has missed wrong
+/// data in this many.
 const SURELY_BLIND: u64 = 300;
 
 /// When to stop. A campaign can be resumed with another goal.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Goal {
-    /// The number of trials; with a margin, the most.
+    /// The number of trials; with a margin, the most that may run.
     pub trials: Option<u64>,
     /// Run until the interval is within this of the estimate.
     pub margin: Option<f64>,
-    /// The margin is for the rate per run, and not for each fault.
+    /// Whether the margin is for the rate per run, and not for the rate per fault.
     pub margin_per_run: bool,
     /// The limit of a gate. Without a number of trials, it runs until it can decide.
     pub limit: Option<f64>,
@@ -44,11 +49,11 @@ impl Default for Goal {
     }
 }
 
-/// A point at which the results are looked at.
+/// A point at which a campaign checks its results to decide whether to stop.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Look {
     pub trials: u64,
-    /// That of the intervals at this point.
+    /// The tail of the intervals at this look.
     pub tail: f64,
 }
 
@@ -60,7 +65,8 @@ pub fn share_of_tail(index: u32) -> f64 {
 /// The fewest trials in which a gate can pass.
 pub fn trials_to_pass(strata: &Strata, limit: f64, tail: f64) -> u64 {
     let is_enough = |trials: u64| strata.gated_at_best(trials, tail).high <= limit;
-    let mut passes = (0..50).map(|power| 1 << power).find(|own| is_enough(*own)).unwrap_or(1 << 50);
+    let mut passes =
+        (0..50).map(|power| 1 << power).find(|trials| is_enough(*trials)).unwrap_or(1 << 50);
     let mut fails = passes / 2;
     while fails + 1 < passes {
         let middle = (fails + passes) / 2;
@@ -70,7 +76,8 @@ pub fn trials_to_pass(strata: &Strata, limit: f64, tail: f64) -> u64 {
 }
 
 impl Goal {
-    /// Shards don't see each other's results, so their number of trials is fixed in advance.
+    /// The goal for each shard. Shards don't see each other's results, so their number of trials is
+    /// fixed in advance.
     pub fn for_shards(self, strata: &Strata) -> Goal {
         let needed = self.margin.map(|margin| {
             (stats::trials_for_any_rate(margin) as f64 * strata.thinning()).ceil() as u64
@@ -100,7 +107,8 @@ impl Goal {
         )))
     }
 
-    /// The look after `last`, at which the results are `strata`; `None` at the goal.
+    /// The next look, given that the results at the `last` one are `strata`; `None` if the goal is
+    /// reached.
     pub fn next(&self, last: Option<Look>, strata: &Strata) -> Option<Look> {
         let next = match (self.stopping_limit(), self.margin) {
             (Some(limit), _) => self.next_for_gate(limit, last, strata),
@@ -114,7 +122,8 @@ impl Goal {
         last.is_none_or(|last| trials > last.trials).then_some(Look { trials, ..next })
     }
 
-    /// By how many times the wider of the intervals exceeds the margin.
+    /// The width of the interval as a multiple of the margin, over all launches or over those that
+    /// are read, whichever is wider. It is 0 without a margin.
     pub fn excess(&self, strata: &Strata, tail: f64) -> f64 {
         let Some(margin) = self.margin else { return 0.0 };
         let width = |over: Over| {
@@ -162,6 +171,7 @@ impl Goal {
     }
 }
 
+/// Whether any trial counts towards a rate.
 fn any_counts(strata: &Strata) -> bool {
     strata.0.iter().any(|stratum| stratum.outcomes.corruptions().1 > 0)
 }
@@ -193,8 +203,9 @@ mod tests {
         stratum
     }
 
-    /// Follows every course that a campaign can take, with its chance, and holds the chance of each kind
-    /// of miss against the tail. Courses that are too unlikely to follow count as misses.
+    /// Follows every course that a campaign can take, with its chance, and checks that the chance
+    /// of missing the truth at each end is within the tail. Courses that are too unlikely to follow
+    /// count as misses.
     fn check_coverage(goal: Goal, rates: impl Iterator<Item = f64>) {
         let first = goal.next(None, &Strata(vec![stratum(1, 0, 0)])).unwrap();
         let mut known = HashMap::<(u64, u64), (Rate, Option<Look>)>::new();
@@ -225,7 +236,9 @@ mod tests {
                     let (_, later) = open.entry(next.trials).or_insert_with(none);
                     let likely = (rate * (next.trials - trials) as f64) as u64;
                     let steps = binomial_chances(next.trials - trials, rate);
-                    for (more, step) in steps.take_while(|own| own.0 <= likely || own.1 > 1e-13) {
+                    for (more, step) in
+                        steps.take_while(|&(more, step)| more <= likely || step > 1e-13)
+                    {
                         later[(hits + more) as usize].1 += chance * step;
                     }
                 }

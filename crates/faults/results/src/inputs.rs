@@ -9,11 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use twox_hash::XxHash3_64;
 
-/// A program may read only a part of a larger file, which is therefore known by its length and time.
+/// A larger file is identified by its length and modification time, since a program may read only a
+/// part of it.
 const LARGEST_HASHED: u64 = 2 << 30;
 /// The name under which standard input is listed.
 pub const STANDARD_INPUT: &str = "/dev/stdin";
 
+/// What a file is to a campaign's program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum InputRole {
@@ -26,11 +28,12 @@ pub enum InputRole {
     Output,
 }
 
-/// By name: relative for a file below the working folder, so that the folder can move.
+/// The role and the hash of each file, by its name. The name of a file below the working folder is
+/// relative, so that the folder can move.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inputs(pub BTreeMap<String, (InputRole, u64)>);
 
-/// Each is of the contents of its files, whatever their names.
+/// One hash for each role. It depends on the contents of the files, and not on their names.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputHashes {
     /// All that was executed: scripts, their interpreters, and the programs that they start.
@@ -41,6 +44,7 @@ pub struct InputHashes {
     pub check: Option<String>,
 }
 
+/// A hash of the file's contents; or of its length and time, if it is very large.
 pub fn hash_file(path: &Path) -> io::Result<u64> {
     let (file, mut hasher) = (File::open(path)?, XxHash3_64::new());
     let data = file.metadata()?;
@@ -74,26 +78,28 @@ impl Inputs {
         }
     }
 
+    /// The names and hashes of all files that are not outputs.
     fn read(&self) -> impl Iterator<Item = (&String, u64)> {
         let read = self.0.iter().filter(|(_, (role, _))| *role != InputRole::Output);
         read.map(|(name, (_, hash))| (name, *hash))
     }
 
-    /// Whether it has this file: under its name, or moved.
+    /// Whether this file is among the inputs: under the same name, or moved.
     fn has(&self, name: &str, hash: u64) -> bool {
         match self.0.get(name) {
-            Some((_, own)) => *own == hash,
-            None => self.read().any(|(_, own)| own == hash),
+            Some((_, known)) => *known == hash,
+            None => self.read().any(|(_, known)| known == hash),
         }
     }
 
-    /// What this run has had that a later one hasn't.
+    /// Describes a file by which the `later` run differs from this one, for a message; `None` if
+    /// there is none.
     ///
     /// A run that finds a cache doesn't read the cache's sources. So a file that only this run has
     /// read is looked up as it is now.
     pub fn changed_in(&self, later: &Inputs) -> Option<String> {
-        let is_as_it_was = |name: &str, own| {
-            name != STANDARD_INPUT && hash_file(name.as_ref()).is_ok_and(|now| now == own)
+        let is_as_it_was = |name: &str, hash| {
+            name != STANDARD_INPUT && hash_file(name.as_ref()).is_ok_and(|now| now == hash)
         };
         let mut new = later.read().filter(|(name, hash)| !self.has(name, *hash));
         let mut old = self.read().filter(|(name, hash)| !later.has(name, *hash));

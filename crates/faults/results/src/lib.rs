@@ -4,7 +4,9 @@
 //! [`Trial`]. [`Strata`] turn the counts into a [`Rate`] with its interval, and a [`Summary`] is the verdict.
 //! Nothing here runs a kernel, so reports and `harden` can read results without a campaign.
 
+mod counts;
 mod goal;
+mod identity;
 mod inputs;
 mod population;
 mod provenance;
@@ -18,7 +20,9 @@ mod summary;
 mod trial;
 mod validity;
 
+pub use counts::Counts;
 pub use goal::{Goal, Look, share_of_tail, trials_to_pass};
+pub use identity::Identity;
 pub use inputs::{InputHashes, InputRole, Inputs, STANDARD_INPUT, hash_file};
 pub use population::{Draw, LaunchSites, Population, Sampler};
 pub use provenance::{Lines, Provenance};
@@ -26,8 +30,8 @@ pub use settings::{Isolation, Judge, Settings, kernel_filter};
 pub use setup::Setup;
 pub use shard::Shard;
 pub use stats::{Part, Rate, Sample, TAIL, percent};
-pub use store::{FORMAT_VERSION, Identity, Row, Store};
+pub use store::{FORMAT_VERSION, Row, Store};
 pub use strata::{Over, Strata, Stratum};
-pub use summary::{Counts, Gate, KernelSummary, Summary, Voter, left_out};
+pub use summary::{Gate, KernelSummary, Summary, Voter, left_out};
 pub use trial::{Trial, launch_of};
 pub use validity::{Cause, Invalid, require_valid};

@@ -3,7 +3,7 @@
 //! A trial's pool follows from its number alone, and its site from its own stream of random numbers. So
 //! trial `n` of a seed is the same fault on any device, in any shard and in any order of work.
 
-use crate::{Settings, Store, Strata, Stratum};
+use crate::{Settings, Strata, Stratum};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use serde::{Deserialize, Serialize};
@@ -13,13 +13,16 @@ use warpguard_error::{Error, Result};
 /// 2⁶⁴ over the golden ratio. Its multiples spread evenly, also those of every Nth trial.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 
-/// The sites of one launch. Each pair is for its own code, and for the votes that follow it.
+/// The fault sites of one launch. Each pair has the value for the launch's code, and that for the
+/// votes that follow it.
 #[derive(Debug, Clone, Default)]
 pub struct LaunchSites<'a> {
+    /// The kernel's mangled name.
     pub kernel: &'a str,
     pub sites: [u64; 2],
+    /// Whether nothing reads the results.
     pub unread: [bool; 2],
-    /// In the unprotected program.
+    /// The number of sites in the unprotected program.
     pub plain_sites: u64,
 }
 
@@ -28,17 +31,20 @@ pub struct LaunchSites<'a> {
 pub struct Draw {
     pub trial: u64,
     pub launch: usize,
+    /// Whether the fault is in the votes that follow the launch.
     pub voter: bool,
-    /// Among those sites of the launch, which are in the order of blocks, threads and execution.
+    /// The index among the sites of the launch or of its votes, which are in the order of blocks,
+    /// threads and execution.
     pub site: u64,
+    /// The random number that decides how the value is corrupted.
     pub choices: u32,
 }
 
-/// Results store it: counts vary for kernels that wait for each other, and a resumed campaign must draw
-/// as before.
+/// All sites that a campaign draws from, in strata. The results store it: counts vary for kernels
+/// that wait for each other, and a resumed campaign must draw as before.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Population {
-    /// Without trials.
+    /// The strata, with no trials counted.
     pub strata: Strata,
     /// For each launch, and for its votes: the number of sites, and the index of their stratum.
     launches: Vec<[(u64, u32); 2]>,
@@ -67,7 +73,8 @@ impl Population {
             stratum.plain_sites = stratum.plain_sites.saturating_add(plain);
             (sites, at as u32)
         };
-        let launches = launches.iter().map(|own| [place(own, false), place(own, true)]).collect();
+        let launches =
+            launches.iter().map(|launch| [place(launch, false), place(launch, true)]).collect();
         if strata.is_empty() {
             let bit = settings.selection().bit.map(|bit| format!(" with a bit {bit}"));
             return Err(Error::Input(format!(
@@ -82,13 +89,14 @@ impl Population {
         Ok(Population { strata, launches })
     }
 
+    /// The number of sites in a launch and its votes.
     pub fn sites_of(&self, launch: usize) -> u64 {
         self.launches[launch].iter().map(|(sites, _)| sites).sum()
     }
 
     /// The index of the stratum that a trial belongs to.
     pub fn stratum_of(&self, launch: u64, voter: bool) -> usize {
-        self.launches.get(launch as usize).map_or(0, |own| own[voter as usize].1 as usize)
+        self.launches.get(launch as usize).map_or(0, |parts| parts[voter as usize].1 as usize)
     }
 
     pub fn sampler(&self) -> Sampler {
@@ -113,45 +121,26 @@ impl Population {
     }
 }
 
-impl Store {
-    /// `None` for results of version 1, which are a uniform sample.
-    pub fn population(&self) -> Result<Option<Population>> {
-        self.get("population")
-    }
-
-    /// For a merge: takes over the population of one of its shards, with the pools of the merged `strata`.
-    pub fn take_population(&self, shard: &Store, strata: &Strata) -> Result<()> {
-        let Some(mut population) = shard.population()? else { return Ok(()) };
-        population
-            .strata
-            .0
-            .iter_mut()
-            .zip(&strata.0)
-            .for_each(|(own, merged)| own.pool = merged.pool);
-        self.set_population(&population)
-    }
-
-    pub fn set_population(&self, population: &Population) -> Result<()> {
-        self.set("population", population)
-    }
-}
-
+/// Strata that are sampled as one, each site as likely as any other.
 #[derive(Default)]
 struct Pool {
-    /// Its trials are those whose multiple of [`GOLDEN`] lies between this and the next pool's.
+    /// The pool has the trials whose multiple of [`GOLDEN`] lies between this and the next pool's
+    /// start.
     start: u64,
-    /// For each of its launches or votes, the sites in it and in those before it.
+    /// For each of `places`, the number of sites in it and in those before it.
     ends: Vec<u128>,
+    /// Its launches, each with whether the sites are those of its votes.
     places: Vec<(usize, bool)>,
 }
 
+/// Makes the draw of any trial of a [`Population`].
 pub struct Sampler(Vec<Pool>);
 
 impl Sampler {
     pub fn draw(&self, seed: u64, trial: u64) -> Draw {
         let turn = trial.wrapping_add(1).wrapping_mul(GOLDEN);
         let Pool { ends, places, .. } =
-            &self.0[self.0.partition_point(|own| own.start <= turn) - 1];
+            &self.0[self.0.partition_point(|pool| pool.start <= turn) - 1];
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
         let mut random = ChaCha8Rng::from_seed(key);
@@ -160,7 +149,8 @@ impl Sampler {
         let wide = u128::from(random.next_u64()) << 64 | u128::from(random.next_u64());
         let site = wide % ends[ends.len() - 1];
         let at = ends.partition_point(|end| *end <= site);
-        let ((launch, voter), start) = (places[at], at.checked_sub(1).map_or(0, |own| ends[own]));
+        let ((launch, voter), start) =
+            (places[at], at.checked_sub(1).map_or(0, |previous| ends[previous]));
         Draw { trial, launch, voter, site: (site - start) as u64, choices: random.next_u32() }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use strum::{EnumString, IntoStaticStr};
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Duration, Group, Model, SiteSelection, Tolerance};
 use warpguard_protect::Policy;
@@ -12,6 +13,7 @@ pub struct Settings {
     pub seed: u64,
     pub group: Group,
     pub model: Model,
+    /// The bit that every fault changes, if it is fixed.
     pub bit: Option<u32>,
     #[serde(default, skip_serializing_if = "Duration::is_transient")]
     pub duration: Duration,
@@ -21,6 +23,7 @@ pub struct Settings {
     pub tolerance: Tolerance,
     pub judge: Judge,
     pub isolation: Isolation,
+    /// Whether corrupted data may reach kernels that can't run in the sandbox.
     pub unguarded: bool,
     /// About how many instructions a thread may run in one launch, without a fault.
     pub max_steps: u64,
@@ -53,21 +56,26 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The fault sites that kernels are built with.
     pub fn selection(&self) -> SiteSelection {
         let (lasting, typed_redux) = (self.duration.lasts(), self.typed_redux);
         SiteSelection { lasting, typed_redux, ..self.model.selection(self.group, self.bit) }
     }
 
-    /// The copies of memory that faults in stored data can hit.
+    /// The number of copies of memory that faults in stored data can hit.
     pub fn stored_copies(&self) -> u32 {
-        self.protection.as_ref().filter(|own| own.mirrors_everything()).map_or(1, Policy::mirrors)
+        self.protection
+            .as_ref()
+            .filter(|policy| policy.mirrors_everything())
+            .map_or(1, Policy::mirrors)
     }
 
+    /// Whether trials can't be judged by replays alone.
     pub fn needs_program(&self) -> bool {
         self.isolation == Isolation::Process || self.judge != Judge::Device || self.unguarded
     }
 
-    /// Finds what is wrong before anything has run.
+    /// Fails if the settings contradict each other, or need a program that isn't there.
     pub fn validate(&self, has_program: bool) -> Result<()> {
         let _ = kernel_filter(self.kernel.as_deref())?;
         self.protection.as_ref().map_or(Ok(()), Policy::validate).map_err(Error::Input)?;
@@ -102,26 +110,39 @@ pub enum Judge {
 }
 
 /// How a trial runs, from the quickest way to the slowest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Isolation {
-    /// Only the blocks that it concerns, wherever that gives what `Launch` would.
+    /// Only the blocks that the fault affects are replayed, wherever that gives what `Launch`
+    /// would.
     Block,
-    /// Replayed from a snapshot taken before its launch.
+    /// Whole launches are replayed, from a snapshot taken before the fault's launch.
     Launch,
-    /// In the real program.
+    /// The real program runs.
     Process,
 }
 
 impl Isolation {
-    pub const ALL: [Isolation; 3] = [Isolation::Block, Isolation::Launch, Isolation::Process];
-
     pub fn name(self) -> &'static str {
-        ["block", "launch", "process"][self as usize]
+        self.into()
     }
 }
 
-/// Whether `--kernel` chooses a kernel: by its mangled name, its plain name or its signature.
+/// Gives the test for whether `--kernel` chooses a kernel: by its mangled name, its plain name or
+/// its signature.
 pub fn kernel_filter(pattern: Option<&str>) -> Result<impl Fn(&str) -> bool + use<>> {
     warpguard_protect::kernel_filter(pattern)
         .map_err(|error| Error::Input(format!("--kernel: {error}")))

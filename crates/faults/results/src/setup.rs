@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use warpguard_fault::Tolerance;
 
-/// The field names are JSON in the summaries of `inject` and `harden`.
+/// The program, judge and inputs of a campaign. The field names are JSON in the summaries of
+/// `inject` and `harden`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub warpguard_version: String,
@@ -13,7 +14,7 @@ pub struct Setup {
     pub date: String,
     /// The program and its arguments, or the workload's file.
     pub command: Vec<String>,
-    /// `device` or `program`, and the options of the second.
+    /// `device` or `program`. The next three fields are the options of `program`.
     pub judge: String,
     pub check: Option<String>,
     pub files: Vec<String>,
@@ -37,10 +38,10 @@ impl Setup {
         let hashes = [
             ("kernels", Some(format!("{:08x}", identity.code_hash))),
             ("device_data", Some(format!("{:016x}", identity.data_hash))),
-            ("program", files_read.as_ref().map(|own| own.program.clone())),
-            ("libraries", files_read.as_ref().map(|own| own.libraries.clone())),
-            ("data", files_read.as_ref().map(|own| own.data.clone())),
-            ("check", files_read.and_then(|own| own.check)),
+            ("program", files_read.as_ref().map(|hashes| hashes.program.clone())),
+            ("libraries", files_read.as_ref().map(|hashes| hashes.libraries.clone())),
+            ("data", files_read.as_ref().map(|hashes| hashes.data.clone())),
+            ("check", files_read.and_then(|hashes| hashes.check)),
         ];
         Setup {
             warpguard_version: env!("CARGO_PKG_VERSION").into(),

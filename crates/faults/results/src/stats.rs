@@ -21,11 +21,11 @@ pub const TAIL: f64 = 0.025;
 /// Beyond this many hits and as many misses, the beta function's series converges too slowly, and
 /// Wilson's interval with a continuity correction agrees with the exact one to many digits.
 const EXACT_UP_TO: f64 = 10_000.0;
-/// In units of the last digit that is shown.
+/// The rounding error that is ignored, in units of the last digit that is shown.
 const FLOAT_ERROR: f64 = 1e-9;
 
 impl Rate {
-    /// What no trials show.
+    /// The rate when there are no trials.
     pub const UNKNOWN: Rate = Rate { estimate: 0.0, low: 0.0, high: 1.0 };
 
     /// Clopper and Pearson's interval, for a number of trials that was fixed in advance.
@@ -41,6 +41,7 @@ impl Rate {
         Rate { estimate: hits / trials, low: lower(hits, trials, tail), high }
     }
 
+    /// Scales the estimate and both ends.
     pub fn times(self, factor: f64) -> Rate {
         Rate { estimate: self.estimate * factor, low: self.low * factor, high: self.high * factor }
     }
@@ -52,12 +53,12 @@ impl Rate {
 
     /// The lower end in percent, rounded down, so that the text claims no more than the trials show.
     pub fn at_least(&self) -> String {
-        rounded(self.low, |own| (own + FLOAT_ERROR).floor())
+        rounded(self.low, |units| (units + FLOAT_ERROR).floor())
     }
 
-    /// The upper end, rounded up. Adding 0 takes the sign off a zero.
+    /// The upper end in percent, rounded up. Adding 0 takes the sign off a zero.
     pub fn at_most(&self) -> String {
-        rounded(self.high, |own| (own - FLOAT_ERROR).ceil() + 0.0)
+        rounded(self.high, |units| (units - FLOAT_ERROR).ceil() + 0.0)
     }
 
     pub fn interval(&self) -> String {
@@ -65,17 +66,18 @@ impl Rate {
     }
 }
 
-/// With enough digits that a share is never shown as 0 or 100% unless it is.
+/// Formats a share in percent, with enough digits that it is never shown as 0 or 100% unless it is.
 pub fn percent(share: f64) -> String {
     format!("{:.*}%", digits(share), share * 100.0)
 }
 
-/// `round` gets the share in units of its last digit.
+/// Formats a share in percent. `round` gets it in units of its last digit.
 fn rounded(share: f64, round: fn(f64) -> f64) -> String {
     let (digits, scale) = (digits(share), 10f64.powi(digits(share) as i32));
     format!("{:.digits$}%", round(share * 100.0 * scale) / scale)
 }
 
+/// The number of decimals with which a share is shown in percent.
 fn digits(share: f64) -> usize {
     let nearest_end = if share > 1.0 { 0.0 } else { share.abs().min(1.0 - share) * 100.0 };
     if nearest_end > 0.0 { (1.0 - nearest_end.log10().floor()).clamp(1.0, 9.0) as usize } else { 1 }
@@ -98,6 +100,7 @@ fn bisect(mut ends: [f64; 2], error: f64, is_below: impl Fn(f64) -> bool) -> [f6
     ends
 }
 
+/// The lower end of the interval for `k` hits in `n` trials.
 fn lower(k: f64, n: f64, tail: f64) -> f64 {
     if k <= 0.0 {
         return 0.0;
@@ -109,7 +112,8 @@ fn lower(k: f64, n: f64, tail: f64) -> f64 {
     bisect([0.0, k / n], 1e-12, |rate| beta_reg(k, n - k + 1.0, rate) < tail)[0]
 }
 
-/// The uniform trials that bring the interval within `margin`, whatever the rate turns out to be.
+/// The number of uniform trials that bring the interval within `margin`, whatever the rate turns
+/// out to be.
 pub fn trials_for_any_rate(margin: f64) -> u64 {
     // The normal approximation at a rate of one half, and the exact interval's extra width.
     ((normal_quantile(TAIL) / (2.0 * margin)).powi(2) + 1.0 / margin).ceil() as u64 + 2
@@ -178,7 +182,7 @@ mod tests {
         for margin in [0.3, 0.1, 0.03, 0.01, 0.001] {
             let trials = trials_for_any_rate(margin);
             let widest = (0..=50)
-                .map(|own| Rate::of(trials * own / 100, trials).margin())
+                .map(|percent| Rate::of(trials * percent / 100, trials).margin())
                 .fold(0.0, f64::max);
             assert!((0.85 * margin..=margin).contains(&widest), "{margin}: {widest}");
         }

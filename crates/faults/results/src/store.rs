@@ -3,6 +3,7 @@
 //! A trial's number is its key, and rows are added in transactions, so a campaign that is killed at
 //! any moment resumes with each trial counted once.
 
+mod entries;
 mod integrity;
 mod merge;
 mod read;
@@ -10,52 +11,35 @@ mod write;
 
 pub use read::Row;
 
-use crate::{Inputs, Settings, Shard};
+use crate::Identity;
 use integrity::Checksum;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
-use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 
 /// The format version that this release writes.
 pub const FORMAT_VERSION: u32 = 2;
-/// "WGRS"
+/// SQLite's mark of the file's format: "WGRS".
 const APPLICATION_ID: u32 = 0x5747_5253;
 const CACHE_KIB: i32 = 16 << 10;
 
-/// What makes two commands the same campaign.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    pub settings: Settings,
-    pub device: DeviceKind,
-    #[serde(default)]
-    pub tensor_cores: TensorCores,
-    pub command: Vec<String>,
-    /// Of the program's file, where the target is a program.
-    pub program_hash: Option<u64>,
-    /// The files of the program; results of version 1 lack them.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub inputs: Option<Inputs>,
-    pub code_hash: u32,
-    pub data_hash: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub shard: Option<Shard>,
-}
-
+/// An open file of results: the trials, and entries of JSON about the campaign.
 pub struct Store {
     path: PathBuf,
     connection: Connection,
-    /// An older one is read as it is, and upgraded by the first change.
+    /// The file's format version. A file of an older one is read as it is, and upgraded by the
+    /// first change.
     version: Cell<u32>,
+    /// Whether the file system has locks.
     has_locks: bool,
 }
 
 impl Store {
-    /// Its name in a campaign's folder.
+    /// The file's name in a campaign's folder.
     pub const FILE: &str = "results.sqlite";
 
     /// Opens the file, or creates it.
@@ -118,16 +102,17 @@ impl Store {
         store.verify_entries().map(|()| store)
     }
 
-    /// Without locks, even a reader would undo another command's transaction, taking it for one that
-    /// was cut off.
+    /// Fails if there are no locks and another command is using the folder. Without locks, even a
+    /// reader would undo that command's transaction, taking it for one that was cut off.
     fn require_no_other_writer(&self) -> Result<()> {
-        let folder = self.path.parent().filter(|own| *own != "").unwrap_or(Path::new("."));
+        let folder = self.path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
         if self.has_locks || !warpguard_input::is_marked_by_another(folder) {
             return Ok(());
         }
         Err(Error::Input(format!("another command is using {}; wait for it", folder.display())))
     }
 
+    /// Turns SQLite's error into a message.
     fn failed(&self) -> impl Fn(rusqlite::Error) -> Error {
         move |error| match error.sqlite_error_code() {
             // The first two are values of the wrong type, and columns that are missing.
@@ -139,6 +124,7 @@ impl Store {
         }
     }
 
+    /// The entry with this key; `None` if there is none.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let query =
             self.connection.query_row("SELECT value FROM campaign WHERE key = ?1", [key], |row| {
@@ -159,16 +145,17 @@ impl Store {
         set.map(drop).map_err(self.failed())
     }
 
-    /// Makes a store with no trials the one of this campaign.
+    /// Replaces all entries by the identity of a new campaign. The store must have no trials.
     pub fn begin(&self, identity: &Identity) -> Result<()> {
-        self.at_once(|_| {
+        self.in_transaction(|_| {
             self.connection.execute("DELETE FROM campaign", []).map_err(self.failed())?;
             self.set("identity", identity)
         })
     }
 
-    /// Trials that are added from here on may depend on the program, so later commands must have the
-    /// same. Those of a recording alone have depended on none.
+    /// Adds the program's inputs to a stored identity that has none. Trials that are added from
+    /// here on may depend on the program, so later commands must have the same one. Trials of a
+    /// recording alone have depended on none.
     pub fn note_program(&self, identity: &Identity) -> Result<()> {
         match self.identity()? {
             Some(stored) if stored.inputs.is_none() && identity.inputs.is_some() => {

@@ -12,10 +12,11 @@ const FLOOR: f64 = 0.2;
 /// The sites of one kernel, or of the votes that follow it. The field names are its JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stratum {
-    /// Its mangled name. Faults that last have one stratum, with none.
+    /// The kernel's mangled name. Lasting faults have a single stratum, in which it is empty.
     pub kernel: String,
+    /// Whether the sites are those of the votes.
     pub voter: bool,
-    /// Nothing reads the results of its launches.
+    /// Whether nothing reads the results of its launches.
     pub unread: bool,
     pub sites: u64,
     /// The sites of the same launches in the unprotected program.
@@ -25,8 +26,10 @@ pub struct Stratum {
     /// The share of the trials that it is to get.
     pub share: f64,
     pub outcomes: Counts,
-    /// Under `--judge program`: the trials in which the host read wrong data, by whether the judge saw that.
+    /// Under `--judge program`, the trials in which the host read wrong data and the judge saw
+    /// that.
     pub wrong_seen: u64,
+    /// Those in which the host read wrong data and the judge missed it.
     pub wrong_unseen: u64,
 }
 
@@ -55,6 +58,7 @@ impl Over {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+/// All strata of a campaign.
 #[serde(transparent)]
 pub struct Strata(pub Vec<Stratum>);
 
@@ -74,7 +78,9 @@ impl Strata {
     /// Gives every site the same chance.
     pub fn allocate_uniformly(&mut self) {
         let all = self.sites(Over::All);
-        self.0.iter_mut().for_each(|own| (own.pool, own.share) = (0, own.sites as f64 / all));
+        self.0
+            .iter_mut()
+            .for_each(|stratum| (stratum.pool, stratum.share) = (0, stratum.sites as f64 / all));
     }
 
     /// Gives each stratum trials in proportion to its sites, with two exceptions. Launches that are read
@@ -83,7 +89,7 @@ impl Strata {
     pub fn allocate(&mut self) {
         let (all, read) = (self.sites(Over::All), self.sites(Over::Read));
         let (floor, halved) = (FLOOR / self.0.len() as f64, 0.0 < read && read < all / 2.0);
-        for (stratum, own_pool) in self.0.iter_mut().zip(2..) {
+        for (stratum, separate_pool) in self.0.iter_mut().zip(2..) {
             let (pool, among) = match (halved, stratum.unread) {
                 (false, _) => (0, all),
                 (true, false) => (0, 2.0 * read),
@@ -91,7 +97,7 @@ impl Strata {
             };
             let share = stratum.sites as f64 / among;
             (stratum.pool, stratum.share) =
-                if share < floor { (own_pool, floor) } else { (pool, share) };
+                if share < floor { (separate_pool, floor) } else { (pool, share) };
         }
         let total: f64 = self.0.iter().map(|stratum| stratum.share).sum();
         self.0.iter_mut().for_each(|stratum| stratum.share /= total);
@@ -102,16 +108,19 @@ impl Strata {
         self.0.iter().any(|stratum| stratum.pool != self.0[0].pool)
     }
 
-    /// How many trials take the place of one uniform trial, in the stratum that is sampled most thinly.
+    /// The number of trials that it takes to match one trial of a uniform sample, in the stratum
+    /// that is sampled most thinly.
     pub fn thinning(&self) -> f64 {
         let of = |over: Over| {
-            let (sites, strata) = (self.sites(over), self.0.iter().filter(|own| over.has(own)));
-            strata.map(|own| own.sites as f64 / sites / own.share).fold(1.0, f64::max)
+            let (sites, strata) =
+                (self.sites(over), self.0.iter().filter(|stratum| over.has(stratum)));
+            strata.map(|stratum| stratum.sites as f64 / sites / stratum.share).fold(1.0, f64::max)
         };
         if self.is_weighted() { of(Over::All).max(of(Over::Read)) } else { 1.0 }
     }
 
-    /// For each pool, the strata that `count` gives hits and trials for.
+    /// Sums the strata of each pool. `count` gives a stratum's hits and trials, or `None` to leave
+    /// it out.
     fn pools(&self, count: impl Fn(&Stratum) -> Option<[f64; 2]>) -> BTreeMap<u32, Part> {
         let mut pools = BTreeMap::<u32, Part>::new();
         for stratum in &self.0 {
@@ -124,32 +133,38 @@ impl Strata {
     }
 
     fn sample(&self, chosen: impl Fn(&Stratum) -> bool, hits: impl Fn(&Stratum) -> u64) -> Sample {
-        let count = |own: &Stratum| chosen(own).then(|| [hits(own) as f64, own.trials() as f64]);
+        let count = |stratum: &Stratum| {
+            chosen(stratum).then(|| [hits(stratum) as f64, stratum.trials() as f64])
+        };
         Sample(self.pools(count).into_values().collect())
     }
 
-    /// Silent corruptions for each fault.
+    /// The sample of silent corruptions per fault.
     pub fn corruptions(&self, over: Over) -> Sample {
         self.sample(|stratum| over.has(stratum), Stratum::corruptions)
     }
 
-    /// The same in one kernel, with its votes.
+    /// As [`corruptions`](Self::corruptions), in one kernel and its votes.
     pub fn corruptions_in(&self, kernel: &str, over: Over) -> Sample {
         self.sample(|stratum| stratum.kernel == kernel && over.has(stratum), Stratum::corruptions)
     }
 
-    /// Crashes and hangs for each fault.
+    /// The sample of crashes and hangs per fault.
     pub fn crashes(&self) -> Sample {
-        self.sample(|_| true, |own| own.outcomes[Outcome::Crash] + own.outcomes[Outcome::Hang])
+        self.sample(
+            |_| true,
+            |stratum| stratum.outcomes[Outcome::Crash] + stratum.outcomes[Outcome::Hang],
+        )
     }
 
-    /// By how many times protection has multiplied the sites. A rate for each fault times this is the rate
-    /// per run: the corruptions for each fault that the unprotected program would meet.
+    /// The factor by which protection has multiplied the sites. A rate per fault times this is the
+    /// rate per run: the corruptions for each fault that the unprotected program would meet.
     pub fn exposure(&self, over: Over) -> f64 {
         let plain = self.sum(over, |stratum| stratum.plain_sites);
         if plain > 0.0 && self.sites(over) > 0.0 { self.sites(over) / plain } else { 1.0 }
     }
 
+    /// The rate of silent corruptions per run. See [`exposure`](Self::exposure).
     pub fn per_run(&self, over: Over, tail: f64) -> Rate {
         self.corruptions(over).rate(tail).times(self.exposure(over))
     }
@@ -157,21 +172,22 @@ impl Strata {
     /// The part of the estimate per run that starts in one kernel.
     pub fn per_run_in(&self, kernel: &str, over: Over) -> f64 {
         let weights = self.weights(over);
-        let own = self.0.iter().zip(weights).filter(|(own, _)| own.kernel == kernel);
-        own.map(|(own, weight)| weight * own.corruptions() as f64).sum::<f64>()
+        let in_kernel = self.0.iter().zip(weights).filter(|(stratum, _)| stratum.kernel == kernel);
+        in_kernel.map(|(stratum, weight)| weight * stratum.corruptions() as f64).sum::<f64>()
             * self.exposure(over)
     }
 
     /// The launches in which corruptions have started: all, if any was in one that nothing reads.
     pub fn harmful(&self) -> Over {
-        let strays = self.0.iter().any(|own| own.unread && own.corruptions() > 0);
-        if strays { Over::All } else { Over::Read }
+        let in_unread = self.0.iter().any(|stratum| stratum.unread && stratum.corruptions() > 0);
+        if in_unread { Over::All } else { Over::Read }
     }
 
     /// For each stratum, the share of the sites that one of its trials stands for.
     pub fn weights(&self, over: Over) -> Vec<f64> {
-        let pools = self.pools(|own| over.has(own).then(|| [0.0, own.trials() as f64]));
-        let tried: f64 = pools.values().filter(|own| own.trials > 0.0).map(|own| own.size).sum();
+        let pools = self.pools(|stratum| over.has(stratum).then(|| [0.0, stratum.trials() as f64]));
+        let tried: f64 =
+            pools.values().filter(|pool| pool.trials > 0.0).map(|pool| pool.size).sum();
         let weight = |stratum: &Stratum| match pools.get(&stratum.pool) {
             Some(pool) if over.has(stratum) && pool.trials > 0.0 => pool.size / pool.trials / tried,
             _ => 0.0,
@@ -179,8 +195,8 @@ impl Strata {
         self.0.iter().map(weight).collect()
     }
 
-    /// The rate that a gate holds against its limit: that per run over the launches that are read, or over
-    /// all where that reaches higher, since a fault in an unread launch can still write to a wrong address.
+    /// The rate per run over the launches that are read; or over all launches where that reaches
+    /// higher, since a fault in an unread launch can still write to a wrong address.
     fn gated_by(&self, tail: f64, sample: impl Fn(Over) -> Sample) -> Rate {
         let rate = |over| sample(over).rate(tail).times(self.exposure(over));
         let read = rate(Over::Read);
@@ -188,27 +204,32 @@ impl Strata {
         all.filter(|all| all.high > read.high).unwrap_or(read)
     }
 
+    /// The rate that a gate compares with its limit.
     pub fn gated(&self, tail: f64) -> Rate {
         self.gated_forecast(1.0, tail)
     }
 
-    /// The same after `factor` times the trials, if the rates stay as they are.
+    /// The [gate's rate](Self::gated) after `factor` times the trials, if the rates stay as they
+    /// are.
     pub fn gated_forecast(&self, factor: f64, tail: f64) -> Rate {
         self.gated_by(tail, |over| self.corruptions(over).times(factor))
     }
 
-    /// The same after so many trials, if none of them corrupts.
+    /// The [gate's rate](Self::gated) after this many trials, if none of them corrupts.
     pub fn gated_at_best(&self, trials: u64, tail: f64) -> Rate {
         self.gated_by(tail, |over| {
-            let count = |own: &Stratum| over.has(own).then_some([0.0, own.share * trials as f64]);
+            let count = |stratum: &Stratum| {
+                over.has(stratum).then_some([0.0, stratum.share * trials as f64])
+            };
             Sample(self.pools(count).into_values().collect())
         })
     }
 
-    /// The same, but while the judge has seen no wrong data at all, what it missed counts as corruption.
+    /// As [`gated`](Self::gated), but as long as the judge has seen no wrong data at all, what it
+    /// missed counts as corruption.
     pub fn gated_with_unseen(&self, tail: f64) -> Rate {
         let distrust = u64::from(self.never_seen() > 0);
-        let hits = |own: &Stratum| own.corruptions() + distrust * own.wrong_unseen;
+        let hits = |stratum: &Stratum| stratum.corruptions() + distrust * stratum.wrong_unseen;
         self.gated_by(tail, |over| self.sample(|stratum| over.has(stratum), hits))
     }
 
@@ -220,20 +241,20 @@ impl Strata {
 
     /// Whether both divide the same launches in the same way, so that their trials can be added.
     pub fn matches(&self, other: &Strata) -> bool {
-        let key = |own: &Stratum| (own.kernel.clone(), own.voter, own.unread);
+        let key = |stratum: &Stratum| (stratum.kernel.clone(), stratum.voter, stratum.unread);
         self.0.iter().map(key).eq(other.0.iter().map(key))
     }
 
-    /// Takes in the trials of strata that [match](Self::matches).
+    /// Adds the trials of strata that [match](Self::matches).
     pub fn add(&mut self, other: &Strata) {
         // Shards of a program whose counts vary may have pooled differently. Each stratum alone is a
         // uniform sample in all of them.
-        let apart = self.0.iter().zip(&other.0).any(|(own, other)| own.pool != other.pool);
-        for ((own, other), own_pool) in self.0.iter_mut().zip(&other.0).zip(2..) {
-            own.outcomes.add(&other.outcomes);
-            own.wrong_seen += other.wrong_seen;
-            own.wrong_unseen += other.wrong_unseen;
-            own.pool = if apart { own_pool } else { own.pool };
+        let apart = self.0.iter().zip(&other.0).any(|(stratum, other)| stratum.pool != other.pool);
+        for ((stratum, other), separate_pool) in self.0.iter_mut().zip(&other.0).zip(2..) {
+            stratum.outcomes.add(&other.outcomes);
+            stratum.wrong_seen += other.wrong_seen;
+            stratum.wrong_unseen += other.wrong_unseen;
+            stratum.pool = if apart { separate_pool } else { stratum.pool };
         }
     }
 }

@@ -5,17 +5,14 @@ mod text;
 pub use text::left_out;
 
 use crate::validity::BLIND_AFTER;
-use crate::{Cause, Invalid, Over, Rate, Setup, Shard, Store, Strata, TAIL};
-use serde::ser::SerializeMap;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use std::collections::HashMap;
-use std::ops::{Index, IndexMut};
+use crate::{Cause, Counts, Invalid, Over, Rate, Setup, Shard, Strata, TAIL};
+use serde::{Deserialize, Serialize};
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Duration, Group, Model, Outcome};
+use warpguard_fault::{Duration, Group, Model};
 use warpguard_protect::KernelProtection;
 use warpguard_replay::Uncovered;
 
-/// Results of version 1 lack the fields that have a default.
+/// The summary of a finished campaign. Results of version 1 lack the fields that have a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     #[serde(default)]
@@ -41,10 +38,11 @@ pub struct Summary {
     #[serde(default)]
     pub launch_trials: u64,
     pub process_trials: u64,
-    /// The places from which faults were drawn.
+    /// The number of places from which faults were drawn.
     pub sites: u64,
     pub outcomes: Counts,
     pub voter: Voter,
+    /// The share of device time in launches that are covered.
     pub covered: f64,
     /// Covered launches that took no faults, since they are not among the chosen.
     #[serde(default)]
@@ -52,13 +50,15 @@ pub struct Summary {
     /// The share of the launches whose results nothing reads.
     #[serde(default)]
     pub unread_launches: f64,
-    /// By how many times protection has multiplied the sites.
+    /// The factor by which protection has multiplied the sites.
     #[serde(default)]
     pub exposure: Option<f64>,
-    /// For each fault; per run; and per run over the launches that are read.
+    /// The rate of silent corruptions per fault.
     pub sdc_rate: Rate,
+    /// The rate per run. See [`Strata::exposure`].
     #[serde(default)]
     pub sdc_rate_per_run: Option<Rate>,
+    /// The rate per run, over the launches that are read.
     #[serde(default)]
     pub sdc_rate_read: Option<Rate>,
     /// What each end of the intervals leaves out. It is smaller where the campaign has stopped by itself.
@@ -72,9 +72,10 @@ pub struct Summary {
     #[serde(default)]
     pub protection: Vec<KernelProtection>,
     pub notes: Vec<String>,
-    /// The part of the campaign that this is; and after a merge, the parts that it lacks.
+    /// The part of the campaign that this is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
+    /// After a merge, the shards that it lacks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_shards: Vec<u32>,
 }
@@ -87,14 +88,8 @@ fn usual_tail() -> f64 {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Gate {
     pub limit: f64,
-    /// Never in an invalid experiment.
+    /// It is never set in an invalid experiment.
     pub passed: bool,
-}
-
-impl Store {
-    pub fn set_summary(&self, summary: &Summary) -> warpguard_error::Result<()> {
-        self.set("summary", summary)
-    }
 }
 
 impl Summary {
@@ -120,7 +115,7 @@ impl Summary {
         let unseen = strata.never_seen();
         let decides =
             |limit| strata.gated(tail).high <= limit && strata.gated_with_unseen(tail).high > limit;
-        let is_known = self.invalid.iter().any(|own| own.cause == Cause::BlindJudge);
+        let is_known = self.invalid.iter().any(|invalid| invalid.cause == Cause::BlindJudge);
         if !is_known && (unseen >= BLIND_AFTER || unseen > 0 && limit.is_some_and(decides)) {
             self.invalid.push(Invalid::never_seen(unseen));
         }
@@ -128,8 +123,8 @@ impl Summary {
         self.gate = limit.map(|limit| Gate { limit, passed: passes(limit) });
     }
 
-    /// Takes in the trials of another shard. The rate of trials, and [`conclude`](Self::conclude), are left
-    /// to the caller.
+    /// Adds the trials of another shard. `trials_per_second` and [`conclude`](Self::conclude) are
+    /// left to the caller.
     pub fn add(&mut self, other: Summary) {
         self.outcomes.add(&other.outcomes);
         self.voter.outcomes.add(&other.voter.outcomes);
@@ -145,15 +140,15 @@ impl Summary {
         self.launch_trials += other.launch_trials;
         self.process_trials += other.process_trials;
         // Shards of one campaign have the same kernels in the same order.
-        for (own, other) in self.kernels.iter_mut().zip(other.kernels) {
-            own.outcomes.add(&other.outcomes);
-            own.depends_on_scheduling =
-                own.depends_on_scheduling.take().or(other.depends_on_scheduling);
+        for (kernel, other) in self.kernels.iter_mut().zip(other.kernels) {
+            kernel.outcomes.add(&other.outcomes);
+            kernel.depends_on_scheduling =
+                kernel.depends_on_scheduling.take().or(other.depends_on_scheduling);
         }
         let new: Vec<String> =
-            other.notes.into_iter().filter(|own| !self.notes.contains(own)).collect();
+            other.notes.into_iter().filter(|note| !self.notes.contains(note)).collect();
         self.notes.extend(new);
-        if !self.device_name.split(" and ").any(|own| own == other.device_name) {
+        if !self.device_name.split(" and ").any(|name| name == other.device_name) {
             self.device_name += &format!(" and {}", other.device_name);
         }
     }
@@ -166,9 +161,10 @@ pub struct Voter {
     pub outcomes: Counts,
 }
 
+/// The trials of one kernel.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct KernelSummary {
-    /// Without parameters, unless another kernel has the same name.
+    /// The plain name, or the signature if another kernel has the same name.
     pub name: String,
     pub mangled: String,
     pub launches: u64,
@@ -178,61 +174,4 @@ pub struct KernelSummary {
     pub sdc_rate: Rate,
     /// Why its results or its faults may differ from run to run, if they may.
     pub depends_on_scheduling: Option<String>,
-}
-
-/// The number of trials with each outcome.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Counts([u64; Outcome::ALL.len()]);
-
-impl Counts {
-    pub fn total(&self) -> u64 {
-        self.0.iter().sum()
-    }
-
-    pub fn add(&mut self, other: &Counts) {
-        Outcome::ALL.into_iter().for_each(|outcome| self[outcome] += other[outcome]);
-    }
-
-    /// Silent corruptions, and the trials that count. A trial that couldn't be followed may have
-    /// been one, so it is counted as one; a fault that never fired is no trial.
-    pub fn corruptions(&self) -> (u64, u64) {
-        (self[Outcome::Sdc] + self[Outcome::Unresolved], self.total() - self[Outcome::NotActivated])
-    }
-
-    /// Only for trials that are a uniform sample.
-    fn sdc_rate(&self) -> Rate {
-        let (hits, trials) = self.corruptions();
-        Rate::of(hits, trials)
-    }
-}
-
-impl Index<Outcome> for Counts {
-    type Output = u64;
-
-    fn index(&self, outcome: Outcome) -> &u64 {
-        &self.0[outcome as usize]
-    }
-}
-
-impl IndexMut<Outcome> for Counts {
-    fn index_mut(&mut self, outcome: Outcome) -> &mut u64 {
-        &mut self.0[outcome as usize]
-    }
-}
-
-impl Serialize for Counts {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(Some(self.0.len()))?;
-        Outcome::ALL
-            .into_iter()
-            .try_for_each(|outcome| map.serialize_entry(outcome.name(), &self[outcome]))?;
-        map.end()
-    }
-}
-
-impl<'de> Deserialize<'de> for Counts {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Counts, D::Error> {
-        let named = HashMap::<Outcome, u64>::deserialize(deserializer)?;
-        Ok(Counts(Outcome::ALL.map(|outcome| named.get(&outcome).copied().unwrap_or(0))))
-    }
 }

@@ -15,7 +15,8 @@ pub struct Trial {
     pub path: Isolation,
 }
 
-/// The launch that a trial counts for: its fault's, or the first in which one that lasts fired.
+/// The launch that a trial counts for: that of its fault, or for a lasting fault the first in which
+/// it fired.
 pub fn launch_of(fault: &Fault, evidence: &Evidence) -> u64 {
     evidence.fired.as_ref().and_then(|fired| fired.launch).unwrap_or(fault.launch)
 }

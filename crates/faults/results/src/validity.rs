@@ -5,21 +5,30 @@ use serde::{Deserialize, Serialize};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Contents;
 
-/// A judge that has missed so many trials with wrong data, and seen none, is blind.
+/// A judge counts as blind once it has missed wrong data in this many trials, and seen it in none.
 pub const BLIND_AFTER: u64 = 20;
-/// Some results are rightly infinite, such as the distances in a graph, but not nearly all.
+/// The share of infinite results from which a reference is useless. Some results are rightly
+/// infinite, such as the distances in a graph, but not nearly all.
 const MOST_INFINITE: f64 = 0.99;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// The kinds of invalid experiment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
+    /// Some launches can take no faults.
     Uncovered,
+    /// CUDA refused a launch without any fault.
     RefusedLaunches,
+    /// The fault-free results are mostly NaN or infinite.
     NanReference,
+    /// The judge can't see the errors that faults cause.
     BlindJudge,
+    /// A replay doesn't give the recorded results.
     ReplayDiffers,
 }
 
+/// One reason why an experiment is invalid.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invalid {
     pub cause: Cause,
@@ -29,9 +38,7 @@ pub struct Invalid {
 
 impl std::fmt::Display for Invalid {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let names =
-            ["uncovered", "refused_launches", "nan_reference", "blind_judge", "replay_differs"];
-        write!(f, "{}: {}", names[self.cause as usize], self.detail)
+        write!(f, "{}: {}", self.cause, self.detail)
     }
 }
 
@@ -45,7 +52,8 @@ pub fn require_valid(invalid: &[Invalid], asker: &str) -> Result<()> {
 }
 
 impl Invalid {
-    /// `contents` is what the host reads of the kernels' results, without a fault.
+    /// `None` unless too many results are NaN or infinite. `contents` is what the host reads of the
+    /// kernels' results, without a fault.
     pub fn of_reference(contents: &Contents) -> Option<Invalid> {
         let share = |bytes: u64| bytes as f64 / contents.stored.max(1) as f64;
         let (nan, not_finite) = (share(contents.nan), share(contents.nan + contents.infinite));
@@ -80,6 +88,7 @@ impl Invalid {
         self.cause == Cause::BlindJudge && *self != Invalid::nothing_is_read()
     }
 
+    /// For a judge that has missed wrong data in this many trials, and seen it in none.
     pub fn never_seen(trials: u64) -> Invalid {
         let detail = format!(
             "the host read wrong data in {trials} of the trials, and the judge found none of those wrong; make the program put out its results and any --check test them, or use --judge device"

@@ -14,17 +14,18 @@ const APPROXIMATION_ALLOWANCE: f64 = 0.9;
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Part {
     pub size: f64,
-    /// These are whole numbers, except in a forecast.
+    /// Hits and trials are whole numbers, except in a forecast.
     pub hits: f64,
     pub trials: f64,
 }
 
+/// The trials of a population, by its parts.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sample(pub Vec<Part>);
 
 impl Sample {
-    /// The truth lies beyond each end with a chance of at most `tail`. A part with no trials may have any
-    /// rate.
+    /// The weighted rate. The truth lies beyond each end of its interval with a chance of at most
+    /// `tail`. A part with no trials may have any rate.
     pub fn rate(&self, tail: f64) -> Rate {
         let parts = self.0.iter().filter(|part| part.size > 0.0);
         let (tried, untried): (Vec<Part>, Vec<Part>) = parts.partition(|part| part.trials > 0.0);
@@ -53,7 +54,7 @@ impl Sample {
     }
 }
 
-/// `z` is the normal quantile of the tail.
+/// The upper end of the interval. `z` is the normal quantile of the tail.
 fn upper(parts: &[Part], z: f64) -> f64 {
     if parts.iter().all(|part| part.hits >= part.trials) {
         return 1.0;

@@ -9,24 +9,25 @@ use rusqlite::params;
 use twox_hash::XxHash3_64;
 use warpguard_error::{Error, Result};
 
-/// Each value is a 0 if it is `NULL`, and else a 1 and its bytes, as `docs/formats.md` says.
+/// The bytes of a row, as they are hashed. Each value is a 0 if it is `NULL`, and else a 1 and its
+/// bytes, as `docs/formats.md` says.
 #[derive(Default)]
 pub(super) struct Checksum(Vec<u8>);
 
 impl Checksum {
     fn number(&mut self, value: Option<impl Into<u64>>) {
         self.0.push(value.is_some().into());
-        value.into_iter().for_each(|own| self.0.extend_from_slice(&own.into().to_le_bytes()));
+        value.into_iter().for_each(|number| self.0.extend_from_slice(&number.into().to_le_bytes()));
     }
 
     fn text(&mut self, value: Option<&str>) {
-        self.number(value.map(|own| own.len() as u64));
+        self.number(value.map(|text| text.len() as u64));
         self.0.extend_from_slice(value.unwrap_or_default().as_bytes());
     }
 
     /// SQLite stores a NaN as `NULL`, and -0 as 0.
     fn real(&mut self, value: Option<f64>) {
-        self.number(value.filter(|own| !own.is_nan()).map(|own| (own + 0.0).to_bits()));
+        self.number(value.filter(|real| !real.is_nan()).map(|real| (real + 0.0).to_bits()));
     }
 
     fn finish(&mut self) -> i64 {
@@ -98,11 +99,11 @@ impl Store {
         rusqlite::Result::map_err(read(), self.failed())
     }
 
-    /// Checks all but the trials, which is quick.
+    /// Checks the entries and not the trials, which is quick.
     pub(super) fn verify_entries(&self) -> Result<()> {
         self.verify_structure("PRAGMA integrity_check(campaign)")?;
         for (key, value, checksum) in self.entries()? {
-            if checksum.is_some_and(|own| own != Checksum::of_entry(&key, &value)) {
+            if checksum.is_some_and(|stored| stored != Checksum::of_entry(&key, &value)) {
                 return Err(self.damaged(format!("its `{key}` is not what was stored")));
             }
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use warpguard_error::{Error, Result};
 
 impl Store {
-    /// Whether it holds nothing but what a merge has put there, and so can be made again.
+    /// Whether the store holds nothing but what a merge has put there, and so can be made again.
     pub fn is_merged(&self) -> Result<bool> {
         Ok(self.get("merged")?.unwrap_or(false))
     }
@@ -34,16 +34,16 @@ impl Store {
                 self.set("sites", &shard.get::<Vec<u64>>("sites")?)?;
             }
             shard.verify()?;
-            self.at_once(|inserter| shard.rows(|row| inserter.insert(&row)))?;
+            self.in_transaction(|inserter| shard.rows(|row| inserter.insert(&row)))?;
             if let Some((ended, seconds)) =
                 shard.get::<f64>("ended")?.zip(shard.get::<f64>("seconds")?)
             {
                 (first, last) = (first.min(ended - seconds), last.max(ended));
             }
             end = end.max(shard.end()?);
-            given.insert(identity.shard.map_or(0, |own| own.index));
+            given.insert(identity.shard.map_or(0, |shard| shard.index));
             provenance.add(shard.provenance()?.unwrap_or_default());
-            let count = identity.shard.map_or(1, |own| own.count);
+            let count = identity.shard.map_or(1, |shard| shard.count);
             match &mut merged {
                 Some(all) => all.add(summary),
                 none => {

@@ -2,7 +2,7 @@
 
 use super::Store;
 use super::integrity::Checksum;
-use crate::{Isolation, Provenance, Summary};
+use crate::Isolation;
 use rusqlite::types::FromSqlError;
 use serde::Serialize;
 use std::borrow::Cow;
@@ -36,20 +36,8 @@ pub struct Row<'a> {
 }
 
 impl Store {
-    /// `None` while the campaign is unfinished.
-    pub fn summary(&self) -> Result<Option<Summary>> {
-        self.get("summary").map(Option::flatten)
-    }
-
-    pub fn provenance(&self) -> Result<Option<Provenance>> {
-        self.get("provenance")
-    }
-
-    pub fn set_provenance(&self, provenance: &Provenance) -> Result<()> {
-        self.set("provenance", provenance)
-    }
-
-    /// The trials below this number are those of the summary. A larger campaign may have left more.
+    /// The trials with a number below this are those of the summary. A larger campaign may have
+    /// left more.
     pub fn end(&self) -> Result<u64> {
         let trials = self.summary()?.map_or(0, |summary| summary.trials);
         Ok(self.get("end")?.unwrap_or(trials))
@@ -76,7 +64,7 @@ impl Store {
         trials: &Range<u64>,
         mut visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        // It has no upper limit, so that a damaged number can't pass for the end.
+        // The query has no upper limit, so that a damaged number can't pass for the end.
         let query = "SELECT * FROM trials WHERE trial >= ?1 ORDER BY trial";
         let (mut query, failed) =
             (self.connection.prepare(query).map_err(self.failed())?, self.failed());
@@ -108,10 +96,7 @@ fn read_row<'a>(row: &'a rusqlite::Row) -> rusqlite::Result<Row<'a>> {
     Ok(Row {
         trial: row.get(0)?,
         id: text(1)?,
-        outcome: Outcome::ALL
-            .into_iter()
-            .find(|own| own.name() == outcome)
-            .ok_or_else(|| unknown(&outcome))?,
+        outcome: outcome.parse().map_err(|_| unknown(&outcome))?,
         kernel: text(3)?,
         launch: row.get(4)?,
         block: row.get(5)?,
@@ -128,10 +113,7 @@ fn read_row<'a>(row: &'a rusqlite::Row) -> rusqlite::Result<Row<'a>> {
         max_abs_error: row.get(16)?,
         max_rel_error: row.get(17)?,
         reason: optional(18)?,
-        path: Isolation::ALL
-            .into_iter()
-            .find(|own| own.name() == path)
-            .ok_or_else(|| unknown(&path))?,
+        path: path.parse().map_err(|_| unknown(&path))?,
     })
 }
 

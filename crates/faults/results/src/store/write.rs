@@ -47,8 +47,11 @@ impl Inserter<'_> {
 }
 
 impl Store {
-    /// Stores all that `work` inserts and sets, or nothing.
-    pub(super) fn at_once(&self, work: impl FnOnce(&mut Inserter) -> Result<()>) -> Result<()> {
+    /// Stores all that `work` inserts and sets, or none of it.
+    pub(super) fn in_transaction(
+        &self,
+        work: impl FnOnce(&mut Inserter) -> Result<()>,
+    ) -> Result<()> {
         self.require_no_other_writer()?;
         self.upgrade()?;
         let transaction = self.connection.unchecked_transaction().map_err(self.failed())?;
@@ -60,7 +63,7 @@ impl Store {
 
     /// Stores these trials or none, and the seconds that all trials have taken so far.
     pub fn insert(&self, trials: &[(u64, Trial)], seconds: f64) -> Result<()> {
-        self.at_once(|inserter| {
+        self.in_transaction(|inserter| {
             let mut buffers = Default::default();
             for (number, trial) in trials {
                 inserter.insert(&as_row(*number, trial, &mut buffers))?;
@@ -71,6 +74,7 @@ impl Store {
     }
 }
 
+/// The row of a trial. Its texts are written into the three buffers.
 fn as_row<'a>(number: u64, trial: &'a Trial, [id, before, after]: &'a mut [String; 3]) -> Row<'a> {
     let Trial { fault, kernel, outcome, evidence, path } = trial;
     let (block, thread) = match fault.place {
@@ -108,7 +112,8 @@ fn as_row<'a>(number: u64, trial: &'a Trial, [id, before, after]: &'a mut [Strin
     }
 }
 
-/// A new string for each trial would take a third of the time of storing it.
+/// Replaces the buffer's text. A new string for each trial would take a third of the time of
+/// storing it.
 fn rewritten<'a>(buffer: &'a mut String, text: std::fmt::Arguments) -> Cow<'a, str> {
     buffer.clear();
     buffer.write_fmt(text).expect("a string takes any text");

@@ -4,11 +4,11 @@ use super::{Gate, Summary};
 use crate::{Over, percent};
 use warpguard_fault::Duration;
 
-/// The most runs of missing shards that are named.
+/// The most ranges of missing shards that are named.
 const NAMED: usize = 50;
 
 impl Summary {
-    /// The shards that a merge lacks, for people.
+    /// A sentence that names the shards which a merge lacks, if there are any.
     pub fn missing(&self) -> Option<String> {
         let runs = self.missing_shards.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
             [first, _, .., last] => format!("{first} to {last}"),
@@ -22,8 +22,8 @@ impl Summary {
 
     /// What a reader must know beside the verdict, a sentence each.
     pub fn caveats(&self) -> Vec<String> {
-        let shard = self.shard.map(|own| {
-            format!("This is only the shard {own}; `merge` gives the campaign's verdict.")
+        let shard = self.shard.map(|shard| {
+            format!("This is only the shard {shard}; `merge` gives the campaign's verdict.")
         });
         let none = (self.outcomes.corruptions().1 == 0)
             .then(|| "No trial counts, so the rate is unknown.".into());
@@ -38,9 +38,9 @@ impl Summary {
         scope.into_iter().flatten().chain(self.other_rates()).chain(weighted).collect()
     }
 
-    /// A sentence for each rate that differs from the one for each fault.
+    /// A sentence for each rate that differs from the rate per fault.
     fn other_rates(&self) -> impl Iterator<Item = String> {
-        let exposure = self.exposure.filter(|own| (own - 1.0).abs() > 0.005);
+        let exposure = self.exposure.filter(|exposure| (exposure - 1.0).abs() > 0.005);
         let per_run = exposure.zip(self.sdc_rate_per_run).map(|(exposure, rate)| {
             format!(
                 "Protection gives {exposure:.2} times as many places to hit, so per run the rate is {} ({}).",
@@ -114,7 +114,7 @@ impl Summary {
         }
     }
 
-    /// The faults that the rates are of.
+    /// Describes the faults that the rates are of.
     pub fn faults(&self) -> String {
         let transient = if self.duration.is_transient() { "transient " } else { "" };
         format!("single {transient}faults of group {}, model {}", self.group, self.manner())
@@ -128,7 +128,7 @@ impl Summary {
     }
 }
 
-/// What a verdict adds about the launches that the user left out.
+/// The sentence that a verdict adds about the launches that the user left out, if there are any.
 pub fn left_out(launches: u64) -> Option<String> {
     let ending = if launches == 1 { "" } else { "es" };
     (launches > 0).then(|| {
