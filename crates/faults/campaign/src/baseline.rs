@@ -16,56 +16,60 @@ use warpguard_fault::{
 };
 use warpguard_ir::{Instruction, Opcode, Qualifier};
 use warpguard_ptx::plain_name;
-use warpguard_replay::Protected;
-use warpguard_replay::{Digest, Machine};
-use warpguard_replay::{Script, Step};
+use warpguard_replay::{Digest, Machine, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
 
-/// Runs without a fault: always, and where a kernel shows signs of depending on scheduling.
+/// The number of runs without a fault: usually, and where a kernel shows signs of depending on
+/// scheduling.
 const RUNS: u64 = 3;
 const RUNS_IF_SUSPECT: u64 = 8;
 
 /// What one launch does without a fault.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Facts {
-    /// Of memory after the launch; before it, if it is opaque.
+pub struct LaunchBaseline {
+    /// The digest of memory after the launch; or before it, if the launch is opaque.
     pub digest: Digest,
+    /// The number of fault sites that it executes.
     pub sites: u64,
-    /// By its busiest thread.
+    /// The fuel that its busiest thread uses.
     pub fuel: u64,
-    /// `None` if it varies.
+    /// A hash of what it prints; `None` if that varies between runs.
     pub printed: Option<u64>,
 }
 
+/// What the runs without a fault have shown, for trials to be compared with.
 pub struct Baseline {
-    pub launches: Vec<Facts>,
+    pub launches: Vec<LaunchBaseline>,
     pub reads: Vec<Expected>,
     pub reference: Reference,
-    /// What kernels have stored in the data of all reads.
+    /// How much of the data in all reads was stored by kernels, and how much of that is NaN or
+    /// infinite.
     pub contents: Contents,
     /// For each launch, whether nothing reads its results.
     pub unread: Vec<bool>,
     /// For each kernel, why it depends on scheduling, if it does.
     pub scheduling: Vec<Option<&'static str>>,
-    /// Memory differed between runs, so digests from one don't hold in another.
+    /// Whether memory differed between runs, so that the digests of one don't hold in another.
     pub unsteady: bool,
     pub notes: Vec<String>,
-    /// The replay differs from the recorded results for no known reason.
+    /// Set if the replay differs from the recorded results for no known reason.
     pub differs: Option<Invalid>,
-    pub protection: Option<Protection>,
+    pub protection: Option<ProtectedBaseline>,
 }
 
-/// What a protected run adds.
-pub struct Protection {
+/// What the protected run without a fault has shown.
+pub struct ProtectedBaseline {
     pub summary: warpguard_protect::Summary,
     /// For each launch, the sites of its replicas and votes; none if it runs unprotected.
-    pub shares: Vec<Vec<SiteTally>>,
+    pub tallies: Vec<Vec<SiteTally>>,
     /// For the replicas of each launch.
     pub limits: Arc<[Limits]>,
 }
 
 impl Baseline {
-    /// `fresh` says that the recording was just made on this device, so a replay must match it.
+    /// Replays the script several times without a fault. `file` is created for the fault-free
+    /// results. `fresh` says that the recording was just made on this device, so a replay must
+    /// match it.
     pub fn measure(
         machine: &mut Machine,
         settings: &Settings,
@@ -110,7 +114,7 @@ impl Baseline {
                 variation.add(index, &found);
                 Ok(())
             })?;
-            baseline.absorb(script, &again);
+            baseline.compare_run(script, &again);
         }
         machine.device.reorder(0);
 
@@ -150,10 +154,11 @@ impl Baseline {
         Ok(baseline)
     }
 
-    /// Replays on a machine that is now protected, and takes the facts of that run.
+    /// Replays on a machine that is now protected, and takes the digests and sites from that run.
+    /// Fails if protection finds an error or changes the results.
     pub fn protect(&mut self, machine: &mut Machine, settings: &Settings) -> Result<()> {
         let (script, mut variation) = (machine.script, Variation::default());
-        let facts =
+        let measured =
             replay(machine, Limits::fault_free(settings.max_steps), false, |machine, index, _| {
                 let found = self.reference.compare_device(
                     &*machine.device,
@@ -188,41 +193,44 @@ impl Baseline {
                 "the protected program fails without any fault: {problem}"
             )));
         }
-        for (own, new) in self.launches.iter_mut().zip(facts) {
-            *own = Facts { fuel: own.fuel, printed: own.printed.and(new.printed), ..new };
+        for (kept, new) in self.launches.iter_mut().zip(measured) {
+            *kept =
+                LaunchBaseline { fuel: kept.fuel, printed: kept.printed.and(new.printed), ..new };
         }
-        let mut shares = vec![Vec::new(); self.launches.len()];
-        for share in run.take_tallies() {
-            self.launches[share.launch as usize].sites += share.sites;
-            shares[share.launch as usize].push(share);
+        let mut tallies = vec![Vec::new(); self.launches.len()];
+        for tally in run.take_tallies() {
+            self.launches[tally.launch as usize].sites += tally.sites;
+            tallies[tally.launch as usize].push(tally);
         }
-        let fuel = |launch: usize| shares[launch].first().map_or(0, |replicas| replicas.fuel);
-        let limits = (0..shares.len()).map(|launch| {
+        let fuel = |launch: usize| tallies[launch].first().map_or(0, |replicas| replicas.fuel);
+        let limits = (0..tallies.len()).map(|launch| {
             self.limits(script, launch).max(Limits::after(fuel(launch), polls(script, launch)))
         });
-        self.protection = Some(Protection { summary, limits: limits.collect(), shares });
+        self.protection = Some(ProtectedBaseline { summary, limits: limits.collect(), tallies });
         machine.rewind()
     }
 
-    /// For a launch that the run without a fault didn't make.
+    /// The limits of a launch that the run without a fault didn't make.
     pub fn other_limits(&self) -> Limits {
-        let most = self.launches.iter().map(|facts| facts.fuel).max().unwrap_or(0);
-        let of_replicas = self.protection.iter().flat_map(|own| own.limits.iter().copied());
+        let most = self.launches.iter().map(|measured| measured.fuel).max().unwrap_or(0);
+        let of_replicas =
+            self.protection.iter().flat_map(|protection| protection.limits.iter().copied());
         of_replicas.fold(Limits::after(most, true), Limits::max)
     }
 
-    /// Takes in another run's facts, and blames the first launch that differs.
-    fn absorb(&mut self, script: &Script, again: &[Facts]) {
+    /// Compares another run with this baseline. The kernel of the first launch that differs is
+    /// marked as depending on scheduling.
+    fn compare_run(&mut self, script: &Script, again: &[LaunchBaseline]) {
         let mut same_so_far = true;
-        for ((own, other), launch) in self.launches.iter_mut().zip(again).zip(&script.launches) {
+        for ((kept, other), launch) in self.launches.iter_mut().zip(again).zip(&script.launches) {
             let Some(kernel) = launch.call().map(|call| call.kernel as usize) else { continue };
-            if same_so_far && (own.digest, own.sites) != (other.digest, other.sites) {
+            if same_so_far && (kept.digest, kept.sites) != (other.digest, other.sites) {
                 self.scheduling[kernel]
                     .get_or_insert("its runs without a fault differ, which suggests a race");
             }
-            same_so_far &= own.digest == other.digest;
-            own.fuel = own.fuel.max(other.fuel);
-            if own.printed.take_if(|own| Some(*own) != other.printed).is_some() {
+            same_so_far &= kept.digest == other.digest;
+            kept.fuel = kept.fuel.max(other.fuel);
+            if kept.printed.take_if(|printed| Some(*printed) != other.printed).is_some() {
                 let note = format!(
                     "what `{}` prints varies from run to run, so it is not judged",
                     plain_name(&script.kernels[kernel].name)
@@ -233,6 +241,7 @@ impl Baseline {
         self.unsteady |= !same_so_far;
     }
 
+    /// How the recorded results differ from those of the replay.
     fn against_recording(&self, script: &Script, tolerance: &Tolerance) -> Result<Variation> {
         let mut variation = Variation::default();
         for (index, (read, expected)) in script.reads.iter().zip(&self.reads).enumerate() {
@@ -243,7 +252,8 @@ impl Baseline {
         Ok(variation)
     }
 
-    /// Replays the kernels as `ptxas` would fuse them by itself. This leaves the snapshot behind.
+    /// How the results differ when `ptxas` fuses multiplications and additions by itself, as it
+    /// does in the untouched program. The machine's snapshot is out of date afterwards.
     fn against_original(&self, machine: &mut Machine) -> Result<Variation> {
         let script = machine.script;
         let mut variation = Variation::default();
@@ -255,11 +265,14 @@ impl Baseline {
         let untouched = untouched.collect::<Result<Vec<_>>>()?;
         let mut builds = Vec::new();
         for (kernel, module) in script.kernels.iter().zip(&untouched) {
-            // Unguarded, a kernel's `printf` would print, and a recursion would need its own stack.
-            let plain = !kernel.prints && !kernel.confined && module.functions.len() == 1;
-            let open = plain && warpguard_passes::may_contract(&module.to_ptx());
+            // Outside the sandbox, a kernel's `printf` would print, and a recursion would need its
+            // own stack.
+            let plain = !kernel.prints && !kernel.uses_wgmma && module.functions.len() == 1;
+            let may_fuse = plain && warpguard_passes::may_contract(&module.to_ptx());
             builds.push(
-                open.then(|| machine.device.compile(&module.to_ptx(), &kernel.name)).transpose()?,
+                may_fuse
+                    .then(|| machine.device.compile(&module.to_ptx(), &kernel.name))
+                    .transpose()?,
             );
         }
         if builds.iter().all(Option::is_none) {
@@ -296,7 +309,7 @@ impl Baseline {
         Ok(variation)
     }
 
-    /// Says where a tolerance doesn't reach.
+    /// Adds a note for each kind of data that the tolerance doesn't apply to.
     fn note_untyped(&mut self, script: &Script, tolerance: &Tolerance) {
         if tolerance.is_exact() {
             return;
@@ -311,7 +324,7 @@ impl Baseline {
         }
     }
 
-    /// For a launch with a fault, or after one.
+    /// The limits of a launch that takes a fault, or follows one.
     pub fn limits(&self, script: &Script, launch: usize) -> Limits {
         Limits::after(self.launches[launch].fuel, polls(script, launch))
     }
@@ -328,6 +341,7 @@ fn may_round_otherwise(script: &Script, device: DeviceKind) -> bool {
     script.kernels.iter().flat_map(|kernel| kernel.prepared.instructions()).any(varies)
 }
 
+/// Whether the launch's kernel waits in a loop for memory to change.
 fn polls(script: &Script, launch: usize) -> bool {
     let call = script.launches[launch].call();
     call.is_some_and(|call| script.kernels[call.kernel as usize].scheduling.polls)

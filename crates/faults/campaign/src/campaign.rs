@@ -7,21 +7,21 @@ mod verdict;
 pub use run::{Asked, Progress};
 
 use crate::baseline::{self, Baseline};
+use crate::launch_replay;
 use crate::process::{Finish, Program, Rerun};
-use crate::trial;
-use crate::trials::Trials;
+use crate::runner::TrialRunner;
+use crate::targets::targets;
 use crate::workers::Worker;
 use std::path::Path;
 use std::sync::OnceLock;
 use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
 use warpguard_fault::{Census, Fault, Limits, Place};
-use warpguard_replay::Machine;
-use warpguard_replay::OpenCpu;
-use warpguard_replay::Script;
+use warpguard_replay::{Machine, OpenCpu, Script};
 use warpguard_results::{Invalid, Isolation, Over, Population, Settings, Strata, Trial};
 
-/// The orders in which a fault is tried again, to see whether it makes a race.
+/// The number of other block and warp orders in which a fault is tried, to see whether it causes a
+/// race.
 const OTHER_ORDERS: u64 = 8;
 
 /// The devices that trials run on side by side; at least one, and all of one kind.
@@ -29,22 +29,23 @@ pub type Devices = Vec<Box<dyn Device>>;
 
 /// What one replay without a fault has shown.
 pub struct Replayed {
-    /// If the results are not the recorded ones.
+    /// Says how the results differ from the recorded ones, if they do.
     pub note: Option<String>,
     pub protection: Option<warpguard_protect::Summary>,
     /// Why protection stopped it, if it did.
     pub detected: Option<String>,
 }
 
+/// A script with its baseline, ready to run trials.
 pub struct Campaign<'s> {
-    trials: Trials<'s>,
+    runner: TrialRunner<'s>,
     workers: Vec<Worker<'s>>,
     /// The fault sites of each launch in the unprotected program.
     plain_sites: Vec<u64>,
     population: Population,
-    /// The places of faults that last.
+    /// The opcodes that each lane ran, if faults are lasting.
     census: Option<Census>,
-    /// [`run`](Self::run) has been called.
+    /// Whether [`run`](Self::run) has been called.
     has_run: bool,
 }
 
@@ -60,22 +61,22 @@ impl<'s> Campaign<'s> {
         scratch: &Path,
     ) -> Result<Self> {
         script.require_covered_launch()?;
-        if script.has_confined() && settings.needs_program() {
+        if script.has_wgmma_kernel() && settings.needs_program() {
             return Err(warpguard_error::Error::Input(
                 "faults in wgmma's accumulators run only in replays; leave out --isolate process, --judge program and --unguarded".into(),
             ));
         }
-        if script.has_confined() && settings.duration.lasts() {
+        if script.has_wgmma_kernel() && settings.duration.lasts() {
             return Err(warpguard_error::Error::Input(
                 "faults in wgmma's accumulators are transient; leave out --duration".into(),
             ));
         }
-        let targets = crate::targets::targets(&script, &settings)?;
+        let chosen_launches = targets(script, &settings)?;
         let mut kernel_sites = vec![None; script.kernels.len()];
         for call in script
             .launches
             .iter()
-            .zip(&targets)
+            .zip(&chosen_launches)
             .filter_map(|(launch, chosen)| launch.call().filter(|_| *chosen))
         {
             kernel_sites[call.kernel as usize] = Some(settings.selection());
@@ -97,39 +98,48 @@ impl<'s> Campaign<'s> {
         let plain_sites = sites::plain(script, &settings, &baseline, census.as_ref());
         if let Some(policy) = &settings.protection {
             let sites = Some(settings.selection());
-            machines.iter_mut().try_for_each(|own| own.add_protection(policy, open_cpu, sites))?;
+            machines
+                .iter_mut()
+                .try_for_each(|machine| machine.add_protection(policy, open_cpu, sites))?;
             if settings.duration.lasts() {
                 Census::clear(&*machines[0].device)?;
             }
             baseline.protect(&mut machines[0], &settings)?;
             census = take_census(&machines[0])?;
-            let limits =
-                baseline.protection.as_ref().map(|own| own.limits.clone()).unwrap_or_default();
+            let limits = baseline
+                .protection
+                .as_ref()
+                .map(|protection| protection.limits.clone())
+                .unwrap_or_default();
             for protected in machines.iter_mut().flat_map(|machine| &mut machine.protected) {
                 protected.run.set_limits(limits.clone(), baseline.other_limits());
             }
         }
         let lanes = sites::lanes(&settings, census.as_ref());
-        let trials = Trials {
+        let runner = TrialRunner {
             script,
             settings,
             device: machines[0].device.info().kind,
             baseline,
             kernel_sites,
             lanes,
-            program: program.filter(|_| !script.has_confined()),
+            program: program.filter(|_| !script.has_wgmma_kernel()),
             scratch: scratch.to_owned(),
             rerun: OnceLock::new(),
         };
-        let population = sites::population(&trials, &plain_sites, None)?;
-        if trials.settings.needs_program() {
-            trials.rerun()?;
+        let population = sites::population(&runner, &plain_sites, None)?;
+        if runner.settings.needs_program() {
+            runner.rerun()?;
         }
-        let workers = machines.into_iter().map(|own| trials.hire(own)).collect::<Result<_>>()?;
-        Ok(Campaign { trials, workers, plain_sites, population, census, has_run: false })
+        let workers = machines
+            .into_iter()
+            .map(|machine| Worker::new(&runner, machine))
+            .collect::<Result<_>>()?;
+        Ok(Campaign { runner, workers, plain_sites, population, census, has_run: false })
     }
 
-    /// Replays a script once, guarded and in silence. If that succeeds, it needs no guard.
+    /// Replays a script once in the sandbox, and prints nothing. If that succeeds, the script is
+    /// safe to run outside the sandbox.
     pub fn vet(script: &'s Script<'s>, device: Box<dyn Device>, max_steps: u64) -> Result<()> {
         let mut machine = Machine::new(device, script, vec![None; script.kernels.len()], false)?;
         baseline::replay_and_compare(
@@ -140,8 +150,8 @@ impl<'s> Campaign<'s> {
         .map(drop)
     }
 
-    /// Replays a script once, guarded and without a fault, and lets its kernels print. `keep` gets
-    /// each read's name and bytes.
+    /// Replays a script once in the sandbox, without a fault, and lets its kernels print. `keep`
+    /// gets each read's name and bytes.
     pub fn replay_once(
         script: &'s Script<'s>,
         device: Box<dyn Device>,
@@ -164,7 +174,7 @@ impl<'s> Campaign<'s> {
 
     /// What protection does in a run without a fault.
     pub fn protection(&self) -> Option<&warpguard_protect::Summary> {
-        self.trials.baseline.protection.as_ref().map(|protection| &protection.summary)
+        self.runner.baseline.protection.as_ref().map(|protection| &protection.summary)
     }
 
     /// The places from which faults are drawn.
@@ -174,26 +184,26 @@ impl<'s> Campaign<'s> {
 
     /// The share of the launches whose results nothing reads.
     pub fn unread_launches(&self) -> f64 {
-        let unread = &self.trials.baseline.unread;
+        let unread = &self.runner.baseline.unread;
         unread.iter().filter(|unread| **unread).count() as f64 / unread.len() as f64
     }
 
-    /// What makes the experiment invalid, of what the runs without a fault have shown.
+    /// The causes that make the experiment invalid, as far as the runs without a fault show them.
     pub fn invalid(&self) -> Vec<Invalid> {
         let is_blind = self.strata().sites(Over::Read) == 0.0 || self.unread_launches() == 1.0;
-        let nan = Invalid::of_reference(&self.trials.baseline.contents);
+        let nan = Invalid::of_reference(&self.runner.baseline.contents);
         let causes =
-            [self.trials.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];
+            [self.runner.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];
         causes.into_iter().flatten().collect()
     }
 
     /// What the runs without a fault showed that the user should know.
     pub fn notes(&self) -> &[String] {
-        &self.trials.baseline.notes
+        &self.runner.baseline.notes
     }
 
-    /// Runs one fault as a campaign would. If there is a program, it then also runs with that fault,
-    /// on the caller's own terminal and files, and its end is given too.
+    /// Runs one fault as a campaign would. If there is a program, it then also runs with that
+    /// fault, on the caller's own terminal and files, and how it ended is returned too.
     pub fn reproduce(&mut self, fault: &Fault) -> Result<(Trial, Option<Finish>)> {
         let sms = self.workers[0].machine.device.info().sm_count;
         if matches!(fault.place, Place::Lane { sm, .. } if sm >= sms) {
@@ -202,30 +212,40 @@ impl<'s> Campaign<'s> {
                 sms - 1
             )));
         }
-        let trial = self.trials.run(&mut self.workers[0].machine, fault)?;
-        let Some(program) = self.trials.program else { return Ok((trial, None)) };
-        let Trials { script, settings, baseline, kernel_sites, scratch, .. } = &self.trials;
-        let finish =
-            Rerun::in_the_open(program, script, settings, baseline, kernel_sites, scratch, fault)?;
+        let trial = self.runner.run(&mut self.workers[0].machine, fault)?;
+        let Some(program) = self.runner.program else { return Ok((trial, None)) };
+        let TrialRunner { script, settings, baseline, kernel_sites, scratch, .. } = &self.runner;
+        let finish = Rerun::run_on_real_files(
+            program,
+            script,
+            settings,
+            baseline,
+            kernel_sites,
+            scratch,
+            fault,
+        )?;
         Ok((trial, Some(finish)))
     }
 
-    /// Whether another order of blocks and warps gives the trial another outcome, as it may when the
-    /// fault sends one thread to another's data. Only the CPU device can tell.
+    /// Whether another order of blocks and warps gives the trial another outcome, as it may when
+    /// the fault sends one thread to another's data. `None` if that can't be told: it takes a
+    /// transient fault that was replayed by launches on the CPU device.
     pub fn is_race(&mut self, trial: &Trial) -> Result<Option<bool>> {
         let machine = &mut self.workers[0].machine;
-        // Another order also puts blocks on other SMs, which a fault that lasts would show as a race.
-        let tells =
+        // Another order also puts blocks on other SMs, which would make a lasting fault look like a
+        // race.
+        let can_tell =
             machine.device.info().kind == DeviceKind::Cpu && !trial.fault.duration().lasts();
-        if !tells || trial.path != Isolation::Launch {
+        if !can_tell || trial.path != Isolation::Launch {
             return Ok(None);
         }
         let mut differs = false;
         for order in 1..=OTHER_ORDERS {
-            self.trials.seek(machine, trial.fault.launch as usize)?;
+            self.runner.seek(machine, trial.fault.launch as usize)?;
             machine.device.reorder(order);
-            let Trials { baseline, settings, .. } = &self.trials;
-            let replayed = trial::replay(machine, baseline, &settings.tolerance, &trial.fault);
+            let TrialRunner { baseline, settings, .. } = &self.runner;
+            let replayed =
+                launch_replay::replay(machine, baseline, &settings.tolerance, &trial.fault);
             machine.device.reorder(0);
             differs |= replayed?.0.outcome() != trial.outcome;
         }

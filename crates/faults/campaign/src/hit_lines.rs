@@ -1,6 +1,6 @@
 //! Collects the lines of source and of PTX that a campaign's faults have hit, for its report.
 
-use crate::ledger::Ledger;
+use crate::trial_counts::TrialCounts;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use warpguard_error::Result;
@@ -12,37 +12,42 @@ use warpguard_results::{Lines, Provenance, Store};
 const CONTEXT: u32 = 2;
 const WIDTH: usize = 200;
 const LARGEST_SOURCE: u64 = 16 << 20;
-/// PTX may name any file, and what is read from it ends up in a report that is passed on.
+/// The extensions of the files that are read. PTX may name any file, and what is read from it ends
+/// up in a report that is passed on.
 const SOURCES: [&str; 14] =
     ["cu", "cuh", "c", "cc", "cpp", "cxx", "h", "hh", "hpp", "hxx", "inl", "inc", "py", "rs"];
 
+/// The lines of `text` that have these numbers.
 fn pick(text: &[u8], numbers: &BTreeSet<u32>) -> Lines {
     let lines =
-        (1..).zip(text.split(|byte| *byte == b'\n')).filter(|(own, _)| numbers.contains(own));
+        (1..).zip(text.split(|byte| *byte == b'\n')).filter(|(number, _)| numbers.contains(number));
     let shown = |line| String::from_utf8_lossy(line).trim_end().chars().take(WIDTH).collect();
     lines.map(|(number, line)| (number, shown(line))).collect()
 }
 
-/// A relative name is looked for from the current folder, and from each that holds `target`.
+/// Reads a source file. A relative name is looked up in the current folder, and then in each folder
+/// above `target`.
 fn read_source(name: &str, target: &Path) -> Option<Vec<u8>> {
     let extension = Path::new(name).extension()?.to_str()?.to_lowercase();
     let folders = [Path::new("")].into_iter().chain(target.ancestors().skip(1));
-    let fits =
-        |path: &Path| path.metadata().is_ok_and(|own| own.is_file() && own.len() <= LARGEST_SOURCE);
+    let fits = |path: &Path| {
+        path.metadata().is_ok_and(|data| data.is_file() && data.len() <= LARGEST_SOURCE)
+    };
     let path = folders.map(|folder| folder.join(name)).find(|path| fits(path))?;
     SOURCES.contains(&&*extension).then(|| std::fs::read(path).ok())?
 }
 
-/// Keeps the lines that were hit. A source that is out of reach keeps what `store` had of it.
+/// Adds the lines that were hit to `provenance`. For a source that can't be read, the lines that
+/// `store` has are kept.
 pub fn add_lines(
     provenance: &mut Provenance,
     script: &Script,
-    ledger: &Ledger,
+    counts: &TrialCounts,
     store: &Store,
 ) -> Result<()> {
     let (mut sources, mut ptx) =
         (BTreeMap::<_, BTreeSet<u32>>::new(), BTreeMap::<_, BTreeSet<u32>>::new());
-    for (&(kernel, ptx_line, line), file) in &ledger.places {
+    for (&(kernel, ptx_line, line), file) in &counts.places {
         ptx.entry(&script.kernels[kernel as usize].name).or_default().insert(ptx_line);
         if let Some(file) = file.clone() {
             let around = line.saturating_sub(CONTEXT)..=line.saturating_add(CONTEXT);

@@ -6,13 +6,13 @@
 mod baseline;
 mod campaign;
 mod hit_lines;
-mod ledger;
+mod launch_replay;
 pub mod process;
+mod runner;
 mod sample;
 mod sweep;
 mod targets;
-mod trial;
-mod trials;
+mod trial_counts;
 mod type_map;
 mod validity;
 mod variation;

@@ -1,35 +1,34 @@
 //! Turns draws into faults: a block, a thread and an occurrence, or a word of memory.
 
+use crate::targets::id_hash;
 use std::collections::HashSet;
 use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
 use warpguard_error::Result;
 use warpguard_fault::{Corruption, Fault, Group, Limits, Place, SiteTally, Unit};
 use warpguard_recording::Op;
-use warpguard_replay::{Counted, Machine};
-use warpguard_replay::{Script, Step, follow};
-use warpguard_results::Draw;
-use warpguard_results::Settings;
+use warpguard_replay::{CountedThreads, Machine, Script, Step, follow};
+use warpguard_results::{Draw, Settings};
 
-/// Finds the faults of draws that are all of one launch. The machine is at that launch. `shares`
-/// has the sites of its replicas and its votes, if it is protected.
+/// Turns draws that are all of one launch into faults. The machine must be at that launch.
+/// `tallies` has the sites of its replicas and its votes, if it is protected.
 pub fn locate(
     machine: &mut Machine,
     settings: &Settings,
     limits: Limits,
-    shares: &[SiteTally],
+    tallies: &[SiteTally],
     draws: &[Draw],
 ) -> Result<Vec<Fault>> {
     let script = machine.script;
     let Some(launch) = draws.first().map(|draw| draw.launch) else { return Ok(Vec::new()) };
     let places = match settings.group {
-        Group::Memory => words(script, settings, launch, draws),
-        group => in_code(machine, group, limits, shares, draws)?,
+        Group::Memory => in_memory(script, settings, launch, draws),
+        group => in_code(machine, group, limits, tallies, draws)?,
     };
     Ok(faults(script, settings, draws, places))
 }
 
-/// The faults of draws among `lanes`, which all count as sites of the first launch.
+/// Turns draws into lasting faults. Their sites are indices into `lanes`.
 pub fn in_lanes(
     script: &Script,
     settings: &Settings,
@@ -46,7 +45,7 @@ fn faults(
     draws: &[Draw],
     places: Vec<(Unit, Place)>,
 ) -> Vec<Fault> {
-    let recording = crate::targets::id_hash(&script, settings);
+    let recording = id_hash(script, settings);
     let fault = |(draw, (unit, place)): (&Draw, (Unit, Place))| Fault {
         recording,
         unit,
@@ -57,11 +56,12 @@ fn faults(
     draws.iter().zip(places).map(fault).collect()
 }
 
+/// Finds the thread and the occurrence of each draw, by counting the sites of each thread.
 fn in_code(
     machine: &mut Machine,
     group: Group,
     limits: Limits,
-    shares: &[SiteTally],
+    tallies: &[SiteTally],
     draws: &[Draw],
 ) -> Result<Vec<(Unit, Place)>> {
     let launch = draws[0].launch;
@@ -76,23 +76,23 @@ fn in_code(
         sites: u64::MAX,
         fuel: 0,
     }];
-    let (shares, copies) = if shares.is_empty() { (&whole[..], 1) } else { (shares, MIRRORS) };
-    // The sites of the replicas, and those of the votes, are each numbered through.
+    let (tallies, copies) = if tallies.is_empty() { (&whole[..], 1) } else { (tallies, MIRRORS) };
+    // The sites of all replicas are numbered consecutively, and so are those of all votes.
     let mut totals = [0; 2];
-    shares.iter().for_each(|share| totals[usize::from(share.vote.is_some())] += share.sites);
+    tallies.iter().for_each(|tally| totals[usize::from(tally.vote.is_some())] += tally.sites);
     let nowhere = Place::Thread { group, block: 0, thread: 0, occurrence: 0 };
     let (mut places, mut before) = (vec![(Unit::Replica(0), nowhere); draws.len()], [0; 2]);
-    for &SiteTally { vote, blocks, threads, sites, .. } in shares {
+    for &SiteTally { vote, blocks, threads, sites, .. } in tallies {
         let side = usize::from(vote.is_some());
-        let own = |(draw, at): (&Draw, usize)| {
+        let site_in_tally = |(draw, at): (&Draw, usize)| {
             let site = draw.site.checked_rem(totals[side])?.checked_sub(before[side])?;
             (draw.voter == vote.is_some() && site < sites).then_some((site, at))
         };
-        let open = draws.iter().zip(0..).filter_map(own).collect();
+        let open = draws.iter().zip(0..).filter_map(site_in_tally).collect();
         let all = blocks * if vote.is_some() { 1 } else { copies.into() };
         find_threads(
             machine,
-            Counted { launch, vote, blocks: all, threads },
+            CountedThreads { launch, vote, blocks: all, threads },
             limits,
             open,
             |at, thread, occurrence| {
@@ -107,11 +107,12 @@ fn in_code(
     Ok(places)
 }
 
-/// For each site and its index in `open`, calls `found` with that index, the thread's over all
-/// blocks, and the site's among those of the thread.
+/// Finds the thread of each site in `open`, which holds sites with the indices of their draws.
+/// `found` gets the draw's index, the thread's index over all blocks, and the site's index within
+/// the thread.
 fn find_threads(
     machine: &mut Machine,
-    counted: Counted,
+    counted: CountedThreads,
     limits: Limits,
     mut open: Vec<(u64, usize)>,
     mut found: impl FnMut(usize, u64, u64),
@@ -138,8 +139,8 @@ fn find_threads(
     Ok(())
 }
 
-/// Calls `visit` before each launch, with the memory that kernels can see, until it gives `false`.
-/// Pinned buffers that only serve for copies are not part of that.
+/// Calls `visit` before each launch, with its index and the memory that kernels can see, until that
+/// returns `false`. Pinned buffers that only serve for copies are not part of that memory.
 fn walk_memory(
     script: &Script,
     mut visit: impl FnMut(usize, &mut dyn Iterator<Item = Allocation>) -> bool,
@@ -159,7 +160,7 @@ fn walk_memory(
             Step::Launch(index) => {
                 let mut visible = arena
                     .allocations()
-                    .filter(|a| a.address >= ORIGIN || shared.contains(&a.address));
+                    .filter(|buffer| buffer.address >= ORIGIN || shared.contains(&buffer.address));
                 if !visit(index, &mut visible) {
                     return;
                 }
@@ -169,7 +170,7 @@ fn walk_memory(
     }
 }
 
-/// The words of memory before each launch, in all its copies.
+/// The number of words in memory before each launch, counting every copy that faults can hit.
 pub fn memory_sites(script: &Script, settings: &Settings) -> Vec<u64> {
     let size = Fault::word_size(settings.selection());
     let mut sites = Vec::new();
@@ -181,14 +182,15 @@ pub fn memory_sites(script: &Script, settings: &Settings) -> Vec<u64> {
     sites
 }
 
-fn words(
+/// Finds the mirror and the address of each draw of a fault in memory.
+fn in_memory(
     script: &Script,
     settings: &Settings,
     launch: usize,
     draws: &[Draw],
 ) -> Vec<(Unit, Place)> {
     let size = Fault::word_size(settings.selection());
-    // Each allocation's address, after the number of words before it.
+    // For each allocation, the number of words before it and its address.
     let mut starts: Vec<(u64, u64)> = Vec::new();
     walk_memory(script, |index, visible| {
         if index == launch {

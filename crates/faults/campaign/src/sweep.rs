@@ -1,4 +1,4 @@
-//! Many trials by block replay, in one pass through the recording.
+//! A sweep runs many trials by block replay, in one pass through the recording.
 
 use crate::baseline::Baseline;
 use warpguard_error::Result;
@@ -6,11 +6,10 @@ use warpguard_fault::{
     ActiveTrial, BlockReplay, Fault, LaunchMode, Limits, ReplayResult, Sandbox, Tolerance,
 };
 use warpguard_recording::Op;
-use warpguard_replay::Machine;
-use warpguard_replay::Step;
+use warpguard_replay::{Machine, Step};
 
-/// Gives the fate of each fault, by its index. The faults are in the order of their launches, and the
-/// machine is at the first of those. It ends up rewound.
+/// Gives the result of each fault, with its index. The faults must be in the order of their
+/// launches, and the machine at the first of those. The machine ends up rewound.
 pub fn sweep(
     machine: &mut Machine,
     block_replay: &mut Option<BlockReplay>,
@@ -22,7 +21,7 @@ pub fn sweep(
     let done = Sweep { machine, baseline, tolerance, limits }.run(faults);
     *block_replay = machine.block_replay.take();
     done.and_then(|()| machine.rewind())?;
-    Ok(block_replay.iter_mut().flat_map(|own| std::mem::take(&mut own.results)).collect())
+    Ok(block_replay.iter_mut().flat_map(|replay| std::mem::take(&mut replay.results)).collect())
 }
 
 struct Sweep<'a, 's> {
@@ -39,7 +38,7 @@ impl Sweep<'_, '_> {
 
     fn begin(&mut self, step: usize, faults: impl Iterator<Item = (usize, Fault)>) -> Result<()> {
         let Machine { device, block_replay, .. } = &mut *self.machine;
-        Ok(block_replay.as_mut().expect("a sweep has one").begin(&**device, step, faults)?)
+        Ok(block_replay.as_mut().expect("a sweep has one").begin_step(&**device, step, faults)?)
     }
 
     fn run(&mut self, faults: &[Fault]) -> Result<()> {
@@ -52,20 +51,20 @@ impl Sweep<'_, '_> {
             }
             if !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. })) {
                 // After a tolerable error, only the program can show what follows.
-                self.block_replay().dismiss(|own| {
-                    (!own.evidence.difference.is_none()).then_some(ReplayResult::Unsure)
+                self.block_replay().remove_finished(|trial| {
+                    (!trial.evidence.difference.is_none()).then_some(ReplayResult::Unsure)
                 });
             }
-            let is_due = |own: &(usize, Fault)| matches!(*step, Step::Launch(index) if index as u64 == own.1.launch);
+            let is_due = |(_, fault): &(usize, Fault)| matches!(*step, Step::Launch(index) if index as u64 == fault.launch);
             let due = std::iter::from_fn(|| faults.next_if(is_due));
             self.begin(at, due)?;
             self.step(step)?;
-            self.block_replay().end();
+            self.block_replay().end_step();
         }
         if !self.block_replay().is_idle() {
             self.begin(script.steps.len(), std::iter::empty())?;
             self.machine.finish()?;
-            self.block_replay().dismiss(|own| Some(own.settle()));
+            self.block_replay().remove_finished(|trial| Some(trial.settle()));
         }
         self.machine.require_running(&Sandbox::report(&*self.machine.device)?)
     }
@@ -75,18 +74,18 @@ impl Sweep<'_, '_> {
         match *step {
             Step::Change(ref op) => self.machine.change(op),
             Step::Read(index) => {
-                self.machine.release(&script.reads[index]).and_then(|()| self.read(index))
+                self.machine.before_read(&script.reads[index]).and_then(|()| self.read(index))
             }
             Step::Launch(index) => {
                 let call = script.launches[index].call();
                 match call {
                     Some(call) if !self.block_replay().is_idle() => {
-                        // Jobs take their fuel from this launch.
+                        // The jobs of block replay get their fuel from this launch's limits.
                         let limits = self.baseline.limits(script, index);
                         self.machine.launch(call, limits, LaunchMode::Plain)?
                     }
                     Some(call) => self.machine.launch(call, self.limits, LaunchMode::Plain)?,
-                    None => self.machine.opaque()?,
+                    None => self.machine.skip_opaque_launch()?,
                 }
                 // Where runs differ, what the host should read isn't known bit for bit.
                 if call.is_none() || self.baseline.unsteady {
@@ -97,14 +96,15 @@ impl Sweep<'_, '_> {
         }
     }
 
+    /// Compares what each active trial's host would read with the fault-free data.
     fn read(&mut self, index: usize) -> Result<()> {
         let (Baseline { reference, reads, .. }, tolerance) = (self.baseline, self.tolerance);
         let mut failure = Ok(());
-        self.block_replay().dismiss(|own: &mut ActiveTrial| {
-            match reference.compare_delta(&own.delta, &reads[index], tolerance) {
+        self.block_replay().remove_finished(|trial: &mut ActiveTrial| {
+            match reference.compare_delta(&trial.delta, &reads[index], tolerance) {
                 Ok(Some(found)) => {
-                    own.evidence.difference.add(&found);
-                    return (found.intolerable > 0).then(|| own.settle());
+                    trial.evidence.difference.add(&found);
+                    return (found.intolerable > 0).then(|| trial.settle());
                 }
                 Ok(None) => {}
                 Err(error) => failure = Err(error.into()),

@@ -7,29 +7,33 @@ use warpguard_recording::Recording;
 use warpguard_replay::{Script, ScriptLaunch, Work};
 use warpguard_results::{Isolation, Settings, kernel_filter};
 
-/// The hash of the code. It is another where `redux` once gave these settings other sites, so
-/// that earlier IDs and results aren't taken for those of today's sites.
+/// The hash of the code, as fault IDs and results hold it.
+///
+/// Stored IDs may have been drawn with [`typed_redux`](Settings::typed_redux), which gives `redux`
+/// other sites. Where that matters to these settings the hash differs, so that the two kinds of ID
+/// are never confused.
 pub fn sites_hash(script: &Script, settings: &Settings) -> u32 {
     let selection = settings.selection();
-    let differs = script.kernels.iter().any(|own| selection.depends_on_redux(&own.prepared));
+    let differs = script.kernels.iter().any(|kernel| selection.depends_on_redux(&kernel.prepared));
     script.code_hash
         ^ if differs && !selection.typed_redux { u32::from_be_bytes(*b"redx") } else { 0 }
 }
 
-/// What the IDs of its faults start with. Protection adds code, so it changes that.
+/// The hash that the IDs of these faults start with. Protection adds code, so it changes the hash.
 pub(crate) fn id_hash(script: &Script, settings: &Settings) -> u32 {
     let hash = |text: String| twox_hash::XxHash3_64::oneshot(text.as_bytes()) as u32;
     sites_hash(script, settings)
         ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
 }
 
-/// `settings`, aimed at the launch of `fault`, if it is a fault of this recording.
+/// Narrows `settings` to the launch, model and duration of `fault`. Fails unless it is a fault of
+/// this script.
 pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Result<Settings> {
-    let today = Settings { group: fault.selection().group, ..settings.clone() };
-    let earlier = Settings { typed_redux: true, ..today.clone() };
-    let is_earlier =
-        [&earlier, &today].map(|own| id_hash(script, own) == fault.recording) == [true, false];
-    let settings = if is_earlier { &earlier } else { &today };
+    let current = Settings { group: fault.selection().group, ..settings.clone() };
+    let typed = Settings { typed_redux: true, ..current.clone() };
+    let is_typed = [&typed, &current].map(|settings| id_hash(script, settings) == fault.recording)
+        == [true, false];
+    let settings = if is_typed { &typed } else { &current };
     let call = script.launches.get(fault.launch as usize).and_then(ScriptLaunch::call);
     let fits = call.is_some_and(|call| match (fault.unit, fault.place) {
         (Unit::Replica(copy), Place::Memory { address }) => {
@@ -66,7 +70,8 @@ pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Resu
     settings.validate(true).map(|()| settings)
 }
 
-/// For each launch, whether `settings` aim faults at it. Those that last hit every launch.
+/// For each launch, whether `settings` aim faults at it. Lasting faults hit every launch that is
+/// covered.
 pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
     let pattern = settings.kernel.as_deref().unwrap_or_default();
     let matches = kernel_filter(Some(pattern))?;

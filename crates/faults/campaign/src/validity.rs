@@ -1,6 +1,6 @@
 //! Finds what makes an experiment invalid in its recording, before any trial has run.
 
-use crate::targets;
+use crate::targets::targets;
 use std::collections::BTreeMap;
 use warpguard_error::Result;
 use warpguard_ptx::plain_name;
@@ -9,7 +9,8 @@ use warpguard_results::{Cause, Invalid, Settings};
 
 /// The most kernels that a detail names.
 const NAMED: usize = 8;
-/// Each kernel's name and launches.
+
+/// Lists each kernel's name and number of launches, for a message; `None` if there are none.
 fn listed<'a>(launches: impl Iterator<Item = (&'a str, u64)>) -> Option<String> {
     let mut counts = BTreeMap::<&str, u64>::new();
     launches.for_each(|(name, count)| *counts.entry(name).or_default() += count);
@@ -21,16 +22,17 @@ fn listed<'a>(launches: impl Iterator<Item = (&'a str, u64)>) -> Option<String> 
     (!entries.is_empty()).then(|| entries.join(", "))
 }
 
-/// The causes that the recording itself shows. The kernels that are `allowed` may take no faults.
+/// The causes of an invalid experiment that the recording itself shows. It is no cause that a
+/// kernel takes no faults, if its mangled name is `allowed`.
 pub fn invalid_causes(
     script: &Script,
     settings: &Settings,
     allowed: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<Invalid>> {
     let (mut opaque, mut left_out) = (BTreeMap::<&str, u64>::new(), BTreeMap::<&str, u64>::new());
-    for (launch, chosen) in script.launches.iter().zip(targets::targets(script, settings)?) {
+    for (launch, chosen) in script.launches.iter().zip(targets(script, settings)?) {
         match &launch.work {
-            Work::Opaque(own) => *opaque.entry(&own.name).or_default() += 1,
+            Work::Opaque(launch) => *opaque.entry(&launch.name).or_default() += 1,
             Work::Kernel(_) if chosen => {}
             Work::Kernel(call) => {
                 *left_out.entry(&script.kernels[call.kernel as usize].name).or_default() += 1
@@ -43,7 +45,8 @@ pub fn invalid_causes(
             format!("no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX");
         Some(Invalid { cause: Cause::Uncovered, detail })
     };
-    let refused = script.recording.refused().iter().map(|own| (&*own.name, own.launches));
+    let refused =
+        script.recording.refused().iter().map(|refused| (&*refused.name, refused.launches));
     let refused = listed(refused).map(|list| Invalid {
             cause: Cause::RefusedLaunches,
             detail: format!(

@@ -8,6 +8,7 @@ use warpguard_results::{Judge, Settings};
 /// A few runs show only part of the spread, so a suggestion is at least this many times as wide.
 const HEADROOM: f64 = 8.0;
 
+/// The differences between runs without a fault, summed over their reads.
 #[derive(Debug, Default)]
 pub struct Variation {
     pub total: Difference,
@@ -27,6 +28,7 @@ impl Variation {
         other.first.inspect(|read| self.add(*read, &other.total));
     }
 
+    /// Where the results first differ and by how much, for a message.
     pub fn describe(&self, script: &Script) -> String {
         let Some(read) = self.first.map(|index| &script.reads[index]) else {
             return "no difference".into();
@@ -56,7 +58,8 @@ impl Variation {
         }
     }
 
-    /// Refuses a campaign that would count this variation as corruption; else may give a note.
+    /// Fails if the campaign would count this variation as corruption. Otherwise gives a note, if
+    /// there is any variation. `culprits` names the kernels that depend on scheduling.
     pub fn verdict(
         &self,
         script: &Script,

@@ -1,9 +1,9 @@
 //! Runs batches of trials on all machines, while the calling thread stores the results.
 //!
-//! A batch takes up to three passes through the recording: one finds the faults, one follows them by
-//! blocks, and one replays whole launches for the rest.
+//! A batch takes up to three passes through the recording: one turns draws into faults, one runs
+//! them by block replay, and one replays whole launches for the trials that are left.
 
-use crate::trials::Trials;
+use crate::runner::TrialRunner;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, mpsc};
@@ -11,38 +11,42 @@ use std::time::{Duration, Instant};
 use warpguard_error::{Error, Result};
 use warpguard_fault::{BlockReplay, Evidence, Fault, Outcome, OutvotedReplica, ReplayResult, Unit};
 use warpguard_replay::Machine;
-use warpguard_results::Draw;
-use warpguard_results::{Isolation, Trial};
+use warpguard_results::{Draw, Isolation, Trial};
 
 /// Results wait at most this long before they are stored.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
-/// They travel in parcels of this many. So many parcels may be on their way, and are stored together.
-const PARCEL: usize = 2048;
-const PARCELS: usize = 32;
-/// A launch with fewer trials than this isn't worth a survey.
-const WORTH_A_SURVEY: usize = 4;
-/// A sweep gives its results at its end. So it starts with a parcel, and takes on more while it ends
-/// within this time.
+/// The most results in one message from a worker.
+const TRIALS_PER_MESSAGE: usize = 2048;
+/// The most messages that may be on their way. Their results are stored together.
+const QUEUED_MESSAGES: usize = 32;
+/// A launch with fewer trials than this isn't worth an access trace.
+const WORTH_A_TRACE: usize = 4;
+/// A sweep gives its results only at its end. So a worker's first sweep is small, and its sweeps
+/// grow as long as they end within this time.
 const LONG_SWEEP: Duration = Duration::from_secs(3);
 
+/// A machine that runs trials on a thread of its own.
 pub struct Worker<'s> {
     pub machine: Machine<'s>,
-    /// With block replay.
+    /// `None` if this worker replays only whole launches.
     pub block_replay: Option<BlockReplay>,
-    appetite: usize,
+    /// The most trials that it takes for its next sweep.
+    sweep_size: usize,
 }
 
 impl<'s> Worker<'s> {
-    pub fn new(machine: Machine<'s>, block_replay: Option<BlockReplay>) -> Self {
-        Worker { machine, block_replay, appetite: PARCEL }
+    pub fn new(runner: &TrialRunner<'s>, mut machine: Machine<'s>) -> Result<Self> {
+        let block_replay = runner.set_up_block_replay(&mut machine)?;
+        Ok(Worker { machine, block_replay, sweep_size: TRIALS_PER_MESSAGE })
     }
 }
 
-/// With its number.
-pub type Done = (u64, Trial);
+/// A finished trial, with its number.
+pub type NumberedTrial = (u64, Trial);
 
+/// What the workers tell the calling thread.
 enum Message {
-    Done(Vec<Done>),
+    Done(Vec<NumberedTrial>),
     /// A batch has begun, so the next can be drawn.
     Begun,
 }
@@ -53,63 +57,70 @@ struct LaunchTrials<'a> {
     faults: OnceLock<Result<Vec<Fault>>>,
 }
 
-/// A lot, and a place in it.
-type Ticket<'a> = (&'a LaunchTrials<'a>, usize);
+/// The trials of one launch, and an index into them.
+type TrialRef<'a> = (&'a LaunchTrials<'a>, usize);
 
+/// What the threads of the workers share.
 struct WorkerPool<'a, 's> {
-    trials: &'a Trials<'s>,
+    runner: &'a TrialRunner<'s>,
     results: mpsc::SyncSender<Message>,
+    /// Set when the calling thread takes no more results.
     stopped: &'a AtomicBool,
 }
 
-/// What was finished before an error is kept too.
+/// Runs each batch of draws, and passes the finished trials to `keep`. What was finished before an
+/// error is kept too.
 pub fn run<'s>(
-    trials: &Trials<'s>,
+    runner: &TrialRunner<'s>,
     workers: &mut [Worker<'s>],
     mut batches: impl Iterator<Item = Result<Vec<Draw>>>,
-    mut keep: impl FnMut(&[Done]) -> Result<()>,
+    mut keep: impl FnMut(&[NumberedTrial]) -> Result<()>,
 ) -> Result<()> {
-    let ((results, finished), (orders, ordered)) = (mpsc::sync_channel(PARCELS), mpsc::channel());
+    let ((results, finished), (batch_sender, batch_receiver)) =
+        (mpsc::sync_channel(QUEUED_MESSAGES), mpsc::channel());
     let stopped = &AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let crew = WorkerPool { trials, results, stopped };
-        let work =
-            scope.spawn(move || ordered.into_iter().try_for_each(|own| crew.batch(workers, own)));
-        let mut orders = Some(orders);
-        let order = || {
+        let pool = WorkerPool { runner, results, stopped };
+        let work = scope.spawn(move || {
+            batch_receiver.into_iter().try_for_each(|draws| pool.batch(workers, draws))
+        });
+        let mut batch_sender = Some(batch_sender);
+        let send_batch = || {
             match batches.next().transpose()? {
-                Some(batch) => _ = orders.as_ref().map(|own| own.send(batch)),
-                None => orders = None,
+                Some(batch) => _ = batch_sender.as_ref().map(|sender| sender.send(batch)),
+                None => batch_sender = None,
             }
             Ok(())
         };
-        let kept = gather(finished, order, &mut keep);
+        let kept = gather(finished, send_batch, &mut keep);
         stopped.store(true, Relaxed);
-        drop(orders);
+        drop(batch_sender);
         kept.and(work.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 
+/// Receives results and passes them to `keep` in groups, until the workers are done. `send_batch`
+/// hands them the next batch.
 fn gather(
     finished: mpsc::Receiver<Message>,
-    mut order: impl FnMut() -> Result<()>,
-    keep: &mut impl FnMut(&[Done]) -> Result<()>,
+    mut send_batch: impl FnMut() -> Result<()>,
+    keep: &mut impl FnMut(&[NumberedTrial]) -> Result<()>,
 ) -> Result<()> {
-    order()?;
+    send_batch()?;
     loop {
         let (deadline, mut pending) = (Instant::now() + FLUSH_EVERY, Vec::new());
         let last = loop {
             let left = deadline.checked_duration_since(Instant::now());
-            let left = left.filter(|_| pending.len() < PARCELS * PARCEL);
+            let left = left.filter(|_| pending.len() < QUEUED_MESSAGES * TRIALS_PER_MESSAGE);
             match left
-                .map_or(Err(mpsc::RecvTimeoutError::Timeout), |own| finished.recv_timeout(own))
+                .map_or(Err(mpsc::RecvTimeoutError::Timeout), |time| finished.recv_timeout(time))
             {
                 Ok(Message::Done(trials)) => pending.extend(trials),
                 other => break other,
             }
         };
         if matches!(last, Ok(Message::Begun)) {
-            order()?;
+            send_batch()?;
         }
         if !pending.is_empty() {
             pending.sort_by_cached_key(|(number, _)| *number);
@@ -125,45 +136,51 @@ impl<'s> WorkerPool<'_, 's> {
     fn batch(&self, workers: &mut [Worker<'s>], mut draws: Vec<Draw>) -> Result<()> {
         _ = self.results.send(Message::Begun);
         draws.sort_by_key(|draw| draw.launch);
-        let lots = draws.chunk_by(|a, b| a.launch == b.launch);
-        let lots: Vec<LaunchTrials> =
-            lots.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
-        let can = workers.iter().all(|own| own.block_replay.is_some());
+        let launches = draws.chunk_by(|a, b| a.launch == b.launch);
+        let launches: Vec<LaunchTrials> =
+            launches.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
+        let has_block_replay = workers.iter().all(|worker| worker.block_replay.is_some());
         let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) =
-            lots.iter().partition(|lot| {
-                can && lot.draws.len() >= WORTH_A_SURVEY
-                    && self.trials.suits_blocks(lot.draws[0].launch)
+            launches.iter().partition(|launch| {
+                has_block_replay
+                    && launch.draws.len() >= WORTH_A_TRACE
+                    && self.runner.suits_blocks(launch.draws[0].launch)
             });
-        self.each(workers, &swept, |own, lot| self.faults(&mut own.machine, lot).map(drop))?;
+        self.each(workers, &swept, |worker, launch| {
+            self.faults(&mut worker.machine, launch).map(drop)
+        })?;
 
-        let (swept, mut left): (Vec<Ticket>, Vec<Ticket>) = tickets(&swept)
-            .partition(|own| fault(own).is_some_and(|own| matches!(own.unit, Unit::Replica(_))));
-        left.extend(tickets(&others));
-        let mut verdicts: BTreeMap<OutvotedReplica, Vec<(Ticket, Evidence)>> = BTreeMap::new();
-        for (ticket, fate) in self.sweep(workers, &swept)? {
-            match fate {
-                ReplayResult::Outvoted(verdict, own) => {
-                    verdicts.entry(verdict).or_default().push((ticket, own))
+        let (swept, mut left): (Vec<TrialRef>, Vec<TrialRef>) =
+            entries(&swept).partition(|entry| {
+                fault(entry).is_some_and(|fault| matches!(fault.unit, Unit::Replica(_)))
+            });
+        left.extend(entries(&others));
+        let mut outvoted: BTreeMap<OutvotedReplica, Vec<(TrialRef, Evidence)>> = BTreeMap::new();
+        for (entry, result) in self.sweep(workers, &swept)? {
+            match result {
+                ReplayResult::Outvoted(replica, evidence) => {
+                    outvoted.entry(replica).or_default().push((entry, evidence))
                 }
-                _ => left.push(ticket),
+                _ => left.push(entry),
             }
         }
 
-        // The protector's answer to each verdict is played out for one trial. If that is corrected, all are.
-        let samples: Vec<Ticket> =
-            verdicts.values_mut().filter_map(|own| Some(own.pop()?.0)).collect();
+        // The protector's response to each outvoted replica is replayed for one trial. If that
+        // trial is corrected, so are the others.
+        let samples: Vec<TrialRef> =
+            outvoted.values_mut().filter_map(|group| Some(group.pop()?.0)).collect();
         let outcomes = self.replay(workers, samples.iter().chain(&left).copied().collect())?;
         let mut left = Vec::new();
-        for (sample, others) in samples.iter().zip(verdicts.into_values()) {
+        for (sample, others) in samples.iter().zip(outvoted.into_values()) {
             if outcomes.get(&number(sample)) != Some(&Outcome::Corrected) {
-                left.extend(others.into_iter().map(|(ticket, _)| ticket));
+                left.extend(others.into_iter().map(|(entry, _)| entry));
                 continue;
             }
-            let corrected = |(ticket, evidence): (Ticket, Evidence)| {
+            let corrected = |(entry, evidence): (TrialRef, Evidence)| {
                 let evidence = Evidence { corrected: true, ..evidence };
                 Some((
-                    number(&ticket),
-                    self.trials.settled(fault(&ticket)?, evidence, Isolation::Block),
+                    number(&entry),
+                    self.runner.settled(fault(&entry)?, evidence, Isolation::Block),
                 ))
             };
             self.send(others.into_iter().filter_map(corrected));
@@ -171,75 +188,86 @@ impl<'s> WorkerPool<'_, 's> {
         self.replay(workers, left).map(drop)
     }
 
-    fn send(&self, mut done: impl Iterator<Item = Done>) {
-        let mut parcel =
-            || Some(done.by_ref().take(PARCEL).collect::<Vec<_>>()).filter(|own| !own.is_empty());
-        while let Some(own) = parcel() {
-            _ = self.results.send(Message::Done(own));
+    fn send(&self, mut done: impl Iterator<Item = NumberedTrial>) {
+        let mut next_group = || {
+            Some(done.by_ref().take(TRIALS_PER_MESSAGE).collect::<Vec<_>>())
+                .filter(|group| !group.is_empty())
+        };
+        while let Some(group) = next_group() {
+            _ = self.results.send(Message::Done(group));
         }
     }
 
-    fn faults<'l>(&self, machine: &mut Machine<'s>, lot: &'l LaunchTrials) -> Result<&'l [Fault]> {
-        let faults = lot.faults.get_or_init(|| self.trials.locate(machine, lot.draws));
+    /// The faults of a launch's trials, which are located on first use.
+    fn faults<'l>(
+        &self,
+        machine: &mut Machine<'s>,
+        launch: &'l LaunchTrials,
+    ) -> Result<&'l [Fault]> {
+        let faults = launch.faults.get_or_init(|| self.runner.locate(machine, launch.draws));
         faults.as_deref().map_err(Error::clone)
     }
 
-    /// Gives the trials that it hasn't settled.
+    /// Runs the trials by block replay, and gives those that it hasn't settled.
     fn sweep<'l>(
         &self,
         workers: &mut [Worker<'s>],
-        all: &[Ticket<'l>],
-    ) -> Result<Vec<(Ticket<'l>, ReplayResult)>> {
+        all: &[TrialRef<'l>],
+    ) -> Result<Vec<(TrialRef<'l>, ReplayResult)>> {
         let (next, share) = (AtomicUsize::new(0), all.len().div_ceil(workers.len()).max(64));
         let open = Mutex::new(Vec::new());
-        self.together(workers, |worker| {
-            let size = worker.appetite.min(share);
+        self.in_parallel(workers, |worker| {
+            let size = worker.sweep_size.min(share);
             let first = next.fetch_add(size, Relaxed);
-            let Some(own) =
-                all.get(first..all.len().min(first + size)).filter(|own| !own.is_empty())
+            let Some(chunk) =
+                all.get(first..all.len().min(first + size)).filter(|chunk| !chunk.is_empty())
             else {
                 return Ok(false);
             };
             let (started, faults): (_, Vec<Fault>) =
-                (Instant::now(), own.iter().filter_map(fault).collect());
-            let (mut done, mut left) = (Vec::with_capacity(own.len()), Vec::new());
-            for (at, fate) in self.trials.sweep(worker, &faults)? {
-                match fate {
-                    ReplayResult::Settled(evidence) if !self.trials.needs_program(&evidence) => {
+                (Instant::now(), chunk.iter().filter_map(fault).collect());
+            let (mut done, mut left) = (Vec::with_capacity(chunk.len()), Vec::new());
+            for (at, result) in
+                self.runner.sweep(&mut worker.machine, &mut worker.block_replay, &faults)?
+            {
+                match result {
+                    ReplayResult::Settled(evidence) if !self.runner.needs_program(&evidence) => {
                         done.push((
-                            number(&own[at]),
-                            self.trials.settled(faults[at], evidence, Isolation::Block),
+                            number(&chunk[at]),
+                            self.runner.settled(faults[at], evidence, Isolation::Block),
                         ))
                     }
-                    fate => left.push((own[at], fate)),
+                    result => left.push((chunk[at], result)),
                 }
             }
             self.send(done.into_iter());
             open.lock().expect("no worker panics").extend(left);
             if started.elapsed() < LONG_SWEEP {
-                worker.appetite = (2 * own.len()).clamp(worker.appetite, PARCELS * PARCEL);
+                worker.sweep_size = (2 * chunk.len())
+                    .clamp(worker.sweep_size, QUEUED_MESSAGES * TRIALS_PER_MESSAGE);
             }
             Ok(true)
         })?;
         Ok(open.into_inner().expect("no worker panics"))
     }
 
-    /// Trials go in the order of their launches, so each machine passes through the recording once.
+    /// Runs the trials by whole launches, and gives their outcomes by trial number. They go in the
+    /// order of their launches, so each machine passes through the recording once.
     fn replay(
         &self,
         workers: &mut [Worker<'s>],
-        mut all: Vec<Ticket>,
+        mut all: Vec<TrialRef>,
     ) -> Result<BTreeMap<u64, Outcome>> {
-        all.sort_by_key(|own| (own.0.draws[0].launch, own.1));
+        all.sort_by_key(|(launch, at)| (launch.draws[0].launch, *at));
         let outcomes = Mutex::new(BTreeMap::new());
         let held = Mutex::new((Vec::new(), Instant::now()));
-        let ran = self.each(workers, &all, |Worker { machine, .. }, ticket @ (lot, at)| {
-            let fault = self.faults(machine, lot)?[*at];
-            let trial = self.trials.run(machine, &fault)?;
-            outcomes.lock().expect("no worker panics").insert(number(ticket), trial.outcome);
+        let ran = self.each(workers, &all, |Worker { machine, .. }, entry @ (launch, at)| {
+            let fault = self.faults(machine, launch)?[*at];
+            let trial = self.runner.run(machine, &fault)?;
+            outcomes.lock().expect("no worker panics").insert(number(entry), trial.outcome);
             let mut held = held.lock().expect("no worker panics");
-            held.0.push((number(ticket), trial));
-            if held.0.len() >= PARCEL || held.1.elapsed() >= FLUSH_EVERY / 2 {
+            held.0.push((number(entry), trial));
+            if held.0.len() >= TRIALS_PER_MESSAGE || held.1.elapsed() >= FLUSH_EVERY / 2 {
                 self.send(
                     std::mem::replace(&mut *held, (Vec::new(), Instant::now())).0.into_iter(),
                 );
@@ -251,6 +279,7 @@ impl<'s> WorkerPool<'_, 's> {
         Ok(outcomes.into_inner().expect("no worker panics"))
     }
 
+    /// Divides the items among the workers.
     fn each<T: Sync>(
         &self,
         workers: &mut [Worker<'s>],
@@ -258,14 +287,15 @@ impl<'s> WorkerPool<'_, 's> {
         work: impl Fn(&mut Worker<'s>, &T) -> Result<()> + Sync,
     ) -> Result<()> {
         let next = AtomicUsize::new(0);
-        self.together(workers, |worker| match items.get(next.fetch_add(1, Relaxed)) {
+        self.in_parallel(workers, |worker| match items.get(next.fetch_add(1, Relaxed)) {
             Some(item) => work(worker, item).map(|()| true),
             None => Ok(false),
         })
     }
 
-    /// Each worker does `work` until that gives `false`. An error stops all.
-    fn together(
+    /// Each worker repeats `work` on its own thread, until that returns `false`. An error stops
+    /// them all.
+    fn in_parallel(
         &self,
         workers: &mut [Worker<'s>],
         work: impl Fn(&mut Worker<'s>) -> Result<bool> + Sync,
@@ -288,15 +318,15 @@ impl<'s> WorkerPool<'_, 's> {
     }
 }
 
-fn tickets<'l>(lots: &[&'l LaunchTrials<'l>]) -> impl Iterator<Item = Ticket<'l>> {
-    lots.iter().flat_map(|&lot| (0..lot.draws.len()).map(move |at| (lot, at)))
+fn entries<'l>(launches: &[&'l LaunchTrials<'l>]) -> impl Iterator<Item = TrialRef<'l>> {
+    launches.iter().flat_map(|&launch| (0..launch.draws.len()).map(move |at| (launch, at)))
 }
 
-fn number((lot, at): &Ticket) -> u64 {
-    lot.draws[*at].trial
+fn number((launch, at): &TrialRef) -> u64 {
+    launch.draws[*at].trial
 }
 
-/// `None` until it has been found.
-fn fault((lot, at): &Ticket) -> Option<Fault> {
-    lot.faults.get()?.as_ref().ok().map(|faults| faults[*at])
+/// The trial's fault; `None` until the faults of its launch have been located.
+fn fault((launch, at): &TrialRef) -> Option<Fault> {
+    launch.faults.get()?.as_ref().ok().map(|faults| faults[*at])
 }

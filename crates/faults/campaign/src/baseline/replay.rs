@@ -1,26 +1,24 @@
 //! One replay without a fault.
 
-use super::Facts;
+use super::LaunchBaseline;
 use crate::type_map;
 use crate::variation::Variation;
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
-use warpguard_fault::Sandbox;
 use warpguard_fault::{
-    BuildKind, Halt, Halted, InjectionTarget, Injector, LaunchMode, Limits, Tolerance,
+    BuildKind, Halt, Halted, InjectionTarget, Injector, LaunchMode, Limits, Sandbox, Tolerance,
 };
 use warpguard_ptx::plain_name;
-use warpguard_replay::Machine;
-use warpguard_replay::{Read, Script, Step};
+use warpguard_replay::{Machine, Read, Script, Step};
 
-/// Replays the script once. `on_read` is called with the device as each read finds it. With
-/// `types`, the type map is kept, which can be done once on a machine.
+/// Replays the script once. `on_read` is called at each read of the host, with its index. With
+/// `types`, the replay also fills in the type map, which can be done only once on a machine.
 pub(super) fn replay(
     machine: &mut Machine,
     limits: Limits,
     types: bool,
     mut on_read: impl FnMut(&Machine, usize, &Read) -> Result<()>,
-) -> Result<Vec<Facts>> {
+) -> Result<Vec<LaunchBaseline>> {
     let script = machine.script;
     machine.rewind()?;
     machine.set_target(InjectionTarget::Tally);
@@ -38,7 +36,7 @@ pub(super) fn replay(
                 }
             }
             Step::Read(index) => {
-                machine.release(&script.reads[index])?;
+                machine.before_read(&script.reads[index])?;
                 if machine.detected().is_none() {
                     on_read(machine, index, &script.reads[index])?
                 }
@@ -48,7 +46,7 @@ pub(super) fn replay(
                 let call = script.launches[index].call();
                 match call {
                     Some(call) => machine.launch(call, limits, LaunchMode::Tally { types })?,
-                    None => machine.opaque()?,
+                    None => machine.skip_opaque_launch()?,
                 }
                 let control = machine.commit(at + 1)?;
                 if let Some((call, halted)) = call.zip(Sandbox::halted(&control)) {
@@ -59,7 +57,7 @@ pub(super) fn replay(
                     ));
                 }
                 let (sites, fuel) = Injector::tally(&*machine.device)?;
-                all.push(Facts {
+                all.push(LaunchBaseline {
                     digest: (control.digest, control.mirrors),
                     sites,
                     fuel,
@@ -95,8 +93,10 @@ pub fn replay_and_compare(
     recording_differs(machine.script, &variation, false, machine.device.info().kind)
 }
 
+/// Gets the name and the bytes of each read in a replay.
 pub type KeepRead<'a> = dyn FnMut(&str, &[u8]) -> Result<()> + 'a;
 
+/// The error for a launch that halts without any fault.
 fn fails_by_itself(kernel: &str, launch: usize, Halted { halt, line }: Halted) -> Error {
     let remedy = match halt {
         Halt::OutOfFuel => "if it does end, raise --max-steps",
@@ -116,6 +116,8 @@ fn fails_by_itself(kernel: &str, launch: usize, Halted { halt, line }: Halted) -
     ))
 }
 
+/// If the results differ from the recorded ones, gives a note; or an error, if the recording is
+/// `fresh`.
 pub(super) fn recording_differs(
     script: &Script,
     recorded: &Variation,

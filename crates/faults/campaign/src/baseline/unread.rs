@@ -1,8 +1,8 @@
 //! Finds the launches whose results nothing reads, such as all but the last of a timing loop.
 //!
-//! One replay runs kernels that [note](warpguard_passes::writers) which launch last wrote each word, and
-//! whose words each launch loads. A launch is read if the host reads a word of it, or a launch that is
-//! itself read does. Whatever isn't known counts as read.
+//! One replay runs kernels that [note](warpguard_passes::writers) which launch last wrote each
+//! word, and whose words each launch loads. A launch counts as read if the host reads a word that
+//! it wrote, or a launch that is itself read does. Where that is unknown, it counts as read.
 
 use super::Baseline;
 use std::collections::HashMap;
@@ -13,13 +13,12 @@ use warpguard_error::Result;
 use warpguard_fault::LaunchMode;
 use warpguard_passes::writers::{self, Record, WORD};
 use warpguard_recording::Op;
-use warpguard_replay::Machine;
-use warpguard_replay::{Call, Kernel, Script, Step};
+use warpguard_replay::{Call, Kernel, Machine, Script, Step};
 
 /// The most bytes that are fetched at once.
 const PIECE: u64 = 4 << 20;
-/// A launch that can't be traced may read anything. Searching all memory for what it can still see is
-/// worth its cost only after a kernel has run this often.
+/// A launch that can't be traced may read anything. Searching all memory for the writers that it
+/// can still see is worth its cost only after a kernel has run this often.
 const WORTH_A_SEARCH: u32 = 4;
 
 /// For each launch, whether nothing reads its results. This uses the machine's snapshot as the map of
@@ -67,14 +66,15 @@ pub(super) fn unread(machine: &mut Machine, baseline: &Baseline) -> Result<Vec<b
             || record.incomplete
             || kernel(launch).is_some_and(|kernel| script.kernels[kernel].prints)
             || record.readers.iter().any(|reader| read[*reader])
-            // The rest of a word passes on to whoever writes a part of it, unless that is a mere repeat.
-            || record.partial_writers.iter().any(|own| read[*own] && state(*own) != state(launch));
+            // A launch that writes part of a word passes the rest of it on to its own readers,
+            // unless it merely repeats this launch.
+            || record.partial_writers.iter().any(|writer| read[*writer] && state(*writer) != state(launch));
         read[launch] |= is_live;
     }
     Ok(read.into_iter().map(|read| !read).collect())
 }
 
-/// On all cores. A kernel that can't be traced gets `None`.
+/// Compiles each kernel's tracing build, on all cores. A kernel that can't be traced gets `None`.
 fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
     let layout = writers::Layout {
         memory: script.extent.clone(),
@@ -84,22 +84,24 @@ fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
     };
     let build = |kernel: &Kernel| {
         let silent =
-            warpguard_passes::silence((!kernel.confined).then(|| kernel.prepared.clone())?);
+            warpguard_passes::silence((!kernel.uses_wgmma).then(|| kernel.prepared.clone())?);
         device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
-        let shares = script.kernels.chunks(script.kernels.len().div_ceil(cores).max(1));
-        let threads: Vec<_> =
-            shares.map(|own| scope.spawn(|| own.iter().map(build).collect::<Vec<_>>())).collect();
+        let chunks = script.kernels.chunks(script.kernels.len().div_ceil(cores).max(1));
+        let threads: Vec<_> = chunks
+            .map(|kernels| scope.spawn(|| kernels.iter().map(build).collect::<Vec<_>>()))
+            .collect();
         let results = threads.into_iter().map(|thread| thread.join());
         results
-            .flat_map(|own| own.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .flat_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
 }
 
-/// Whether the traced build could be launched. It may need more registers than the launch leaves it.
+/// Launches the tracing build, and returns whether that was possible. It may need more registers
+/// than the launch's shape allows.
 fn launch(
     device: &dyn Device,
     builds: &[Option<KernelId>],
@@ -115,14 +117,16 @@ fn launch(
     }
 }
 
+/// The host's side of the replay that traces writers.
 struct Trace {
-    /// The launches that are read by the host, or by a launch that isn't traced.
+    /// For each launch, whether the host or a launch that isn't traced reads it.
     read: Vec<bool>,
     /// The launches since the latest that wasn't traced.
     traced: Range<usize>,
 }
 
 impl Trace {
+    /// Applies the host's change to memory and to the map of writers.
     fn change(&mut self, device: &dyn Device, op: &Op<&[u8]>) -> Result<()> {
         op.store(device)?;
         let Some((address, len)) = op.written().filter(|_| self.traced.end > 0) else {
@@ -142,6 +146,7 @@ impl Trace {
         Ok(())
     }
 
+    /// Marks the last writer of each word in `range` as read.
     fn host_reads(&mut self, device: &dyn Device, range: Range<u64>) -> Result<()> {
         let (start, end) = (range.start / WORD * WORD, range.end.next_multiple_of(WORD));
         let mut writers = Vec::new();
@@ -151,14 +156,15 @@ impl Trace {
             for same in writers.chunk_by(|a, b| a == b) {
                 let launch = (u32::from_le_bytes(same[0]) as usize).checked_sub(1);
                 launch
-                    .and_then(|own| self.read.get_mut(own))
+                    .and_then(|launch| self.read.get_mut(launch))
                     .into_iter()
-                    .for_each(|own| *own = true);
+                    .for_each(|read| *read = true);
             }
         }
         Ok(())
     }
 
+    /// Marks a launch that isn't traced as read, with all launches whose results it may see.
     fn untraced_launch(
         &mut self,
         device: &dyn Device,

@@ -1,27 +1,28 @@
 //! The fault sites of each launch, from the runs without a fault.
 
 use crate::baseline::Baseline;
+use crate::runner::TrialRunner;
 use crate::sample;
-use crate::trials::Trials;
+use crate::targets::targets;
 use warpguard_error::Result;
 use warpguard_fault::{Census, Group, Place};
 use warpguard_replay::{Script, Step};
-use warpguard_results::LaunchSites;
-use warpguard_results::{Population, Settings};
+use warpguard_results::{LaunchSites, Population, Settings};
 
-/// The places of faults that last; else none.
+/// Every place that a lasting fault can have; none if faults are transient.
 pub fn lanes(settings: &Settings, census: Option<&Census>) -> Vec<Place> {
-    census.iter().flat_map(|own| own.places(settings.group, settings.duration)).collect()
+    census.iter().flat_map(|census| census.places(settings.group, settings.duration)).collect()
 }
 
-/// The places of faults that last all count as sites of the first launch, where they begin.
+/// The sites of each launch for lasting faults: all places count for the first launch, where they
+/// begin.
 fn of_first_launch(script: &Script, places: usize) -> Vec<u64> {
     let mut sites = vec![0; script.launches.len()];
     script.first_covered().inspect(|&first| sites[first] = places as u64);
     sites
 }
 
-/// The sites of each launch, given the baseline and the census from before any protection.
+/// The sites of each launch in the unprotected program, from its baseline and census.
 pub fn plain(
     script: &Script,
     settings: &Settings,
@@ -33,33 +34,43 @@ pub fn plain(
         Group::Memory => {
             sample::memory_sites(script, &Settings { protection: None, ..settings.clone() })
         }
-        _ => baseline.launches.iter().map(|facts| facts.sites).collect(),
+        _ => baseline.launches.iter().map(|measured| measured.sites).collect(),
     }
 }
 
-/// `stored` has the sites of each launch as an earlier command counted them.
-pub fn population(trials: &Trials, plain: &[u64], stored: Option<Vec<u64>>) -> Result<Population> {
-    let Trials { script, settings, baseline, lanes, .. } = trials;
+/// Divides the sites of the chosen launches into strata. `plain` has those of the unprotected
+/// program, and `stored` has the sites of each launch as an earlier command counted them.
+pub fn population(
+    runner: &TrialRunner,
+    plain: &[u64],
+    stored: Option<Vec<u64>>,
+) -> Result<Population> {
+    let TrialRunner { script, settings, baseline, lanes, .. } = runner;
     // A fault in memory, or one that lasts, is there for later launches too.
     let in_one_launch = settings.duration.is_transient() && settings.group != Group::Memory;
     let sites =
-        stored.filter(|own| own.len() == plain.len()).unwrap_or_else(|| match settings.group {
-            _ if settings.duration.lasts() => of_first_launch(script, lanes.len()),
-            Group::Memory => sample::memory_sites(script, settings),
-            _ => baseline.launches.iter().map(|facts| facts.sites).collect(),
+        stored.filter(|stored| stored.len() == plain.len()).unwrap_or_else(|| {
+            match settings.group {
+                _ if settings.duration.lasts() => of_first_launch(script, lanes.len()),
+                Group::Memory => sample::memory_sites(script, settings),
+                _ => baseline.launches.iter().map(|measured| measured.sites).collect(),
+            }
         });
     let describe = |(index, chosen): (usize, bool)| {
         let launch = &script.launches[index];
         let Some(call) = launch.call().filter(|_| chosen) else { return LaunchSites::default() };
-        let shares =
-            baseline.protection.iter().filter(|_| in_one_launch).flat_map(|own| &own.shares[index]);
-        let voter = shares
-            .filter(|own| own.vote.is_some())
-            .map(|own| own.sites)
+        let tallies = baseline
+            .protection
+            .iter()
+            .filter(|_| in_one_launch)
+            .flat_map(|protection| &protection.tallies[index]);
+        let voter = tallies
+            .filter(|tally| tally.vote.is_some())
+            .map(|tally| tally.sites)
             .sum::<u64>()
             .min(sites[index]);
         let unread = in_one_launch && baseline.unread[index];
-        // The vote before a read of the host is on the results of earlier launches too.
+        // The vote before a read of the host also covers the results of earlier launches.
         let mut later = script.steps[launch.step + 1..].iter();
         let host_reads = later.find(|step| !matches!(step, Step::Change(_)));
         LaunchSites {
@@ -74,6 +85,6 @@ pub fn population(trials: &Trials, plain: &[u64], stored: Option<Vec<u64>>) -> R
         }
     };
     let launches: Vec<_> =
-        crate::targets::targets(&script, settings)?.into_iter().enumerate().map(describe).collect();
+        targets(script, settings)?.into_iter().enumerate().map(describe).collect();
     Population::new(&launches, settings)
 }

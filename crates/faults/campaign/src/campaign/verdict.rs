@@ -1,36 +1,38 @@
-//! A finished campaign's counts, as its summary.
+//! Turns a finished campaign's counts into its summary.
 
 use super::{Campaign, Progress};
-use crate::ledger::Ledger;
-use crate::trials::Trials;
+use crate::runner::TrialRunner;
+use crate::targets::targets;
+use crate::trial_counts::TrialCounts;
 use warpguard_error::Result;
 use warpguard_ptx::{demangle, plain_name};
 use warpguard_replay::Uncovered;
-use warpguard_results::Voter;
-use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL};
+use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL, Voter};
 
 impl Campaign<'_> {
-    /// Its rates are left to [`Summary::conclude`].
+    /// The summary without its rates, which are left to [`Summary::conclude`].
     pub(super) fn summarise(
         &self,
         store: &Store,
-        ledger: &Ledger,
+        counts: &TrialCounts,
         state: Progress,
     ) -> Result<Summary> {
-        let Trials { script, settings, baseline, .. } = &self.trials;
-        let (outcomes, voter) = (ledger.total(), ledger.voter);
+        let TrialRunner { script, settings, baseline, .. } = &self.runner;
+        let (outcomes, voter) = (counts.total(), counts.voter);
         let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
         let mut notes = baseline.notes.clone();
-        let exposure = ledger.strata.exposure(Over::All);
+        let exposure = counts.strata.exposure(Over::All);
         notes.extend((exposure > 1.005).then(|| {
             format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
         }));
-        match self.trials.rerun.get() {
+        match self.runner.rerun.get() {
             Some(Ok(rerun)) => notes.extend(rerun.note()),
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
             None => {}
         }
-        let [block_trials, launch_trials, process_trials] = ledger.paths;
+        let [block_trials, launch_trials, process_trials] = counts.paths;
+        let launches = script.launches.iter().zip(targets(script, settings)?);
+        let left_out = launches.filter(|(launch, chosen)| launch.call().is_some() && !chosen);
         let info = self.workers[0].machine.device.info();
         Ok(Summary {
             device: info.kind,
@@ -45,16 +47,11 @@ impl Campaign<'_> {
             block_trials,
             launch_trials,
             process_trials,
-            sites: ledger.strata.0.iter().fold(0, |sum, own| own.sites.saturating_add(sum)),
+            sites: counts.strata.0.iter().fold(0, |sum, stratum| stratum.sites.saturating_add(sum)),
             outcomes,
             voter: Voter { trials: voter.total(), outcomes: voter },
             covered: script.covered(),
-            launches_left_out: (script
-                .launches
-                .iter()
-                .zip(crate::targets::targets(&script, settings)?))
-            .filter(|(launch, chosen)| launch.call().is_some() && !chosen)
-            .count() as u64,
+            launches_left_out: left_out.count() as u64,
             unread_launches: self.unread_launches(),
             exposure: Some(exposure),
             sdc_rate: Rate::UNKNOWN,
@@ -64,14 +61,17 @@ impl Campaign<'_> {
             gate: None,
             invalid: Vec::new(),
             setup: None,
-            strata: ledger.strata.clone(),
-            kernels: self.kernel_summaries(ledger),
+            strata: counts.strata.clone(),
+            kernels: self.kernel_summaries(counts),
             uncovered: [
                 script.uncovered(),
                 self.protection().map(Uncovered::by_protection).unwrap_or_default(),
             ]
             .concat(),
-            protection: self.protection().map(|own| own.kernels.clone()).unwrap_or_default(),
+            protection: self
+                .protection()
+                .map(|summary| summary.kernels.clone())
+                .unwrap_or_default(),
             notes,
             shard: None,
             missing_shards: Vec::new(),
@@ -79,14 +79,14 @@ impl Campaign<'_> {
     }
 
     /// The kernels that faults were aimed at, in the order of their first launch.
-    fn kernel_summaries(&self, ledger: &Ledger) -> Vec<KernelSummary> {
-        let Trials { script, baseline, kernel_sites, .. } = &self.trials;
+    fn kernel_summaries(&self, counts: &TrialCounts) -> Vec<KernelSummary> {
+        let TrialRunner { script, baseline, kernel_sites, .. } = &self.runner;
         let mut rows: Vec<KernelSummary> = Vec::new();
         for (index, launch) in script.launches.iter().enumerate() {
             let Some(kernel) = launch
                 .call()
                 .map(|call| call.kernel as usize)
-                .filter(|k| kernel_sites[*k].is_some())
+                .filter(|kernel| kernel_sites[*kernel].is_some())
             else {
                 continue;
             };
@@ -108,7 +108,7 @@ impl Campaign<'_> {
             if self.census.is_none() {
                 rows[at].sites = rows[at].sites.saturating_add(self.population.sites_of(index));
             }
-            rows[at].outcomes.add(&ledger.outcomes[index]);
+            rows[at].outcomes.add(&counts.outcomes[index]);
         }
         let names: Vec<String> = rows.iter().map(|row| row.name.clone()).collect();
         for row in &mut rows {

@@ -7,13 +7,13 @@ use std::process::{Child, Command, ExitStatus};
 
 /// Runs `command` to its end. It dies with this process, however that ends.
 pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
-    bind(command);
+    tie_to_parent(command);
     command.status()
 }
 
-/// As [`run`], but a request to end is the command's to answer, as if the user had started it.
-pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
-    bind(command);
+/// As [`run`], but signals are passed on to the command, as if the user had started it directly.
+pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
+    tie_to_parent(command);
     let relay = Relay::new(command, &relay::ALL);
     let mut child = command.spawn()?;
     relay.to(child.id() as i32);
@@ -26,7 +26,8 @@ fn await_end(child: &Child) {
     while !has_ended(child) {}
 }
 
-/// It is not reaped, so that its number stays its own.
+/// Waits for the child to end, and returns `false` if the wait was interrupted. The child is not
+/// reaped, so its process ID can't be reused yet.
 fn has_ended(child: &Child) -> bool {
     // SAFETY: all-zero is a valid `siginfo_t`, and `waitid` writes only to it.
     unsafe {
@@ -38,7 +39,8 @@ fn has_ended(child: &Child) -> bool {
     }
 }
 
-fn bind(command: &mut Command) {
+/// Makes the command's process die with this one.
+fn tie_to_parent(command: &mut Command) {
     let die_with_parent = || {
         // SAFETY: this only sets an attribute of the calling process.
         unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };

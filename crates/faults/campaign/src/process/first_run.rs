@@ -1,4 +1,4 @@
-//! What the program did to files when it was recorded, which was on the user's real ones.
+//! What the program did to files when it was recorded. That run used the user's real files.
 
 use super::private::is_driver_cache;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 use warpguard_tracer::Accesses;
 
-/// These describe the machine or the login, and differ between the nodes of a cluster.
-const MACHINE: [&str; 18] = [
+/// Files that describe the machine or the login. They differ between the nodes of a cluster, so
+/// they don't count as inputs.
+const MACHINE_FILES: [&str; 18] = [
     "/dev",
     "/etc/group",
     "/etc/host.conf",
@@ -31,15 +32,15 @@ const MACHINE: [&str; 18] = [
 
 /// Whether the outcome of a run may depend on this file, which it has read.
 pub(super) fn is_input(path: &Path) -> bool {
-    let is_machines =
-        MACHINE.iter().any(|own| path.starts_with(own)) || path.ends_with("gconv-modules.cache");
+    let is_machines = MACHINE_FILES.iter().any(|prefix| path.starts_with(prefix))
+        || path.ends_with("gconv-modules.cache");
     (!is_machines || path.starts_with("/dev/shm"))
         && !is_driver_cache(path)
         && !warpguard_launcher::is_shim(path)
         && path.is_file()
 }
 
-/// Files as they were at one time, by inode, length and time of change.
+/// The inode, length and modification time that some files had at one point.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Stamps(BTreeMap<PathBuf, Option<[i64; 4]>>);
 
@@ -55,10 +56,10 @@ impl Stamps {
         }
     }
 
-    /// Fails if one of these files has changed since it was added.
+    /// Fails if one of the files in `read` has changed since it was added.
     pub fn require_unchanged(&self, read: &BTreeSet<PathBuf>) -> Result<()> {
         let has_changed =
-            |path: &&PathBuf| self.0.get(*path).is_some_and(|own| *own != stamp(path));
+            |path: &&PathBuf| self.0.get(*path).is_some_and(|known| *known != stamp(path));
         read.iter().find(has_changed).map_or(Ok(()), |path| {
             Err(Error::Input(format!(
                 "{} has changed while the campaign ran, and trials read it; leave the program and its files alone until the end",
@@ -68,6 +69,7 @@ impl Stamps {
     }
 }
 
+/// The files that the recorded run used.
 #[derive(Debug, Clone, Default)]
 pub(super) struct FirstRun {
     pub accesses: Accesses,
@@ -77,10 +79,11 @@ pub(super) struct FirstRun {
 }
 
 impl FirstRun {
-    /// `ours` are the files and folders through which it has talked to us.
+    /// `ours` are the files and folders through which the run talked to warpguard. They are left
+    /// out.
     pub fn new(mut accesses: Accesses, ours: &[&Path], stdout: PathBuf) -> FirstRun {
-        let ours: Vec<PathBuf> = ours.iter().filter_map(|own| own.canonicalize().ok()).collect();
-        let is_ours = |path: &Path| ours.iter().any(|own| path.starts_with(own));
+        let ours: Vec<PathBuf> = ours.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let is_ours = |path: &Path| ours.iter().any(|prefix| path.starts_with(prefix));
         accesses.read.retain(|path| is_input(path) && !is_ours(path));
         accesses.written.retain(|path| !is_driver_cache(path) && !is_ours(path));
         let mut stamps = Stamps::default();
@@ -88,13 +91,17 @@ impl FirstRun {
         FirstRun { accesses, stamps, stdout }
     }
 
+    /// Whether the run wrote this file, or a folder above it.
     pub fn wrote(&self, path: &Path) -> bool {
-        path.ancestors().any(|own| self.accesses.written.contains(own))
+        path.ancestors().any(|ancestor| self.accesses.written.contains(ancestor))
     }
 
-    /// What to hide from a trial, so that it starts as this run did: the sets to try, the best first.
-    /// A program may need its files to exist. Those outside the working folder are often caches.
-    /// A file that it has read and then written is an input too, and is never hidden.
+    /// The sets of this run's outputs to try hiding from a trial, so that it starts as this run
+    /// did; the best set comes first.
+    ///
+    /// There are several, since a program may need its files to exist, and those outside the
+    /// working folder are often caches. A file that the run read and then wrote is an input too,
+    /// and is never hidden.
     pub fn sets_to_hide(&self, here: &Path) -> Vec<BTreeSet<PathBuf>> {
         let all = &self.accesses.written - &self.accesses.updated;
         let near = all.iter().filter(|path| path.starts_with(here)).cloned().collect();

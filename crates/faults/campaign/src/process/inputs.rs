@@ -25,14 +25,16 @@ fn files_of_check(check: &str, stdout: &Path, scratch: &Path) -> Result<BTreeSet
         std::fs::copy(from, &to).map_err(Error::io(&to))?;
     }
     let mut files = run_check(check, &mut run)?.read;
-    let words = check.split(|own: char| own.is_whitespace() || "'\";|&<>()=".contains(own));
+    let words =
+        check.split(|letter: char| letter.is_whitespace() || "'\";|&<>()=".contains(letter));
     files.extend(words.filter_map(|word| Path::new(word).canonicalize().ok()));
     files.retain(|path| is_input(path));
     Ok(files)
 }
 
 impl Program {
-    /// For a program that has been recorded. The first call's answer stands.
+    /// The files that the recorded run and its check used, with their hashes. Later calls return
+    /// the first call's answer.
     pub fn inputs(&self, judge: &Judge, scratch: &Path) -> Result<Inputs> {
         self.inputs.get_or_init(|| self.hash_inputs(judge, scratch)).clone()
     }
@@ -55,7 +57,8 @@ impl Program {
         for (path, role) in roles {
             let role = if first.wrote(&path) { InputRole::Output } else { role };
             let name = path.strip_prefix(&here).unwrap_or(&path).to_string_lossy().into_owned();
-            // The program couldn't read such a file either, or could only execute it.
+            // If a file can't be hashed, the program couldn't read it either, or could only execute
+            // it.
             inputs.insert(name, (role, hash_file(&path).unwrap_or(0)));
         }
         let is_given = |path: &&PathBuf| path.metadata().is_ok_and(|data| data.len() > 0);

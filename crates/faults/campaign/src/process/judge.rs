@@ -1,4 +1,4 @@
-//! Judges a run by what the program itself puts out.
+//! Judges a run by the program's own output: its streams, its files, and the user's check.
 
 use super::first_run::FirstRun;
 use super::private::{PrivateRun, failed};
@@ -19,6 +19,7 @@ const CHECK_LIMITS: Limits = Limits { time: Duration::from_secs(600), written: u
 const CHECK_OUTPUT: &str = "check";
 const STREAMS: [(&str, &str); 2] = [("standard output", "stdout"), ("standard error", "stderr")];
 
+/// The judge of `--judge program`.
 pub(super) struct ProgramJudge<'s> {
     check: Option<String>,
     files: Vec<String>,
@@ -30,24 +31,24 @@ pub(super) struct ProgramJudge<'s> {
 /// A file that it has removed is `None`.
 pub type Outputs = BTreeMap<PathBuf, Option<Vec<u8>>>;
 
-/// What `--check` has said, and which real files it read for that.
-pub(super) struct Checked {
+/// The answer of `--check`, and the real files that it read.
+pub(super) struct CheckResult {
     pub passed: bool,
     pub read: BTreeSet<PathBuf>,
 }
 
 /// Runs `check` on the files that the run has left.
-pub(super) fn run_check(check: &str, run: &mut PrivateRun) -> Result<Checked> {
+pub(super) fn run_check(check: &str, run: &mut PrivateRun) -> Result<CheckResult> {
     let folder = std::path::absolute(run.folder()).map_err(Error::io(run.folder()))?;
-    let said = File::create(folder.join(CHECK_OUTPUT)).map_err(Error::io(&folder))?;
+    let output = File::create(folder.join(CHECK_OUTPUT)).map_err(Error::io(&folder))?;
     let mut command = Command::new("sh");
     command.arg("-c").arg(check);
     command.env("WARPGUARD_STDOUT", folder.join("stdout"));
     command.env("WARPGUARD_STDERR", folder.join("stderr"));
     command.stdin(File::open(folder.join("stdout")).map_err(Error::io(&folder))?);
-    command.stdout(said.try_clone().map_err(Error::io(&folder))?).stderr(said);
-    let ran = run.sandbox.run(&mut command, CHECK_LIMITS);
-    let Run { status, was_killed, read, .. } = ran.map_err(failed(&folder, Path::new("sh")))?;
+    command.stdout(output.try_clone().map_err(Error::io(&folder))?).stderr(output);
+    let result = run.tracer.run(&mut command, CHECK_LIMITS);
+    let Run { status, was_killed, read, .. } = result.map_err(failed(&folder, Path::new("sh")))?;
     match status.map(|status| status.code()) {
         None => Err(Error::Tool(format!(
             "--check ran for {} s without an answer",
@@ -59,21 +60,22 @@ pub(super) fn run_check(check: &str, run: &mut PrivateRun) -> Result<Checked> {
         Some(None | Some(129..)) if was_killed => {
             Err(Error::Tool("--check was killed before it gave an answer; is memory short?".into()))
         }
-        Some(code) => Ok(Checked { passed: code == Some(0), read }),
+        Some(code) => Ok(CheckResult { passed: code == Some(0), read }),
     }
 }
 
-/// Tells the paths that `--file` names. They have no links, so those in the pattern are followed.
+/// Gives a test for the paths that one `--file` pattern names. The tracer's paths have no symbolic
+/// links, so links in the pattern are resolved.
 fn matcher(pattern: &str, run: &PrivateRun) -> Result<impl Fn(&Path) -> bool + use<>> {
     let bad = |error: glob::PatternError| Error::Input(format!("--file {pattern}: {}", error.msg));
     let existing = glob::glob(pattern).map_err(bad)?.flatten();
     let existing: BTreeSet<PathBuf> =
-        existing.filter_map(|path| run.sandbox.resolve(&path).ok()).collect();
+        existing.filter_map(|path| run.tracer.resolve(&path).ok()).collect();
     let wildcard = pattern.find(['*', '?', '[']);
     let plain =
         wildcard.map_or(pattern.len(), |at| pattern[..at].rfind('/').map_or(0, |at| at + 1));
     let (start, rest) = pattern.split_at(plain);
-    let start = run.sandbox.resolve(&Path::new(".").join(start)).ok();
+    let start = run.tracer.resolve(&Path::new(".").join(start)).ok();
     let rest = Pattern::new(rest).map_err(bad)?;
     let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
     Ok(move |path: &Path| {
@@ -99,6 +101,7 @@ impl<'s> ProgramJudge<'s> {
         self.check.is_some()
     }
 
+    /// Reads a file, less the lines that are ignored.
     fn read(&self, path: &Path) -> Result<Vec<u8>> {
         let bytes = std::fs::read(path).map_err(Error::io(path))?;
         let Some(ignored) = &self.ignored else { return Ok(bytes) };
@@ -106,7 +109,7 @@ impl<'s> ProgramJudge<'s> {
         Ok(bytes.split_inclusive(|&byte| byte == b'\n').filter(kept).flatten().copied().collect())
     }
 
-    /// With no `--file`, every file that the run wrote or removed is part of its output.
+    /// Collects a run's outputs. With no `--file`, every file that the run wrote or removed is one.
     pub fn outputs(&self, run: &PrivateRun) -> Result<Outputs> {
         let mut outputs = Outputs::new();
         for (name, file) in STREAMS {
@@ -114,7 +117,7 @@ impl<'s> ProgramJudge<'s> {
         }
         let chosen = self.files.iter().map(|pattern| matcher(pattern, run));
         let chosen = chosen.collect::<Result<Vec<_>>>()?;
-        let changes = run.sandbox.changes().map_err(failed(run.folder(), Path::new("")))?;
+        let changes = run.tracer.changes().map_err(failed(run.folder(), Path::new("")))?;
         for (path, change) in changes {
             let content = match change {
                 _ if !chosen.is_empty() && !chosen.iter().any(|names| names(&path)) => continue,
@@ -142,16 +145,16 @@ impl<'s> ProgramJudge<'s> {
             }
         }
         match self.check(run)? {
-            Some(Checked { passed: false, .. }) => Err(Error::Target(format!(
+            Some(CheckResult { passed: false, .. }) => Err(Error::Target(format!(
                 "--check fails without any fault. It sees the files that the run has written, gets the program's output on its standard input, and must exit 0 for a right result{}",
                 last_lines(&run.folder().join(CHECK_OUTPUT))
             ))),
-            checked => Ok((outputs, checked.map(|own| own.read).unwrap_or_default())),
+            checked => Ok((outputs, checked.map(|checked| checked.read).unwrap_or_default())),
         }
     }
 
-    /// `None` if there is no check.
-    pub fn check(&self, run: &mut PrivateRun) -> Result<Option<Checked>> {
+    /// Runs the check on a run's files; `None` if there is no check.
+    pub fn check(&self, run: &mut PrivateRun) -> Result<Option<CheckResult>> {
         self.check.as_ref().map(|check| run_check(check, run)).transpose()
     }
 }

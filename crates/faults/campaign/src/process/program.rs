@@ -17,21 +17,23 @@ use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Job, Mode, Report};
 use warpguard_results::Inputs;
 use warpguard_tracer::journal::{self, Journal, Unjournaled};
-use warpguard_tracer::{self as sandbox, Accesses, Limits, Root, Sandbox};
+use warpguard_tracer::{self as tracer, Accesses, Limits, Root, Sandbox};
 
 /// A folder that can't take this many bytes more counts as full.
 const LEAST_ROOM: usize = 128 << 10;
 
+/// A program with its arguments, and the device that it is to run on.
 #[derive(Debug, Clone)]
 pub struct Program {
     pub name: OsString,
     pub args: Vec<OsString>,
     pub device: DeviceKind,
-    /// For the CPU device, when the program has the machine to itself.
+    /// The threads of the CPU device, when the program has the machine to itself.
     pub threads: usize,
-    /// What it finds on standard input in a run whose output is captured; nothing if `None`.
+    /// The file that is its standard input in a run whose output is captured; empty input if
+    /// `None`.
     pub input: Option<PathBuf>,
-    /// The first one whose output was captured.
+    /// The first run whose output was captured.
     first_run: OnceLock<FirstRun>,
     pub(super) inputs: OnceLock<Result<Inputs>>,
 }
@@ -52,7 +54,8 @@ pub struct Finish {
     pub status: Option<ExitStatus>,
     pub report: Report,
     pub took: Duration,
-    pub(super) sandboxed: Option<sandbox::Run>,
+    /// What the tracer saw, if the run had private files.
+    pub(super) traced: Option<tracer::Run>,
 }
 
 impl Program {
@@ -67,6 +70,7 @@ impl Program {
         self.first_run.get_or_init(FirstRun::default)
     }
 
+    /// The program's name and its arguments.
     pub fn words(&self) -> Vec<String> {
         std::iter::once(&self.name)
             .chain(&self.args)
@@ -74,7 +78,8 @@ impl Program {
             .collect()
     }
 
-    /// Runs it in the current folder: on the user's real files, or in a sandbox.
+    /// Runs the program in the current folder: on the user's real files, or with `private` ones
+    /// under the tracer. `exchange` is the folder through which the shim gets its job and reports.
     pub fn run(
         &self,
         mode: Mode,
@@ -98,14 +103,14 @@ impl Program {
                 .stdout(create("stdout")?)
                 .stderr(create("stderr")?);
         }
-        let (started, mut sandboxed, name) = (Instant::now(), None, Path::new(&self.name));
+        let (started, mut traced, name) = (Instant::now(), None, Path::new(&self.name));
         let status = match (output, private) {
-            (_, Some((sandbox, limits))) => {
-                let run = sandbox.run(&mut command, limits).map_err(failed(exchange, name))?;
-                sandboxed.insert(run).status
+            (_, Some((tracer, limits))) => {
+                let run = tracer.run(&mut command, limits).map_err(failed(exchange, name))?;
+                traced.insert(run).status
             }
             (Output::Shown, None) => {
-                let status = child::run_in_front(&mut command).map_err(Error::input(name))?;
+                let status = child::run_in_foreground(&mut command).map_err(Error::input(name))?;
                 if !status.success() {
                     require_room(exchange)?;
                 }
@@ -121,19 +126,20 @@ impl Program {
             }
         };
         let (took, report) = (started.elapsed(), warpguard_launcher::report(exchange)?);
-        Ok(Finish { status, took, report, sandboxed })
+        Ok(Finish { status, took, report, traced })
     }
 
-    /// Where it can't be traced, only its command tells its files. No trial runs in it there, so no
-    /// outcome depends on the others.
+    /// Runs the command and notes which files it uses. Where tracing is forbidden, only the
+    /// executable is known. No trial can run in the program there, so no outcome depends on the
+    /// other files.
     fn observe(
         &self,
         command: &mut Command,
         exchange: &Path,
     ) -> Result<(Option<ExitStatus>, Accesses)> {
         let name = Path::new(&self.name);
-        match sandbox::observe(command) {
-            Err(sandbox::Error::Forbidden(_)) => {
+        match tracer::observe(command) {
+            Err(tracer::Error::Forbidden(_)) => {
                 let status = child::run(command).map_err(Error::input(name))?;
                 let executed =
                     Path::new(command.get_program()).canonicalize().into_iter().collect();
@@ -143,8 +149,9 @@ impl Program {
         }
     }
 
-    /// Runs it in the current folder with our standard streams, and notes in `journal` how it changes files.
-    /// All its processes are killed once `must_end` says so. SIGTERM and SIGUSR1 go to `board`.
+    /// Runs the program in the current folder with the caller's standard streams, and notes in
+    /// `journal` how it changes files. All its processes are killed once `must_end` says so.
+    /// SIGTERM and SIGUSR1 go to `board`.
     pub fn run_journaled(
         &self,
         mode: Mode,
@@ -173,8 +180,8 @@ impl Program {
             watch,
         );
         let status = status.map_err(|error| match error {
-            sandbox::Error::Start(cause) => Error::input(Path::new(&self.name))(cause),
-            sandbox::Error::Folder(cause) => Error::Tool(format!(
+            tracer::Error::Start(cause) => Error::input(Path::new(&self.name))(cause),
+            tracer::Error::Folder(cause) => Error::Tool(format!(
                 "checkpointing failed: {cause}. Any earlier checkpoint is kept, and the same command resumes from it"
             )),
             other => Error::Target(format!(
@@ -183,18 +190,19 @@ impl Program {
             )),
         })?;
         let (took, report) = (started.elapsed(), warpguard_launcher::report(exchange)?);
-        Ok(Finish { status, took, report, sandboxed: None })
+        Ok(Finish { status, took, report, traced: None })
     }
 
-    /// Runs it without changing a file outside `folder`, in which its output ends up.
+    /// Runs the program without changing a file outside `folder`, in which its output ends up.
     pub fn run_privately(&self, mode: Mode, exchange: &Path, folder: &Path) -> Result<Finish> {
-        let sandbox = Sandbox::new(folder, is_driver_cache, &Default::default());
-        let mut sandbox = sandbox.map_err(failed(folder, Path::new(&self.name)))?;
-        self.run(mode, exchange, Output::Captured(folder), Some((&mut sandbox, Limits::NONE)))
+        let tracer = Sandbox::new(folder, is_driver_cache, &Default::default());
+        let mut tracer = tracer.map_err(failed(folder, Path::new(&self.name)))?;
+        self.run(mode, exchange, Output::Captured(folder), Some((&mut tracer, Limits::NONE)))
     }
 }
 
-/// In a full folder, neither the shim nor the program's output can tell us what went wrong.
+/// Fails if the folder is full. Neither the shim nor the program's output could then say what went
+/// wrong.
 fn require_room(folder: &Path) -> Result<()> {
     let probe = tempfile::tempfile_in(folder);
     probe.and_then(|mut file| file.write_all(&vec![1; LEAST_ROOM])).map_err(Error::io(folder))
@@ -226,14 +234,14 @@ impl Finish {
             (None, Some(status)) => format!("it ends with {status}"),
             (None, None) => "it doesn't end".to_owned(),
         };
-        let said = match output {
+        let last_output = match output {
             Output::Captured(folder) => {
                 ["stdout", "stderr"].map(|name| last_lines(&folder.join(name))).concat()
             }
             Output::Shown => String::new(),
         };
         Err(Error::Target(format!(
-            "the program fails without any fault: {how}; mend it or its arguments first{said}"
+            "the program fails without any fault: {how}; mend it or its arguments first{last_output}"
         )))
     }
 }

@@ -1,4 +1,4 @@
-//! Passes signals on to the program that runs in front, which may have work to save.
+//! Passes signals on to the program that runs in the foreground, which may have work to save.
 
 use libc::{
     SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, c_void, sigaction, siginfo_t,
@@ -8,21 +8,23 @@ use std::process::Command;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
-/// 0 until it has started.
+/// The child's process ID; 0 until it has started.
 static CHILD: AtomicI32 = AtomicI32::new(0);
 /// A bit for each signal that has yet to be passed on.
 static PENDING: AtomicU32 = AtomicU32::new(0);
+/// The latest request to end; 0 if there was none.
 static LATEST: AtomicI32 = AtomicI32::new(0);
 
-/// Requests to end, and then the signals that mean what the program says they do.
+/// The signals that ask a program to end, and then the two whose meaning it defines itself.
 pub(super) const ALL: [c_int; 6] = [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2];
 
-/// The latest request to end that was left to a program.
+/// The latest signal that asked warpguard to end and was left to a program to answer, if any.
 pub fn relayed_signal() -> Option<i32> {
     Some(LATEST.load(Relaxed)).filter(|signal| *signal != 0)
 }
 
-/// Holds what the signals did before.
+/// Passes signals on while it exists. It holds their earlier actions, and restores them when
+/// dropped.
 pub(super) struct Relay(Vec<(c_int, sigaction)>);
 
 extern "C" fn pass_on(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
@@ -49,7 +51,8 @@ fn send_pending() {
 }
 
 impl Relay {
-    /// It comes before `command` starts, since that may signal us at once. It must be dropped before the child is reaped.
+    /// Starts catching `signals`. Call it before `command` starts, since that may signal this
+    /// process at once. The relay must be dropped before the child is reaped.
     pub fn new(command: &mut Command, signals: &[c_int]) -> Relay {
         CHILD.store(0, SeqCst);
         let handle = |&signal: &c_int| {
@@ -63,7 +66,8 @@ impl Relay {
             }
         };
         let earlier: Vec<_> = signals.iter().map(handle).collect();
-        // The child ignores those that we were to ignore.
+        // The child inherits the earlier actions, so it ignores the signals that warpguard was to
+        // ignore.
         let for_child = earlier.clone();
         // SAFETY: `sigaction` is allowed between `fork` and `exec`.
         unsafe {
@@ -75,6 +79,7 @@ impl Relay {
         Relay(earlier)
     }
 
+    /// Names the child that gets the signals, including those that have come so far.
     pub fn to(&self, child: libc::pid_t) {
         CHILD.store(child, SeqCst);
         send_pending();

@@ -1,4 +1,4 @@
-//! Runs the real program again, with a fault, and says what came of it.
+//! Runs the real program again with a fault, and judges the outcome.
 
 use super::first_run::Stamps;
 use super::judge::{Outputs, ProgramJudge, require_steady};
@@ -19,26 +19,29 @@ use warpguard_replay::{Script, Step, Work};
 use warpguard_results::{Judge, Settings};
 use warpguard_tracer::Limits;
 
-/// How often a trial must be starved for that to be its fault's doing, and not the machine's.
+/// How often a trial must run out of memory before that counts as the fault's doing, and not the
+/// machine's.
 const ATTEMPTS: u32 = 3;
 
+/// Runs trials in the real program, each with private files.
 pub struct Rerun<'s> {
     program: &'s Program,
     scratch: PathBuf,
     config: PathBuf,
     /// The files that the first run has left, and that trials don't see.
     hidden: BTreeSet<PathBuf>,
-    /// Of the files that runs without a fault have read.
+    /// The files that runs without a fault have read, which must not change.
     stamps: Stamps,
     unguarded: bool,
-    /// A kernel's crash is given to the program.
+    /// Whether a kernel's crash is returned to the program.
     gives_crashes: bool,
-    /// Results depend on scheduling, and the program's own output is the judge of them.
+    /// Whether results depend on scheduling while the program's own output is their judge.
     may_vary: bool,
     limits: Limits,
-    /// The program kills some of its own processes, or allocates until that fails.
-    starves_itself: bool,
-    /// With the outputs of a run without a fault.
+    /// Whether a run without a fault seems out of memory too: the program kills some of its own
+    /// processes, or allocates until that fails.
+    always_out_of_memory: bool,
+    /// The judge of the program's output, with the outputs of a run without a fault.
     judge: Option<(ProgramJudge<'s>, Outputs)>,
 }
 
@@ -50,16 +53,17 @@ struct Run {
 }
 
 impl Run {
-    /// It has met what a lack of memory brings: a kill, or an allocation that fails.
-    fn was_starved(&self) -> bool {
+    /// Whether the run shows a sign of too little memory: a process was killed, or an allocation
+    /// failed.
+    fn ran_out_of_memory(&self) -> bool {
         self.finish.report.out_of_memory
-            || self.finish.sandboxed.as_ref().is_some_and(|own| own.was_killed)
+            || self.finish.traced.as_ref().is_some_and(|run| run.was_killed)
     }
 
-    /// What a trial may take, if this run had no fault. SandboxedLaunch kernels stop by themselves, so this
-    /// is for the host's own loops.
+    /// The time and disk space that a trial may take, if this run had no fault. Kernels in the
+    /// sandbox stop by themselves, so this is for the host's loops.
     fn limits(&self) -> Limits {
-        let written = self.finish.sandboxed.as_ref().map_or(0, |own| own.written);
+        let written = self.finish.traced.as_ref().map_or(0, |run| run.written);
         Limits {
             time: 20 * self.finish.took + Duration::from_secs(10),
             written: 20 * written + (64 << 20),
@@ -73,6 +77,7 @@ fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     std::fs::write(path, json).map_err(Error::io(path))
 }
 
+/// What the shim needs to know of the baseline.
 fn config(
     script: &Script,
     settings: &Settings,
@@ -80,7 +85,7 @@ fn config(
     sites: &[Option<SiteSelection>],
     scratch: &Path,
 ) -> TrialConfig {
-    let event = |step: &Step| match *step {
+    let expected_call = |step: &Step| match *step {
         Step::Change(_) => None,
         Step::Read(index) if script.reads[index].implied => {
             Some(ExpectedCall::Final(baseline.reads[index]))
@@ -98,7 +103,7 @@ fn config(
     };
     let names = || script.kernels.iter().map(|kernel| kernel.name.clone());
     TrialConfig {
-        events: script.steps.iter().filter_map(event).collect(),
+        events: script.steps.iter().filter_map(expected_call).collect(),
         exposed: script.exposures(),
         reference: scratch.join(Rerun::REFERENCE),
         kernels: names().collect(),
@@ -114,7 +119,7 @@ fn config(
         gives_crashes: gives_crashes(settings),
         unguarded: settings.unguarded,
         protection: (settings.protection.clone())
-            .zip(baseline.protection.as_ref().map(|own| own.limits.to_vec())),
+            .zip(baseline.protection.as_ref().map(|protection| protection.limits.to_vec())),
     }
 }
 
@@ -123,13 +128,18 @@ pub(crate) fn gives_crashes(settings: &Settings) -> bool {
     settings.judge != Judge::Device && settings.protection.is_none()
 }
 
-/// Writes the order for a run whose own files are in `files`.
-fn order(config: &Path, fault: Option<Fault>, files: &Path) -> Result<(TrialRequest, Mode)> {
-    let order =
+/// Writes the request for one run into its folder `files`. Returns it, with the shim's mode that
+/// names it.
+fn write_request(
+    config: &Path,
+    fault: Option<Fault>,
+    files: &Path,
+) -> Result<(TrialRequest, Mode)> {
+    let request =
         TrialRequest { config: config.to_owned(), fault, evidence: files.join("evidence.json") };
-    let path = files.join("order.json");
-    write_json(&path, &order)?;
-    Ok((order, Mode::Trial { order: path }))
+    let path = files.join("trial-request.json");
+    write_json(&path, &request)?;
+    Ok((request, Mode::Trial { order: path }))
 }
 
 impl<'s> Rerun<'s> {
@@ -145,7 +155,7 @@ impl<'s> Rerun<'s> {
         sites: &[Option<SiteSelection>],
         scratch: &Path,
     ) -> Result<Self> {
-        let path = scratch.join("briefing.json");
+        let path = scratch.join("trial-config.json");
         write_json(&path, &config(script, settings, baseline, sites, scratch))?;
         let mut rerun = Rerun {
             program,
@@ -157,11 +167,11 @@ impl<'s> Rerun<'s> {
             gives_crashes: gives_crashes(settings),
             may_vary: settings.judge != Judge::Device && baseline.unsteady,
             limits: Limits::NONE,
-            starves_itself: false,
+            always_out_of_memory: false,
             judge: None,
         };
         let mut first = rerun.choose_hidden_files()?;
-        (rerun.limits, rerun.starves_itself) = (first.limits(), first.was_starved());
+        (rerun.limits, rerun.always_out_of_memory) = (first.limits(), first.ran_out_of_memory());
         if let Judge::Program { check, files, ignore_lines } = &settings.judge {
             let judge = ProgramJudge::new(check, files, ignore_lines, program.first_run())?;
             let (outputs, read_by_check) = judge.require_right(&mut first.files)?;
@@ -182,9 +192,10 @@ impl<'s> Rerun<'s> {
         let first = self.program.first_run();
         let here = std::env::current_dir().map_err(Error::input(Path::new(".")))?;
         let run = self.run_hiding_one_of(first.sets_to_hide(&here))?;
-        // What a run writes again is no cache, wherever it lies.
-        let changes = run.files.sandbox.changes().map_err(failed(run.files.folder(), &here))?;
-        let is_visible = |path: &PathBuf| !path.ancestors().any(|own| self.hidden.contains(own));
+        // A file that this run wrote again is no cache, wherever it lies.
+        let changes = run.files.tracer.changes().map_err(failed(run.files.folder(), &here))?;
+        let is_visible =
+            |path: &PathBuf| !path.ancestors().any(|ancestor| self.hidden.contains(ancestor));
         let is_output =
             |path: &PathBuf| first.wrote(path) && !first.accesses.updated.contains(path);
         let again: Vec<PathBuf> =
@@ -201,7 +212,7 @@ impl<'s> Rerun<'s> {
         self.run_hiding_one_of(sets)
     }
 
-    /// Keeps the first of `sets` with which the program repeats itself.
+    /// Hides the first of `sets` with which the program repeats itself, and gives that run.
     fn run_hiding_one_of(&mut self, sets: Vec<BTreeSet<PathBuf>>) -> Result<Run> {
         let mut sets = sets.into_iter().peekable();
         loop {
@@ -248,14 +259,15 @@ impl<'s> Rerun<'s> {
     fn run(&self, fault: Option<Fault>, limits: Limits) -> Result<Run> {
         let mut files = PrivateRun::new(&self.scratch, &self.hidden)?;
         let folder = files.folder().to_owned();
-        let (order, mode) = order(&self.config, fault, &folder)?;
-        let (exchange, private) = (folder.join("exchange"), Some((&mut files.sandbox, limits)));
+        let (request, mode) = write_request(&self.config, fault, &folder)?;
+        let (exchange, private) = (folder.join("exchange"), Some((&mut files.tracer, limits)));
         let finish = self.program.run(mode, &exchange, Output::Captured(&folder), private)?;
-        finish.sandboxed.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
-        Ok(Run { evidence: order.read_evidence().map_err(Error::Tool)?, files, finish })
+        finish.traced.iter().try_for_each(|run| self.stamps.require_unchanged(&run.read))?;
+        Ok(Run { evidence: request.read_evidence().map_err(Error::Tool)?, files, finish })
     }
 
-    /// Runs the trial again if the machine may have ended it: by a lack of memory, or by having grown slow.
+    /// Runs the program with a fault. It is run again if the machine may have ended it: by a lack
+    /// of memory, or by having grown slow.
     fn run_with(&self, fault: &Fault) -> Result<Run> {
         let (mut limits, mut attempts) = (self.limits, 0);
         loop {
@@ -266,9 +278,9 @@ impl<'s> Rerun<'s> {
                     return Ok(run);
                 }
                 limits.time = now.time;
-            } else if !run.was_starved() || self.starves_itself {
+            } else if !run.ran_out_of_memory() || self.always_out_of_memory {
                 return Ok(run);
-            } else if self.run(None, Limits::NONE)?.was_starved() {
+            } else if self.run(None, Limits::NONE)?.ran_out_of_memory() {
                 return Err(Error::Tool(
                     "memory is short: runs without a fault are killed too, or get none on the device; free some, or lower --threads".into(),
                 ));
@@ -281,6 +293,7 @@ impl<'s> Rerun<'s> {
         }
     }
 
+    /// Runs one trial, and judges it by the data that the host read and by how the program ended.
     pub fn trial(&self, fault: &Fault) -> Result<(Outcome, Evidence)> {
         let mut run = self.run_with(fault)?;
         let ended_early = || {
@@ -327,8 +340,8 @@ impl<'s> Rerun<'s> {
             (_, Some((judge, right))) => {
                 let same = judge.outputs(&run.files)? == *right;
                 let checked = judge.check(&mut run.files)?;
-                checked.iter().try_for_each(|own| self.stamps.require_unchanged(&own.read))?;
-                match checked.map(|own| own.passed) {
+                checked.iter().try_for_each(|check| self.stamps.require_unchanged(&check.read))?;
+                match checked.map(|check| check.passed) {
                     Some(false) => Outcome::Sdc,
                     _ if same => Outcome::Masked,
                     Some(true) => Outcome::Tolerable,
@@ -336,12 +349,13 @@ impl<'s> Rerun<'s> {
                 }
             }
         };
-        let mended = evidence.corrected && matches!(outcome, Outcome::Masked | Outcome::Tolerable);
-        Ok((if mended { Outcome::Corrected } else { outcome }, evidence))
+        let is_corrected =
+            evidence.corrected && matches!(outcome, Outcome::Masked | Outcome::Tolerable);
+        Ok((if is_corrected { Outcome::Corrected } else { outcome }, evidence))
     }
 
     /// Runs the program with `fault` to its end, in the current folder and on the caller's terminal.
-    pub fn in_the_open(
+    pub fn run_on_real_files(
         program: &Program,
         script: &Script,
         settings: &Settings,
@@ -351,15 +365,15 @@ impl<'s> Rerun<'s> {
         fault: &Fault,
     ) -> Result<Finish> {
         let files = TempDir::new_in(scratch).map_err(Error::io(scratch))?;
-        let path = files.path().join("briefing.json");
+        let path = files.path().join("trial-config.json");
         write_json(
             &path,
             &TrialConfig { to_the_end: true, ..config(script, settings, baseline, sites, scratch) },
         )?;
-        let (order, mode) = order(&path, Some(*fault), files.path())?;
+        let (request, mode) = write_request(&path, Some(*fault), files.path())?;
         let mut finish = program.run(mode, &files.path().join("exchange"), Output::Shown, None)?;
         finish.require_handled()?;
-        let evidence = order.read_evidence().map_err(Error::Tool)?.unwrap_or_default();
+        let evidence = request.read_evidence().map_err(Error::Tool)?.unwrap_or_default();
         finish.report.device_fault = finish.report.device_fault.or(evidence.reason());
         Ok(finish)
     }

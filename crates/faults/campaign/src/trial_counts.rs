@@ -5,16 +5,18 @@ use warpguard_fault::{Outcome, Unit};
 use warpguard_replay::Script;
 use warpguard_results::{Counts, Isolation, Judge, Population, Row, Strata, Trial};
 
-pub struct Ledger {
+/// The counts of all trials so far.
+pub struct TrialCounts {
     pub strata: Strata,
-    /// For each launch.
+    /// The outcomes for each launch.
     pub outcomes: Vec<Counts>,
-    /// Those of the outcomes whose fault hit a vote.
+    /// The outcomes of the trials whose fault hit a vote.
     pub voter: Counts,
-    /// By [`Isolation`].
+    /// The number of trials that each [`Isolation`] has settled.
     pub paths: [u64; 3],
     /// The instructions that were hit, by kernel, PTX line and source line, with the source file.
     pub places: BTreeMap<(u32, u32, u32), Option<String>>,
+    /// The kernel of each launch.
     kernels: Vec<u32>,
     population: Population,
     judge: Judge,
@@ -26,16 +28,17 @@ struct Entry<'a> {
     voter: bool,
     outcome: Outcome,
     path: Isolation,
-    /// The host read wrong data, and nothing stopped the program.
+    /// Whether the host read wrong data in the real program, and nothing stopped it.
     read_wrong: bool,
     ptx_line: Option<u32>,
     source: Option<(&'a str, u32)>,
 }
 
-impl Ledger {
-    pub fn new(script: &Script, population: &Population, judge: &Judge) -> Ledger {
-        let kernels = script.launches.iter().map(|own| own.call().map_or(0, |call| call.kernel));
-        Ledger {
+impl TrialCounts {
+    pub fn new(script: &Script, population: &Population, judge: &Judge) -> TrialCounts {
+        let kernels =
+            script.launches.iter().map(|launch| launch.call().map_or(0, |call| call.kernel));
+        TrialCounts {
             strata: population.strata.clone(),
             population: population.clone(),
             judge: judge.clone(),
@@ -49,7 +52,7 @@ impl Ledger {
 
     pub fn total(&self) -> Counts {
         let mut sum = Counts::default();
-        self.outcomes.iter().for_each(|own| sum.add(own));
+        self.outcomes.iter().for_each(|counts| sum.add(counts));
         sum
     }
 
@@ -63,8 +66,10 @@ impl Ledger {
             read_wrong: *path == Isolation::Process
                 && !evidence.difference.is_none()
                 && evidence.reason().is_none(),
-            ptx_line: fired.and_then(|own| Some(own.instruction.as_ref()?.0)),
-            source: fired.and_then(|own| own.source.as_ref()).map(|(file, line)| (&**file, *line)),
+            ptx_line: fired.and_then(|fired| Some(fired.instruction.as_ref()?.0)),
+            source: fired
+                .and_then(|fired| fired.source.as_ref())
+                .map(|(file, line)| (&**file, *line)),
         });
     }
 
@@ -93,15 +98,15 @@ impl Ledger {
         if let (true, Judge::Program { check, .. }) = (read_wrong, &self.judge) {
             match outcome {
                 Outcome::Sdc | Outcome::Detected => stratum.wrong_seen += 1,
-                // The output has changed, and with no check that is all that the judge looks at.
+                // Without a check, `Tolerable` means that the judge has seen the output change.
                 Outcome::Tolerable if check.is_none() => stratum.wrong_seen += 1,
                 Outcome::Masked | Outcome::Tolerable => stratum.wrong_unseen += 1,
                 _ => {}
             }
         }
         if let Some(line) = ptx_line {
-            let place = (self.kernels[launch as usize], line, source.map_or(0, |own| own.1));
-            self.places.entry(place).or_insert_with(|| source.map(|own| own.0.to_owned()));
+            let place = (self.kernels[launch as usize], line, source.map_or(0, |(_, line)| line));
+            self.places.entry(place).or_insert_with(|| source.map(|(file, _)| file.to_owned()));
         }
     }
 }

@@ -1,9 +1,8 @@
 //! The ways in which a trial runs, and the choice between them.
 
 use crate::baseline::Baseline;
+use crate::launch_replay::{self, Ending};
 use crate::process::{Program, Rerun, gives_crashes};
-use crate::trial::{self, Ending};
-use crate::workers::Worker;
 use crate::{sample, sweep};
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -12,22 +11,21 @@ use warpguard_error::{Error, Result};
 use warpguard_fault::{
     BlockReplay, BuildKind, Evidence, Fault, Limits, Place, ReplayResult, SiteSelection,
 };
-use warpguard_replay::Machine;
-use warpguard_replay::{Script, ScriptLaunch, Step, Work};
-use warpguard_results::Draw;
-use warpguard_results::{Isolation, Judge, Settings, Trial};
+use warpguard_replay::{Machine, Script, ScriptLaunch, Step, Work};
+use warpguard_results::{Draw, Isolation, Judge, Settings, Trial};
 
-/// A difference that is handed on from a launch of fewer blocks soon concerns all of them.
+/// Corruption that is passed on from a launch of fewer blocks than this soon affects all of them.
 const FEW_BLOCKS: u64 = 8;
 
-/// What all workers share.
-pub struct Trials<'s> {
+/// Runs trials in the quickest way that can settle them. All workers share one.
+pub struct TrialRunner<'s> {
     pub script: &'s Script<'s>,
     pub settings: Settings,
     pub device: DeviceKind,
     pub baseline: Baseline,
+    /// For each kernel, its fault sites if it takes faults.
     pub kernel_sites: Vec<Option<SiteSelection>>,
-    /// The places of faults that last; else none.
+    /// Every place that a lasting fault can have; none if faults are transient.
     pub lanes: Vec<Place>,
     pub program: Option<&'s Program>,
     pub scratch: PathBuf,
@@ -35,7 +33,8 @@ pub struct Trials<'s> {
     pub rerun: OnceLock<Result<Rerun<'s>>>,
 }
 
-impl<'s> Trials<'s> {
+impl<'s> TrialRunner<'s> {
+    /// The runner of trials in the real program, which is set up on first use.
     pub fn rerun(&self) -> Result<&Rerun<'s>> {
         let set_up = || {
             let program = self.program.ok_or_else(|| {
@@ -69,15 +68,19 @@ impl<'s> Trials<'s> {
             return Ok(sample::in_lanes(self.script, &self.settings, &self.lanes, draws));
         }
         self.seek(machine, draws[0].launch)?;
-        let shares =
-            self.baseline.protection.as_ref().map_or(&[][..], |own| &own.shares[draws[0].launch]);
-        sample::locate(machine, &self.settings, self.fault_free(), shares, draws)
+        let tallies = self
+            .baseline
+            .protection
+            .as_ref()
+            .map_or(&[][..], |protection| &protection.tallies[draws[0].launch]);
+        sample::locate(machine, &self.settings, self.fault_free(), tallies, draws)
     }
 
     fn kernel_suits_blocks(&self, kernel: usize) -> bool {
         self.baseline.scheduling[kernel].is_none() && self.script.kernels[kernel].runs_by_block
     }
 
+    /// Whether block replay can run the trials of this launch, and is worth it.
     pub fn suits_blocks(&self, launch: usize) -> bool {
         let ScriptLaunch { step, work: Work::Kernel(call), .. } = &self.script.launches[launch]
         else {
@@ -88,48 +91,52 @@ impl<'s> Trials<'s> {
             && self.settings.protection.is_none()
             && call.shape.grid.count() < FEW_BLOCKS
             && matches!(self.script.steps.get(step + 1), Some(Step::Launch(_)));
-        // A fault that lasts concerns many blocks, and a sample needs to know where each ran.
-        let sampled = self.settings.protection.as_ref().is_some_and(|own| own.sample.is_some());
+        // A lasting fault affects many blocks, and sampled protection needs to know where each
+        // block ran.
+        let sampled =
+            self.settings.protection.as_ref().is_some_and(|policy| policy.sample.is_some());
         let whole = self.settings.duration.lasts() || sampled;
         !saves_nothing && !whole && self.kernel_suits_blocks(call.kernel as usize)
     }
 
-    /// Gives the machine what block replay needs, if that is wanted and has room.
-    pub fn hire(&self, mut machine: Machine<'s>) -> Result<Worker<'s>> {
+    /// Sets up block replay on a machine. Returns `None` if it isn't wanted, suits no launch, or
+    /// has no room.
+    pub fn set_up_block_replay(&self, machine: &mut Machine<'s>) -> Result<Option<BlockReplay>> {
         let Settings { isolation, protection, .. } = &self.settings;
-        let suits = (0..self.script.launches.len()).any(|own| self.suits_blocks(own));
+        let suits = (0..self.script.launches.len()).any(|launch| self.suits_blocks(launch));
         if *isolation != Isolation::Block || !suits {
-            return Ok(Worker::new(machine, None));
+            return Ok(None);
         }
         if protection.is_none() {
-            let modes = [BuildKind::AccessTrace, BuildKind::BlockJobs];
-            machine.build_ahead(self.fault_free(), &modes, |own| self.kernel_suits_blocks(own));
+            let kinds = [BuildKind::AccessTrace, BuildKind::BlockJobs];
+            machine
+                .build_ahead(self.fault_free(), &kinds, |kernel| self.kernel_suits_blocks(kernel));
         }
-        let mirrors = protection.as_ref().map_or(1, |own| own.mirrors());
-        let block_replay = BlockReplay::new(&*machine.device, &self.script.extent, mirrors)?;
-        Ok(Worker::new(machine, block_replay))
+        let mirrors = protection.as_ref().map_or(1, |policy| policy.mirrors());
+        Ok(BlockReplay::new(&*machine.device, &self.script.extent, mirrors)?)
     }
 
     /// See [`sweep::sweep`].
     pub fn sweep(
         &self,
-        worker: &mut Worker<'s>,
+        machine: &mut Machine<'s>,
+        block_replay: &mut Option<BlockReplay>,
         faults: &[Fault],
     ) -> Result<Vec<(usize, ReplayResult)>> {
-        let Worker { machine, block_replay, .. } = worker;
         self.seek(machine, faults[0].launch as usize)?;
         let rules = (&self.settings.tolerance, self.fault_free());
         sweep::sweep(machine, block_replay, &self.baseline, rules, faults)
             .map_err(|error| error.within("block replay, which --isolate launch avoids"))
     }
 
-    /// Whether the judge wants more than this complete evidence of a replay.
+    /// Whether the judge needs the real program to go on from this complete evidence of a replay.
     pub fn needs_program(&self, evidence: &Evidence) -> bool {
-        let has_crashed = evidence.halted.is_some_and(|own| !own.halt.is_hang());
+        let has_crashed = evidence.halted.is_some_and(|halted| !halted.halt.is_hang());
         self.settings.judge != Judge::Device && !evidence.difference.is_none()
             || has_crashed && gives_crashes(&self.settings)
     }
 
+    /// The finished trial, with the outcome that its evidence gives.
     pub fn settled(&self, fault: Fault, evidence: Evidence, path: Isolation) -> Trial {
         let call =
             self.script.launches[warpguard_results::launch_of(&fault, &evidence) as usize].call();
@@ -138,13 +145,14 @@ impl<'s> Trials<'s> {
         Trial { fault, kernel, outcome: evidence.outcome(), evidence, path }
     }
 
-    /// By whole launches, or in the real program.
+    /// Runs one trial by a replay of whole launches, and in the real program if that doesn't settle
+    /// it.
     pub fn run(&self, machine: &mut Machine<'s>, fault: &Fault) -> Result<Trial> {
         let in_trial = |error: Error| error.within(&format!("the trial {fault}"));
         if self.settings.isolation != Isolation::Process {
             self.seek(machine, fault.launch as usize)?;
             let (evidence, ending) =
-                trial::replay(machine, &self.baseline, &self.settings.tolerance, fault)
+                launch_replay::replay(machine, &self.baseline, &self.settings.tolerance, fault)
                     .map_err(in_trial)?;
             let needs_program = match ending {
                 Ending::Settled => self.needs_program(&evidence),
@@ -153,7 +161,7 @@ impl<'s> Trials<'s> {
                     None | Some(Err(Error::Target(_))) => false,
                     Some(rerun) => rerun.map(|_| true)?,
                 },
-                Ending::Unguardable => self.settings.unguarded,
+                Ending::ReachedUncovered => self.settings.unguarded,
             };
             if !needs_program {
                 return Ok(self.settled(*fault, evidence, Isolation::Launch));
