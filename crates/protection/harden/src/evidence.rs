@@ -8,29 +8,31 @@ use crate::Goal;
 use warpguard_error::Result;
 use warpguard_results::{Over, Rate, Strata, TAIL, share_of_tail, trials_to_pass};
 
-/// The shares of the tail: for the unprotected campaign, and for each plan that is verified.
+/// The unprotected campaign's share of the tail.
 const BEFORE_SHARE: f64 = 0.25;
+/// The share of the tail for each plan that is verified, in order.
 pub(crate) const PLAN_SHARES: [f64; 4] = [0.375, 0.1875, 0.09375, 0.09375];
 /// A campaign without a corruption shows that there is nothing to remove, if it rules out this rate.
 pub(crate) const NEGLIGIBLE: f64 = 0.01;
-/// A campaign may always grow to this many times its first size, and to this many times what a plan without
-/// any corruption would need, up to this many trials. A plan that needs more is too close to call.
+/// A campaign may always grow to `GROWTH` times its first size. It may also grow to
+/// `BEYOND_THE_BEST` times what a plan without any corruption would need, up to `MOST_TRIALS`. A
+/// plan that needs more is too close to call.
 const GROWTH: u64 = 16;
 const BEYOND_THE_BEST: u64 = 8;
 const MOST_TRIALS: u64 = 1 << 21;
 /// A forecast from few trials is often too hopeful, so a campaign grows by at most this factor at a time.
 const STEP: u64 = 8;
-/// For the forecast of a plan that hasn't run: how many times the sites it has, and the normal quantile of
-/// its intervals.
+/// For the forecast of a plan that hasn't run: the factor by which it multiplies the sites, and the
+/// normal quantile of its intervals.
 const USUAL_EXPOSURE: f64 = 3.0;
 const USUAL_Z: f64 = 3.2;
 
 /// How many trials the campaigns of a search have.
 #[derive(Debug, Clone, Copy)]
 pub struct Trials {
-    /// The size that is doubled where more are needed.
+    /// The first size of a campaign, which is doubled where more trials are needed.
     pub base: u64,
-    /// The most that a plan is worth while a stronger one could be proved with fewer.
+    /// The most trials that are spent on a plan while a stronger one could be proved with fewer.
     pub spare: u64,
 }
 
@@ -42,7 +44,7 @@ pub(crate) fn is_provable(left: f64, all: f64, allowed: f64, factor: f64) -> boo
     left == 0.0 || most <= allowed * (all - USUAL_Z * (all / factor).sqrt())
 }
 
-/// A size that a campaign is to have.
+/// A size that a campaign is to have, and the tail of its intervals at that size.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Effort {
     /// `None` for the first size, which the user chooses.
@@ -55,7 +57,8 @@ pub struct Effort {
 pub struct Measured {
     pub strata: Strata,
     pub tail: f64,
-    /// The launches that corruptions are counted in. A search gives all its campaigns that of the first.
+    /// The launches that corruptions are counted in. All campaigns of a search take it from the
+    /// first.
     pub over: Over,
 }
 
@@ -64,7 +67,7 @@ impl Measured {
         Measured { over: strata.harmful(), strata, tail }
     }
 
-    /// Per run.
+    /// The rate of silent corruptions per run.
     pub fn rate(&self) -> Rate {
         self.strata.per_run(self.over, self.tail)
     }
@@ -74,7 +77,8 @@ impl Measured {
         self.strata.crashes().rate(self.tail).times(self.strata.exposure(Over::All))
     }
 
-    /// The rate, and what `--max-sdc` looks at, if the rates stay as they are up to `effort`.
+    /// The rate per run and the rate that `--max-sdc` looks at: as they are, or as they would be at
+    /// the size `effort` if the trials go on alike.
     fn forecast(&self, effort: Option<Effort>) -> [Rate; 2] {
         let Some(Effort { trials: Some(trials), tail }) = effort else {
             return [self.rate(), self.strata.gated(self.tail)];
@@ -99,11 +103,12 @@ pub(crate) fn removed(before: Rate, after: Rate) -> Rate {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sizes {
     pub base: u64,
-    /// Its share of the tail.
+    /// The campaign's share of the tail.
     pub share: f64,
 }
 
 impl Sizes {
+    /// The sizes of the unprotected campaign.
     pub fn of_before(base: u64) -> Sizes {
         Sizes { base, share: BEFORE_SHARE }
     }
@@ -127,7 +132,7 @@ impl Sizes {
         self.larger(measured, most).last().or_else(first).unwrap_or(wanted)
     }
 
-    /// Those beyond what is `measured`, up to `most` trials.
+    /// The sizes beyond what is `measured`, up to `most` trials.
     fn larger(self, measured: &Measured, most: u64) -> impl Iterator<Item = Effort> + Clone {
         let done = measured.strata.trials();
         let size = move |index: u32| (self.base.saturating_mul(1 << index), index);
@@ -155,7 +160,7 @@ pub fn measure_before(
     while !suffices(measured.forecast(None)) {
         let next = sizes
             .larger(&measured, sizes.most(MOST_TRIALS))
-            .find(|own| suffices(measured.forecast(Some(*own))));
+            .find(|effort| suffices(measured.forecast(Some(*effort))));
         let Some(next) = next else { break };
         measured = run(sizes.toward(&measured, next))?;
     }
@@ -170,8 +175,9 @@ impl Goal {
             && self.max_sdc.is_none_or(|limit| gated.high <= limit)
     }
 
-    /// The next step of the least growth of the two campaigns that would prove the goal if the rates stay as they are;
-    /// `None` if it is proved, or no growth would. Neither grows beyond `at_most` trials.
+    /// Finds the least growth of the two campaigns that would prove the goal if the rates stay as
+    /// they are, and gives its next step. Returns `None` if the goal is proved, or no growth would
+    /// prove it. Neither campaign grows beyond `at_most` trials.
     pub(crate) fn next_growth(
         &self,
         (before, before_sizes): (&Measured, Sizes),
@@ -191,7 +197,7 @@ impl Goal {
             befores.iter().flat_map(|before| afters.iter().map(move |after| (before, after)));
         let proving = pairs.filter(|(before, after)| self.is_proved(before.1[0], after.1));
         let cost = |efforts: &[Option<Effort>; 2]| {
-            efforts.iter().flatten().filter_map(|own| own.trials).sum::<u64>()
+            efforts.iter().flatten().filter_map(|effort| effort.trials).sum::<u64>()
         };
         let [plain, protected] =
             proving.map(|(before, after)| [before.0, after.0]).min_by_key(cost)?;

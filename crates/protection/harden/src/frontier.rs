@@ -1,9 +1,9 @@
 //! Finds every plan that no other beats in both cost and gain.
 //!
-//! Kernels are decided one by one. Later costs depend only on which of the decided kernels that still
-//! have an undecided neighbour are inside the mirrors. Among partial plans that agree on that, one that
-//! is beaten stays beaten, and is dropped. Programs are mostly chains and loops, so few kernels are open
-//! at once.
+//! Kernels are decided one by one. A decided kernel is *open* while it has an undecided neighbour,
+//! and later costs depend only on which open kernels are inside the mirrors. Among partial plans
+//! that agree on that, one that is beaten stays beaten, and is dropped. Programs are mostly chains
+//! and loops, so few kernels are open at once.
 
 use crate::model::is_inside;
 use crate::{Adjacency, Model, Offer, Plan};
@@ -12,13 +12,15 @@ use std::collections::BTreeMap;
 /// The most kernels that are kept open. Past it, the oldest is closed early.
 const MOST_OPEN: usize = 10;
 
+/// The plans that no other beats in both cost and gain.
 pub struct Frontier {
-    /// From the empty plan on, each costs more and removes more than the one before.
+    /// The empty plan comes first. Each later one costs more and removes more than the one before.
     pub plans: Vec<Plan>,
-    /// No kernel was closed early, so no better plan was lost.
+    /// Whether no kernel was closed early, so that no better plan can have been lost.
     pub exact: bool,
 }
 
+/// A plan for the kernels that are decided so far.
 #[derive(Clone, Default)]
 struct Partial {
     cost: u64,
@@ -52,10 +54,13 @@ impl Model {
             }
             plans = groups.into_values().flat_map(unbeaten).collect();
         }
-        Frontier { plans: unbeaten(plans).into_iter().map(|own| Plan(own.taken)).collect(), exact }
+        Frontier {
+            plans: unbeaten(plans).into_iter().map(|plan| Plan(plan.taken)).collect(),
+            exact,
+        }
     }
 
-    /// Each plan with each choice for the kernel `next` that can be best.
+    /// Extends each plan by each choice for the kernel `next` that can be best.
     fn extend(&self, plans: &[Partial], next: usize) -> Vec<Partial> {
         let kernel = &self.kernels[next];
         let beats = |a: &Offer, b: &Offer| {
@@ -63,18 +68,20 @@ impl Model {
                 && a.added_ns < b.added_ns
                 && a.leaves <= b.leaves
         };
-        let offers =
-            kernel.offers.iter().filter(|own| !kernel.offers.iter().any(|other| beats(other, own)));
+        let offers = kernel
+            .offers
+            .iter()
+            .filter(|offer| !kernel.offers.iter().any(|other| beats(other, offer)));
         let offers = offers.copied().map(Some);
         let choices: Vec<Option<Offer>> = std::iter::once(None).chain(offers).collect();
         let borders: Vec<_> =
-            self.borders.iter().filter(|own| own.from.max(own.to) == next).collect();
+            self.borders.iter().filter(|border| border.from.max(border.to) == next).collect();
         let longer = |plan: &Partial, choice: Option<Offer>| {
             let taken = [&plan.taken[..], &[choice]].concat();
-            let crossing = borders
-                .iter()
-                .map(|own| own.cost(is_inside(taken[own.from]), is_inside(taken[own.to])));
-            let cost = plan.cost + choice.map_or(0, |own| own.added_ns) + crossing.sum::<u64>();
+            let crossing = borders.iter().map(|border| {
+                border.cost(is_inside(taken[border.from]), is_inside(taken[border.to]))
+            });
+            let cost = plan.cost + choice.map_or(0, |offer| offer.added_ns) + crossing.sum::<u64>();
             Partial { cost, gain: plan.gain + kernel.gain(choice), taken }
         };
         plans.iter().flat_map(|plan| choices.iter().map(|choice| longer(plan, *choice))).collect()
@@ -91,7 +98,7 @@ mod tests {
     use warpguard_protect::{Choice, Redundancy, Scheme, Sphere};
 
     /// A kernel, and what it costs to leave and to enter the mirrors just before this launch of it.
-    type Launch = (usize, u64, u64);
+    type TestLaunch = (usize, u64, u64);
 
     fn kernel() -> impl Strategy<Value = KernelCosts> {
         let offer = (any::<bool>(), 1..100u64, 0..40u64).prop_map(|(shares, added_ns, leaves)| {
@@ -109,8 +116,8 @@ mod tests {
         })
     }
 
-    fn model(kernels: Vec<KernelCosts>, launches: &[Launch]) -> Model {
-        let border = |pair: &[Launch]| Adjacency {
+    fn model(kernels: Vec<KernelCosts>, launches: &[TestLaunch]) -> Model {
+        let border = |pair: &[TestLaunch]| Adjacency {
             from: pair[0].0,
             to: pair[1].0,
             leave_ns: pair[1].1,
@@ -120,10 +127,11 @@ mod tests {
     }
 
     /// Cost and gain, by walking through the launches as a protected run does.
-    fn walk(model: &Model, launches: &[Launch], taken: &[Option<Offer>]) -> (u64, u64) {
-        let (mut cost, mut mirrored) = (taken.iter().flatten().map(|own| own.added_ns).sum(), None);
+    fn walk(model: &Model, launches: &[TestLaunch], taken: &[Option<Offer>]) -> (u64, u64) {
+        let (mut cost, mut mirrored) =
+            (taken.iter().flatten().map(|offer| offer.added_ns).sum(), None);
         for &(kernel, leave, enter) in launches {
-            let now = taken[kernel].is_some_and(|own| own.choice.sphere == Sphere::All);
+            let now = taken[kernel].is_some_and(|offer| offer.choice.sphere == Sphere::All);
             cost += if mirrored.replace(now) != Some(!now) {
                 0
             } else if now {
@@ -138,8 +146,8 @@ mod tests {
                 .kernels
                 .iter()
                 .zip(taken)
-                .map(|(own, offer)| {
-                    offer.map_or(0, |offer| (own.sdc as u64).saturating_sub(offer.leaves as u64))
+                .map(|(kernel, offer)| {
+                    offer.map_or(0, |offer| (kernel.sdc as u64).saturating_sub(offer.leaves as u64))
                 })
                 .sum(),
         )
@@ -157,19 +165,19 @@ mod tests {
             let mut all = vec![Vec::new()];
             for kernel in &model.kernels {
                 let choices = || kernel.offers.iter().copied().map(Some).chain([None]);
-                all = all.iter().flat_map(|plan| choices().map(|own| [&plan[..], &[own]].concat())).collect();
+                all = all.iter().flat_map(|plan| choices().map(|choice| [&plan[..], &[choice]].concat())).collect();
             }
             let mut cheapest = BTreeMap::new();
             for (cost, gain) in all.iter().map(|plan| walk(&model, &launches, plan)) {
-                cheapest.entry(gain).and_modify(|own: &mut u64| *own = cost.min(*own)).or_insert(cost);
+                cheapest.entry(gain).and_modify(|least: &mut u64| *least = cost.min(*least)).or_insert(cost);
             }
             let beaten = |gain: u64, cost: u64| cheapest.range(gain + 1..).any(|(_, other)| *other <= cost);
-            let best = cheapest.iter().map(|(&gain, &cost)| (cost, gain)).filter(|own| !beaten(own.1, own.0));
+            let best = cheapest.iter().map(|(&gain, &cost)| (cost, gain)).filter(|&(cost, gain)| !beaten(gain, cost));
 
             let Frontier { plans, exact } = model.frontier();
             let found: Vec<_> = plans.iter().map(|plan| walk(&model, &launches, &plan.0)).collect();
             prop_assert_eq!(&found, &best.collect::<Vec<_>>());
-            prop_assert!(exact && plans.iter().zip(found).all(|(plan, own)| model.added_ns(plan) == own.0));
+            prop_assert!(exact && plans.iter().zip(found).all(|(plan, (cost, _))| model.added_ns(plan) == cost));
         }
     }
 
@@ -179,7 +187,8 @@ mod tests {
             Offer { choice: Choice::new(Redundancy::Dmr, Scheme::Half), added_ns: 10, leaves: 0.0 };
         let kernel =
             |sdc: u32| KernelCosts { sdc: sdc.into(), offers: vec![offer], ..Default::default() };
-        let launches: Vec<Launch> = (0..600).map(|at| ((at * at / 7 + at) % 40, 3, 2)).collect();
+        let launches: Vec<TestLaunch> =
+            (0..600).map(|at| ((at * at / 7 + at) % 40, 3, 2)).collect();
         let model = model((1..=40).map(kernel).collect(), &launches);
         let Frontier { plans, exact } = model.frontier();
         assert!(!exact && plans[0].is_empty());

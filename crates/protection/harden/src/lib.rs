@@ -6,6 +6,7 @@
 mod costs;
 mod evidence;
 mod frontier;
+mod goal;
 mod model;
 mod search;
 mod summary;
@@ -14,7 +15,8 @@ mod timing;
 pub use costs::{Candidates, measure};
 pub use evidence::{Effort, Measured, Trials, measure_before};
 pub use frontier::Frontier;
+pub use goal::Goal;
 pub use model::{Adjacency, KernelCosts, Model, Offer, Plan};
-pub use search::{Goal, Judge, Verified, search};
+pub use search::{Judge, Verified, search};
 pub use summary::{CurvePoint, Summary};
 pub use timing::{Spread, Timing};

@@ -4,27 +4,29 @@ use serde::{Deserialize, Serialize};
 use warpguard_protect::{Choice, PlanEntry, Sphere};
 use warpguard_results::{Over, Strata};
 
+/// The costs and gains of all kernels of one program.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
-    /// Of the unprotected run.
+    /// The device time of the unprotected run.
     pub device_ns: u64,
     /// In the order of their first launches. Launches with no PTX are one kernel with no offers.
     pub kernels: Vec<KernelCosts>,
     pub borders: Vec<Adjacency>,
 }
 
+/// What one kernel takes and corrupts, and the ways to protect it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KernelCosts {
     pub name: String,
     /// Empty for the launches with no PTX.
     pub mangled: String,
-    /// `None` where several kernels have this name, as static ones may.
+    /// The hash of its code; `None` where several kernels have this name, as static ones may.
     pub code: Option<u64>,
     pub time_ns: u64,
     /// The silent corruptions that started in it, counted in trials of the first campaign as if that were a
     /// uniform sample.
     pub sdc: f64,
-    /// It took no faults, since it is not among the chosen.
+    /// Whether it took no faults, since it is not among the chosen kernels.
     #[serde(default)]
     pub left_out: bool,
     pub offers: Vec<Offer>,
@@ -32,11 +34,13 @@ pub struct KernelCosts {
     pub obstacle: Option<String>,
 }
 
+/// One way to protect a kernel, with its measured cost.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     #[serde(flatten)]
     pub choice: Choice,
-    /// Over all its launches, with the votes on what the host then reads.
+    /// The time that it adds over all the kernel's launches, with the votes on what the host then
+    /// reads.
     pub added_ns: u64,
     /// The kernel's corruptions that it lets through, as measured. Replicas are taken to let none.
     #[serde(default)]
@@ -44,20 +48,22 @@ pub struct Offer {
 }
 
 impl KernelCosts {
+    /// The corruptions that taking this offer removes.
     pub(crate) fn gain(&self, offer: Option<Offer>) -> f64 {
-        offer.map_or(0.0, |own| (self.sdc - own.leaves).max(0.0))
+        offer.map_or(0.0, |offer| (self.sdc - offer.leaves).max(0.0))
     }
 }
 
-/// A kernel's corruptions in `campaign`, counted in so many `trials` of the unprotected program. They are
-/// rounded up to a binary fraction, so that their sums are exact in any order.
+/// A kernel's corruptions in `campaign`, scaled to this many `trials` of the unprotected program.
+/// They are rounded up to a binary fraction, so that their sums are exact in any order.
 pub(crate) fn corruptions(campaign: &Strata, over: Over, kernel: &str, trials: u64) -> f64 {
     const STEPS: f64 = 65536.0;
     (campaign.per_run_in(kernel, over) * trials as f64 * STEPS - 1e-3).ceil().max(0.0) / STEPS + 0.0
 }
 
-/// What it costs, over all the places where one kernel directly follows another, if only the first or
-/// only the second runs inside the mirrors.
+/// Two kernels of which one directly follows the other. The times are summed over all places where
+/// it does: `leave_ns` is added if only the first runs inside the mirrors, and `enter_ns` if only
+/// the second does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Adjacency {
     pub from: usize,
@@ -66,14 +72,14 @@ pub struct Adjacency {
     pub enter_ns: u64,
 }
 
-/// For each kernel, the offer that is taken.
+/// For each kernel of the model, the offer that is taken; `None` leaves it unprotected.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan(pub Vec<Option<Offer>>);
 
-/// A kernel that shares its inputs brings its own copies and vote, so to its neighbours it is like one
-/// that isn't protected.
+/// Whether a kernel runs inside the mirrors. One that shares its inputs brings its own copies and
+/// vote, so to its neighbours it is like one that isn't protected.
 pub(crate) fn is_inside(offer: Option<Offer>) -> bool {
-    offer.is_some_and(|own| own.choice.sphere == Sphere::All)
+    offer.is_some_and(|offer| offer.choice.sphere == Sphere::All)
 }
 
 impl Adjacency {
@@ -93,43 +99,47 @@ impl Plan {
 }
 
 impl Model {
+    /// The device time that a plan adds, with its borders.
     pub fn added_ns(&self, Plan(taken): &Plan) -> u64 {
         let border =
-            |own: &Adjacency| own.cost(is_inside(taken[own.from]), is_inside(taken[own.to]));
+            |pair: &Adjacency| pair.cost(is_inside(taken[pair.from]), is_inside(taken[pair.to]));
         let kernels: u64 = taken.iter().flatten().map(|offer| offer.added_ns).sum();
         kernels + self.borders.iter().map(border).sum::<u64>()
     }
 
+    /// The same as a share of the unprotected device time.
     pub fn overhead(&self, plan: &Plan) -> f64 {
         self.added_ns(plan) as f64 / self.device_ns.max(1) as f64
     }
 
+    /// The corruptions of all kernels.
     pub fn sdc(&self) -> f64 {
         self.kernels.iter().map(|kernel| kernel.sdc).sum()
     }
 
-    /// The share of the corruptions that it is expected to remove; 1 if there are none at all.
+    /// The share of the corruptions that a plan is expected to remove; 1 if there are none at all.
     pub fn removed(&self, Plan(taken): &Plan) -> f64 {
-        let left = self.kernels.iter().zip(taken).map(|(own, offer)| own.sdc - own.gain(*offer));
+        let left =
+            self.kernels.iter().zip(taken).map(|(kernel, offer)| kernel.sdc - kernel.gain(*offer));
         1.0 - self.share(left.sum())
     }
 
-    /// The share of all corruptions that so many are.
+    /// This many corruptions as a share of all.
     pub fn share(&self, corruptions: f64) -> f64 {
         corruptions / self.sdc().max(f64::MIN_POSITIVE)
     }
 
-    /// An entry for each kernel with PTX.
+    /// The entries of a plan's file, one for each kernel with PTX.
     pub fn entries(&self, Plan(taken): &Plan) -> Vec<PlanEntry> {
         let entry = |(kernel, offer): (&KernelCosts, &Option<Offer>)| PlanEntry {
             name: kernel.name.clone(),
-            choice: offer.map(|own| own.choice),
+            choice: offer.map(|offer| offer.choice),
             code: kernel.code,
         };
         self.kernels
             .iter()
             .zip(taken)
-            .filter(|(own, _)| !own.mangled.is_empty())
+            .filter(|(kernel, _)| !kernel.mangled.is_empty())
             .map(entry)
             .collect()
     }

@@ -1,35 +1,23 @@
-//! Picks a plan for a goal, and holds it against fresh measurements.
+//! Picks a plan for a goal, and verifies it with fresh measurements.
 
 use crate::evidence::{self, Growth, NEGLIGIBLE, PLAN_SHARES, Sizes};
 use crate::model::corruptions;
-use crate::{Effort, Measured, Model, Offer, Plan, Timing, Trials};
-use serde::{Deserialize, Serialize};
+use crate::{Effort, Goal, Measured, Model, Offer, Plan, Timing, Trials};
 use warpguard_error::Result;
 use warpguard_protect::Redundancy;
 use warpguard_results::{Rate, percent};
 
-/// The most plans that are timed in one search for a budget, and that are verified in all.
+/// The most plans that are timed in one search for a budget.
 const TIMINGS: usize = 6;
+/// The most plans that are verified.
 const VERIFICATIONS: u64 = PLAN_SHARES.len() as u64;
 
-/// With both, the cheapest plan for the target must be within the budget.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Goal {
-    /// The share of device time that may be added.
-    pub budget: Option<f64>,
-    /// The share of silent corruptions to remove.
-    pub target: Option<f64>,
-    /// The most that the interval of the rate per run under the plan may reach.
-    #[serde(default)]
-    pub max_sdc: Option<f64>,
-}
-
-/// Tries plans out.
+/// Times plans, and runs campaigns on them.
 pub trait Judge {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing>;
 
-    /// A campaign on the protected program. Each `round`, from 1 on, has faults of its own. Another call
-    /// for the same round adds to its trials.
+    /// Runs a campaign on the protected program. Each `round`, from 1 on, has faults of its own.
+    /// Another call for the same round adds to its trials.
     fn inject(
         &mut self,
         model: &Model,
@@ -42,14 +30,15 @@ pub trait Judge {
     fn inject_plain(&mut self, effort: Effort) -> Result<Measured>;
 }
 
+/// A plan, with the measurements that verify it.
 pub struct Verified {
     pub plan: Plan,
     pub timing: Timing,
-    /// The two campaigns. For the empty plan they are one.
+    /// The campaigns without the plan and with it. For the empty plan they are the same.
     pub before: Measured,
     pub after: Measured,
     pub removed: Rate,
-    /// The plans that were verified, this one among them.
+    /// The number of plans that were verified, this one among them.
     pub rounds: u64,
     /// How the goal is missed, if it is.
     pub miss: Option<String>,
@@ -59,7 +48,7 @@ struct Search<'a> {
     model: &'a mut Model,
     goal: Goal,
     before: Measured,
-    /// The trials that the model's corruptions are counted in.
+    /// The number of trials that the model's corruptions are scaled to.
     counted_in: u64,
     trials: Trials,
     judge: &'a mut dyn Judge,
@@ -69,8 +58,8 @@ struct Search<'a> {
     weak: Vec<Plan>,
 }
 
-/// `before` is the campaign that `model` has its corruptions from. The model learns from each
-/// verification that misses the target.
+/// Finds and verifies the best plan for a goal. `before` is the campaign that `model` has its
+/// corruptions from. The model learns from each verification that misses the target.
 pub fn search(
     model: &mut Model,
     goal: Goal,
@@ -101,9 +90,13 @@ pub fn search(
 impl Search<'_> {
     /// What `range` removes depends on the data and the judge, so a campaign of its own measures it.
     fn try_ranges(&mut self) -> Result<()> {
-        let checks = |own: &Offer| own.choice.protect == Redundancy::Range;
+        let checks = |offer: &Offer| offer.choice.protect == Redundancy::Range;
         let plan = Plan(
-            self.model.kernels.iter().map(|own| own.offers.iter().copied().find(checks)).collect(),
+            self.model
+                .kernels
+                .iter()
+                .map(|kernel| kernel.offers.iter().copied().find(checks))
+                .collect(),
         );
         if plan.is_empty() || self.model.sdc() == 0.0 {
             return Ok(());
@@ -114,11 +107,16 @@ impl Search<'_> {
         for kernel in &mut self.model.kernels {
             let leaves =
                 corruptions(&after.strata, self.before.over, &kernel.mangled, self.counted_in);
-            kernel.offers.iter_mut().filter(|own| checks(own)).for_each(|own| own.leaves = leaves);
+            kernel
+                .offers
+                .iter_mut()
+                .filter(|offer| checks(offer))
+                .for_each(|offer| offer.leaves = leaves);
         }
         Ok(())
     }
 
+    /// The cheapest plan for the target, or the strongest that is timed to be within the budget.
     fn choose(&mut self) -> Result<Plan> {
         let mut plans = self.model.frontier().plans;
         if let Some(target) = self.goal.target {
@@ -142,8 +140,9 @@ impl Search<'_> {
         Ok(plans.swap_remove(fits))
     }
 
+    /// The upper end of a plan's overhead. The plan is timed unless it has been.
     fn overhead(&mut self, plan: &Plan) -> Result<f64> {
-        if let Some((_, known)) = self.timed.iter().rfind(|(own, _)| own == plan) {
+        if let Some((_, known)) = self.timed.iter().rfind(|(timed, _)| timed == plan) {
             return Ok(*known);
         }
         self.time(plan).map(|timing| timing.overhead_at_most())
@@ -174,8 +173,8 @@ impl Search<'_> {
         Ok(Verified { miss, ..found })
     }
 
-    /// The campaign on a plan. If it `grows`, it and the unprotected one get trials while that would prove
-    /// the goal.
+    /// Runs the campaign on a plan. With `grows`, it and the unprotected campaign get more trials
+    /// as long as that would prove the goal.
     fn inject(&mut self, plan: &Plan, round: u64, grows: bool) -> Result<Measured> {
         let sizes = Sizes { base: self.trials.base, share: PLAN_SHARES[round as usize - 1] };
         let over = self.before.over;
@@ -204,6 +203,7 @@ impl Search<'_> {
         Ok(after)
     }
 
+    /// Says how a timing misses the budget, if it does.
     fn time_miss(&self, timing: &Timing) -> Option<String> {
         let (budget, most) = (self.goal.budget?, timing.overhead_at_most());
         if timing.is_noise() {
@@ -214,6 +214,7 @@ impl Search<'_> {
         })
     }
 
+    /// Says how a plan fails to be shown to remove enough, if it does.
     fn gain_miss(&self, Verified { plan, after, removed, .. }: &Verified) -> Option<String> {
         let Goal { budget, target, .. } = self.goal;
         let within = budget.map_or("", |_| " within the budget");
@@ -225,8 +226,8 @@ impl Search<'_> {
                 "the best plan{within} removes {}, and the target is {}{}",
                 percent(removed.estimate.max(0.0)),
                 percent(target),
-                self.price(target).map_or(String::new(), |own| {
-                    format!("; the cheapest plan for that adds up to {}", percent(own))
+                self.price(target).map_or(String::new(), |overhead| {
+                    format!("; the cheapest plan for that adds up to {}", percent(overhead))
                 })
             )),
             (_, Some(target)) if target > 0.0 && removed.low < target => Some(format!(
@@ -249,6 +250,7 @@ impl Search<'_> {
         }
     }
 
+    /// Says how a plan misses `--max-sdc`, if it does.
     fn limit_miss(
         &self,
         Verified { plan, after: Measured { strata, tail, .. }, .. }: &Verified,
@@ -266,18 +268,19 @@ impl Search<'_> {
 
     /// The overhead of the plan for the target, if it was timed and is over the budget.
     fn price(&self, target: f64) -> Option<f64> {
-        let serving = self.timed.iter().filter(|own| self.serves(&own.0, target));
-        let least = serving.map(|own| own.1).min_by(f64::total_cmp)?;
+        let serving = self.timed.iter().filter(|(plan, _)| self.serves(plan, target));
+        let least = serving.map(|(_, overhead)| *overhead).min_by(f64::total_cmp)?;
         (least > self.goal.budget?).then_some(least)
     }
 
-    /// Shares are compared as they were typed, whatever their last bits.
+    /// Whether the model expects a plan to meet the target, and no verification has contradicted
+    /// that. Shares are compared as they were typed, whatever their last bits.
     fn serves(&self, plan: &Plan, target: f64) -> bool {
         self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
-    /// A plan that only just serves can't be proved to, and is passed over. After each that was too weak
-    /// all the same, the next must leave half as much, and the last is the strongest.
+    /// Whether a plan exceeds the target by enough for trials to prove it. After each plan that
+    /// turned out too weak, the next must leave half as much, and the last is the strongest.
     fn has_room(&self, plan: &Plan, target: f64) -> bool {
         let failures = self.weak.len() as u64;
         let room = if failures + 1 < VERIFICATIONS { 0.5f64.powi(failures as i32) } else { 0.0 };
@@ -288,7 +291,8 @@ impl Search<'_> {
             && self.goal.max_sdc.is_none_or(passes_gate)
     }
 
-    /// A kernel that was left out may corrupt more than the first campaign saw.
+    /// Notes a plan that was too weak, and raises the model's corruptions of each unprotected
+    /// kernel to what the verification saw, which may be more than the first campaign did.
     fn learn(&mut self, verified @ Verified { plan, after, removed, .. }: &Verified) {
         // A plan that was too slow got no more trials, so only its estimate counts against it.
         let shown =
@@ -298,7 +302,8 @@ impl Search<'_> {
             return;
         }
         self.weak.push(plan.clone());
-        for (kernel, _) in self.model.kernels.iter_mut().zip(&plan.0).filter(|own| own.1.is_none())
+        for (kernel, _) in
+            self.model.kernels.iter_mut().zip(&plan.0).filter(|(_, offer)| offer.is_none())
         {
             kernel.sdc = kernel.sdc.max(corruptions(
                 &after.strata,

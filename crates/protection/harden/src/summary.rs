@@ -8,17 +8,18 @@ use warpguard_protect::{Audit, PlanEntry};
 use warpguard_replay::Uncovered;
 use warpguard_results::{Gate, Invalid, Rate, Setup, left_out, percent};
 
+/// The result of one search, with all that its report shows.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub version: u32,
     pub device: DeviceKind,
     #[serde(flatten)]
     pub goal: Goal,
-    /// `miss` says how the goal is missed, if it is.
+    /// Whether the goal is met. If not, `miss` says how it is missed.
     pub met: bool,
     pub miss: Option<String>,
-    /// The same verdict, with `max_sdc` as its limit; or else with the target, or else the budget. Older
-    /// summaries lack this and the other fields that have a default.
+    /// The same verdict as a gate, whose limit is `max_sdc`, or else the target, or else the
+    /// budget. Older summaries lack this and the other fields that have a default.
     #[serde(default)]
     pub gate: Option<Gate>,
     #[serde(default)]
@@ -28,7 +29,7 @@ pub struct Summary {
     /// The faults that the rates are of, for people.
     #[serde(default)]
     pub faults: Option<String>,
-    /// All four are per run, so they compare. Crashes include hangs.
+    /// These four rates are per run, so they can be compared. Crashes include hangs.
     pub sdc_before: Rate,
     pub sdc_after: Rate,
     #[serde(default)]
@@ -41,16 +42,18 @@ pub struct Summary {
     pub protected: Vec<String>,
     pub plan: Vec<PlanEntry>,
     pub timing: Timing,
-    /// Of the protected run. That of the other is in the profile.
+    /// The energy of the protected run. That of the unprotected one is in the profile.
     pub energy: Option<Energy>,
     pub audit: Option<Audit>,
-    /// The plans that were verified, each with faults of its own.
+    /// The number of plans that were verified, each with faults of its own.
     pub verifications: u64,
     /// The folders of the first campaign and of the last.
     pub before: String,
     pub after: Option<String>,
-    /// As the model predicts it; `exact` unless the program is too tangled to search in full.
+    /// The best plans, as the model predicts them.
     pub curve: Vec<CurvePoint>,
+    /// Whether `curve` comes from a full search. It doesn't if the kernels have too many different
+    /// neighbours.
     pub exact: bool,
     pub model: Model,
     pub profile: Profile,
@@ -59,10 +62,10 @@ pub struct Summary {
     pub launches_left_out: u64,
     #[serde(default)]
     pub unread_launches: f64,
-    /// Whether corruptions are counted in those too, since some have started there.
+    /// Whether corruptions are counted in the unread launches too, since some have started there.
     #[serde(default)]
     pub unread_counted: bool,
-    /// With the kernels that can't be protected.
+    /// What can't take faults, and the kernels that can't be protected.
     pub uncovered: Vec<Uncovered>,
     pub notes: Vec<String>,
 }
@@ -70,11 +73,13 @@ pub struct Summary {
 impl Summary {
     /// The format version that this release writes.
     pub const VERSION: u32 = 1;
-    /// Its name in the folder of results, and that of a sample of the audit.
+    /// The summary's name in the folder of results.
     pub const FILE: &str = "harden.json";
+    /// The name of the file with a sample of the audit.
     pub const AUDIT: &str = "audit.csv";
 }
 
+/// One of the best plans: its cost, its gain and the kernels that it protects.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CurvePoint {
     pub overhead: f64,
@@ -83,7 +88,7 @@ pub struct CurvePoint {
 }
 
 impl Summary {
-    /// In a few sentences.
+    /// The verdict in a few sentences.
     pub fn verdict(&self) -> String {
         let (count, all) = (self.protected.len(), self.plan.len());
         let plural = if all == 1 { "" } else { "s" };
@@ -124,7 +129,7 @@ impl Summary {
         let partly = (self.covered < 1.0)
             .then(|| format!(" Only {} of device time is covered.", percent(self.covered)));
         let miss = self.miss.as_ref().map(|how| format!(" The goal is not met: {how}."));
-        let scope = left_out(self.launches_left_out).map(|own| format!(" {own}"));
+        let scope = left_out(self.launches_left_out).map(|sentence| format!(" {sentence}"));
         let unread = (self.unread_launches > 0.0).then(|| {
             let share = percent(self.unread_launches);
             let how = if self.unread_counted {
@@ -136,7 +141,7 @@ impl Summary {
         });
         let crashes = self.crashes_before.zip(self.crashes_after).map(|(before, after)| {
             let [before, after] = [before, after]
-                .map(|own| format!("{} ({})", percent(own.estimate), own.interval()));
+                .map(|rate| format!("{} ({})", percent(rate.estimate), rate.interval()));
             format!(" Crashes and hangs per run are {before} before, and {after} after.")
         });
         let faults = self
@@ -146,10 +151,10 @@ impl Summary {
         [Some(result), crashes, faults, unread, scope, partly, miss].into_iter().flatten().collect()
     }
 
-    /// What can be said of faults that last.
+    /// What the verdict can say of lasting faults.
     fn lasting(&self) -> &'static str {
         let mut choices = self.plan.iter().filter_map(|entry| entry.choice);
-        if self.protected.is_empty() || choices.all(|own| own.scheme.guarantees_diversity()) {
+        if self.protected.is_empty() || choices.all(|choice| choice.scheme.guarantees_diversity()) {
             "faults that last were not tried"
         } else {
             "the plan doesn't guarantee that copies differ in SM and time, so a fault that lasts may corrupt them alike"

@@ -23,43 +23,48 @@ pub struct Spread {
     pub overhead: [f64; 2],
 }
 
+/// The share of time that protection adds.
 fn added(plain: u64, protected: u64) -> f64 {
     protected.max(1) as f64 / plain.max(1) as f64 - 1.0
 }
 
 impl Timing {
+    /// Compares the times without protection and with it.
     pub fn of(both: [&Times; 2]) -> Timing {
         let [device_ns, to_device_ns, to_host_ns] =
-            [0, 1, 2].map(|at| both.map(|own| own.spreads[at]));
+            [0, 1, 2].map(|at| both.map(|times| times.spreads[at]));
         let [plain, protected] = device_ns;
         let overhead = [added(plain[1], protected[0]), added(plain[0], protected[1])];
         Timing {
-            device_ns: both.map(|own| own.device),
-            to_device_ns: both.map(|own| own.to_device),
-            to_host_ns: both.map(|own| own.to_host),
+            device_ns: both.map(|times| times.device),
+            to_device_ns: both.map(|times| times.to_device),
+            to_host_ns: both.map(|times| times.to_host),
             spread: Some(Spread {
                 device_ns,
                 to_device_ns,
                 to_host_ns,
-                overhead: overhead.map(|own| own.max(0.0)),
+                overhead: overhead.map(|share| share.max(0.0)),
             }),
         }
     }
 
-    /// For the plan that protects nothing.
+    /// The timing of the plan that protects nothing.
     pub fn unchanged(plain: &Times) -> Timing {
         let timing = Timing::of([plain; 2]);
-        Timing { spread: timing.spread.map(|own| Spread { overhead: [0.0; 2], ..own }), ..timing }
+        Timing {
+            spread: timing.spread.map(|spread| Spread { overhead: [0.0; 2], ..spread }),
+            ..timing
+        }
     }
 
-    /// Protection saves no time, whatever the noise says.
+    /// The added share of device time. It is never negative, whatever the noise says.
     pub fn overhead(&self) -> f64 {
         added(self.device_ns[0], self.device_ns[1]).max(0.0)
     }
 
     /// The upper end of the overhead, which a budget is held against.
     pub fn overhead_at_most(&self) -> f64 {
-        self.spread.map_or(self.overhead(), |own| own.overhead[1])
+        self.spread.map_or(self.overhead(), |spread| spread.overhead[1])
     }
 
     /// Whether the protected run seems faster than the plain one.
@@ -67,7 +72,7 @@ impl Timing {
         self.device_ns[1] < self.device_ns[0]
     }
 
-    /// Whether it seems so even beyond both spreads.
+    /// Whether the protected run seems faster even beyond both spreads.
     pub(crate) fn is_noise(&self) -> bool {
         self.spread
             .is_some_and(|Spread { device_ns: [plain, protected], .. }| protected[1] < plain[0])

@@ -1,6 +1,6 @@
-//! Replays a script at full speed, with no guard, and times it.
+//! Replays a script at full speed, outside the sandbox, and times it.
 
-use crate::watched::Watched;
+use crate::vote_timer::VoteTimer;
 use crate::{Border, Times};
 use std::ops::Range;
 use std::time::Instant;
@@ -13,32 +13,35 @@ use warpguard_protect::{
 };
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
-use warpguard_replay::{Call, Step, Work};
-use warpguard_replay::{OpenCpu, Script};
+use warpguard_replay::{Call, OpenCpu, Script, Step, Work};
 use warpguard_runtime::NativeLaunch;
 
-/// How finely a replay is timed. Each stop of the watch waits for the device.
+/// How finely a replay is timed. Each stop of the timer waits for the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Grain {
     /// Launches follow each other as in the program.
     Run,
+    /// Each launch is timed by itself.
     Launches,
-    /// Also crosses a border and comes back, wherever memory has grown.
+    /// As `Launches`. Wherever memory has grown, it also times leaving the mirrors and entering
+    /// them again.
     Borders,
 }
 
+/// A device with a script's kernels compiled for it, on which replays are timed.
 pub struct Bench<'s> {
     pub(crate) device: Box<dyn Device>,
     pub(crate) script: &'s Script<'s>,
-    /// For each of the script's kernels.
+    /// The build of each of the script's kernels.
     pub(crate) kernels: Vec<KernelId>,
-    /// For some launches, another build to run.
-    pub(crate) stand_ins: Vec<Option<KernelId>>,
+    /// For some launches, another build to run instead.
+    pub(crate) substitutes: Vec<Option<KernelId>>,
     protection: Option<(Protector, Box<dyn Launcher + Send>)>,
-    /// The protector takes part in the replay that is under way.
+    /// Whether the protector takes part in the replay that is under way.
     protects: bool,
-    /// The kernel of the latest launch, and whether protection has refused to go on.
+    /// The kernel of the latest launch.
     pub latest: Option<usize>,
+    /// Whether protection has refused the latest event.
     pub refused: bool,
     buffer: Vec<u8>,
 }
@@ -60,17 +63,21 @@ pub(crate) fn compile_all(
 }
 
 impl<'s> Bench<'s> {
-    /// The script must have been replayed under the guard, since a bad one could harm the device.
+    /// The script must already have been replayed in the sandbox, since a bad one could harm the
+    /// device.
     pub fn new(device: Box<dyn Device>, script: &'s Script<'s>) -> Result<Self> {
         device.map(script.extent.clone(), Backing::Device)?;
         let calls = script.launches.iter().filter_map(|launch| launch.call());
-        calls.map(|call| call.stack_limit).max().map_or(Ok(()), |own| device.reserve_stack(own))?;
+        calls
+            .map(|call| call.stack_limit)
+            .max()
+            .map_or(Ok(()), |limit| device.reserve_stack(limit))?;
         let kernels = compile_all(&*device, script, |at| Ok(script.kernels[at].prepared.clone()))?;
         Ok(Bench {
             device,
             script,
             kernels,
-            stand_ins: Vec::new(),
+            substitutes: Vec::new(),
             protection: None,
             protects: false,
             latest: None,
@@ -79,7 +86,7 @@ impl<'s> Bench<'s> {
         })
     }
 
-    /// Makes ready for plans that need no more mirrors than `policy`, and share its other settings.
+    /// Prepares for plans that need no more mirrors than `policy`, and share its other settings.
     pub fn add_protection(&mut self, policy: &Policy, open_cpu: OpenCpu) -> Result<()> {
         let mut protector = Protector::new(policy.clone(), Box::new(open_cpu))?;
         protector.reserve(&*self.device, &self.script.extent)?;
@@ -99,7 +106,7 @@ impl<'s> Bench<'s> {
             .unwrap_or_default()
     }
 
-    /// One replay, protected if there is a `plan`.
+    /// Times one replay, which is protected if there is a `plan`.
     pub fn replay(&mut self, plan: Option<&Kernels>, grain: Grain) -> Result<Times> {
         let (script, mut mirrors) = (self.script, 1);
         self.protects = plan.is_some();
@@ -108,7 +115,7 @@ impl<'s> Bench<'s> {
             mirrors = protector.mirrors();
         }
         let Range { start, end } = script.extent;
-        (0..mirrors).try_for_each(|own| self.device.fill(start + mirror(own), end - start, 0))?;
+        (0..mirrors).try_for_each(|copy| self.device.fill(start + mirror(copy), end - start, 0))?;
         let mut run =
             Run { bench: self, grain, times: Times::default(), running: None, extent: 0..0 };
         script.steps.iter().try_for_each(|step| run.step(step))?;
@@ -116,7 +123,7 @@ impl<'s> Bench<'s> {
             .bench
             .protection
             .as_ref()
-            .is_some_and(|(own, _)| plan.is_some() && own.has_unchecked_launch())
+            .is_some_and(|(protector, _)| plan.is_some() && protector.has_unchecked_launch())
         {
             run.start()?;
             run.bench.feed(Event::End)?;
@@ -124,14 +131,14 @@ impl<'s> Bench<'s> {
         run.stop().map(|()| run.times)
     }
 
-    /// Returns `None` in a replay without protection.
+    /// Passes an event to the protector. Returns `None` in a replay without protection.
     fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
         self.feed_through(event, |protector, device, launcher, event| {
             protector.feed(device, launcher, event)
         })
     }
 
-    /// `feed` may put another launcher around the usual one.
+    /// As [`feed`](Self::feed), through a function that may wrap the usual launcher.
     fn feed_through(
         &mut self,
         event: Event,
@@ -151,6 +158,7 @@ impl<'s> Bench<'s> {
         Ok(Some(handled?))
     }
 
+    /// The nanoseconds that `work` takes on the device.
     fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<u64> {
         let started = self.device.start_timer()?;
         work(self)?;
@@ -165,10 +173,10 @@ impl<'s> Bench<'s> {
     fn launch(&mut self, index: usize, call: &Call) -> Result<()> {
         let Call { kernel, shape, ref params, .. } = *call;
         self.latest = Some(kernel as usize);
-        if self.feed(Event::Launch(self.script.record(call).into()))? != Some(Handled::Fully) {
-            let stand_in = self.stand_ins.get(index).copied().flatten();
+        if self.feed(Event::Launch(self.script.ptx_launch(call).into()))? != Some(Handled::Fully) {
+            let substitute = self.substitutes.get(index).copied().flatten();
             self.device.launch(
-                stand_in.unwrap_or(self.kernels[kernel as usize]),
+                substitute.unwrap_or(self.kernels[kernel as usize]),
                 &shape,
                 params,
             )?;
@@ -177,13 +185,14 @@ impl<'s> Bench<'s> {
     }
 }
 
+/// A replay that is being timed.
 struct Run<'b, 's> {
     bench: &'b mut Bench<'s>,
     grain: Grain,
     times: Times,
-    /// The watch for device time.
+    /// When the timer of device time was started, if it is running.
     running: Option<Instant>,
-    /// The memory at the latest border.
+    /// The program's memory when a border was last timed.
     extent: Range<u64>,
 }
 
@@ -229,8 +238,9 @@ impl Run<'_, '_> {
                 self.stop()?;
                 if !read.implied {
                     self.bench.buffer.resize(read.len as usize, 0);
-                    let copy =
-                        |own: &mut Bench| Ok(own.device.read(read.address, &mut own.buffer)?);
+                    let copy = |bench: &mut Bench| {
+                        Ok(bench.device.read(read.address, &mut bench.buffer)?)
+                    };
                     self.times.to_host += self.bench.time(copy)?;
                 }
             }
@@ -254,21 +264,26 @@ impl Run<'_, '_> {
                     self.stop()?;
                 }
                 if self.grain == Grain::Borders {
-                    self.cross(script.launches[index].call())?;
+                    self.time_border(script.launches[index].call())?;
                 }
             }
         }
         Ok(())
     }
 
-    /// A vote on the device ends with its comparison. Fetching its answer is a copy to the host.
+    /// Times the vote before a read. Its comparison counts as device time, and fetching its answer
+    /// as a copy to the host.
     fn vote(&mut self, address: u64, len: u64) -> Result<()> {
         self.start()?;
         let (running, mut ended) = (&mut self.running, None);
         self.bench.feed_through(
             Event::Read { address, len, data: None },
             |protector, device, launcher, event| {
-                protector.feed(device, &mut Watched { launcher, running, ended: &mut ended }, event)
+                protector.feed(
+                    device,
+                    &mut VoteTimer { launcher, running, ended: &mut ended },
+                    event,
+                )
             },
         )?;
         if let Some((took, since)) = ended {
@@ -278,10 +293,14 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    /// Only a protected launch leaves anything to vote on; other launches take over its border.
-    fn cross(&mut self, call: Option<&Call>) -> Result<()> {
-        let unvoted =
-            self.bench.protection.as_ref().is_some_and(|(own, _)| own.has_unchecked_launch());
+    /// Times the border after a launch. Only a protected launch leaves anything to vote on, so
+    /// other launches take over the latest border.
+    fn time_border(&mut self, call: Option<&Call>) -> Result<()> {
+        let unvoted = self
+            .bench
+            .protection
+            .as_ref()
+            .is_some_and(|(protector, _)| protector.has_unchecked_launch());
         let mut border = self.times.borders.last().copied().unwrap_or_default();
         if let Some(call) = call.filter(|call| unvoted && call.extent != self.extent) {
             self.extent = call.extent.clone();

@@ -8,36 +8,40 @@ use std::time::{Duration, Instant};
 use warpguard_device::DeviceInfo;
 use warpguard_error::Result;
 
-/// A run is repeated for this long. NVML's counter moves about ten times a second.
+/// How long a run is repeated. NVML's counter moves about ten times a second.
 const WINDOW: Duration = Duration::from_millis(1500);
-/// Readings in the start of the window still show what came before it.
+/// Readings in this first part of the window still show what came before it, and are dropped.
 const SETTLING: Duration = Duration::from_millis(300);
 /// The same for NVML's power reading, which from Ampere on is the mean of the last second.
 const AVERAGING: Duration = Duration::from_millis(1200);
+/// The time between readings.
 const INTERVAL: Duration = Duration::from_millis(5);
 
+/// The power and energy of a run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Energy {
     /// What was read, for people.
     pub source: String,
-    /// It comes from samples of power, and not from a counter.
+    /// Whether it comes from samples of power, and not from a counter of energy.
     pub estimated: bool,
     pub watts: f64,
-    /// For one run, with its copies.
+    /// The energy of one run, with its copies.
     pub joules: f64,
     pub runs: u64,
 }
 
+/// Something that measures a GPU's power or energy.
 pub struct Meter {
     name: String,
     source: Source,
 }
 
 enum Source {
-    /// The library, and the GPU's place on the bus.
+    /// NVML's counter of energy, with the GPU's PCI bus ID.
     Counter(Box<Nvml>, String),
+    /// NVML's readings of power, with the same.
     Power(Box<Nvml>, String),
-    /// Files whose numbers multiply to watts, with this factor.
+    /// A Jetson's power rail: the files whose numbers, with this factor, multiply to watts.
     Rail(Vec<PathBuf>, f64),
 }
 
@@ -49,7 +53,7 @@ fn nvml() -> Option<Nvml> {
 pub fn gpu_ids() -> Vec<String> {
     let Some(nvml) = nvml() else { return Vec::new() };
     (0..nvml.device_count().unwrap_or(0))
-        .filter_map(|own| nvml.device_by_index(own).ok()?.uuid().ok())
+        .filter_map(|index| nvml.device_by_index(index).ok()?.uuid().ok())
         .collect()
 }
 
@@ -86,8 +90,8 @@ impl Meter {
                 let source = match file.strip_prefix("rail_name_") {
                     Some(n) => Source::Rail(vec![beside(format!("in_power{n}_input"))], 1e-3),
                     None => {
-                        let parts =
-                            ["in", "curr"].map(|own| beside(format!("{own}{}_input", &file[2..3])));
+                        let parts = ["in", "curr"]
+                            .map(|prefix| beside(format!("{prefix}{}_input", &file[2..3])));
                         Source::Rail(parts.into(), 1e-6)
                     }
                 };
@@ -100,7 +104,7 @@ impl Meter {
         named("GPU").or_else(|| named("_IN")).map(|at| rails.swap_remove(at))
     }
 
-    /// Joules for a counter, and else watts.
+    /// One reading: joules for a counter, and else watts.
     fn read(&self) -> Option<f64> {
         match &self.source {
             Source::Counter(nvml, id) => Some(
@@ -117,7 +121,8 @@ impl Meter {
         }
     }
 
-    /// Repeats `run` until the meter resolves it. `None` if it never does.
+    /// Repeats `run` for long enough to measure it. Returns `None` if the meter gives too few
+    /// readings.
     pub fn measure(&self, mut run: impl FnMut() -> Result<()>) -> Result<Option<Energy>> {
         let (started, done, mut runs) = (Instant::now(), AtomicBool::new(false), 0);
         let settling = if matches!(self.source, Source::Power(..)) { AVERAGING } else { SETTLING };
@@ -130,18 +135,18 @@ impl Meter {
             }
             readings
         };
-        let (ran, took, readings) = std::thread::scope(|scope| {
-            let (watcher, mut ran) = (scope.spawn(watch), Ok(()));
-            while ran.is_ok() && started.elapsed() < WINDOW {
-                (ran, runs) = (run(), runs + 1);
+        let (result, took, readings) = std::thread::scope(|scope| {
+            let (watcher, mut result) = (scope.spawn(watch), Ok(()));
+            while result.is_ok() && started.elapsed() < WINDOW {
+                (result, runs) = (run(), runs + 1);
             }
             let took = started.elapsed();
             done.store(true, Relaxed);
-            (ran, took, watcher.join().unwrap_or_default())
+            (result, took, watcher.join().unwrap_or_default())
         });
         let estimated = !matches!(self.source, Source::Counter(..));
         let watts = if estimated { mean(&readings) } else { slope(&readings) };
-        ran.map(|()| {
+        result.map(|()| {
             let joules = watts? * took.as_secs_f64() / runs as f64;
             Some(Energy { source: self.name.clone(), estimated, watts: watts?, joules, runs })
         })
@@ -153,7 +158,7 @@ fn mean(readings: &[(Duration, f64)]) -> Option<f64> {
     (!readings.is_empty()).then(|| sum / readings.len() as f64)
 }
 
-/// From the first moment at which a counter was seen to move, to the last.
+/// The power that a counter of energy shows, from the first reading at which it moved to the last.
 fn slope(readings: &[(Duration, f64)]) -> Option<f64> {
     let mut moves = readings.windows(2).filter(|pair| pair[0].1 != pair[1].1).map(|pair| pair[1]);
     let (first, last) = (moves.next()?, moves.next_back()?);

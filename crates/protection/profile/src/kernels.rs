@@ -10,11 +10,11 @@ use warpguard_passes::count::{self, Events, SECTOR};
 use warpguard_passes::replicate::KernelTraits;
 use warpguard_protect::Class;
 use warpguard_recording::Op;
-use warpguard_replay::Script;
-use warpguard_replay::{Call, ScriptLaunch, Step, follow};
+use warpguard_replay::{Call, Script, ScriptLaunch, Step, follow};
 
 /// The warp instructions that an SM issues in a cycle.
 const SCHEDULERS: f64 = 4.0;
+/// The fields of a kernel's profile that are estimated, and not measured.
 const ESTIMATES: [&str; 9] = [
     "occupancy",
     "sm_share",
@@ -31,18 +31,19 @@ const ESTIMATES: [&str; 9] = [
 struct Sample<'a> {
     call: &'a Call<'a>,
     nanos: u64,
-    /// The bytes of the buffers that it is given; of all, if it is given none.
+    /// The bytes of the buffers that it is given; or of all buffers, if it is given none.
     reach: u64,
 }
 
-/// The kernels' rows are of the launches that are `chosen`. A bench can be profiled once.
+/// Profiles a script. The kernels' rows cover only the launches that are `chosen`. A bench can be
+/// profiled only once.
 pub fn profile(bench: &mut Bench, chosen: &[bool]) -> Result<Profile> {
     let script = bench.script;
     let [whole, each] = median_times(|| {
         Ok([bench.replay(None, Grain::Run)?, bench.replay(None, Grain::Launches)?])
     })?;
     let energy = Meter::find(bench.device.info())
-        .map(|own| own.measure(|| bench.replay(None, Grain::Run).map(drop)));
+        .map(|meter| meter.measure(|| bench.replay(None, Grain::Run).map(drop)));
     let counters = counters(bench, chosen)?;
     let mut kernels = Vec::new();
     for (index, (samples, counters)) in
@@ -92,17 +93,17 @@ fn counters(bench: &mut Bench, chosen: &[bool]) -> Result<Vec<u8>> {
         )
         .map_err(|refusal| Error::Target(refusal.to_string()))
     })?;
-    let stand_in = |(launch, chosen): (&ScriptLaunch, &bool)| {
+    let substitute = |(launch, chosen): (&ScriptLaunch, &bool)| {
         Some(counting[launch.call().filter(|_| *chosen)?.kernel as usize])
     };
-    bench.stand_ins = script.launches.iter().zip(chosen).map(stand_in).collect();
+    bench.substitutes = script.launches.iter().zip(chosen).map(substitute).collect();
     let replayed = bench.replay(None, Grain::Run);
-    bench.stand_ins.clear();
+    bench.substitutes.clear();
     let mut bytes = vec![0; size as usize];
     replayed.and_then(|_| Ok(bench.device.read(COUNTS, &mut bytes)?)).map(|()| bytes)
 }
 
-/// For each kernel.
+/// The chosen launches of each kernel.
 fn samples<'a>(script: &'a Script, times: &Times, chosen: &[bool]) -> Vec<Vec<Sample<'a>>> {
     let mut all: Vec<Vec<Sample>> = script.kernels.iter().map(|_| Vec::new()).collect();
     let mut arena = Arena::default();
@@ -121,7 +122,7 @@ fn samples<'a>(script: &'a Script, times: &Times, chosen: &[bool]) -> Vec<Vec<Sa
                     given.extend(arena.allocations());
                 }
                 let (nanos, reach) =
-                    (times.launches[index], given.iter().map(|own| own.size).sum());
+                    (times.launches[index], given.iter().map(|buffer| buffer.size).sum());
                 all[call.kernel as usize].push(Sample { call, nanos, reach });
             }
             Step::Read(_) => {}
@@ -130,6 +131,7 @@ fn samples<'a>(script: &'a Script, times: &Times, chosen: &[bool]) -> Vec<Vec<Sa
     all
 }
 
+/// The profile of the kernel `index`, from its launches and its counters.
 fn describe(
     bench: &Bench,
     index: usize,
@@ -138,7 +140,7 @@ fn describe(
 ) -> Result<KernelProfile> {
     let (info, kernel) = (bench.device.info(), &bench.script.kernels[index]);
     let (traits, sms) = (KernelTraits::of(&kernel.prepared), u64::from(info.sm_count));
-    let total: f64 = samples.iter().map(|own| own.nanos.max(1) as f64).sum();
+    let total: f64 = samples.iter().map(|sample| sample.nanos.max(1) as f64).sum();
     let (mut registers, mut shared, mut occupancy, mut sm_share) = (0, 0, 0.0, 0.0);
     let mut classes = [0.0; Class::ALL.len()];
     for Sample { call: Call { shape, .. }, nanos, .. } in samples {
@@ -152,9 +154,9 @@ fn describe(
         (registers, shared) = (registers.max(resources.registers), shared.max(shape.shared));
     }
     let ratio = |part: u64, whole: u64| (whole > 0).then(|| part as f64 / whole as f64);
-    let reach: u64 = samples.iter().map(|own| own.reach).sum();
+    let reach: u64 = samples.iter().map(|sample| sample.reach).sum();
     let [bytes_read, bytes_written] =
-        [events.load_sectors, events.store_sectors].map(|own| own * SECTOR);
+        [events.load_sectors, events.store_sectors].map(|sectors| sectors * SECTOR);
     let bytes_moved = bytes_read.min(reach) + bytes_written.min(reach);
     let moving = bytes_moved as f64 / info.bandwidth as f64;
     let computing = events.working as f64 / (SCHEDULERS * (sms * info.clock) as f64);
@@ -165,7 +167,7 @@ fn describe(
         name: bench.script.display_name(index),
         mangled: kernel.name.clone(),
         launches: samples.len() as u64,
-        time_ns: samples.iter().map(|own| own.nanos).sum(),
+        time_ns: samples.iter().map(|sample| sample.nanos).sum(),
         registers: (info.kind == DeviceKind::Cuda).then_some(registers),
         shared_bytes: traits.shared.map_or(0, |(fixed, _)| fixed) + shared,
         occupancy,

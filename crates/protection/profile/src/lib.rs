@@ -5,7 +5,7 @@ mod energy;
 mod kernels;
 mod summary;
 mod times;
-mod watched;
+mod vote_timer;
 
 pub use bench::{Bench, Grain};
 pub use energy::{Energy, Meter, gpu_ids};

@@ -3,28 +3,32 @@
 use std::time::{Duration, Instant};
 use warpguard_error::Result;
 
-/// A measurement is repeated at least and at most this often, and between the two for this long.
+/// The fewest and the most runs of a measurement.
 const RUNS: [usize; 2] = [3, 201];
-const PATIENCE: Duration = Duration::from_millis(150);
-/// How often the runs are doubled when their medians don't serve.
+/// Between those, runs go on for this long for each thing that is measured.
+const MEASURING_TIME: Duration = Duration::from_millis(150);
+/// How often the number of runs may be doubled when their medians are not accepted.
 const DOUBLINGS: u32 = 3;
 
+/// The times of one replay, or the medians of several.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Times {
     /// From a kernel's start to the end of the work or vote before the host's next copy, summed.
     pub device: u64,
     pub to_device: u64,
     pub to_host: u64,
-    /// For each of those three as a median: a range that holds the true median 95% of the time, or with fewer
-    /// than six runs, all of them.
+    /// For each of those three medians, a range that holds the true median 95% of the time. With
+    /// fewer than six runs, it is the range of all of them.
     pub spreads: [[u64; 2]; 3],
-    /// At a finer grain: each launch, with the votes on the reads that follow it.
+    /// With [`Grain::Launches`](crate::Grain::Launches) or finer: the time of each launch, with the
+    /// votes on the reads that follow it.
     pub launches: Vec<u64>,
-    /// At the finest: what a border after each launch costs.
+    /// With [`Grain::Borders`](crate::Grain::Borders): what a border after each launch costs.
     pub borders: Vec<Border>,
 }
 
-/// The way out of the replicas is a vote on all memory, and the way in a copy of it.
+/// The time to leave the mirrors, which is a vote on all memory, and to enter them, which is a copy
+/// of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Border {
     pub leave: u64,
@@ -39,18 +43,21 @@ pub fn median_times<const N: usize>(
     median_times_until(measure, |_| true)
 }
 
-/// As [`median_times`], with more runs while the medians don't `serve`, as when noise has made them impossible.
+/// As [`median_times`], with more runs as long as `accept` refuses the medians, as when noise has
+/// made them impossible.
 pub fn median_times_until<const N: usize>(
     mut measure: impl FnMut() -> Result<[Times; N]>,
-    serve: impl Fn(&[Times; N]) -> bool,
+    accept: impl Fn(&[Times; N]) -> bool,
 ) -> Result<[Times; N]> {
     measure()?;
     let (started, mut runs) = (Instant::now(), Vec::new());
-    while runs.len() < RUNS[0] || runs.len() < RUNS[1] && started.elapsed() < PATIENCE * N as u32 {
+    while runs.len() < RUNS[0]
+        || runs.len() < RUNS[1] && started.elapsed() < MEASURING_TIME * N as u32
+    {
         runs.push(measure()?);
     }
     for _ in 0..DOUBLINGS {
-        if serve(&medians(&runs)) {
+        if accept(&medians(&runs)) {
             break;
         }
         for _ in 0..runs.len() {
@@ -72,19 +79,22 @@ fn medians<const N: usize>(runs: &[[Times; N]]) -> [Times; N] {
         };
         let median = |part: &dyn Fn(&Times) -> u64| sorted(part)[runs.len() / 2];
         let border = |at: usize| Border {
-            leave: median(&|own| own.borders[at].leave),
-            enter: median(&|own| own.borders[at].enter),
+            leave: median(&|times| times.borders[at].leave),
+            enter: median(&|times| times.borders[at].enter),
         };
         let Times { launches, borders, .. } = &runs[0][index];
-        let totals =
-            [sorted(&|own| own.device), sorted(&|own| own.to_device), sorted(&|own| own.to_host)];
-        let [device, to_device, to_host] = totals.each_ref().map(|own| own[runs.len() / 2]);
+        let totals = [
+            sorted(&|times| times.device),
+            sorted(&|times| times.to_device),
+            sorted(&|times| times.to_host),
+        ];
+        let [device, to_device, to_host] = totals.each_ref().map(|values| values[runs.len() / 2]);
         Times {
             device,
             to_device,
             to_host,
-            spreads: totals.map(|own| [own[outer], own[runs.len() - 1 - outer]]),
-            launches: (0..launches.len()).map(|at| median(&|own| own.launches[at])).collect(),
+            spreads: totals.map(|values| [values[outer], values[runs.len() - 1 - outer]]),
+            launches: (0..launches.len()).map(|at| median(&|times| times.launches[at])).collect(),
             borders: (0..borders.len()).map(border).collect(),
         }
     })
@@ -102,7 +112,7 @@ mod tests {
             calls += 1;
             let plain = if calls <= 1 + RUNS[0] { 900 } else { 100 };
             if calls <= 1 + RUNS[0] {
-                std::thread::sleep(PATIENCE);
+                std::thread::sleep(MEASURING_TIME);
             }
             Ok([plain, 200].map(|device| Times { device, ..Times::default() }))
         };

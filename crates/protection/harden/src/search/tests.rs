@@ -12,8 +12,9 @@ use warpguard_results::{Strata, Stratum};
 /// Each kernel has this many sites, and as many trials in the first campaign.
 const SITES: u64 = 1000;
 
+/// A judge that answers from known rates and costs.
 #[derive(Default)]
-struct World {
+struct FakeJudge {
     /// For each kernel: its sites that corrupt, and the share of them that its protection lets through.
     truth: Vec<(u64, f64)>,
     /// The real cost over the model's, and how far its upper end lies above that.
@@ -27,7 +28,7 @@ struct World {
     campaigns: HashMap<u64, Strata>,
 }
 
-impl World {
+impl FakeJudge {
     fn base(&self) -> u64 {
         SITES * self.truth.len() as u64
     }
@@ -100,13 +101,13 @@ impl World {
     }
 }
 
-impl Judge for World {
+impl Judge for FakeJudge {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing> {
         let added = self.scale * model.added_ns(plan) as f64;
         let (device_ns, none) = ([1000, (1000.0 + added) as u64], [[0; 2]; 2]);
         let overhead = [1.0, 1.0 + self.noise].map(|factor| (factor * added / 1000.0).max(0.0));
         let spread = Spread {
-            device_ns: device_ns.map(|own| [own; 2]),
+            device_ns: device_ns.map(|time| [time; 2]),
             to_device_ns: none,
             to_host_ns: none,
             overhead,
@@ -125,23 +126,23 @@ impl Judge for World {
 
 const KERNELS: [(u64, u64); 3] = [(600, 100), (300, 200), (100, 400)];
 
-fn world_of(truth: &[u64]) -> World {
-    World {
-        truth: truth.iter().map(|own| (*own, 0.0)).collect(),
+fn judge_of(truth: &[u64]) -> FakeJudge {
+    FakeJudge {
+        truth: truth.iter().map(|sdc| (*sdc, 0.0)).collect(),
         scale: 1.0,
         growth: 2,
-        ..World::default()
+        ..FakeJudge::default()
     }
 }
 
-fn world(scale: f64) -> World {
-    World { scale, ..world_of(&KERNELS.map(|own| own.0)) }
+fn judge(scale: f64) -> FakeJudge {
+    FakeJudge { scale, ..judge_of(&KERNELS.map(|(sdc, _)| sdc)) }
 }
 
 #[test]
 fn dilution_is_not_protection() {
-    let mut world = World { truth: vec![(500, 1.0)], growth: 50, ..world(1.0) };
-    let (_, found) = world.search(&[(500, 10)], None, Some(0.9));
+    let mut judge = FakeJudge { truth: vec![(500, 1.0)], growth: 50, ..judge(1.0) };
+    let (_, found) = judge.search(&[(500, 10)], None, Some(0.9));
     assert_eq!(found.after.strata.0[0].outcomes[Outcome::Sdc], 10);
     assert_eq!((found.after.rate().estimate, found.removed.estimate), (0.5, 0.0));
     assert!(found.miss.unwrap().contains("removes 0.0%"));
@@ -155,10 +156,10 @@ fn a_budget_goes_by_the_upper_end_of_what_is_measured() {
         (2.0, 0.0, [true, false, false]),
         (1.0, 0.5, [true, false, false]),
     ] {
-        let (plan, found) = World { noise, ..world(scale) }.search(&KERNELS, Some(0.35), None);
+        let (plan, found) = FakeJudge { noise, ..judge(scale) }.search(&KERNELS, Some(0.35), None);
         assert_eq!((&plan[..], found.miss), (&expected[..], None));
     }
-    let (plan, found) = world(1.0).search(&KERNELS, Some(0.15), Some(0.85));
+    let (plan, found) = judge(1.0).search(&KERNELS, Some(0.15), Some(0.85));
     assert_eq!(plan, [true, false, false]);
     let miss = found.miss.unwrap();
     assert!(miss.contains("within the budget removes 60.0%"), "{miss}");
@@ -167,24 +168,24 @@ fn a_budget_goes_by_the_upper_end_of_what_is_measured() {
 
 #[test]
 fn impossible_times_meet_no_budget() {
-    let (_, found) = world(-0.5).search(&KERNELS, Some(0.35), None);
+    let (_, found) = judge(-0.5).search(&KERNELS, Some(0.35), None);
     assert!(found.miss.unwrap().contains("faster than the plain one"));
 }
 
 #[test]
 fn a_kernel_that_the_first_campaign_underrated_is_added() {
-    let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.8));
+    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.8));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
-    let (plan, found) = world(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
+    let (plan, found) = judge(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
 #[test]
 fn a_plan_that_only_just_serves_gives_way_to_one_that_can_be_proved() {
-    let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.9));
+    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.9));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 1, None));
     // One with a little room gets the trials that it needs.
-    let (plan, found) = world(1.0).search(&KERNELS, None, Some(0.88));
+    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.88));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
     assert!(found.after.strata.trials() > 3 * SITES && found.removed.low >= 0.88);
 }
@@ -196,26 +197,26 @@ fn a_gate_that_is_stricter_than_the_target_takes_a_stronger_plan() {
     for (limit, expected) in
         [(0.2, [true, false, false]), (0.1, [true, true, false]), (0.01, [true; 3])]
     {
-        let (plan, found) = world(1.0).pursue(&KERNELS, goal(limit));
+        let (plan, found) = judge(1.0).pursue(&KERNELS, goal(limit));
         assert_eq!((&plan[..], found.rounds, found.miss), (&expected[..], 1, None));
     }
-    let (plan, found) = world(1.0).pursue(&[(600, 100), (300, 200), (0, 400)], goal(0.01));
+    let (plan, found) = judge(1.0).pursue(&[(600, 100), (300, 200), (0, 400)], goal(0.01));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
 #[test]
 fn a_lucky_verification_meets_no_target() {
-    let (_, found) = world_of(&[600, 0]).search(&[(600, 1), (200, 0)], None, Some(0.9));
+    let (_, found) = judge_of(&[600, 0]).search(&[(600, 1), (200, 0)], None, Some(0.9));
     assert_eq!((found.after.rate().estimate, found.removed.estimate), (0.0, 0.75));
     assert!(found.miss.unwrap().contains("removes 75.0%"));
 }
 
 #[test]
 fn trials_are_added_until_rare_corruptions_are_shown_to_be_gone() {
-    let (_, found) = world_of(&[1]).search(&[(1, 10)], None, Some(0.9));
+    let (_, found) = judge_of(&[1]).search(&[(1, 10)], None, Some(0.9));
     assert!(found.miss.is_none() && found.removed.low >= 0.9, "{:?}", found.miss);
     assert!(found.before.strata.trials() > SITES && found.after.strata.trials() > 100 * SITES);
-    let (_, found) = world_of(&[1]).search(&[(1, 10)], None, Some(1.0));
+    let (_, found) = judge_of(&[1]).search(&[(1, 10)], None, Some(1.0));
     assert!(found.miss.unwrap().contains("no number of trials"));
 }
 
@@ -225,8 +226,8 @@ fn a_target_that_a_plan_just_misses_is_hardly_ever_claimed() {
     let (mut wrong, mut met) = (0, 0);
     for seed in 0..120 {
         let random = Some(ChaCha8Rng::seed_from_u64(seed));
-        let mut world = World { random, ..world_of(&[186, 10]) };
-        let (plan, found) = world.search(&[(0, 10), (0, 500)], None, Some(0.95));
+        let mut judge = FakeJudge { random, ..judge_of(&[186, 10]) };
+        let (plan, found) = judge.search(&[(0, 10), (0, 500)], None, Some(0.95));
         met += u32::from(found.miss.is_none());
         wrong += u32::from(found.miss.is_none() && !plan[1]);
     }

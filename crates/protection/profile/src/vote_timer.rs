@@ -1,17 +1,18 @@
-//! A launcher that stops the watch when the voter ends.
+//! A launcher that stops the timer of device time when the voter ends.
 
 use std::time::Instant;
 use warpguard_device::{Device, Result};
 use warpguard_protect::{Batch, BatchRole, Launcher, Stopped};
 
-pub struct Watched<'a> {
+pub struct VoteTimer<'a> {
     pub launcher: &'a mut dyn Launcher,
+    /// When the timer was started, if it is running.
     pub running: &'a mut Option<Instant>,
-    /// What the watch showed, and when it was read.
+    /// The time that the timer showed, and when it was stopped.
     pub ended: &'a mut Option<(u64, Instant)>,
 }
 
-impl Launcher for Watched<'_> {
+impl Launcher for VoteTimer<'_> {
     fn compile(&mut self, device: &dyn Device, batch: &Batch) -> Result<()> {
         self.launcher.compile(device, batch)
     }
