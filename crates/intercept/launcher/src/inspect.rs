@@ -9,8 +9,9 @@ use std::sync::Arc;
 use warpguard_runtime::Kernel;
 use warpguard_runtime::image::elf::{self, Section};
 use warpguard_runtime::image::fatbin::{self, Code, Entry};
-use warpguard_runtime::image::{Image, RELOCATABLE, Target, field};
+use warpguard_runtime::image::{Image, RELOCATABLE, Target};
 
+/// What [`inspect`] has found in a program's file.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Inspection {
     pub path: PathBuf,
@@ -22,7 +23,7 @@ pub struct Inspection {
 /// How a program is linked with the CUDA runtime.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CudaRuntime {
-    /// nvcc's default. It needs a GPU; `-cudart shared` mends that.
+    /// nvcc's default. Such a program needs a GPU, unless it is linked again with `-cudart shared`.
     Static,
     /// `libcudart.so.MAJOR`. The CPU device serves 12 and 13.
     Shared { major: u32 },
@@ -32,7 +33,7 @@ pub enum CudaRuntime {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct InspectedKernel {
-    /// Mangled.
+    /// The mangled name.
     pub name: String,
     /// The architecture of each PTX that holds it: 75 for `compute_75`. Empty if none does.
     pub ptx: Vec<u32>,
@@ -40,27 +41,24 @@ pub struct InspectedKernel {
     pub uncovered: Option<String>,
 }
 
-/// Looks for the program as a shell does.
+/// Reads a program's file, which is looked up as a shell would.
 pub fn inspect(program: &OsStr) -> Result<Inspection> {
     let path = resolve(program)?;
     let file = std::fs::read(&path).map_err(Error::io(&path))?;
     let sections = elf::sections(&file).unwrap_or_default();
-    Ok(Inspection { path, runtime: runtime(&sections), kernels: kernels(&sections) })
+    Ok(Inspection { path, runtime: runtime(&file, &sections), kernels: kernels(&sections) })
 }
 
 fn section<'a>(sections: &[Section<'a>], name: &str) -> &'a [u8] {
     sections.iter().find(|section| section.name == name).map_or(&[], |section| section.data)
 }
 
-fn runtime(sections: &[Section]) -> CudaRuntime {
-    const NEEDED: u64 = 1;
-    let needed = (section(sections, ".dynamic").chunks(16))
-        .filter(|entry| field(entry, 0, 8) == Some(NEEDED))
-        .filter_map(|entry| elf::string(section(sections, ".dynstr"), field(entry, 8, 8)?));
+fn runtime(file: &[u8], sections: &[Section]) -> CudaRuntime {
+    let needed = elf::needed_libraries(file).unwrap_or_default();
     let major = |name: &str| name.strip_prefix("libcudart.so.")?.split('.').next()?.parse().ok();
     // Programs are often stripped, but the runtime keeps the names of its errors and of the driver.
     let holds = |text: &[u8]| section(sections, ".rodata").windows(text.len()).any(|w| w == text);
-    match needed.filter_map(major).next() {
+    match needed.into_iter().find_map(major) {
         Some(major) => CudaRuntime::Shared { major },
         None if holds(b"cudaErrorCudartUnloading") && holds(b"libcuda.so") => CudaRuntime::Static,
         None => CudaRuntime::Absent,
@@ -95,7 +93,8 @@ fn kernels(sections: &[Section]) -> Vec<InspectedKernel> {
 
 fn kernel_names(entry: &Entry) -> Option<Vec<String>> {
     Some(match entry.code {
-        // Words, not a parse, so that a kernel is listed even if its PTX can't be read.
+        // This scans words and doesn't parse, so that a kernel is listed even if its PTX can't be
+        // read.
         Code::Ptx => {
             let text = entry.text()?;
             let words =
@@ -111,7 +110,8 @@ fn kernel_names(entry: &Entry) -> Option<Vec<String>> {
     })
 }
 
-/// The program's absolute path. Links are kept: a virtual environment's `python` depends on it.
+/// The program's absolute path. Symbolic links are not followed, since a virtual environment's
+/// `python` depends on its link.
 pub fn resolve(program: &OsStr) -> Result<PathBuf> {
     let executable = |path: &PathBuf| {
         path.metadata().is_ok_and(|data| data.is_file() && data.permissions().mode() & 0o111 != 0)

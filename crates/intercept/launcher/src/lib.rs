@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use warpguard_cuda::driver::Driver;
 use warpguard_device::DeviceKind;
-use warpguard_protocol::{Assignment, EXCHANGE};
+use warpguard_protocol::{EXCHANGE, ShimConfig};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,7 +24,7 @@ pub enum Error {
     Io { path: PathBuf, cause: std::io::Error },
     #[error("there is no program `{}`; give its path, such as ./app", .0.display())]
     NoProgram(OsString),
-    /// The shims have nowhere to go.
+    /// There is no folder that the shims can be unpacked into.
     #[error("{0}; set XDG_CACHE_HOME to a folder of your own, with no space in its path")]
     Cache(String),
     /// A job for a GPU, on a machine with no driver.
@@ -50,7 +50,7 @@ pub fn command(
 ) -> Result<Command> {
     let absolute = |path: &Path| std::path::absolute(path).map_err(Error::io(path));
     let mode = match &job.mode {
-        own @ (Mode::Plain | Mode::Protect { .. }) => own.clone(),
+        mode @ (Mode::Plain | Mode::Protect { .. }) => mode.clone(),
         Mode::Record { path } => Mode::Record { path: absolute(path)? },
         Mode::Checkpoint { asked, policy } => Mode::Checkpoint {
             asked: Checkpointing { folder: absolute(&asked.folder)?, ..asked.clone() },
@@ -59,7 +59,7 @@ pub fn command(
         Mode::Trial { order } => Mode::Trial { order: absolute(order)? },
     };
     let words = std::iter::once(program).chain(args.iter().map(OsString::as_os_str));
-    let assignment = Assignment {
+    let config = ShimConfig {
         job: Job { mode, ..*job },
         command: words.map(|word| word.to_string_lossy().into_owned()).collect(),
         driver: match job.device {
@@ -68,7 +68,7 @@ pub fn command(
         },
     };
     let exchange = absolute(exchange_dir)?;
-    assignment.post(&exchange).map_err(Error::io(&exchange))?;
+    config.write(&exchange).map_err(Error::io(&exchange))?;
 
     let mut shims = unpack::shims(job.device)?;
     let mut command = Command::new(inspect::resolve(program)?);
@@ -90,8 +90,8 @@ pub fn command(
         };
     }
     command.args(args).env(EXCHANGE, exchange);
-    // The search path alone loses to a DT_RPATH. A library that is loaded already loses to nothing.
-    // Ours come last among the preloads, since a sanitiser's runtime insists on being first.
+    // A program's DT_RPATH takes precedence over the search path, so the shims are preloaded too.
+    // They come last among the preloads, since a sanitiser's runtime insists on being first.
     let preload =
         env::var_os("LD_PRELOAD").into_iter().chain(shims.libraries.into_iter().map(Into::into));
     command.env("LD_PRELOAD", join(preload));
@@ -105,6 +105,7 @@ pub fn report(exchange_dir: &Path) -> Result<Report> {
     Report::read(exchange_dir).map_err(Error::io(exchange_dir))
 }
 
+/// Joins the parts that aren't empty with colons, as the loader's variables need.
 fn join(parts: impl Iterator<Item = OsString>) -> OsString {
     parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(OsStr::new(":"))
 }

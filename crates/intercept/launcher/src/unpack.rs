@@ -17,7 +17,8 @@ macro_rules! embedded {
 
 const FOLDER: &str = concat!("shims-", env!("SHIMS_HASH"));
 
-/// The runtime has a folder of its own, so that a program on a GPU finds NVIDIA's.
+/// Each file's path and content. The stand-ins for the CUDA runtime have a folder of their own, so
+/// that a program on a GPU can find NVIDIA's.
 static FILES: [(&str, &[u8]); 9] = [
     embedded!("", "libwarpguard_shim.so"),
     embedded!("driver/", "libcuda.so.1"),
@@ -30,6 +31,7 @@ static FILES: [(&str, &[u8]); 9] = [
     embedded!("fti/", "warpguard_slice.h"),
 ];
 
+/// The folders to put on the loader's search path, and the libraries to preload.
 pub struct Shims {
     pub folders: Vec<PathBuf>,
     pub libraries: Vec<PathBuf>,
@@ -57,7 +59,7 @@ pub fn is_shim(path: &Path) -> bool {
     path.iter().any(|part| part == FOLDER)
 }
 
-/// The folder of its headers and its static library.
+/// The folder that holds the checkpoint library's headers and its static library.
 pub fn checkpoint_library() -> Result<PathBuf> {
     Ok(unpacked()?.join("fti"))
 }
@@ -76,7 +78,8 @@ fn unpacked() -> Result<PathBuf> {
     in_cache(unpack_in, "the shims can't be unpacked")
 }
 
-/// Tries the user's cache, then the temporary folder.
+/// Runs `work` on warpguard's folder in the user's cache, and if that fails, on one in the
+/// temporary folder.
 fn in_cache(work: impl Fn(&Path) -> io::Result<PathBuf>, failure: &str) -> Result<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
@@ -97,7 +100,7 @@ fn make_private(cache: &Path) -> io::Result<()> {
     if link.uid() != user() || folder.uid() != user() || folder.mode() & 0o022 != 0 {
         return Err(io::Error::other("another user can write it"));
     }
-    // It holds users' programs, as modules.
+    // The folder holds the user's programs, as modules, so others may not read it either.
     if folder.mode() & 0o077 != 0 {
         fs::set_permissions(cache, PermissionsExt::from_mode(0o700))?;
     }
@@ -128,6 +131,7 @@ fn unpack_in(cache: &Path) -> io::Result<PathBuf> {
     Ok(root)
 }
 
+/// Whether every file is there, with the right length.
 fn is_whole(root: &Path) -> bool {
     let len = |name| root.join(name).metadata().map(|file| file.len() as usize).ok();
     FILES.iter().all(|(name, bytes)| len(name) == Some(bytes.len()))

@@ -1,4 +1,5 @@
-//! The words that warpguard and a checkpointed program share: requests one way, counts the other.
+//! The words of memory that warpguard and a checkpointed program share. They carry requests to the
+//! program, and its counts back.
 
 use memmap2::MmapRaw;
 use std::fs::File;
@@ -7,10 +8,12 @@ use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
+/// The words on a [`Board`].
 #[derive(Debug, Clone, Copy)]
 pub enum Word {
-    /// Not 0 once the program is to stop, and once it has.
+    /// Not 0 once the program has been asked to stop.
     Stop,
+    /// Not 0 once the program has saved its checkpoint and stopped.
     Stopped,
     /// The ID of the process that uses the device, from its first call until it exits.
     DeviceProcess,
@@ -19,24 +22,25 @@ pub enum Word {
     /// Not 0 while a checkpoint is asked for.
     Save,
     Resumed,
-    /// The device calls that are in the log.
+    /// The number of device calls in the log.
     Calls,
     Checkpoints,
-    /// Those taken inside a launch.
+    /// The number of checkpoints taken inside a launch.
     MidKernel,
-    /// 1 if it stopped inside a launch, of which it has run a part.
+    /// 1 if the program stopped inside a launch, of which it has run a part.
     CutShort,
     LaunchesSkipped,
     BlocksSkipped,
-    /// A launch that runs whole is one.
+    /// The number of slices that launches have run in. A launch that runs whole counts as one.
     Slices,
     LongestSliceNs,
 }
 
+/// A file of 64-bit words in the exchange folder, which each process maps.
 pub struct Board(MmapRaw);
 
 impl Board {
-    /// The first to ask makes it, with zeros.
+    /// Maps the board. The first process to open it creates it, filled with zeros.
     pub fn open(exchange: &Path) -> io::Result<Board> {
         let file = File::options()
             .read(true)
@@ -48,7 +52,7 @@ impl Board {
         MmapRaw::map_raw(&file).map(Board)
     }
 
-    /// A signal handler may use it.
+    /// One word, for atomic access. This is safe to call from a signal handler.
     pub fn word(&self, word: Word) -> &AtomicU64 {
         // SAFETY: the words lie inside the mapping, which is aligned and only accessed atomically.
         unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().cast::<u64>().add(word as usize)) }
@@ -62,7 +66,8 @@ impl Board {
         self.word(word).fetch_add(amount, Relaxed);
     }
 
-    /// Gives whether the signal is a request: SIGTERM for a stop, or SIGUSR1 for a checkpoint.
+    /// Posts the request that a signal stands for: SIGTERM for a stop, or SIGUSR1 for a checkpoint.
+    /// Returns false, and does nothing, for any other signal.
     pub fn hear(&self, signal: libc::c_int) -> bool {
         REQUESTS.contains(&signal) && {
             self.add(if signal == libc::SIGTERM { Word::Stop } else { Word::Save }, 1);
@@ -70,19 +75,21 @@ impl Board {
         }
     }
 
-    /// Keeps requests waiting until [`hear_signals`](Self::hear_signals). No other thread may run yet.
+    /// Blocks the request signals until [`release_signals`](Self::release_signals). Call it before
+    /// any other thread is started.
     pub fn hold_signals() {
         mask_requests(libc::SIG_BLOCK);
     }
 
-    /// From now on, this process [hears](Self::hear) requests. A signal that it handles itself is left to it.
+    /// Installs handlers that [post](Self::hear) the request signals on this board. A signal that
+    /// the process already handles is left alone.
     pub fn hear_signals(&'static self) {
-        static HEARING: AtomicPtr<Board> = AtomicPtr::new(std::ptr::null_mut());
+        static SIGNAL_BOARD: AtomicPtr<Board> = AtomicPtr::new(std::ptr::null_mut());
         extern "C" fn hear(signal: libc::c_int) {
             // SAFETY: it was set before this handler was, to a board that lives for ever.
-            unsafe { &*HEARING.load(SeqCst) }.hear(signal);
+            unsafe { &*SIGNAL_BOARD.load(SeqCst) }.hear(signal);
         }
-        HEARING.store(std::ptr::from_ref(self).cast_mut(), SeqCst);
+        SIGNAL_BOARD.store(std::ptr::from_ref(self).cast_mut(), SeqCst);
         for signal in REQUESTS {
             // SAFETY: all-zero is a valid `sigaction`, and the handler only adds to an atomic.
             unsafe {

@@ -1,6 +1,7 @@
 //! What warpguard asks of the shim in a program, and what the shim reports.
 //!
-//! The two meet in an exchange folder, which the variable [`EXCHANGE`] names.
+//! The two communicate through files in an exchange folder, which the environment variable
+//! [`EXCHANGE`] names.
 
 mod board;
 mod report;
@@ -18,14 +19,15 @@ use warpguard_device::DeviceKind;
 pub const EXCHANGE: &str = "WARPGUARD_EXCHANGE";
 /// The exit code of a program that the shim ends. The [`Report`] says why.
 pub const ENDED: i32 = 3;
-/// The same, after a fault that could not be corrected.
+/// The exit code of a program that the shim ends after a fault that could not be corrected.
 pub const DETECTED: i32 = 86;
 /// The exit code of a run that has stopped on request, and has a checkpoint.
 pub const SUSPENDED: i32 = 75;
 
-const ASSIGNMENT: &str = "job.json";
-const OWNER: &str = "owner";
+const CONFIG_FILE: &str = "job.json";
+const OWNER_FILE: &str = "owner";
 
+/// How to run a program.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub device: DeviceKind,
@@ -34,26 +36,21 @@ pub struct Job {
     pub mode: Mode,
 }
 
+/// What the shim does with the program's device calls.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     /// Launches are counted and classified, and nothing more.
     Plain,
-    /// The file must not exist. It is created at the first use of the device, and left unsealed.
-    Record {
-        path: PathBuf,
-    },
-    Trial {
-        order: PathBuf,
-    },
-    /// With a policy of `warpguard_protect`, as JSON.
-    Protect {
-        policy: String,
-    },
-    /// Requests and counts are on the [`Board`].
-    Checkpoint {
-        asked: Checkpointing,
-        policy: Option<String>,
-    },
+    /// Writes a recording. The file must not exist. It is created at the first use of the device,
+    /// and left unsealed.
+    Record { path: PathBuf },
+    /// Runs one trial of a fault injection campaign, which the file `order` describes.
+    Trial { order: PathBuf },
+    /// Protects launches by a policy of `warpguard_protect`, given as JSON.
+    Protect { policy: String },
+    /// Takes checkpoints, and protects launches too if there is a policy. Requests and counts are
+    /// on the [`Board`].
+    Checkpoint { asked: Checkpointing, policy: Option<String> },
 }
 
 impl Mode {
@@ -62,6 +59,7 @@ impl Mode {
     }
 }
 
+/// The settings of a checkpointed run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpointing {
     pub folder: PathBuf,
@@ -69,15 +67,16 @@ pub struct Checkpointing {
     pub every: Option<Duration>,
     /// About how long a kernel runs before it can be stopped.
     pub quantum: Duration,
-    /// A regular expression for launches that aren't covered, and keep nothing outside the arena.
+    /// A regular expression for the launches that aren't covered but that, by the user's word, keep
+    /// no state outside the arena.
     pub stateless: Option<String>,
     /// The run only shows whether the program repeats itself. It saves its log when it exits, and no memory.
     pub is_rehearsal: bool,
 }
 
-/// All that the shim is told.
+/// Everything that warpguard tells the shim.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct ShimConfig {
     pub job: Job,
     /// The program and its arguments, for people to read.
     pub command: Vec<String>,
@@ -85,28 +84,29 @@ pub struct Assignment {
     pub driver: Option<PathBuf>,
 }
 
-impl Assignment {
-    /// Makes the folder ready for a run, and removes what an earlier run left in it.
-    pub fn post(&self, exchange: &Path) -> io::Result<()> {
+impl ShimConfig {
+    /// Writes this to the exchange folder, and removes what an earlier run left there.
+    pub fn write(&self, exchange: &Path) -> io::Result<()> {
         fs::create_dir_all(exchange)?;
         for entry in fs::read_dir(exchange)? {
             let entry = entry?;
             let name = entry.file_name();
-            if name == OWNER || name.to_string_lossy().starts_with(report::PREFIX) {
+            if name == OWNER_FILE || name.to_string_lossy().starts_with(report::PREFIX) {
                 fs::remove_file(entry.path())?;
             }
         }
-        fs::write(exchange.join(ASSIGNMENT), serde_json::to_vec(self)?)
+        fs::write(exchange.join(CONFIG_FILE), serde_json::to_vec(self)?)
     }
 
-    pub fn read(exchange: &Path) -> io::Result<Assignment> {
-        Ok(serde_json::from_slice(&fs::read(exchange.join(ASSIGNMENT))?)?)
+    pub fn read(exchange: &Path) -> io::Result<ShimConfig> {
+        Ok(serde_json::from_slice(&fs::read(exchange.join(CONFIG_FILE))?)?)
     }
 }
 
-/// Whether this process is the first of the run to ask.
+/// Claims the run for this process. Returns false if another process of the run has claimed it
+/// first.
 pub fn claim(exchange: &Path) -> io::Result<bool> {
-    match File::create_new(exchange.join(OWNER)) {
+    match File::create_new(exchange.join(OWNER_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         other => other.map(|_| true),
     }
@@ -114,14 +114,15 @@ pub fn claim(exchange: &Path) -> io::Result<bool> {
 
 /// Tells warpguard, if it has started this program, that the launches so far were those of an earlier run.
 pub fn note_restart() {
-    leave_mark(report::RESTARTED);
+    create_marker(report::RESTARTED);
 }
 
-/// Tells warpguard, if it has started this program, that this rank only serves the library.
+/// Tells warpguard, if it has started this program, that this MPI rank is a head: it only serves
+/// the checkpoint library.
 pub fn note_head() {
-    leave_mark(report::HEAD);
+    create_marker(report::HEAD);
 }
 
-fn leave_mark(name: &str) {
-    std::env::var_os(EXCHANGE).inspect(|own| _ = File::create(Path::new(own).join(name)));
+fn create_marker(name: &str) {
+    std::env::var_os(EXCHANGE).inspect(|exchange| _ = File::create(Path::new(exchange).join(name)));
 }

@@ -1,4 +1,5 @@
-//! The report, kept so that it is whole however the program ends.
+//! What the shim reports to warpguard. It is written as it happens, so it is complete however the
+//! program ends.
 //!
 //! Each process has a file of counters, which it maps and bumps without a system call, and a file
 //! of notes, to which it appends a line at a time.
@@ -19,26 +20,27 @@ pub const PREFIX: &str = "process-";
 pub const RESTARTED: &str = "process-restarted";
 pub const HEAD: &str = "process-head";
 const COUNTERS: usize = 1 << 16;
-/// Counts the counters in use. It lies in the mapping, which a forked process shares.
+/// Counts the counters in use. It lies in the mapping so that a forked process shares it.
 const TAKEN: Counter = Counter(COUNTERS - 1);
-/// Which of the two status files is the whole one, plus 1.
+/// Which of the two status files holds the latest complete line, plus 1; 0 before the first.
 const STATUS: Counter = Counter(COUNTERS - 2);
 const TALLIES: Range<usize> = COUNTERS - 4096..STATUS.0;
 
+/// What happened in a run, summed over its processes.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     /// All launches, covered or not.
     pub launches: u64,
-    /// By name, then reason.
+    /// The launches that weren't covered, sorted by name and then by reason.
     pub uncovered: Vec<Uncovered>,
     /// The launches that CUDA refused, by their kernel's mangled name. They are not among `launches`.
     #[serde(default)]
     pub refused: BTreeMap<String, u64>,
-    /// The program called the shim at all.
+    /// Whether the program called the shim at all.
     pub reached: bool,
-    /// It went on from a checkpoint of the library.
+    /// Whether the program went on from a checkpoint of the checkpoint library.
     pub restarted: bool,
-    /// It was one of the library's heads, which launch nothing.
+    /// Whether the program was one of the checkpoint library's heads, which launch nothing.
     #[serde(default)]
     pub head: bool,
     /// One of the program's own kernels faulted.
@@ -60,6 +62,7 @@ pub struct Report {
     pub statuses: Vec<(Vec<u8>, Vec<u64>)>,
 }
 
+/// The launches of one kernel that weren't covered for one reason.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Uncovered {
     /// A kernel's mangled name, or the name of a driver call.
@@ -68,6 +71,7 @@ pub struct Uncovered {
     pub launches: u64,
 }
 
+/// One line in a process's file of notes. Each adds to the [`Report`]'s field of the like name.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Note {
     Uncovered {
@@ -97,7 +101,7 @@ impl Counter {
     pub const COVERED: Counter = Counter(0);
 }
 
-/// One process's end of the report.
+/// Writes one process's part of the report.
 pub struct Reporter {
     counters: MmapRaw,
     notes: File,
@@ -134,8 +138,8 @@ impl Reporter {
         (&self.notes).write_all(&line)
     }
 
-    /// Replaces the one line that says how the process is getting on. Two files take turns, so the
-    /// line before stays whole until this one is.
+    /// Replaces the one line that gives the process's status. Two files are written in turn, so the
+    /// previous line stays complete until the new one is.
     pub fn set_status(&self, mut line: Vec<u8>) -> io::Result<()> {
         let mut files = self.statuses.lock().unwrap_or_else(PoisonError::into_inner);
         let side = self.word(STATUS).load(Ordering::Relaxed) % 2;
@@ -149,7 +153,8 @@ impl Reporter {
         Ok(())
     }
 
-    /// A number that changes too often for the status. Only the first few thousand are kept.
+    /// Stores a number that changes too often to go in the status. An index beyond the first few
+    /// thousand is ignored.
     pub fn set_tally(&self, index: usize, value: u64) {
         TALLIES
             .clone()
@@ -194,11 +199,12 @@ fn lock(file: &File, kind: libc::c_int) {
 }
 
 impl Report {
-    /// The sum over all processes of the run.
+    /// Sums the reports of all processes of the run. It waits for those that have called
+    /// [`Reporter::keep_reader_waiting`].
     pub fn read(exchange: &Path) -> io::Result<Report> {
         let notes = |number| File::open(exchange.join(format!("{PREFIX}{number}.notes"))).ok();
         (0..).map_while(notes).for_each(|file| lock(&file, libc::F_RDLCK));
-        let [restarted, head] = [RESTARTED, HEAD].map(|own| exchange.join(own).exists());
+        let [restarted, head] = [RESTARTED, HEAD].map(|marker| exchange.join(marker).exists());
         let mut report = Report { restarted, head, ..Report::default() };
         let mut uncovered = BTreeMap::<_, u64>::new();
         for number in 0.. {

@@ -32,7 +32,7 @@ impl From<Stop> for Error {
 }
 
 impl Error {
-    /// The program can't go on without wrong results.
+    /// An error that ends the program, since going on would give wrong results.
     pub(crate) fn unsupported(message: String) -> Error {
         Error::Device(warpguard_device::Error::Unsupported(message))
     }

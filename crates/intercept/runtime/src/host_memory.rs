@@ -1,7 +1,8 @@
 //! Memory that the host and the device both use directly: managed, pinned and registered.
 //!
 //! Kernels can reach managed memory from the start. A pinned buffer is hidden from the log, and a
-//! registration has no copy in the arena, until the program [gives a kernel the means](crate::reach).
+//! registration has no copy in the arena, until there is [a hint that kernels use
+//! it](crate::reach).
 
 use crate::journal::Journal;
 use crate::shadows::Shadows;
@@ -13,9 +14,9 @@ use warpguard_device::{self as device, Alias};
 
 #[derive(Default)]
 pub struct HostMemory {
-    /// By the start of their allocation in the arena.
+    /// The host buffers in the arena, by the start of their allocation.
     buffers: BTreeMap<u64, Buffer>,
-    /// By the program's own address.
+    /// The registered ranges, by their address in the program.
     registered: BTreeMap<u64, Registration>,
     pub shadows: Shadows,
 }
@@ -24,26 +25,28 @@ pub struct HostMemory {
 /// use it either way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mapping {
-    Asked,
-    NotAsked,
+    Requested,
+    NotRequested,
 }
 
 struct Registration {
     len: u64,
     mapping: Mapping,
-    /// The allocation that kernels access in its place.
+    /// The start of the arena's allocation that kernels access in place of the program's memory.
     copy: Option<u64>,
 }
 
 struct Buffer {
     kind: Kind,
-    /// Past the start of its allocation only if it is the copy of a registration.
+    /// Where the data starts. Only in the copy of a registration is that past the start of the
+    /// allocation.
     address: u64,
     len: u64,
 }
 
 impl HostMemory {
-    /// Takes in a new, zero-filled allocation. One for a registration waits for [`Self::set_copy`].
+    /// Takes note of a new, zero-filled allocation. One for a registration is shared later, by
+    /// [`Self::set_copy`].
     pub fn add(&mut self, journal: &mut Journal, address: u64, len: u64, kind: Kind) -> Result<()> {
         self.buffers.insert(address, Buffer { kind, address, len });
         journal.view.add(address)?;
@@ -84,7 +87,8 @@ impl HostMemory {
         }
     }
 
-    /// Lets go of an allocation, and leaves in it what a replay has there.
+    /// Forgets an allocation that is about to be freed. Its bytes are set to what a replay of the
+    /// log has there.
     pub fn remove(&mut self, journal: &mut Journal, start: u64) -> Result<()> {
         let Some(buffer) = self.buffers.remove(&start) else { return Ok(()) };
         journal.view.shared.remove(&start);
@@ -105,7 +109,8 @@ impl HostMemory {
         Ok(())
     }
 
-    /// Gives the allocation of its copy, which the caller frees.
+    /// Forgets a registration. If it has a copy, this returns that allocation for the caller to
+    /// free.
     pub fn unregister(&mut self, address: u64) -> Result<Option<u64>> {
         Ok(self.registered.remove(&address).ok_or(Error::NotRegistered)?.copy)
     }
@@ -128,7 +133,8 @@ impl HostMemory {
         self.registered.get(&start).map(|registration| registration.mapping)
     }
 
-    /// Gives the allocation of the copy of the registration at `start`, which the caller frees.
+    /// Detaches the copy of the registration at `start`, if it has one, and returns that allocation
+    /// for the caller to free.
     pub fn take_copy(&mut self, start: u64) -> Option<u64> {
         self.registered.get_mut(&start)?.copy.take()
     }
@@ -157,6 +163,7 @@ impl HostMemory {
         (address - start < registration.len).then(|| buffer.address + (address - start))
     }
 
+    /// The buffer that holds `address`, with the start of its allocation.
     fn buffer(&self, address: u64) -> Option<(u64, &Buffer)> {
         let (&start, buffer) = self.buffers.range(..=address).next_back()?;
         (address.wrapping_sub(buffer.address) < buffer.len).then_some((start, buffer))

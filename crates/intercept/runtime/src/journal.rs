@@ -10,9 +10,9 @@ pub struct Journal {
     pub platform: Arc<dyn Platform>,
     pub memory: Memory,
     pub view: View,
-    /// Buffers that kernels can now reach, of which the supervisor is yet to hear.
+    /// Buffers that kernels can now reach, and of which the supervisor has not yet been told.
     pub exposed: Vec<u64>,
-    /// A launch may still be running.
+    /// Whether a launch may still be running.
     pub busy: bool,
     supervisor: Option<Box<dyn Supervisor>>,
 }
@@ -37,8 +37,9 @@ impl Journal {
         self.supervisor.is_some()
     }
 
-    /// Calls the supervisor; gives the default if there is none.
-    pub fn ask<T: Default>(
+    /// Calls the supervisor, after telling it of newly exposed buffers. With no supervisor, the
+    /// result is the default.
+    pub fn with_supervisor<T: Default>(
         &mut self,
         call: impl FnOnce(&mut dyn Supervisor, State) -> std::result::Result<T, Stop>,
     ) -> Result<T> {
@@ -51,31 +52,36 @@ impl Journal {
         Ok(call(supervisor.as_mut(), state)?)
     }
 
+    /// Tells the supervisor that memory is about to change.
     pub fn before(&mut self) -> Result<()> {
-        self.ask(|supervisor, state| supervisor.before(state))
+        self.with_supervisor(|supervisor, state| supervisor.before(state))
     }
 
+    /// Logs an operation that has been done.
     pub fn observe(&mut self, op: &Op<&[u8]>) -> Result<()> {
-        self.ask(|supervisor, state| supervisor.observe(state, op))
+        self.with_supervisor(|supervisor, state| supervisor.observe(state, op))
     }
 
-    /// Does an operation that changes memory.
+    /// Does an operation that changes memory, and logs it.
     pub fn apply(&mut self, op: &Op<&[u8]>) -> Result<()> {
         self.before()?;
-        self.ask(|supervisor, state| supervisor.before_change(state, op))?;
-        // A new buffer of the host's is hidden, or zeroed for the supervisor when it is shared.
+        self.with_supervisor(|supervisor, state| supervisor.before_change(state, op))?;
+        // An allocation bypasses the view. A new host buffer is hidden from the supervisor, or is
+        // zeroed for it when it is shared.
         let is_allocation = matches!(op, Op::Alloc { .. });
         self.memory.apply(if is_allocation { self.platform.device() } else { &self.view }, op)?;
         self.observe(op)
     }
 
-    /// Reads for the program, and logs that.
+    /// Reads device memory for the program, and logs the read.
     pub fn read(&mut self, address: u64, data: &mut [u8]) -> Result<()> {
         match self.supervisor {
-            Some(_) => self.ask(|supervisor, state| supervisor.read(state, address, data))?,
+            Some(_) => {
+                self.with_supervisor(|supervisor, state| supervisor.read(state, address, data))?
+            }
             None => self.device().read(address, data)?,
         }
-        self.saw(address, data)
+        self.log_read(address, data)
     }
 
     /// Waits for launches that a supervisor has left running.
@@ -84,7 +90,7 @@ impl Journal {
     }
 
     /// Logs that the host has seen `data` at `address`.
-    pub fn saw(&mut self, address: u64, data: &[u8]) -> Result<()> {
+    pub fn log_read(&mut self, address: u64, data: &[u8]) -> Result<()> {
         let len = data.len() as u64;
         self.observe(&Op::Read { address, len, data: Some(data), dtype: None, name: None })
     }

@@ -10,9 +10,11 @@ use warpguard_ptx::{Function, Module};
 
 pub struct Kernel {
     pub image: Arc<Image>,
-    /// Mangled.
+    /// The mangled name.
     pub name: String,
     signature: OnceLock<Option<Signature>>,
+    /// The places in its parameters from which it may load addresses; `None` if it can't be
+    /// analysed.
     roots: OnceLock<Option<Vec<Root>>>,
 }
 
@@ -62,7 +64,7 @@ impl Kernel {
         Ok((module, module.function(&self.name).filter(|f| f.is_kernel).ok_or(NO_PTX)?))
     }
 
-    /// `None` if it has no PTX.
+    /// The layout of its parameters, or `None` if it has no PTX.
     pub fn signature(&self) -> Option<&Signature> {
         self.signature.get_or_init(|| Some(Signature::of(self.definition().ok()?.1))).as_ref()
     }
@@ -77,7 +79,8 @@ impl Kernel {
         roots.as_ref().is_none_or(|roots| roots.iter().any(|root| root.value(params) == word))
     }
 
-    /// Why no launch of it can be covered, if so. This needs no device.
+    /// Why no launch of this kernel can be covered, or `None` if launches can be. This needs no
+    /// device.
     pub fn uncovered(&self) -> Option<String> {
         let module = match self.definition() {
             Ok((module, _)) => module,
@@ -96,7 +99,7 @@ impl Kernel {
     }
 }
 
-/// Why a prepared kernel can't be guarded, if so.
+/// Why a prepared kernel can't be sandboxed, or `None` if it can.
 pub(crate) fn uncovered(prepared: &Prepared) -> Option<String> {
     let refusal = check_sandboxable(prepared).err()?;
     if !warpguard_passes::injection::uses_wgmma(prepared) {
@@ -110,6 +113,7 @@ pub(crate) fn uncovered(prepared: &Prepared) -> Option<String> {
     })
 }
 
+/// A pass's refusal as a reason for the user, with its remedy.
 pub(crate) fn refused(refusal: &Refusal) -> String {
     format!("{refusal}; only a version of the kernel without that can be covered")
 }

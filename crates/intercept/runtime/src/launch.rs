@@ -12,32 +12,35 @@ use warpguard_passes::Prepared;
 use warpguard_passes::Watch;
 use warpguard_recording::{Op, Opaque, RecordedLaunch, Repeat};
 
-/// Launches as the program asked, waits, and gives the device time in nanoseconds. Given a kernel
+/// Launches as the program asked, waits, and returns the device time in nanoseconds. Given a kernel
 /// of the device, it launches that in place of the program's own.
 pub type RunNatively<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
 
 /// The name under which the launch of a graph is logged.
 pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
 
+/// A launch that the program has asked for.
 pub struct LaunchRequest<'a> {
     pub kernel: &'a Kernel,
     pub shape: LaunchShape,
-    /// Packed by the kernel's signature.
+    /// The parameters, packed by the kernel's signature.
     pub params: &'a [u8],
     pub stream: Stream,
+    /// What the caller already knows to keep this launch from being covered.
     pub obstacle: Option<Obstacle>,
     /// The blocks of a cluster, if the launch gives them.
     pub cluster: Option<[u32; 3]>,
-    /// `None` on a device that runs nothing but PTX.
+    /// Runs the launch through the real driver; `None` on a device that runs nothing but PTX.
     pub native: Option<RunNatively<'a>>,
 }
 
 impl Runtime {
+    /// Runs a launch, as a covered one if possible and otherwise as an opaque one.
     pub fn launch(&mut self, request: &LaunchRequest) -> Result<()> {
         let LaunchRequest { kernel, shape, params, native, .. } = *request;
         shape.validate()?;
         self.prepare(kernel)?;
-        let signs = self.follow_parameters(params)?;
+        let hints = self.follow_parameters(params)?;
         let obstacle = request.obstacle.or_else(|| self.memory_obstacle(kernel, params));
         let of_kernel = match self.modules.prepared(kernel) {
             Some(prepared) => prepared.uncovered.clone(),
@@ -45,7 +48,7 @@ impl Runtime {
         };
         let reason = match of_kernel.or(obstacle.map(|obstacle| obstacle.reason().to_owned())) {
             Some(reason) => reason,
-            None => match self.launch_covered(request, signs) {
+            None => match self.launch_covered(request, hints) {
                 Err(Error::Device(device::Error::Unsupported(reason)))
                     if native.is_some()
                         && self.modules.prepared(kernel).is_some_and(|p| p.module.is_none()) =>
@@ -66,22 +69,22 @@ impl Runtime {
             let runs = obstacle.is_none_or(|obstacle| obstacle == Obstacle::ManyRegistrations);
             let compiled = self.compile(kernel, None)?.filter(|_| runs).ok_or_else(cannot)?;
             let platform = self.journal.platform.clone();
-            return self.unguarded(record, &reason, true, repeat, Written::Arena, || {
+            return self.run_opaque(record, &reason, true, repeat, Written::Arena, || {
                 Ok(platform.timed_launch(compiled, &shape, params)?)
             });
         };
-        let stand_in = self.stand_in(kernel, obstacle)?;
+        let replacement = self.replacement(kernel, obstacle)?;
         let prepared = self.modules.prepared(kernel);
         let code = prepared.as_ref().and_then(|prepared| prepared.module.as_deref());
         let allocates = code.is_some_and(calls_malloc);
         let keeps_state_outside = allocates || code.is_some_and(writes_surface);
         self.uses_heap |= allocates;
-        let is_prepared =
-            code.is_some() && (stand_in.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
+        let is_prepared = code.is_some()
+            && (replacement.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
         let contained = is_prepared
             && !keeps_state_outside
             && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
-        self.unguarded(record, &reason, contained, repeat, Written::Host, || native(stand_in))
+        self.run_opaque(record, &reason, contained, repeat, Written::Host, || native(replacement))
     }
 
     fn record<'a, C>(&self, request: &LaunchRequest<'a>, code: C) -> Launch<'a, C> {
@@ -89,9 +92,11 @@ impl Runtime {
         Launch { code, shape, params, stream, stack_limit: self.stack_limit }
     }
 
+    /// What a replay needs to run this opaque launch again. Only a kernel with `wgmma` that keeps
+    /// to the arena gets it.
     fn repeat(&mut self, request: &LaunchRequest) -> Option<Box<Repeat>> {
         let LaunchRequest { kernel, shape, params, obstacle, cluster, .. } = *request;
-        let is_ours = obstacle.is_none_or(|own| own == Obstacle::Cluster)
+        let is_ours = obstacle.is_none_or(|obstacle| obstacle == Obstacle::Cluster)
             && self.memory_obstacle(kernel, params).is_none()
             && words(0, params).all(|word| self.host.copy_of(word).is_none());
         let module = self.modules.id(&kernel.image)?;
@@ -100,8 +105,8 @@ impl Runtime {
         (is_ours && warpguard_passes::injection::uses_wgmma(code)).then(repeat)
     }
 
-    /// For a launch that goes into a graph, and runs when that does. Gives the kernel to launch in
-    /// place of the program's own, if it must be replaced.
+    /// Prepares a launch that is being captured, and so runs when its graph does. Returns the
+    /// kernel to launch in place of the program's own, if that must be replaced.
     pub fn defer(
         &mut self,
         kernel: &Kernel,
@@ -110,10 +115,11 @@ impl Runtime {
     ) -> Result<Option<KernelId>> {
         self.prepare(kernel)?;
         self.follow_parameters(params)?;
-        self.stand_in(kernel, obstacle)
+        self.replacement(kernel, obstacle)
     }
 
-    /// The program's own build of a kernel will run by a route that we can't change.
+    /// Notes that the program's own build of a kernel will run, by a route on which it can't be
+    /// replaced.
     pub fn runs_unchanged(&mut self, kernel: &Kernel) -> Result<()> {
         self.prepare(kernel)?;
         self.modules.note_use(kernel, true)
@@ -121,11 +127,11 @@ impl Runtime {
 
     /// Fails if the supervisor refuses a kernel or a graph that isn't covered.
     pub fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
-        self.journal.ask(|supervisor, _| supervisor.admit_opaque(name, reason))
+        self.journal.with_supervisor(|supervisor, _| supervisor.admit_opaque(name, reason))
     }
 
-    /// Logs work that may read and write any memory. `run` does it, waits, and gives the device
-    /// time.
+    /// Runs and logs work that may read and write any memory. `run` must do it, wait for it, and
+    /// return the device time.
     pub fn opaque(
         &mut self,
         name: &str,
@@ -133,10 +139,12 @@ impl Runtime {
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
         self.review_registrations()?;
-        self.unguarded(&NativeLaunch::named(name), reason, false, None, Written::Host, run)
+        self.run_opaque(&NativeLaunch::named(name), reason, false, None, Written::Host, run)
     }
 
-    fn unguarded(
+    /// Runs and logs an opaque launch. It is `contained` if it keeps no state outside the arena.
+    /// `written` says which copy of shared host memory it writes.
+    fn run_opaque(
         &mut self,
         launch: &NativeLaunch,
         reason: &str,
@@ -147,25 +155,25 @@ impl Runtime {
     ) -> Result<()> {
         let name = launch.code.name;
         self.log_host_writes()?;
-        if self
-            .journal
-            .ask(|supervisor, state| supervisor.replaces_opaque(state, name, contained))?
-        {
+        if self.journal.with_supervisor(|supervisor, state| {
+            supervisor.replaces_opaque(state, name, contained)
+        })? {
             self.count(name, Some(reason), Ok(0))?;
             self.journal.device().synchronize()?;
             return self.may_have_written_all(Written::View);
         }
-        let stands_alone = repeat.is_some();
-        if stands_alone {
+        let is_repeatable = repeat.is_some();
+        if is_repeatable {
             self.journal.before()?;
         }
-        self.journal.ask(|supervisor, state| supervisor.before_opaque(state, launch))?;
-        let ran = self.journal.device().synchronize().map(|()| run());
-        self.journal.ask(|supervisor, _| {
+        self.journal
+            .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch))?;
+        let result = self.journal.device().synchronize().map(|()| run());
+        self.journal.with_supervisor(|supervisor, _| {
             supervisor.after_opaque();
             Ok(())
         })?;
-        let nanos = self.count(name, Some(reason), ran?)?;
+        let nanos = self.count(name, Some(reason), result?)?;
         self.may_have_written_all(written)?;
         let opaque = Opaque {
             name: name.to_owned(),
@@ -175,43 +183,49 @@ impl Runtime {
             repeat,
         };
         self.journal.observe(&Op::Opaque(opaque))?;
-        // From here on the host may change shared memory, which must not pass for an effect.
-        if stands_alone || !self.host.shadows.is_empty() {
+        // From here on the host may change shared memory. The supervisor must take the launch's
+        // effects now, or it would count the host's writes among them.
+        if is_repeatable || !self.host.shadows.is_empty() {
             self.journal.before()?;
         }
         self.host.shadows.log_polls(&mut self.journal)
     }
 
+    /// Updates the shadows after a launch that may have written any shared host buffer.
     fn may_have_written_all(&mut self, copy: Written) -> Result<()> {
         let view = &self.journal.view;
         let all: Vec<_> = view.shared.iter().map(|(&start, &end)| start..end).collect();
         self.host.shadows.launched(view, &all, copy)
     }
 
-    /// `signs` are those of pinned memory in its parameters.
-    fn launch_covered(&mut self, request: &LaunchRequest, signs: Vec<u64>) -> Result<()> {
+    /// Runs and logs a covered launch. `hints` are the [hints](crate::reach) of pinned memory in
+    /// its parameters.
+    fn launch_covered(&mut self, request: &LaunchRequest, hints: Vec<u64>) -> Result<()> {
         let LaunchRequest { kernel, shape, params, .. } = *request;
         let logged = self.log_kernel(kernel)?;
         let aliases = self.journal.view.aliases.len();
         self.log_host_writes()?;
-        self.expose_reached(kernel, &shape, params, signs)?;
-        // What the host wrote may have pointed to further registered memory.
+        self.expose_reached(kernel, &shape, params, hints)?;
+        // What the host wrote may have pointed to further registered memory, which needs another
+        // build of the kernel.
         let is_same = self.journal.view.aliases.len() == aliases;
         let (id, code) = if is_same { logged } else { self.log_kernel(kernel)? };
         self.journal.before()?;
         self.modules.note_use(kernel, false)?;
         self.journal.view.begin_launch(self.journal.view.watch())?;
         let launch = self.record(request, Ptx { id, prepared: &code });
-        let launched = self.journal.ask(|supervisor, state| supervisor.launch(state, &launch));
+        let launched =
+            self.journal.with_supervisor(|supervisor, state| supervisor.launch(state, &launch));
         let (by_supervisor, uncovered) = match &launched {
             Ok(Launched::No) => (false, None),
             Ok(Launched::Uncovered(reason)) => (false, Some(reason.clone())),
             Ok(Launched::Unprotected(reason)) => (true, Some(reason.clone())),
             Ok(Launched::Yes) | Err(_) => (true, None),
         };
-        let ran = launched
-            .and_then(|_| if by_supervisor { self.let_run() } else { self.run_plainly(request) });
-        let nanos = self.count(&kernel.name, uncovered.as_deref(), ran)?;
+        let result = launched.and_then(|_| {
+            if by_supervisor { self.leave_running() } else { self.run_plainly(request) }
+        });
+        let nanos = self.count(&kernel.name, uncovered.as_deref(), result)?;
         let view = &self.journal.view;
         match (view.is_private(), by_supervisor) {
             (true, false) => self.may_have_written_all(Written::Arena)?,
@@ -231,7 +245,7 @@ impl Runtime {
         }
     }
 
-    /// Gives the ID in the log and the code of the kernel's present build.
+    /// Logs the kernel's current build if that is new, and returns its ID in the log and its code.
     fn log_kernel(&mut self, kernel: &Kernel) -> Result<(u32, Arc<Prepared>)> {
         let next = self.modules.kernels_logged;
         let module = self.modules.id(&kernel.image).ok_or_else(|| not_prepared(kernel))?;
@@ -252,21 +266,23 @@ impl Runtime {
     ) -> Result<u64> {
         let watch = self.journal.view.watch().filter(|_| !self.journal.view.is_private());
         let compiled = self.compile(kernel, watch)?.ok_or_else(|| not_prepared(kernel))?;
-        if self.journal.ask(|supervisor, _| Ok(supervisor.lets_launches_run()))? {
+        if self.journal.with_supervisor(|supervisor, _| Ok(supervisor.lets_launches_run()))? {
             self.journal.device().launch(compiled, &shape, params)?;
-            self.let_run()
+            self.leave_running()
         } else {
             Ok(self.journal.platform.timed_launch(compiled, &shape, params)?)
         }
     }
 
-    /// Waits for a launch only if it can reach the host's memory. Its time is unknown, and so 0.
-    fn let_run(&mut self) -> Result<u64> {
+    /// Leaves a launch running, unless it can reach the host's memory. Returns 0 as its time, which
+    /// is unknown.
+    fn leave_running(&mut self) -> Result<u64> {
         self.journal.busy = true;
         if self.host.shadows.is_empty() { Ok(0) } else { self.journal.drain().map(|()| 0) }
     }
 
-    /// An access to host memory that is out of reach is a fault, in a replica or on the CPU device.
+    /// Adds a remedy to an illegal-address fault that hidden host memory may have caused. An access
+    /// to such memory faults in a replica and on the CPU device.
     pub fn explain(&self, mut error: Error) -> Error {
         let view = &self.journal.view;
         if let Error::Device(device::Error::Fault { kind: FaultKind::IllegalAddress, message }) =
@@ -279,18 +295,20 @@ impl Runtime {
         error
     }
 
-    fn count(&self, name: &str, uncovered: Option<&str>, ran: Result<u64>) -> Result<u64> {
+    /// Counts a launch if it has run, even if it faulted, and passes its result on.
+    fn count(&self, name: &str, uncovered: Option<&str>, result: Result<u64>) -> Result<u64> {
         if matches!(
-            ran,
+            result,
             Ok(_)
                 | Err(Error::Device(device::Error::Fault { .. }) | Error::Stop(Stop::Detected(_)))
         ) {
             self.journal.platform.launched(name, uncovered);
         }
-        ran
+        result
     }
 
-    /// `None` if it isn't prepared. One that the device refuses counts as such from then on.
+    /// Compiles the kernel's current build, or returns `None` if the kernel isn't prepared. If the
+    /// device refuses it, it counts as not prepared from then on.
     fn compile(&mut self, kernel: &Kernel, watch: Option<Watch>) -> Result<Option<KernelId>> {
         let Some(id) = self.build(kernel).map(|build| build.id) else { return Ok(None) };
         let compiled = self.journal.view.build(id, watch);
@@ -302,7 +320,8 @@ impl Runtime {
         Ok(Some(compiled?))
     }
 
-    /// The same, for a build that accesses registered memory where the program has it.
+    /// As [`compile`](Self::compile), for a build that accesses registered memory where the program
+    /// has it.
     fn compile_unchanged(&mut self, kernel: &Kernel) -> Result<Option<KernelId>> {
         let aliases = std::mem::take(&mut self.journal.view.aliases);
         let compiled = self.compile(kernel, None);
@@ -310,8 +329,9 @@ impl Runtime {
         compiled
     }
 
-    /// The prepared build, where the program's own would miss variables that have moved.
-    fn stand_in(
+    /// The prepared build, if an opaque launch must run that because the program's own would miss
+    /// variables that have moved to the arena.
+    fn replacement(
         &mut self,
         kernel: &Kernel,
         obstacle: Option<Obstacle>,
@@ -337,7 +357,7 @@ fn calls_malloc(prepared: &Prepared) -> bool {
     callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee.name()))
 }
 
-/// The array behind a surface lies outside the arena.
+/// Whether a prepared kernel writes a surface, whose array lies outside the arena.
 fn writes_surface(prepared: &Prepared) -> bool {
     let mut opcodes = prepared.instructions().filter_map(|found| found.unknown_opcode.as_deref());
     opcodes.any(|opcode| ["sust", "sured"].contains(&opcode))

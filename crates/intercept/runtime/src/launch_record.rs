@@ -6,12 +6,13 @@ use warpguard_device::{Dim3, LaunchShape};
 use warpguard_passes::Prepared;
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
 
-/// `C` is the kind of its code, where that is known: see [`PtxLaunch`] and [`NativeLaunch`].
+/// One launch. `C` is the kind of its code, where that is known: see [`PtxLaunch`] and
+/// [`NativeLaunch`].
 #[derive(Clone, Copy)]
 pub struct Launch<'a, C = Code<'a>> {
     pub code: C,
     pub shape: LaunchShape,
-    /// Packed as the kernel declares them.
+    /// The parameters, packed as the kernel declares them.
     pub params: &'a [u8],
     pub stream: Stream,
     /// The bytes of each thread's call stack.

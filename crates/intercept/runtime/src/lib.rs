@@ -1,7 +1,12 @@
-//! One program's life on a device.
+//! Does a program's device calls: it manages the program's memory and modules, and runs its
+//! launches.
 //!
 //! A [`Runtime`] does each of the program's calls at once and in one order, and tells a
-//! [`Supervisor`] what it did, as the operations of a recording.
+//! [`Supervisor`] what it did, as the operations of a recording. Those operations are called the
+//! log.
+//!
+//! A launch is covered if warpguard can rewrite its kernel and knows all the memory that it uses,
+//! so that a replay can repeat it. Any other launch is opaque, and only its effects can be logged.
 
 mod error;
 mod host_memory;
@@ -12,6 +17,8 @@ mod launch;
 mod launch_record;
 mod modules;
 mod obstacle;
+mod platform;
+mod pointer;
 mod reach;
 mod recorder;
 mod registered;
@@ -27,7 +34,9 @@ pub use kernel::{Kernel, Signature};
 pub use launch::{GRAPH_LAUNCH, LaunchRequest, RunNatively};
 pub use launch_record::{Code, Launch, Native, NativeLaunch, Ptx, PtxLaunch, Stream};
 pub use obstacle::Obstacle;
+pub use platform::Platform;
+pub use pointer::{Kind, Pointer};
 pub use recorder::Recorder;
-pub use runtime::{Kind, Platform, Pointer, Runtime};
+pub use runtime::Runtime;
 pub use supervisor::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 pub use transfer::{Extent, Region, Side};

@@ -18,42 +18,48 @@ const FUNCTIONS: &str = "the addresses of device functions";
 
 #[derive(Default)]
 pub struct Modules {
-    /// By the image's ID.
+    /// The modules, by the ID of their image.
     loaded: HashMap<u64, Loaded>,
+    /// How many builds of kernels have been logged, which is the next one's ID.
     pub kernels_logged: u32,
 }
 
 struct Loaded {
-    /// Why its variables couldn't be moved, if so.
+    /// Where its variables lie in the arena, or why they couldn't be moved there.
     placement: std::result::Result<Placement, String>,
-    /// The variables have their first values, or newer ones.
+    /// Whether its variables have been given their initial values since the last reset.
     initialised: bool,
     kernels: HashMap<String, LoadedKernel>,
-    /// The state that is used in the arena, and the state that is used where the driver put it.
+    /// The names of the state that has been used in the arena.
     moved: BTreeSet<String>,
+    /// The names of the state that has been used where the driver put it.
     native: BTreeSet<String>,
 }
 
 pub struct LoadedKernel {
-    /// `None` if it couldn't be prepared.
+    /// The prepared code, or `None` if the kernel couldn't be prepared.
     pub module: Option<Arc<Prepared>>,
+    /// Why its launches can't be covered, if they can't.
     pub uncovered: Option<String>,
-    /// What it shares with the host and with other kernels, other than through parameters.
+    /// The names of what it shares with the host and with other kernels, other than through
+    /// parameters.
     pub state: Vec<String>,
-    /// By the registered memory that it can reach.
+    /// One build for each set of registered memory that it has been able to reach.
     pub builds: HashMap<Vec<Alias>, Build>,
 }
 
 /// A prepared kernel, whose accesses to registered memory go to the arena.
 pub struct Build {
     pub module: Arc<Prepared>,
-    /// In the [view](crate::view), and in the log.
+    /// Its ID in the [view](crate::view).
     pub id: KernelId,
+    /// Its ID in the log, once it is there.
     pub logged: Option<u32>,
-    /// It has the means to tell the host that its results are ready.
+    /// Whether it can tell a polling host that its results are ready.
     pub signals: bool,
     pub dry_runs: DryRuns,
-    /// Whether all its accesses come from its arguments, by which of those point into the arena.
+    /// Whether all its accesses derive from its parameters. The key says which words of those point
+    /// into the arena.
     pub keeps_to_roots: HashMap<Vec<bool>, bool>,
 }
 
@@ -76,8 +82,9 @@ impl Modules {
         Some(self.loaded.get(&image.id())?.placement.as_ref().ok()?.module)
     }
 
-    /// Notes which build of a kernel is about to run. The two builds have separate copies of the
-    /// module's state, so this fails where both would use the same part of it.
+    /// Notes which build of a kernel is about to run: the program's own if `native`, and otherwise
+    /// the prepared one. The two have separate copies of the module's state, so this fails if both
+    /// would use the same part of it.
     pub fn note_use(&mut self, kernel: &Kernel, native: bool) -> Result<()> {
         let Some(loaded) = self.loaded.get_mut(&kernel.image.id()) else { return Ok(()) };
         let Some(prepared) = loaded.kernels.get(&kernel.name) else { return Ok(()) };
@@ -91,6 +98,7 @@ impl Modules {
 }
 
 impl Loaded {
+    /// Fails if some state has been used both in the arena and where the driver put it.
     fn check_coherent(&self) -> Result<()> {
         let Some(name) = self.moved.intersection(&self.native).next() else { return Ok(()) };
         let mut users: Vec<_> = (self.kernels.iter().filter(|(_, k)| k.state.contains(name)))
@@ -124,7 +132,8 @@ fn signals(prepared: &Prepared) -> bool {
     })
 }
 
-/// Strings and tables that the compiler made are never written, so two copies do no harm.
+/// Whether kernels may write a variable. The compiler's strings and tables are never written, so
+/// two copies of them do no harm.
 fn is_state(variable: &Variable) -> bool {
     let prefixes = ["$str", "__unnamed_", "__cudart_", "__const_$"];
     !prefixes.iter().any(|prefix| variable.name.starts_with(prefix))
@@ -182,13 +191,14 @@ impl Runtime {
         let plain = prepared.module.as_ref()?;
         Some(prepared.builds.entry(view.aliases.clone()).or_insert_with(|| {
             let module = Arc::new(passes::alias(Prepared::clone(plain), &view.aliases));
-            let id = view.introduce(&module.to_ptx(), &kernel.name);
+            let id = view.add_kernel(&module.to_ptx(), &kernel.name);
             let (dry_runs, keeps_to_roots) = Default::default();
             Build { signals: signals(&module), module, id, logged: None, dry_runs, keeps_to_roots }
         }))
     }
 
-    /// Makes the kernel ready for [`Modules::prepared`].
+    /// Loads the kernel's module and prepares the kernel, once. [`Modules::prepared`] then has the
+    /// result.
     pub(crate) fn prepare(&mut self, kernel: &Kernel) -> Result<()> {
         let Some(loaded) = self.load(&kernel.image)? else { return Ok(()) };
         if loaded.kernels.contains_key(&kernel.name) {
@@ -208,7 +218,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// `None` if the image has no PTX.
+    /// Places and initialises the module's variables, if that is still to be done. `None` if the
+    /// image has no PTX.
     fn load(&mut self, image: &Image) -> Result<Option<&mut Loaded>> {
         let Ok(ptx) = image.ptx() else { return Ok(None) };
         let known = self.modules.loaded.get(&image.id());
@@ -232,6 +243,7 @@ impl Runtime {
         Ok(Some(loaded))
     }
 
+    /// Allocates the module's variables in the arena, and logs the module.
     fn place(&mut self, module: &Module, text: &str) -> Result<Placement> {
         let mut placement =
             Placement { module: self.modules.loaded.len() as u32, ..Placement::default() };
@@ -248,7 +260,8 @@ impl Runtime {
         Ok(placement)
     }
 
-    /// Gives the reason if an initialiser is beyond us.
+    /// Writes the variables' initial values; `again` is true after a reset. Returns the reason if
+    /// an initialiser isn't supported.
     fn initialise(
         &mut self,
         module: &Module,

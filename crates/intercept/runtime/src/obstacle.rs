@@ -5,7 +5,8 @@ use crate::registered::{MOST_ALIASES, pointers_to};
 use crate::{Kernel, Runtime};
 use warpguard_passes::replicate::{is_address, keeps_to_roots};
 
-/// What keeps one launch from being covered, whatever its kernel.
+/// What keeps one launch from being covered, whatever its kernel. [`reason`](Self::reason)
+/// describes each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Obstacle {
     Cluster,
@@ -19,6 +20,7 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
+    /// The explanation for the user, with its remedy.
     pub fn reason(self) -> &'static str {
         match self {
             Obstacle::Cluster | Obstacle::ClusterAttribute => {
@@ -55,7 +57,7 @@ impl Obstacle {
 }
 
 impl Runtime {
-    /// What keeps this launch from being covered, of the memory that it may use.
+    /// What keeps this launch from being covered, judging by the memory that it may use.
     pub(crate) fn memory_obstacle(&mut self, kernel: &Kernel, params: &[u8]) -> Option<Obstacle> {
         if self.points_outside(kernel, params) {
             return Some(Obstacle::ForeignMemory);
@@ -70,6 +72,7 @@ impl Runtime {
         (!keeps).then_some(Obstacle::DeviceHeap)
     }
 
+    /// Whether a parameter points to memory that kernels can reach and warpguard doesn't model.
     fn points_outside(&self, kernel: &Kernel, params: &[u8]) -> bool {
         let (platform, aliases) = (&self.journal.platform, &self.journal.view.aliases);
         // Padding and unused fields often hold the host's addresses, and a size may equal a low one.

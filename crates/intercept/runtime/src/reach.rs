@@ -1,9 +1,10 @@
 //! Finds the host memory that a launch reaches, before it runs.
 //!
-//! Most pinned and registered memory only serves copies, and following it would cost a comparison of
-//! all of it at each launch. So a buffer joins the log only when there is a sign that kernels use it:
-//! a pointer into it in a launch's parameters or in data for the device, or an access in a dry run.
-//! What these miss, the [view](crate::view) detects, and it ends the program.
+//! Most pinned and registered memory only serves copies, and tracking it would cost a comparison of
+//! all of it at each launch. So a buffer joins the log only when there is a hint that kernels use
+//! it: a pointer into it in a launch's parameters or in data for the device, or an access in a dry
+//! run. If a kernel reaches a buffer without any hint, the [view](crate::view) detects that and
+//! ends the program.
 
 use crate::view::Accessed;
 use crate::{Kernel, Kind, Reach, Result, Runtime};
@@ -14,15 +15,19 @@ use warpguard_device::{self as device, Backing, KernelId, LaunchShape};
 use warpguard_ir::analysis::Scheduling;
 use warpguard_passes::Watch;
 
-/// With no sign that a kernel uses pinned memory, it gets a dry run only if that copies no more than this.
+/// With no hint that a kernel uses pinned memory, it gets a dry run only if the snapshot for that
+/// has at most this many bytes.
 const CHEAP_COPY: u64 = 256 << 20;
 
-/// What has been seen of pointers to host memory.
+/// What the runtime knows about which host memory kernels may use.
+///
+/// A hint is the start of a pinned buffer that a pointer has led into, or a pointer that lies among
+/// the host's buffers but in none of them.
 #[derive(Default)]
-pub struct Signs {
-    /// The pinned buffers that data for the device has pointed into, and the addresses between buffers.
+pub struct ReachHints {
+    /// The hints from data that the host has given to the device.
     in_memory: BTreeSet<u64>,
-    /// The part of the snapshot that is mapped, in the arena's addresses.
+    /// The part of the dry runs' snapshot that is mapped, in the arena's addresses.
     snapshot: Option<Range<u64>>,
     /// The user has said that kernels may reach all pinned and registered memory.
     pub everything: bool,
@@ -31,9 +36,10 @@ pub struct Signs {
 /// The dry runs of one kernel.
 #[derive(Default)]
 pub struct DryRuns {
-    /// For each, the signs in its parameters and the number of those in memory.
+    /// For each dry run so far, the hints in its parameters and the number of hints in memory.
     done: BTreeSet<(Vec<u64>, usize)>,
-    /// One of them has found a buffer, so the kernel's pointers don't tell where it goes.
+    /// Whether a dry run has found a hidden buffer. The kernel's pointers then don't tell what it
+    /// reaches, so every launch gets a dry run.
     found_any: bool,
 }
 
@@ -46,7 +52,7 @@ pub fn words(address: u64, data: &[u8]) -> impl Iterator<Item = u64> {
 impl Runtime {
     /// From now on, every kernel is taken to reach all pinned and registered memory.
     pub fn share_all_pinned_memory(&mut self) {
-        self.signs.everything = true;
+        self.hints.everything = true;
     }
 
     /// Gives a function that finds, in data at an address, the words that may lead to host memory
@@ -62,9 +68,10 @@ impl Runtime {
         }
     }
 
-    /// Lets kernels reach the buffers that these pointers point into. Gives the signs among them.
+    /// Lets kernels reach the buffers that these pointers point into, and returns the hints among
+    /// them.
     fn follow(&mut self, pointers: Vec<u64>) -> Result<Vec<u64>> {
-        let mut signs = Vec::new();
+        let mut hints = Vec::new();
         for pointer in pointers {
             if !Runtime::is_ours(pointer) {
                 self.copy_registrations_at(pointer)?;
@@ -72,14 +79,14 @@ impl Runtime {
             }
             self.host.expose(&mut self.journal, pointer)?;
             match self.host.pointer(pointer) {
-                Some(buffer) => signs.extend((buffer.kind == Kind::Pinned).then_some(buffer.start)),
-                None => signs.push(pointer),
+                Some(buffer) => hints.extend((buffer.kind == Kind::Pinned).then_some(buffer.start)),
+                None => hints.push(pointer),
             }
         }
-        Ok(signs)
+        Ok(hints)
     }
 
-    /// Follows the pointers in a launch's parameters, and gives the signs among them.
+    /// Follows the pointers in a launch's parameters, and returns the hints among them.
     pub(crate) fn follow_parameters(&mut self, params: &[u8]) -> Result<Vec<u64>> {
         self.review_registrations()?;
         self.follow(self.scanner()(0, params))
@@ -87,8 +94,8 @@ impl Runtime {
 
     /// Follows the pointers in data that kernels see at `address`.
     pub(crate) fn follow_data(&mut self, address: u64, data: &[u8]) -> Result<()> {
-        let signs = self.follow(self.scanner()(address, data))?;
-        self.signs.in_memory.extend(signs);
+        let hints = self.follow(self.scanner()(address, data))?;
+        self.hints.in_memory.extend(hints);
         Ok(())
     }
 
@@ -107,7 +114,7 @@ impl Runtime {
         }
     }
 
-    /// The same for a part of one buffer. Any other range is left alone.
+    /// Logs what the host has written in a part of one such buffer. Any other range is ignored.
     pub(crate) fn log_host_writes_in(&mut self, range: Range<u64>) -> Result<()> {
         if range.start >= ORIGIN {
             return Ok(());
@@ -115,29 +122,29 @@ impl Runtime {
         let (scan, mut pointers) = (self.scanner(), Vec::new());
         let collect = |address, data: &[u8]| pointers.extend(scan(address, data));
         self.host.shadows.log_writes(&mut self.journal, range, collect)?;
-        let signs = self.follow(pointers)?;
-        self.signs.in_memory.extend(signs);
+        let hints = self.follow(pointers)?;
+        self.hints.in_memory.extend(hints);
         Ok(())
     }
 
-    /// Lets a launch reach the pinned buffers that it has no plain pointer to. `signs` are those in
-    /// its parameters.
+    /// Lets a launch reach the pinned buffers that it uses without a plain pointer to them. `hints`
+    /// are those from its parameters.
     pub(crate) fn expose_reached(
         &mut self,
         kernel: &Kernel,
         shape: &LaunchShape,
         params: &[u8],
-        signs: Vec<u64>,
+        hints: Vec<u64>,
     ) -> Result<()> {
         if self.journal.view.hidden.is_empty() {
             return Ok(());
         }
-        let reached = match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
+        let reached = match self.journal.with_supervisor(|supervisor, _| Ok(supervisor.reach()))? {
             Reach::Recorded(buffers) => buffers,
             Reach::Everything => self.hidden_buffers(),
-            _ if self.signs.everything => self.hidden_buffers(),
-            Reach::Pointers => self.reached_by_pointers(&signs),
-            Reach::DryRun => self.reached_in_dry_run(kernel, shape, params, signs)?,
+            _ if self.hints.everything => self.hidden_buffers(),
+            Reach::Pointers => self.reached_by_pointers(&hints),
+            Reach::DryRun => self.reached_in_dry_run(kernel, shape, params, hints)?,
         };
         for &buffer in &reached {
             self.host.expose(&mut self.journal, buffer)?;
@@ -149,30 +156,34 @@ impl Runtime {
         self.journal.view.hidden.keys().copied().collect()
     }
 
-    fn reached_by_pointers(&self, signs: &[u64]) -> Vec<u64> {
-        let mut all = signs.iter().chain(&self.signs.in_memory);
-        let is_between_buffers = all.any(|sign| self.host.pointer(*sign).is_none());
+    /// All hidden buffers if some pointer lies between buffers, since an offset may take it into
+    /// any. Otherwise none.
+    fn reached_by_pointers(&self, hints: &[u64]) -> Vec<u64> {
+        let mut all = hints.iter().chain(&self.hints.in_memory);
+        let is_between_buffers = all.any(|hint| self.host.pointer(*hint).is_none());
         if is_between_buffers { self.hidden_buffers() } else { Vec::new() }
     }
 
+    /// The hidden buffers that the launch accesses in a dry run, if one is needed and possible.
     fn reached_in_dry_run(
         &mut self,
         kernel: &Kernel,
         shape: &LaunchShape,
         params: &[u8],
-        signs: Vec<u64>,
+        hints: Vec<u64>,
     ) -> Result<Vec<u64>> {
         let (extent, in_memory) =
-            (self.journal.memory.arena().extent(), self.signs.in_memory.len());
-        let is_worth_it = extent.end - extent.start <= CHEAP_COPY || signs.len() + in_memory > 0;
+            (self.journal.memory.arena().extent(), self.hints.in_memory.len());
+        let is_worth_it = extent.end - extent.start <= CHEAP_COPY || hints.len() + in_memory > 0;
         let Some(build) = self.build(kernel).filter(|_| is_worth_it) else { return Ok(Vec::new()) };
         let id = build.id;
-        if !build.dry_runs.done.insert((signs.clone(), in_memory)) && !build.dry_runs.found_any {
+        if !build.dry_runs.done.insert((hints.clone(), in_memory)) && !build.dry_runs.found_any {
             return Ok(Vec::new());
         }
-        // It may wait for a host thread, whose write would never reach the snapshot.
+        // A kernel that polls may wait for a host thread, whose write would never reach the
+        // snapshot.
         if Scheduling::of(&build.module).polls {
-            return Ok(self.reached_by_pointers(&signs));
+            return Ok(self.reached_by_pointers(&hints));
         }
         let accessed = match self.dry_run(id, shape, params) {
             Ok(accessed) => accessed,
@@ -181,7 +192,7 @@ impl Runtime {
                 device::Error::OutOfMemory(_)
                 | device::Error::InvalidLaunch(_)
                 | device::Error::Unsupported(_),
-            ) => return Ok(self.reached_by_pointers(&signs)),
+            ) => return Ok(self.reached_by_pointers(&hints)),
             Err(other) => return Err(other.into()),
         };
         let hidden = accessed.iter().filter_map(|access| self.journal.view.hidden_on(access.page));
@@ -204,7 +215,7 @@ impl Runtime {
         let Range { start, end } = self.journal.memory.arena().extent();
         let map =
             |from, to| device.map(from + SNAPSHOT_OFFSET..to + SNAPSHOT_OFFSET, Backing::Device);
-        let mapped = self.signs.snapshot.get_or_insert(ORIGIN..ORIGIN);
+        let mapped = self.hints.snapshot.get_or_insert(ORIGIN..ORIGIN);
         map(start, mapped.start).map(|()| mapped.start = start)?;
         map(mapped.end, end).map(|()| mapped.end = end)?;
         device.copy(start + SNAPSHOT_OFFSET, start, end - start)?;

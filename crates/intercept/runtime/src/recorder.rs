@@ -8,11 +8,13 @@ use warpguard_recording::{Header, Op, Opaque, Writer};
 /// The most pages in one [`Op::Effect`].
 const EFFECT_PAGES: usize = 4096;
 
+/// Writes each operation to a recording. It finds the effects of opaque launches by comparing page
+/// hashes.
 pub struct Recorder {
     writer: Writer,
     /// Page hashes from before the opaque launches whose effects are still to be written.
     before: Option<Vec<u64>>,
-    /// For the first of those launches.
+    /// The digest of memory before the first of those launches, until that launch is written.
     digest: Option<u64>,
 }
 
@@ -26,7 +28,8 @@ fn hashes(state: State) -> Result<Vec<u64>, Stop> {
 }
 
 impl Recorder {
-    /// Fails if the file exists. Whoever started the program seals it.
+    /// Creates the recording, and fails if the file exists. The process that started the program
+    /// seals it afterwards.
     pub fn create(path: &Path, header: &Header) -> Result<Recorder, warpguard_recording::Error> {
         Ok(Recorder { writer: Writer::create(path, header)?, before: None, digest: None })
     }

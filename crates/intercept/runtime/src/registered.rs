@@ -6,22 +6,26 @@ use crate::{Kind, Mapping, Reach, Result, Runtime};
 use std::ops::{Range, RangeInclusive};
 use warpguard_device::layout::PAGE;
 
-/// Each adds three instructions to each access of every kernel.
+/// The most registrations that a covered kernel can reach. Each adds three instructions to every
+/// access of every kernel.
 pub const MOST_ALIASES: usize = 64;
-/// So much registered memory costs little to follow, so it is enough that the program has mapped it.
+/// Up to this many bytes of registered memory cost little to track. They get copies without any
+/// hint, if the program has asked for them to be mapped.
 const CHEAP_TO_FOLLOW: u64 = 1 << 20;
 
-/// A copy is as well aligned as its original, up to the widest access. `malloc` keeps to that, so where
-/// the original lies changes nothing in the log.
+/// A copy has the same offset from a multiple of this as its original, which suits the widest
+/// access. `malloc` aligns to this too, so the original's address doesn't show in the log.
 const ALIGNMENT: u64 = 16;
 
-/// A pointer a little before it counts too, as one for indices that start at 1 is.
+/// The addresses that count as pointers to a registration. They begin a little before it, as a
+/// pointer for indices that start at 1 does.
 pub(crate) fn pointers_to(registration: &Range<u64>) -> RangeInclusive<u64> {
     registration.start.saturating_sub(PAGE)..=registration.end
 }
 
 impl Runtime {
-    /// Holds every pointer to a registration without a copy.
+    /// A range that holds every pointer to a registration without a copy; `None` if all have
+    /// copies.
     pub(crate) fn span_of_registrations(&self) -> Option<RangeInclusive<u64>> {
         let [first, last] =
             [self.host.without_copies().next()?, self.host.without_copies().next_back()?];
@@ -40,7 +44,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Comes before each launch.
+    /// Before each launch, frees the copies of memory that is gone, and makes those that the
+    /// supervisor wants without a hint.
     pub(crate) fn review_registrations(&mut self) -> Result<()> {
         if !self.host.has_registrations() {
             return Ok(());
@@ -52,11 +57,11 @@ impl Runtime {
             }
         }
         let mut wanted: Vec<Range<u64>> = self.host.without_copies().collect();
-        match self.journal.ask(|supervisor, _| Ok(supervisor.reach()))? {
-            _ if self.signs.everything || !self.journal.is_supervised() => {}
+        match self.journal.with_supervisor(|supervisor, _| Ok(supervisor.reach()))? {
+            _ if self.hints.everything || !self.journal.is_supervised() => {}
             Reach::Everything => {}
             Reach::DryRun | Reach::Recorded(_) => {
-                wanted.retain(|range| self.host.mapping(range.start) == Some(Mapping::Asked));
+                wanted.retain(|range| self.host.mapping(range.start) == Some(Mapping::Requested));
                 let size: u64 = wanted.iter().map(|range| range.end - range.start).sum();
                 let count = wanted.len() + self.journal.view.aliases.len();
                 wanted.retain(|_| size <= CHEAP_TO_FOLLOW && count <= MOST_ALIASES);
@@ -70,8 +75,10 @@ impl Runtime {
         if !self.journal.platform.is_mapped(original.clone()) {
             return Ok(());
         }
-        let asked = self.journal.ask(|supervisor, _| Ok(supervisor.registered_alignment()))?;
-        let size = original.start % asked.unwrap_or(ALIGNMENT) + (original.end - original.start);
+        let alignment =
+            self.journal.with_supervisor(|supervisor, _| Ok(supervisor.registered_alignment()))?;
+        let size =
+            original.start % alignment.unwrap_or(ALIGNMENT) + (original.end - original.start);
         let copy = self.claim(size, Kind::Registered)?;
         self.host.set_copy(&mut self.journal, original, copy)
     }

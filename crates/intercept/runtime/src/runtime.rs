@@ -3,94 +3,37 @@
 use crate::host_memory::HostMemory;
 use crate::journal::Journal;
 use crate::modules::Modules;
-use crate::reach::Signs;
-use crate::{Error, Mapping, Result, Supervisor};
+use crate::reach::ReachHints;
+use crate::{Error, Kind, Mapping, Platform, Pointer, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::{BASE, END, ORIGIN, PAGE};
-use warpguard_device::{self as device, Backing, Device, KernelId, LaunchShape};
+use warpguard_device::{self as device, Backing};
 use warpguard_recording::Op;
 
-/// A device whose host-backed memory lies in this process, and what else the runtime needs to know.
-pub trait Platform: Send + Sync {
-    fn device(&self) -> &dyn Device;
-
-    /// Launches, waits, and gives the time on the device in nanoseconds.
-    fn timed_launch(
-        &self,
-        kernel: KernelId,
-        shape: &LaunchShape,
-        params: &[u8],
-    ) -> device::Result<u64> {
-        let start = std::time::Instant::now();
-        self.device().launch(kernel, shape, params)?;
-        self.device().synchronize()?;
-        Ok(start.elapsed().as_nanos() as u64)
-    }
-
-    /// Whether a kernel can reach memory at this address, which lies outside the layout.
-    fn is_foreign(&self, _address: u64) -> bool {
-        false
-    }
-
-    /// Whether this is ordinary memory of the process, on a device whose kernels can reach that.
-    fn is_pageable(&self, _address: u64) -> bool {
-        false
-    }
-
-    /// Whether the process has memory at all these addresses.
-    fn is_mapped(&self, _range: Range<u64>) -> bool {
-        true
-    }
-
-    /// The most host memory that the program may pin or manage, in bytes.
-    fn host_limit(&self) -> u64 {
-        u64::MAX
-    }
-
-    /// Told of each launch that has run, with the reason if it isn't covered.
-    fn launched(&self, _name: &str, _uncovered: Option<&str>) {}
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Device,
-    Pinned,
-    Managed,
-    /// The program's own host memory, which it has registered.
-    Registered,
-}
-
-/// The allocation that holds an address.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Pointer {
-    pub kind: Kind,
-    pub start: u64,
-    pub len: u64,
-}
-
-/// Each call is done when it returns, as far as any later call can tell.
+/// The state of one program on one device. Each call is done when it returns, as far as any later
+/// call can tell.
 pub struct Runtime {
     pub(crate) journal: Journal,
     pub(crate) host: HostMemory,
     pub(crate) modules: Modules,
-    pub(crate) signs: Signs,
-    /// A kernel that calls `malloc` has run. The device's heap lies outside the arena.
+    pub(crate) hints: ReachHints,
+    /// Whether a kernel that calls `malloc` has run. The device's heap lies outside the arena.
     pub(crate) uses_heap: bool,
     /// The bytes of each thread's call stack.
     pub(crate) stack_limit: u32,
-    /// The allocations that are the program's to free, which those of variables are not, and
-    /// whether each ends with the context.
-    owned: HashMap<u64, bool>,
-    /// The number of the latest allocation or registration at each address, and how many there were.
+    /// The allocations that the program may free, which excludes those of variables. The value is
+    /// true if the allocation ends with the context.
+    freeable: HashMap<u64, bool>,
+    /// The serial number of the latest allocation or registration at each address.
     serials: HashMap<u64, u64>,
-    issued: u64,
-    /// Bytes allocated above and below the origin.
+    /// The last serial number given out.
+    last_serial: u64,
+    /// The allocated bytes of device memory, and of host memory.
     used: [u64; 2],
     /// Where each mapping of host memory starts.
-    seams: BTreeSet<u64>,
+    mapping_starts: BTreeSet<u64>,
 }
 
 impl Runtime {
@@ -98,19 +41,20 @@ impl Runtime {
         platform: Arc<dyn Platform>,
         supervisor: Option<Box<dyn Supervisor>>,
     ) -> Result<Runtime> {
-        let (host, modules, owned, serials, issued, used, seams) = Default::default();
+        let (host, modules, freeable, serials, last_serial, used, mapping_starts) =
+            Default::default();
         Ok(Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,
             modules,
-            signs: Signs::default(),
+            hints: ReachHints::default(),
             uses_heap: false,
             stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
-            owned,
+            freeable,
             serials,
-            issued,
+            last_serial,
             used,
-            seams,
+            mapping_starts,
         })
     }
 
@@ -119,20 +63,22 @@ impl Runtime {
         (BASE..END).contains(&address)
     }
 
-    /// Zero-filled memory.
+    /// Allocates zero-filled memory, which lasts until it is freed or the context ends.
     pub fn allocate(&mut self, size: u64, kind: Kind) -> Result<u64> {
         let address = self.claim(size, kind)?;
-        self.owned.insert(address, true);
+        self.freeable.insert(address, true);
         Ok(address)
     }
 
-    /// The same from a pool, whose memory belongs to no context and so outlives a [reset](Self::reset).
+    /// As [`allocate`](Self::allocate), but a pool's memory belongs to no context, and so outlives
+    /// a [reset](Self::reset).
     pub fn allocate_from_pool(&mut self, size: u64, kind: Kind) -> Result<u64> {
         let address = self.claim(size, kind)?;
-        self.owned.insert(address, false);
+        self.freeable.insert(address, false);
         Ok(address)
     }
 
+    /// Allocates and logs memory, without letting the program free it.
     pub(crate) fn claim(&mut self, size: u64, kind: Kind) -> Result<u64> {
         let full = || device::Error::OutOfMemory(format!("no room for {size} bytes"));
         let on_host = kind != Kind::Device;
@@ -145,13 +91,13 @@ impl Runtime {
             return Err(full().into());
         }
         let arena = self.journal.memory.arena();
-        self.seams.insert(arena.extent().start);
+        self.mapping_starts.insert(arena.extent().start);
         let address =
             if on_host { self.find_host(size) } else { arena.find(size, Backing::Device) };
         let address = address.ok_or_else(full)?;
         self.journal.apply(&Op::Alloc { address, size })?;
         self.used[usize::from(on_host)] += size;
-        self.number(address);
+        self.assign_serial(address);
         if on_host {
             self.journal.device().synchronize()?;
             self.host.add(&mut self.journal, address, size, kind)?;
@@ -159,33 +105,36 @@ impl Runtime {
         Ok(address)
     }
 
-    fn number(&mut self, start: u64) {
-        self.issued += 1;
-        self.serials.insert(start, self.issued);
+    fn assign_serial(&mut self, start: u64) {
+        self.last_serial += 1;
+        self.serials.insert(start, self.last_serial);
     }
 
-    /// Host buffers share no page, so that one can be hidden from page hashes. None lies across two
-    /// mappings, since the driver would refuse it in a copy that we only forward.
+    /// Finds room for a host buffer. Buffers share no page, so that one can be hidden from page
+    /// hashes. None lies across two mappings, since the driver would refuse it in a copy that is
+    /// only forwarded.
     fn find_host(&self, size: u64) -> Option<u64> {
         let room = size.max(1).checked_next_multiple_of(PAGE)?;
         let mut arena = Cow::Borrowed(self.journal.memory.arena());
         loop {
             let address = arena.find(room, Backing::Host)?;
-            let Some(&seam) = self.seams.range(address + 1..address + room).next() else {
+            let Some(&boundary) = self.mapping_starts.range(address + 1..address + room).next()
+            else {
                 return Some(address);
             };
-            arena.to_mut().claim(seam, address + room - seam)?;
+            arena.to_mut().claim(boundary, address + room - boundary)?;
         }
     }
 
     /// Frees what [`allocate`](Self::allocate) gave. It counts as a synchronisation.
     pub fn free(&mut self, address: u64) -> Result<()> {
-        if self.owned.remove(&address).is_none() {
+        if self.freeable.remove(&address).is_none() {
             return Err(Error::InvalidValue);
         }
         self.release(address)
     }
 
+    /// Frees what [`claim`](Self::claim) gave.
     pub(crate) fn release(&mut self, address: u64) -> Result<()> {
         self.synchronize()?;
         self.host.remove(&mut self.journal, address)?;
@@ -199,6 +148,7 @@ impl Runtime {
         self.used[0]
     }
 
+    /// The allocation or registration that holds `address`, if there is one.
     pub fn pointer(&self, address: u64) -> Option<Pointer> {
         if !(ORIGIN..END).contains(&address) {
             return self.host.pointer(address);
@@ -224,7 +174,7 @@ impl Runtime {
         {
             return Err(Error::InvalidValue);
         }
-        self.host.register(address, len, mapping).map(|()| self.number(address))
+        self.host.register(address, len, mapping).map(|()| self.assign_serial(address))
     }
 
     pub fn unregister(&mut self, address: u64) -> Result<()> {
@@ -232,8 +182,8 @@ impl Runtime {
         self.host.unregister(address)?.map_or(Ok(()), |copy| self.release(copy))
     }
 
-    /// The program asks for the device's pointer to host memory, which is the host's own. It is a
-    /// sign that kernels will use that memory.
+    /// The device's pointer to host memory, which equals the host's. That the program asks for it
+    /// is a hint that kernels will use the memory.
     pub fn device_pointer(&mut self, address: u64) -> Result<u64> {
         self.host.pointer(address).ok_or(Error::InvalidValue)?;
         self.host.expose(&mut self.journal, address)?;
@@ -245,7 +195,7 @@ impl Runtime {
     pub fn synchronize(&mut self) -> Result<()> {
         self.journal.drain()?;
         self.host.shadows.log_reads(&mut self.journal)?;
-        self.journal.ask(|supervisor, state| supervisor.synchronized(state))
+        self.journal.with_supervisor(|supervisor, state| supervisor.synchronized(state))
     }
 
     /// Waits for the device, for a call that only the driver sees, such as the timing of an event.
@@ -261,34 +211,34 @@ impl Runtime {
 
     /// The program's context ends: all that it allocated there is freed, and variables start afresh.
     pub fn reset(&mut self) -> Result<()> {
-        let ending = self.owned.iter().filter(|(_, ends)| **ends);
-        let mut owned: Vec<u64> = ending.map(|(address, _)| *address).collect();
-        owned.sort_unstable();
-        owned.into_iter().try_for_each(|address| self.free(address))?;
+        let ending = self.freeable.iter().filter(|(_, ends)| **ends);
+        let mut freeable: Vec<u64> = ending.map(|(address, _)| *address).collect();
+        freeable.sort_unstable();
+        freeable.into_iter().try_for_each(|address| self.free(address))?;
         self.host.registrations().into_iter().try_for_each(|address| self.unregister(address))?;
         self.synchronize()?;
         self.journal.before()?;
         self.modules.reset();
         self.uses_heap = false;
-        self.journal.ask(|supervisor, state| supervisor.context_ends(state))
+        self.journal.with_supervisor(|supervisor, state| supervisor.context_ends(state))
     }
 
     /// From now on, the host or another device may write device memory directly.
     pub fn expect_outside_writes(&mut self) -> Result<()> {
-        self.journal.ask(|supervisor, _| {
+        self.journal.with_supervisor(|supervisor, _| {
             supervisor.expect_outside_writes();
             Ok(())
         })
     }
 
-    /// The program is in no device call.
+    /// Gives the supervisor a turn while the program is in no device call.
     pub fn between_calls(&mut self) -> Result<()> {
-        self.journal.ask(|supervisor, state| supervisor.between_calls(state))
+        self.journal.with_supervisor(|supervisor, state| supervisor.between_calls(state))
     }
 
-    /// The program exits.
+    /// Waits for the device, and tells the supervisor that the program exits.
     pub fn finish(&mut self) -> Result<()> {
         self.synchronize()?;
-        self.journal.ask(|supervisor, state| supervisor.finish(state))
+        self.journal.with_supervisor(|supervisor, state| supervisor.finish(state))
     }
 }

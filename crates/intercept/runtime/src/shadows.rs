@@ -17,13 +17,16 @@ use warpguard_recording::Op;
 /// Memory is compared in pieces of this size, and byte by byte only in those that differ.
 const BLOCK: usize = 256;
 
+/// The shadows of all host buffers that kernels can reach.
 #[derive(Default)]
 pub struct Shadows {
     /// By the buffer's address in the arena.
     buffers: BTreeMap<u64, Shadow>,
-    /// Those that are pinned or registered. The host may poll them for a kernel's results.
+    /// The addresses of the pinned and registered buffers, which the host may poll for a kernel's
+    /// results.
     pollable: BTreeSet<u64>,
-    /// The launches so far. Each may have written any buffer, as far as the log's reads go.
+    /// The number of launches so far. After each one, every buffer needs a new read in the log,
+    /// since the launch may have written it.
     launches: u64,
 }
 
@@ -31,14 +34,15 @@ struct Shadow {
     /// Where the program has the buffer: outside the arena if it is registered.
     host: u64,
     bytes: Vec<u8>,
-    /// [`Shadows::launches`] when the host last read it; `None` if a copy or a fill came since.
+    /// The value of [`Shadows::launches`] when the host last read the buffer; `None` if a copy or a
+    /// fill came since.
     read_at: Option<u64>,
 }
 
 /// Which of a buffer's copies the device has written. For most buffers they are all the same memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Written {
-    /// The program's own, as its own build of a kernel does.
+    /// The program's own memory, which its own build of a kernel writes.
     Host,
     Arena,
     /// The one that the supervisor sees.
@@ -52,8 +56,9 @@ unsafe fn bytes<'a>(address: u64, len: usize) -> &'a [u8] {
     unsafe { std::slice::from_raw_parts(address as *const u8, len) }
 }
 
-/// The runs in which `now` differs from `before`, joined over at most `gap` equal bytes.
-/// `unit` gives the bytes that count as changed along with one.
+/// The ranges in which `now` differs from `before`. Ranges with at most `gap` equal bytes between
+/// them are joined. Given a changed byte's offset, `unit` returns the range that counts as changed
+/// with it.
 fn changes(
     now: &[u8],
     before: &[u8],
@@ -112,14 +117,15 @@ impl Shadows {
         self.buffers.is_empty()
     }
 
-    /// The log holds zeros there so far.
+    /// Adds a shadow of zeros, which is what the log holds for a newly shared buffer.
     pub fn add(&mut self, address: u64, host: u64, len: u64, kind: Kind) {
         self.pollable.extend((kind != Kind::Managed).then_some(address));
         let shadow = Shadow { host, bytes: vec![0; len as usize], read_at: Some(self.launches) };
         self.buffers.insert(address, shadow);
     }
 
-    /// Gives what the log holds in the buffer, if kernels could reach it.
+    /// Removes a buffer's shadow and returns its bytes, or `None` if kernels couldn't reach the
+    /// buffer.
     pub fn remove(&mut self, address: u64) -> Option<Vec<u8>> {
         self.pollable.remove(&address);
         self.buffers.remove(&address).map(|shadow| shadow.bytes)
@@ -156,11 +162,14 @@ impl Shadows {
         // SAFETY: the range is in a live allocation or registration. Other threads may write it
         // meanwhile, so only the copy in the shadow is logged.
         let now = unsafe { bytes(shadow.host + offset, before.len()) };
-        // A write of bytes that the host left alone would, in a replay, mend a fault that the host
-        // has not seen yet. Once it has seen them, fewer and longer writes are as good.
+        // Logging bytes that the host left alone would, in a replay, overwrite a fault that the
+        // host has not seen yet. Once it has read them, fewer and longer writes do no harm.
         let gap = if shadow.read_at == Some(self.launches) { PAGE as usize } else { 3 };
-        let size =
-            if journal.ask(|supervisor, _| Ok(supervisor.takes_whole_words()))? { 8 } else { 1 };
+        let size = if journal.with_supervisor(|supervisor, _| Ok(supervisor.takes_whole_words()))? {
+            8
+        } else {
+            1
+        };
         let unit = |at: usize| {
             let end = at + size - (range.start as usize + at) % size;
             end.saturating_sub(size)..end
@@ -169,7 +178,7 @@ impl Shadows {
             before[run.clone()].copy_from_slice(&now[run.clone()]);
             let (address, data) = (range.start + run.start as u64, &before[run.clone()]);
             journal.before()?;
-            spread(&journal.view, address, data, shadow.host != start, Written::Host)?;
+            update_copies(&journal.view, address, data, shadow.host != start, Written::Host)?;
             journal.observe(&Op::Write { address, data })?;
             let around = run.start.saturating_sub(7)..(run.end + 7).min(before.len());
             scan(range.start + around.start as u64, &before[around]);
@@ -177,23 +186,29 @@ impl Shadows {
         Ok(())
     }
 
-    /// A launch has run, and has written at most these ranges, of which none spans two buffers.
+    /// Updates the shadows after a launch that has written at most these ranges. None of them may
+    /// span two buffers.
     pub fn launched(&mut self, view: &View, ranges: &[Range<u64>], copy: Written) -> Result<()> {
         self.launches += 1;
-        ranges.iter().try_for_each(|range| self.take_in(view, range, copy))
+        ranges.iter().try_for_each(|range| self.apply_device_writes(view, range, copy))
     }
 
-    /// The same for a copy or a fill, which is done. A range outside the buffers is left alone.
+    /// Updates the shadow after a finished copy or fill. A range outside the buffers is ignored.
     pub fn stored(&mut self, view: &View, range: &Range<u64>) -> Result<()> {
         let start = self.containing(range.start);
         if let Some(shadow) = start.and_then(|start| self.buffers.get_mut(&start)) {
             shadow.read_at = None;
         }
-        self.take_in(view, range, Written::View)
+        self.apply_device_writes(view, range, Written::View)
     }
 
-    /// Makes the shadow, and the buffer's other copies, follow the one that the device has written.
-    fn take_in(&mut self, view: &View, range: &Range<u64>, written: Written) -> Result<()> {
+    /// Updates the shadow and the buffer's other copies from the copy that the device has written.
+    fn apply_device_writes(
+        &mut self,
+        view: &View,
+        range: &Range<u64>,
+        written: Written,
+    ) -> Result<()> {
         let last = self.buffers.range_mut(..range.end).next_back();
         let Some((&start, shadow)) = last else { return Ok(()) };
         let (address, end) =
@@ -220,16 +235,16 @@ impl Shadows {
             unsafe { merge(host, now, before) }.map_err(|at| both_wrote(host + at as u64))?;
         }
         before.copy_from_slice(now);
-        spread(view, address, before, host != address, written)
+        update_copies(view, address, before, host != address, written)
     }
 
-    /// Logs a read of each buffer that the device may have written since the last.
+    /// Logs a read of each buffer that the device may have written since its last read.
     pub fn log_reads(&mut self, journal: &mut Journal) -> Result<()> {
         let mut all = self.buffers.iter_mut();
         all.try_for_each(|(&address, shadow)| shadow.log_read(journal, address, self.launches))
     }
 
-    /// The same for those that the host may poll.
+    /// As [`log_reads`](Self::log_reads), but only for the buffers that the host may poll.
     pub fn log_polls(&mut self, journal: &mut Journal) -> Result<()> {
         for address in &self.pollable {
             if let Some(shadow) = self.buffers.get_mut(address) {
@@ -243,12 +258,13 @@ impl Shadows {
 impl Shadow {
     fn log_read(&mut self, journal: &mut Journal, address: u64, launches: u64) -> Result<()> {
         let is_read = self.read_at.replace(launches) == Some(launches);
-        if is_read { Ok(()) } else { journal.saw(address, &self.bytes) }
+        if is_read { Ok(()) } else { journal.log_read(address, &self.bytes) }
     }
 }
 
-/// Brings `data` to the copies that are neither the host's own nor the one that is `written`.
-fn spread(
+/// Writes `data` to the buffer's copies other than the host's own and the one that is already
+/// `written`.
+fn update_copies(
     view: &View,
     address: u64,
     data: &[u8],

@@ -1,4 +1,5 @@
-//! The seam between the runtime and whatever watches or steers a program.
+//! The interface between the runtime and whatever records, protects, checkpoints or injects faults
+//! into a program.
 
 use crate::view::View;
 use crate::{NativeLaunch, PtxLaunch};
@@ -11,7 +12,8 @@ use warpguard_recording::{Memory, Op};
 /// Two runs of a deterministic program give a supervisor the same operations, but for
 /// [`Op::Effect`]s, which only the recorder makes.
 pub trait Supervisor: Send {
-    /// How the kernels that it launches use host-visible memory. It is asked once.
+    /// How the kernels that this supervisor launches use host-visible memory. The runtime asks only
+    /// once.
     fn host_access(&self) -> HostAccess {
         HostAccess::Unwatched
     }
@@ -22,13 +24,14 @@ pub trait Supervisor: Send {
         Reach::Pointers
     }
 
-    /// The alignment for copies of registered memory, if a log that is being followed has another than ours.
+    /// The alignment for copies of registered memory, if the supervisor follows a log that used
+    /// another. `None` keeps the runtime's own.
     fn registered_alignment(&self) -> Option<u64> {
         None
     }
 
-    /// Whether the host's writes to shared memory are reported in whole words. Their extents then don't depend on
-    /// which bytes of a pointer happen to change.
+    /// Whether to report the host's writes to shared memory in whole words. Their extents then
+    /// don't depend on which bytes of a pointer happen to change.
     fn takes_whole_words(&self) -> bool {
         false
     }
@@ -61,18 +64,19 @@ pub trait Supervisor: Send {
         Ok(())
     }
 
-    /// May run a launch in the runtime's place.
+    /// Offers a covered launch to the supervisor, which may run it in the runtime's place.
     fn launch(&mut self, _state: State, _launch: &PtxLaunch) -> Result<Launched, Stop> {
         Ok(Launched::No)
     }
 
-    /// Whether the launches that it leaves to the runtime may still be running when their calls
-    /// return. They are then not timed.
+    /// Whether the launches that the supervisor leaves to the runtime may still be running when
+    /// their calls return. They are then not timed.
     fn lets_launches_run(&self) -> bool {
         false
     }
 
-    /// May refuse a kernel or a graph that isn't covered, for this reason.
+    /// Fails if the supervisor refuses a kernel or a graph that isn't covered. `reason` says why it
+    /// isn't.
     fn admit_opaque(&mut self, _name: &str, _reason: &str) -> Result<(), Stop> {
         Ok(())
     }
@@ -82,11 +86,11 @@ pub trait Supervisor: Send {
         Ok(())
     }
 
-    /// Called once that launch is over, whether or not it has succeeded.
+    /// Called once a launch that isn't covered is over, whether or not it has succeeded.
     fn after_opaque(&mut self) {}
 
-    /// May stand in for a launch that isn't covered, which then doesn't run. One that is `contained` keeps
-    /// nothing outside the arena.
+    /// Returns true if the supervisor has stood in for a launch that isn't covered, which then
+    /// doesn't run. A launch is `contained` if it keeps no state outside the arena.
     fn replaces_opaque(
         &mut self,
         _state: State,
@@ -117,13 +121,15 @@ pub trait Supervisor: Send {
 pub enum HostAccess {
     /// Directly, and nothing checks where.
     Unwatched,
-    /// Directly. An access to a pinned buffer that the supervisor doesn't know ends the program.
+    /// Directly, and watched: an access to a pinned buffer that the supervisor doesn't know ends
+    /// the program.
     Watched,
-    /// The same, but in a private copy. The bytes that a launch has changed there go to the host
-    /// when it is over, so the host never sees a step in between, and loses no write of its own.
+    /// Watched, and in a private copy. The bytes that a launch has changed there go to the host
+    /// when it is over. So the host never sees an intermediate value, and loses no write of its
+    /// own.
     Private,
-    /// The same, for kernels that run in mirrors. While those have no host-visible memory mapped, an
-    /// access to it faults, and needs no watching.
+    /// As `Private`, for kernels that run in mirrors. While the mirrors have no host-visible memory
+    /// mapped, an access to it faults, and needs no watching.
     PrivateAndMirrored,
 }
 
@@ -133,28 +139,30 @@ pub enum Reach {
     /// A pointer that lies among the host's buffers, but in none of them, may lead to any.
     #[default]
     Pointers,
-    /// The launch may run once more beforehand, unguarded, on a copy of memory.
+    /// The launch may first run without a sandbox on a snapshot of memory, to see what it accesses.
     DryRun,
-    /// They are these, as a recording of the program says.
+    /// The launch reaches the buffers at these addresses, as a recording of the program says.
     Recorded(Vec<u64>),
-    /// It may reach all.
+    /// The launch may reach every buffer.
     Everything,
 }
 
 /// What a supervisor has done with a launch.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Launched {
-    /// The runtime is to run it.
+    /// The supervisor has left the launch for the runtime to run.
     #[default]
     No,
-    /// The same, and it counts as not covered, for this reason.
+    /// As `No`, and the launch counts as not covered, for this reason.
     Uncovered(String),
-    /// It may still be running, unless it can reach host memory.
+    /// The supervisor has started the launch. It may still be running, unless it can reach host
+    /// memory.
     Yes,
-    /// The same, and it counts as not covered, for this reason.
+    /// As `Yes`, and the launch counts as not covered, for this reason.
     Unprotected(String),
 }
 
+/// The device and the program's memory, as a supervisor may use them during one call.
 #[derive(Clone, Copy)]
 pub struct State<'a> {
     pub device: &'a dyn Device,
@@ -175,10 +183,11 @@ impl<'a> State<'a> {
     }
 }
 
-/// Ends the program at once.
+/// Why a supervisor ends the program at once.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Stop {
-    /// The supervisor has what it came for, and has saved it.
+    /// The supervisor has finished its work and saved the result, so the rest of the program isn't
+    /// needed.
     Done,
     /// The program was asked to stop, and can be resumed.
     Suspended,

@@ -36,7 +36,8 @@ impl Region {
         Region { side, address, strides: [0; 2] }
     }
 
-    /// The bytes from its first to its last; `None` if rows or slices overlap.
+    /// The number of bytes from the region's first to its last; `None` if rows or slices overlap,
+    /// or the size overflows.
     fn span(&self, Extent { width, height, depth }: Extent) -> Option<u64> {
         let repeat = |len: u64, count: u64, stride: u64| match count {
             1 => Some(len),
@@ -60,7 +61,8 @@ impl Extent {
         self.width == 0 || self.height == 0 || self.depth == 0
     }
 
-    /// The length of a run, and the row and slice where each starts. Rows that touch are one run.
+    /// Splits the extent into contiguous runs. Returns their common length, and the row and slice
+    /// where each starts. Rows with no gap between them are one run.
     fn runs(mut self, regions: &[Region]) -> (u64, impl Iterator<Item = [u64; 2]> + use<>) {
         if regions.iter().all(|region| region.strides[0] == self.width) {
             (self.width, self.height) = (self.width * self.height, 1);
@@ -73,6 +75,7 @@ impl Extent {
     }
 }
 
+/// Where one end of a copy really lies.
 #[derive(Clone, Copy)]
 enum Place {
     /// In memory that the log knows.
@@ -103,7 +106,7 @@ impl Runtime {
         if extent.is_empty() { Ok(()) } else { self.locate(region, extent).map(drop) }
     }
 
-    /// A copy to the host counts as a synchronisation.
+    /// Copies between any two regions. A copy to the host counts as a synchronisation.
     ///
     /// # Safety
     /// An end outside the layout must be memory of this process that may be accessed.

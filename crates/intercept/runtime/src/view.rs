@@ -22,7 +22,8 @@ use warpguard_ptx::Module;
 pub const SHARE_PINNED: &str = "set WARPGUARD_SHARE_PINNED=1, which treats all such memory as \
                                 within every kernel's reach";
 
-/// It has the trait's own timer, linking and overlapped copies, which no supervisor uses.
+/// Wraps the real device for a supervisor. It keeps [`Device`]'s default timer, linking and
+/// overlapped copies, which no supervisor uses.
 pub struct View {
     pub platform: Arc<dyn Platform>,
     access: HostAccess,
@@ -31,8 +32,9 @@ pub struct View {
     /// The start and end of each allocation of the host that kernels can reach.
     pub shared: BTreeMap<u64, u64>,
     pub aliases: Vec<Alias>,
-    /// The lowest address of any host buffer so far, and of any that kernels could reach.
+    /// The lowest address of any host buffer so far.
     lowest: u64,
+    /// The lowest address of any host buffer that kernels have been able to reach.
     lowest_shared: u64,
     /// A [`KernelId`] of this view is an index here.
     kernels: Mutex<Vec<Builds>>,
@@ -40,6 +42,7 @@ pub struct View {
     stores: Mutex<Vec<Range<u64>>>,
 }
 
+/// One kernel, and its compiled form for each way of watching it.
 struct Builds {
     module: Module,
     name: String,
@@ -56,7 +59,8 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The entries of a map from starts to ends that overlap `range`, cut to it, from the last.
+/// The parts of the ranges in `map` that lie within `range`, from last to first. `map` holds each
+/// range's end by its start.
 fn overlaps(map: &BTreeMap<u64, u64>, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     let before_end = map.range(..range.end).rev();
     let overlapping = before_end.take_while(move |(_, end)| **end > range.start);
@@ -82,6 +86,7 @@ impl View {
         self.platform.device()
     }
 
+    /// Whether the supervisor's kernels work on a private copy of host-visible memory.
     pub fn is_private(&self) -> bool {
         matches!(self.access, HostAccess::Private | HostAccess::PrivateAndMirrored)
     }
@@ -116,7 +121,7 @@ impl View {
         if is_moved { address + PRIVATE_HOST_OFFSET } else { address }
     }
 
-    /// How the supervisor's kernels are watched now, if they are.
+    /// How the supervisor's kernels must be watched now, or `None` if they needn't be.
     pub fn watch(&self) -> Option<Watch> {
         use HostAccess::*;
         match (self.access, self.lowest_shared < ORIGIN) {
@@ -142,19 +147,20 @@ impl View {
         Ok(compiled)
     }
 
-    /// An ID for a kernel, of which nothing is compiled yet.
-    pub fn introduce(&self, module: &Module, name: &str) -> KernelId {
+    /// Adds a kernel and returns its ID in this view. Nothing is compiled yet.
+    pub fn add_kernel(&self, module: &Module, name: &str) -> KernelId {
         let mut kernels = locked(&self.kernels);
         let (module, name) = (module.clone(), name.to_owned());
         kernels.push(Builds { module, name, compiled: HashMap::new() });
         KernelId(kernels.len() as u32 - 1)
     }
 
+    /// The real device's ID for the build that is watched as is needed now.
     fn current(&self, kernel: KernelId) -> Result<KernelId> {
         self.build(kernel, self.watch())
     }
 
-    /// Forgets all accesses so far.
+    /// Forgets all accesses so far, before a launch that is watched in this way.
     pub fn begin_launch(&self, how: Option<Watch>) -> Result<()> {
         locked(&self.stores).clear();
         let start = accessed_bytes(self.lowest);
@@ -164,7 +170,8 @@ impl View {
         }
     }
 
-    /// Waits for the kernels, which must note pages.
+    /// Waits for the kernels, and returns the pages that they have accessed. They must have been
+    /// built to note pages.
     pub fn accessed(&self) -> Result<Vec<Accessed>> {
         let start = accessed_bytes(self.lowest);
         let mut marks = vec![[0; 2]; (accessed_bytes(ORIGIN) - start) as usize / 2];
@@ -211,7 +218,7 @@ impl View {
         Ok(ranges.into_iter().flat_map(|range| overlaps(&self.shared, range)).collect())
     }
 
-    /// Notes a write to `address`, and gives the place for it.
+    /// Notes a write to `address`, and returns the address on the real device.
     fn target(&self, address: u64, len: u64) -> u64 {
         if (BASE..ORIGIN).contains(&address) {
             locked(&self.stores).push(address..address + len);
@@ -254,7 +261,7 @@ impl Device for View {
     }
 
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId> {
-        let id = self.introduce(module, kernel);
+        let id = self.add_kernel(module, kernel);
         self.current(id).map(|_| id)
     }
 
@@ -269,7 +276,8 @@ impl Device for View {
         self.real().launch_together(&launches.iter().map(real).collect::<Result<Vec<_>>>()?)
     }
 
-    /// The device is locked while it asks for launches, so the first is asked for, and compiled, before.
+    /// The real device is locked while it asks for launches. So the first launch is fetched, and
+    /// its kernel compiled, beforehand.
     fn relay(&self, lanes: usize, next: &mut Relay) -> Result<()> {
         let mut first = next(0);
         let Some((kernel, ..)) = first else { return Ok(()) };

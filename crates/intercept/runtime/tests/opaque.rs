@@ -183,8 +183,8 @@ fn the_prepared_build_stands_in_only_where_variables_have_moved() {
 #[test]
 fn only_the_programs_own_build_has_its_cluster_attribute() {
     record(|runtime, _| {
-        let ran = launch(runtime, &image(), "stateful", 0, Some(Obstacle::ClusterAttribute));
-        assert_eq!(ran, Ok(Some(false)));
+        let result = launch(runtime, &image(), "stateful", 0, Some(Obstacle::ClusterAttribute));
+        assert_eq!(result, Ok(Some(false)));
     });
 }
 

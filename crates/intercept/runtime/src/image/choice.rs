@@ -9,53 +9,59 @@ use super::fatbin::{Code, Entry, Features};
 use super::{DAMAGED, NO_PTX, Target, cubin, isa_too_new};
 use warpguard_passes::AssemblerOptions;
 
-/// Copies of the entries that may serve. They stay packed until the module is first used.
+/// Copies of the entries from which the PTX will be chosen. They stay compressed until the module
+/// is first used.
 pub struct Candidates {
+    /// The machine code that the driver would run, if there is any for the device.
     machine: Option<Entry<'static>>,
-    /// Without machine code, only the entry that the driver would compile.
+    /// The PTX that the device accepts. Without machine code, it is only the entry that the driver
+    /// would compile.
     ptx: Vec<Entry<'static>>,
 }
 
-/// Of two entries that fit a device, the driver takes the greater.
+/// Orders entries by the driver's preference. Of two that fit a device, it takes the greater.
 fn rank(entry: &Entry) -> (u32, Features) {
     (entry.architecture, entry.features())
 }
 
 impl Candidates {
-    /// Gives the reason, with its remedy, if no PTX can serve.
+    /// Selects the entries for a device. If it can use no PTX, the error gives the reason and its
+    /// remedy.
     pub fn of(entries: Vec<Entry>, target: Target) -> Result<Candidates, String> {
         let (mut ptx, others): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|entry| entry.code == Code::Ptx);
         ptx.sort_by_key(rank);
         let oldest = ptx.first().ok_or(NO_PTX)?.architecture;
         let forces_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
-        let machine_for = |ours| {
-            let runs = |entry: &&Entry| entry.code == Code::Machine && entry.runs_on(ours);
+        let machine_for = |architecture| {
+            let runs = |entry: &&Entry| entry.code == Code::Machine && entry.runs_on(architecture);
             others.iter().filter(runs).filter(|_| !forces_ptx).max_by_key(|entry| rank(entry))
         };
-        let mut ours = target.architecture;
-        let fits = machine_for(ours).is_some() || ptx.iter().any(|entry| entry.compiles_for(ours));
+        let mut architecture = target.architecture;
+        let fits = machine_for(architecture).is_some()
+            || ptx.iter().any(|entry| entry.compiles_for(architecture));
         if !fits && target.driver.is_none() {
-            ours = oldest;
+            architecture = oldest;
         }
-        ptx.retain(|entry| entry.compiles_for(ours));
+        ptx.retain(|entry| entry.compiles_for(architecture));
         let too_new = ptx.last().map(|entry| isa_too_new(entry.version));
         ptx.retain(|entry| target.takes_isa(entry.version));
         if ptx.is_empty() {
             return Err(too_new.unwrap_or_else(|| {
                 format!(
                     "its PTX is for compute_{oldest}, too new or too specific for this GPU; if it \
-                     is your code, add `-gencode arch=compute_{ours},code=compute_{ours}`"
+                     is your code, add \
+                     `-gencode arch=compute_{architecture},code=compute_{architecture}`"
                 )
             }));
         }
-        let machine = machine_for(ours).map(|entry| entry.clone().into_owned());
+        let machine = machine_for(architecture).map(|entry| entry.clone().into_owned());
         let first = if machine.is_some() { 0 } else { ptx.len() - 1 };
         Ok(Candidates { machine, ptx: ptx.drain(first..).map(Entry::into_owned).collect() })
     }
 
     /// The PTX, and the options that it was or would be assembled with. `jit_options` are those
-    /// that the program gave to the driver, which count only if that compiles.
+    /// that the program gave to the driver, which count only if there is no machine code.
     pub fn unpack(&self, jit_options: &str) -> Result<(String, AssemblerOptions), String> {
         let (entry, options) = match &self.machine {
             None => (&self.ptx[0], format!("{} {jit_options}", self.ptx[0].options)),
@@ -69,14 +75,17 @@ impl Candidates {
         Ok((entry.text().ok_or(DAMAGED)?, AssemblerOptions::parse(&options)))
     }
 
+    /// The PTX entry that the machine code was made from.
+    ///
     /// A cubin names the architecture of its PTX by number alone. So code for `sm_90a` is taken to
     /// come from `compute_90a`, although `ptxas` can also make it from `compute_90`.
     fn source_of(&self, machine: &Entry, cubin: &[u8]) -> Result<&Entry<'static>, String> {
         let architecture = cubin::source_architecture(cubin).ok_or(DAMAGED)?;
-        let own = if cubin::is_specific(cubin) { Features::Specific } else { machine.features() };
-        let features = match own {
+        let machine_features =
+            if cubin::is_specific(cubin) { Features::Specific } else { machine.features() };
+        let features = match machine_features {
             Features::Family if architecture / 10 == machine.architecture / 10 => Features::Family,
-            _ if architecture == machine.architecture => own,
+            _ if architecture == machine.architecture => machine_features,
             _ => Features::Baseline,
         };
         self.ptx.iter().find(|entry| rank(entry) == (architecture, features)).ok_or_else(|| {
@@ -86,7 +95,7 @@ impl Candidates {
                  other architectures, which may do something else; if it is your code, add \
                  `-gencode arch={wanted},code={wanted}`",
                 machine.architecture,
-                own.suffix()
+                machine_features.suffix()
             )
         })
     }

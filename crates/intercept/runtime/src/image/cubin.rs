@@ -2,13 +2,20 @@
 
 use super::elf::{self, Section};
 use super::field;
+use object::LittleEndian;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Cubins of libraries are larger, and have many functions.
+/// A larger cubin is not looked for in Triton's cache. It comes from a library, as does one with
+/// many functions.
 const LARGEST: usize = 16 << 20;
+/// Up to this version of the cubin format, the header's flags describe the architecture.
+const LAST_ABI_WITH_FLAGS: u8 = 7;
+/// The flag of code for `sm_90a`, in those versions.
+const SPECIFIC: u32 = 0x800;
 
-/// Whether there is any hope, so that the cubin is worth keeping.
+/// Whether the cubin's PTX might be found, in itself or in Triton's cache. Only then is it worth
+/// keeping a copy.
 pub fn may_have_ptx(cubin: &[u8]) -> bool {
     elf::sections(cubin).is_some_and(|sections| {
         embedded(&sections).is_some()
@@ -16,8 +23,8 @@ pub fn may_have_ptx(cubin: &[u8]) -> bool {
     })
 }
 
-/// The PTX and the options of `ptxas`. Triton's cache comes first, since only that text has source
-/// lines.
+/// The cubin's PTX and the options that `ptxas` was given. Triton's cache is tried first, since
+/// only its text has source lines.
 pub fn source(cubin: &[u8]) -> Option<(String, String)> {
     let sections = elf::sections(cubin)?;
     let cached = triton_cache().and_then(|cache| cached(&cache, cubin, &elf::functions(&sections)));
@@ -27,18 +34,11 @@ pub fn source(cubin: &[u8]) -> Option<(String, String)> {
     Some((ptx, options(cubin).unwrap_or(noted)))
 }
 
-/// The content of the first note in a section. It follows three words and the owner's name.
-fn note<'a>(cubin: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
-    let note = elf::sections(cubin)?.into_iter().find(|own| names.contains(&own.name))?.data;
-    let start = 12 + field(note, 0, 4)?.next_multiple_of(4) as usize;
-    note.get(start..)?.get(..field(note, 4, 4)? as usize)
-}
-
 /// The options that `ptxas` was given. Before CUDA 13, it noted them only for Blackwell.
 pub fn options(cubin: &[u8]) -> Option<String> {
     // A version and five offsets come before the strings: of the object's name, and of the tool's
     // name, release, build and arguments.
-    let note = note(cubin, &[".note.nv.tkinfo"])?;
+    let note = elf::note(cubin, &[".note.nv.tkinfo"])?;
     let string = |at| elf::string(note.get(24..)?, field(note, at, 4)?);
     string(20)
         .filter(|_| string(8).is_some_and(|tool| tool.starts_with("ptxas")))
@@ -47,22 +47,29 @@ pub fn options(cubin: &[u8]) -> Option<String> {
 
 /// Whether the header of a cubin from CUDA 12 says that it is for `sm_90a`.
 pub fn is_specific(cubin: &[u8]) -> bool {
-    field(cubin, 8, 1) <= Some(7) && field(cubin, 48, 4).is_some_and(|flags| flags & 0x800 != 0)
+    architecture_flags(cubin).is_some_and(|flags| flags & SPECIFIC != 0)
 }
 
-/// The architecture of the PTX: 80 for `compute_80`.
+/// The architecture of the PTX that the cubin was made from: 80 for `compute_80`.
 pub fn source_architecture(cubin: &[u8]) -> Option<u32> {
-    // Up to version 7 of the format, it is the third byte of the header's flags.
-    let architecture = match field(cubin, 8, 1)? {
-        ..=7 => field(cubin, 50, 1),
-        _ => field(note(cubin, &[".note.nv.cuinfo", ".note.nv.cuver"])?, 2, 2),
-    };
-    architecture.map(|own| own as u32)
+    if let Some(flags) = architecture_flags(cubin) {
+        return Some(flags >> 16 & 0xff);
+    }
+    let note = elf::note(cubin, &[".note.nv.cuinfo", ".note.nv.cuver"])?;
+    Some(field(note, 2, 2)? as u32)
 }
 
-/// With `-lineinfo`, `ptxas` keeps its input, a zero after each line. Lines keep their numbers, but
-/// comments and debug directives are blank. A linked cubin has one such section for each input,
-/// under other names, and none of them is the whole.
+/// The header's flags, or `None` in a later version of the format, which uses a note instead.
+fn architecture_flags(cubin: &[u8]) -> Option<u32> {
+    let header = elf::header(cubin)?;
+    (header.e_ident.abi_version <= LAST_ABI_WITH_FLAGS).then(|| header.e_flags.get(LittleEndian))
+}
+
+/// The PTX that the cubin holds, if any.
+///
+/// With `-lineinfo`, `ptxas` keeps its input, with a zero after each line. Lines keep their
+/// numbers, but comments and debug directives are blank. A linked cubin has one such section for
+/// each input, under other names, and none of them is the whole.
 fn embedded<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
     let mut texts = sections.iter().filter(|section| section.name.starts_with(".nv_debug_ptx_txt"));
     let only = texts.next().filter(|_| texts.next().is_none())?;
@@ -75,8 +82,8 @@ fn triton_cache() -> Option<PathBuf> {
     env::var_os("TRITON_CACHE_DIR").map(PathBuf::from).or_else(default)
 }
 
-/// Each compilation has a folder, with a file for each stage. The PTX belongs to this cubin if the
-/// cubin beside it has the same bytes.
+/// Finds the cubin's PTX and options in Triton's cache. Each compilation has a folder there, with a
+/// file for each stage. A PTX file belongs to this cubin if the cubin beside it has the same bytes.
 fn cached(cache: &Path, cubin: &[u8], names: &[&str]) -> Option<(String, String)> {
     let mut folders: Vec<_> = fs::read_dir(cache).ok()?.flatten().map(|e| e.path()).collect();
     folders.sort();

@@ -1,46 +1,74 @@
-//! The sections of a little-endian ELF64 file: a cubin or a host program. Nothing is trusted.
+//! Reads little-endian ELF64 files, which are cubins or host programs. Any may be damaged.
 
-use super::field;
+use object::LittleEndian;
+use object::elf::{DT_NEEDED, ELFMAG, FileHeader64};
+use object::read::elf::{Dyn, FileHeader, NoteIterator, SectionHeader, SectionTable};
 
-pub const MAGIC: &[u8; 4] = b"\x7fELF";
-pub const HEADER: usize = 64;
-const NO_BITS: u64 = 8;
+type Header = FileHeader64<LittleEndian>;
+
+pub const MAGIC: &[u8; 4] = &ELFMAG;
+/// The size of the file's header.
+pub const HEADER: usize = size_of::<Header>();
 
 #[derive(Debug, Clone, Copy)]
 pub struct Section<'a> {
     pub name: &'a str,
+    /// Empty if the section takes no room in the file, or lies outside it.
     pub data: &'a [u8],
 }
 
-/// Where the file's two tables end, from its header alone. In a cubin nothing comes after them.
-pub fn tables_end(header: &[u8]) -> Option<u64> {
-    let end = |start, entry, count| {
-        field(header, start, 8)?.checked_add(field(header, entry, 2)? * field(header, count, 2)?)
-    };
-    Some(end(32, 54, 56)?.max(end(40, 58, 60)?))
+/// The start of a file as a header, unchecked. `None` if it is too short.
+pub(super) fn header(file: &[u8]) -> Option<&Header> {
+    Some(object::from_bytes(file).ok()?.0)
 }
 
-/// `None` if it is no such file, or is damaged.
+/// Where the tables of segments and of sections end, from the file's header alone. In a cubin
+/// nothing comes after them.
+pub fn tables_end(file: &[u8]) -> Option<u64> {
+    let (header, endian) = (header(file)?, LittleEndian);
+    let end = |start: u64, entry_size: u16, count: u16| {
+        start.checked_add(u64::from(entry_size) * u64::from(count))
+    };
+    let segments = end(header.e_phoff(endian), header.e_phentsize(endian), header.e_phnum(endian));
+    let sections = end(header.e_shoff(endian), header.e_shentsize(endian), header.e_shnum(endian));
+    Some(segments?.max(sections?))
+}
+
+fn section_table(file: &[u8]) -> Option<SectionTable<'_, Header>> {
+    let header = Header::parse(file).ok()?;
+    header.sections(header.endian().ok()?, file).ok()
+}
+
+/// The file's sections, or `None` if it is no little-endian ELF64 file or is damaged.
 pub fn sections(file: &[u8]) -> Option<Vec<Section<'_>>> {
-    if !file.starts_with(MAGIC) || file.get(4..6)? != [2, 1] {
-        return None;
-    }
-    let table = file.get(field(file, 40, 8)? as usize..)?;
-    let entry = |index: u64| table.get((index * field(file, 58, 2)?) as usize..);
-    let data = |entry: &[u8]| match field(entry, 4, 4)? {
-        NO_BITS => Some(&[][..]),
-        _ => file.get(field(entry, 24, 8)? as usize..)?.get(..field(entry, 32, 8)? as usize),
+    let table = section_table(file)?;
+    let section = |header| {
+        let name = str::from_utf8(table.section_name(LittleEndian, header).ok()?).ok()?;
+        Some(Section { name, data: header.data(LittleEndian, file).unwrap_or_default() })
     };
-    let section = |index| {
-        let names = data(entry(field(file, 62, 2)?)?)?;
-        let name = string(names, field(entry(index)?, 0, 4)?)?;
-        Some(Section { name, data: data(entry(index)?).unwrap_or_default() })
-    };
-    (0..field(file, 60, 2)?).map(section).collect()
+    table.iter().map(section).collect()
+}
+
+/// The shared libraries that a program names, or `None` if it has no readable dynamic section.
+pub fn needed_libraries(file: &[u8]) -> Option<Vec<&str>> {
+    let table = section_table(file)?;
+    let (entries, strings_index) = table.dynamic(LittleEndian, file).ok()??;
+    let strings = table.strings(LittleEndian, file, strings_index).ok()?;
+    let needed = entries.iter().filter(|entry| entry.tag32(LittleEndian) == Some(DT_NEEDED));
+    let names = needed.filter_map(|entry| entry.string(LittleEndian, strings).ok());
+    Some(names.filter_map(|name| str::from_utf8(name).ok()).collect())
+}
+
+/// The content of the first note in the first section that has one of these names.
+pub(super) fn note<'a>(file: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
+    const ALIGNMENT: u64 = 4;
+    let section = sections(file)?.into_iter().find(|section| names.contains(&section.name))?;
+    let mut notes = NoteIterator::<Header>::new(LittleEndian, ALIGNMENT, section.data).ok()?;
+    Some(notes.next().ok()??.desc())
 }
 
 /// The string that starts at `offset` in a string table.
-pub fn string(table: &[u8], offset: u64) -> Option<&str> {
+pub(super) fn string(table: &[u8], offset: u64) -> Option<&str> {
     std::ffi::CStr::from_bytes_until_nul(table.get(offset as usize..)?).ok()?.to_str().ok()
 }
 

@@ -11,9 +11,10 @@ const LZ4: u64 = 0x2000;
 const ZSTD: u64 = 0x8000;
 const SPECIFIC: u64 = 0x10_0000;
 const FAMILY: u64 = 0x20_0000;
-/// No real entry unpacks to more.
+/// An entry that claims to unpack to more than this is damaged.
 const LARGEST: u64 = 1 << 31;
 
+/// What an entry holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Code {
     Ptx,
@@ -21,7 +22,7 @@ pub enum Code {
     Other,
 }
 
-/// What code may use beyond that which all later GPUs have too.
+/// Whether code uses features that later GPUs may lack.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Features {
     Baseline,
@@ -32,6 +33,7 @@ pub enum Features {
 }
 
 impl Features {
+    /// The letter after the number in an architecture's name.
     pub fn suffix(self) -> &'static str {
         ["", "f", "a"][self as usize]
     }
@@ -47,6 +49,7 @@ pub struct Entry<'a> {
     /// For PTX, the options of `ptxas` that the driver is to compile it with.
     pub options: String,
     flags: u64,
+    /// The size of the payload after decompression.
     unpacked: u64,
     payload: Cow<'a, [u8]>,
 }
@@ -86,7 +89,7 @@ pub fn entries(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
     Some(entries)
 }
 
-/// The header says where in it the offset and the length of the options are.
+/// The options of `ptxas` in an entry's header. A field there points to their offset and length.
 fn options(header: &[u8]) -> Option<String> {
     let at = field(header, 20, 4)? as usize;
     if at == 0 {
@@ -134,12 +137,12 @@ impl Entry<'_> {
         self.compiles_for(architecture) && self.architecture / 10 == architecture / 10
     }
 
-    /// A copy that outlives the program's own.
+    /// Copies the payload, so that the entry outlives the program's buffer.
     pub fn into_owned(self) -> Entry<'static> {
         Entry { payload: Cow::Owned(self.payload.into_owned()), ..self }
     }
 
-    /// `None` if the payload is damaged.
+    /// The decompressed payload, or `None` if it is damaged.
     pub fn unpack(&self) -> Option<Vec<u8>> {
         if self.flags & (LZ4 | ZSTD) == 0 {
             return Some(self.payload.to_vec());
@@ -148,7 +151,8 @@ impl Entry<'_> {
             return None;
         }
         if self.flags & LZ4 != 0 {
-            // It allocates all that is promised, and no byte of LZ4 stands for more than 255.
+            // The decoder allocates the whole size that it is given. No byte of LZ4 stands for more
+            // than 255, so a damaged size can be capped.
             let most = (self.unpacked as usize).min(255 * self.payload.len());
             return lz4_flex::block::decompress(&self.payload, most).ok();
         }

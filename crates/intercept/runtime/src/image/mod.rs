@@ -1,7 +1,7 @@
 //! What a program hands over as a module: a fat binary, a cubin or PTX text.
 //!
-//! Programs load far more modules than they use. So loading only copies what may serve, still
-//! packed, and all else waits until a kernel is launched or a variable looked up.
+//! Programs load far more modules than they use. So loading only copies the entries that may be
+//! needed, still compressed. All else waits until a kernel is launched or a variable looked up.
 
 mod choice;
 mod cubin;
@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use warpguard_passes::AssemblerOptions;
 use warpguard_ptx::Module;
 
+/// The magic number of the structure in which nvcc wraps a pointer to a fat binary.
 const WRAPPER: [u8; 4] = 0x4662_43B1_u32.to_le_bytes();
 /// The version of a wrapper around code that the device linker made.
 const LINKED: u64 = 2;
@@ -29,13 +30,15 @@ const DAMAGED: &str = "its module is damaged or of an unknown kind; build it aga
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Target {
     pub architecture: u32,
-    /// The CUDA version of a GPU's driver, such as 13000. `None` for a device that tries any PTX:
-    /// where nothing fits it, it takes what the oldest GPU would for which there is PTX.
+    /// The CUDA version of a GPU's driver, such as 13000, or `None` for a device that tries any
+    /// PTX. If nothing fits such a device, it chooses as the oldest GPU for which there is PTX
+    /// would.
     pub driver: Option<u32>,
 }
 
 impl Target {
-    /// CUDA 12.x has PTX 8.x and 13.x has 9.x, but for three releases that added no version.
+    /// Whether the driver accepts PTX of this ISA version. CUDA 12.x has PTX 8.x and 13.x has 9.x,
+    /// apart from three releases that added no version.
     fn takes_isa(self, (major, minor): (u32, u32)) -> bool {
         let needs = match (major + 4, minor) {
             (12, 6) => (12, 7),
@@ -46,6 +49,7 @@ impl Target {
     }
 }
 
+/// One module as the program has loaded it. Its PTX is found and parsed at the first use.
 pub struct Image {
     id: u64,
     target: Target,
@@ -62,14 +66,14 @@ enum Source {
     Missing(String),
 }
 
-/// The options of its build are [written into it](AssemblerOptions::apply).
+/// An image's PTX. The options of its build are [written into it](AssemblerOptions::apply).
 pub struct Ptx {
     pub text: String,
     pub module: Module,
 }
 
 /// The little-endian number of `len` bytes at `offset`.
-pub fn field(bytes: &[u8], offset: usize, len: usize) -> Option<u64> {
+fn field(bytes: &[u8], offset: usize, len: usize) -> Option<u64> {
     let bytes = bytes.get(offset..)?.get(..len)?;
     Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
@@ -95,7 +99,7 @@ impl Image {
         Image::with(Source::Missing(reason.to_owned()), target)
     }
 
-    /// The image in memory, where only its own header tells its length.
+    /// Reads an image from memory, where only its own header tells its length.
     ///
     /// # Safety
     /// `start` must point to a whole image, or to nvcc's wrapper around one.
@@ -131,12 +135,12 @@ impl Image {
         Image { id, target, source, jit_options: String::new(), parsed: OnceLock::new() }
     }
 
-    /// With the options that the program gave to the driver's compiler, as `ptxas` spells them.
+    /// Adds the options that the program gave to the driver's compiler, as flags of `ptxas`.
     pub fn with_jit_options(self, jit_options: String) -> Image {
         Image { jit_options, parsed: OnceLock::new(), ..self }
     }
 
-    /// Tells it from all other images of this process.
+    /// A number that no other image of this process has.
     pub(crate) fn id(&self) -> u64 {
         self.id
     }
