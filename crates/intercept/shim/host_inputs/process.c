@@ -1,4 +1,4 @@
-// Threads, and the process's ID.
+// The functions that start threads, and those that give or take the process's ID.
 //
 // Programs seed from their ID, so the executable's own code gets that of the first run. The calls that
 // usually take a process's own ID understand that one too.

@@ -1,3 +1,5 @@
+// Logs the values that a program gets from its host, and repeats them in a restart; see streams.h.
+//
 // Each stream is a file in the exchange folder, which its thread maps. Nothing here allocates from the
 // program's heap or takes a lock, since programs ask for the time in signal handlers too.
 #define _GNU_SOURCE
@@ -14,22 +16,22 @@
 #include <time.h>
 #include <unistd.h>
 
-// Beyond these, values are not logged.
+// Beyond these limits, values are not logged.
 enum { MOST_THREADS = 1024, MOST_PROCESSES_OF_A_NAME = 4096, MOST_STREAMS = 64, MOST_MODULES = 64 };
 
-// A loop that does nothing but read the clock would fill the disk. After so many calls in a row that are so
-// close, the time that it gets moves in steps.
+// A loop that does nothing but read the clock would fill the disk. After SPINS calls in a row that are less
+// than SPIN_NS apart, the time that it gets moves in steps of STEP_NS.
 enum { SPINS = 1000, SPIN_NS = 2000, STEP_NS = 1000000 };
 
-// These need the real time or fresh randomness, or their calls depend on timing. They are warpguard, the
-// driver, the layers of MPI, allocators, and libraries for cryptography.
+// The libraries whose calls are not logged, since they need the real time or fresh randomness, or their calls
+// depend on timing. They are warpguard, the driver, the layers of MPI, allocators, and libraries for cryptography.
 static const char *const NOT_FOLLOWED[] = {
     "libwarpguard", "libcuda.", "libnvidia", "libnccl",  "libmpi",    "libopen-",    "libpmi",      "libprrte",
     "mca_",         "libuc",    "libfabric", "libevent", "libhwloc",  "libjemalloc", "libtcmalloc", "libcrypto",
     "libssl",       "libgnutls", "libgcrypt", "libsodium",
 };
 
-// The file of a stream. A value stands from its first call to the next entry's.
+// The file of a stream. An entry's value answers every call from its `first_call` until the next entry's.
 typedef struct {
     _Atomic uint64_t calls;
     _Atomic uint64_t count;
@@ -50,14 +52,14 @@ struct Stream {
 
 typedef struct {
     uintptr_t start, end;
-    // 0 if it isn't followed.
+    // A hash of the module's file name; 0 if its calls are not logged.
     uint64_t name;
 } Module;
 
 typedef struct {
     uint64_t name, children;
     int64_t shifts[2];
-    // As the process's below, for the clocks that each thread has for itself.
+    // As the global `floors` and `offsets`, for the clocks that each thread has for itself.
     _Atomic int64_t floors[KINDS], offsets[KINDS];
     size_t stream_count, modules_seen;
     Stream streams[MOST_STREAMS];
@@ -66,7 +68,7 @@ typedef struct {
 
 // Null in a thread that isn't followed.
 static __thread Thread *thread __attribute__((tls_model("initial-exec")));
-// It is set while this thread is in here, and so keeps out a signal handler and our own calls.
+// Set while this thread is inside this library. Calls from a signal handler, and our own, are then not logged.
 static __thread volatile bool is_busy __attribute__((tls_model("initial-exec")));
 
 static char folder[4000];
@@ -107,7 +109,7 @@ static int find_module(struct dl_phdr_info *info, size_t size, void *found) {
     return 0;
 }
 
-// 0 if the caller's values are not logged.
+// The name of the module that holds the return address `caller`; 0 if its values are not logged.
 static uint64_t module_of(const void *caller) {
     if (!thread || is_busy) return 0;
     uintptr_t address = (uintptr_t)caller;
@@ -125,7 +127,7 @@ static uint64_t module_of(const void *caller) {
 bool is_followed(const void *caller) { return module_of(caller) != 0; }
 bool is_in_executable(const void *caller) { return module_of(caller) == EXECUTABLE; }
 
-// Each process adds a byte to a file, whose length then counts them.
+// Sets `occurrence`. Each process of this executable adds a byte to a file, whose length then counts them.
 static uint64_t count_this_process(void) {
     char path[4096];
     snprintf(path, sizeof path, "%s/.%016lx", folder, executable);
@@ -136,7 +138,7 @@ static uint64_t count_this_process(void) {
     return atomic_compare_exchange_strong(&occurrence, &other, mine) ? mine : other;
 }
 
-// Maps at least `size` bytes of its file, and all that the file has.
+// Maps at least `size` bytes of the stream's file, and all that the file has.
 static void map(Stream *stream, size_t size) {
     char path[4096];
     snprintf(path, sizeof path, "%s/%016lx-%lu-%lx-%d-%lx", folder, executable, (uint64_t)occurrence, thread->name,
@@ -170,6 +172,7 @@ Stream *stream_for(int kind, const void *caller) {
     return stream;
 }
 
+// Whether the log already holds a value for the stream's next call.
 static bool has_past(const Stream *stream) { return stream->call < stream->log->calls; }
 
 uint64_t repeat(Stream *stream, uint64_t value) {

@@ -23,12 +23,13 @@ Stream *stream_for(int kind, const void *caller);
 // Gives the next logged value. When there is none left, it logs `value` and gives that.
 uint64_t repeat(Stream *stream, uint64_t value);
 
-// The same for a time in nanoseconds. No clock but the calendar's runs backwards after a restart.
+// As `repeat`, for a time in nanoseconds. No clock but the calendar's runs backwards after a restart.
 int64_t repeat_time(Stream *stream, int64_t now);
 
-// What to add to a deadline in `caller`, which is by the time that this thread was given, for the real clock.
+// The nanoseconds to add to a deadline that `caller` has worked out from logged times, to get it by the real clock.
 int64_t deadline_shift(bool is_calendar, const void *caller);
 
+// Whether values are logged for this thread and this return address.
 bool is_followed(const void *caller);
 bool is_in_executable(const void *caller);
 

@@ -1,4 +1,4 @@
-// For the functions that are preloaded in place of the C library's.
+// Helpers for the functions that are preloaded in place of the C library's.
 #pragma once
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS

@@ -1,27 +1,29 @@
-//! Pointers that the program passes.
+//! Typed wrappers for the pointers that the program passes to CUDA calls.
 //!
-//! Only a C caller can make these types, and CUDA's manual has it vouch for them, so using one is
-//! as sound as the program. A null pointer gives CUDA's error.
+//! Only a C caller can make these types, and CUDA's manual requires its pointers to be valid. So
+//! using one is as sound as the program is. A null pointer gives CUDA's invalid-value error.
 
 use crate::entry::{INVALID, Status};
 use std::ffi::{CStr, c_char};
 
-/// Where a result goes.
+/// A pointer to the place where a call writes a result.
 #[repr(transparent)]
 #[derive(Debug, Clone, Copy)]
 pub struct Out<T>(*mut T);
 
-/// One value, or an array whose length is passed beside it.
+/// A pointer to one input value, or to an array whose length is another argument.
 #[repr(transparent)]
 #[derive(Debug, Clone, Copy)]
 pub struct In<T>(*const T);
 
+/// A pointer to a C string.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct Text(*const c_char);
 
 impl<T: Copy> Out<T> {
-    /// Lets one entry point use another's result.
+    /// Runs `call` with a local variable as its output, and returns what it wrote. This lets one
+    /// entry point use another's result.
     pub fn capture(call: impl FnOnce(Out<T>) -> Status) -> Status<T>
     where
         T: Default,
@@ -39,29 +41,29 @@ impl<T: Copy> Out<T> {
         Ok(())
     }
 
-    /// For a result that the program may decline with a null pointer.
-    pub fn offer(self, value: T) -> Status {
+    /// Writes an optional result. A null pointer means that the program doesn't want it.
+    pub fn set_optional(self, value: T) -> Status {
         self.set(value).or(Ok(()))
     }
 
-    /// What the driver has put there.
+    /// Reads back the value, usually after the real driver has written it.
     pub fn get(self) -> Status<T> {
         In(self.0.cast_const()).get()
     }
 
-    /// For a result whose type depends on another argument.
+    /// Changes the type, for a result whose type depends on another argument.
     pub fn cast<U>(self) -> Out<U> {
         Out(self.0.cast())
     }
 
-    /// The place of another element of an array.
+    /// The pointer to element `index` of an output array. A null pointer stays null.
     pub fn element(self, index: usize) -> Out<T> {
         if self.0.is_null() { self } else { Out(self.0.wrapping_add(index)) }
     }
 }
 
 impl Out<u8> {
-    /// Copies as much of `text` as fits in `len` bytes with a zero.
+    /// Writes `text` as a C string, cut to fit a buffer of `len` bytes.
     pub fn set_text(self, text: &str, len: usize) -> Status {
         let bytes = text.bytes().take(len.checked_sub(1).ok_or(INVALID)?).chain([0]);
         bytes.enumerate().try_for_each(|(at, byte)| self.element(at).set(byte))
@@ -82,7 +84,7 @@ impl<T: Copy> In<T> {
         (!self.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() }).ok_or(INVALID)
     }
 
-    /// For a pointer whose type depends on another argument.
+    /// Changes the type, for an input whose type depends on another argument.
     pub fn cast<U>(self) -> In<U> {
         In(self.0.cast())
     }

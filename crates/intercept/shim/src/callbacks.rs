@@ -1,28 +1,29 @@
 //! Host functions that the program puts on streams.
 //!
-//! They run in order on a thread of ours, as they do on one of the driver's, so the program may
-//! hold a lock while it adds one that takes the same lock. All later device work waits for them.
+//! Callbacks run in order on a thread of the shim, as they natively do on a thread of the driver.
+//! So the program may hold a lock while it adds a callback that takes the same lock. All later
+//! device work waits for the callbacks.
 
+use crate::constants::*;
 use crate::entry::{Code, Status};
 use crate::process::{self, lock};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
-use warpguard_cuda::driver::code;
 
 type Callback = Box<dyn FnOnce() + Send>;
 
 struct Queue {
     waiting: VecDeque<Callback>,
-    /// A thread is working through them.
+    /// Whether a thread is working through the queue.
     running: bool,
 }
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { waiting: VecDeque::new(), running: false });
 static IDLE: Condvar = Condvar::new();
 
-thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 
 pub fn add(callback: Callback) {
     let mut queue = lock(&QUEUE);
@@ -33,8 +34,9 @@ pub fn add(callback: Callback) {
     }
 }
 
+/// The callback thread, which ends when the queue is empty.
 fn work() {
-    INSIDE.set(true);
+    IN_CALLBACK.set(true);
     loop {
         let mut queue = lock(&QUEUE);
         let Some(callback) = queue.waiting.pop_front() else {
@@ -50,18 +52,19 @@ pub fn are_pending() -> bool {
     lock(&QUEUE).running
 }
 
-/// Waits until none is pending. A callback may not call CUDA, and gets CUDA's error.
+/// Waits until no callback is pending. A callback may not call CUDA, so from inside one this fails
+/// with CUDA's error.
 pub fn wait() -> Status {
-    if INSIDE.get() {
-        return Err(Code(code::NOT_PERMITTED));
+    if IN_CALLBACK.get() {
+        return Err(Code(CUDA_ERROR_NOT_PERMITTED));
     }
-    let patience = Duration::from_secs(10);
+    let timeout = Duration::from_secs(10);
     let queue = lock(&QUEUE).wait(|queue| {
-        let waited = IDLE.wait_timeout_while(queue, patience, |queue| queue.running);
+        let waited = IDLE.wait_timeout_while(queue, timeout, |queue| queue.running);
         waited.unwrap_or_else(PoisonError::into_inner).0
     });
     if queue.running {
-        process::say(
+        process::print_line(
             "a stream callback has run for 10 s. Later CUDA calls wait for it, so if it waits for \
              one of them, the program can't run under warpguard",
         );

@@ -1,8 +1,9 @@
-//! Sets up a checkpointed run, and attends to it while the program is busy on the host.
+//! Sets up a checkpointed run. A background thread serves requests to save or stop while the
+//! program is busy on the host.
 
-use crate::driver::unmodelled;
+use crate::entry::Status;
 use crate::process::{self, process};
-use crate::{protection, serve};
+use crate::{foreign_memory, protection};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
@@ -11,14 +12,17 @@ use warpguard_restart::{Checkpointer, Surroundings};
 use warpguard_runtime::Supervisor;
 
 static BOARD: OnceLock<Board> = OnceLock::new();
-const LOOK_EVERY: Duration = Duration::from_millis(5);
-/// The program's calls that have added to the log and returned.
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// How many of the program's calls have added to the checkpoint's log and returned.
 static FINISHED_CALLS: AtomicU64 = AtomicU64::new(0);
 static THREADS_HAVE_RACED: AtomicBool = AtomicBool::new(false);
 
+/// Creates the checkpointer and starts the background thread. That thread calls `between_calls`,
+/// which must give the checkpointer a turn, and fail once a kernel has faulted.
 pub fn supervisor(
-    asked: &Checkpointing,
+    settings: &Checkpointing,
     policy: Option<&str>,
+    between_calls: fn() -> Status,
 ) -> Result<Box<dyn Supervisor>, String> {
     let exchange = &process().exchange;
     let board = Board::open(exchange).map_err(|error| error.to_string())?;
@@ -26,19 +30,20 @@ pub fn supervisor(
     board.hear_signals();
     board.add(Word::DeviceProcess, std::process::id().into());
     // SAFETY: the handler is a plain function of a library that is never unloaded.
-    unsafe { on_exit(ended, std::process::id() as usize) };
+    unsafe { on_exit(report_exit, std::process::id() as usize) };
     let protection = policy.map(protection::protection).transpose()?;
-    let threads = process().assignment.job.threads;
+    let threads = process().config.job.threads;
     let checkpointer = Checkpointer::new(
-        asked,
+        settings,
         protection,
         Surroundings { exchange, board, threads, note, obstacle },
     )?;
     let watch = move || {
         loop {
-            std::thread::sleep(LOOK_EVERY);
-            // After a kernel's fault nothing may be saved, and the latest checkpoint stands.
-            if serve::between_calls().is_err() && board.get(Word::Stop) > 0 {
+            std::thread::sleep(POLL_INTERVAL);
+            // After a kernel's fault nothing may be saved, so a request to stop keeps the latest
+            // checkpoint.
+            if between_calls().is_err() && board.get(Word::Stop) > 0 {
                 suspend();
             }
         }
@@ -47,14 +52,15 @@ pub fn supervisor(
     Ok(Box::new(checkpointer))
 }
 
+/// Why the program can no longer be checkpointed, or `None` if it can.
 fn obstacle() -> Option<&'static str> {
-    let Mode::Checkpoint { asked, .. } = &process().assignment.job.mode else { return None };
+    let Mode::Checkpoint { asked: settings, .. } = &process().config.job.mode else { return None };
     if THREADS_HAVE_RACED.load(SeqCst) {
         Some(
             "two of its threads have called CUDA at the same time, and a restart must make the calls in the same order; \
              make them from one thread, or in a fixed order",
         )
-    } else if unmodelled::any() && asked.stateless.is_none() {
+    } else if foreign_memory::any() && settings.stateless.is_none() {
         Some(
             "it has mapped device memory itself or from another process, which no checkpoint has; take that memory \
              from cudaMalloc, or give --stateless if kernels keep nothing in it",
@@ -64,16 +70,18 @@ fn obstacle() -> Option<&'static str> {
     }
 }
 
-/// Notices a call that had to wait for another thread's, where both are in the log. Chance decides their order.
-pub struct Arrival(u64);
+/// Detects two logged calls from different threads that overlap in time. Chance decides their
+/// order, so a restart could not repeat it.
+pub struct RaceCheck(u64);
 
-impl Arrival {
-    /// Comes before the runtime's lock is taken.
-    pub fn now() -> Arrival {
-        Arrival(FINISHED_CALLS.load(SeqCst))
+impl RaceCheck {
+    /// Notes the start of a call. This must come before the runtime's lock is taken.
+    pub fn begin() -> RaceCheck {
+        RaceCheck(FINISHED_CALLS.load(SeqCst))
     }
 
-    /// `call` runs under that lock.
+    /// Runs `call` under the runtime's lock. If it adds to the log, and another logged call has
+    /// finished since [`begin`](Self::begin), the two have raced.
     pub fn run<T>(self, call: impl FnOnce() -> T) -> T {
         let logged = || BOARD.get().map_or(0, |board| board.get(Word::Calls));
         let (before, result) = (logged(), call());
@@ -84,7 +92,8 @@ impl Arrival {
     }
 }
 
-/// For an answer that depends on timing or on other programs: in a restart, it is the one that the first run got.
+/// Makes an answer that depends on timing or on other programs repeatable. A restart gets the value
+/// that the first run got, and any other run gets `answer`.
 pub fn repeatable(answer: u64) -> u64 {
     static REPEAT: LazyLock<Option<extern "C" fn(u64) -> u64>> = LazyLock::new(|| {
         // SAFETY: where that library is preloaded, its function has this type.
@@ -95,11 +104,11 @@ pub fn repeatable(answer: u64) -> u64 {
             ))
         }
     });
-    let is_checkpointed = matches!(process().assignment.job.mode, Mode::Checkpoint { .. });
+    let is_checkpointed = matches!(process().config.job.mode, Mode::Checkpoint { .. });
     is_checkpointed.then(|| *REPEAT).flatten().map_or(answer, |repeat| repeat(answer))
 }
 
-/// The same for a time in milliseconds.
+/// [`repeatable`] for a time in milliseconds.
 pub fn repeatable_time(time: f32) -> f32 {
     f32::from_bits(repeatable(time.to_bits().into()) as u32)
 }
@@ -108,8 +117,9 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(i32, usize), argument: usize) -> i32;
 }
 
-/// A script around the program may hide how that has ended.
-extern "C" fn ended(code: i32, process: usize) {
+/// Reports the exit of the process that uses the device, since a script around it may hide its exit
+/// code. A forked child inherits this handler, and reports nothing.
+extern "C" fn report_exit(code: i32, process: usize) {
     if let Some(board) = BOARD.get().filter(|_| process == std::process::id() as usize) {
         board.add(Word::Succeeded, (code == 0).into());
         board.word(Word::DeviceProcess).store(0, SeqCst);
@@ -123,8 +133,8 @@ fn note(note: Note) {
         .unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
 }
 
-/// The checkpoint is complete. The program waits to be killed, since its end would end the other ranks of an
-/// MPI job before they have saved, and would let a script around it go on.
+/// Reports that the checkpoint is complete, and waits to be killed. Exiting would end the other
+/// ranks of an MPI job before they have saved, and would let a script around the program go on.
 pub fn suspend() -> ! {
     process::flush_output();
     BOARD.get().inspect(|board| board.add(Word::Stopped, 1));

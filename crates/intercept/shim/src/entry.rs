@@ -1,21 +1,27 @@
 //! Entry points: how they are declared, and what happens around each call.
 
-use crate::process::{self, process, real};
+use crate::constants::*;
+use crate::process::{self, process, real_driver};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
-use warpguard_cuda::driver::{Failure, Handle, code, fault_kind};
+use warpguard_cuda::driver::{Failure, Handle, fault_kind};
 
-/// A `CUresult` or a `cudaError_t`. The two agree wherever we use both.
+/// A `CUresult` or a `cudaError_t`. The two have the same values for every error that the shim
+/// gives through both APIs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Code(pub i32);
 
 pub type Status<T = ()> = Result<T, Code>;
 
-pub const INVALID: Code = Code(code::INVALID_VALUE);
-pub const BAD_HANDLE: Code = Code(code::INVALID_HANDLE);
+pub const INVALID: Code = Code(CUDA_ERROR_INVALID_VALUE);
+pub const BAD_HANDLE: Code = Code(CUDA_ERROR_INVALID_HANDLE);
 /// What both APIs answer once the process has begun to exit.
-pub const SHUTTING_DOWN: usize = 4;
-const PER_THREAD_STREAM: Handle = 2;
+pub const SHUTTING_DOWN: usize = CUDA_ERROR_DEINITIALIZED as usize;
+
+thread_local! {
+    /// The latest error of a runtime API call on this thread, for `cudaGetLastError`.
+    pub static LAST_ERROR: Cell<i32> = const { Cell::new(CUDA_SUCCESS) };
+}
 
 impl From<Failure> for Code {
     fn from(failure: Failure) -> Code {
@@ -23,23 +29,26 @@ impl From<Failure> for Code {
     }
 }
 
+/// Converts the return value of a C function to a `Result`.
 pub fn status(code: i32) -> Status {
-    if code == 0 { Ok(()) } else { Err(Code(code)) }
+    if code == CUDA_SUCCESS { Ok(()) } else { Err(Code(code)) }
 }
 
-/// Where an entry point takes the call.
+/// The runs in which the shim handles an entry point.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Always,
-    /// Where the runtime does the device's work. In a plain run on a GPU the call is forwarded.
+    /// Runs in which warpguard's runtime does the device's work. In a plain run on a GPU, the call
+    /// is forwarded.
     Served,
     Gpu,
     Cpu,
-    /// The runtime API, which is ours on the CPU device alone.
+    /// As `Cpu`, for a function of the CUDA runtime API. Its error becomes the thread's last error.
     Cudart,
 }
 
 impl Scope {
+    /// Whether entry points of this scope are hooked on this kind of device.
     pub fn applies(self, on_gpu: bool) -> bool {
         match self {
             Scope::Always | Scope::Served => true,
@@ -49,12 +58,15 @@ impl Scope {
     }
 }
 
-/// Its arrays have the variant for the legacy default stream, then that for the per-thread one.
+/// One hooked function. Each array holds the variant for the legacy default stream, and then the
+/// variant for the per-thread one.
 pub struct Entry {
-    /// Without `_ptsz` or `_ptds`.
+    /// The symbol, without `_ptsz` or `_ptds`.
     pub name: &'static str,
     pub scope: Scope,
+    /// Gives the addresses of the shim's functions.
     pub hooks: fn() -> [usize; 2],
+    /// The addresses of the real driver's functions; 0 on the CPU device.
     pub real: [AtomicUsize; 2],
 }
 
@@ -65,39 +77,51 @@ pub struct Call<'a> {
     pub real: usize,
     per_thread: bool,
     forward: &'a dyn Fn(usize) -> i32,
+    /// What the C function returns in place of its status, if anything.
     value: Cell<Option<usize>>,
 }
 
 impl Call<'_> {
-    /// Leaves the call to the real driver. On the CPU device, what isn't ours is invalid.
+    /// Whether the call runs on the CPU device, which has no real driver to forward to.
+    pub fn is_on_cpu(&self) -> bool {
+        self.real == 0
+    }
+
+    /// Calls the real driver with the same arguments. On the CPU device this fails, since an
+    /// argument that warpguard doesn't know can only be invalid there.
     pub fn forward(&self) -> Status {
-        if self.real == 0 { Err(INVALID) } else { status((self.forward)(self.real)) }
+        if self.is_on_cpu() { Err(INVALID) } else { status((self.forward)(self.real)) }
     }
 
-    /// Lets the real driver do its part, if there is one.
-    pub fn pass(&self) -> Status {
-        if self.real == 0 { Ok(()) } else { self.forward() }
+    /// Calls the real driver with the same arguments. On the CPU device this succeeds and does
+    /// nothing.
+    pub fn forward_if_gpu(&self) -> Status {
+        if self.is_on_cpu() { Ok(()) } else { self.forward() }
     }
 
-    /// The stream that this call means by `stream`, named so that any call takes it the same way.
+    /// Replaces the null stream by the per-thread stream's handle, if this call means that one. The
+    /// result names the same stream in any other call.
     pub fn stream(&self, stream: Handle) -> Handle {
-        if stream == 0 && self.per_thread { PER_THREAD_STREAM } else { stream }
+        if stream == 0 && self.per_thread { CU_STREAM_PER_THREAD } else { stream }
     }
 
-    /// For the few functions that return something other than their own status.
-    pub fn give(&self, value: usize) -> Status {
+    /// Sets the return value, for the few functions that return something other than their status.
+    pub fn set_return_value(&self, value: usize) -> Status {
         self.value.set(Some(value));
         Ok(())
     }
 }
 
 impl Entry {
-    /// The hook, which will forward to `real`.
+    /// Stores `real` as the function to forward to, and returns the address of the hook.
     pub fn bind(&self, per_thread: bool, real: usize) -> usize {
         self.real[usize::from(per_thread)].store(real, Ordering::Release);
         (self.hooks)()[usize::from(per_thread)]
     }
 
+    /// Handles one call, with tracing and the reporting of faults, and gives the C function's
+    /// return value. `variant` indexes this entry's arrays, and `arguments` formats the arguments
+    /// for the trace.
     pub fn run(
         &self,
         variant: usize,
@@ -115,22 +139,22 @@ impl Entry {
         let call =
             Call { name, real: target, per_thread: variant == 1, forward, value: Cell::new(None) };
         if process.traces {
-            process::say(&format!("{name}{}{}", ["", " per thread"][variant], arguments()));
+            process::print_line(&format!("{name}{}{}", ["", " per thread"][variant], arguments()));
         }
         let forwarded = self.scope == Scope::Served && !process.serves;
         let Err(Code(code)) = (if forwarded { call.forward() } else { body(&call) }) else {
             return call.value.get().unwrap_or(0);
         };
         if process.traces {
-            process::say(&format!("{name} gave {code}"));
+            process::print_line(&format!("{name} gave {code}"));
         }
-        if let (Some(_), Some(driver)) = (fault_kind(code), real()) {
+        if let (Some(_), Some(driver)) = (fault_kind(code), real_driver()) {
             process::device_fault(|| {
                 driver.check(name, code).err().map(|f| f.message).unwrap_or_default()
             });
         }
-        if self.scope == Scope::Cudart && code != code::NOT_READY {
-            crate::cudart::remember(Code(code));
+        if self.scope == Scope::Cudart && code != CUDA_ERROR_NOT_READY {
+            LAST_ERROR.set(code);
         }
         code as usize
     }

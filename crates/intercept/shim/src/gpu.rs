@@ -1,19 +1,16 @@
-//! The runtime's footing on a GPU: the program's context, and the order of its streams.
+//! The runtime's platform on a GPU: which context it works in, and how it waits for the program's
+//! streams.
 
+use crate::constants::*;
 use crate::entry::{Code, Status};
-use crate::process::{self, process, real};
+use crate::process::{self, process, real_driver};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use warpguard_cuda::CudaDevice;
-use warpguard_cuda::driver::{Driver, Failure, Handle, code, fault_kind};
+use warpguard_cuda::driver::{Driver, Failure, Handle, fault_kind};
 use warpguard_device::{self as device, Device, KernelId, LaunchShape};
 use warpguard_runtime::{Error, Platform, Result};
-
-const MEMORY_TYPE: i32 = 2;
-const MEMORY_TYPE_DEVICE: u64 = 2;
-const CAPTURE_RELAXED: i32 = 2;
-const PAGEABLE_MEMORY_ACCESS: i32 = 88;
 
 pub struct Gpu(pub CudaDevice);
 
@@ -38,8 +35,11 @@ impl Platform for Gpu {
     }
 
     fn is_pageable(&self, address: u64) -> bool {
-        let reaches = |driver: &Driver| driver.attribute(self.0.gpu(), PAGEABLE_MEMORY_ACCESS);
-        real().map(reaches) == Some(Ok(1)) && process::is_mapped(address..address.saturating_add(1))
+        let reaches = |driver: &Driver| {
+            driver.attribute(self.0.gpu(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
+        };
+        real_driver().map(reaches) == Some(Ok(1))
+            && process::is_mapped(address..address.saturating_add(1))
     }
 
     fn is_mapped(&self, range: Range<u64>) -> bool {
@@ -55,32 +55,34 @@ impl Platform for Gpu {
     }
 }
 
-/// `None` until the runtime has started.
+/// The GPU device, or `None` on the CPU device and before the runtime has started.
 pub fn device() -> Option<&'static CudaDevice> {
     GPU.get().map(|gpu| &gpu.0)
 }
 
-/// The context that the device was in has ended, and the program has used no other yet.
+/// Whether the device's context has ended, and the program has not yet used another.
 pub fn is_between_contexts() -> bool {
     device().is_some_and(|device| device.context().is_none())
 }
 
-/// Whether work in this context is the runtime's to do. The first one that has any is.
-pub fn is_home(context: Handle) -> bool {
-    device().and_then(CudaDevice::context).is_none_or(|home| home == context)
+/// Whether the runtime does the work of this context. It takes over the first context that has any
+/// work.
+pub fn is_runtime_context(context: Handle) -> bool {
+    device().and_then(CudaDevice::context).is_none_or(|ours| ours == context)
 }
 
 /// Whether the calling thread works in a second context.
-pub fn is_elsewhere() -> bool {
-    real().is_some_and(|driver| !is_home(driver.current_context()))
+pub fn is_in_other_context() -> bool {
+    real_driver().is_some_and(|driver| !is_runtime_context(driver.current_context()))
 }
 
-/// The device, in the calling thread's context if it is in none. The runtime's lock must be held.
+/// Returns the device, first attaching it to the calling thread's context if it has none. The
+/// runtime's lock must be held.
 pub fn attach() -> Status<Arc<Gpu>> {
     if let Some(gpu) = GPU.get().filter(|gpu| gpu.0.context().is_some()) {
         return Ok(gpu.clone());
     }
-    let driver = process().driver.clone().ok_or(Code(code::NOT_INITIALIZED))?;
+    let driver = process().driver.clone().ok_or(Code(CUDA_ERROR_NOT_INITIALIZED))?;
     let (context, mut ordinal) = (driver.current_context(), 0);
     // SAFETY: it only writes the result. It fails if the thread has no context.
     unsafe { driver.cuCtxGetDevice(&mut ordinal) }?;
@@ -114,7 +116,7 @@ fn keep_if_primary(driver: &Driver, gpu: i32, context: Handle) -> Status {
     Ok(())
 }
 
-/// `None` if it isn't active.
+/// The GPU's primary context, or `None` if that isn't active.
 pub fn primary_context(driver: &Driver, gpu: i32) -> Status<Option<Handle>> {
     let (mut active, mut context) = (0, 0);
     // SAFETY: these only write their results, and the release undoes the retain.
@@ -128,66 +130,76 @@ pub fn primary_context(driver: &Driver, gpu: i32) -> Status<Option<Handle>> {
     Ok((active != 0).then_some(context))
 }
 
+/// The `CUmemorytype` of an address, or `None` if the real driver doesn't know the address.
 fn memory_type(address: u64) -> Option<u64> {
-    let (driver, mut kind) = (real().filter(|_| (1 << 16..1 << 57).contains(&address))?, 0);
+    let (driver, mut kind) = (real_driver().filter(|_| (1 << 16..1 << 57).contains(&address))?, 0);
     // SAFETY: it writes 4 bytes of the result, and takes any address.
-    unsafe { driver.cuPointerGetAttribute(&mut kind, MEMORY_TYPE, address) }.ok().map(|()| kind)
+    unsafe { driver.cuPointerGetAttribute(&mut kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) }
+        .ok()
+        .map(|()| kind)
 }
 
-/// Whether the driver has device memory there that isn't ours.
+/// Whether `address` lies in device memory that the real driver has allocated and warpguard has
+/// not.
 pub fn is_foreign_device_memory(address: u64) -> bool {
     !warpguard_runtime::Runtime::is_ours(address)
-        && memory_type(address) == Some(MEMORY_TYPE_DEVICE)
+        && memory_type(address) == Some(CU_MEMORYTYPE_DEVICE.into())
 }
 
-/// While it lives, this thread's calls don't break a capture that the program has under way.
-pub struct Relaxed<'a>(&'a Driver, i32);
+/// Puts this thread in the relaxed capture mode until it is dropped. The shim's own calls then
+/// don't invalidate a stream capture that the program has begun.
+pub struct RelaxedCapture<'a>(&'a Driver, i32);
 
-impl Relaxed<'_> {
-    pub fn new(driver: &Driver) -> Status<Relaxed<'_>> {
-        let mut mode = CAPTURE_RELAXED;
+impl RelaxedCapture<'_> {
+    pub fn new(driver: &Driver) -> Status<RelaxedCapture<'_>> {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it only swaps the value.
         unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode) }?;
-        Ok(Relaxed(driver, mode))
+        Ok(RelaxedCapture(driver, mode))
     }
 }
 
-impl Drop for Relaxed<'_> {
+impl Drop for RelaxedCapture<'_> {
     fn drop(&mut self) {
         // SAFETY: it only swaps the value.
         let _ = unsafe { self.0.cuThreadExchangeStreamCaptureMode(&mut self.1) };
     }
 }
 
-/// Whether work on the stream goes into a graph.
+/// Whether the stream is being captured, so that its work goes into a graph.
 pub fn is_capturing(stream: Handle) -> Status<bool> {
-    let (Some(driver), mut capture) = (real(), 0) else { return Ok(false) };
+    let (Some(driver), mut capture) = (real_driver(), 0) else { return Ok(false) };
     // SAFETY: the stream is the program's, which vouches for it.
     unsafe { driver.cuStreamIsCapturing(stream, &mut capture) }?;
-    Ok(capture != 0)
+    Ok(capture != CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
-/// Whether work on the stream runs now, and not in a graph. If so, this waits for what was only
+/// Returns false if the stream is being captured, so that its work goes into a graph.
+///
+/// Otherwise the work is to run now, and this returns true. It first waits for what was only
 /// forwarded to the stream, such as a wait for another process's event.
-pub fn turn_comes(stream: Handle) -> Status<bool> {
-    let Some(driver) = real() else { return crate::cpu::check_stream(stream).map(|()| true) };
+pub fn wait_unless_capturing(stream: Handle) -> Status<bool> {
+    let Some(driver) = real_driver() else {
+        return crate::cpu::check_stream(stream).map(|()| true);
+    };
     if is_capturing(stream)? {
         return Ok(false);
     }
-    let _relaxed = Relaxed::new(driver)?;
+    let _relaxed = RelaxedCapture::new(driver)?;
     // SAFETY: the stream is the program's, which vouches for it.
     unsafe { driver.cuStreamSynchronize(stream) }?;
     Ok(true)
 }
 
-/// Waits for what `enqueue` forwards to the stream, and gives its device time in nanoseconds.
+/// Runs `enqueue`, which forwards work to the stream. Waits for that work, and returns its device
+/// time in nanoseconds.
 pub fn timed(stream: Handle, enqueue: impl FnOnce() -> Status) -> Result<u64> {
-    let Some(driver) = real() else { return Err(Error::InvalidValue) };
+    let Some(driver) = real_driver() else { return Err(Error::InvalidValue) };
     let (mut events, mut millis, start) = ([0; 2], 0.0, Instant::now());
     // SAFETY: the stream is the program's, and the events live within this block.
     let (outcome, timed) = unsafe {
         let mut mark = |index: usize| {
-            driver.cuEventCreate(&mut events[index], 0)?;
+            driver.cuEventCreate(&mut events[index], CU_EVENT_DEFAULT)?;
             driver.cuEventRecord(events[index], stream)
         };
         let first = mark(0);
@@ -203,7 +215,7 @@ pub fn timed(stream: Handle, enqueue: impl FnOnce() -> Status) -> Result<u64> {
         (outcome, timed)
     };
     match outcome {
-        // A stream of another context takes none of this one's events.
+        // A stream of another context refuses this context's events, so the host's clock is used.
         Ok(()) if timed.is_err() => Ok(start.elapsed().as_nanos() as u64),
         Ok(()) => Ok((f64::from(millis) * 1e6) as u64),
         Err(Code(code)) => Err(match driver.check("the launch", code) {

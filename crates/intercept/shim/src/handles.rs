@@ -1,7 +1,9 @@
 //! What the program's handles for modules, libraries, functions and kernels stand for.
 
+use crate::constants::*;
+use crate::cpu::Limits;
 use crate::entry::{BAD_HANDLE, Status};
-use crate::process::{lock, real};
+use crate::process::{lock, real_driver};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
@@ -13,21 +15,22 @@ use warpguard_runtime::{Kernel, Obstacle, Signature};
 
 const UNSEEN: &str = "it was loaded by a private route of the driver, so its PTX can't be found";
 
+/// What the shim knows about a `CUfunction` or a `CUkernel`.
 pub struct Function {
     pub kernel: Kernel,
-    /// It is a `CUkernel`, which has a `CUfunction` in each context.
+    /// Whether the handle is a `CUkernel`, which has a `CUfunction` in each context.
     pub in_library: bool,
     pub c_name: CString,
-    /// What keeps all its launches from being covered, besides its PTX.
+    /// What keeps every launch of it from being covered, apart from problems with its PTX.
     pub obstacle: OnceLock<Option<Obstacle>>,
     /// In a plain run: whether its attributes asked for clusters at its first launch.
     pub clustered: OnceLock<bool>,
-    /// In a plain run: what counts its ordinary launches.
+    /// In a plain run: the counter for its launches that meet no obstacle.
     pub counter: OnceLock<Counter>,
-    /// The driver's view of a kernel that has no PTX.
+    /// The parameters as the real driver reports them, for a kernel that has no PTX.
     pub signature: OnceLock<Signature>,
-    /// On the CPU device: what its PTX allows.
-    pub limits: OnceLock<crate::cpu::Limits>,
+    /// On the CPU device: the limits that follow from its PTX.
+    limits: OnceLock<Limits>,
     /// On the CPU device: the dynamic shared memory that it has opted in to, or `u32::MAX`.
     pub shared_limit: AtomicU32,
     /// On the CPU device: the blocks of a cluster, as the program has set them.
@@ -37,19 +40,21 @@ pub struct Function {
 static IMAGES: Mutex<BTreeMap<Handle, Arc<Image>>> = Mutex::new(BTreeMap::new());
 static FUNCTIONS: Mutex<BTreeMap<Handle, Arc<Function>>> = Mutex::new(BTreeMap::new());
 
-/// A handle of any kind, for the CPU device.
+/// A new handle of any kind, for the CPU device.
 pub fn fresh() -> Handle {
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
     NEXT.fetch_add(16, Ordering::Relaxed)
 }
 
-/// What PTX the device takes: the GPU of this thread's context, or else the first.
+/// Which PTX the device accepts. On a GPU, that is the device of this thread's context, or else the
+/// first.
 pub fn target() -> Status<Target> {
-    let Some(driver) = real() else { return Ok(crate::cpu::target()) };
+    let Some(driver) = real_driver() else { return Ok(crate::cpu::target()) };
     let mut gpu = 0;
     // SAFETY: it only writes the result, and leaves it alone if there is no context.
     let _ = unsafe { driver.cuCtxGetDevice(&mut gpu) };
-    let architecture = driver.attribute(gpu, 75)? * 10 + driver.attribute(gpu, 76)?;
+    let architecture = driver.attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+        + driver.attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     Ok(Target { architecture, driver: Some(driver.version()?) })
 }
 
@@ -61,7 +66,7 @@ pub fn image(handle: Handle) -> Status<Arc<Image>> {
     lock(&IMAGES).get(&handle).cloned().ok_or(BAD_HANDLE)
 }
 
-/// Forgets every handle of a module or library, since the driver will use them again.
+/// Forgets a module or library and all its functions, since the driver will reuse their handles.
 pub fn unload(handle: Handle) -> Status {
     let gone = image(handle)?;
     lock(&IMAGES).retain(|_, image| !Arc::ptr_eq(image, &gone));
@@ -75,6 +80,8 @@ pub fn find(image: &Arc<Image>, name: &str) -> Option<Handle> {
     lock(&FUNCTIONS).iter().find(|(_, function)| same(function)).map(|(&handle, _)| handle)
 }
 
+/// Notes what a handle stands for. If it is already known as this kernel, the cached facts are
+/// kept.
 pub fn add_function(
     handle: Handle,
     image: Arc<Image>,
@@ -102,24 +109,27 @@ pub fn add_function(
     function
 }
 
-/// The driver may have given the handle to another function, by a call that we don't see.
+/// Forgets a handle that the driver may have reused for another function, in a call that isn't
+/// hooked.
 pub fn forget_function(handle: Handle) {
     lock(&FUNCTIONS).remove(&handle);
 }
 
-/// On a GPU, the driver is asked about a handle that came by a route that isn't hooked.
+/// Looks up a function's handle. On a GPU, the driver is asked about one that came from a call that
+/// isn't hooked.
 pub fn function(handle: Handle) -> Status<Arc<Function>> {
     if let Some(function) = lock(&FUNCTIONS).get(&handle) {
         return Ok(function.clone());
     }
-    let driver = real().filter(|_| handle != 0).ok_or(BAD_HANDLE)?;
+    let driver = real_driver().filter(|_| handle != 0).ok_or(BAD_HANDLE)?;
     let (owner, name, in_library) = discover(driver, handle);
     let image = image(owner)
         .or_else(|_| target().map(|target| Arc::new(Image::missing(UNSEEN, target))))?;
     Ok(add_function(handle, image, name, in_library))
 }
 
-/// The module or library of a function or kernel, its name, and whether it is a kernel.
+/// Asks the real driver for a handle's module or library, and its name. The bool is true for a
+/// `CUkernel`.
 fn discover(driver: &Driver, handle: Handle) -> (Handle, String, bool) {
     let (mut owner, mut name) = (0, std::ptr::null());
     // SAFETY: the handle is the program's, and the driver refuses one of the other kind. A name
@@ -137,7 +147,17 @@ fn discover(driver: &Driver, handle: Handle) -> (Handle, String, bool) {
 }
 
 impl Function {
-    /// The `CUfunction` of its handle in this thread's context.
+    /// On the CPU device: its limits, including the dynamic shared memory that it has opted in to.
+    pub fn limits(&self) -> Limits {
+        let mut limits = *self.limits.get_or_init(|| Limits::of(&self.kernel));
+        let opted_in = self.shared_limit.load(Ordering::Relaxed);
+        if opted_in != u32::MAX {
+            limits.max_dynamic_shared = opted_in;
+        }
+        limits
+    }
+
+    /// The `CUfunction` for `handle` in this thread's context.
     pub fn in_context(&self, driver: &Driver, handle: Handle) -> Status<Handle> {
         let mut function = handle;
         if self.in_library {

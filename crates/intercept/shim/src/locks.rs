@@ -14,29 +14,30 @@ thread_local! {
     static ALLOCATING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread holds a lock of the shim. At the start of a call, that means that a signal
-/// has interrupted another.
+/// Whether this thread holds a lock of the shim. At the start of a CUDA call, true means that a
+/// signal handler has interrupted another call.
 pub fn any_held() -> bool {
     HELD.get() > 0 || is_allocating()
 }
 
-/// The same for the allocator's lock alone.
+/// Whether this thread is inside the shim's allocator, which has a lock too.
 pub fn is_allocating() -> bool {
     ALLOCATING.get()
 }
 
-/// Counts as a lock while it lives. It is made before the lock is taken, and dropped after that.
-struct Holding(());
+/// Makes [`any_held`] true while it lives. It is created before a lock is taken, and dropped after
+/// the lock is released.
+struct LockMarker(());
 
-impl Holding {
-    fn begin() -> Holding {
+impl LockMarker {
+    fn begin() -> LockMarker {
         HELD.set(HELD.get() + 1);
         compiler_fence(SeqCst);
-        Holding(())
+        LockMarker(())
     }
 }
 
-impl Drop for Holding {
+impl Drop for LockMarker {
     fn drop(&mut self) {
         compiler_fence(SeqCst);
         HELD.set(HELD.get() - 1);
@@ -45,19 +46,20 @@ impl Drop for Holding {
 
 pub struct Locked<'a, T> {
     guard: MutexGuard<'a, T>,
-    _holding: Holding,
+    _marker: LockMarker,
 }
 
-/// No lock is ever poisoned, since a panic ends the process.
+/// Locks a mutex so that [`any_held`] knows of it. No lock is ever poisoned, since a panic ends the
+/// process.
 pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
-    let _holding = Holding::begin();
-    Locked { guard: mutex.lock().unwrap_or_else(PoisonError::into_inner), _holding }
+    let _marker = LockMarker::begin();
+    Locked { guard: mutex.lock().unwrap_or_else(PoisonError::into_inner), _marker }
 }
 
 impl<'a, T> Locked<'a, T> {
     /// Lends the guard to `wait`, which gives it to a condition variable.
     pub fn wait(self, wait: impl FnOnce(MutexGuard<'a, T>) -> MutexGuard<'a, T>) -> Locked<'a, T> {
-        Locked { guard: wait(self.guard), _holding: self._holding }
+        Locked { guard: wait(self.guard), _marker: self._marker }
     }
 }
 
@@ -75,8 +77,9 @@ impl<T> DerefMut for Locked<'_, T> {
     }
 }
 
-/// An allocator that has a lock of its own.
-pub struct Counted<A>(pub A);
+/// Wraps an allocator that has a lock of its own, so that [`is_allocating`] knows when it is in
+/// use.
+pub struct TrackedAllocator<A>(pub A);
 
 fn allocating<T>(work: impl FnOnce() -> T) -> T {
     ALLOCATING.set(true);
@@ -88,7 +91,7 @@ fn allocating<T>(work: impl FnOnce() -> T) -> T {
 }
 
 // SAFETY: each method passes its arguments on, with the caller's guarantees.
-unsafe impl<A: GlobalAlloc> GlobalAlloc for Counted<A> {
+unsafe impl<A: GlobalAlloc> GlobalAlloc for TrackedAllocator<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
         allocating(|| unsafe { self.0.alloc(layout) })

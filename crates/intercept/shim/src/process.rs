@@ -1,4 +1,4 @@
-//! What this process was asked to do, and how it reports and ends.
+//! The shim's settings in this process, and how it reports to warpguard and ends the program.
 
 use std::io::Write;
 use std::ops::Range;
@@ -6,27 +6,31 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use warpguard_cuda::driver::Driver;
-use warpguard_protocol::{Assignment, Counter, DETECTED, ENDED, EXCHANGE, Mode, Note, Reporter};
+use warpguard_protocol::{Counter, DETECTED, ENDED, EXCHANGE, Mode, Note, Reporter, ShimConfig};
 
 pub use crate::locks::lock;
 
 pub struct Process {
+    /// The folder that this process shares with warpguard.
     pub exchange: PathBuf,
-    pub assignment: Assignment,
+    pub config: ShimConfig,
     /// The real driver; `None` on the CPU device.
     pub driver: Option<Arc<Driver>>,
-    /// The runtime does the device's work. Otherwise the real driver does it all.
+    /// Whether warpguard's runtime does the device's work. False only in a plain run on a GPU,
+    /// where the real driver does it all.
     pub serves: bool,
+    /// Whether `WARPGUARD_TRACE` asks for each call to be printed.
     pub traces: bool,
     pub reporter: Reporter,
 }
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
 
-/// Starts at the first call, so that a program's helpers, which inherit the shim, never see it.
+/// The settings, which are read at the first CUDA call. So a helper process that only inherits the
+/// shim never starts it.
 pub fn process() -> &'static Process {
     PROCESS.get_or_init(|| {
-        // Ending in the hook keeps every panic, on any thread, from reaching C.
+        // The hook ends the process, so that no panic on any thread can unwind into C.
         std::panic::set_hook(Box::new(|panic| fail(format!("the shim {panic}"))));
         // SAFETY: this runs once.
         unsafe { dlmalloc::enable_alloc_after_fork() };
@@ -43,21 +47,21 @@ fn start() -> Result<Process, String> {
         let _ = reporter.note(&Note::Failure(problem.clone()));
         problem
     };
-    let assignment = Assignment::read(&exchange).map_err(problem).map_err(noted)?;
-    let driver = assignment.driver.as_deref().map(Driver::load).transpose();
+    let config = ShimConfig::read(&exchange).map_err(problem).map_err(noted)?;
+    let driver = config.driver.as_deref().map(Driver::load).transpose();
     let driver = driver.map_err(|error| noted(error.to_string()))?.map(Arc::new);
     Ok(Process {
-        serves: driver.is_none() || assignment.job.mode != Mode::Plain,
+        serves: driver.is_none() || config.job.mode != Mode::Plain,
         traces: std::env::var_os("WARPGUARD_TRACE").is_some_and(|value| value != "0"),
         exchange,
-        assignment,
+        config,
         driver,
         reporter,
     })
 }
 
 /// The real driver; `None` on the CPU device.
-pub fn real() -> Option<&'static Driver> {
+pub fn real_driver() -> Option<&'static Driver> {
     process().driver.as_deref()
 }
 
@@ -70,12 +74,13 @@ pub fn is_mapped(Range { start, end }: Range<u64>) -> bool {
     }
 }
 
-/// One line on standard error, in one piece.
-pub fn say(message: &str) {
+/// Prints one line on standard error, with a single write.
+pub fn print_line(message: &str) {
     let _ = std::io::stderr().write_all(format!("warpguard: {message}\n").as_bytes());
 }
 
-/// The counter for launches of `name`, which aren't covered if there is a reason.
+/// The counter for launches of `name`. `uncovered` is the reason why they aren't covered, if they
+/// aren't.
 pub fn counter(name: &str, uncovered: Option<&str>) -> Counter {
     let counter = uncovered.map(|reason| process().reporter.uncovered(name, reason));
     counter
@@ -83,17 +88,18 @@ pub fn counter(name: &str, uncovered: Option<&str>) -> Counter {
         .unwrap_or_else(|error| fail(format!("reporting: {error}")))
 }
 
+/// Counts one launch. The arguments are those of [`counter`].
 pub fn count(name: &str, uncovered: Option<&str>) {
     process().reporter.count(counter(name, uncovered));
 }
 
-/// Reports the first fault of the program's own kernels. It ends a protected program, which might
-/// ignore the error and go on with wrong data.
+/// Reports the first fault of the program's own kernels. A protected program is ended, since it
+/// might ignore the error and go on with wrong data.
 pub fn device_fault(message: impl FnOnce() -> String) {
     static SEEN: AtomicBool = AtomicBool::new(false);
     if !SEEN.swap(true, Ordering::Relaxed) {
         report(Note::DeviceFault, message());
-        if process().assignment.job.mode.is_protected() {
+        if process().config.job.mode.is_protected() {
             exit(DETECTED)
         }
     }
@@ -117,17 +123,18 @@ pub fn detected(message: String) -> ! {
     exit(DETECTED)
 }
 
-/// Whoever started the program prints the message, so we do only if it can't get there.
+/// Sends a message to warpguard, which prints it. The shim prints it too if sending fails or calls
+/// are traced.
 fn report(note: fn(String) -> Note, message: String) {
     let process = PROCESS.get();
     let noted =
         process.is_some_and(|process| process.reporter.note(&note(message.clone())).is_ok());
     if !noted || process.is_some_and(|process| process.traces) {
-        say(&message);
+        print_line(&message);
     }
 }
 
-/// Lets the program's output out, just before its end.
+/// Flushes the program's buffered output. Use it only just before the process ends.
 pub fn flush_output() {
     unsafe extern "C" {
         /// Unlike `fflush(NULL)`, it doesn't wait for a thread that is reading a stream.
@@ -137,7 +144,7 @@ pub fn flush_output() {
     unsafe { fcloseall() };
 }
 
-/// Runs none of the program's exit handlers.
+/// Ends the process without running the program's exit handlers.
 pub fn exit(code: i32) -> ! {
     flush_output();
     // SAFETY: it has no preconditions.

@@ -1,4 +1,4 @@
-//! Sets up a protected run, and ends it when a launch is late.
+//! Sets up a protected run, and ends the program when a launch misses its deadline.
 
 use crate::process::{self, lock, process};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -7,28 +7,31 @@ use warpguard_cpu::CpuDevice;
 use warpguard_protect::{LiveProtection, OpenCpu, Policy, Protector, Summary};
 use warpguard_protocol::Reporter;
 
-/// When the launch that is running will be late, and what to say then.
-static DUE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
+/// The deadline of the running launch, and the message to report if it is missed.
+static DEADLINE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
 static CHANGED: Condvar = Condvar::new();
-/// A launch that is only a little late ends by itself, and then its time is known.
+/// Added to each deadline. A launch that is only a little late then ends by itself, so that its
+/// time is known.
 const GRACE: Duration = Duration::from_millis(1);
 
+/// Gives the function with which a protector opens a CPU device, if it needs one.
 pub fn open_cpu() -> OpenCpu {
-    Box::new(|| Ok(Box::new(CpuDevice::with_mirrors(process().assignment.job.threads)?)))
+    Box::new(|| Ok(Box::new(CpuDevice::with_mirrors(process().config.job.threads)?)))
 }
 
+/// Creates the supervisor of a protected run. `policy` is JSON.
 pub fn protection(policy: &str) -> Result<LiveProtection, String> {
     let policy: Policy = serde_json::from_str(policy).map_err(|error| error.to_string())?;
     let (launcher, deadline) = (warpguard_protect::launcher(&policy), policy.deadline);
     let mut protector = Protector::new(policy, open_cpu()).map_err(|error| error.to_string())?;
     // The CPU device's memory lies in this process.
-    if process::real().is_none() {
+    if process::real_driver().is_none() {
         protector.expect_outside_writes();
     }
     if let Some(deadline) = deadline {
         std::thread::Builder::new().spawn(watch).map_err(|error| error.to_string())?;
         protector.set_timer(move |late| {
-            *lock(&DUE) = late.map(|message| (Instant::now() + deadline + GRACE, message));
+            *lock(&DEADLINE) = late.map(|message| (Instant::now() + deadline + GRACE, message));
             CHANGED.notify_one();
         });
     }
@@ -46,9 +49,9 @@ fn report(reporter: &Reporter, summary: &Summary) {
     kept.unwrap_or_else(|error| process::fail(format!("reporting: {error}")));
 }
 
-/// The end of the process also ends its kernels.
+/// The watchdog thread. It stops a late kernel by ending the process.
 fn watch() {
-    let mut due = lock(&DUE);
+    let mut due = lock(&DEADLINE);
     loop {
         let left = due.as_ref().map(|(time, _)| time.saturating_duration_since(Instant::now()));
         if let Some((_, message)) = due.take_if(|_| left == Some(Duration::ZERO)) {

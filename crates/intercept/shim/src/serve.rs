@@ -1,11 +1,12 @@
-//! The one runtime, behind the one lock that puts all device work in order.
+//! The process's one [`Runtime`], behind the lock that puts all device work in one order.
 
+use crate::constants::*;
 use crate::entry::{Code, INVALID, Status};
-use crate::process::{self, lock, process, real};
+use crate::floats::DefaultFloats;
+use crate::process::{self, lock, process, real_driver};
 use crate::{callbacks, checkpoint, cpu, gpu, locks, protection};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use warpguard_cuda::driver::code;
 use warpguard_device::{self as device, FaultKind};
 use warpguard_protocol::Mode;
 use warpguard_recording::Header;
@@ -21,20 +22,23 @@ pub fn healthy() -> Status {
     crate::entry::status(STICKY.load(SeqCst))
 }
 
-/// Does `work` after all that the program asked for before. The runtime starts at its first use.
+/// Runs `work` after all that the program has asked for before. The runtime starts at its first
+/// use.
 pub fn serve<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     healthy()?;
     callbacks::wait()?;
     enter(work)
 }
 
-/// The same, but gives the default while there is no runtime, and so nothing to do.
+/// As [`serve`], but if the runtime has not started, `work` is skipped and the result is the
+/// default.
 pub fn serve_if_started<T: Default>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     if STARTED.load(SeqCst) { serve(work) } else { callbacks::wait().map(|()| T::default()) }
 }
 
-/// For a question that doesn't depend on the work before it, and touches no device.
-pub fn consult<T: Default>(question: impl FnOnce(&Runtime) -> T) -> T {
+/// Asks the runtime a question that needs neither the device nor earlier work to be done. The
+/// answer is the default before the runtime has started, and after a fault.
+pub fn query_runtime<T: Default>(question: impl FnOnce(&Runtime) -> T) -> T {
     if healthy().is_err() {
         T::default()
     } else {
@@ -42,19 +46,20 @@ pub fn consult<T: Default>(question: impl FnOnce(&Runtime) -> T) -> T {
     }
 }
 
+/// As [`serve`], but doesn't wait for pending callbacks.
 fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
-    let arrival = checkpoint::Arrival::now();
-    let mut slot = lock(&RUNTIME);
+    let race_check = checkpoint::RaceCheck::begin();
+    let mut locked = lock(&RUNTIME);
     healthy()?;
     let _floats = DefaultFloats::set();
-    let _relaxed = real().map(gpu::Relaxed::new).transpose()?;
+    let _relaxed = real_driver().map(gpu::RelaxedCapture::new).transpose()?;
     let platform: Arc<dyn Platform> =
-        if real().is_some() { gpu::attach()? } else { cpu::platform() };
-    let runtime = slot.get_or_insert_with(|| start(platform));
-    arrival.run(|| work(runtime)).map_err(|error| translate(runtime.explain(error)))
+        if real_driver().is_some() { gpu::attach()? } else { cpu::platform() };
+    let runtime = locked.get_or_insert_with(|| start(platform));
+    race_check.run(|| work(runtime)).map_err(|error| translate(runtime.explain(error)))
 }
 
-/// The program has waited for the device.
+/// Tells the runtime that the program has waited for the device.
 pub fn synchronized() -> Status {
     if STARTED.load(SeqCst) && !gpu::is_between_contexts() {
         serve(Runtime::synchronize)
@@ -63,7 +68,7 @@ pub fn synchronized() -> Status {
     }
 }
 
-/// Logs what the host may see at this point of the order, without waiting for callbacks.
+/// Logs the memory that a callback added now may read. It doesn't wait for earlier callbacks.
 pub fn before_callback() -> Status {
     if STARTED.load(SeqCst) && !gpu::is_between_contexts() {
         enter(Runtime::synchronize)
@@ -72,7 +77,8 @@ pub fn before_callback() -> Status {
     }
 }
 
-/// Waits for launches that are still running, which the driver doesn't know to be the program's.
+/// Waits for launches that the runtime has left running. The real driver doesn't know that they
+/// belong to the program's streams.
 pub fn drain() -> Status {
     if STARTED.load(SeqCst) && !gpu::is_between_contexts() { enter(Runtime::drain) } else { Ok(()) }
 }
@@ -94,81 +100,84 @@ fn start(platform: Arc<dyn Platform>) -> Runtime {
     runtime
 }
 
+/// The supervisor that the job's mode calls for; `None` in a plain run.
 fn supervisor() -> Option<Box<dyn Supervisor>> {
-    let assignment = &process().assignment;
-    let sole = || match warpguard_protocol::claim(&process().exchange) {
+    let config = &process().config;
+    let claim_run = || match warpguard_protocol::claim(&process().exchange) {
         Ok(true) => Ok(()),
         Ok(false) => Err("a second process of the program uses CUDA, and warpguard follows only \
                           one; give it the command of that one process"
             .to_owned()),
         Err(error) => Err(format!("{}: {error}", process().exchange.display())),
     };
-    let supervisor = match &assignment.job.mode {
+    let supervisor = match &config.job.mode {
         Mode::Plain => return None,
-        Mode::Record { path } => sole().and_then(|()| {
+        Mode::Record { path } => claim_run().and_then(|()| {
             let header =
-                Header { command: assignment.command.clone(), device: Some(assignment.job.device) };
+                Header { command: config.command.clone(), device: Some(config.job.device) };
             let recorder = Recorder::create(path, &header).map_err(|error| error.to_string())?;
             Ok(Box::new(recorder) as Box<dyn Supervisor>)
         }),
         Mode::Trial { order } => {
-            sole().and_then(|()| warpguard_fault::process_trial(order, protection::open_cpu()))
+            claim_run().and_then(|()| warpguard_fault::process_trial(order, protection::open_cpu()))
         }
-        Mode::Protect { policy } => protection::protection(policy).map(|own| Box::new(own) as _),
-        Mode::Checkpoint { asked, policy } => {
-            sole().and_then(|()| checkpoint::supervisor(asked, policy.as_deref()))
-        }
+        Mode::Protect { policy } => protection::protection(policy).map(|live| Box::new(live) as _),
+        Mode::Checkpoint { asked: settings, policy } => claim_run()
+            .and_then(|()| checkpoint::supervisor(settings, policy.as_deref(), between_calls)),
     };
     Some(supervisor.unwrap_or_else(|problem| process::fail(problem)))
 }
 
-/// From a thread that may have no context. The end of one has left nothing for the device to do.
-fn aside(work: fn(&mut Runtime) -> Result<()>) -> Status {
+/// Runs `work` if the runtime has started, from a thread that may have no context. No context is
+/// attached: if the device's has ended, the device has nothing left to do.
+fn run_without_context(work: fn(&mut Runtime) -> Result<()>) -> Status {
     healthy()?;
-    let mut slot = lock(&RUNTIME);
+    let mut locked = lock(&RUNTIME);
     healthy()?;
     let _floats = DefaultFloats::set();
-    let _relaxed = real().map(gpu::Relaxed::new);
-    slot.as_mut().map_or(Ok(()), work).map_err(translate)
+    let _relaxed = real_driver().map(gpu::RelaxedCapture::new);
+    locked.as_mut().map_or(Ok(()), work).map_err(translate)
 }
 
-/// Fails once a kernel has faulted.
-pub fn between_calls() -> Status {
-    aside(Runtime::between_calls)
+/// Gives the supervisor a turn while the program is in no CUDA call. Fails once a kernel has
+/// faulted.
+fn between_calls() -> Status {
+    run_without_context(Runtime::between_calls)
 }
 
 extern "C" fn finish() {
     if !locks::any_held() {
-        let _ = aside(Runtime::finish);
+        let _ = run_without_context(Runtime::finish);
     }
 }
 
 extern "C" fn forked() {
-    STICKY.store(code::NOT_INITIALIZED, SeqCst);
+    STICKY.store(CUDA_ERROR_NOT_INITIALIZED, SeqCst);
 }
 
-/// The program's error code. What isn't the program's to handle ends it.
+/// Converts a runtime error to the code that the program gets. An error that isn't the program's to
+/// handle ends the process.
 fn translate(error: Error) -> Code {
     match error {
         Error::InvalidValue | Error::Device(device::Error::InvalidLaunch(_)) => INVALID,
-        Error::AlreadyRegistered => Code(code::ALREADY_REGISTERED),
-        Error::NotRegistered => Code(code::NOT_REGISTERED),
+        Error::AlreadyRegistered => Code(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED),
+        Error::NotRegistered => Code(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED),
         Error::Driver(code) => Code(code),
         Error::Device(device::Error::OutOfMemory(_)) => {
-            if matches!(process().assignment.job.mode, Mode::Trial { .. }) {
+            if matches!(process().config.job.mode, Mode::Trial { .. }) {
                 _ = process().reporter.note(&warpguard_protocol::Note::OutOfMemory);
             }
-            Code(code::OUT_OF_MEMORY)
+            Code(CUDA_ERROR_OUT_OF_MEMORY)
         }
         Error::Device(device::Error::Fault { kind, message }) => {
             process::device_fault(|| message);
             let code = match kind {
-                FaultKind::IllegalAddress => code::ILLEGAL_ADDRESS,
-                FaultKind::MisalignedAddress => code::MISALIGNED_ADDRESS,
-                FaultKind::IllegalInstruction => code::ILLEGAL_INSTRUCTION,
-                FaultKind::StackOverflow => code::STACK_ERROR,
-                FaultKind::Trap | FaultKind::Deadlock => code::LAUNCH_FAILED,
-                FaultKind::Assert => code::ASSERT,
+                FaultKind::IllegalAddress => CUDA_ERROR_ILLEGAL_ADDRESS,
+                FaultKind::MisalignedAddress => CUDA_ERROR_MISALIGNED_ADDRESS,
+                FaultKind::IllegalInstruction => CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                FaultKind::StackOverflow => CUDA_ERROR_HARDWARE_STACK_ERROR,
+                FaultKind::Trap | FaultKind::Deadlock => CUDA_ERROR_LAUNCH_FAILED,
+                FaultKind::Assert => CUDA_ERROR_ASSERT,
             };
             STICKY.store(code, SeqCst);
             Code(code)
@@ -181,34 +190,5 @@ fn translate(error: Error) -> Code {
         | Error::Stop(Stop::Failed(message)) => process::fail(message),
         Error::Stop(Stop::Suspended) => checkpoint::suspend(),
         Error::Stop(Stop::Done) => process::exit(0),
-    }
-}
-
-/// A program built with `-ffast-math` flushes subnormals, and one may change the rounding. Neither
-/// may reach the CPU device's arithmetic, or a judge's.
-pub struct DefaultFloats([u64; 8]);
-
-#[link(name = "m")]
-unsafe extern "C" {
-    fn fegetenv(saved: *mut [u64; 8]) -> i32;
-    fn fesetenv(saved: *const [u64; 8]) -> i32;
-}
-
-impl DefaultFloats {
-    pub fn set() -> DefaultFloats {
-        let mut saved = [0; 8];
-        // SAFETY: a `fenv_t` has at most 32 bytes, and -1 is glibc's `FE_DFL_ENV`.
-        unsafe {
-            fegetenv(&mut saved);
-            fesetenv(usize::MAX as _);
-        }
-        DefaultFloats(saved)
-    }
-}
-
-impl Drop for DefaultFloats {
-    fn drop(&mut self) {
-        // SAFETY: it is what `fegetenv` stored.
-        unsafe { fesetenv(&self.0) };
     }
 }

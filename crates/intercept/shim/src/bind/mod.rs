@@ -4,26 +4,30 @@
 //! That is [`warpguard_bind`] at first, and afterwards a hook or the real driver's function, so a
 //! forwarded call costs one jump and we needn't know its arguments.
 
+mod lookup;
+
+use crate::constants::*;
 use crate::entry::Entry;
-use crate::process::{self, lock, process, real};
+use crate::process::{self, lock, process, real_driver};
+use crate::symbols::{is_known, split_stream_suffix};
 use std::arch::naked_asm;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{LazyLock, Mutex};
-use warpguard_cuda::driver::code;
 
-/// `warpguard-host` writes the same layout.
+/// The data behind one stub. The launcher's build script generates the same layout in assembly.
 #[repr(C)]
 pub struct Slot {
     target: AtomicUsize,
     name: AtomicPtr<c_char>,
     /// The major version of the runtime API; 0 for the driver API.
     runtime: AtomicUsize,
-    /// What the real `cuGetProcAddress` gave; 0 for an exported symbol.
+    /// The function that the real `cuGetProcAddress` returned; 0 for an exported symbol.
     real: AtomicUsize,
 }
 
+/// The number of stubs that `cuGetProcAddress` can hand out, besides the exported ones.
 const SPARES: usize = 2048;
 static SPARE_SLOTS: [Slot; SPARES] = [const {
     Slot {
@@ -34,25 +38,28 @@ static SPARE_SLOTS: [Slot; SPARES] = [const {
     }
 }; SPARES];
 
-static ENTRIES: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
-    let tables = [crate::driver::TABLES, crate::cpu::TABLES, crate::cudart::TABLES].concat();
-    let applies = |entry: &&Entry| entry.scope.applies(real().is_some());
-    tables.concat().into_iter().filter(applies).map(|entry| (entry.name, entry)).collect()
-});
-
-/// The name without `_ptsz` or `_ptds`, and whether it had one.
-pub fn split_stream_suffix(symbol: &str) -> (&str, bool) {
-    let bare = symbol.strip_suffix("_ptsz").or(symbol.strip_suffix("_ptds"));
-    (bare.unwrap_or(symbol), bare.is_some())
+fn all_entries() -> Vec<&'static Entry> {
+    let lookups = &[lookup::ENTRIES, lookup::CUDART];
+    [crate::driver::TABLES, crate::cpu_driver::TABLES, crate::cudart::TABLES, lookups]
+        .concat()
+        .concat()
 }
 
-/// Our function for an exported symbol, if we have one.
+/// The entry points that apply to this process's device, by name.
+static ENTRIES: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
+    let applies = |entry: &&Entry| entry.scope.applies(real_driver().is_some());
+    all_entries().into_iter().filter(applies).map(|entry| (entry.name, entry)).collect()
+});
+
+/// The address of the shim's function for an exported symbol, or `None` if the shim doesn't hook
+/// it. The hook forwards to `real`.
 pub fn hook(symbol: &str, real: usize) -> Option<usize> {
     let (name, per_thread) = split_stream_suffix(symbol);
     ENTRIES.get(name).map(|entry| entry.bind(per_thread, real))
 }
 
-/// A function that is bound as an exported one is, but to `real` if it is forwarded.
+/// The address of a stub that is bound at its first call, as an exported function is. If the shim
+/// doesn't hook `symbol`, the stub forwards to `real`.
 pub fn spare_stub(symbol: &str, real: usize) -> usize {
     static TAKEN: Mutex<Vec<(String, usize)>> = Mutex::new(Vec::new());
     let mut taken = lock(&TAKEN);
@@ -68,24 +75,27 @@ pub fn spare_stub(symbol: &str, real: usize) -> usize {
     spare_stubs as *const () as usize + index * STUB_SIZE
 }
 
+/// The target of a stub whose function the real driver lacks.
 extern "C" fn absent() -> i32 {
-    code::NOT_SUPPORTED
+    CUDA_ERROR_NOT_SUPPORTED
 }
 
+/// The target of a first call from a signal handler that has interrupted the allocator.
 extern "C" fn shutting_down() -> usize {
     crate::entry::SHUTTING_DOWN
 }
 
+/// Finds the function that a stub should jump to, and stores it in the slot for later calls.
 extern "C" fn resolve(slot: &Slot) -> usize {
     if crate::locks::is_allocating() {
         return shutting_down as *const () as usize;
     }
     // SAFETY: a slot's name is a string that lives as long as the slot.
     let symbol = unsafe { CStr::from_ptr(slot.name.load(SeqCst)) }.to_str().unwrap_or_default();
-    let target = if let Some(driver) = real() {
+    let target = if let Some(driver) = real_driver() {
         let given = Some(slot.real.load(SeqCst)).filter(|&real| real != 0);
         let real = given.or_else(|| driver.symbol(symbol));
-        if process().serves && !crate::driver::is_known(symbol) {
+        if process().serves && !is_known(symbol) {
             process::unsupported(format!(
                 "the program calls `{symbol}`, which is newer than this warpguard and might change \
                  memory unseen; upgrade warpguard"
@@ -93,7 +103,7 @@ extern "C" fn resolve(slot: &Slot) -> usize {
         }
         match real.map(|real| (real, hook(symbol, real))) {
             Some((real, None)) if process().traces => {
-                process::say(&format!("{symbol} is forwarded"));
+                process::print_line(&format!("{symbol} is forwarded"));
                 return real;
             }
             Some((real, hook)) => hook.unwrap_or(real),
@@ -118,6 +128,7 @@ const STUB_SIZE: usize = 10;
 #[cfg(target_arch = "aarch64")]
 const STUB_SIZE: usize = 16;
 
+/// The code of all spare stubs, one after another, each [`STUB_SIZE`] bytes long.
 #[unsafe(naked)]
 extern "C" fn spare_stubs() {
     #[cfg(target_arch = "x86_64")]
@@ -189,14 +200,13 @@ mod tests {
 
     #[test]
     fn every_entry_is_exported_and_declared_once() {
-        let lists = [include_str!("../symbols/driver.txt"), include_str!("../symbols/runtime.txt")];
+        let lists =
+            [include_str!("../../symbols/driver.txt"), include_str!("../../symbols/runtime.txt")];
         let symbols =
             lists.iter().flat_map(|list| list.lines()).flat_map(|line| line.split(' ').next());
         let exported: HashSet<&str> = symbols.map(|symbol| split_stream_suffix(symbol).0).collect();
         let mut seen = HashSet::new();
-        for entry in
-            [crate::driver::TABLES, crate::cpu::TABLES, crate::cudart::TABLES].concat().concat()
-        {
+        for entry in super::all_entries() {
             assert!(exported.contains(entry.name.trim_end_matches("_cuda12")), "{}", entry.name);
             for on_gpu in [false, true].into_iter().filter(|&gpu| entry.scope.applies(gpu)) {
                 assert!(seen.insert((entry.name, on_gpu)), "{} is declared twice", entry.name);

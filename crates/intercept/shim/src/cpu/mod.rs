@@ -1,16 +1,15 @@
-//! The CPU device, and the part of the driver API that a real driver would answer by itself.
+//! The runtime's platform on the CPU device, and the state that a real driver would keep for it.
 
 pub mod device;
-pub mod errors;
-pub mod functions;
+mod limits;
 pub mod streams;
 
 pub use device::{CONTEXT, set_limit};
-pub use functions::Limits;
+pub use limits::Limits;
 pub use streams::{check_event, check_stream};
 
+use crate::floats::DefaultFloats;
 use crate::process::{self, process};
-use crate::serve::DefaultFloats;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use warpguard_cpu::CpuDevice;
@@ -18,15 +17,12 @@ use warpguard_device::{Device, DeviceInfo};
 use warpguard_runtime::Platform;
 use warpguard_runtime::image::Target;
 
-pub static TABLES: &[&[&crate::entry::Entry]] =
-    &[device::ENTRIES, errors::ENTRIES, functions::ENTRIES, streams::ENTRIES];
-
 pub struct Cpu(CpuDevice);
 
 static CPU: LazyLock<Arc<Cpu>> = LazyLock::new(|| {
     // The device's threads inherit the state of the floating-point unit.
     let _floats = DefaultFloats::set();
-    let device = CpuDevice::in_place(process().assignment.job.threads);
+    let device = CpuDevice::in_place(process().config.job.threads);
     Arc::new(Cpu(device
         .unwrap_or_else(|error| process::fail(format!("the CPU device can't start: {error}")))))
 });
@@ -40,6 +36,8 @@ impl Platform for Cpu {
         process::is_mapped(range)
     }
 
+    /// The most host memory that the program may pin or manage. It is a third of the machine's,
+    /// since a managed buffer has a shadow of the same size.
     fn host_limit(&self) -> u64 {
         host_limit()
     }
@@ -57,7 +55,8 @@ pub fn info() -> &'static DeviceInfo {
     CPU.0.info()
 }
 
-/// Modules are loaded before `main`, which is too early to start the device: the program may fork.
+/// Which PTX the CPU device accepts. This doesn't start the device: modules are loaded before
+/// `main`, and the program may still fork.
 pub fn target() -> Target {
     Target { architecture: ARCHITECTURE, driver: None }
 }

@@ -1,57 +1,59 @@
 //! The runtime API's view of the device.
 
-use crate::args::{Out, Text};
-use crate::cpu::device::{self as cpu, attribute, check};
+use crate::args::Out;
+use crate::constants::*;
+use crate::cpu::device::{CONTEXT, attribute, check};
 use crate::cpu::info;
-use crate::driver::lookup::{self, KNOWN_VERSION};
+use crate::cpu_driver::device as cpu;
 use crate::driver::order;
 use crate::entry::{Status, entries};
+use crate::symbols::{KNOWN_VERSION, NEWEST_12};
 use warpguard_cuda::driver::Handle;
-
-const NEWEST_12: i32 = 12090;
 
 /// The size of `cudaDeviceProp` in versions 12 and 13.
 const SIZES: [usize; 2] = [1032, 1008];
+/// The offset of `totalGlobalMem` in both versions.
 const TOTAL_MEMORY: usize = 288;
-/// For each of its fields that isn't zero: the attribute, and the offset in each version, or 0.
+/// The fields of `cudaDeviceProp` that aren't zero. Each has the attribute that gives its value,
+/// and its offsets in versions 12 and 13. The offset is 0 where a version lacks the field.
 const FIELDS: &[(i32, [usize; 2])] = &[
-    (8, [296, 296]),   // sharedMemPerBlock
-    (12, [304, 304]),  // regsPerBlock
-    (10, [308, 308]),  // warpSize
-    (11, [312, 312]),  // memPitch
-    (1, [320, 320]),   // maxThreadsPerBlock
-    (2, [324, 324]),   // maxThreadsDim[0]
-    (3, [328, 328]),   // maxThreadsDim[1]
-    (4, [332, 332]),   // maxThreadsDim[2]
-    (5, [336, 336]),   // maxGridSize[0]
-    (6, [340, 340]),   // maxGridSize[1]
-    (7, [344, 344]),   // maxGridSize[2]
-    (13, [348, 0]),    // clockRate
-    (9, [352, 352]),   // totalConstMem
-    (75, [360, 360]),  // major
-    (76, [364, 364]),  // minor
-    (14, [368, 368]),  // textureAlignment
-    (51, [376, 376]),  // texturePitchAlignment
-    (16, [388, 384]),  // multiProcessorCount
-    (19, [400, 392]),  // canMapHostMemory
-    (41, [604, 588]),  // unifiedAddressing
-    (36, [608, 0]),    // memoryClockRate
-    (37, [612, 592]),  // memoryBusWidth
-    (38, [616, 596]),  // l2CacheSize
-    (39, [624, 604]),  // maxThreadsPerMultiProcessor
-    (81, [640, 624]),  // sharedMemPerMultiprocessor
-    (82, [648, 632]),  // regsPerMultiprocessor
-    (83, [652, 636]),  // managedMemory
-    (89, [676, 656]),  // concurrentManagedAccess
-    (91, [684, 664]),  // canUseHostPointerForRegisteredMem
-    (95, [688, 668]),  // cooperativeLaunch
-    (97, [696, 672]),  // sharedMemPerBlockOptin
-    (106, [712, 688]), // maxBlocksPerMultiProcessor
-    (99, [728, 704]),  // hostRegisterSupported
-    (115, [744, 720]), // memoryPoolsSupported
+    (CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, [296, 296]),
+    (CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK, [304, 304]),
+    (CU_DEVICE_ATTRIBUTE_WARP_SIZE, [308, 308]),
+    (CU_DEVICE_ATTRIBUTE_MAX_PITCH, [312, 312]),
+    (CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, [320, 320]),
+    (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, [324, 324]),
+    (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y, [328, 328]),
+    (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z, [332, 332]),
+    (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, [336, 336]),
+    (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, [340, 340]),
+    (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, [344, 344]),
+    (CU_DEVICE_ATTRIBUTE_CLOCK_RATE, [348, 0]),
+    (CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY, [352, 352]),
+    (CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, [360, 360]),
+    (CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, [364, 364]),
+    (CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT, [368, 368]),
+    (CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT, [376, 376]),
+    (CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, [388, 384]),
+    (CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, [400, 392]),
+    (CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, [604, 588]),
+    (CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, [608, 0]),
+    (CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, [612, 592]),
+    (CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, [616, 596]),
+    (CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, [624, 604]),
+    (CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, [640, 624]),
+    (CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR, [648, 632]),
+    (CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, [652, 636]),
+    (CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, [676, 656]),
+    (CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, [684, 664]),
+    (CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, [688, 668]),
+    (CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, [696, 672]),
+    (CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR, [712, 688]),
+    (CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, [728, 704]),
+    (CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, [744, 720]),
 ];
 
-/// `layout` is 0 for version 12, and 1 for 13.
+/// Fills in a `cudaDeviceProp`. `layout` is 0 for version 12, and 1 for version 13.
 fn properties(out: Out<u8>, device: i32, layout: usize) -> Status {
     check(device)?;
     (0..SIZES[layout]).try_for_each(|at| out.element(at).set(0))?;
@@ -129,18 +131,6 @@ entries! {
         order::cuCtxSynchronize(call)
     }
     fn cudaDeviceReset | cudaThreadExit(_) {
-        order::end_context(cpu::CONTEXT)
-    }
-
-    fn cudaGetDriverEntryPoint(_, name: Text, out: Out<usize>, flags: u64, found: Out<u32>) {
-        lookup::answer(name, out, KNOWN_VERSION, flags, found)
-    }
-    fn cudaGetDriverEntryPoint_cuda12(_, name: Text, out: Out<usize>, flags: u64, found: Out<u32>) {
-        lookup::answer(name, out, NEWEST_12, flags, found)
-    }
-    fn cudaGetDriverEntryPointByVersion(
-        _, name: Text, out: Out<usize>, version: i32, flags: u64, found: Out<u32>
-    ) {
-        lookup::answer(name, out, version, flags, found)
+        order::end_context(CONTEXT)
     }
 }

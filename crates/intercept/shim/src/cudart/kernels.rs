@@ -1,7 +1,10 @@
-//! What nvcc's generated code registers before `main`, and launches.
+//! The runtime API's kernels and variables, which nvcc's generated code registers before `main`,
+//! and its launches.
 
 use crate::args::{In, Out, Text};
-use crate::cpu::functions as cpu;
+use crate::constants::*;
+use crate::cpu_driver::device::note_cudart_use;
+use crate::cpu_driver::functions as cpu;
 use crate::driver::launch::{Attribute, Config, Pointers};
 use crate::driver::modules;
 use crate::entry::{Call, Code, INVALID, Status, entries};
@@ -10,13 +13,12 @@ use crate::process::lock;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use warpguard_cuda::driver::Handle;
 
-const INVALID_CONFIGURATION: Code = Code(9);
-const INVALID_SYMBOL: Code = Code(13);
-const MISSING_CONFIGURATION: Code = Code(52);
-const INVALID_DEVICE_FUNCTION: Code = Code(98);
+const INVALID_CONFIGURATION: Code = Code(cudaError::cudaErrorInvalidConfiguration as i32);
+const INVALID_SYMBOL: Code = Code(cudaError::cudaErrorInvalidSymbol as i32);
+const MISSING_CONFIGURATION: Code = Code(cudaError::cudaErrorMissingConfiguration as i32);
+const INVALID_DEVICE_FUNCTION: Code = Code(cudaError::cudaErrorInvalidDeviceFunction as i32);
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
@@ -42,38 +44,57 @@ pub struct FunctionAttributes {
     others: [u32; 13],
 }
 
+/// The attributes behind the fields of [`FunctionAttributes`], in the order of those fields.
+const SIZE_ATTRIBUTES: [i32; 3] = [
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+];
+const OTHER_ATTRIBUTES: [i32; 13] = [
+    CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+    CU_FUNC_ATTRIBUTE_NUM_REGS,
+    CU_FUNC_ATTRIBUTE_PTX_VERSION,
+    CU_FUNC_ATTRIBUTE_BINARY_VERSION,
+    CU_FUNC_ATTRIBUTE_CACHE_MODE_CA,
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+    CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
+    CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+    CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+];
+
 #[derive(Clone)]
 struct Variable {
     module: Handle,
     name: String,
-    /// The host's side is a pointer, which is to be set to the variable's address.
+    /// Whether the host's symbol is a pointer, which the shim must set to the variable's address.
     managed: bool,
 }
 
-/// Both by the address of the host's side.
+/// The registered kernels and variables, each by the address of its symbol on the host.
 static FUNCTIONS: Mutex<BTreeMap<usize, Handle>> = Mutex::new(BTreeMap::new());
 static VARIABLES: Mutex<BTreeMap<usize, Variable>> = Mutex::new(BTreeMap::new());
-static IN_USE: AtomicBool = AtomicBool::new(false);
 
-/// Arguments of a launch may launch too, so configurations nest.
+/// The most launch configurations that a thread can have pending. They nest, since evaluating a
+/// launch's arguments may launch another kernel.
 const NESTING: usize = 8;
 thread_local! {
-    // Arrays need no destructor, so they outlast the destructors of the program, which may launch.
+    // An array needs no destructor, so it is still there when the program's destructors launch
+    // kernels.
     static PENDING: [Cell<Option<LaunchConfig>>; NESTING] =
         const { [const { Cell::new(None) }; NESTING] };
 }
 
-pub fn is_in_use() -> bool {
-    IN_USE.load(Relaxed)
-}
-
-/// Takes the address of a kernel's host side, or a `cudaKernel_t`.
+/// The handle of a kernel, given the address of its host stub or a `cudaKernel_t`.
 fn function(address: usize) -> Status<Handle> {
     let handle = lock(&FUNCTIONS).get(&address).copied().unwrap_or(address);
     handles::function(handle).map(|_| handle).or(Err(INVALID_DEVICE_FUNCTION))
 }
 
-/// The address and size of the variable whose host side is at `address`.
+/// The device address and size of the variable whose host symbol is at `address`.
 pub fn symbol(address: usize) -> Status<(u64, u64)> {
     let Variable { module, name, .. } =
         lock(&VARIABLES).get(&address).cloned().ok_or(INVALID_SYMBOL)?;
@@ -103,6 +124,7 @@ fn launch(
     launch.run(call, &|_| INVALID.0)
 }
 
+/// A configuration with no launch attributes.
 fn plain(grid: Dim3, block: Dim3, shared: u64, stream: Handle) -> LaunchConfig {
     LaunchConfig { grid, block, shared, stream, attributes: In::null(), attribute_count: 0 }
 }
@@ -111,8 +133,8 @@ entries! {
     ENTRIES: Cudart;
 
     fn __cudaRegisterFatBinary(call, wrapper: In<u8>) {
-        IN_USE.store(true, Relaxed);
-        call.give(Out::capture(|out| modules::load(call, out, wrapper))?)
+        note_cudart_use();
+        call.set_return_value(Out::capture(|out| modules::load(call, out, wrapper))?)
     }
     /// Modules stay loaded, since a destructor may still launch.
     fn __cudaRegisterFatBinaryEnd | __cudaUnregisterFatBinary | __cudaRegisterUnifiedTable
@@ -145,7 +167,7 @@ entries! {
                 lock(&VARIABLES).insert(address as usize, Variable { managed: false, ..variable });
             }
         }
-        call.give(1)
+        call.set_return_value(1)
     }
 
     fn __cudaPushCallConfiguration(_, grid: Dim3, block: Dim3, shared: u64, stream: Handle) {
@@ -185,8 +207,8 @@ entries! {
         let limits = cpu::limits(function(address)?)?;
         let attribute = |which| limits.attribute(which).unwrap_or(0);
         out.set(FunctionAttributes {
-            sizes: [1, 2, 3].map(|which| attribute(which).into()),
-            others: [0, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 14].map(attribute),
+            sizes: SIZE_ATTRIBUTES.map(|which| attribute(which).into()),
+            others: OTHER_ATTRIBUTES.map(attribute),
         })
     }
     fn cudaFuncSetAttribute | cudaKernelSetAttributeForDevice(

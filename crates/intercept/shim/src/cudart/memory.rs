@@ -2,19 +2,23 @@
 
 use super::kernels::symbol;
 use crate::args::{In, Out};
+use crate::constants::*;
 use crate::driver::copy::{self, BatchOp, Transfer, fill_2d, pitched};
 use crate::driver::{memory, pointers, unmodelled};
 use crate::entry::{Call, Code, INVALID, Status, entries};
-use crate::serve::consult;
+use crate::serve::query_runtime;
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::Side::{Any, Device};
 use warpguard_runtime::{Extent, Kind, Region, Side};
 
-const INVALID_PITCH: Code = Code(12);
-const INVALID_DIRECTION: Code = Code(21);
-/// `cudaMemcpyDefault`
-const BY_ADDRESS: i32 = 4;
-/// The ends of a copy, as [`sides`] gives them.
+const INVALID_PITCH: Code = Code(cudaError::cudaErrorInvalidPitchValue as i32);
+const INVALID_DIRECTION: Code = Code(cudaError::cudaErrorInvalidMemcpyDirection as i32);
+const HOST_TO_HOST: i32 = cudaMemcpyKind::cudaMemcpyHostToHost as i32;
+const HOST_TO_DEVICE: i32 = cudaMemcpyKind::cudaMemcpyHostToDevice as i32;
+const DEVICE_TO_HOST: i32 = cudaMemcpyKind::cudaMemcpyDeviceToHost as i32;
+const DEVICE_TO_DEVICE: i32 = cudaMemcpyKind::cudaMemcpyDeviceToDevice as i32;
+const BY_ADDRESS: i32 = cudaMemcpyKind::cudaMemcpyDefault as i32;
+/// Indices into the result of [`sides`].
 const TARGET: usize = 0;
 const SOURCE: usize = 1;
 
@@ -33,6 +37,7 @@ pub struct Pitched {
 #[derive(Debug, Clone, Copy)]
 pub struct Size([u64; 3]);
 
+/// The fields of `cudaMemcpy3DParms` for its source or its destination.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 struct End {
@@ -68,13 +73,13 @@ impl Size {
     }
 }
 
-/// The sides of the target and of the source, by `cudaMemcpyKind`.
+/// Where a `cudaMemcpyKind` says that the destination and the source lie, in that order.
 fn sides(kind: i32) -> Status<[Side; 2]> {
     match kind {
-        0 | BY_ADDRESS => Ok([Any, Any]),
-        1 => Ok([Device, Any]),
-        2 => Ok([Any, Device]),
-        3 => Ok([Device, Device]),
+        HOST_TO_HOST | BY_ADDRESS => Ok([Any, Any]),
+        HOST_TO_DEVICE => Ok([Device, Any]),
+        DEVICE_TO_HOST => Ok([Any, Device]),
+        DEVICE_TO_DEVICE => Ok([Device, Device]),
         _ => Err(INVALID_DIRECTION),
     }
 }
@@ -90,7 +95,7 @@ fn linear(call: &Call, stream: Option<Handle>, to: u64, from: u64, len: u64, kin
     )
 }
 
-/// Each end is an address and a pitch.
+/// `ends` holds the destination and then the source, each as an address and a pitch.
 fn copy_2d(
     call: &Call,
     stream: Option<Handle>,
@@ -126,7 +131,8 @@ fn fill_3d(call: &Call, stream: Option<Handle>, to: Pitched, value: i32, size: S
     copy::fill(call, stream, region, size.extent(), &[value as u8])
 }
 
-/// The address of `len` bytes at `offset` in a variable, which is that `end` of a copy of this kind.
+/// The address at `offset` in a variable, after checking that `len` bytes fit there. `end` says
+/// whether the variable is the copy's [`TARGET`] or its [`SOURCE`], which `kind` must allow.
 fn within(variable: usize, offset: u64, len: u64, kind: i32, end: usize) -> Status<u64> {
     let (address, size) = symbol(variable)?;
     if kind != BY_ADDRESS && sides(kind)?[end] != Device {
@@ -193,14 +199,18 @@ entries! {
     }
     fn cudaPointerGetAttributes(_, out: Out<PointerAttributes>, address: u64) {
         let ask = |which| Out::capture(|out| pointers::attribute(out, which, address));
-        let kind = match consult(|runtime| runtime.pointer(address)).map(|pointer| pointer.kind) {
-            None => 0,
-            Some(Kind::Pinned | Kind::Registered) => 1,
-            Some(Kind::Device) => 2,
-            Some(Kind::Managed) => 3,
+        let kind = match query_runtime(|runtime| runtime.pointer(address)).map(|pointer| pointer.kind) {
+            None => cudaMemoryType::cudaMemoryTypeUnregistered,
+            Some(Kind::Pinned | Kind::Registered) => cudaMemoryType::cudaMemoryTypeHost,
+            Some(Kind::Device) => cudaMemoryType::cudaMemoryTypeDevice,
+            Some(Kind::Managed) => cudaMemoryType::cudaMemoryTypeManaged,
         };
-        let device = ask(9)? as i32;
-        out.set(PointerAttributes { kind, device, on_device: ask(3)?, on_host: ask(4)? })
+        out.set(PointerAttributes {
+            kind: kind as i32,
+            device: ask(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)? as i32,
+            on_device: ask(CU_POINTER_ATTRIBUTE_DEVICE_POINTER)?,
+            on_host: ask(CU_POINTER_ATTRIBUTE_HOST_POINTER)?,
+        })
     }
     fn cudaMemPrefetchAsync | cudaMemPrefetchAsync_v2 | cudaMemAdvise | cudaMemAdvise_v2(
         call, address: u64, len: u64

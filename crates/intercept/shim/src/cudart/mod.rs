@@ -7,28 +7,20 @@ mod kernels;
 mod memory;
 mod streams;
 
-use crate::cpu::errors::describe;
-use crate::entry::{Code, entries};
+use crate::constants::*;
+use crate::cpu_driver::errors::describe;
+use crate::entry::{Code, LAST_ERROR, entries};
 use crate::serve::healthy;
-use std::cell::Cell;
-use warpguard_cuda::driver::code;
-
-pub use kernels::is_in_use;
 
 pub static TABLES: &[&[&crate::entry::Entry]] =
     &[ENTRIES, device::ENTRIES, kernels::ENTRIES, memory::ENTRIES, streams::ENTRIES];
 
-thread_local!(static LAST_ERROR: Cell<i32> = const { Cell::new(0) });
-
-pub fn remember(Code(code): Code) {
-    LAST_ERROR.set(code);
-}
-
-/// A fault is sticky: once a call has reported it, it is the last error for good.
+/// This thread's last error, which `clear` resets. A kernel's fault is sticky: once a call has
+/// reported it, it can't be cleared.
 fn last_error(clear: bool) -> usize {
     let last = LAST_ERROR.get();
-    if clear && (healthy() != Err(Code(last)) || last == code::NOT_INITIALIZED) {
-        LAST_ERROR.set(0);
+    if clear && (healthy() != Err(Code(last)) || last == CUDA_ERROR_NOT_INITIALIZED) {
+        LAST_ERROR.set(CUDA_SUCCESS);
     }
     last as usize
 }
@@ -37,15 +29,15 @@ entries! {
     ENTRIES: Cudart;
 
     fn cudaGetLastError(call) {
-        call.give(last_error(true))
+        call.set_return_value(last_error(true))
     }
     fn cudaPeekAtLastError(call) {
-        call.give(last_error(false))
+        call.set_return_value(last_error(false))
     }
     fn cudaGetErrorName(call, code: i32) {
-        call.give(describe(code)[1])
+        call.set_return_value(describe(code).runtime_name.as_ptr() as usize)
     }
     fn cudaGetErrorString(call, code: i32) {
-        call.give(describe(code)[2])
+        call.set_return_value(describe(code).description.as_ptr() as usize)
     }
 }

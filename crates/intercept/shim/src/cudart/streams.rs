@@ -1,7 +1,8 @@
 //! The runtime API's streams and events, which are the driver's.
 
 use crate::args::Out;
-use crate::cpu::streams as cpu;
+use crate::constants::*;
+use crate::cpu_driver::streams as cpu;
 use crate::driver::order;
 use crate::entry::entries;
 use warpguard_cuda::driver::Handle;
@@ -64,7 +65,7 @@ entries! {
     }
 
     fn cudaEventCreate(call, out: Out<Handle>) {
-        cpu::cuEventCreate(call, out, 0)
+        cpu::cuEventCreate(call, out, CU_EVENT_DEFAULT)
     }
     fn cudaEventCreateWithFlags(call, out: Out<Handle>, flags: u32) {
         cpu::cuEventCreate(call, out, flags)

@@ -1,6 +1,7 @@
 //! Copies and memsets, in all their forms.
 
 use crate::args::In;
+use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
 use crate::gpu;
 use crate::serve::serve;
@@ -11,7 +12,7 @@ use warpguard_runtime::{Extent, Region, Side};
 const UNMODELLED: &str = "it copies between the program's memory and an array or other memory that \
                           warpguard doesn't model; use memory from cudaMalloc";
 
-/// An end is `None` if it is an array.
+/// One copy. An end is `None` if it is a CUDA array.
 #[derive(Debug, Clone, Copy)]
 pub struct Transfer {
     pub to: Option<Region>,
@@ -29,7 +30,7 @@ pub struct End2d {
     pitch: u64,
 }
 
-/// The same of `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER`.
+/// The fields of `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER` for one end.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct End3d {
@@ -41,6 +42,7 @@ pub struct End3d {
     height: u64,
 }
 
+/// Where one end lies. `kind` is a `CUmemorytype`, which says which of the other fields counts.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 struct Memory {
@@ -50,9 +52,10 @@ struct Memory {
     array: Handle,
 }
 
+/// The layout that CUDA's descriptions of 2D and 3D copies share.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
-pub struct Shaped<End, const N: usize> {
+pub struct CopyParams<End, const N: usize> {
     from: End,
     to: End,
     extent: [u64; N],
@@ -69,22 +72,25 @@ pub struct Operand {
     location: u64,
 }
 
-/// `CUDA_MEMCPY3D_BATCH_OP`: the extent, then the access order and the flags.
-pub type BatchOp = Shaped<Operand, 4>;
+/// `CUDA_MEMCPY3D_BATCH_OP`. The fourth word of its extent holds the access order and the flags.
+pub type BatchOp = CopyParams<Operand, 4>;
 
-/// The region that starts at `[x, y, z]` of a pitched one. Overflow gives one that is refused.
+/// The region that starts at `[x, y, z]` in a pitched allocation. On overflow the address
+/// saturates, so that the runtime refuses the region.
 pub fn pitched(side: Side, address: u64, [x, y, z]: [u64; 3], pitch: u64, rows: u64) -> Region {
     let strides = [pitch, pitch.saturating_mul(rows)];
     let offsets = [x, y.saturating_mul(strides[0]), z.saturating_mul(strides[1])];
     Region { side, address: offsets.into_iter().fold(address, u64::saturating_add), strides }
 }
 
-/// A pitch or a height that is left at 0 means that rows or slices touch.
+/// The program's pitch or height, or `packed` if that is 0, which means that rows or slices have no
+/// gaps.
 fn or_packed(given: u64, packed: u64) -> u64 {
     if given == 0 { packed } else { given }
 }
 
 impl Memory {
+    /// The region at `position`, or `None` for a CUDA array.
     fn region(
         self,
         position: [u64; 3],
@@ -92,10 +98,10 @@ impl Memory {
         of: Extent,
     ) -> Status<Option<Region>> {
         let (side, address) = match self.kind {
-            1 => (Any, self.host),
-            2 => (Device, self.device),
-            3 => return Ok(None),
-            4 => (Any, self.device),
+            CU_MEMORYTYPE_HOST => (Any, self.host),
+            CU_MEMORYTYPE_DEVICE => (Device, self.device),
+            CU_MEMORYTYPE_ARRAY => return Ok(None),
+            CU_MEMORYTYPE_UNIFIED => (Any, self.device),
             _ => return Err(INVALID),
         };
         // With an offset, the manual doesn't say what a missing pitch is.
@@ -110,7 +116,7 @@ impl Memory {
 /// Does the copies; `stream` is `None` for a call that blocks.
 pub fn transfer(call: &Call, stream: Option<Handle>, transfers: &[Transfer]) -> Status {
     let on = call.stream(stream.unwrap_or(0));
-    if !gpu::turn_comes(on)? {
+    if !gpu::wait_unless_capturing(on)? {
         return call.forward();
     }
     let ends = || transfers.iter().flat_map(|t| [(t.to, t.extent), (t.from, t.extent)]);
@@ -147,15 +153,15 @@ pub fn linear(
     transfer(call, stream, &[Transfer { to, from, extent: Extent::linear(len) }])
 }
 
-fn copy_2d(call: &Call, stream: Option<Handle>, copy: In<Shaped<End2d, 2>>) -> Status {
-    let Shaped { from, to, extent: [width, height] } = copy.get()?;
+fn copy_2d(call: &Call, stream: Option<Handle>, copy: In<CopyParams<End2d, 2>>) -> Status {
+    let CopyParams { from, to, extent: [width, height] } = copy.get()?;
     let extent = Extent { width, height, depth: 1 };
     let region = |end: End2d| end.memory.region([end.x, end.y, 0], [end.pitch, 0], extent);
     transfer(call, stream, &[Transfer { to: region(to)?, from: region(from)?, extent }])
 }
 
-fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<Shaped<End3d, 3>>) -> Status {
-    let Shaped { from, to, extent: [width, height, depth] } = copy.get()?;
+fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<CopyParams<End3d, 3>>) -> Status {
+    let CopyParams { from, to, extent: [width, height, depth] } = copy.get()?;
     let extent = Extent { width, height, depth };
     let region = |end: End3d| end.memory.region(end.position, [end.pitch, end.height], extent);
     transfer(call, stream, &[Transfer { to: region(to)?, from: region(from)?, extent }])
@@ -171,9 +177,9 @@ pub fn batch(call: &Call, stream: Handle, [to, from, sizes]: [In<u64>; 3], count
 
 pub fn batch_3d(call: &Call, stream: Handle, list: In<BatchOp>, count: usize) -> Status {
     let one = |at| {
-        let Shaped { from, to, extent: [width, height, depth, _] } = list.at(at)?;
+        let CopyParams { from, to, extent: [width, height, depth, _] } = list.at(at)?;
         let region = |end: Operand| {
-            (end.kind == 1).then(|| {
+            (end.kind == CU_MEMCPY_OPERAND_TYPE_POINTER).then(|| {
                 pitched(
                     Any,
                     end.address,
@@ -188,7 +194,7 @@ pub fn batch_3d(call: &Call, stream: Handle, list: In<BatchOp>, count: usize) ->
     transfer(call, Some(stream), &(0..count).map(one).collect::<Status<Vec<_>>>()?)
 }
 
-/// `value` is one element, and `extent` counts the width in elements.
+/// Does a memset. `value` is one element, and `extent` counts the width in elements.
 pub fn fill(
     call: &Call,
     stream: Option<Handle>,
@@ -197,7 +203,7 @@ pub fn fill(
     value: &[u8],
 ) -> Status {
     let (on, size) = (call.stream(stream.unwrap_or(0)), value.len() as u64);
-    if !gpu::turn_comes(on)? {
+    if !gpu::wait_unless_capturing(on)? {
         return call.forward();
     }
     if gpu::is_foreign_device_memory(to.address) {
@@ -218,7 +224,7 @@ pub fn fill(
     })
 }
 
-/// The shape is the pitch, the width in elements, and the height.
+/// [`fill`] for rows of device memory. The pitch is in bytes, and the width in elements.
 pub fn fill_2d(
     call: &Call,
     stream: Option<Handle>,
@@ -284,16 +290,16 @@ entries! {
         linear(call, Some(stream), end(Any, to), None, len)
     }
 
-    fn cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2(call, copy: In<Shaped<End2d, 2>>) {
+    fn cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2(call, copy: In<CopyParams<End2d, 2>>) {
         copy_2d(call, None, copy)
     }
-    fn cuMemcpy2DAsync_v2(call, copy: In<Shaped<End2d, 2>>, stream: Handle) {
+    fn cuMemcpy2DAsync_v2(call, copy: In<CopyParams<End2d, 2>>, stream: Handle) {
         copy_2d(call, Some(stream), copy)
     }
-    fn cuMemcpy3D_v2 | cuMemcpy3DPeer(call, copy: In<Shaped<End3d, 3>>) {
+    fn cuMemcpy3D_v2 | cuMemcpy3DPeer(call, copy: In<CopyParams<End3d, 3>>) {
         copy_3d(call, None, copy)
     }
-    fn cuMemcpy3DAsync_v2 | cuMemcpy3DPeerAsync(call, copy: In<Shaped<End3d, 3>>, stream: Handle) {
+    fn cuMemcpy3DAsync_v2 | cuMemcpy3DPeerAsync(call, copy: In<CopyParams<End3d, 3>>, stream: Handle) {
         copy_3d(call, Some(stream), copy)
     }
 

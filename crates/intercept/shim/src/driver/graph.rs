@@ -1,6 +1,7 @@
 //! Graphs, and other work that only the driver can do. It runs, and is never covered.
 
 use crate::args::In;
+use crate::constants::*;
 use crate::entry::{Call, Status, entries};
 use crate::process::{self, process};
 use crate::serve::serve;
@@ -13,7 +14,6 @@ const GRAPH: &str = "it launches a CUDA graph; launch the kernels one by one, as
                      do when their graphs are switched off";
 const OLD_LAUNCH: &str = "it is launched by a deprecated call; use cuLaunchKernel";
 const DECOMPRESSION: &str = "the GPU's decompression engine runs no PTX; decompress in a kernel";
-const KERNEL_NODE: u32 = 0;
 
 static CAPTURED: AtomicBool = AtomicBool::new(false);
 
@@ -39,6 +39,7 @@ pub fn may_be_capturing() -> bool {
     CAPTURED.load(Relaxed)
 }
 
+/// Forwards work that only the real driver can do, and reports it as not covered for this reason.
 fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
     let stream = call.stream(stream);
     if !process().serves {
@@ -48,7 +49,7 @@ fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
         }
         return Ok(());
     }
-    if !gpu::turn_comes(stream)? {
+    if !gpu::wait_unless_capturing(stream)? {
         return call.forward();
     }
     serve(|runtime| {
@@ -57,6 +58,7 @@ fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
     })
 }
 
+/// Tells the runtime that the program's own build of this kernel will run, and can't be replaced.
 fn runs_unchanged(handle: Handle) -> Status {
     if !process().serves {
         return Ok(());
@@ -70,7 +72,8 @@ fn old_launch(call: &Call, handle: Handle, stream: Handle) -> Status {
     opaque(call, stream, &handles::function(handle)?.kernel.name, OLD_LAUNCH)
 }
 
-/// Where a node's function is null, a later version of the structure has a `CUkernel` after it.
+/// Forwards a call that adds or changes a kernel node. If the node's function is null, it is a
+/// later version of the structure, in which a `CUkernel` follows.
 fn kernel_node(call: &Call, node: In<KernelNode>) -> Status {
     call.forward()?;
     match node.get()?.function {
@@ -79,15 +82,18 @@ fn kernel_node(call: &Call, node: In<KernelNode>) -> Status {
     }
 }
 
+/// As [`kernel_node`], for a node of any type.
 fn any_node(call: &Call, node: In<Node>) -> Status {
     call.forward()?;
     match node.get()? {
         Node {
-            kind: [KERNEL_NODE, ..],
+            kind: [CU_GRAPH_NODE_TYPE_KERNEL, ..],
             kernel: KernelNode { function: 0, .. },
             library_kernel,
         } => runs_unchanged(library_kernel),
-        Node { kind: [KERNEL_NODE, ..], kernel, .. } => runs_unchanged(kernel.function),
+        Node { kind: [CU_GRAPH_NODE_TYPE_KERNEL, ..], kernel, .. } => {
+            runs_unchanged(kernel.function)
+        }
         _ => Ok(()),
     }
 }
@@ -154,7 +160,7 @@ entries! {
     fn cuLaunchGridAsync(call, function: Handle, _width: i32, _height: i32, stream: Handle) {
         old_launch(call, function, stream)
     }
-    /// The first of its kernels can't end before the others have run.
+    /// The launch is reported under its first kernel, which can't end before the others have run.
     fn cuLaunchCooperativeKernelMultiDevice(call, list: In<[Handle; 7]>, _count: u32, _flags: u32) {
         let [function, .., stream, _] = list.get()?;
         old_launch(call, function, stream)

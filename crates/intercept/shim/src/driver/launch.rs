@@ -1,22 +1,17 @@
 //! Kernel launches.
 
-use super::{graph, unmodelled};
+use super::graph;
 use crate::args::In;
+use crate::constants::*;
 use crate::entry::{Call, Code, INVALID, Status, entries, status};
 use crate::handles::{self, Function};
-use crate::process::{self, process, real};
+use crate::process::{self, process, real_driver};
 use crate::serve::serve;
-use crate::{cpu, gpu};
+use crate::{foreign_memory, gpu};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use warpguard_cuda::driver::function::{MAX_DYNAMIC_SHARED, MAX_THREADS, PTX_VERSION};
-use warpguard_cuda::driver::{Driver, Handle, code, fault_kind};
+use warpguard_cuda::driver::{Driver, Handle, fault_kind};
 use warpguard_device::{Dim3, LaunchShape};
 use warpguard_runtime::{Error, LaunchRequest, Obstacle, Signature};
-
-const COOPERATIVE: u32 = 2;
-const CLUSTER_DIMENSION: u32 = 4;
-/// A function's attributes for the width, height and depth of its clusters.
-pub const REQUIRED_CLUSTER: [i32; 3] = [11, 12, 13];
 
 /// In a plain run, the context of the first launch.
 static FIRST_CONTEXT: AtomicUsize = AtomicUsize::new(0);
@@ -45,9 +40,11 @@ pub struct Config {
     pub attribute_count: u32,
 }
 
-pub struct Launch {
+/// The arguments of a call that launches a kernel, whichever function the program has used.
+pub struct LaunchCall {
     pub handle: Handle,
     pub shape: LaunchShape,
+    /// The blocks of a cluster, if an attribute of the launch asks for more than one.
     pub cluster: Option<[u32; 3]>,
     pub stream: Handle,
     pub params: Pointers,
@@ -59,7 +56,7 @@ impl Config {
         Config { grid, block, shared, stream, attributes: In::null(), attribute_count: 0 }
     }
 
-    pub fn launch(&self, handle: Handle, params: Pointers, extra: Pointers) -> Status<Launch> {
+    pub fn launch(&self, handle: Handle, params: Pointers, extra: Pointers) -> Status<LaunchCall> {
         let dim = |[x, y, z]: [u32; 3]| Dim3::new(x, y, z);
         let mut shape = LaunchShape {
             shared: self.shared,
@@ -68,17 +65,21 @@ impl Config {
         let mut cluster = None;
         for index in 0..self.attribute_count as usize {
             match self.attributes.at(index)? {
-                Attribute { id: COOPERATIVE, value, .. } => shape.cooperative = value[0] != 0,
-                Attribute { id: CLUSTER_DIMENSION, value, .. } => {
-                    cluster = value.first_chunk().copied().filter(|own| own.iter().any(|&n| n > 1))
+                Attribute { id: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value, .. } => {
+                    shape.cooperative = value[0] != 0
+                }
+                Attribute { id: CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value, .. } => {
+                    cluster =
+                        value.first_chunk().copied().filter(|dims| dims.iter().any(|&n| n > 1))
                 }
                 _ => {}
             }
         }
-        Ok(Launch { handle, shape, cluster, stream: self.stream, params, extra })
+        Ok(LaunchCall { handle, shape, cluster, stream: self.stream, params, extra })
     }
 }
 
+/// Lets the next launch's context count as the first, if the first is the one that ends.
 pub fn context_ends(context: Handle) {
     let _ = FIRST_CONTEXT.compare_exchange(context, 0, Relaxed, Relaxed);
 }
@@ -90,16 +91,18 @@ fn attribute(driver: &Driver, function: Handle, attribute: i32) -> Status<u32> {
     Ok(value as u32)
 }
 
-impl Launch {
-    /// `relaunch` forwards the same launch with another function.
+impl LaunchCall {
+    /// Handles the launch. `relaunch` must forward the same launch to the real driver with another
+    /// function.
     pub fn run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
         self.try_to_run(call, relaunch).map_err(|code| self.refuse(code))
     }
 
-    /// Notes for a recording that the program gets `code` in place of this launch. Many never look.
+    /// Returns `code`, which the program gets in place of this launch. A recording run reports the
+    /// refusal, since many programs never check for it.
     pub fn refuse(&self, code: Code) -> Code {
-        if matches!(process().assignment.job.mode, warpguard_protocol::Mode::Record { .. }) {
-            let name = handles::function(self.handle).map(|own| own.kernel.name.clone());
+        if matches!(process().config.job.mode, warpguard_protocol::Mode::Record { .. }) {
+            let name = handles::function(self.handle).map(|function| function.kernel.name.clone());
             let note =
                 warpguard_protocol::Note::Refused(name.unwrap_or("an unknown kernel".into()));
             let noted = process().reporter.note(&note);
@@ -110,20 +113,22 @@ impl Launch {
 
     fn try_to_run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
         let (function, stream) = (handles::function(self.handle)?, call.stream(self.stream));
-        if let Some(driver) = real().filter(|_| !process().serves) {
+        if let Some(driver) = real_driver().filter(|_| !process().serves) {
             call.forward()?;
             return self.count(driver, &function, stream);
         }
-        let now = gpu::turn_comes(stream)?;
+        let runs_now = gpu::wait_unless_capturing(stream)?;
         self.check(&function)?;
         let (kernel, params) = (&function.kernel, self.pack(&function)?);
-        let obstacle =
-            self.obstacle(&function, real().is_none_or(|driver| is_home(driver, stream)));
+        let obstacle = self.obstacle(
+            &function,
+            real_driver().is_none_or(|driver| runs_in_runtime_context(driver, stream)),
+        );
         let replacement = |id| match (id, gpu::device()) {
             (Some(id), Some(device)) => device.function(id, &self.shape),
             _ => Ok(self.handle),
         };
-        if !now {
+        if !runs_now {
             let handle =
                 serve(|runtime| Ok(replacement(runtime.defer(kernel, &params, obstacle)?)?))?;
             return status(relaunch(handle));
@@ -132,7 +137,7 @@ impl Launch {
             let handle = replacement(id).map_err(Error::from)?;
             gpu::timed(stream, || status(relaunch(handle)))
         };
-        let native = real().map(|_| &native as _);
+        let native = real_driver().map(|_| &native as _);
         let request = LaunchRequest {
             kernel,
             stream: warpguard_runtime::Stream(stream as u64),
@@ -144,13 +149,14 @@ impl Launch {
         };
         let was_healthy = crate::serve::healthy().is_ok();
         match serve(|runtime| runtime.launch(&request)) {
-            // As on a GPU, the next call is the first to hear of a fault.
+            // As on a GPU, the launch itself succeeds, and the next call reports its fault.
             Err(Code(code)) if was_healthy && fault_kind(code).is_some() => Ok(()),
             other => other,
         }
     }
 
-    /// Counts a launch that was only forwarded. This is all that a plain run adds, so it is cheap.
+    /// Counts a launch that was only forwarded. This is all that a plain run adds to a launch, so
+    /// it must stay cheap.
     fn count(&self, driver: &Driver, function: &Function, stream: Handle) -> Status {
         if graph::may_be_capturing() && gpu::is_capturing(stream) == Ok(true) {
             return Ok(());
@@ -159,8 +165,8 @@ impl Launch {
         let first =
             FIRST_CONTEXT.compare_exchange(0, context, Relaxed, Relaxed).err().unwrap_or(context);
         let foreign = || {
-            let points =
-                unmodelled::any() && self.pack(function).is_ok_and(|p| unmodelled::points_into(&p));
+            let points = foreign_memory::any()
+                && self.pack(function).is_ok_and(|p| foreign_memory::points_into(&p));
             points.then_some(Obstacle::ForeignMemory)
         };
         let usual = *function
@@ -175,17 +181,24 @@ impl Launch {
         Ok(())
     }
 
-    fn obstacle(&self, function: &Function, at_home: bool) -> Option<Obstacle> {
-        if !at_home {
+    /// What keeps this launch from being covered, apart from its kernel's PTX and the memory that
+    /// it uses.
+    fn obstacle(&self, function: &Function, in_runtime_context: bool) -> Option<Obstacle> {
+        if !in_runtime_context {
             return Some(Obstacle::OtherContext);
         }
         let of_function = function.obstacle.get_or_init(|| {
             let (module, definition) = function.kernel.definition().ok()?;
             // Libraries choose their launches by the architecture that the driver reports.
             let reported = |driver| {
-                attribute(driver, function.in_context(driver, self.handle).ok()?, PTX_VERSION).ok()
+                attribute(
+                    driver,
+                    function.in_context(driver, self.handle).ok()?,
+                    CU_FUNC_ATTRIBUTE_PTX_VERSION,
+                )
+                .ok()
             };
-            if real()
+            if real_driver()
                 .and_then(reported)
                 .is_some_and(|reported| Some(reported) != module.architecture())
             {
@@ -202,9 +215,10 @@ impl Launch {
         })
     }
 
-    /// `cuFuncSetAttribute` can put a kernel in clusters, with no sign in its PTX or its launch.
+    /// Whether `cuFuncSetAttribute` has put the kernel in clusters, which shows in neither its PTX
+    /// nor its launch.
     fn has_cluster_attribute(&self, function: &Function) -> bool {
-        let Some(driver) = real() else {
+        let Some(driver) = real_driver() else {
             return function.cluster.iter().any(|blocks| blocks.load(Relaxed) > 1);
         };
         function.in_context(driver, self.handle).is_ok_and(|handle| {
@@ -213,18 +227,19 @@ impl Launch {
         })
     }
 
-    /// Refuses what the program's own build would refuse, before a supervisor sees it.
+    /// Refuses a launch that the driver would refuse for the program's own build, before a
+    /// supervisor sees it.
     fn check(&self, function: &Function) -> Status {
         let LaunchShape { grid, block, shared, cooperative } = self.shape;
         self.shape.validate().or(Err(INVALID))?;
         let definition = function.kernel.definition().ok().map(|(_, definition)| definition);
         let required = definition
-            .filter(|own| !counts_clusters(own))
-            .and_then(|own| own.directive_values("reqntid"));
+            .filter(|kernel| !counts_clusters(kernel))
+            .and_then(|kernel| kernel.directive_values("reqntid"));
         let differs = |required: Vec<u32>| {
             required.into_iter().chain([1; 2]).zip([block.x, block.y, block.z]).any(|(a, b)| a != b)
         };
-        let (max_threads, max_shared, resident) = match real() {
+        let (max_threads, max_shared, resident) = match real_driver() {
             Some(driver) => {
                 let handle = function.in_context(driver, self.handle)?;
                 // SAFETY: the function is the program's. Loading it now keeps that out of its time.
@@ -235,13 +250,13 @@ impl Launch {
                 let resident =
                     if cooperative { resident_blocks(driver, handle, &self.shape)? } else { 0 };
                 (
-                    attribute(driver, handle, MAX_THREADS)?,
-                    attribute(driver, handle, MAX_DYNAMIC_SHARED)?,
+                    attribute(driver, handle, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+                    attribute(driver, handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?,
                     resident,
                 )
             }
             None => {
-                let limits = cpu::Limits::of(function);
+                let limits = function.limits();
                 (limits.max_threads, limits.max_dynamic_shared, limits.resident_blocks(&self.shape))
             }
         };
@@ -252,11 +267,12 @@ impl Launch {
             return Err(INVALID);
         }
         if cooperative && grid.count() > resident {
-            return Err(Code(code::COOPERATIVE_LAUNCH_TOO_LARGE));
+            return Err(Code(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE));
         }
         Ok(())
     }
 
+    /// Copies the launch's parameters into one buffer, laid out as the kernel declares them.
     fn pack(&self, function: &Function) -> Status<Vec<u8>> {
         let from_driver = || function.signature.get_or_init(|| signature(function, self.handle));
         let signature = function.kernel.signature().unwrap_or_else(from_driver);
@@ -285,9 +301,11 @@ impl Launch {
         let (mut buffer, mut len) = (In::null(), 0);
         for index in (0..).step_by(2) {
             match self.extra.at(index)?.pointer() as usize {
-                0 => break,
-                1 => buffer = self.extra.at(index + 1)?,
-                2 => len = self.extra.at(index + 1)?.cast().get()?,
+                CU_LAUNCH_PARAM_END_AS_INT => break,
+                CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT => buffer = self.extra.at(index + 1)?,
+                CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT => {
+                    len = self.extra.at(index + 1)?.cast().get()?
+                }
                 _ => return Err(INVALID),
             }
         }
@@ -295,19 +313,22 @@ impl Launch {
     }
 }
 
-/// A kernel with `__block_size__` takes a grid of clusters, and its launch gives no size of a block.
+/// Whether the kernel has `__block_size__`. Its grid then counts clusters, and its launch gives no
+/// block size.
 fn counts_clusters(kernel: &warpguard_ptx::Function) -> bool {
     kernel.directives.iter().any(|directive| directive.name == "blocksareclusters")
 }
 
-/// A launch runs in its stream's context.
-fn is_home(driver: &Driver, stream: Handle) -> bool {
+/// Whether a launch on this stream runs in the runtime's context. The stream's context counts, and
+/// not the thread's.
+fn runs_in_runtime_context(driver: &Driver, stream: Handle) -> bool {
     let mut context = 0;
     // SAFETY: the stream is the program's, which vouches for it.
     let known = unsafe { driver.cuStreamGetCtx(stream, &mut context) };
-    gpu::is_home(known.map_or_else(|_| driver.current_context(), |()| context))
+    gpu::is_runtime_context(known.map_or_else(|_| driver.current_context(), |()| context))
 }
 
+/// How many blocks of this shape fit on the GPU at once.
 fn resident_blocks(driver: &Driver, function: Handle, shape: &LaunchShape) -> Status<u64> {
     let (mut blocks, mut gpu) = (0, 0);
     let (threads, shared) = (shape.block.count() as i32, shape.shared as usize);
@@ -324,9 +345,11 @@ fn resident_blocks(driver: &Driver, function: Handle, shape: &LaunchShape) -> St
     Ok(blocks as u64 * u64::from(warpguard_cuda::describe(driver, gpu)?.sm_count))
 }
 
-/// What the driver knows of the parameters. One older than CUDA 12.4 tells nothing.
+/// Asks the real driver for a kernel's parameters. Before CUDA 12.4 it can't tell, and the list is
+/// empty.
 fn signature(function: &Function, handle: Handle) -> Signature {
-    let found = real().and_then(|driver| Some((driver, function.in_context(driver, handle).ok()?)));
+    let found =
+        real_driver().and_then(|driver| Some((driver, function.in_context(driver, handle).ok()?)));
     let param = |index| {
         let ((driver, handle), mut offset, mut size) = (found?, 0, 0);
         // SAFETY: it only writes its results, and fails past the last parameter.
@@ -340,10 +363,15 @@ type LaunchKernel =
     extern "C" fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, Pointers, Pointers) -> i32;
 type LaunchKernelEx = extern "C" fn(In<Config>, Handle, Pointers, Pointers) -> i32;
 
-/// A cooperative launch has the same arguments but the last.
-fn launch_kernel(call: &Call, launch: Launch) -> Status {
-    let Launch {
-        shape: LaunchShape { grid: g, block: b, shared, .. }, stream, params, extra, ..
+/// Handles `cuLaunchKernel` and `cuLaunchCooperativeKernel`, which has the same arguments but for
+/// the last.
+fn launch_kernel(call: &Call, launch: LaunchCall) -> Status {
+    let LaunchCall {
+        shape: LaunchShape { grid: g, block: b, shared, .. },
+        stream,
+        params,
+        extra,
+        ..
     } = launch;
     launch.run(call, &|handle| {
         // SAFETY: it is the driver's function of either name; the runtime relaunches only on a GPU.

@@ -1,6 +1,7 @@
-//! Allocating and freeing.
+//! The driver API's calls that allocate and free memory.
 
 use crate::args::{In, Out};
+use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
 use crate::process::lock;
 use crate::serve::{self, serve};
@@ -10,11 +11,11 @@ use std::sync::Mutex;
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::{Error, Kind, Runtime};
 
+/// The alignment of the rows of a pitched allocation.
 const PITCH: u64 = 512;
-const ALLOCATION_MANAGED: i32 = 2;
-const LOCATION_DEVICE: i32 = 1;
 
-/// The pools that don't hold device memory.
+/// The kind of memory in each pool that the program has asked for. Any other pool holds device
+/// memory.
 static POOLS: Mutex<BTreeMap<Handle, Kind>> = Mutex::new(BTreeMap::new());
 
 pub fn allocate(call: &Call, out: Out<u64>, size: u64, kind: Kind) -> Status {
@@ -28,8 +29,8 @@ fn allocate_by(
     size: u64,
     kind: Kind,
 ) -> Status {
-    // The device memory of a second context is the driver's business.
-    if kind == Kind::Device && gpu::is_elsewhere() {
+    // Device memory in a second context is left to the real driver.
+    if kind == Kind::Device && gpu::is_in_other_context() {
         return call.forward();
     }
     out.set(0)?;
@@ -39,9 +40,10 @@ fn allocate_by(
     }
 }
 
+/// Frees an allocation, which must be of one of these kinds.
 fn free(call: &Call, address: u64, kinds: &[Kind]) -> Status {
     if !Runtime::is_ours(address) {
-        (if address == 0 { call.pass() } else { call.forward() })?;
+        (if address == 0 { call.forward_if_gpu() } else { call.forward() })?;
         return serve::synchronized();
     }
     serve(|runtime| match runtime.pointer(address) {
@@ -50,11 +52,12 @@ fn free(call: &Call, address: u64, kinds: &[Kind]) -> Status {
     })
 }
 
+/// Handles a call that returns a pool, and notes which kind of memory the pool holds.
 fn note_pool(call: &Call, pool: Out<Handle>, allocation: i32, location: i32) -> Status {
-    (if call.real == 0 { pool.set(handles::fresh()) } else { call.forward() })?;
+    (if call.is_on_cpu() { pool.set(handles::fresh()) } else { call.forward() })?;
     let kind = match (allocation, location) {
-        (ALLOCATION_MANAGED, _) => Kind::Managed,
-        (_, LOCATION_DEVICE) => Kind::Device,
+        (CU_MEM_ALLOCATION_TYPE_MANAGED, _) => Kind::Managed,
+        (_, CU_MEM_LOCATION_TYPE_DEVICE) => Kind::Device,
         _ => Kind::Pinned,
     };
     lock(&POOLS).insert(pool.get()?, kind);
@@ -93,7 +96,7 @@ entries! {
     }
 
     fn cuMemAllocFromPoolAsync(call, out: Out<u64>, size: u64, pool: Handle, stream: Handle) {
-        if !gpu::turn_comes(call.stream(stream))? {
+        if !gpu::wait_unless_capturing(call.stream(stream))? {
             return call.forward();
         }
         let kind = lock(&POOLS).get(&pool).copied().unwrap_or(Kind::Device);
@@ -120,7 +123,7 @@ entries! {
     }
 
     fn cuMemFreeAsync(call, address: u64, stream: Handle) {
-        if !gpu::turn_comes(call.stream(stream))? {
+        if !gpu::wait_unless_capturing(call.stream(stream))? {
             // A graph can free only what a graph allocates.
             return if Runtime::is_ours(address) { Err(INVALID) } else { call.forward() };
         }
@@ -128,7 +131,7 @@ entries! {
     }
 
     fn cuMemHostGetDevicePointer_v2(call, out: Out<u64>, address: u64, _flags: u32) {
-        if serve::consult(|runtime| runtime.pointer(address)).is_none() {
+        if serve::query_runtime(|runtime| runtime.pointer(address)).is_none() {
             return if Runtime::is_ours(address) { Err(INVALID) } else { call.forward() };
         }
         out.set(serve(|runtime| runtime.device_pointer(address))?)

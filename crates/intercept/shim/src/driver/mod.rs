@@ -3,25 +3,23 @@
 pub mod copy;
 mod graph;
 pub mod launch;
-pub mod lookup;
 pub mod memory;
 pub mod modules;
 pub mod order;
 pub mod pointers;
+mod stream_memory;
 pub mod unmodelled;
-
-pub use lookup::is_known;
 
 pub static TABLES: &[&[&crate::entry::Entry]] = &[
     copy::ENTRIES,
     graph::ENTRIES,
     launch::ENTRIES,
-    lookup::ENTRIES,
     memory::ENTRIES,
     modules::ENTRIES,
     modules::ON_GPU,
     order::ENTRIES,
     order::CONTEXTS,
     pointers::ENTRIES,
+    stream_memory::ENTRIES,
     unmodelled::ENTRIES,
 ];

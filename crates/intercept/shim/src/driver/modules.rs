@@ -1,20 +1,22 @@
 //! Loading modules and libraries, and looking up what they hold.
 
 use crate::args::{In, Out, Text};
+use crate::constants::*;
 use crate::entry::{Call, Code, INVALID, Status, entries};
-use crate::process::{process, real};
+use crate::process::{process, real_driver};
 use crate::serve::serve;
 use crate::{gpu, handles};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
-use warpguard_cuda::driver::{Handle, code};
+use warpguard_cuda::driver::Handle;
 use warpguard_runtime::Kernel;
 use warpguard_runtime::image::Image;
 
-/// Gives out a handle, unless the real driver has, and notes the image behind it.
+/// Writes a module's handle to `out`, and notes the image behind it. On a GPU the real driver makes
+/// the handle.
 fn adopt(call: &Call, out: Out<Handle>, image: impl FnOnce() -> Status<Arc<Image>>) -> Status {
-    (if call.real == 0 { out.set(handles::fresh()) } else { call.forward() })?;
+    (if call.is_on_cpu() { out.set(handles::fresh()) } else { call.forward() })?;
     handles::add_image(out.get()?, image()?);
     Ok(())
 }
@@ -37,45 +39,48 @@ fn load_with(call: &Call, out: Out<Handle>, data: In<u8>, jit_options: String) -
 fn load_file(call: &Call, out: Out<Handle>, path: Text, jit_options: String) -> Status {
     adopt(call, out, || {
         let bytes = std::fs::read(OsString::from_vec(path.bytes()?));
-        let image = Image::new(&bytes.or(Err(Code(code::FILE_NOT_FOUND)))?, handles::target()?);
+        let image =
+            Image::new(&bytes.or(Err(Code(CUDA_ERROR_FILE_NOT_FOUND)))?, handles::target()?);
         Ok(Arc::new(image.with_jit_options(jit_options)))
     })
 }
 
-/// Those of the `CUjit_option`s that can change a result, as `ptxas` spells them.
+/// The program's `CUjit_option`s that can change a result, as the flags of `ptxas`.
 fn jit_options(call: &Call, count: u32, options: In<i32>, values: Out<usize>) -> Status<String> {
-    const OPTIMIZATION_LEVEL: i32 = 7;
-    const GENERATE_DEBUG_INFO: i32 = 11;
-    const CACHE_MODE: i32 = 14;
     clear_logs(call, count, options, values)?;
     let spell = |at| {
         Ok(match (options.at(at)?, values.element(at).get()? as u32) {
-            (OPTIMIZATION_LEVEL, level) => format!("-O{level} "),
-            (GENERATE_DEBUG_INFO, 1..) => "-g ".into(),
-            (CACHE_MODE, 1) => "-dlcm=cg ".into(),
+            (CU_JIT_OPTIMIZATION_LEVEL, level) => format!("-O{level} "),
+            (CU_JIT_GENERATE_DEBUG_INFO, 1..) => "-g ".into(),
+            (CU_JIT_CACHE_MODE, CU_JIT_CACHE_OPTION_CG) => "-dlcm=cg ".into(),
             _ => String::new(),
         })
     };
     (0..count as usize).map(spell).collect()
 }
 
-/// The CPU device compiles nothing at a load, so the logs among the `CUjit_option`s come back empty.
+/// Empties the logs that the `CUjit_option`s ask for on the CPU device, which compiles nothing at a
+/// load.
 fn clear_logs(call: &Call, count: u32, options: In<i32>, values: Out<usize>) -> Status {
-    let count = if call.real == 0 { count as usize } else { 0 };
+    let count = if call.is_on_cpu() { count as usize } else { 0 };
     let value = |option| (0..count).find(|&at| options.at(at) == Ok(option));
-    // The buffer and the size of the informative log, and of the log of errors.
-    for [buffer, size] in [[3, 4], [5, 6]].map(|log| log.map(value)) {
+    let logs = [
+        [CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES],
+        [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES],
+    ];
+    for [buffer, size] in logs.map(|log| log.map(value)) {
         let Some((buffer, size)) = buffer.zip(size) else { continue };
         if values.element(size).get()? as u32 > 0 {
-            values.element(buffer).cast::<Out<u8>>().get()?.offer(0)?;
+            values.element(buffer).cast::<Out<u8>>().get()?.set_optional(0)?;
         }
         values.element(size).set(0)?;
     }
     Ok(())
 }
 
+/// Finds a kernel by its name in `owner`, which is a module or a library.
 fn look_up(call: &Call, out: Out<Handle>, owner: Handle, name: Text, in_library: bool) -> Status {
-    if call.real != 0 {
+    if !call.is_on_cpu() {
         call.forward()?;
         match handles::image(owner) {
             Ok(image) => drop(handles::add_function(out.get()?, image, name.get()?, in_library)),
@@ -86,35 +91,37 @@ fn look_up(call: &Call, out: Out<Handle>, owner: Handle, name: Text, in_library:
     let (image, name) = (handles::image(owner)?, name.get()?);
     // A kernel with no PTX is found, so that its launch can say what is wrong.
     if image.ptx().is_ok() && Kernel::new(image.clone(), name.clone()).definition().is_err() {
-        return Err(Code(code::NOT_FOUND));
+        return Err(Code(CUDA_ERROR_NOT_FOUND));
     }
     let handle = handles::find(&image, &name).unwrap_or_else(handles::fresh);
     handles::add_function(handle, image, name, in_library);
     out.set(handle)
 }
 
-/// The address and size of a variable on the device; `None` if it is where the driver put it.
+/// The address and size of a variable in the arena, or `None` if warpguard has not moved it there.
 pub fn variable(owner: Handle, name: &str) -> Status<Option<(u64, u64)>> {
     let Some(image) = handles::image(owner).ok().filter(|_| process().serves) else {
         return Ok(None);
     };
     match image.ptx() {
         Ok(_) => serve(|runtime| runtime.variable(&image, name)),
-        Err(_) if real().is_some() => Ok(None),
+        Err(_) if real_driver().is_some() => Ok(None),
         Err(reason) => crate::process::unsupported(format!(
             "the variable `{name}` isn't on this device: {reason}"
         )),
     }
 }
 
-fn give_variable(call: &Call, out: Out<u64>, size: Out<u64>, owner: Handle, name: Text) -> Status {
+fn write_variable(call: &Call, out: Out<u64>, size: Out<u64>, owner: Handle, name: Text) -> Status {
     match variable(owner, &name.get()?)? {
-        Some((address, len)) => out.offer(address).and(size.offer(len)),
-        None if call.real == 0 => Err(Code(code::NOT_FOUND)),
+        Some((address, len)) => out.set_optional(address).and(size.set_optional(len)),
+        None if call.is_on_cpu() => Err(Code(CUDA_ERROR_NOT_FOUND)),
         None => call.forward(),
     }
 }
 
+/// Forwards a call that lists handles, and forgets what they stood for, since the driver may have
+/// reused them.
 fn enumerated(call: &Call, handles: In<Handle>, count: u32) -> Status {
     call.forward()?;
     (0..count as usize).try_for_each(|index| handles.at(index).map(handles::forget_function))
@@ -149,7 +156,7 @@ entries! {
 
     fn cuModuleUnload | cuLibraryUnload(call, handle: Handle) {
         let forgotten = handles::unload(handle);
-        if call.real == 0 { forgotten } else { call.forward() }
+        if call.is_on_cpu() { forgotten } else { call.forward() }
     }
 
     fn cuLibraryGetModule(call, out: Out<Handle>, library: Handle) {
@@ -167,7 +174,7 @@ entries! {
     }
 
     fn cuKernelGetFunction(call, out: Out<Handle>, kernel: Handle) {
-        (if call.real == 0 { out.set(kernel) } else { call.forward() })?;
+        (if call.is_on_cpu() { out.set(kernel) } else { call.forward() })?;
         let Kernel { image, name, .. } = &handles::function(kernel)?.kernel;
         handles::add_function(out.get()?, image.clone(), name.clone(), false);
         Ok(())
@@ -177,26 +184,26 @@ entries! {
         call, out: Out<u64>, size: Out<u64>, owner: Handle, name: Text
     ) {
         // Each context has its own copy, and only the first one's is moved.
-        if gpu::is_elsewhere() {
+        if gpu::is_in_other_context() {
             return call.forward();
         }
-        give_variable(call, out, size, owner, name)
+        write_variable(call, out, size, owner, name)
     }
 
-    /// The one lookup that needs no context.
+    /// This is the only lookup that works without a context, so the shim may have to supply one.
     fn cuLibraryGetManaged(call, out: Out<u64>, size: Out<u64>, library: Handle, name: Text) {
-        let contextless = real().filter(|real| process().serves && real.current_context() == 0);
+        let contextless = real_driver().filter(|real| process().serves && real.current_context() == 0);
         let Some(driver) = contextless else {
-            return give_variable(call, out, size, library, name);
+            return write_variable(call, out, size, library, name);
         };
         let mut primary = 0;
         // SAFETY: the first GPU's primary context is retained for good, and the push is undone.
         unsafe {
             driver.cuDevicePrimaryCtxRetain(&mut primary, 0)?;
             driver.cuCtxPushCurrent_v2(primary)?;
-            let given = give_variable(call, out, size, library, name);
+            let result = write_variable(call, out, size, library, name);
             driver.cuCtxPopCurrent_v2(&mut primary)?;
-            given
+            result
         }
     }
 }

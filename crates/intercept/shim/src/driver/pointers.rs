@@ -1,74 +1,89 @@
-//! Questions and hints about memory, which the driver can't answer for ours.
+//! Pointer queries and memory hints. The real driver can't answer these for warpguard's memory.
 
 use crate::args::{In, Out};
+use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
-use crate::process::{self, real};
-use crate::serve::{consult, healthy, serve};
+use crate::process::{self, real_driver};
+use crate::serve::{healthy, query_runtime, serve};
 use crate::{cpu, gpu};
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::{Kind, Pointer, Runtime};
 
-const PORTABLE_AND_MAPPED: u32 = 3;
+const PORTABLE_AND_MAPPED: u32 = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
 
 fn pointer(address: u64) -> Option<Pointer> {
-    consult(|runtime| runtime.pointer(address))
+    query_runtime(|runtime| runtime.pointer(address))
 }
 
-/// Whether the driver knows better than we do.
-fn is_the_drivers(call: &Call, address: u64) -> bool {
-    call.real != 0 && !Runtime::is_ours(address) && pointer(address).is_none()
+/// Whether to forward a query: there is a real driver, and the runtime doesn't know the address.
+fn should_forward(call: &Call, address: u64) -> bool {
+    !call.is_on_cpu() && !Runtime::is_ours(address) && pointer(address).is_none()
 }
 
-/// After a fault our memory gives that error, so that no caller takes it for ordinary host memory.
+/// The allocation that holds `address`. After a fault, an address of warpguard's gives that fault's
+/// error, so that no caller takes it for ordinary host memory.
 fn classify(address: u64) -> Status<Option<Pointer>> {
     let found = pointer(address);
     if Runtime::is_ours(address) { healthy().map(|()| found) } else { Ok(found) }
 }
 
-/// Writes a `CUpointer_attribute`; its null value if the address lies in no allocation.
+/// Writes the value of a `CUpointer_attribute`, or its null value if the address lies in no
+/// allocation.
 pub fn attribute(out: Out<u64>, attribute: i32, address: u64) -> Status {
     let found = classify(address)?;
     let kind = found.map(|pointer| pointer.kind);
     let word = |value: i32| out.cast().set(value);
     match attribute {
-        // The context.
-        1 => out
-            .set(found.and(gpu::device().map_or(Some(cpu::CONTEXT), |d| d.context())).unwrap_or(0)
-                as u64),
-        // The memory type: none, host or device.
-        2 => word(
-            kind.map_or(0, |kind| if matches!(kind, Kind::Device | Kind::Managed) { 2 } else { 1 }),
-        ),
-        // The device's pointer. Frameworks ask this of every pinned buffer, so it exposes none:
-        // a pointer is noticed when it is handed to a kernel.
-        3 if kind == Some(Kind::Registered) => {
+        CU_POINTER_ATTRIBUTE_CONTEXT => {
+            let context = gpu::device().map_or(Some(cpu::CONTEXT), |device| device.context());
+            out.set(found.and(context).unwrap_or(0) as u64)
+        }
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE => out.cast().set(match kind {
+            None => 0,
+            Some(Kind::Device | Kind::Managed) => CU_MEMORYTYPE_DEVICE,
+            Some(Kind::Pinned | Kind::Registered) => CU_MEMORYTYPE_HOST,
+        }),
+        // Frameworks ask this of every pinned buffer, so the query exposes none of them to kernels.
+        // A pointer to one is noticed when it is handed to a kernel.
+        CU_POINTER_ATTRIBUTE_DEVICE_POINTER if kind == Some(Kind::Registered) => {
             out.set(serve(|runtime| runtime.device_pointer(address))?)
         }
-        3 => out.set(found.map_or(0, |_| address)),
-        // The host's pointer.
-        4 => out.set(if kind == Some(Kind::Device) { 0 } else { address }),
-        // Synchronous copies, mapped.
-        6 | 13 => word(found.is_some().into()),
-        // The IDs of the buffer and of the block.
-        7 | 20 => out.set(consult(|runtime| runtime.serial(address)).unwrap_or(0)),
-        // The starts of the range and of the mapping.
-        11 | 19 => out.set(found.map_or(0, |pointer| pointer.start)),
-        8 => word((kind == Some(Kind::Managed)).into()),
-        // The device's ordinal.
-        9 => word(found.map_or(-2, |_| gpu::device().map_or(0, |device| device.gpu()))),
-        // Capable of IPC, of RDMA, of decompression.
-        10 | 15 | 21 => word(0),
-        // The sizes of the range and of the mapping.
-        12 | 18 => out.set(found.map_or(0, |pointer| pointer.len)),
-        // Handle types, the pool.
-        14 | 17 => out.set(0),
-        // Access: none, or read and write.
-        16 => word(found.map_or(0, |_| 3)),
+        CU_POINTER_ATTRIBUTE_DEVICE_POINTER => out.set(found.map_or(0, |_| address)),
+        CU_POINTER_ATTRIBUTE_HOST_POINTER => {
+            out.set(if kind == Some(Kind::Device) { 0 } else { address })
+        }
+        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS | CU_POINTER_ATTRIBUTE_MAPPED => {
+            word(found.is_some().into())
+        }
+        CU_POINTER_ATTRIBUTE_BUFFER_ID | CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID => {
+            out.set(query_runtime(|runtime| runtime.serial(address)).unwrap_or(0))
+        }
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR | CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR => {
+            out.set(found.map_or(0, |pointer| pointer.start))
+        }
+        CU_POINTER_ATTRIBUTE_IS_MANAGED => word((kind == Some(Kind::Managed)).into()),
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => word(
+            found.map_or(CU_DEVICE_INVALID, |_| gpu::device().map_or(0, |device| device.gpu())),
+        ),
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+        | CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
+        | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => word(0),
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE | CU_POINTER_ATTRIBUTE_MAPPING_SIZE => {
+            out.set(found.map_or(0, |pointer| pointer.len))
+        }
+        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES | CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => {
+            out.set(0)
+        }
+        CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => {
+            word(found.map_or(CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE, |_| {
+                CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE
+            }))
+        }
         _ => Err(INVALID),
     }
 }
 
-/// Managed memory stays on the host, so a hint about it is only checked.
+/// Handles a prefetch or advice. Managed memory stays on the host, so only the range is checked.
 pub fn hint(call: &Call, address: u64, len: u64) -> Status {
     if !Runtime::is_ours(address) {
         return call.forward();
@@ -77,6 +92,7 @@ pub fn hint(call: &Call, address: u64, len: u64) -> Status {
     pointer(address).filter(holds).map(drop).ok_or(INVALID)
 }
 
+/// [`hint`] for a batch, which is forwarded only if none of its ranges is warpguard's.
 fn hints(call: &Call, addresses: In<u64>, sizes: In<u64>, count: usize) -> Status {
     let mut ours = false;
     for index in 0..count {
@@ -90,14 +106,23 @@ fn hints(call: &Call, addresses: In<u64>, sizes: In<u64>, count: usize) -> Statu
 
 /// Writes a `CUmem_range_attribute` as for memory that was given no advice.
 fn range_attribute(out: Out<i32>, size: usize, attribute: i32) -> Status {
-    const NO_DEVICE: i32 = -2;
-    let value = if matches!(attribute, 1 | 5 | 7) { 0 } else { NO_DEVICE };
+    let value = if matches!(
+        attribute,
+        CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY
+            | CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE
+            | CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE
+    ) {
+        0
+    } else {
+        CU_DEVICE_INVALID
+    };
     (0..size / 4).try_for_each(|index| out.element(index).set(value))
 }
 
-/// Another process or device could then change the memory, unseen.
+/// Ends a program that exports warpguard's memory, which another process or device could then
+/// change unseen.
 fn export(call: &Call, address: u64) -> Status {
-    if Runtime::is_ours(address) || real().is_none() {
+    if Runtime::is_ours(address) || real_driver().is_none() {
         process::unsupported(format!(
             "the program exports its device memory with `{}`, and warpguard can't see what others \
              do to it; run the part that needs no sharing",
@@ -111,15 +136,16 @@ entries! {
     ENTRIES: Served;
 
     fn cuPointerGetAttribute(call, out: Out<u64>, which: i32, address: u64) {
-        if is_the_drivers(call, address) {
+        if should_forward(call, address) {
             return call.forward();
         }
-        classify(address)?.filter(|p| which != 4 || p.kind != Kind::Device).ok_or(INVALID)?;
+        let wants_host_pointer = which == CU_POINTER_ATTRIBUTE_HOST_POINTER;
+        classify(address)?.filter(|p| !wants_host_pointer || p.kind != Kind::Device).ok_or(INVALID)?;
         attribute(out, which, address)
     }
 
     fn cuPointerGetAttributes(call, count: u32, which: In<i32>, outs: In<Out<u64>>, address: u64) {
-        if is_the_drivers(call, address) {
+        if should_forward(call, address) {
             return call.forward();
         }
         (0..count as usize).try_for_each(|at| attribute(outs.at(at)?, which.at(at)?, address))
@@ -131,15 +157,15 @@ entries! {
     }
 
     fn cuMemGetAddressRange_v2(call, start: Out<u64>, len: Out<u64>, address: u64) {
-        if is_the_drivers(call, address) {
+        if should_forward(call, address) {
             return call.forward();
         }
         let found = pointer(address).ok_or(INVALID)?;
-        start.offer(found.start).and(len.offer(found.len))
+        start.set_optional(found.start).and(len.set_optional(found.len))
     }
 
     fn cuMemHostGetFlags(call, flags: Out<u32>, address: u64) {
-        if is_the_drivers(call, address) {
+        if should_forward(call, address) {
             return call.forward();
         }
         pointer(address).filter(|pointer| pointer.kind != Kind::Device).ok_or(INVALID)?;

@@ -1,62 +1,39 @@
-//! Memory that doesn't come from the arena.
-//!
-//! Under a supervisor the driver is asked about each pointer. A plain run has no time for that, and
-//! no arena to tell pointers by, so it keeps a list.
+//! Calls that map, import or register memory from outside the arena.
 
 use crate::args::Out;
+use crate::constants::*;
 use crate::entry::{Call, Code, Status, entries};
-use crate::process::{self, lock, process, real};
+use crate::foreign_memory;
+use crate::process::{self, process, real_driver};
 use crate::serve::serve;
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use warpguard_runtime::{Error, Mapping, Runtime};
-
-/// Starts and ends.
-static RANGES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
-static ANY: AtomicBool = AtomicBool::new(false);
 
 /// `CUipcMemHandle`, which is passed by value.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct IpcHandle([u8; 64]);
 
-pub fn any() -> bool {
-    ANY.load(Relaxed)
-}
-
-pub fn points_into(params: &[u8]) -> bool {
-    let ranges = lock(&RANGES);
-    let inside = |word: u64| ranges.range(..=word).next_back().is_some_and(|(_, &end)| word < end);
-    params.as_chunks().0.iter().copied().map(u64::from_le_bytes).any(inside)
-}
-
-fn add(address: u64, len: u64) {
-    lock(&RANGES).insert(address, address.saturating_add(len));
-    ANY.store(true, Relaxed);
-}
-
-/// Forwards a call that makes memory at `out`, whose size the driver knows.
+/// Forwards a call that imports memory and writes its address to `out`, and notes the range.
 fn import(call: &Call, out: Out<u64>) -> Status {
     forward(call, 0)?;
     let (mut start, mut len) = (out.get()?, 1);
     // SAFETY: it only writes its results, and leaves them alone if it fails.
-    real().map(|driver| unsafe {
+    real_driver().map(|driver| unsafe {
         driver.cuMemGetAddressRange_v2(&mut start, &mut len, out.get().unwrap_or(0))
     });
-    add(start, len);
+    foreign_memory::add(start, len);
     Ok(())
 }
 
 fn remove(call: &Call, address: u64, len: u64) -> Status {
     forward(call, address)?;
-    lock(&RANGES).retain(|start, _| !(address..address.saturating_add(len)).contains(start));
+    foreign_memory::remove(address, len);
     Ok(())
 }
 
-/// Keeps the program's calls away from the arena's own mappings.
+/// Forwards a call about the mapping at `address`, unless that is one of the arena's own.
 fn forward(call: &Call, address: u64) -> Status {
-    if call.real == 0 {
+    if call.is_on_cpu() {
         process::unsupported(format!(
             "the program calls `{}`, which the CPU device lacks; run it on a GPU",
             call.name
@@ -74,15 +51,19 @@ fn driver_error(Code(code): Code) -> Error {
 }
 
 pub fn register(call: &Call, address: u64, len: u64, flags: u32) -> Status {
-    const DEVICE_MAP: u32 = 2;
     if !process().serves {
         return call.forward();
     }
-    let mapping = if flags & DEVICE_MAP == 0 { Mapping::NotAsked } else { Mapping::Asked };
+    let mapping = if flags & CU_MEMHOSTREGISTER_DEVICEMAP == 0 {
+        Mapping::NotRequested
+    } else {
+        Mapping::Requested
+    };
     serve(|runtime| {
         // SAFETY: the program vouches for the memory, and the driver checks it if there is one.
         unsafe { runtime.register(address, len, mapping) }?;
-        call.pass().or_else(|code| runtime.unregister(address).and(Err(driver_error(code))))
+        call.forward_if_gpu()
+            .or_else(|code| runtime.unregister(address).and(Err(driver_error(code))))
     })
 }
 
@@ -90,14 +71,14 @@ pub fn unregister(call: &Call, address: u64) -> Status {
     if process().serves {
         serve(|runtime| runtime.unregister(address))?;
     }
-    call.pass()
+    call.forward_if_gpu()
 }
 
 entries! {
     ENTRIES: Always;
 
     fn cuMemMap(call, address: u64, len: u64, _offset: u64, _memory: u64, _flags: u64) {
-        forward(call, address).map(|()| add(address, len))
+        forward(call, address).map(|()| foreign_memory::add(address, len))
     }
     fn cuMemUnmap(call, address: u64, len: u64) {
         remove(call, address, len)

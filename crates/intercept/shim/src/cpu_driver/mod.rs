@@ -1,0 +1,9 @@
+//! The calls of the driver API that a real driver would answer by itself, for the CPU device.
+
+pub mod device;
+pub mod errors;
+pub mod functions;
+pub mod streams;
+
+pub static TABLES: &[&[&crate::entry::Entry]] =
+    &[device::ENTRIES, errors::ENTRIES, functions::ENTRIES, streams::ENTRIES];
