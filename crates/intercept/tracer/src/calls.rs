@@ -16,53 +16,58 @@ pub enum Follow {
 /// The indices of the arguments that name a file.
 #[derive(Debug, Clone, Copy)]
 pub struct PathArg {
-    /// The descriptor of the folder in which a relative path starts; else the working folder.
+    /// The argument with the descriptor of the folder in which a relative path starts. `None` if it
+    /// starts in the working folder.
     pub folder: Option<usize>,
     pub path: usize,
     pub follow: Follow,
 }
 
+/// What a system call does to files.
 #[derive(Debug, Clone, Copy)]
 // The calls without a descriptor exist on x86-64 only.
 #[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub enum Call {
     /// Changes nothing, and reads no content.
-    Look(PathArg),
+    Inspect(PathArg),
     Execute(PathArg),
-    /// With the index of its flags. `creat` has none.
+    /// Opens a file. The number is the index of the argument with the flags, which `creat` lacks.
     Open(PathArg, Option<usize>),
     /// Makes a folder, a link or a node.
     Create(PathArg),
     /// Changes the attributes.
-    Change(PathArg),
-    /// The same, by the descriptor in the first argument.
-    ChangeOpenFile,
+    SetAttributes(PathArg),
+    /// Changes the attributes of the file whose descriptor is the first argument.
+    SetOpenFileAttributes,
     Truncate(PathArg),
     Unlink(PathArg),
     RemoveFolder(PathArg),
-    /// Either of the two, by the flags in the third argument.
+    /// Unlinks a file or removes a folder, as the flags in the third argument say.
     UnlinkAt(PathArg),
     Rename(PathArg, PathArg),
     Link(PathArg, PathArg),
+    /// Lists a folder's entries.
     List,
+    /// Asks for the working folder's path.
     WorkingFolder,
     Bind,
     Connect,
-    /// Needs room in the file whose descriptor has this index.
-    Write(usize, Place),
+    /// Writes to a file, or may report that an earlier write found no room. The number is the index
+    /// of the argument with the descriptor.
+    Write(usize, WritePosition),
     /// Changes the length of the file whose descriptor is the first argument.
     Resize,
     /// Maps a file so that stores reach it.
     MapShared,
     /// Reads from standard input.
     ReadInput,
-    /// Would get round the sandbox. The text follows "the program".
+    /// Would get round the tracer. In the error message, the text follows "the program".
     Unsupported(&'static str),
 }
 
 /// Where in a file a call writes, unless the file is open for appending.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum WritePosition {
     /// At the descriptor's position.
     Position,
     /// At the offset in the fourth argument, or at the position if that is -1.
@@ -74,37 +79,39 @@ pub enum Place {
     Nowhere,
 }
 
+/// A path in the argument with this index, relative to the working folder.
 const fn plain(path: usize, follow: Follow) -> PathArg {
     PathArg { folder: None, path, follow }
 }
 
+/// A folder's descriptor in the argument with this index, and a path in the next, as `openat` has.
 const fn at(folder: usize, follow: Follow) -> PathArg {
     PathArg { folder: Some(folder), path: folder + 1, follow }
 }
 
 use Call::*;
 use Follow::*;
-use Place::*;
+use WritePosition::*;
 
 const MOUNTS: Call = Unsupported("mounts a file system, or enters a container");
 const FCHMODAT2: c_long = 452;
 /// The first call that is newer than this table.
-const UNKNOWN: u32 = 463;
+const FIRST_UNKNOWN_CALL: u32 = 463;
 
 const COMMON: &[(c_long, Call)] = &[
     (SYS_openat, Open(at(0, Always), Some(2))),
-    (SYS_newfstatat, Look(at(0, Unless(3)))),
-    (SYS_statx, Look(at(0, Unless(2)))),
-    (SYS_faccessat, Look(at(0, Always))),
-    (SYS_faccessat2, Look(at(0, Unless(3)))),
-    (SYS_readlinkat, Look(at(0, Never))),
-    (SYS_chdir, Look(plain(0, Always))),
-    (SYS_statfs, Look(plain(0, Always))),
-    (SYS_getxattr, Look(plain(0, Always))),
-    (SYS_lgetxattr, Look(plain(0, Never))),
-    (SYS_listxattr, Look(plain(0, Always))),
-    (SYS_llistxattr, Look(plain(0, Never))),
-    (SYS_inotify_add_watch, Look(plain(1, Always))),
+    (SYS_newfstatat, Inspect(at(0, Unless(3)))),
+    (SYS_statx, Inspect(at(0, Unless(2)))),
+    (SYS_faccessat, Inspect(at(0, Always))),
+    (SYS_faccessat2, Inspect(at(0, Unless(3)))),
+    (SYS_readlinkat, Inspect(at(0, Never))),
+    (SYS_chdir, Inspect(plain(0, Always))),
+    (SYS_statfs, Inspect(plain(0, Always))),
+    (SYS_getxattr, Inspect(plain(0, Always))),
+    (SYS_lgetxattr, Inspect(plain(0, Never))),
+    (SYS_listxattr, Inspect(plain(0, Always))),
+    (SYS_llistxattr, Inspect(plain(0, Never))),
+    (SYS_inotify_add_watch, Inspect(plain(1, Always))),
     (SYS_execve, Execute(plain(0, Always))),
     (SYS_execveat, Execute(at(0, Unless(4)))),
     (SYS_mkdirat, Create(at(0, Never))),
@@ -113,18 +120,18 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_truncate, Truncate(plain(0, Always))),
     (SYS_ftruncate, Resize),
     (SYS_mmap, MapShared),
-    (SYS_fchmodat, Change(at(0, Always))),
-    (FCHMODAT2, Change(at(0, Unless(3)))),
-    (SYS_fchownat, Change(at(0, Unless(4)))),
-    (SYS_utimensat, Change(at(0, Unless(3)))),
-    (SYS_setxattr, Change(plain(0, Always))),
-    (SYS_lsetxattr, Change(plain(0, Never))),
-    (SYS_removexattr, Change(plain(0, Always))),
-    (SYS_lremovexattr, Change(plain(0, Never))),
-    (SYS_fchmod, ChangeOpenFile),
-    (SYS_fchown, ChangeOpenFile),
-    (SYS_fsetxattr, ChangeOpenFile),
-    (SYS_fremovexattr, ChangeOpenFile),
+    (SYS_fchmodat, SetAttributes(at(0, Always))),
+    (FCHMODAT2, SetAttributes(at(0, Unless(3)))),
+    (SYS_fchownat, SetAttributes(at(0, Unless(4)))),
+    (SYS_utimensat, SetAttributes(at(0, Unless(3)))),
+    (SYS_setxattr, SetAttributes(plain(0, Always))),
+    (SYS_lsetxattr, SetAttributes(plain(0, Never))),
+    (SYS_removexattr, SetAttributes(plain(0, Always))),
+    (SYS_lremovexattr, SetAttributes(plain(0, Never))),
+    (SYS_fchmod, SetOpenFileAttributes),
+    (SYS_fchown, SetOpenFileAttributes),
+    (SYS_fsetxattr, SetOpenFileAttributes),
+    (SYS_fremovexattr, SetOpenFileAttributes),
     (SYS_unlinkat, UnlinkAt(at(0, Never))),
     (SYS_renameat, Rename(at(0, Never), at(2, Never))),
     (SYS_renameat2, Rename(at(0, Never), at(2, Never))),
@@ -162,19 +169,19 @@ const COMMON: &[(c_long, Call)] = &[
 const LEGACY: &[(c_long, Call)] = &[
     (SYS_open, Open(plain(0, Always), Some(1))),
     (SYS_creat, Open(plain(0, Always), None)),
-    (SYS_stat, Look(plain(0, Always))),
-    (SYS_lstat, Look(plain(0, Never))),
-    (SYS_access, Look(plain(0, Always))),
-    (SYS_readlink, Look(plain(0, Never))),
+    (SYS_stat, Inspect(plain(0, Always))),
+    (SYS_lstat, Inspect(plain(0, Never))),
+    (SYS_access, Inspect(plain(0, Always))),
+    (SYS_readlink, Inspect(plain(0, Never))),
     (SYS_mkdir, Create(plain(0, Never))),
     (SYS_mknod, Create(plain(0, Never))),
     (SYS_symlink, Create(plain(1, Never))),
-    (SYS_chmod, Change(plain(0, Always))),
-    (SYS_chown, Change(plain(0, Always))),
-    (SYS_lchown, Change(plain(0, Never))),
-    (SYS_utime, Change(plain(0, Always))),
-    (SYS_utimes, Change(plain(0, Always))),
-    (SYS_futimesat, Change(at(0, Always))),
+    (SYS_chmod, SetAttributes(plain(0, Always))),
+    (SYS_chown, SetAttributes(plain(0, Always))),
+    (SYS_lchown, SetAttributes(plain(0, Never))),
+    (SYS_utime, SetAttributes(plain(0, Always))),
+    (SYS_utimes, SetAttributes(plain(0, Always))),
+    (SYS_futimesat, SetAttributes(at(0, Always))),
     (SYS_unlink, Unlink(plain(0, Never))),
     (SYS_rmdir, RemoveFolder(plain(0, Never))),
     (SYS_rename, Rename(plain(0, Never), plain(1, Never))),
@@ -192,11 +199,12 @@ fn all() -> impl Iterator<Item = (c_long, Call)> {
     COMMON.iter().chain(LEGACY).copied()
 }
 
-/// The call at which the filter has stopped, by the number that it gave.
+/// The call at which the filter has stopped. `index` is the number that the filter returned.
 pub fn stopped_at(index: u64) -> Call {
     all().nth(index as usize).map_or(Unsupported("runs 32-bit code"), |(_, call)| call)
 }
 
+/// Why a program is traced, which decides the calls that the filter stops at.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Observe,
@@ -207,10 +215,10 @@ pub enum Purpose {
 impl Purpose {
     fn needs(self, call: Call) -> bool {
         match call {
-            Look(_) | List | WorkingFolder | Connect | Write(_, Nowhere) => {
+            Inspect(_) | List | WorkingFolder | Connect | Write(_, Nowhere) => {
                 self == Purpose::Redirect
             }
-            Write(..) | ChangeOpenFile | Bind | Unsupported(_) => self != Purpose::Observe,
+            Write(..) | SetOpenFileAttributes | Bind | Unsupported(_) => self != Purpose::Observe,
             Execute(_) => self != Purpose::Journal,
             Resize | MapShared => self == Purpose::Journal,
             ReadInput => self == Purpose::Observe,
@@ -219,7 +227,8 @@ impl Purpose {
     }
 }
 
-/// Calls that we can't follow seem not to exist, and programs fall back on older ones.
+/// Builds the seccomp filter. Calls that we can't follow fail with `ENOSYS`, so programs fall back
+/// on older ones.
 pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
     let [number, architecture, first_argument, fourth_argument] = [0, 4, 16, 40];
     let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
@@ -233,7 +242,7 @@ pub fn filter(purpose: Purpose) -> Vec<sock_filter> {
     };
     let is_native = sock_filter { jt: 1, ..skip_unless(BPF_JEQ, ARCHITECTURE, 0) };
     let mut filter = vec![load(architecture), is_native, foreign, load(number)];
-    filter.extend([skip_unless(BPF_JGE, UNKNOWN, 1), unfollowed]);
+    filter.extend([skip_unless(BPF_JGE, FIRST_UNKNOWN_CALL, 1), unfollowed]);
     filter.extend([skip_unless(BPF_JEQ, SYS_io_uring_setup as u32, 1), unfollowed]);
     filter.extend([skip_unless(BPF_JEQ, SYS_openat2 as u32, 1), absent]);
     for (index, (number, call)) in (0..).zip(all()).filter(|(_, (_, call))| purpose.needs(*call)) {

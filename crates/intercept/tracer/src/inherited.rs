@@ -1,6 +1,6 @@
 //! The descriptors beyond the standard three that our caller has left open, as a shell does for `3>log`.
 //!
-//! Each run in a sandbox must find them as the observed run did.
+//! Each isolated run must find them as the observed run did.
 
 use crate::{Error, Result};
 use std::fs::File;
@@ -17,11 +17,11 @@ enum Kind {
     FileToRead {
         offset: u64,
     },
-    /// It had data, or a writer.
+    /// A pipe that had data or a writer when we started.
     PipeToRead,
 }
 
-/// As they were before the first run.
+/// The inherited descriptors, as they were before the first run.
 static INHERITED: LazyLock<Vec<(RawFd, Kind)>> = LazyLock::new(|| {
     let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     open.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
@@ -34,6 +34,7 @@ fn link(descriptor: RawFd) -> PathBuf {
     format!("/proc/self/fd/{descriptor}").into()
 }
 
+/// `None` for a descriptor that a program doesn't inherit, or that needs no special handling.
 fn kind_of(descriptor: RawFd) -> Option<Kind> {
     // SAFETY: these calls only ask about a descriptor.
     let (survives_exec, reads_only, offset) = unsafe {
@@ -54,11 +55,12 @@ fn kind_of(descriptor: RawFd) -> Option<Kind> {
     }
 }
 
+/// The events that `poll` reports for a descriptor now.
 fn events(descriptor: RawFd) -> libc::c_short {
-    let mut asked = libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 };
+    let mut request = libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 };
     // SAFETY: `poll` writes only to the one entry, and doesn't wait.
-    unsafe { libc::poll(&mut asked, 1, 0) };
-    asked.revents
+    unsafe { libc::poll(&mut request, 1, 0) };
+    request.revents
 }
 
 pub(crate) fn files_to_read() -> impl Iterator<Item = PathBuf> {
@@ -66,7 +68,7 @@ pub(crate) fn files_to_read() -> impl Iterator<Item = PathBuf> {
     files.filter_map(|(descriptor, _)| link(*descriptor).canonicalize().ok())
 }
 
-/// Each descriptor for writing, with the file in `folder` that a sandbox writes in its place.
+/// Each descriptor for writing, with the file in `folder` that an isolated run writes in its place.
 pub(crate) fn private_files(folder: &Path) -> impl Iterator<Item = (RawFd, PathBuf)> {
     let files = INHERITED.iter().filter(|(_, kind)| matches!(kind, Kind::FileToWrite));
     files.map(|(descriptor, _)| (*descriptor, private_file(folder, *descriptor)))
@@ -89,7 +91,8 @@ pub(crate) fn replace(command: &mut Command, folder: &Path) -> Result<()> {
             Kind::PipeToRead if events(descriptor) & libc::POLLHUP != 0 => {
                 return Err(Error::UsedPipe(descriptor));
             }
-            // Its writer goes on, as that of make's job server does.
+            // The pipe still has a writer, as that of make's job server does, so the runs can share
+            // it.
             Kind::PipeToRead => continue,
         };
         let file = file.map_err(Error::Folder)?;
@@ -107,11 +110,13 @@ pub(crate) fn outputs() -> impl Iterator<Item = (RawFd, PathBuf)> {
     all.filter_map(|descriptor| Some((descriptor, link(descriptor).read_link().ok()?)))
 }
 
+/// Whether we were given this file open for writing.
 pub(crate) fn is_output(path: &Path) -> bool {
     outputs().any(|(_, file)| file == path)
 }
 
-/// After the length of `path` has changed from `old_len`, our descriptors that were at its end move to the new one.
+/// Moves our descriptors that were at the end of `path` to its new end, after its length has
+/// changed from `old_len`.
 pub(crate) fn follow_end(path: &Path, old_len: u64) {
     for (descriptor, _) in outputs().filter(|(_, file)| file == path) {
         // SAFETY: these calls take and give only numbers.

@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// The places of the length and of the name in a `linux_dirent64`.
+/// The offsets of the length and of the name in a `linux_dirent64`.
 const LENGTH: usize = 16;
 const NAME: usize = 19;
 
@@ -20,6 +20,7 @@ const NAME: usize = 19;
 pub struct Batch {
     pub descriptor: c_int,
     pub folder: PathBuf,
+    /// The address of the program's buffer, which has `room` bytes.
     pub buffer: u64,
     pub room: usize,
 }
@@ -28,6 +29,7 @@ pub struct Batch {
 #[derive(Default)]
 pub struct Listings(HashMap<(Tracee, c_int, PathBuf), VecDeque<Vec<u8>>>);
 
+/// Encodes a `linux_dirent64`.
 fn entry(inode: u64, mode: u32, name: &OsStr) -> Vec<u8> {
     let len = (NAME + name.len() + 1).next_multiple_of(8);
     let kind = (mode >> 12) as u8;
@@ -50,7 +52,8 @@ fn name_of(entry: &[u8]) -> &OsStr {
 }
 
 impl Listings {
-    /// Gives entries that are waiting, in place of the kernel's next batch; and then their length.
+    /// Fills the batch with entries that didn't fit into the last one, and returns the call's
+    /// result. `None` if there are none, so the kernel must fill it.
     pub fn serve_waiting(&mut self, tracee: Tracee, batch: &Batch) -> io::Result<Option<i64>> {
         let waiting = self.0.remove(&(tracee, batch.descriptor, batch.folder.clone()));
         waiting.map(|entries| self.serve(tracee, batch, entries)).transpose()
@@ -83,6 +86,8 @@ impl Listings {
         self.serve(tracee, batch, entries)
     }
 
+    /// Writes as many entries as fit into the program's buffer, keeps the rest for the next batch,
+    /// and returns the call's result.
     fn serve(
         &mut self,
         tracee: Tracee,
@@ -90,7 +95,8 @@ impl Listings {
         mut entries: VecDeque<Vec<u8>>,
     ) -> io::Result<i64> {
         let mut bytes = Vec::new();
-        while let Some(entry) = entries.pop_front_if(|own| bytes.len() + own.len() <= batch.room) {
+        while let Some(entry) = entries.pop_front_if(|next| bytes.len() + next.len() <= batch.room)
+        {
             bytes.extend(entry);
         }
         if !entries.is_empty() {

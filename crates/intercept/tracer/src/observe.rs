@@ -3,7 +3,7 @@
 use crate::calls::{Call, PathArg, Purpose};
 use crate::resolve::{Real, open_flags};
 use crate::tracee::{Registers, Tracee};
-use crate::tracer::{Handler, trace, within};
+use crate::tracer::{Handler, time_limit, trace};
 use crate::{Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
-/// The files that a run has used and left, by paths without links. `/proc` and `/sys` are left out.
+/// The files that a run has used and that still exist, by paths without links. `/proc` and `/sys`
+/// are left out.
 #[derive(Debug, Clone, Default)]
 pub struct Accesses {
     /// Programs, scripts and their interpreters.
@@ -25,11 +26,11 @@ pub struct Accesses {
     pub read_standard_input: bool,
 }
 
-/// Runs `command` to its end.
+/// Runs `command` to its end, and returns its exit status and the files that it used.
 pub fn observe(command: &mut Command) -> Result<(Option<ExitStatus>, Accesses)> {
     let mut observer = Observer::default();
     observer.accesses.read.extend(inherited::files_to_read());
-    let status = trace(command, &mut observer, within(Duration::MAX))?.status;
+    let status = trace(command, &mut observer, time_limit(Duration::MAX))?.status;
     let Observer { mut accesses, before } = observer;
     let is_written = |path: &Path, before: &Option<Stamp>| match (stamp(path), before) {
         (Some(now), Some(before)) if path.is_dir() => now.inode != before.inode,
@@ -52,7 +53,7 @@ struct Stamp {
     modified: (i64, i64),
 }
 
-/// `None` unless it is a file, a link or a folder.
+/// The path's current stamp. `None` unless it is a file, a link or a folder.
 fn stamp(path: &Path) -> Option<Stamp> {
     let data = path.symlink_metadata().ok()?;
     let modified = (data.mtime(), data.mtime_nsec());
@@ -71,13 +72,16 @@ struct Observer {
 }
 
 impl Observer {
+    /// Whether the path is a file that still has its content from before the run.
     fn has_earlier_content(&self, path: &Path) -> bool {
         path.is_file()
             && !self.accesses.written.contains(path)
             && self.before.get(path).is_none_or(|before| *before == stamp(path))
     }
 
-    fn may_change(&mut self, path: Option<PathBuf>) {
+    /// Notes the state of a path that the program may be about to change, unless that is known
+    /// already.
+    fn note_before_change(&mut self, path: Option<PathBuf>) {
         if let Some(path) = path {
             self.before.entry(path).or_insert_with_key(|path| stamp(path));
         }
@@ -112,17 +116,17 @@ impl Handler for Observer {
                     self.accesses.written.extend(path.clone().filter(|path| path.is_file()));
                 }
                 if access != libc::O_RDONLY || flags & libc::O_CREAT != 0 {
-                    self.may_change(path);
+                    self.note_before_change(path);
                 }
             }
             Call::Create(arg)
-            | Call::Change(arg)
+            | Call::SetAttributes(arg)
             | Call::Truncate(arg)
             | Call::Unlink(arg)
             | Call::RemoveFolder(arg)
             | Call::UnlinkAt(arg)
             | Call::Rename(_, arg)
-            | Call::Link(_, arg) => self.may_change(find(arg)),
+            | Call::Link(_, arg) => self.note_before_change(find(arg)),
             Call::ReadInput => self.accesses.read_standard_input = true,
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Decides what becomes of each call in a sandbox.
+//! Decides what becomes of each system call of an isolated run.
 //!
 //! One rule keeps the real files safe: a call that changes a file reaches the kernel only with a path
 //! for which [`View::is_changeable`] holds, or to open a device or a pipe.
@@ -7,7 +7,7 @@ use crate::calls::{Call, PathArg};
 use crate::listing::{Batch, Listings};
 use crate::resolve::{Layers, Resolved, errno, open_flags, resolve, socket_name};
 use crate::tracee::{Registers, Tracee};
-use crate::view::{Content, Refusal, View, require_access};
+use crate::view::{Content, RedirectError, View, require_access};
 use libc::{O_ACCMODE, O_CREAT, O_EXCL, O_RDONLY, O_TMPFILE, O_TRUNC, W_OK, c_int};
 use std::collections::BTreeSet;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -31,13 +31,14 @@ pub enum Action {
     Write(c_int),
     /// The kernel lists a real folder.
     List(Batch),
-    /// The text follows "the program".
+    /// The call would get round the isolation. In the error message, the text follows "the
+    /// program".
     Unsupported(&'static str),
 }
 
-type Result<T = Action> = std::result::Result<T, Refusal>;
+type Result<T = Action> = std::result::Result<T, RedirectError>;
 
-/// One call, at its start.
+/// One call that is stopped at its entry, with the state that is needed to decide about it.
 pub struct Redirect<'a> {
     pub view: &'a mut View,
     pub listings: &'a mut Listings,
@@ -55,20 +56,26 @@ fn path_argument(arg: PathArg, file: PathBuf, ends_in_slash: bool) -> Argument {
 impl Redirect<'_> {
     pub fn decide(&mut self, call: Call) -> Result {
         match call {
-            Call::Look(arg) => self.with(arg, |own, found| Ok(own.look(arg, &found))),
-            Call::Execute(arg) => self.with(arg, |own, found| Ok(own.read(arg, found))),
+            Call::Inspect(arg) => {
+                self.with_path(arg, |redirect, found| Ok(redirect.inspect(arg, &found)))
+            }
+            Call::Execute(arg) => {
+                self.with_path(arg, |redirect, found| Ok(redirect.read(arg, found)))
+            }
             Call::Open(arg, flags) => {
                 let flags = open_flags(flags, self.registers);
-                self.with(arg.opened_with(flags), |own, found| own.open(arg, found, flags))
+                self.with_path(arg.opened_with(flags), |redirect, found| {
+                    redirect.open(arg, found, flags)
+                })
             }
-            Call::Create(arg) => self.with(arg, |own, found| {
-                own.view.prepare_new(&found.path).map(|()| own.rewrite(&[(arg, &found)]))
+            Call::Create(arg) => self.with_path(arg, |redirect, found| {
+                redirect.view.prepare_new(&found.path).map(|()| redirect.rewrite(&[(arg, &found)]))
             }),
-            Call::Change(arg) | Call::Truncate(arg) => match self.find(arg)? {
+            Call::SetAttributes(arg) | Call::Truncate(arg) => match self.find(arg)? {
                 Some(found) => self.change(arg, &found),
                 None => self.change_open_file(arg.descriptor(self.registers)),
             },
-            Call::ChangeOpenFile => self.change_open_file(self.registers.int(0)),
+            Call::SetOpenFileAttributes => self.change_open_file(self.registers.int(0)),
             Call::Unlink(arg) => self.remove(arg, false),
             Call::RemoveFolder(arg) => self.remove(arg, true),
             Call::UnlinkAt(arg) => {
@@ -89,11 +96,17 @@ impl Redirect<'_> {
         Ok(arg.resolve(self.view, self.tracee, self.registers)?)
     }
 
-    /// For a call that does no harm without a path: it fails, or only looks at an open file.
-    fn with(&mut self, arg: PathArg, decide: impl FnOnce(&mut Self, Resolved) -> Result) -> Result {
+    /// Resolves the call's path and passes it to `decide`. Without a path, the call runs unchanged,
+    /// so it must then be harmless: it fails, or only inspects an open file.
+    fn with_path(
+        &mut self,
+        arg: PathArg,
+        decide: impl FnOnce(&mut Self, Resolved) -> Result,
+    ) -> Result {
         self.find(arg)?.map_or(Ok(Action::Pass), |found| decide(self, found))
     }
 
+    /// Replaces each of these path arguments by the file that the view has for it.
     fn rewrite(&self, paths: &[(PathArg, &Resolved)]) -> Action {
         let argument = |(arg, found): &(PathArg, &Resolved)| {
             path_argument(*arg, self.view.file(&found.path), found.ends_in_slash)
@@ -101,12 +114,12 @@ impl Redirect<'_> {
         Action::Rewrite(paths.iter().map(argument).collect())
     }
 
-    fn look(&self, arg: PathArg, found: &Resolved) -> Action {
+    fn inspect(&self, arg: PathArg, found: &Resolved) -> Action {
         if found.is_diverted { self.rewrite(&[(arg, found)]) } else { Action::Pass }
     }
 
     fn read(&mut self, arg: PathArg, found: Resolved) -> Action {
-        let action = self.look(arg, &found);
+        let action = self.inspect(arg, &found);
         if !self.view.is_changeable(&found.path) {
             self.read.insert(found.path);
         }
@@ -124,7 +137,7 @@ impl Redirect<'_> {
             _ if self.view.is_changeable(path) => {}
             Ok(data) if data.is_dir() && has(O_TMPFILE) => {
                 require_access(path, W_OK)?;
-                let folder = self.view.folder_for(path).map_err(Refusal::Folder)?;
+                let folder = self.view.folder_for(path).map_err(RedirectError::Folder)?;
                 return Ok(Action::Rewrite(vec![path_argument(arg, folder, false)]));
             }
             Ok(data) if data.is_file() && writes && !has(O_CREAT | O_EXCL) => {
@@ -140,7 +153,8 @@ impl Redirect<'_> {
         Ok(self.rewrite(&[(arg, &found)]))
     }
 
-    /// A real folder or device keeps its attributes, and the program is told that all went well.
+    /// Handles a call that truncates a file or changes its attributes. A real folder or device
+    /// keeps its attributes, and the program is told that the call succeeded.
     fn change(&mut self, arg: PathArg, found: &Resolved) -> Result {
         if !self.view.is_changeable(&found.path) {
             let data = found.path.symlink_metadata()?;
@@ -152,7 +166,8 @@ impl Redirect<'_> {
         Ok(self.rewrite(&[(arg, found)]))
     }
 
-    /// The same goes for a real file that is open, which it can only be for reading.
+    /// Handles a change of attributes through a descriptor. A real file can only be open for
+    /// reading. It keeps its attributes, and the program is told that the call succeeded.
     fn change_open_file(&self, descriptor: c_int) -> Result {
         let is_private = self.tracee.path_of(descriptor)?.starts_with(&self.view.folder);
         Ok(if is_private { Action::Pass } else { Action::Answer(0) })
@@ -173,9 +188,13 @@ impl Redirect<'_> {
     }
 
     fn remove(&mut self, arg: PathArg, is_folder: bool) -> Result {
-        self.with(arg, |own, found| {
-            own.prepare_removal(&found.path, is_folder || found.ends_in_slash, Content::Empty)?;
-            Ok(own.rewrite(&[(arg, &found)]))
+        self.with_path(arg, |redirect, found| {
+            redirect.prepare_removal(
+                &found.path,
+                is_folder || found.ends_in_slash,
+                Content::Empty,
+            )?;
+            Ok(redirect.rewrite(&[(arg, &found)]))
         })
     }
 
@@ -235,7 +254,7 @@ impl Redirect<'_> {
         Ok(Action::Answer(bytes.len() as i64))
     }
 
-    /// A Unix socket is a file too.
+    /// Handles `bind` and `connect`, since the address of a Unix socket is a path too.
     fn socket(&mut self, binds: bool) -> Result {
         let Some(name) = socket_name(self.tracee, self.registers)? else { return Ok(Action::Pass) };
         let found = resolve(self.view, self.tracee, libc::AT_FDCWD, &name, !binds)?;
@@ -246,7 +265,7 @@ impl Redirect<'_> {
             self.view.prepare_new(&found.path)?;
         }
         let file = match self.view.private(&found.path) {
-            Some(file) => self.view.short_path(&file).map_err(Refusal::Folder)?,
+            Some(file) => self.view.short_path(&file).map_err(RedirectError::Folder)?,
             None if found.is_diverted => found.path,
             None => return Ok(Action::Pass),
         };

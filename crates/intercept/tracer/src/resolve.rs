@@ -9,9 +9,10 @@ use std::path::{Component, Path, PathBuf};
 
 const MAX_LINKS: u32 = 40;
 
-/// Where the files that a program sees really are.
+/// Maps between the paths that a program sees and the private files that stand for them.
 pub trait Layers {
-    /// The private file that stands for `path`, whether or not it exists. `None` if the real one does.
+    /// The private file that stands for `path`, whether or not it exists. `None` if the program
+    /// sees the real file.
     fn private(&self, _path: &Path) -> Option<PathBuf> {
         None
     }
@@ -27,10 +28,12 @@ pub struct Real;
 
 impl Layers for Real {}
 
+/// The file that a path in a call leads to.
 pub struct Resolved {
     /// Absolute, and without links or `..`. Its last part may not exist.
     pub path: PathBuf,
-    /// The way there led through a private file, so the kernel would find something else.
+    /// Whether resolving it passed through a private file, so that the kernel would find something
+    /// else.
     pub is_diverted: bool,
     pub ends_in_slash: bool,
 }
@@ -40,18 +43,20 @@ pub fn errno<T>(number: c_int) -> io::Result<T> {
 }
 
 impl PathArg {
+    /// The descriptor of the folder in which a relative path starts.
     pub fn descriptor(&self, registers: Registers) -> c_int {
         self.folder.map_or(libc::AT_FDCWD, |index| registers.int(index))
     }
 
-    /// For a call to `open` with these flags.
+    /// This argument, following a final link only if `open` does so with these flags.
     pub fn opened_with(self, flags: c_int) -> PathArg {
         let exclusive = libc::O_CREAT | libc::O_EXCL;
         let stays = flags & libc::O_NOFOLLOW != 0 || flags & exclusive == exclusive;
         PathArg { follow: if stays { Follow::Never } else { Follow::Always }, ..self }
     }
 
-    /// `None` if the path is empty or null, which stands for the descriptor's own file.
+    /// Reads the path from the program and resolves it. `None` if it is empty or null, which stands
+    /// for the descriptor's own file.
     pub fn resolve(
         &self,
         layers: &impl Layers,
@@ -91,7 +96,8 @@ pub fn socket_name(tracee: Tracee, registers: Registers) -> io::Result<Option<Ve
     Ok(name.filter(|name| !name.is_empty()).map(Vec::from))
 }
 
-/// A relative `name` starts in the folder with this descriptor.
+/// Resolves `name`, which starts in the folder with this descriptor if it is relative. `follow`
+/// says whether a link at its end is followed.
 pub fn resolve(
     layers: &impl Layers,
     tracee: Tracee,
@@ -101,45 +107,48 @@ pub fn resolve(
 ) -> io::Result<Resolved> {
     let ends_in_slash = name.ends_with(b"/") || name.ends_with(b"/.");
     let found = Resolved { path: "/".into(), is_diverted: false, ends_in_slash };
-    let mut walk = Walk { layers, tracee, found, ahead: Vec::new() };
+    let mut walk = Walk { layers, tracee, found, remaining: Vec::new() };
     if !name.starts_with(b"/") {
         let start = tracee.path_of(descriptor)?;
         if start.is_relative() {
             return errno(libc::ENOTDIR);
         }
-        walk.found.path = walk.as_seen(start);
+        walk.found.path = walk.visible_path(start);
     }
-    walk.go_on_with(OsStr::from_bytes(name).into());
+    walk.prepend(OsStr::from_bytes(name).into());
     walk.finish(follow || ends_in_slash)
 }
 
+/// A path that is being resolved, one component at a time.
 struct Walk<'a, L> {
     layers: &'a L,
     tracee: Tracee,
     found: Resolved,
     /// The parts still to go, the next one last.
-    ahead: Vec<OsString>,
+    remaining: Vec<OsString>,
 }
 
 impl<L: Layers> Walk<'_, L> {
-    /// `/proc` gives the paths of private files.
-    fn as_seen(&mut self, file: PathBuf) -> PathBuf {
+    /// The path by which the program knows `file`. Links in `/proc` give the paths of private
+    /// files, which must be mapped back.
+    fn visible_path(&mut self, file: PathBuf) -> PathBuf {
         self.layers.stands_for(&file).inspect(|_| self.found.is_diverted = true).unwrap_or(file)
     }
 
-    fn go_on_with(&mut self, path: PathBuf) {
-        let path = self.as_seen(path);
+    /// Puts the components of `path` before those that remain.
+    fn prepend(&mut self, path: PathBuf) {
+        let path = self.visible_path(path);
         if path.is_absolute() {
             self.found.path = "/".into();
         }
         let parts = path.components().rev();
         let parts = parts.filter(|part| !matches!(part, Component::RootDir | Component::CurDir));
-        self.ahead.extend(parts.map(|part| part.as_os_str().to_owned()));
+        self.remaining.extend(parts.map(|part| part.as_os_str().to_owned()));
     }
 
     fn finish(mut self, follow: bool) -> io::Result<Resolved> {
         let mut links = 0;
-        while let Some(part) = self.ahead.pop() {
+        while let Some(part) = self.remaining.pop() {
             if part == ".." {
                 self.found.path.pop();
                 continue;
@@ -148,7 +157,7 @@ impl<L: Layers> Walk<'_, L> {
             path.push(part);
             let private = self.layers.private(path);
             self.found.is_diverted |= private.is_some();
-            let is_last = self.ahead.is_empty();
+            let is_last = self.remaining.is_empty();
             if is_last && !follow {
                 break;
             }
@@ -174,7 +183,7 @@ impl<L: Layers> Walk<'_, L> {
                 return errno(libc::ELOOP);
             }
             path.pop();
-            self.go_on_with(target);
+            self.prepend(target);
         }
         Ok(self.found)
     }

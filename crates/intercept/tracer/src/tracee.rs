@@ -9,6 +9,7 @@ const WORD: usize = 8;
 /// The bytes below the stack pointer that the program may be using.
 const RED_ZONE: u64 = 128;
 
+/// A traced thread, by its ID.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tracee(pub pid_t);
 
@@ -30,7 +31,8 @@ impl Registers {
         self.0.rsp
     }
 
-    /// Also true at the end of a call that gave `ENOSYS`.
+    /// Whether the thread has stopped at a call's entry and not at its exit. This is also true at
+    /// the exit of a call that failed with `ENOSYS`.
     pub fn is_at_entry(&self) -> bool {
         self.result() == -i64::from(libc::ENOSYS)
     }
@@ -75,7 +77,7 @@ impl Registers {
         self.argument(index) as c_int
     }
 
-    /// An error's number is negative.
+    /// The call's result, which is the negated `errno` if it failed.
     pub fn result(mut self) -> i64 {
         *self.result_mut() as i64
     }
@@ -91,13 +93,13 @@ fn checked(result: c_long) -> io::Result<()> {
 }
 
 impl Tracee {
-    /// For a request whose last argument is a number.
+    /// Makes a `ptrace` request whose last argument is a number.
     pub fn request(self, request: c_uint, address: u64, value: u64) -> io::Result<()> {
         // SAFETY: such a request touches none of our memory.
         checked(unsafe { libc::ptrace(request, self.0, address, value) })
     }
 
-    /// For a request that fills a `T`, in which any bits are valid.
+    /// Makes a `ptrace` request that fills a `T`, in which any bits must be valid.
     fn fetch<T>(self, request: c_uint, address: u64) -> io::Result<T> {
         // SAFETY: callers ask for integers and C structs, of the type that the request writes. Unlike
         // glibc's wrapper, the system call itself also stores the word of `PTRACE_PEEKDATA`.
@@ -109,6 +111,7 @@ impl Tracee {
         }
     }
 
+    /// Makes a `ptrace` request that reads or writes a register set.
     fn transfer<T>(self, request: c_uint, set: c_int, value: &mut T) -> io::Result<()> {
         let iov_base = std::ptr::from_mut(value).cast::<c_void>();
         let mut vector = libc::iovec { iov_base, iov_len: size_of::<T>() };
@@ -120,7 +123,8 @@ impl Tracee {
         self.fetch(libc::PTRACE_GETEVENTMSG, 0)
     }
 
-    /// Fails if it has stopped with its process group, and not to receive a signal.
+    /// The signal that the thread is about to receive. This fails if it has stopped with its
+    /// process group instead.
     pub fn signal_info(self) -> io::Result<libc::siginfo_t> {
         self.fetch(libc::PTRACE_GETSIGINFO, 0)
     }
@@ -136,7 +140,7 @@ impl Tracee {
         self.transfer(libc::PTRACE_SETREGSET, libc::NT_PRSTATUS, &mut registers.0)
     }
 
-    /// The call at which it has stopped gives `result`, and does nothing.
+    /// Skips the call at which the thread has stopped, and makes it return `result`.
     pub fn answer(self, mut registers: Registers, result: i64) -> io::Result<()> {
         registers.cancel_call(self)?;
         *registers.result_mut() = result as u64;
@@ -148,7 +152,8 @@ impl Tracee {
             .map_err(|_| io::Error::from_raw_os_error(libc::EFAULT))
     }
 
-    /// Reads aligned words, so it never touches a page that holds none of the bytes.
+    /// The thread's memory from `address` on. It is read in aligned words, so no page is touched
+    /// that holds none of the bytes.
     fn bytes(self, address: u64) -> impl Iterator<Item = io::Result<u8>> {
         let mut word = None;
         (address..u64::MAX).map(move |at| {
@@ -163,7 +168,7 @@ impl Tracee {
         self.bytes(address).take(len).collect()
     }
 
-    /// Without its final zero.
+    /// Reads a path, without its final NUL.
     pub fn read_string(self, address: u64) -> io::Result<Vec<u8>> {
         let bytes = self.bytes(address).take_while(|byte| !matches!(byte, Ok(0)));
         bytes.take(libc::PATH_MAX as usize).collect()
@@ -178,7 +183,7 @@ impl Tracee {
         Ok(())
     }
 
-    /// Its folder in `/proc`.
+    /// The thread's folder in `/proc`.
     pub fn proc(self) -> PathBuf {
         format!("/proc/{}", self.0).into()
     }

@@ -28,12 +28,13 @@ const OPTIONS: c_int = libc::PTRACE_O_EXITKILL
 /// What to do with the program's calls. An error ends the program before its call runs.
 pub trait Handler: Send {
     const PURPOSE: Purpose;
-    /// While it waits for the end of one call, the other threads' calls wait too.
+    /// Whether other threads' calls are held back while the handler waits for the end of one call.
     const ONE_CALL_AT_A_TIME: bool = false;
-    /// What it keeps from the start of a call to its end.
+    /// What the handler keeps from the start of a call to its end.
     type Pending;
 
-    /// With `Some`, [`leave`](Self::leave) is called when the call has run.
+    /// Called before a call runs. If it returns `Some`, [`leave`](Self::leave) is called
+    /// afterwards.
     fn enter(
         &mut self,
         tracee: Tracee,
@@ -45,29 +46,31 @@ pub trait Handler: Send {
         Ok(())
     }
 
-    /// The process has started a new program.
+    /// Called when a process has executed a new program.
     fn executed(&mut self, tracee: Tracee);
 
-    /// Whether it has dealt with a signal that no process of the program has sent, and that none is to get.
+    /// Offers the handler a signal that was sent from outside the program. If it returns true, the
+    /// program doesn't get the signal.
     fn takes_signal(&mut self, _signal: c_int) -> bool {
         false
     }
 
-    /// The thread could not access a mapped file at this address.
+    /// Called when a thread could not access a mapped file at this address.
     fn bus_error(&mut self, _: Tracee, _address: u64) -> Result<()> {
         Ok(())
     }
 
-    /// The program has used up what it was allowed, other than time.
+    /// Whether the program has exceeded a limit other than time, and must be killed.
     fn is_over_limit(&self) -> bool {
         false
     }
 }
 
-pub struct Ending {
-    /// `None` if we ended it at a limit.
+/// How a traced program has ended.
+pub struct Termination {
+    /// The exit status of its first process. `None` if we killed that at a limit.
     pub status: Option<ExitStatus>,
-    /// One of its processes died of a signal that others send, such as `SIGKILL`.
+    /// Whether one of its processes died of a signal that is sent by others, such as `SIGKILL`.
     pub was_killed: bool,
 }
 
@@ -76,12 +79,13 @@ pub struct Ending {
 pub enum Root {
     Starting,
     Running(pid_t),
-    /// Others of the program's processes are still running.
+    /// It has ended, but other processes of the program are still running.
     Ended,
 }
 
-/// For [`trace`]: ends the program after this time, or shortly after its first process.
-pub fn within(limit: Duration) -> impl FnMut(Root) -> bool {
+/// A `must_end` for [`trace`] that ends the program after `limit`, or shortly after its first
+/// process has ended.
+pub fn time_limit(limit: Duration) -> impl FnMut(Root) -> bool {
     let (mut left, mut grace) = (limit, GRACE);
     move |root| {
         let left = if root == Root::Ended { &mut grace } else { &mut left };
@@ -93,8 +97,8 @@ pub fn within(limit: Duration) -> impl FnMut(Root) -> bool {
 #[derive(Default)]
 struct Threads {
     live: HashSet<pid_t>,
-    /// We are killing them, and each new one too.
-    doomed: bool,
+    /// Whether we are killing all threads, including any that start from now on.
+    killing: bool,
 }
 
 fn lock(threads: &Mutex<Threads>) -> MutexGuard<'_, Threads> {
@@ -108,27 +112,27 @@ fn kill(pid: pid_t) {
 
 fn kill_all(threads: &Mutex<Threads>) {
     let mut threads = lock(threads);
-    threads.doomed = true;
+    threads.killing = true;
     threads.live.iter().copied().for_each(kill);
 }
 
-/// Runs `command` until all its processes have ended, or until `must_end`, which is asked every 10 ms.
-/// None of them outlives this call, or our process.
+/// Runs `command` until all its processes have ended, or until `must_end` returns true; that is
+/// asked every 10 ms. No process of the program outlives this call, or our process.
 pub fn trace<H: Handler>(
     command: &mut Command,
     handler: &mut H,
     mut must_end: impl FnMut(Root) -> bool,
-) -> Result<Ending> {
+) -> Result<Termination> {
     // LeakSanitizer traces its own process, and fails if it can't.
     let mut options = std::env::var_os("LSAN_OPTIONS").unwrap_or_default();
     options.push(":detect_leaks=0");
     command.env("LSAN_OPTIONS", options);
-    let (threads, (news, watched)) = (&Mutex::default(), mpsc::channel());
+    let (threads, (root_sender, root_states)) = (&Mutex::default(), mpsc::channel());
     std::thread::scope(|scope| {
         // A thread of its own has no other children to wait for.
         let tracer = scope.spawn(move || {
             let root = start(command, H::PURPOSE)?;
-            _ = news.send(Root::Running(root));
+            _ = root_sender.send(Root::Running(root));
             let (unstarted, calls, waiting, known) = Default::default();
             let (progress, stops_at_entry) = (Progress::Forked, None);
             Tracer {
@@ -142,11 +146,11 @@ pub fn trace<H: Handler>(
                 known,
                 stops_at_entry,
             }
-            .follow(news)
+            .follow(root_sender)
         });
         let mut root = Root::Starting;
         loop {
-            match watched.recv_timeout(TICK) {
+            match root_states.recv_timeout(TICK) {
                 Ok(state) => root = state,
                 Err(RecvTimeoutError::Timeout) if must_end(root) => kill_all(threads),
                 Err(RecvTimeoutError::Timeout) => {}
@@ -157,7 +161,8 @@ pub fn trace<H: Handler>(
     })
 }
 
-/// The child stops for us to set our options. If anything fails, it exits with the error's number.
+/// Forks the child that executes `command`, and returns its ID. The child first stops, so that we
+/// can set our options. If anything fails, it exits with the error's number.
 ///
 /// `Command::spawn` can't serve: it waits for the `execve`, at which the filter waits for us.
 fn start(command: &mut Command, purpose: Purpose) -> Result<pid_t> {
@@ -197,6 +202,7 @@ fn enter_user_namespace() -> io::Result<()> {
     std::fs::write("/proc/self/gid_map", format!("{group} {group} 1"))
 }
 
+/// How far the program's first process has come in starting.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Progress {
     Forked,
@@ -208,7 +214,6 @@ struct Tracer<'a, H: Handler> {
     handler: &'a mut H,
     threads: &'a Mutex<Threads>,
     root: pid_t,
-    /// Of the root.
     progress: Progress,
     /// The threads that have yet to get the `SIGSTOP` with which tracing begins.
     unstarted: HashSet<pid_t>,
@@ -218,7 +223,8 @@ struct Tracer<'a, H: Handler> {
     waiting: VecDeque<(pid_t, c_int)>,
     /// All threads that the program has had.
     known: HashSet<pid_t>,
-    /// gVisor and Linux before 4.8 stop at a call's entry after the filter has. The first call tells.
+    /// Whether a call stops at its entry after the filter has stopped it, as under gVisor and Linux
+    /// before 4.8. `None` until the first call shows it.
     stops_at_entry: Option<bool>,
 }
 
@@ -235,6 +241,7 @@ fn next_event() -> Option<(pid_t, c_int)> {
 }
 
 impl<H: Handler> Tracer<'_, H> {
+    /// The next thread that has stopped or ended, with its status. `None` once all have ended.
     fn next_stop(&mut self) -> Option<(pid_t, c_int)> {
         if self.calls.is_empty() && !self.waiting.is_empty() {
             return self.waiting.pop_front();
@@ -251,21 +258,22 @@ impl<H: Handler> Tracer<'_, H> {
         }
     }
 
-    fn follow(mut self, news: mpsc::Sender<Root>) -> Result<Ending> {
-        let (mut ending, mut failure) = (Ending { status: None, was_killed: false }, None);
+    fn follow(mut self, root_sender: mpsc::Sender<Root>) -> Result<Termination> {
+        let (mut termination, mut failure) =
+            (Termination { status: None, was_killed: false }, None);
         while let Some((pid, status)) = self.next_stop() {
             let mut threads = lock(self.threads);
-            let doomed = threads.doomed;
+            let killing = threads.killing;
             if !libc::WIFSTOPPED(status) {
                 threads.live.remove(&pid);
                 self.calls.remove(&Tracee(pid));
-                let status = Some(ExitStatus::from_raw(status)).filter(|_| !doomed);
+                let status = Some(ExitStatus::from_raw(status)).filter(|_| !killing);
                 let sent = [SIGKILL, libc::SIGTERM, libc::SIGHUP, libc::SIGINT];
                 let signal = status.and_then(|status| status.signal());
-                ending.was_killed |= signal.is_some_and(|signal| sent.contains(&signal));
+                termination.was_killed |= signal.is_some_and(|signal| sent.contains(&signal));
                 if pid == self.root {
-                    ending.status = status;
-                    _ = news.send(Root::Ended);
+                    termination.status = status;
+                    _ = root_sender.send(Root::Ended);
                 }
                 continue;
             }
@@ -274,7 +282,7 @@ impl<H: Handler> Tracer<'_, H> {
                 self.known.insert(pid);
             }
             drop(threads);
-            if doomed {
+            if killing {
                 kill(pid);
                 continue;
             }
@@ -286,25 +294,25 @@ impl<H: Handler> Tracer<'_, H> {
                 }
             }
         }
-        let cause = ending.status.and_then(|status| status.code()).unwrap_or(libc::EPERM);
+        let cause = termination.status.and_then(|status| status.code()).unwrap_or(libc::EPERM);
         let cause = io::Error::from_raw_os_error(cause);
         match (failure, self.progress) {
             (Some(failure), _) => Err(failure),
-            (None, _) if lock(self.threads).doomed => Ok(ending),
+            (None, _) if lock(self.threads).killing => Ok(termination),
             (None, Progress::Forked) => Err(Error::Forbidden(cause)),
             (None, Progress::Traced) => Err(Error::Start(cause)),
-            (None, Progress::Executed) => Ok(ending),
+            (None, Progress::Executed) => Ok(termination),
         }
     }
 
-    /// This fails only for a thread that was killed meanwhile.
+    /// Lets a thread go on. That fails only if it was killed meanwhile, which is no error.
     fn resume(&self, tracee: Tracee, signal: c_int) {
         let is_in_call = self.calls.contains_key(&tracee);
         let request = if is_in_call { libc::PTRACE_SYSCALL } else { libc::PTRACE_CONT };
         _ = tracee.request(request, 0, signal as u64);
     }
 
-    /// Gives the signal that the thread is to receive, or 0.
+    /// Handles a stop, and returns the signal that the thread is to receive, or 0.
     fn stopped(&mut self, tracee: Tracee, status: c_int) -> Result<c_int> {
         match (libc::WSTOPSIG(status), status >> 16) {
             (SIGSTOP, 0) if self.progress == Progress::Forked => {

@@ -19,32 +19,33 @@ use warpguard_input::have_same_content;
 const SOCKET_PATH: usize = 107;
 const OPEN_FOLDERS: usize = 16;
 
-/// Tells the paths that a program may really change.
+/// Returns true for the paths whose real files a program may change.
 pub type Shared = fn(&Path) -> bool;
 
 /// What a program has done to a path.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Change {
-    /// With the private file that has the content.
+    /// It was made or changed. The path is that of the private file with the content.
     Written(PathBuf),
-    /// The same, for a file that was opened for writing and has the content that it had.
+    /// It was opened for writing, but has its earlier content. The path is that of the private
+    /// file.
     Opened(PathBuf),
-    /// With the link's target.
+    /// It was made a symbolic link, with this target.
     Linked(PathBuf),
     Removed,
 }
 
 /// Why a call can't be redirected.
-pub enum Refusal {
-    /// It would fail with this error outside the sandbox too.
+pub enum RedirectError {
+    /// It would fail with this error without isolation too.
     Program(io::Error),
     /// The private folder has failed.
     Folder(io::Error),
 }
 
-impl From<io::Error> for Refusal {
-    fn from(error: io::Error) -> Refusal {
-        Refusal::Program(error)
+impl From<io::Error> for RedirectError {
+    fn from(error: io::Error) -> RedirectError {
+        RedirectError::Program(error)
     }
 }
 
@@ -59,19 +60,24 @@ pub enum Content {
 pub struct View {
     /// The program's own folder, in which it works without redirection.
     pub folder: PathBuf,
+    /// The folder that holds the private files.
     root: PathBuf,
     shared: Shared,
     private: BTreeSet<PathBuf>,
-    /// The private paths that were hidden from the start, and those that began as whole copies.
+    /// The private paths that were hidden from the start.
     hidden: BTreeSet<PathBuf>,
+    /// The private paths that began as whole copies of real files.
     copied: BTreeSet<PathBuf>,
-    /// Those that the latest short paths lead through.
+    /// The folders that the latest [short paths](Self::short_path) lead through, which must stay
+    /// open.
     open_folders: VecDeque<File>,
 }
 
 impl Layers for View {
     fn private(&self, path: &Path) -> Option<PathBuf> {
-        path.ancestors().any(|own| self.private.contains(own)).then(|| self.inside(path))
+        path.ancestors()
+            .any(|ancestor| self.private.contains(ancestor))
+            .then(|| self.private_path(path))
     }
 
     fn stands_for(&self, file: &Path) -> Option<PathBuf> {
@@ -112,10 +118,11 @@ impl View {
         let mut view =
             View { folder, root, shared, private, hidden: hidden.clone(), copied, open_folders };
         fs::create_dir(&view.root)?;
-        hidden.iter().try_for_each(|path| view.claim(path)).map(|()| view)
+        hidden.iter().try_for_each(|path| view.make_private(path)).map(|()| view)
     }
 
-    fn inside(&self, path: &Path) -> PathBuf {
+    /// Where the private file for `path` lies, if it has one.
+    fn private_path(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 
@@ -134,7 +141,7 @@ impl View {
 
     /// The private folder that holds the private entries of this real one.
     pub fn folder_for(&self, path: &Path) -> io::Result<PathBuf> {
-        let folder = self.inside(path);
+        let folder = self.private_path(path);
         fs::create_dir_all(&folder).map(|()| folder)
     }
 
@@ -158,7 +165,7 @@ impl View {
     }
 
     /// Makes the path private, and so hides any real file.
-    fn claim(&mut self, path: &Path) -> io::Result<()> {
+    fn make_private(&mut self, path: &Path) -> io::Result<()> {
         if self.private(path).is_none() {
             self.folder_for(path.parent().unwrap_or(path))?;
             self.private.insert(path.to_owned());
@@ -167,7 +174,7 @@ impl View {
     }
 
     /// Prepares for a call that makes a new file.
-    pub fn prepare_new(&mut self, path: &Path) -> Result<(), Refusal> {
+    pub fn prepare_new(&mut self, path: &Path) -> Result<(), RedirectError> {
         if self.is_changeable(path) {
             return Ok(());
         }
@@ -176,11 +183,11 @@ impl View {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error)?,
             Err(_) => require_access(path.parent().unwrap_or(path), W_OK)?,
         }
-        self.claim(path).map_err(Refusal::Folder)
+        self.make_private(path).map_err(RedirectError::Folder)
     }
 
     /// Prepares for a call that changes a file. A folder is copied with all that it holds.
-    pub fn prepare_change(&mut self, path: &Path, content: Content) -> Result<(), Refusal> {
+    pub fn prepare_change(&mut self, path: &Path, content: Content) -> Result<(), RedirectError> {
         if self.is_changeable(path) {
             return Ok(());
         }
@@ -194,13 +201,16 @@ impl View {
             }
         }
         self.copy(path, &data, content).map_err(|error| {
-            Refusal::Folder(io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+            RedirectError::Folder(io::Error::new(
+                error.kind(),
+                format!("{}: {error}", path.display()),
+            ))
         })
     }
 
     fn copy(&mut self, path: &Path, data: &Metadata, content: Content) -> io::Result<()> {
-        self.claim(path)?;
-        let file = self.inside(path);
+        self.make_private(path)?;
+        let file = self.private_path(path);
         if data.is_dir() {
             fs::create_dir_all(&file)?;
             return fs::set_permissions(file, data.permissions());
@@ -251,7 +261,7 @@ impl View {
         })?;
         let exists = |path: &Path| path.symlink_metadata().is_ok();
         let removed = self.private.difference(&self.hidden);
-        let removed = removed.filter(|path| exists(path) && !exists(&self.inside(path)));
+        let removed = removed.filter(|path| exists(path) && !exists(&self.private_path(path)));
         changes.extend(removed.map(|path| (path.clone(), Change::Removed)));
         Ok(changes)
     }

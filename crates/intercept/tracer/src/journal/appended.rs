@@ -9,30 +9,31 @@ use twox_hash::XxHash3_64;
 /// This many bytes at each end of a range tell whether a file still has it.
 const SAMPLE: u64 = 256;
 
+/// Consecutive bytes that the program has appended to one file.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Range {
     /// The number of the file's entry.
     pub entry: u64,
     pub start: u64,
     pub end: u64,
-    /// A write has begun, which may have made it longer.
+    /// Whether a write has begun that may have made the range longer.
     pub is_open: bool,
     /// The hashes of its first and last bytes.
     head: u64,
     tail: u64,
-    /// That of the file which had it.
+    /// The inode of the file that was written.
     inode: u64,
 }
 
-/// What a file has of one run's ranges.
+/// Where one run's ranges are in a file now.
 #[derive(Default)]
 pub struct Located {
     pub found: Vec<ops::Range<u64>>,
-    /// From here to the file's end may be the bytes of a write that was under way.
+    /// The bytes from this offset to the file's end may be those of a write that was interrupted.
     pub unsure_from: Option<u64>,
-    /// The file has other bytes in place of some, as when it was replaced.
+    /// Whether the file has other bytes in place of some ranges, as when it was replaced.
     pub is_replaced: bool,
-    /// It has the start of what was written, but not all that followed.
+    /// Whether the file has the start of what was written, but not all that followed.
     pub is_edited: bool,
 }
 
@@ -43,7 +44,7 @@ fn hash(file: &File, bytes: ops::Range<u64>) -> io::Result<u64> {
 }
 
 impl Range {
-    /// It divides a disk's sector, so that no range is written in part.
+    /// The stored size of a range. It divides a disk's sector, so that no range is written in part.
     pub const SIZE: usize = 64;
 
     pub fn at(entry: usize, start: u64) -> Range {
@@ -58,7 +59,7 @@ impl Range {
         self.start.max(self.end.saturating_sub(SAMPLE))..self.end
     }
 
-    /// `file` now has the range's bytes up to `end`.
+    /// Extends the range to `end`, and hashes its first and last bytes in `file`.
     pub fn extend(&mut self, file: &File, end: u64) -> io::Result<()> {
         let has_head = self.end - self.start >= SAMPLE;
         (self.end, self.is_open) = (end, false);
@@ -78,7 +79,8 @@ impl Range {
         bytes
     }
 
-    /// `None` if one is damaged. After a machine's failure, the latest may be zeros.
+    /// Parses stored ranges; `None` if one is damaged. Records of zeros are skipped, since a
+    /// machine's failure can leave the latest ones so.
     pub fn parse_all(bytes: &[u8]) -> Option<Vec<Range>> {
         let parse = |bytes: &[u8; Range::SIZE]| {
             let [entry, start, end, is_open, head, tail, inode] =
@@ -94,14 +96,14 @@ impl Range {
     }
 
     /// Whether the file has the range's first and last bytes, if the range is taken to begin at `start`.
-    fn ends_at(&self, file: &File, start: u64) -> [bool; 2] {
+    fn ends_match(&self, file: &File, start: u64) -> [bool; 2] {
         let moved = Range { start, end: start + self.len(), ..*self };
         [(moved.first_bytes(), self.head), (moved.last_bytes(), self.tail)]
             .map(|(bytes, wanted)| bytes.is_empty() || hash(file, bytes).ok() == Some(wanted))
     }
 
-    /// The latest place up to `latest` at which the file has the range. A short one must begin a line, since
-    /// the end of another line may well look like it.
+    /// The highest offset up to `latest` at which the file has the range's bytes. A short range
+    /// must begin a line, since the end of another line may well look like it.
     fn search(&self, file: &File, latest: u64) -> io::Result<Option<u64>> {
         const CHUNK: u64 = 1 << 16;
         let sample = self.len().min(SAMPLE);
@@ -115,7 +117,7 @@ impl Range {
                 let index = (start - base) as usize;
                 (sample == SAMPLE || *start == 0 || bytes[index - 1] == b'\n')
                     && XxHash3_64::oneshot(&bytes[index..][..sample as usize]) == self.head
-                    && self.ends_at(file, *start) == [true; 2]
+                    && self.ends_match(file, *start) == [true; 2]
             };
             match (first..=last).rev().find(is_here) {
                 None if first > 0 => last = first - 1,
@@ -132,7 +134,8 @@ pub fn locate(ranges: &[Range], file: &File) -> io::Result<Located> {
     let (mut located, mut limit, mut shift) = (Located::default(), data.len(), 0);
     let mut lacks_later = false;
     for range in ranges.iter().rev() {
-        let is_at = |start| start + range.len() <= limit && range.ends_at(file, start) == [true; 2];
+        let is_at =
+            |start| start + range.len() <= limit && range.ends_match(file, start) == [true; 2];
         let likely = [range.start.saturating_sub(shift), range.start];
         let mut start = likely.into_iter().find(|start| is_at(*start));
         if let (None, Some(latest)) = (start, limit.checked_sub(range.len()))
@@ -141,7 +144,7 @@ pub fn locate(ranges: &[Range], file: &File) -> io::Result<Located> {
         {
             start = range.search(file, latest.min(range.start))?;
         }
-        let has_head = range.start < limit && range.ends_at(file, range.start)[0];
+        let has_head = range.start < limit && range.ends_match(file, range.start)[0];
         match start.or(Some(range.start).filter(|_| range.is_open && has_head)) {
             Some(start) => {
                 let end = limit.min(start + range.len());
@@ -164,17 +167,18 @@ pub fn locate(ranges: &[Range], file: &File) -> io::Result<Located> {
     Ok(located)
 }
 
-/// Splits the bytes from the first of `cuts` up to `len` into those that go and those that stay, in order.
+/// Splits the bytes from the first of `cuts` up to `len` into the parts to remove and the parts to
+/// keep, each in order.
 pub fn divide(mut cuts: Vec<ops::Range<u64>>, len: u64) -> [Vec<ops::Range<u64>>; 2] {
     cuts.sort_by_key(|cut| cut.start);
-    let (mut go, mut stay) = (Vec::new(), Vec::new());
+    let (mut removed, mut kept) = (Vec::new(), Vec::new());
     let mut reached = cuts.first().map_or(len, |cut| cut.start);
     for cut in cuts.into_iter().chain(std::iter::once(len..len)) {
-        stay.push(reached..cut.start);
-        go.push(reached.max(cut.start)..cut.end);
+        kept.push(reached..cut.start);
+        removed.push(reached.max(cut.start)..cut.end);
         reached = reached.max(cut.end);
     }
-    [go, stay].map(|parts| parts.into_iter().filter(|part| !part.is_empty()).collect())
+    [removed, kept].map(|parts| parts.into_iter().filter(|part| !part.is_empty()).collect())
 }
 
 #[cfg(test)]
@@ -184,8 +188,8 @@ mod tests {
 
     #[test]
     fn overlapping_cuts_remove_each_byte_once() {
-        let [go, stay] = divide(vec![8..9, 2..5, 3..4, 4..6], 12);
-        assert_eq!((go, stay), (vec![2..5, 5..6, 8..9], vec![6..8, 9..12]));
+        let [removed, kept] = divide(vec![8..9, 2..5, 3..4, 4..6], 12);
+        assert_eq!((removed, kept), (vec![2..5, 5..6, 8..9], vec![6..8, 9..12]));
     }
 
     /// Where `ours` of the text `written` are found once the file has the text `now`.

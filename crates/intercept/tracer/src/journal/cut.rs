@@ -15,7 +15,9 @@ use std::path::Path;
 pub struct Appended {
     /// The ranges of each rank.
     pub ranges: Vec<Vec<Range>>,
+    /// Whether the job created the file.
     pub is_new: bool,
+    /// Whether a launcher wrote the ranges, so that others' bytes may be among them.
     pub is_shared: bool,
 }
 
@@ -55,6 +57,8 @@ fn shorten(mut file: &File, mut start: u64, mut len: u64, mut bytes: Vec<u8>) ->
 }
 
 impl Undoing<'_> {
+    /// Removes the job's bytes from `path` and sets them aside. A file that the job created is
+    /// removed if that leaves it empty.
     pub(super) fn cut(&mut self, path: &Path, appended: &Appended) -> io::Result<()> {
         let file = open_alone(path)?;
         let len = file.metadata()?.len();
@@ -67,21 +71,23 @@ impl Undoing<'_> {
         }
         if let Some(unsure) = unsure_from.map(|from| from..len).filter(|unsure| !unsure.is_empty())
         {
-            let mut kept = File::create(self.place_for(path, true)?)?;
-            append_parts(&file, std::slice::from_ref(&unsure), &mut kept)?;
+            let mut copy = File::create(self.place_for(path, true)?)?;
+            append_parts(&file, std::slice::from_ref(&unsure), &mut copy)?;
             found.push(unsure);
         }
-        let [go, stay] = divide(found, len);
-        if let Some(first) = go.first() {
+        let [removed, kept] = divide(found, len);
+        if let Some(first) = removed.first() {
             let (place, mut others) = (self.place_for(path, appended.is_shared)?, Vec::new());
-            append_parts(&file, &go, &mut File::create(&place)?)?;
-            append_parts(&file, &stay, &mut others)?;
+            append_parts(&file, &removed, &mut File::create(&place)?)?;
+            append_parts(&file, &kept, &mut others)?;
             shorten(&file, first.start, len, others)?;
             inherited::follow_end(path, len);
             self.done.cuts.push((path.to_owned(), place));
         }
         if appended.is_new && !inherited::is_output(path) && file.metadata()?.len() == 0 {
-            self.done.cuts.extend(go.is_empty().then(|| (path.to_owned(), "/dev/null".into())));
+            self.done
+                .cuts
+                .extend(removed.is_empty().then(|| (path.to_owned(), "/dev/null".into())));
             fs::remove_file(path)?;
         }
         Ok(())

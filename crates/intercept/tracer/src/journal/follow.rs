@@ -3,7 +3,7 @@
 use super::at;
 use super::format::HEARTBEAT;
 use super::writer::{Change, Journal};
-use crate::calls::{Call, PathArg, Place, Purpose};
+use crate::calls::{Call, PathArg, Purpose, WritePosition};
 use crate::resolve::{self, Real, open_flags, socket_name};
 use crate::tracee::{Registers, Tracee};
 use crate::tracer::{Handler, Root, trace};
@@ -16,11 +16,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::mpsc::{self, RecvTimeoutError};
 
-/// Tells the files whose changes are not the program's own, or are not to be undone.
+/// Returns true for the files that the journal leaves out: their changes are not the program's own,
+/// or are not to be undone.
 pub type Unjournaled<'a> = &'a (dyn Fn(&Path) -> bool + Sync);
 
-/// Runs `command` until it has ended, or `must_end`. `takes_signal` is offered each signal that an outside process
-/// sends to the program. Gives `None` if the command was killed for `must_end`.
+/// Runs `command` and journals its changes, until it has ended or `must_end` returns true. In the
+/// second case the command is killed, and the result is `None`.
+///
+/// `takes_signal` is offered each signal that an outside process sends to the program. If it
+/// returns true, the program doesn't get the signal.
 pub fn follow(
     command: &mut Command,
     journal: &mut Journal,
@@ -36,13 +40,15 @@ pub fn follow(
                 _ = heartbeat.beat();
             }
         });
-        let ending = trace(command, &mut Follower { journal, unjournaled, takes_signal }, must_end);
+        let termination =
+            trace(command, &mut JournalHandler { journal, unjournaled, takes_signal }, must_end);
         drop(running);
-        ending.map(|ending| ending.status)
+        termination.map(|termination| termination.status)
     })
 }
 
-struct Follower<'a> {
+/// Tells the journal of each call before it runs.
+struct JournalHandler<'a> {
     journal: &'a mut Journal,
     unjournaled: Unjournaled<'a>,
     takes_signal: &'a (dyn Fn(c_int) -> bool + Sync),
@@ -51,14 +57,14 @@ struct Follower<'a> {
 /// A write at the end of a file.
 struct Append {
     path: PathBuf,
-    /// For reading.
+    /// The file, open for reading.
     file: File,
     descriptor: c_int,
-    /// The file's length before it.
+    /// The file's length before the write.
     start: u64,
 }
 
-impl Follower<'_> {
+impl JournalHandler<'_> {
     fn is_journaled(&self, path: &Path) -> bool {
         let is_system = ["/dev", "/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
         (!is_system || path.starts_with("/dev/shm")) && !(self.unjournaled)(path)
@@ -110,21 +116,23 @@ impl Follower<'_> {
         Ok(found.map(|(path, (position, flags))| (path, data, position, flags)))
     }
 
+    /// Handles a write: an append is returned, to be completed when the call has run, and before
+    /// any other write the file is saved. `fourth` is the call's fourth argument.
     fn write(
         &mut self,
         tracee: Tracee,
         descriptor: c_int,
-        place: Place,
+        place: WritePosition,
         fourth: u64,
     ) -> io::Result<Option<Append>> {
         let Some((path, data, position, flags)) = self.written(tracee, descriptor)? else {
             return Ok(None);
         };
         let offset = match place {
-            Place::Anywhere | Place::Nowhere => None,
-            Place::PositionOrPointer if fourth != 0 => None,
+            WritePosition::Anywhere | WritePosition::Nowhere => None,
+            WritePosition::PositionOrPointer if fourth != 0 => None,
             _ if flags & libc::O_APPEND != 0 => Some(data.len()),
-            Place::Offset if fourth != u64::MAX => None,
+            WritePosition::Offset if fourth != u64::MAX => None,
             _ => Some(position),
         };
         if offset != Some(data.len()) {
@@ -135,6 +143,7 @@ impl Follower<'_> {
         Ok(Some(Append { path, file, descriptor, start: data.len() }))
     }
 
+    /// Saves what the call is about to change. Returns `Some` if the call appends to a file.
     fn before(
         &mut self,
         tracee: Tracee,
@@ -166,8 +175,8 @@ impl Follower<'_> {
                     .filter(|path| self.is_journaled(path) && !exists(path));
                 save(self.journal, path, Change::Overwrite)?
             }
-            Call::Change(_) | Call::ChangeOpenFile => {
-                let named = if let Call::Change(arg) = call { resolve(arg) } else { None };
+            Call::SetAttributes(_) | Call::SetOpenFileAttributes => {
+                let named = if let Call::SetAttributes(arg) = call { resolve(arg) } else { None };
                 let path = named.or_else(|| tracee.path_of(registers.int(0)).ok());
                 let path = path.filter(|path| path.is_absolute() && self.is_journaled(path));
                 path.map_or(Ok(()), |path| self.journal.save_attributes(&path))?
@@ -205,7 +214,7 @@ impl Follower<'_> {
             }
             Call::MapShared if registers.int(2) & libc::PROT_WRITE != 0 => {
                 let path = self.written(tracee, registers.int(4))?.map(|(path, ..)| path);
-                // Those are the memory that processes share.
+                // Files in `/dev/shm` that are mapped are shared memory, and not output.
                 save(
                     self.journal,
                     path.filter(|path| !path.starts_with("/dev/shm")),
@@ -218,7 +227,7 @@ impl Follower<'_> {
     }
 }
 
-impl Handler for Follower<'_> {
+impl Handler for JournalHandler<'_> {
     const PURPOSE: Purpose = Purpose::Journal;
     const ONE_CALL_AT_A_TIME: bool = true;
     type Pending = Append;

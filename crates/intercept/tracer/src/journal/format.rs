@@ -16,11 +16,13 @@ use twox_hash::XxHash3_64;
 pub const VERSION: u32 = 1;
 pub const ENTRIES: &str = "entries";
 pub const RANGES: &str = "ranges";
-/// It is rewritten at each [`HEARTBEAT`] while the program runs, and has the text [`CLOSED`] once that has ended.
+/// The file that shows how long the run has lived. It is rewritten at each [`HEARTBEAT`] while the
+/// program runs, and has the text [`CLOSED`] once the program has ended.
 pub const ALIVE: &str = "alive";
 pub const CLOSED: &str = "closed";
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
+/// The first line of the file [`ENTRIES`].
 #[derive(Serialize, Deserialize)]
 pub struct Header {
     pub version: u32,
@@ -29,13 +31,14 @@ pub struct Header {
     pub boot: String,
 }
 
+/// One later line of the file [`ENTRIES`]: the state of a path before a change.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
-    /// In nanoseconds since 1970. It orders the entries of several ranks.
+    /// The time of the change, in nanoseconds since 1970. It orders the entries of several ranks.
     pub time: u64,
     pub path: Name,
     pub before: Before,
-    /// The run was given the file open, as by `>>`.
+    /// Whether the run was given the file open, as by `>>`.
     pub is_stream: bool,
 }
 
@@ -64,10 +67,11 @@ pub enum Before {
     Unread(Attributes),
     /// The same file or folder, with these attributes.
     Attributes(Attributes),
-    /// The same, less the ranges that have this entry's number.
+    /// The same file, without the appended ranges that have this entry's number.
     Shorter {
         is_new: bool,
-        /// A process outside the program wrote them, and others may have written among them.
+        /// Whether a process outside the program wrote the ranges, so that others may have written
+        /// among them.
         is_shared: bool,
     },
 }
@@ -95,33 +99,37 @@ impl Before {
 }
 
 impl Name {
-    pub fn of(path: &Path, here: &Path) -> Name {
-        let bytes = path.strip_prefix(here).unwrap_or(path).as_os_str().as_bytes().to_vec();
+    pub fn of(path: &Path, working_folder: &Path) -> Name {
+        let bytes =
+            path.strip_prefix(working_folder).unwrap_or(path).as_os_str().as_bytes().to_vec();
         String::from_utf8(bytes).map_or_else(|error| Name::Bytes(error.into_bytes()), Name::Text)
     }
 
-    pub fn path(&self, here: &Path) -> PathBuf {
+    pub fn path(&self, working_folder: &Path) -> PathBuf {
         match self {
-            Name::Text(text) => here.join(text),
-            Name::Bytes(bytes) => here.join(OsString::from_vec(bytes.clone())),
+            Name::Text(text) => working_folder.join(text),
+            Name::Bytes(bytes) => working_folder.join(OsString::from_vec(bytes.clone())),
         }
     }
 }
 
+/// Linux's ID for this boot of this machine; empty if it can't be read.
 pub fn boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 
+/// The path of the saved file for the entry with this number.
 pub fn copy_in(journal: &Path, entry: usize) -> PathBuf {
     journal.join(format!("copy-{entry}"))
 }
 
-/// Its hash, a space, and JSON.
+/// Encodes one line of [`ENTRIES`]: the hash of the value's JSON, a space, and that JSON.
 pub fn line(value: &impl Serialize) -> Vec<u8> {
     let json = serde_json::to_string(value).expect("it has only plain fields");
     format!("{:016x} {json}\n", XxHash3_64::oneshot(json.as_bytes())).into_bytes()
 }
 
+/// Decodes one line of [`ENTRIES`]. `None` if it is damaged.
 fn parse<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
     let (hash, json) = str::from_utf8(line).ok()?.trim_end().split_once(' ')?;
     let is_whole = u64::from_str_radix(hash, 16) == Ok(XxHash3_64::oneshot(json.as_bytes()));
@@ -146,13 +154,13 @@ fn damaged(path: &Path) -> io::Error {
 /// The journal of a run that is over.
 pub struct Stored {
     pub command: Vec<String>,
-    /// The checkpoint's.
+    /// The checkpoint's folder, which holds the journal's.
     pub(super) folder: PathBuf,
     pub(super) entries: Vec<Entry>,
     pub(super) ranges: Vec<Range>,
     /// A file that was changed after this time was not changed by the run.
     pub(super) end: SystemTime,
-    /// The machine may have failed before the latest changes to `ranges` were on disk.
+    /// Whether the machine may have failed before the latest changes to `ranges` were on disk.
     pub(super) may_lag: bool,
 }
 
@@ -170,7 +178,7 @@ impl Stored {
         let journal = folder.join(FOLDER);
         let read = |name| std::fs::read(journal.join(name)).map_err(at(&journal.join(name)));
         let (text, path) = (read(ENTRIES)?, journal.join(ENTRIES));
-        // The change that an unfinished line speaks of was not made.
+        // An unfinished last line is ignored, since its change was never made.
         let mut lines =
             text.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
         let header: Header = lines.next().and_then(parse).ok_or_else(|| damaged(&path))?;

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 const NAMES: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
 
-/// There are none unless a launcher on this node passes our output on.
+/// The files to which a launcher on this node appends our output. It is empty if no launcher
+/// forwards our output.
 pub fn appended_outputs() -> Vec<PathBuf> {
     let read = |process: &Tracee, name| {
         std::fs::read_to_string(process.proc().join(name)).unwrap_or_default()

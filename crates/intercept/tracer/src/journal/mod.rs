@@ -33,7 +33,7 @@ fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-/// The changes in the journal in `folder` stay as they are.
+/// Deletes the journal in `folder`, if there is one. The changes that it lists are not undone.
 pub fn discard(folder: &Path) -> io::Result<()> {
     let journal = folder.join(FOLDER);
     let removed = std::fs::remove_file(journal.join(format::ENTRIES));

@@ -1,4 +1,5 @@
-//! Brings back what undoing has taken away, when a restart doesn't come to write it again.
+//! Restores the output that undoing has set aside, for a restart that ends before it has written
+//! that output again.
 
 use super::undo::{SET_ASIDE, Undone, overwrite};
 use super::writer::{Change, Journal};
@@ -9,12 +10,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 impl Undone {
-    /// Where what was taken away is, if there is any.
+    /// The folder with the output that was set aside, if there is any.
     pub fn place(folder: &Path) -> Option<PathBuf> {
         Some(folder.join(SET_ASIDE)).filter(|place| place.exists())
     }
 
-    /// A restart has made the output again.
+    /// Deletes the output that was set aside, once a restart has written it again.
     pub fn forget(folder: &Path) {
         _ = fs::remove_dir_all(folder.join(SET_ASIDE));
     }
@@ -37,6 +38,7 @@ fn make_parents(journal: &mut Journal, path: &Path) -> io::Result<()> {
     journal.save(parent, Change::Overwrite).and_then(|()| fs::create_dir(parent))
 }
 
+/// Appends the content of the file `bytes` to `path`.
 fn append_again(journal: &mut Journal, path: &Path, bytes: &Path) -> io::Result<()> {
     if !path.exists() {
         make_parents(journal, path).and_then(|()| journal.begin_append(path, None))?;
@@ -49,6 +51,7 @@ fn append_again(journal: &mut Journal, path: &Path, bytes: &Path) -> io::Result<
     journal.end_append(path, &file, start..start + len)
 }
 
+/// Puts the file that was set aside at `place` back at `path`. Without a `place`, removes `path`.
 fn replace_again(journal: &mut Journal, path: &Path, place: Option<&Path>) -> io::Result<()> {
     let is_file = |path: &Path| path.symlink_metadata().is_ok_and(|data| data.is_file());
     if let Some(place) = place.filter(|place| is_file(place) && is_file(path)) {

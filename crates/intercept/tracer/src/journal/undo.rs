@@ -1,4 +1,4 @@
-//! Puts files back as they were before a run, and keeps what that takes from them.
+//! Puts files back as they were before a run, and sets aside the output that this removes.
 
 use super::appended::Range;
 use super::cut::Appended;
@@ -14,9 +14,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use warpguard_input::have_same_content;
 
-/// In the checkpoint's folder: the run's output, until a restart has made it again.
+/// The folder, inside the checkpoint's, that holds the run's output until a restart has written it
+/// again.
 pub(super) const SET_ASIDE: &str = "warpguard-set-aside";
-/// The same, for what may be somebody else's. It is never removed.
+/// The folder for removed data that may be somebody else's. It is never deleted.
 const KEPT: &str = "warpguard-kept";
 
 /// What to do about a file that the run has updated, and that somebody has changed since.
@@ -33,7 +34,7 @@ pub struct Undone {
     pub(super) files: Vec<(PathBuf, Option<PathBuf>)>,
     /// Each file, and one with the bytes that were taken out of it.
     pub(super) cuts: Vec<(PathBuf, PathBuf)>,
-    /// For the user.
+    /// Messages for the user.
     pub notes: Vec<String>,
 }
 
@@ -46,6 +47,7 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
+    /// The path of the file that the journal has saved for this entry.
     fn copy(&self) -> PathBuf {
         copy_in(&self.journal.folder.join(FOLDER), self.number)
     }
@@ -58,20 +60,22 @@ impl Step<'_> {
     }
 }
 
+/// The state of one call of [`undo`].
 pub(super) struct Undoing<'a> {
     folder: &'a Path,
-    here: PathBuf,
+    working_folder: PathBuf,
     /// The files that were changed after the run, and not by it.
     changed: BTreeSet<PathBuf>,
     pub(super) done: Undone,
 }
 
-/// The latest change comes first. A file that took the output of that run, and doesn't take this one's, is left alone.
-fn steps_of<'a>(journals: &'a [Stored], here: &Path) -> Vec<Step<'a>> {
+/// The entries of all journals, with the latest change first. A file that took the earlier run's
+/// output, and doesn't take this run's, is left out.
+fn steps_of<'a>(journals: &'a [Stored], working_folder: &Path) -> Vec<Step<'a>> {
     let outputs: Vec<PathBuf> =
         inherited::outputs().map(|(_, path)| path).chain(launcher::appended_outputs()).collect();
     let is_former_output =
-        |entry: &Entry| entry.is_stream && !outputs.contains(&entry.path.path(here));
+        |entry: &Entry| entry.is_stream && !outputs.contains(&entry.path.path(working_folder));
     // We can't see where the output of other ranks goes, and take it to have moved if ours has.
     let has_moved =
         journals.iter().take(1).flat_map(|journal| &journal.entries).any(is_former_output);
@@ -83,7 +87,12 @@ fn steps_of<'a>(journals: &'a [Stored], here: &Path) -> Vec<Step<'a>> {
             if !(has_moved && is_former_output(entry)) {
                 steps.push((
                     time,
-                    Step { journal, number, path: entry.path.path(here), before: entry.before },
+                    Step {
+                        journal,
+                        number,
+                        path: entry.path.path(working_folder),
+                        before: entry.before,
+                    },
                 ));
             }
         }
@@ -95,8 +104,8 @@ fn steps_of<'a>(journals: &'a [Stored], here: &Path) -> Vec<Step<'a>> {
 /// Undoes the runs of all ranks together, this rank's being the first, and empties their journals. What it takes
 /// away goes into the checkpoint's `folder`. It can be repeated if it is interrupted.
 pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Result<Undone> {
-    let here = std::env::current_dir()?;
-    let mut steps = steps_of(journals, &here);
+    let working_folder = std::env::current_dir()?;
+    let mut steps = steps_of(journals, &working_folder);
     let end = journals.iter().map(|journal| journal.end).max();
     let is_changed = |step: &&Step| {
         let data =
@@ -117,7 +126,7 @@ pub fn undo(journals: &[Stored], folder: &Path, if_changed: IfChanged) -> io::Re
         _ => steps.retain(|step| if_changed == IfChanged::Refuse || !changed.contains(&step.path)),
     }
 
-    let mut undoing = Undoing { folder, here, changed, done: Undone::default() };
+    let mut undoing = Undoing { folder, working_folder, changed, done: Undone::default() };
     let mut appended: BTreeMap<&Path, Appended> = BTreeMap::new();
     for step in &steps {
         if let Before::Shorter { is_new, is_shared } = step.before {
@@ -170,7 +179,8 @@ fn changed_since(path: &Path) -> io::Error {
     ))
 }
 
-/// A file that others have added to keeps its new time, since it is newer than it was.
+/// Restores a file's mode and time. A file that others have added to keeps its new time, since it
+/// really is newer.
 fn restore_attributes(path: &Path, attributes: Attributes) -> io::Result<()> {
     let Attributes { mode, modified, len } = attributes;
     if path.symlink_metadata()?.is_symlink() {
@@ -194,9 +204,11 @@ pub(super) fn overwrite(path: &Path, source: &Path) -> io::Result<()> {
 }
 
 impl Undoing<'_> {
-    /// A free path for what is taken from `path`.
+    /// Chooses a free path at which to set aside what is removed from `path`. If that may be
+    /// somebody else's, the path is in [`KEPT`] and the user is told.
     pub(super) fn place_for(&mut self, path: &Path, may_be_others: bool) -> io::Result<PathBuf> {
-        let name = path.strip_prefix(&self.here).or(path.strip_prefix("/")).unwrap_or(path);
+        let name =
+            path.strip_prefix(&self.working_folder).or(path.strip_prefix("/")).unwrap_or(path);
         let folder = self.folder.join(if may_be_others { KEPT } else { SET_ASIDE });
         let mut places = (1..).map(|number: u32| folder.join(number.to_string()).join(name));
         let is_free = |place: &PathBuf| {
@@ -218,7 +230,7 @@ impl Undoing<'_> {
         Ok(place)
     }
 
-    /// Keeps the file at `path`, and removes it unless it `stays`.
+    /// Sets aside the file at `path`. With `stays` it is copied, and otherwise it is removed.
     fn set_aside(&mut self, path: &Path, data: &Metadata, stays: bool) -> io::Result<()> {
         if data.is_file() || data.is_symlink() {
             let may_be_others = self.changed.remove(path);
@@ -232,6 +244,7 @@ impl Undoing<'_> {
         if stays { Ok(()) } else { fs::remove_file(path).or_else(absent_is_fine) }
     }
 
+    /// Gives one path its earlier state, except for appended bytes, which are cut later.
     fn restore(&mut self, step: &Step) -> io::Result<()> {
         let (path, kept) = (&*step.path, step.copy());
         let now = path.symlink_metadata().ok();

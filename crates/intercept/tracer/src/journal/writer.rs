@@ -1,4 +1,4 @@
-//! Adds to the journal. Each method comes before the change that it is told of.
+//! Writes the journal. Each method must be called before the change that it records.
 
 use super::appended::Range;
 use super::format::{
@@ -14,11 +14,12 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-/// A larger file is copied only if the program has opened it for reading.
+/// A file up to this size is always copied before it is overwritten or removed. A larger one is
+/// copied only if the program has opened it for reading.
 const ALWAYS_COPIED: u64 = 64 << 20;
 
-/// A launcher has passed on all output after this time.
-const FORWARDING: Duration = Duration::from_millis(100);
+/// How long a launcher may take to forward the program's last output.
+const FORWARDING_DELAY: Duration = Duration::from_millis(100);
 
 /// A file by its device and inode.
 type FileId = (u64, u64);
@@ -40,32 +41,39 @@ pub enum Change {
     Move,
 }
 
+/// What the journal has of one path.
 enum State {
     /// All of its earlier state is in the journal.
     Saved,
-    /// With its latest range, and that one's place in the table.
+    /// It has only been appended to. `range` is the latest range, and `slot` its index in
+    /// [`RANGES`].
     Appended { range: Range, slot: u64 },
 }
 
+/// The journal of a run that is in progress.
 pub struct Journal {
     folder: PathBuf,
-    here: PathBuf,
+    /// The working folder, to which stored paths are relative.
+    working_folder: PathBuf,
     entries: File,
     ranges: File,
+    /// The number of entries so far.
     count: usize,
+    /// The number of ranges so far.
     slots: u64,
     paths: HashMap<PathBuf, State>,
     /// The paths whose attributes are in the journal.
     attributed: HashSet<PathBuf>,
     /// The files that are kept by a hard link, and so must be copied before they are written.
     linked: HashMap<FileId, Vec<PathBuf>>,
-    /// Those over [`ALWAYS_COPIED`].
+    /// The files larger than [`ALWAYS_COPIED`] that the program has opened for reading.
     read: HashSet<FileId>,
     /// The files to which a launcher appends the program's output, and their lengths at the start.
     launchers_output: Vec<(PathBuf, u64)>,
 }
 
-/// Shows that the run is alive, and puts on disk the entries that didn't wait for that.
+/// Shows that the run is alive, and syncs the entries that were written without a sync. It holds
+/// the files [`ALIVE`], [`ENTRIES`] and [`RANGES`].
 pub(super) struct Heartbeat([File; 3]);
 
 impl Heartbeat {
@@ -76,7 +84,7 @@ impl Heartbeat {
 }
 
 impl Journal {
-    /// Replaces any journal in the checkpoint's `folder`.
+    /// Starts an empty journal in the checkpoint's `folder`, in place of any that is there.
     pub fn begin(folder: &Path, command: &[String]) -> io::Result<Journal> {
         let journal = folder.join(FOLDER);
         let create = || {
@@ -84,7 +92,8 @@ impl Journal {
             for name in [ALIVE, RANGES] {
                 File::options().append(true).create(true).open(journal.join(name))?;
             }
-            // At no time is there no journal, which would be a sign of damage.
+            // The old entries are replaced by a rename, since a missing journal would look like
+            // damage.
             let draft = journal.join("draft");
             let mut entries = File::create(&draft)?;
             let header =
@@ -103,11 +112,11 @@ impl Journal {
         let (entries, ranges) = create().map_err(at(&journal))?;
         let inherited = fs::read_dir("/proc/self/fd")?.flatten();
         let read = inherited.filter_map(|link| Some(id(&link.path().metadata().ok()?))).collect();
-        let (here, (count, slots, paths, attributed, linked, launchers_output)) =
+        let (working_folder, (count, slots, paths, attributed, linked, launchers_output)) =
             (std::env::current_dir()?, Default::default());
         Ok(Journal {
             folder: journal,
-            here,
+            working_folder,
             entries,
             ranges,
             count,
@@ -125,7 +134,8 @@ impl Journal {
         Ok(Heartbeat([alive, self.entries.try_clone()?, self.ranges.try_clone()?]))
     }
 
-    /// Takes what `mpirun` appends to its standard output and error, from now on, for the program's.
+    /// Counts what `mpirun` appends to its standard output and error, from now on, as the program's
+    /// output.
     pub fn follow_launcher(&mut self) -> io::Result<()> {
         launcher::appended_outputs().into_iter().try_for_each(|path| {
             let len = path.metadata()?.len();
@@ -134,10 +144,10 @@ impl Journal {
         })
     }
 
-    /// The program has ended, and all its changes are in the journal.
+    /// Marks the journal as complete, once the program has ended.
     pub fn close(mut self) -> io::Result<()> {
         for (path, start) in std::mem::take(&mut self.launchers_output) {
-            std::thread::sleep(FORWARDING);
+            std::thread::sleep(FORWARDING_DELAY);
             let Ok(file) = File::open(&path) else { continue };
             self.end_append(&path, &file, start..file.metadata()?.len())?;
         }
@@ -152,7 +162,7 @@ impl Journal {
         let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let is_stream =
             inherited::is_output(path) || matches!(before, Before::Shorter { is_shared: true, .. });
-        let entry = Entry { time, path: Name::of(path, &self.here), before, is_stream };
+        let entry = Entry { time, path: Name::of(path, &self.working_folder), before, is_stream };
         self.entries.write_all(&format::line(&entry)).map_err(at(&self.folder))?;
         self.count += 1;
         // A new file that the journal misses is overwritten by the restart all the same.
@@ -167,7 +177,8 @@ impl Journal {
         matches!(self.paths.get(path), Some(State::Saved))
     }
 
-    /// The file with this metadata is about to be written, under whatever name.
+    /// Replaces the journal's hard links to a file by copies, since the file is about to be written
+    /// under some name.
     pub(super) fn unshare(&mut self, data: &Metadata) -> io::Result<()> {
         for link in self.linked.remove(&id(data)).into_iter().flatten() {
             let draft = self.folder.join("draft");
@@ -210,7 +221,8 @@ impl Journal {
         appended.map(|(path, _)| path).filter(|path| is_same(path)).cloned().collect()
     }
 
-    /// The mode or time of `path` is about to change. Programs such as `make` decide by them.
+    /// Saves the mode and time of `path`, which are about to change. Programs such as `make` depend
+    /// on them.
     pub(super) fn save_attributes(&mut self, path: &Path) -> io::Result<()> {
         let Ok(data) = path.symlink_metadata() else { return Ok(()) };
         self.unshare(&data)?;
@@ -221,6 +233,8 @@ impl Journal {
         self.add(path, Before::Attributes(Attributes::of(&data)?))
     }
 
+    /// Keeps a file's content in the journal's folder, by a hard link or a copy, unless it is large
+    /// and unread. Returns what its entry is to say.
     fn keep(&mut self, path: &Path, data: &Metadata, change: Change) -> io::Result<Before> {
         let (kept, inode) = (copy_in(&self.folder, self.count), data.ino());
         let is_dropped = matches!(change, Change::Overwrite | Change::Remove);
@@ -238,7 +252,7 @@ impl Journal {
         sync_folder(&self.folder).map(|()| Before::File { inode, hash })
     }
 
-    /// Saves all that is at `from` and `to`, where the one is about to get the other's name.
+    /// Saves all that is at `from` and `to`, before `from` is renamed or linked to `to`.
     pub(super) fn save_moved(&mut self, from: &Path, to: &Path) -> io::Result<()> {
         self.save(to, Change::Remove)?;
         if from.symlink_metadata().is_ok_and(|data| data.is_dir()) {
@@ -257,7 +271,8 @@ impl Journal {
         self.ranges.write_all_at(&range.to_bytes(), offset).map_err(at(&self.folder))
     }
 
-    /// Bytes are about to be added at the end of a file of length `len`, or of one that doesn't exist yet.
+    /// Notes that bytes are about to be appended to a file of length `len`. `None` means that the
+    /// file doesn't exist yet.
     pub(super) fn begin_append(&mut self, path: &Path, len: Option<u64>) -> io::Result<()> {
         let start = len.unwrap_or(0);
         let (range, slot, is_first) = match self.paths.get(path) {
@@ -284,7 +299,8 @@ impl Journal {
         if is_first { self.ranges.sync_data() } else { Ok(()) }
     }
 
-    /// The append is over, and has added these bytes, which `file` can read. Another writer may have come first.
+    /// Notes that an append has added the bytes `added`, which `file` can read. They may start
+    /// later than expected, if another writer came first.
     pub(super) fn end_append(
         &mut self,
         path: &Path,
@@ -309,7 +325,7 @@ impl Journal {
 
 fn sync_folder(folder: impl AsRef<Path>) -> io::Result<()> {
     match File::open(folder)?.sync_all() {
-        // Some file systems can't.
+        // Some file systems can't sync a folder.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
         other => other,
     }

@@ -1,4 +1,4 @@
-//! The oracle is the same script outside a sandbox, in a copy of the folder.
+//! Runs shell scripts in isolation. The oracle is the same script, run in a copy of the folder.
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
@@ -14,21 +14,22 @@ const LIMITS: Limits = Limits { time: Duration::from_secs(120), written: u64::MA
 /// Every name, kind, link, permission and content below the parent of the working folder.
 const SHOW: &str = r#"cd "$TOP"; find . -printf '%p %y %l %m\n' | sort; grep -r '' . | sort"#;
 
-struct Desk {
+/// A temporary folder with some files, folders and links.
+struct Fixture {
     _folder: TempDir,
     path: PathBuf,
 }
 
-impl Desk {
-    fn new() -> Desk {
+impl Fixture {
+    fn new() -> Fixture {
         let folder = tempfile::tempdir().unwrap();
-        let desk = Desk { path: folder.path().canonicalize().unwrap(), _folder: folder };
-        desk.plain(
+        let fixture = Fixture { path: folder.path().canonicalize().unwrap(), _folder: folder };
+        fixture.plain(
             "mkdir -p run top/here/d/e top/here/empty top/side; cd top/here
              echo 1 >a; echo 2 >d/a; echo 3 >d/e/b; echo 4 >../side/a
              ln -s ../side s; ln -s ../side/a l; ln -s ../side/new dangling",
         );
-        desk
+        fixture
     }
 
     fn command(&self, script: &str) -> Command {
@@ -46,28 +47,29 @@ impl Desk {
         self.as_text(self.command(script).output().unwrap().stdout)
     }
 
-    fn sandbox(&self, hidden: &[&str]) -> Sandbox {
+    fn isolation(&self, hidden: &[&str]) -> Sandbox {
         let hidden = hidden.iter().map(|name| self.path.join("top/here").join(name)).collect();
         Sandbox::new(&self.path.join("run"), |path| path.ends_with("shared"), &hidden).unwrap()
     }
 
-    fn inside(&self, sandbox: &mut Sandbox, script: &str, limits: Limits) -> (Run, String) {
+    fn run_isolated(&self, isolation: &mut Sandbox, script: &str, limits: Limits) -> (Run, String) {
         let output = self.path.join("run/stdout");
         let mut command = self.command(script);
-        let run = sandbox.run(command.stdout(File::create(&output).unwrap()), limits).unwrap();
+        let run = isolation.run(command.stdout(File::create(&output).unwrap()), limits).unwrap();
         (run, self.as_text(fs::read(output).unwrap()))
     }
 }
 
-/// Gives what the script prints.
+/// Checks that the script changes no real file, and sees what it does without isolation. Returns
+/// what it prints.
 #[track_caller]
 fn check(script: &str) -> String {
-    let (desk, script) = (Desk::new(), format!("{script}\n{SHOW}"));
+    let (fixture, script) = (Fixture::new(), format!("{script}\n{SHOW}"));
     let with_times = format!("{SHOW}; find . -printf '%p %T@ %C@ %n\\n'");
-    let before = desk.plain(&with_times);
-    let (_, seen) = desk.inside(&mut desk.sandbox(&[]), &script, LIMITS);
-    assert_eq!(desk.plain(&with_times), before, "{script}");
-    assert_eq!(seen, Desk::new().plain(&script), "{script}");
+    let before = fixture.plain(&with_times);
+    let (_, seen) = fixture.run_isolated(&mut fixture.isolation(&[]), &script, LIMITS);
+    assert_eq!(fixture.plain(&with_times), before, "{script}");
+    assert_eq!(seen, Fixture::new().plain(&script), "{script}");
     seen
 }
 
@@ -126,23 +128,27 @@ os.utime(os.open("a", os.O_RDONLY))'"#;
 
 #[test]
 fn changes_are_listed_and_hidden_files_are_missing() {
-    let desk = Desk::new();
-    let mut sandbox = desk.sandbox(&["d/a", "d/e"]);
+    let fixture = Fixture::new();
+    let mut isolation = fixture.isolation(&["d/a", "d/e"]);
     let script =
         "ls d; echo new >d/a; : <>a; rm l; ln -s x k; echo x >s/b; echo x >shared; cat s/a";
-    let (run, seen) = desk.inside(&mut sandbox, script, LIMITS);
+    let (run, seen) = fixture.run_isolated(&mut isolation, script, LIMITS);
     assert_eq!(seen, "4\n");
-    assert!(run.read.contains(&desk.path.join("top/side/a")));
-    assert_eq!(desk.plain("cat shared d/a"), "x\n2\n");
+    assert!(run.read.contains(&fixture.path.join("top/side/a")));
+    assert_eq!(fixture.plain("cat shared d/a"), "x\n2\n");
     let describe = |(path, change): (PathBuf, Change)| {
         let what = match change {
             Change::Written(file) => fs::read_to_string(file).unwrap(),
             Change::Opened(_) => "opened".into(),
             other => format!("{other:?}"),
         };
-        format!("{} {}", path.strip_prefix(desk.path.join("top")).unwrap().display(), what.trim())
+        format!(
+            "{} {}",
+            path.strip_prefix(fixture.path.join("top")).unwrap().display(),
+            what.trim()
+        )
     };
-    let changes: Vec<String> = sandbox.changes().unwrap().into_iter().map(describe).collect();
+    let changes: Vec<String> = isolation.changes().unwrap().into_iter().map(describe).collect();
     let expected =
         ["here/a opened", "here/d/a new", "here/k Linked(\"x\")", "here/l Removed", "side/b x"];
     assert_eq!(changes, expected);
@@ -150,29 +156,33 @@ fn changes_are_listed_and_hidden_files_are_missing() {
 
 #[test]
 fn a_run_ends_at_its_limits_with_all_its_processes() {
-    let desk = Desk::new();
-    let mut sandbox = desk.sandbox(&[]);
+    let fixture = Fixture::new();
+    let mut isolation = fixture.isolation(&[]);
     let short = Limits { time: Duration::from_secs(1), ..LIMITS };
-    let (run, pid) = desk.inside(&mut sandbox, "setsid sleep 500 & echo $!; wait", short);
+    let (run, pid) =
+        fixture.run_isolated(&mut isolation, "setsid sleep 500 & echo $!; wait", short);
     assert!(run.status.is_none() && !run.was_killed);
     assert!(fs::read(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default().is_empty());
-    let (run, _) = desk.inside(&mut sandbox, "yes >endless", Limits { written: 1 << 20, ..LIMITS });
+    let (run, _) =
+        fixture.run_isolated(&mut isolation, "yes >endless", Limits { written: 1 << 20, ..LIMITS });
     assert!(run.status.is_none());
-    let (run, _) = desk.inside(&mut sandbox, "sh -c 'kill -9 $$'; echo >/dev/full; exit 7", LIMITS);
+    let (run, _) =
+        fixture.run_isolated(&mut isolation, "sh -c 'kill -9 $$'; echo >/dev/full; exit 7", LIMITS);
     assert_eq!((run.status.unwrap().code(), run.was_killed), (Some(7), true));
-    let missing = sandbox.run(&mut Command::new(desk.path.join("missing")), LIMITS);
+    let missing = isolation.run(&mut Command::new(fixture.path.join("missing")), LIMITS);
     assert!(matches!(missing, Err(Error::Start(_))));
 }
 
 #[test]
 fn an_observed_run_changes_the_real_files_and_tells_which() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let script = "cat l >d/a; : <>a; mkdir -p d/e n; echo >t; mv t n/final; read -r _; exit 3";
-    let (status, accesses) = observe(&mut desk.command(script)).unwrap();
-    assert_eq!((status.unwrap().code(), &*desk.plain("cat d/a")), (Some(3), "4\n"));
+    let (status, accesses) = observe(&mut fixture.command(script)).unwrap();
+    assert_eq!((status.unwrap().code(), &*fixture.plain("cat d/a")), (Some(3), "4\n"));
     let ours = |paths: &BTreeSet<PathBuf>| {
-        let inside = paths.iter().filter_map(|path| path.strip_prefix(desk.path.join("top")).ok());
-        inside.map(|path| path.display().to_string()).collect::<Vec<_>>()
+        let relative =
+            paths.iter().filter_map(|path| path.strip_prefix(fixture.path.join("top")).ok());
+        relative.map(|path| path.display().to_string()).collect::<Vec<_>>()
     };
     assert_eq!(ours(&accesses.read), ["here/a", "side/a"]);
     assert_eq!(ours(&accesses.written), ["here/d/a", "here/n", "here/n/final"]);

@@ -1,12 +1,12 @@
-//! A private view of the file system, and the programs that run in it.
+//! Runs programs in a private view of the file system, so that they change no real file.
 
 use crate::calls::{Call, Purpose};
 use crate::listing::{Batch, Listings};
 use crate::redirect::{Action, Argument, Redirect};
 use crate::resolve::resolve;
 use crate::tracee::{Registers, Tracee};
-use crate::tracer::{Ending, Handler, trace, within};
-use crate::view::{Change, Refusal, Shared, View};
+use crate::tracer::{Handler, Termination, time_limit, trace};
+use crate::view::{Change, RedirectError, Shared, View};
 use crate::{Error, Result, inherited};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
@@ -17,11 +17,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
-/// What a run may take before it is ended.
+/// The limits at which a run is killed.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub time: Duration,
-    /// In bytes.
+    /// The most bytes that the program may write.
     pub written: u64,
 }
 
@@ -29,19 +29,20 @@ impl Limits {
     pub const NONE: Limits = Limits { time: Duration::MAX, written: u64::MAX };
 }
 
+/// The result of one isolated run.
 #[derive(Debug, Clone)]
 pub struct Run {
-    /// `None` if it reached a limit.
+    /// The exit status. `None` if the run was killed at a limit.
     pub status: Option<ExitStatus>,
-    /// One of its processes died of a signal that others send, such as `SIGKILL`.
+    /// Whether one of its processes died of a signal that is sent by others, such as `SIGKILL`.
     pub was_killed: bool,
-    /// In bytes.
+    /// The bytes that the program wrote.
     pub written: u64,
     /// The real paths that it tried to read or execute.
     pub read: BTreeSet<PathBuf>,
 }
 
-/// Each run sees the changes of those before it.
+/// A private view of the file system. Each run in it sees the changes of the runs before.
 pub struct Sandbox(View);
 
 impl Sandbox {
@@ -51,18 +52,19 @@ impl Sandbox {
         View::new(folder, shared, hidden).map(Sandbox).map_err(Error::Folder)
     }
 
-    /// The command gets a process group of its own, so the terminal's signals don't reach it. Its
-    /// standard streams must not write to a real file.
+    /// Runs `command` in this view. It gets a process group of its own, so the terminal's signals
+    /// don't reach it. Its standard streams must not write to a real file.
     pub fn run(&mut self, command: &mut Command, limits: Limits) -> Result<Run> {
         inherited::replace(command, &self.0.folder)?;
         let (listings, read) = Default::default();
         let mut handler = Redirector { view: &mut self.0, listings, read, written: 0, limits };
-        let Ending { status, was_killed } =
-            trace(command.process_group(0), &mut handler, within(limits.time))?;
+        let Termination { status, was_killed } =
+            trace(command.process_group(0), &mut handler, time_limit(limits.time))?;
         Ok(Run { status, was_killed, written: handler.written, read: handler.read })
     }
 
-    /// What the runs have done, by paths without links. An inherited descriptor is `/dev/fd/N`.
+    /// The changes that the runs have made, by paths without links. An inherited descriptor is
+    /// listed as `/dev/fd/N`.
     pub fn changes(&self) -> Result<BTreeMap<PathBuf, Change>> {
         let mut changes = self.0.changes().map_err(Error::Folder)?;
         for (descriptor, file) in inherited::private_files(&self.0.folder) {
@@ -80,6 +82,7 @@ impl Sandbox {
     }
 }
 
+/// Carries out what [`Redirect`] decides for each call of one run.
 struct Redirector<'a> {
     view: &'a mut View,
     listings: Listings,
@@ -88,18 +91,20 @@ struct Redirector<'a> {
     limits: Limits,
 }
 
+/// A call that needs more work once the kernel has run it.
 enum Pending {
-    /// With the arguments that the program gave.
+    /// Its arguments were replaced. These are the program's, which must be restored.
     Rewritten([u64; 6]),
     Write(c_int),
     List(Batch),
 }
 
+/// The value that a system call returns for this error.
 fn as_result(error: &io::Error) -> i64 {
     -i64::from(error.raw_os_error().unwrap_or(libc::EIO))
 }
 
-/// New paths go on the free part of the thread's stack.
+/// Replaces a call's arguments. New paths are stored on the free part of the thread's stack.
 fn rewrite(tracee: Tracee, mut registers: Registers, arguments: Vec<Argument>) -> io::Result<()> {
     let mut top = registers.free_stack();
     for argument in arguments {
@@ -116,7 +121,8 @@ fn rewrite(tracee: Tracee, mut registers: Registers, arguments: Vec<Argument>) -
     tracee.set_registers(registers)
 }
 
-/// It is no failure if the thread was killed meanwhile, since its call then never runs.
+/// Checks that a change to a stopped thread has succeeded. It is no failure if the thread was
+/// killed meanwhile, since its call then never runs.
 fn require_done(tracee: Tracee, done: io::Result<()>) -> Result<()> {
     match done {
         Err(error) if tracee.registers().is_ok() => Err(Error::Forbidden(error)),
@@ -137,8 +143,8 @@ impl Handler for Redirector<'_> {
         let Redirector { view, listings, read, .. } = self;
         let action = match (Redirect { view, listings, read, tracee, registers }).decide(call) {
             Ok(action) => action,
-            Err(Refusal::Program(error)) => Action::Answer(as_result(&error)),
-            Err(Refusal::Folder(error)) => return Err(Error::Folder(error)),
+            Err(RedirectError::Program(error)) => Action::Answer(as_result(&error)),
+            Err(RedirectError::Folder(error)) => return Err(Error::Folder(error)),
         };
         match action {
             Action::Pass => Ok(None),
