@@ -2,6 +2,7 @@
 
 use crate::{Space, Type};
 
+/// One PTX file.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Module {
     /// The ISA version, major and minor.
@@ -12,6 +13,7 @@ pub struct Module {
     pub items: Vec<Item>,
 }
 
+/// A top-level declaration or directive.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Item {
     Variable(Variable),
@@ -23,17 +25,18 @@ pub enum Item {
 /// A directive that is kept as text.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Directive {
-    /// Without the dot.
+    /// The name, without its dot.
     pub name: String,
     /// All that follows the name, with the closing `;` or `}` if it has one.
     pub text: String,
 }
 
+/// A kernel or a device function, defined or only declared.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Function {
     /// `visible`, `extern` or `weak`.
     pub linkage: Option<String>,
-    /// `.entry` rather than `.func`.
+    /// Whether it is an `.entry` and not a `.func`.
     pub is_kernel: bool,
     /// The text of `.attribute(...)`, if any.
     pub attribute: Option<String>,
@@ -67,6 +70,7 @@ pub struct Variable {
     pub line: u32,
 }
 
+/// A variable's initialiser. Floating-point values are held as their bits.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Init {
     List(Vec<Init>),
@@ -84,6 +88,7 @@ pub enum Init {
     Raw(String),
 }
 
+/// One element of a function's body.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Statement {
     Instruction(Instruction),
@@ -111,22 +116,23 @@ pub struct Instruction {
     pub predicate: Option<Predicate>,
     /// The opcode as written: `ld` in `ld.global.f32`.
     pub name: String,
-    /// Without dots: `global` and `f32`.
+    /// The modifiers, without their dots: `global` and `f32` in `ld.global.f32`.
     pub modifiers: Vec<String>,
     pub operands: Vec<Operand>,
     /// The line of the parsed text, from 1. It is 0 for code that a pass added.
     pub line: u32,
-    /// From the latest `.loc`.
+    /// The line of the CUDA source, from the latest `.loc`.
     pub source: Option<SourceLine>,
 }
 
-/// `@predicate` or `@!predicate`.
+/// The condition on which an instruction runs: `@register` or `@!register`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Predicate {
     pub register: String,
     pub negated: bool,
 }
 
+/// A line of the source that the PTX was compiled from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SourceLine {
     /// The index of a `.file` directive.
@@ -165,7 +171,7 @@ pub enum Operand {
 }
 
 impl Module {
-    /// Definitions and declarations.
+    /// All functions, whether defined or only declared.
     pub fn functions(&self) -> impl Iterator<Item = &Function> {
         self.items.iter().filter_map(|item| match item {
             Item::Function(function) => Some(function),
@@ -268,7 +274,7 @@ impl Function {
         })
     }
 
-    /// What the body declares.
+    /// The variables and registers that the body declares.
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
         self.statements().filter_map(|statement| match statement {
             Statement::Variable(variable) => Some(variable),
@@ -276,7 +282,8 @@ impl Function {
         })
     }
 
-    /// The numbers after a directive such as `maxntid`.
+    /// The numbers after a directive such as `maxntid`. `None` if the function lacks the directive,
+    /// or if a value isn't a number.
     pub fn directive_values(&self, name: &str) -> Option<Vec<u32>> {
         let directive = self.directives.iter().find(|directive| directive.name == name)?;
         directive.text.split(',').map(|value| value.trim().parse().ok()).collect()
@@ -305,7 +312,7 @@ impl Variable {
         Variable { align: Some(align), dims: vec![len], ..Variable::scalar(space, Type::B8, name) }
     }
 
-    /// In bytes. An open dimension takes its initialiser's length, and is 0 without one.
+    /// The size in bytes. An open dimension takes its initialiser's length, and is 0 without one.
     pub fn size(&self) -> u64 {
         let open = match &self.init {
             Some(Init::List(values)) => values.len() as u64,

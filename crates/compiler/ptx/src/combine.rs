@@ -3,7 +3,8 @@
 use crate::{Item, Module, Statement};
 use std::collections::HashSet;
 
-/// Each kernel keeps its own copies of functions and variables, under numbered names.
+/// Joins the modules; `None` if there are none. Each kernel keeps its own copies of functions and
+/// variables, under numbered names.
 pub fn combine(mut modules: Vec<Module>) -> Option<Module> {
     if modules.len() > 1 {
         modules.iter_mut().enumerate().for_each(|(number, module)| rename_private(module, number));
@@ -16,6 +17,7 @@ pub fn combine(mut modules: Vec<Module>) -> Option<Module> {
     })
 }
 
+/// Appends `$number` to the names of the module's device functions and variables.
 fn rename_private(module: &mut Module, number: usize) {
     let functions =
         module.definitions().filter(|function| !function.is_kernel).map(|function| &function.name);

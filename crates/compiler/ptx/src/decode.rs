@@ -1,9 +1,10 @@
-//! Opcodes, and shortcuts for reading an instruction's words.
+//! Opcodes, and methods that read an instruction's modifiers and operands.
 
 use crate::{Instruction, Operand, Space, Type};
 use strum::{EnumString, IntoStaticStr};
 
-/// Being named here says nothing about safety. The IR's `effects` states what each one does.
+/// The opcodes that warpguard knows by name. That doesn't mean that a pass supports them: the IR's
+/// `effects` states what each one does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 #[rustfmt::skip]
@@ -40,6 +41,7 @@ impl Instruction {
         Opcode::from_name(&self.name)
     }
 
+    /// Whether the instruction has this modifier, which is given without its dot.
     pub fn has(&self, modifier: &str) -> bool {
         self.modifiers.iter().any(|found| found == modifier)
     }
@@ -72,15 +74,7 @@ impl Instruction {
         self.operands.iter().flat_map(Operand::names)
     }
 
-    /// The first `[base+offset]` operand.
-    pub fn address(&self) -> Option<(Option<&str>, i64)> {
-        self.operands.iter().find_map(|operand| match operand {
-            Operand::Address { base, offset } => Some((base.as_deref(), *offset)),
-            _ => None,
-        })
-    }
-
-    /// `None` unless this is a well-formed `call`.
+    /// The operands of a `call`. `None` for any other instruction, and for a malformed call.
     pub fn call(&self) -> Option<Call<'_>> {
         fn list(operands: &[Operand]) -> (&[Operand], &[Operand]) {
             match operands {

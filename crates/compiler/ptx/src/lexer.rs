@@ -1,4 +1,4 @@
-//! Text to tokens.
+//! Splits PTX text into tokens.
 
 use crate::ParseError;
 use logos::Logos;
@@ -29,10 +29,12 @@ pub enum Kind {
 pub struct Token<'a> {
     pub kind: Kind,
     pub text: &'a str,
+    /// The token's byte offset in the text.
     pub start: usize,
     pub line: u32,
 }
 
+/// An error with the line and column of a byte offset in `text`.
 pub fn error_at(text: &str, offset: usize, message: String) -> ParseError {
     let before = &text.as_bytes()[..offset];
     let line_start = before.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
@@ -63,7 +65,8 @@ pub fn tokenize(text: &str) -> Result<Vec<Token<'_>>, ParseError> {
     Ok(tokens)
 }
 
-/// The string that starts here, after its opening quote. nvcc writes all but ASCII as octal bytes.
+/// Reads a string literal and undoes its escapes. `text` starts after the opening quote. nvcc
+/// writes each byte that isn't ASCII as an octal escape.
 pub fn unquote(text: &str) -> String {
     let (mut rest, mut bytes) = (text.as_bytes(), Vec::new());
     loop {
@@ -73,10 +76,17 @@ pub fn unquote(text: &str) -> String {
             [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ref after @ ..] => {
                 ((a & 7) << 6 | (b & 7) << 3 | c & 7, after)
             }
-            [b'\\', own @ (b'\\' | b'"'), ref after @ ..] | [own, ref after @ ..] => (own, after),
+            [b'\\', literal @ (b'\\' | b'"'), ref after @ ..] | [literal, ref after @ ..] => {
+                (literal, after)
+            }
         };
         bytes.push(byte);
     }
+}
+
+/// Whether the text of an expression holds anything but numbers and operators.
+pub fn has_names(expression: &str) -> bool {
+    tokenize(expression).map_or(true, |tokens| tokens.iter().any(|token| token.kind == Kind::Word))
 }
 
 #[cfg(test)]
@@ -85,9 +95,4 @@ mod tests {
     fn escapes_in_a_path_are_undone() {
         assert_eq!(super::unquote(r#"/donn\303\251es/\"a\\b.cu", 1, 2"#), r#"/données/"a\b.cu"#);
     }
-}
-
-/// Whether the text of an expression holds anything but numbers and operators.
-pub fn has_names(expression: &str) -> bool {
-    tokenize(expression).map_or(true, |tokens| tokens.iter().any(|token| token.kind == Kind::Word))
 }

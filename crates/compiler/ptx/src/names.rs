@@ -12,7 +12,8 @@ pub fn plain_name(name: &str) -> String {
     demangle_with(name, &DemangleOptions::new().no_params().no_return_type())
 }
 
-/// The plain name, the signature and the mangled name. Demangling is slow, so keep them for a search.
+/// The three names by which a user may mean a kernel: plain, with its signature, and mangled.
+/// Demangling is slow, so a caller that searches them repeatedly should keep the result.
 pub fn spellings(name: &str) -> [String; 3] {
     [plain_name(name), demangle(name), name.to_owned()]
 }

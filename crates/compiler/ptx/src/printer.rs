@@ -1,4 +1,4 @@
-//! A syntax tree as text that `ptxas` accepts.
+//! Prints a syntax tree as text that `ptxas` accepts.
 
 use crate::{Directive, Function, Init, Instruction, Item, Module, Operand, Statement, Variable};
 use std::fmt::{Display, Formatter, Result};

@@ -1,4 +1,4 @@
-//! The call graph.
+//! Finds the functions that a kernel may call, directly or through a pointer.
 
 use crate::{Function, Init, Module};
 use std::collections::{BTreeSet, HashMap, HashSet};

@@ -1,4 +1,5 @@
-//! Names, calls and layouts in a syntax tree.
+//! What must be known of a syntax tree before it is lowered or run: the scopes of names, the call
+//! graph, and the layout of variables. All other analysis is in `warpguard-ir`.
 
 mod calls;
 mod layout;

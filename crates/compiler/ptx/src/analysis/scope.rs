@@ -1,4 +1,4 @@
-//! Which declaration a name means.
+//! Resolves names to their declarations, and removes nested blocks.
 
 use crate::{Function, Instruction, Space, Statement, Type, Variable};
 use std::collections::{HashMap, HashSet};
@@ -48,8 +48,8 @@ impl<'a> Declarations<'a> {
     }
 }
 
-/// The function with no nested blocks. What a block declared gets a name of its own, so that a
-/// name means one thing throughout. Flattening a flat function changes nothing.
+/// Returns the function without nested blocks. Whatever a block declared gets a unique name, so
+/// that a name means one thing throughout. Flattening a flat function changes nothing.
 pub fn flatten(function: &Function) -> Function {
     let taken = numbers_in_use(function);
     let mut flattener = Flattener { scopes: Vec::new(), blocks: 0, taken, body: Vec::new() };
@@ -58,7 +58,8 @@ pub fn flatten(function: &Function) -> Function {
     Function { body, ..function.declaration() }
 }
 
-/// The numbers that no block may get, since a name in the function already has their prefix.
+/// The block numbers that can't be used, because a name in the function already starts with their
+/// prefix, such as `b1$`.
 fn numbers_in_use(function: &Function) -> HashSet<u32> {
     let number = |name: &str| {
         name.trim_start_matches('%').strip_prefix('b')?.split_once('$')?.0.parse::<u32>().ok()
@@ -85,6 +86,7 @@ fn rename_uses(statement: &mut Statement, rename: &mut impl FnMut(&mut String)) 
     }
 }
 
+/// The names that one nested block declares.
 struct Scope<'a> {
     number: u32,
     /// A variable is visible from its declaration on, a label throughout its block.
@@ -145,7 +147,8 @@ impl<'a> Flattener<'a> {
     }
 }
 
-/// The block's number goes in front, after any `%`, so that it suits `%r<4>` and `%r3` alike.
+/// The unique name for `name` in a block. The block's number goes in front, after any `%`, so that
+/// the declaration `%r<4>` and its use `%r3` still match.
 fn scoped(name: &str, block: u32) -> String {
     let (percent, rest) = name.split_at(usize::from(name.starts_with('%')));
     format!("{percent}b{block}${rest}")

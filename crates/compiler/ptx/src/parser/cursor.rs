@@ -7,7 +7,8 @@ pub type Result<T> = std::result::Result<T, ParseError>;
 
 /// Blocks, operands and initialisers nest at most this deep.
 const MAX_NESTING: u32 = 200;
-/// Shorthands stand for at most this many bytes in all, so a small file can't exhaust memory.
+/// Shorthands such as `label<100>` may expand to this many bytes in all, so that a small file can't
+/// exhaust memory.
 const MAX_EXPANSION: usize = 64 << 20;
 
 pub struct Parser<'a> {
@@ -15,10 +16,11 @@ pub struct Parser<'a> {
     tokens: Vec<Token<'a>>,
     next: usize,
     depth: u32,
+    /// The bytes that shorthands have expanded to so far.
     expanded: usize,
-    /// From the latest `.loc` of this function.
+    /// The source line in the latest `.loc` of this function.
     pub source: Option<SourceLine>,
-    /// Where that line was inlined.
+    /// The line of the call at which `source` was inlined, if it was.
     pub caller: Option<SourceLine>,
 }
 
@@ -45,6 +47,7 @@ impl<'a> Parser<'a> {
         Ok(token)
     }
 
+    /// Whether the next token has this text.
     pub fn at(&self, text: &str) -> bool {
         self.peek().is_some_and(|token| token.text == text)
     }
@@ -53,10 +56,12 @@ impl<'a> Parser<'a> {
         self.peek().is_some_and(|token| token.kind == kind)
     }
 
+    /// Whether the token after the next has this text.
     pub fn second_is(&self, text: &str) -> bool {
         self.tokens.get(self.next + 1).is_some_and(|token| token.text == text)
     }
 
+    /// Takes the next token if it has this text, and returns whether it did.
     pub fn eat(&mut self, text: &str) -> bool {
         let found = self.at(text);
         self.next += usize::from(found);
@@ -71,14 +76,15 @@ impl<'a> Parser<'a> {
         self.eat_name().ok_or_else(|| self.unexpected("a name"))
     }
 
-    /// For a name that may be absent. Making an error takes a pass over the text.
+    /// Takes the next token if it is a name. Where a name is optional, use this and not
+    /// [`name`](Self::name), whose error costs a pass over the text.
     pub fn eat_name(&mut self) -> Option<String> {
         let token = self.peek().filter(|token| token.kind == Kind::Word)?;
         self.next += 1;
         Some(token.text.to_owned())
     }
 
-    /// Accounts for bytes that the tree has and the text doesn't spell out.
+    /// Counts the bytes that a shorthand expands to, and fails beyond [`MAX_EXPANSION`].
     pub fn expand(&mut self, bytes: usize) -> Result<()> {
         self.expanded += bytes;
         if self.expanded > MAX_EXPANSION {
@@ -129,8 +135,8 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Whether two names or numbers stand side by side since `position`, as in no expression.
-    /// If so, the parser is left at the second.
+    /// Whether the tokens since `position` have two values with no operator between them, which no
+    /// expression has. If so, the parser is moved back to the second value.
     pub fn stop_at_adjacent_values(&mut self, position: usize) -> bool {
         let found = self.tokens[position..self.next].windows(2).position(|pair| {
             let ends_value = pair[0].kind != Kind::Punctuation || matches!(pair[0].text, "]" | "}");
@@ -139,6 +145,7 @@ impl<'a> Parser<'a> {
         found.inspect(|at| self.next = position + at + 1).is_some()
     }
 
+    /// Calls `parse` one level deeper, and fails beyond [`MAX_NESTING`].
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth == MAX_NESTING {
             return Err(self.error(format!("nested more than {MAX_NESTING} deep")));
@@ -149,6 +156,7 @@ impl<'a> Parser<'a> {
         result
     }
 
+    /// An error at the next token.
     pub fn error(&self, message: String) -> ParseError {
         let offset = self.peek().map_or(self.text.trim_end().len(), |token| token.start);
         error_at(self.text, offset, message)

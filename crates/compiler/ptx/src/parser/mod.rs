@@ -1,4 +1,4 @@
-//! Tokens to a syntax tree: modules, functions and statements.
+//! Builds a syntax tree from tokens. This file parses modules, functions and statements.
 
 mod cursor;
 mod operand;
@@ -253,13 +253,14 @@ impl Parser<'_> {
         Ok(Instruction {
             predicate,
             line,
-            // The line of a `wmma` is always one of NVIDIA's header.
+            // A `wmma` always comes from NVIDIA's header, so its caller's line says more.
             source: self.caller.filter(|_| mnemonic.starts_with("wmma")).or(self.source),
             ..Instruction::new(&mnemonic, operands)
         })
     }
 }
 
+/// Reads the file and line at the start of a `.loc`. `None` for line 0, which means no line.
 fn source_line(text: &str) -> Option<SourceLine> {
     let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
     let place = SourceLine { file: numbers.next()??, line: numbers.next()?? };

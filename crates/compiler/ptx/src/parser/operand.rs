@@ -1,4 +1,4 @@
-//! Operands and literals.
+//! Parses operands and literals.
 
 use super::cursor::{Parser, Result};
 use crate::Operand;
@@ -37,7 +37,7 @@ impl Parser<'_> {
         Ok(text)
     }
 
-    /// `None` for an expression that has no form of its own.
+    /// Parses one operand. `None` for an expression that no variant but [`Operand::Raw`] can hold.
     fn operand(&mut self) -> Result<Option<Operand>> {
         let first = if self.eat("{") {
             Operand::Vector(self.operands("}")?)
@@ -70,7 +70,8 @@ impl Parser<'_> {
         Ok(Some(first))
     }
 
-    /// The sum of any `+ N` and `- N` that follow.
+    /// Takes any `+ N` and `- N` that follow, and returns their sum. `None` if a term isn't an
+    /// integer.
     pub(super) fn offset(&mut self) -> Option<i64> {
         let mut sum = 0i64;
         while self.eat("+") || self.at("-") {

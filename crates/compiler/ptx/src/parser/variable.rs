@@ -1,4 +1,4 @@
-//! Declarations, parameter lists and initialisers.
+//! Parses declarations, parameter lists and initialisers.
 
 use super::cursor::{Parser, Result};
 use crate::lexer::Kind;
@@ -55,6 +55,7 @@ impl Parser<'_> {
         self.peek().filter(|token| token.kind == Kind::Directive).map(|token| &token.text[1..])
     }
 
+    /// Parses what comes before a variable's name: its state space, type and attributes.
     fn variable_head(&mut self) -> Result<Variable> {
         let space = self.directive_word().and_then(Space::from_name);
         let space = space.ok_or_else(|| self.unexpected("a state space such as `.param`"))?;
@@ -97,6 +98,7 @@ impl Parser<'_> {
         Ok(align)
     }
 
+    /// Completes `variable` with the name, dimensions and initialiser that follow.
     fn declarator(&mut self, mut variable: Variable) -> Result<Variable> {
         variable.name = self.name()?;
         variable.count = self.count()?;
