@@ -4,7 +4,7 @@
 //! PTX ─ isa ─► operations on virtual registers ─ compile ─► Program ─ exec ─► memory
 //! ```
 //!
-//! `isa` says what each instruction means, `compile` orders the code and packs the registers, and
+//! `isa` says what each instruction means, `compile` orders the code and allocates registers, and
 //! `exec` runs warps, blocks and grids. Every call finishes before it returns.
 
 mod compile;
@@ -152,7 +152,7 @@ impl Device for CpuDevice {
         executor.launch(find(kernels, kernel)?, memory, shape, params)
     }
 
-    /// Every kernel counts as having the registers with which an SM can be full.
+    /// Every kernel is reported to use few enough registers for an SM to be full.
     fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> Result<Resources> {
         shape.validate()?;
         let shared = find(&mut self.state().kernels, kernel)?.static_shared;

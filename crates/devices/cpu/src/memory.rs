@@ -7,9 +7,11 @@ use warpguard_device::layout::{self, BASE, GRANULE, PAGE, PROGRAM_END, SNAPSHOT_
 use warpguard_device::pages::{self, Reconcile};
 use warpguard_device::{Error, Result};
 
+/// Where the layout lies among the process's addresses.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Placement {
     Anywhere,
+    /// At the layout's own addresses, so that the host can use device pointers.
     InPlace,
 }
 
@@ -18,7 +20,7 @@ pub struct Memory {
     base: *mut u8,
     /// The end of the layout's addresses that are reserved.
     end: u64,
-    /// In order, and no two touch.
+    /// The mapped ranges, in order. No two touch.
     mapped: Vec<Range<u64>>,
 }
 

@@ -27,7 +27,7 @@ impl Class {
         }
     }
 
-    /// For all lanes.
+    /// The size of one register, for all lanes together.
     pub const fn bytes(self) -> u32 {
         [4, 4 * LANES as u32, 8 * LANES as u32][self as usize]
     }
@@ -46,7 +46,8 @@ impl Slot {
     pub const ZERO: Slot = Slot::constant(0, Class::Word);
     /// A predicate that holds in all lanes. It is the first register, before and after allocation.
     pub const TRUE: Slot = Slot::register(0, Class::Pred);
-    /// The local address of the running function's frame. It also keeps its place.
+    /// The local address of the running function's frame. Allocation doesn't move this register
+    /// either.
     pub const FRAME: Slot = Slot::register(Class::Word.bytes(), Class::Word);
     /// The bytes of a register file that those two take.
     pub const RESERVED: u32 = 2 * Class::Word.bytes();
@@ -78,7 +79,7 @@ impl Slot {
         }
     }
 
-    /// The number of a register that is yet to be allocated.
+    /// The number of a virtual register. `None` for a constant or a reserved register.
     pub fn number(self) -> Option<usize> {
         (!self.is_constant() && self.offset() >= Self::RESERVED as usize).then(|| self.offset() / 4)
     }
@@ -89,16 +90,19 @@ impl Slot {
 #[repr(C, align(64))]
 pub struct Row(pub [u32; LANES]);
 
+/// One operation on a warp. A PTX instruction becomes one or more of them.
 pub struct Op {
     pub action: Action,
     /// A value for the action, such as an address's offset.
     pub immediate: i64,
-    /// The operation runs in the active lanes of `guard ^ flip`.
-    pub guard: Slot,
+    /// The operation runs in the active lanes of `predicate ^ flip`.
+    pub predicate: Slot,
+    /// All ones for a negated predicate, and otherwise 0.
     pub flip: u32,
-    /// How many operations to pass over if that is none: this one, and those with the same guard
-    /// that follow it.
+    /// How many operations to skip if no lane runs this one: itself, and those with the same
+    /// predicate that follow it.
     pub skip: u32,
+    /// The PTX line, or 0 for code that a pass or the compiler added.
     pub line: u32,
     pub outputs: [Slot; 2],
     pub inputs: [Slot; 4],
@@ -107,17 +111,17 @@ pub struct Op {
 impl Op {
     pub fn new(action: Action, line: u32) -> Op {
         let (outputs, inputs) = ([Slot::ZERO; 2], [Slot::ZERO; 4]);
-        Op { action, immediate: 0, guard: Slot::TRUE, flip: 0, skip: 1, line, outputs, inputs }
+        Op { action, immediate: 0, predicate: Slot::TRUE, flip: 0, skip: 1, line, outputs, inputs }
     }
 
-    pub fn is_guarded(&self) -> bool {
-        self.guard != Slot::TRUE
+    pub fn is_predicated(&self) -> bool {
+        self.predicate != Slot::TRUE
     }
 
     /// Whether the next operation can follow this one.
     pub fn falls_through(&self) -> bool {
         use Action::*;
-        self.is_guarded() || !matches!(self.action, Branch(_) | Switch(_) | Return | Exit | Trap)
+        self.is_predicated() || !matches!(self.action, Branch(_) | Switch(_) | Return | Exit | Trap)
     }
 
     pub fn targets(&self) -> &[u32] {
@@ -137,6 +141,7 @@ impl Op {
     }
 }
 
+/// What an operation does.
 pub enum Action {
     /// Vector code, for what is common.
     Vector(Handler),
@@ -171,10 +176,10 @@ pub enum Action {
     Collective(Collective),
 }
 
-/// A slot of any class, widened.
+/// Each lane's value in a slot of any class, widened to 64 bits.
 pub type Values = [u64; LANES];
 
-/// From the inputs and the active lanes, the results.
+/// Computes each lane's result from the inputs and the mask of active lanes.
 pub type Evaluate = dyn Fn(&[Values; 4], u32) -> Values + Send + Sync;
 
 pub struct Scalar(pub Box<Evaluate>);
@@ -198,7 +203,7 @@ pub enum Special {
 
 /// The state space of an access.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Area {
+pub enum AddressSpace {
     Generic,
     Global,
     Shared,
@@ -206,34 +211,35 @@ pub enum Area {
     Param,
 }
 
-/// What an access knows before it runs. It travels in [`Op::immediate`].
+/// The part of a memory access that is known at compile time. It is packed into [`Op::immediate`].
 #[derive(Debug, Clone, Copy)]
 pub struct Access {
     pub offset: i32,
-    pub area: Area,
+    pub space: AddressSpace,
     /// The first element of a vector is checked for the alignment of the whole.
     pub align: u8,
 }
 
 impl Access {
     pub fn pack(self) -> i64 {
-        i64::from(self.offset) << 32 | (self.area as i64) << 8 | i64::from(self.align)
+        i64::from(self.offset) << 32 | (self.space as i64) << 8 | i64::from(self.align)
     }
 
     #[inline(always)]
     pub fn unpack(bits: i64) -> Access {
-        let area = match (bits >> 8) as u8 {
-            0 => Area::Generic,
-            1 => Area::Global,
-            2 => Area::Shared,
-            3 => Area::Local,
-            _ => Area::Param,
+        let space = match (bits >> 8) as u8 {
+            0 => AddressSpace::Generic,
+            1 => AddressSpace::Global,
+            2 => AddressSpace::Shared,
+            3 => AddressSpace::Local,
+            _ => AddressSpace::Param,
         };
-        Access { offset: (bits >> 32) as i32, area, align: bits as u8 }
+        Access { offset: (bits >> 32) as i32, space, align: bits as u8 }
     }
 }
 
-/// From the old value, the two operands and whether the memory is global, the new value.
+/// Computes an atomic's new value from the old one, the two operands, and whether the memory is
+/// global.
 pub type Update = Box<dyn Fn(u64, [u64; 2], bool) -> u64 + Send + Sync>;
 
 /// Inputs: the address and two operands.
@@ -247,13 +253,14 @@ pub struct Call {
     /// Indices into [`Program::functions`].
     pub caller: u32,
     pub callee: u32,
-    /// The callee may enter the caller again, so the caller's registers are saved.
+    /// Whether the callee may enter the caller again, so that the caller's registers must be saved.
     pub recursive: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Barrier {
     pub kind: BarrierKind,
+    /// Whether the instruction gives a number of threads.
     pub counted: bool,
 }
 
@@ -318,6 +325,7 @@ pub enum Uniform {
 
 #[derive(Default)]
 pub struct Function {
+    /// The index of the function's first operation.
     pub entry: u32,
     /// The bytes of local memory that one activation takes.
     pub frame: u32,
@@ -331,7 +339,7 @@ pub struct Program {
     pub code: Vec<Op>,
     /// Callees come before their callers, so the kernel is the last.
     pub functions: Vec<Function>,
-    /// The size of a warp's registers.
+    /// The size of a warp's register file, in rows.
     pub rows: usize,
     pub pool: Vec<Row>,
     pub uniforms: Vec<(Slot, Uniform)>,
@@ -347,7 +355,8 @@ pub struct Program {
     pub max_threads: Option<u64>,
     /// From `.reqntid`.
     pub required_block: Option<[u32; 3]>,
-    /// The result may depend on the order in which blocks run.
+    /// Whether the result may depend on the order in which blocks run. If so, one host thread runs
+    /// them all.
     pub ordered: bool,
     /// The PTX lines of loops that only wait for memory to change.
     pub waiting_lines: HashSet<u32>,

@@ -28,11 +28,13 @@ impl Rounding {
         }
     }
 
+    /// Whether this is a directed mode that rounds a number of this sign away from zero.
     fn enlarges(self, negative: bool) -> bool {
         self == if negative { Rounding::Down } else { Rounding::Up }
     }
 }
 
+/// A binary floating-point format, by the bits of its exponent and its fraction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Format {
     exponent: u32,

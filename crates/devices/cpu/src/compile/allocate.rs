@@ -1,4 +1,5 @@
-//! Packs a function's virtual registers into few, so that a warp's file stays in the cache.
+//! Allocates a function's virtual registers to few physical ones, so that a warp's register file
+//! stays in the cache.
 //!
 //! Every write is masked, so a lane sees only its own path, and ordinary liveness holds however
 //! the warp diverges.
@@ -8,6 +9,7 @@ use crate::program::{Class, Op, Slot};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
+/// The result of register allocation for one function.
 pub struct Allocation {
     /// For each virtual register, its number within its class.
     pub places: Vec<u32>,
@@ -17,8 +19,8 @@ pub struct Allocation {
     pub cleared: Vec<Slot>,
 }
 
-/// Replaces each register that only ever holds one constant, such as a parameter, by that
-/// constant. `copies` has the places of plain copies, in order.
+/// Replaces each register that only ever holds one constant, such as a parameter, by that constant.
+/// `copies` has the indices of the operations that only copy a value, in order.
 pub fn forward_constants(code: &mut Vec<Op>, copies: &[usize]) {
     let mut writes = HashMap::<Slot, u32>::new();
     code.iter().flat_map(|op| op.outputs).for_each(|slot| *writes.entry(slot).or_default() += 1);
@@ -27,7 +29,11 @@ pub fn forward_constants(code: &mut Vec<Op>, copies: &[usize]) {
     for &at in copies {
         let op = &code[at];
         let (to, from) = (op.outputs[0], *constants.get(&op.inputs[0]).unwrap_or(&op.inputs[0]));
-        if from.is_constant() && writes[&to] == 1 && !op.is_guarded() && to.class() != Class::Pred {
+        if from.is_constant()
+            && writes[&to] == 1
+            && !op.is_predicated()
+            && to.class() != Class::Pred
+        {
             constants.insert(to, from);
             removed.push(at);
         }
@@ -47,38 +53,43 @@ pub fn forward_constants(code: &mut Vec<Op>, copies: &[usize]) {
 #[derive(Default, Clone)]
 struct Uses {
     slot: Option<Slot>,
-    /// The first and the last place at which it holds a value.
+    /// The indices of the first and the last operation at which it is live.
     span: Option<(usize, usize)>,
-    /// Blocks that may read it before they write it, and blocks that always write it.
+    /// The blocks that may read it before they write it.
     exposed: Vec<usize>,
+    /// The blocks that always write it.
     killed: Vec<usize>,
-    /// Its latest write: the place, and that operation's guard.
+    /// Its latest write: the operation's index, predicate and flip.
     written: Option<(usize, Slot, u32)>,
 }
 
 impl Uses {
+    /// Extends the live span to include the operation `at`.
     fn cover(&mut self, at: usize) {
         self.span = Some(self.span.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
     }
 }
 
 fn collect_uses(code: &[Op], blocks: &[Block]) -> Vec<Uses> {
-    let slots = code.iter().flat_map(|op| op.inputs.iter().chain(&op.outputs).chain([&op.guard]));
+    let slots =
+        code.iter().flat_map(|op| op.inputs.iter().chain(&op.outputs).chain([&op.predicate]));
     let count = slots.filter_map(|slot| slot.number()).max().map_or(0, |last| last + 1);
     let mut all = vec![Uses::default(); count];
     for (index, block) in blocks.iter().enumerate() {
         for at in block.ops.clone() {
             let op = &code[at];
-            let guard_written = op.guard.number().and_then(|n| all[n].written).map(|(at, ..)| at);
-            for (slot, is_guard) in
-                op.inputs.map(|s| (s, false)).into_iter().chain([(op.guard, true)])
+            let predicate_written =
+                op.predicate.number().and_then(|n| all[n].written).map(|(at, ..)| at);
+            for (slot, is_predicate) in
+                op.inputs.map(|s| (s, false)).into_iter().chain([(op.predicate, true)])
             {
                 let Some(uses) = slot.number().map(|number| &mut all[number]) else { continue };
-                // A guarded write serves a read under the same guard, if that hasn't changed.
-                let served = uses.written.is_some_and(|(written, guard, flip)| {
-                    let same =
-                        (guard, flip) == (op.guard, op.flip) && guard_written < Some(written);
-                    block.ops.contains(&written) && same && !is_guard
+                // A predicated write defines the value for a read under the same predicate, if the
+                // predicate hasn't changed in between.
+                let served = uses.written.is_some_and(|(written, predicate, flip)| {
+                    let same = (predicate, flip) == (op.predicate, op.flip)
+                        && predicate_written < Some(written);
+                    block.ops.contains(&written) && same && !is_predicate
                 });
                 if !served && uses.killed.last() != Some(&index) {
                     uses.exposed.push(index);
@@ -88,10 +99,10 @@ fn collect_uses(code: &[Op], blocks: &[Block]) -> Vec<Uses> {
             }
             for slot in op.outputs {
                 let Some(uses) = slot.number().map(|number| &mut all[number]) else { continue };
-                if !op.is_guarded() {
+                if !op.is_predicated() {
                     uses.killed.push(index);
                 }
-                (uses.slot, uses.written) = (Some(slot), Some((at, op.guard, op.flip)));
+                (uses.slot, uses.written) = (Some(slot), Some((at, op.predicate, op.flip)));
                 uses.cover(at);
             }
         }
@@ -99,6 +110,7 @@ fn collect_uses(code: &[Op], blocks: &[Block]) -> Vec<Uses> {
     all
 }
 
+/// Finds each register's live span, and assigns physical registers by a linear scan.
 pub fn allocate(code: &[Op]) -> Allocation {
     let blocks = flow::blocks(code);
     let mut all = collect_uses(code, &blocks);

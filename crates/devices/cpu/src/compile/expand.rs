@@ -1,34 +1,35 @@
-//! `cp.async`, `ldmatrix` and `stmatrix`, as the loads, stores and shuffles that they amount to.
+//! Rewrites `cp.async`, `ldmatrix`, `stmatrix` and `wgmma` as simpler instructions: loads, stores,
+//! shuffles and `mma.sync`.
 //!
-//! A copy is done at once, which is one of the moments at which it may be. A form that isn't known
-//! here stays as it is, and is refused later.
+//! An asynchronous copy is done at once, which PTX allows. An instruction in a form that isn't
+//! known here stays as it is, and the decoder refuses it.
 
 use warpguard_ptx::analysis::{Declarations, flatten};
 use warpguard_ptx::{Function, Instruction, Opcode, Operand, Space, Statement, Type};
 
-/// The function must be flat, and so is the result.
+/// Replaces these instructions throughout a function. It must be flat, and so is the result.
 pub fn expand(function: Function) -> Function {
-    let concerned = |own: &Instruction| {
+    let is_expanded = |instruction: &Instruction| {
         matches!(
-            own.opcode(),
+            instruction.opcode(),
             Opcode::Cp | Opcode::Ldmatrix | Opcode::Stmatrix | Opcode::Wgmma | Opcode::Fence
         )
     };
-    if !function.instructions().any(concerned) {
+    if !function.instructions().any(is_expanded) {
         return function;
     }
     let names = Declarations::of(&function);
     let replace = |statement: &Statement| {
-        let Statement::Instruction(own) = statement else { return None };
-        let text = match own.opcode() {
-            Opcode::Cp => copy(own, &names)?,
-            Opcode::Ldmatrix => load_matrices(own, &names)?,
-            Opcode::Stmatrix => store_matrices(own, &names)?,
-            Opcode::Wgmma => super::warpgroup::multiply(own)?,
-            Opcode::Fence if own.has("proxy") && own.has("async") => String::new(),
+        let Statement::Instruction(instruction) = statement else { return None };
+        let text = match instruction.opcode() {
+            Opcode::Cp => copy(instruction, &names)?,
+            Opcode::Ldmatrix => load_matrices(instruction, &names)?,
+            Opcode::Stmatrix => store_matrices(instruction, &names)?,
+            Opcode::Wgmma => super::warpgroup::multiply(instruction)?,
+            Opcode::Fence if instruction.has("proxy") && instruction.has("async") => String::new(),
             _ => return None,
         };
-        let guard = own.predicate.as_ref().map(|predicate| {
+        let skip_branch = instruction.predicate.as_ref().map(|predicate| {
             format!(
                 "@{}{} bra $x_done;",
                 if predicate.negated { "" } else { "!" },
@@ -37,37 +38,46 @@ pub fn expand(function: Function) -> Function {
         });
         let text = format!(
             ".version 7.0 .target sm_80 .entry x() {{ {} {text} $x_done: }}",
-            guard.unwrap_or_default()
+            skip_branch.unwrap_or_default()
         );
         let mut body = warpguard_ptx::parse(&text).ok()?.function("x")?.body.clone()?;
         for statement in &mut body {
             if let Statement::Instruction(part) = statement {
-                part.line = own.line;
+                part.line = instruction.line;
             }
         }
         Some(Statement::Block(body))
     };
-    let body =
-        function.statements().map(|own| replace(own).unwrap_or_else(|| own.clone())).collect();
+    let body = function
+        .statements()
+        .map(|statement| replace(statement).unwrap_or_else(|| statement.clone()))
+        .collect();
     flatten(&Function { body: Some(body), ..function.clone() })
 }
 
-fn only(instruction: &Instruction, known: impl Fn(&str) -> bool) -> Option<()> {
-    instruction.modifiers.iter().all(|own| known(own)).then_some(())
+/// `Some` if `known` accepts every modifier of the instruction.
+fn require_known_modifiers(instruction: &Instruction, known: impl Fn(&str) -> bool) -> Option<()> {
+    instruction.modifiers.iter().all(|modifier| known(modifier)).then_some(())
 }
 
-fn moved(address: &Operand, by: i64) -> Option<Operand> {
+/// The address operand with `by` added to its offset.
+fn offset_by(address: &Operand, by: i64) -> Option<Operand> {
     let Operand::Address { base, offset } = address else { return None };
     Some(Operand::Address { base: base.clone(), offset: offset + by })
 }
 
+/// The PTX for a `cp.async`. `None` for a form that isn't known.
 fn copy(instruction: &Instruction, names: &Declarations) -> Option<String> {
-    if ["commit_group", "wait_group", "wait_all"].iter().any(|own| instruction.has(own)) {
-        return only(instruction, |own| own == "async" || own.contains('_'))
-            .map(|()| String::new());
+    if ["commit_group", "wait_group", "wait_all"].iter().any(|modifier| instruction.has(modifier)) {
+        return require_known_modifiers(instruction, |modifier| {
+            modifier == "async" || modifier.contains('_')
+        })
+        .map(|()| String::new());
     }
     let words = ["async", "ca", "cg", "shared", "shared::cta", "global"];
-    only(instruction, |own| words.contains(&own) || own.starts_with("L2::"))?;
+    require_known_modifiers(instruction, |modifier| {
+        words.contains(&modifier) || modifier.starts_with("L2::")
+    })?;
     let used = instruction.operands.len().checked_sub(instruction.has("L2::cache_hint").into())?;
     let [to, from, Operand::Int(bytes @ (4 | 8 | 16)), amount @ ..] = &instruction.operands[..used]
     else {
@@ -85,7 +95,7 @@ fn copy(instruction: &Instruction, names: &Declarations) -> Option<String> {
     let head = ".reg .b32 %x_<4>, %x_size; .reg .pred %x_p;";
     let size = match amount {
         [] => return Some(format!("{head} {load} {store}")),
-        [skip] if skip.names().iter().any(|own| names.register(own) == Some(Type::Pred)) => {
+        [skip] if skip.names().iter().any(|name| names.register(name) == Some(Type::Pred)) => {
             format!(
                 "mov.pred %x_p, 1; and.pred %x_p, %x_p, {skip}; selp.b32 %x_size, 0, {bytes}, %x_p;"
             )
@@ -94,7 +104,7 @@ fn copy(instruction: &Instruction, names: &Declarations) -> Option<String> {
         _ => return None,
     };
     let byte = |at: i64| {
-        let (from, to) = (moved(from, at)?, moved(to, at)?);
+        let (from, to) = (offset_by(from, at)?, offset_by(to, at)?);
         Some(format!(
             "setp.le.u32 %x_p, %x_size, {at}; @%x_p bra $x_done; ld.global.u8 %x_0, {from}; st.shared.u8 {to}, %x_0;"
         ))
@@ -107,7 +117,8 @@ fn copy(instruction: &Instruction, names: &Declarations) -> Option<String> {
     ))
 }
 
-/// The registers, and code that checks the address and puts it in `%x_row`.
+/// For an `ldmatrix` or `stmatrix`: its data registers, and PTX that checks its address and puts
+/// that in `%x_row`.
 ///
 /// Lane `8 m + r` has the address of row `r` of matrix `m`. Lane `4 g + t` has the pair `t` of each
 /// row `g`; transposed, the element `g` of the rows `2 t` and `2 t + 1`.
@@ -117,7 +128,7 @@ fn matrices<'a>(
 ) -> Option<(Vec<&'a str>, String)> {
     let words =
         ["sync", "aligned", "m8n8", "x1", "x2", "x4", "trans", "shared", "shared::cta", "b16"];
-    only(instruction, |own| words.contains(&own))?;
+    require_known_modifiers(instruction, |modifier| words.contains(&modifier))?;
     let ([results, Operand::Address { base: Some(base), offset }]
     | [Operand::Address { base: Some(base), offset }, results]) = &instruction.operands[..]
     else {
@@ -143,7 +154,8 @@ fn matrices<'a>(
     Some((results, text))
 }
 
-/// Puts the address of this lane's element of a transposed matrix into `to`, from `row` of each two.
+/// PTX that puts the address of this lane's element of a transposed matrix into `to`. Lane `4 g +
+/// t` takes it from row `row + 2 t`.
 fn element_at(to: &str, row: u32) -> String {
     format!(
         "mad.lo.u32 {to}, %x_t, 2, {row}; shfl.sync.idx.b32 {to}, %x_row, {to}, 31, -1;
@@ -151,7 +163,8 @@ fn element_at(to: &str, row: u32) -> String {
     )
 }
 
-/// Puts the address of this lane's pair into `%x_0`.
+/// PTX that puts the address of this lane's pair into `%x_0`, for the matrix whose rows start at
+/// `first`.
 fn pair_at(first: u32) -> String {
     format!(
         "add.u32 %x_0, %x_g, {first}; shfl.sync.idx.b32 %x_0, %x_row, %x_0, 31, -1;

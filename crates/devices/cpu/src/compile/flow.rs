@@ -1,4 +1,5 @@
-//! Basic blocks, and an order of them in which running the lowest place first reconverges a warp.
+//! Finds basic blocks, and orders them so that a warp reconverges if its lanes with the lowest
+//! program counter always run first.
 //!
 //! Compilers put cold blocks last, and a loop's exit before the rest of its body. Here a block
 //! comes after all that lead to it, a loop's blocks stay together, and each loop has one backward
@@ -9,12 +10,12 @@ use std::ops::Range;
 
 pub struct Block {
     pub ops: Range<usize>,
-    /// The one that it falls into, if any, is the last.
+    /// The block that it falls through to, if any, is the last.
     pub successors: Vec<usize>,
     pub predecessors: Vec<usize>,
 }
 
-/// The last operation of `code` must not fall through.
+/// Splits `code` into basic blocks. Its last operation must not fall through.
 pub fn blocks(code: &[Op]) -> Vec<Block> {
     let mut starts = vec![0, code.len()];
     for (at, op) in code.iter().enumerate() {
@@ -59,6 +60,7 @@ fn reverse_postorder(blocks: &[Block]) -> Vec<usize> {
     order
 }
 
+/// One unit of the reordered code.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Piece {
     Block(usize),
@@ -66,7 +68,8 @@ enum Piece {
     Latch(usize),
 }
 
-/// Sorts by the ranks of the enclosing loops' headers, from the outermost, then by a block's own.
+/// Orders the blocks and latches: by the ranks of the enclosing loops' headers, from the outermost,
+/// and then by the block's rank. A rank is a position in reverse postorder.
 fn arrange(blocks: &[Block], ranked: &[usize], ranks: &[usize]) -> Vec<Piece> {
     let mut keys = vec![Vec::new(); blocks.len()];
     let mut pieces = Vec::new();
@@ -132,7 +135,7 @@ pub fn order(mut code: Vec<Op>) -> Vec<Op> {
                 new.extend(old[ops.clone()].iter_mut().filter_map(Option::take));
                 let mut successors = successors.iter().map(|&to| destination(block, to));
                 let last = new.last_mut().expect("no block is empty");
-                if matches!(last.action, Action::Branch(_)) && !last.is_guarded() {
+                if matches!(last.action, Action::Branch(_)) && !last.is_predicated() {
                     new.pop();
                 } else {
                     for (target, to) in last.targets_mut().iter_mut().zip(&mut successors) {
@@ -157,7 +160,7 @@ fn exit_early(code: &mut [Op]) {
     for at in 0..code.len() {
         if let Action::Branch(target) = code[at].action
             && let target @ Op { action: Action::Exit, .. } = &code[target as usize]
-            && !target.is_guarded()
+            && !target.is_predicated()
         {
             code[at].action = Action::Exit;
         }

@@ -1,5 +1,5 @@
-//! From a module to a [`Program`]: decodes each function, orders its code, packs its registers,
-//! and joins the functions.
+//! Compiles a module to a [`Program`]: decodes each function, orders its code, allocates its
+//! registers, and links the functions.
 
 mod allocate;
 mod expand;
@@ -108,7 +108,7 @@ fn first_registers(symbols: &Symbols, counts: &[[u32; 3]]) -> Vec<[u32; 3]> {
     firsts
 }
 
-/// Joins the functions, and gives the size of the register file in rows.
+/// Links the functions. Returns their code, their table, and the size of the register file in rows.
 fn link(symbols: &Symbols, bodies: Vec<(Allocation, Vec<Op>)>) -> (Vec<Op>, Vec<Function>, usize) {
     let counts: Vec<_> = bodies.iter().map(|(allocation, _)| allocation.counts).collect();
     let firsts = first_registers(symbols, &counts);
@@ -132,7 +132,7 @@ fn link(symbols: &Symbols, bodies: Vec<(Allocation, Vec<Op>)>) -> (Vec<Op>, Vec<
         };
         let entry = code.len() as u32;
         for mut op in body {
-            op.guard = place(op.guard);
+            op.predicate = place(op.predicate);
             op.inputs = op.inputs.map(place);
             op.outputs = op.outputs.map(place);
             op.targets_mut().iter_mut().for_each(|target| *target += entry);
@@ -150,12 +150,14 @@ fn link(symbols: &Symbols, bodies: Vec<(Allocation, Vec<Op>)>) -> (Vec<Op>, Vec<
     (code, functions, end as usize / size_of::<Row>())
 }
 
-/// Lets a guard that is false in all lanes pass over all that it guards at once.
+/// Sets [`Op::skip`], so that a predicate that is false in all lanes skips all consecutive
+/// operations under it at once.
 fn count_skips(code: &mut [Op]) {
     for at in (1..code.len()).rev() {
         let [op, next] = &mut code[at - 1..=at] else { unreachable!() };
         let plain = |op: &Op| matches!(op.action, Action::Vector(_) | Action::Scalar(_));
-        if op.is_guarded() && (op.guard, op.flip) == (next.guard, next.flip) && plain(op) {
+        if op.is_predicated() && (op.predicate, op.flip) == (next.predicate, next.flip) && plain(op)
+        {
             op.skip = next.skip + 1;
         }
     }

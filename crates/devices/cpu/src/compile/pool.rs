@@ -1,4 +1,5 @@
-//! A program's constants, each spread over the lanes once so that it reads like a register.
+//! A program's constant pool. Each constant is stored for all 32 lanes, so that it is read like a
+//! register.
 
 use crate::machine::LANES;
 use crate::program::{Class, Row, Slot, Uniform, set_constant};
@@ -26,14 +27,17 @@ impl Default for Pool {
 }
 
 impl Pool {
+    /// A constant with the same value in every lane.
     pub fn value(&mut self, class: Class, value: u64) -> Slot {
         self.intern(class, Key::Value(value))
     }
 
+    /// A constant with a value for each lane.
     pub fn lanes(&mut self, values: [u32; LANES]) -> Slot {
         self.intern(Class::Word, Key::Lanes(values))
     }
 
+    /// A constant whose value each launch sets.
     pub fn uniform(&mut self, class: Class, uniform: Uniform) -> Slot {
         self.intern(class, Key::Uniform(uniform))
     }

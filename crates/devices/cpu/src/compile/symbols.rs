@@ -10,9 +10,10 @@ use warpguard_ptx::{Function, Module, Space, Variable};
 /// The least size and alignment of a frame that isn't empty.
 const FRAME_UNIT: u32 = 16;
 
+/// Where a variable lies.
 #[derive(Debug, Clone, Copy)]
 pub enum Symbol {
-    /// At this address.
+    /// In shared memory, at this address.
     Shared(u32),
     /// A local variable or the parameter of a call, at this offset in the function's frame.
     Frame { offset: u32, size: u32 },
@@ -20,8 +21,9 @@ pub enum Symbol {
     KernelParam(u32),
 }
 
-pub struct Unit {
-    /// Flattened.
+/// A function, with its calls and the layout of its variables.
+pub struct FunctionInfo {
+    /// The function's PTX, flattened and expanded.
     pub source: Function,
     /// One for each function that it calls.
     pub calls: Vec<Call>,
@@ -31,8 +33,9 @@ pub struct Unit {
 }
 
 pub struct Symbols {
-    /// A function comes before those that call it, recursion apart. The kernel is the last.
-    pub functions: Vec<Unit>,
+    /// A function comes before those that call it, except in recursion. The kernel is the last.
+    pub functions: Vec<FunctionInfo>,
+    /// The index of each function in `functions`, by name.
     pub indices: HashMap<String, usize>,
     /// The module's own variables.
     pub variables: HashMap<String, Symbol>,
@@ -53,14 +56,15 @@ impl Symbols {
         let sources = callees_first(&reachable(module, kernel), kernel);
         let indices = sources.iter().enumerate().map(|(at, f)| (f.name.clone(), at)).collect();
         let calls = call_graph(&sources, &indices);
-        let unit = |(source, calls)| Unit { source, calls, frame: 0, variables: HashMap::new() };
+        let info =
+            |(source, calls)| FunctionInfo { source, calls, frame: 0, variables: HashMap::new() };
         let mut symbols = Symbols {
             functions: sources
                 .into_iter()
                 .map(flatten)
                 .map(super::expand::expand)
                 .zip(calls)
-                .map(unit)
+                .map(info)
                 .collect(),
             indices,
             variables: HashMap::new(),
@@ -74,24 +78,24 @@ impl Symbols {
         Ok(symbols)
     }
 
-    pub fn kernel(&self) -> &Unit {
+    pub fn kernel(&self) -> &FunctionInfo {
         self.functions.last().expect("the kernel is among the functions")
     }
 
     fn place_frames(&mut self) -> Result<(), String> {
-        let aligns = self.functions.iter().map(|unit| Layout::of(in_frame(&unit.source)).align);
+        let aligns = self.functions.iter().map(|info| Layout::of(in_frame(&info.source)).align);
         let align = aligns.fold(FRAME_UNIT, u32::max);
-        for Unit { source, calls, frame, variables } in &mut self.functions {
+        for FunctionInfo { source, calls, frame, variables } in &mut self.functions {
             let layout = Layout::of(in_frame(source));
             let size = layout.size.max((!calls.is_empty()).into()).next_multiple_of(align.into());
-            *frame = within(size, MAX_LOCAL, "local memory")?;
+            *frame = check_size(size, MAX_LOCAL, "local memory")?;
             for (variable, offset) in in_frame(source).zip(layout.offsets) {
                 let symbol = Symbol::Frame { offset: offset as u32, size: variable.size() as u32 };
                 variables.insert(variable.name.clone(), symbol);
             }
             if source.is_kernel {
                 let layout = Layout::of(&source.params);
-                self.param_bytes = within(layout.size, MAX_PARAMS, "parameters")?;
+                self.param_bytes = check_size(layout.size, MAX_PARAMS, "parameters")?;
                 for (param, offset) in source.params.iter().zip(layout.offsets) {
                     variables.insert(param.name.clone(), Symbol::KernelParam(offset as u32));
                 }
@@ -100,14 +104,15 @@ impl Symbols {
         Ok(())
     }
 
-    /// Static variables come first. All dynamic arrays start at one address after them.
+    /// Lays out shared memory. Static variables come first, and all dynamic arrays start at one
+    /// address after them.
     fn place_shared(&mut self, module: &Module) -> Result<(), String> {
-        let instructions = self.functions.iter().flat_map(|unit| unit.source.instructions());
+        let instructions = self.functions.iter().flat_map(|info| info.source.instructions());
         let used: HashSet<&str> =
             instructions.flat_map(|instruction| instruction.names()).collect();
         let of_module = module.variables().map(|variable| (None, variable));
-        let of_functions = self.functions.iter().enumerate().flat_map(|(at, unit)| {
-            unit.source.variables().map(move |variable| (Some(at), variable))
+        let of_functions = self.functions.iter().enumerate().flat_map(|(at, info)| {
+            info.source.variables().map(move |variable| (Some(at), variable))
         });
         let shared = of_module.chain(of_functions).filter(|(_, variable)| {
             variable.space == Space::Shared && used.contains(variable.name.as_str())
@@ -118,7 +123,7 @@ impl Symbols {
         let layout = Layout::of([&reserved].into_iter().chain(fixed.iter().map(|(_, v)| *v)));
         let align = dynamic.iter().map(|(_, variable)| variable.alignment()).fold(16, u32::max);
         let start = layout.size.next_multiple_of(align.into());
-        within(start - u64::from(SHARED_START), MAX_SHARED, "shared memory")?;
+        check_size(start - u64::from(SHARED_START), MAX_SHARED, "shared memory")?;
         let addresses = layout.offsets[1..].iter().chain(std::iter::repeat(&start));
         let placed: Vec<_> = (fixed.iter().chain(&dynamic).zip(addresses))
             .map(|((owner, variable), &address)| (*owner, variable.name.clone(), address as u32))
@@ -133,14 +138,15 @@ impl Symbols {
     }
 }
 
-fn within(bytes: u64, most: u32, what: &str) -> Result<u32, String> {
+fn check_size(bytes: u64, most: u32, what: &str) -> Result<u32, String> {
     if bytes > most.into() {
         return Err(format!("it needs {bytes} bytes of {what}, and {most} is the most"));
     }
     Ok(bytes as u32)
 }
 
-/// Parameters that are declared as registers are passed in the frame too.
+/// The variables in a function's frame. Parameters that are declared as registers are passed there
+/// too.
 fn in_frame(function: &Function) -> impl Iterator<Item = &Variable> {
     let passed = function.returns.iter().chain(&function.params).filter(|_| !function.is_kernel);
     passed.chain(function.variables().filter(|v| matches!(v.space, Space::Local | Space::Param)))
@@ -150,8 +156,8 @@ fn callees(function: &Function) -> impl Iterator<Item = &str> {
     function.instructions().filter_map(|instruction| Some(instruction.call()?.callee))
 }
 
-/// In postorder. Lanes at lower places run first, so those in a call finish it before the others
-/// go on.
+/// Sorts the functions in postorder. Lanes with a lower program counter run first, so those in a
+/// call finish it before the others go on.
 fn callees_first<'a>(functions: &[&'a Function], kernel: &str) -> Vec<&'a Function> {
     let mut unseen: HashMap<&str, &Function> = functions.iter().map(|f| (&*f.name, *f)).collect();
     let mut path: Vec<_> = unseen.remove(kernel).map(|f| (f, callees(f))).into_iter().collect();

@@ -37,7 +37,8 @@ pub fn waiting_lines(module: &Module) -> HashSet<u32> {
     &waiting - &working
 }
 
-/// Atomics may be among the instructions. Whether they change memory is seen when they run.
+/// Whether a loop with this body only waits. It may have atomics: whether they change memory is
+/// seen when they run.
 fn only_waits(body: &[&Instruction]) -> bool {
     let of_program = || body.iter().filter(|instruction| instruction.origin.is_program());
     let acts = |instruction: &&Instruction| {
@@ -56,11 +57,13 @@ fn only_waits(body: &[&Instruction]) -> bool {
     !of_program().any(|instruction| feeds_itself(instruction, &readers))
 }
 
-/// The predicate is left out, since the sandbox makes it depend on every earlier access.
+/// The registers that an instruction reads. Its predicate is left out, since the sandbox makes that
+/// depend on every earlier access.
 fn inputs(instruction: &Instruction) -> impl Iterator<Item = Reg> {
     instruction.inputs().iter().flat_map(Operand::registers)
 }
 
+/// Whether the instruction's result can reach its inputs, which makes it a loop-carried value.
 fn feeds_itself(instruction: &Instruction, readers: &HashMap<Reg, Vec<&Instruction>>) -> bool {
     let (mut reached, mut pending) = (HashSet::new(), instruction.writes());
     while let Some(reg) = pending.pop() {

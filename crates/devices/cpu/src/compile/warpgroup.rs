@@ -1,13 +1,13 @@
-//! `wgmma`, as loads from shared memory and one `mma.sync` for each eight columns.
+//! Rewrites `wgmma` as loads from shared memory and one `mma.sync` for each eight columns.
 //!
-//! Each warp does its 16 rows at once, which is one of the moments at which it may. A descriptor has the
+//! Each warp does its 16 rows at once, which PTX allows. A matrix descriptor has the
 //! start in bits 0 to 13, two strides in 16 to 29 and 32 to 45, all in units of 16 bytes, and the
 //! swizzle in 62 and 63. A matrix is made of groups of eight lines, each as wide as the swizzle.
 
 use warpguard_ptx::{Instruction, Operand};
 
 /// Unpacks a descriptor into registers that start with `%x_{name}`.
-fn describe(name: char, descriptor: &Operand) -> String {
+fn unpack_descriptor(name: char, descriptor: &Operand) -> String {
     format!(
         ".reg .b32 %x_N_start, %x_N_lead, %x_N_stride, %x_N_log, %x_N_mask; .reg .pred %x_N_plain;
         mov.b64 %x_wide, {descriptor}; mov.b64 {{%x_0, %x_1}}, %x_wide;
@@ -50,7 +50,7 @@ fn fragment(name: char, to: &str, half: u32, transposed: bool) -> String {
     text.replace("%x_N", &format!("%x_{name}"))
 }
 
-/// `None` for a form that isn't known here.
+/// The PTX that replaces a `wgmma`. `None` for a form that isn't known here.
 pub fn multiply(instruction: &Instruction) -> Option<String> {
     let words: Vec<&str> = instruction.modifiers.iter().map(String::as_str).collect();
     let (shape, sum, input) = match words[..] {
@@ -66,26 +66,27 @@ pub fn multiply(instruction: &Instruction) -> Option<String> {
         ] if a == b => (shape, sum, a),
         _ => return None,
     };
-    let [Operand::Vector(results), a, b, adds, Operand::Int(1), Operand::Int(1), turned @ ..] =
+    let [Operand::Vector(results), a, b, adds, Operand::Int(1), Operand::Int(1), transposes @ ..] =
         &instruction.operands[..]
     else {
         return None;
     };
-    let is_turned =
-        |from_end| turned.iter().rev().nth(from_end).is_some_and(|own| *own != Operand::Int(0));
+    let is_transposed = |from_end| {
+        transposes.iter().rev().nth(from_end).is_some_and(|flag| *flag != Operand::Int(0))
+    };
     let mut text = format!(
         ".reg .b32 %x_<3>, %x_part<2>, %x_a<4>, %x_b<2>, %x_g, %x_t, %x_row, %x_line; .reg .b64 %x_wide; .reg .pred %x_p, %x_adds;
         mov.u32 %x_0, %tid.z; mov.u32 %x_1, %ntid.y; mov.u32 %x_2, %tid.y; mad.lo.u32 %x_0, %x_0, %x_1, %x_2;
         mov.u32 %x_1, %ntid.x; mov.u32 %x_2, %tid.x; mad.lo.u32 %x_0, %x_0, %x_1, %x_2;
         and.b32 %x_t, %x_0, 3; bfe.u32 %x_g, %x_0, 2, 3; bfe.u32 %x_1, %x_0, 5, 2; mad.lo.u32 %x_row, %x_1, 16, %x_g;
         mov.pred %x_adds, {adds}; {}",
-        describe('B', b)
+        unpack_descriptor('B', b)
     );
     let in_registers = matches!(a, Operand::Vector(_));
     if !in_registers {
-        text += &describe('A', a);
+        text += &unpack_descriptor('A', a);
         for register in 0..4 {
-            let load = fragment('A', &format!("%x_a{register}"), register / 2, is_turned(1));
+            let load = fragment('A', &format!("%x_a{register}"), register / 2, is_transposed(1));
             text += &format!("add.u32 %x_line, %x_row, {}; {load}", 8 * (register % 2));
         }
     }
@@ -93,9 +94,9 @@ pub fn multiply(instruction: &Instruction) -> Option<String> {
     let terms = shape.rsplit_once('k')?.1;
     for (column, tile) in (0..).step_by(8).zip(results.chunks(if sum == "f32" { 4 } else { 2 })) {
         let [low, high] =
-            [0, 1].map(|half| fragment('B', &format!("%x_b{half}"), half, is_turned(0)));
+            [0, 1].map(|half| fragment('B', &format!("%x_b{half}"), half, is_transposed(0)));
         let cleared: String =
-            tile.iter().map(|own| format!("@!%x_adds mov.b32 {own}, 0;")).collect();
+            tile.iter().map(|register| format!("@!%x_adds mov.b32 {register}, 0;")).collect();
         let tile = Operand::Vector(tile.to_vec());
         text += &format!(
             "add.u32 %x_line, %x_g, {column}; {low} {high} {cleared}

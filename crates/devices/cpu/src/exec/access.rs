@@ -7,7 +7,7 @@
 //! Blocks on different threads may race on plain accesses, as they may on a GPU. These go through
 //! [`racy`], and no value that is read ever decides what the host may touch without a check.
 
-use super::context::{Context, Fault, Outcome, Region};
+use super::context::{Context, ExecResult, Fault, Region};
 use super::extensions::{Extensions, RUN};
 use super::racy;
 use super::registers::{Bits, Lane, blend, each_lane};
@@ -16,7 +16,7 @@ use crate::machine::{
     LANES, LOCAL_WINDOW, PARAM_START, PARAM_WINDOW, SHARED_WINDOW, WINDOW_BITS, WORKSPACE,
     first_lane, lanes,
 };
-use crate::program::{Access, Area, Atomic, Class, Op};
+use crate::program::{Access, AddressSpace, Atomic, Class, Op};
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 use warpguard_device::FaultKind;
@@ -37,7 +37,7 @@ enum Step {
     Next,
 }
 
-/// Loads a `T` from the address in the first input, which is an `A`.
+/// The handler that loads a `T` from the address in the first input, which is an `A`.
 pub fn load<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
     extensions.handler(
         #[inline(always)]
@@ -78,7 +78,8 @@ pub fn load<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
     )
 }
 
-/// Stores the second input as a `T`. Of lanes with the same address, the highest wins.
+/// The handler that stores the second input as a `T`. Of lanes with the same address, the highest
+/// wins.
 pub fn store<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
     extensions.handler(
         #[inline(always)]
@@ -115,7 +116,7 @@ pub fn store<A: Bits, T: Lane>(extensions: Extensions) -> Handler {
 }
 
 #[inline(never)]
-fn load_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
+fn load_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> ExecResult {
     for lane in lanes(on) {
         let (at, _) = context.operand(op, lane, size_of::<T>() as u64, Direction::Read)?;
         // SAFETY: `operand` has checked the range and the alignment.
@@ -126,7 +127,7 @@ fn load_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
 }
 
 #[inline(never)]
-fn store_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
+fn store_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> ExecResult {
     for lane in lanes(on) {
         let (at, _) = context.operand(op, lane, size_of::<T>() as u64, Direction::Write)?;
         let value = T::from_lane(context.registers.row(op.inputs[1])[lane]);
@@ -139,33 +140,39 @@ fn store_lanes<T: Lane>(context: &mut Context, op: &Op, on: u32) -> Outcome {
 impl Context<'_> {
     /// The region that `address` would lie in, and its state space.
     #[inline(always)]
-    fn region(&self, area: Area, address: u64, direction: Direction) -> (Region, Area) {
+    fn region(
+        &self,
+        space: AddressSpace,
+        address: u64,
+        direction: Direction,
+    ) -> (Region, AddressSpace) {
         let params = if direction == Direction::Read { self.launch.params } else { Region::EMPTY };
         let within = |window: u64| address >> WINDOW_BITS == window >> WINDOW_BITS;
         let through = |window, region: Region| Region { start: region.start + window, ..region };
-        match area {
-            Area::Shared => return (self.shared, area),
-            Area::Param if address >= PARAM_START.into() => return (params, area),
-            Area::Local | Area::Param => return (self.local, Area::Local),
-            Area::Global | Area::Generic => {}
+        match space {
+            AddressSpace::Shared => return (self.shared, space),
+            AddressSpace::Param if address >= PARAM_START.into() => return (params, space),
+            AddressSpace::Local | AddressSpace::Param => return (self.local, AddressSpace::Local),
+            AddressSpace::Global | AddressSpace::Generic => {}
         }
         if let Some(range) = self.launch.memory.around(address) {
             let host = self.launch.memory.host(range.start).cast();
-            (Region::over(host, range.start, range.end - range.start), Area::Global)
-        } else if area == Area::Generic && within(SHARED_WINDOW) {
-            (through(SHARED_WINDOW, self.shared), Area::Shared)
-        } else if area == Area::Generic && within(LOCAL_WINDOW) {
-            (through(LOCAL_WINDOW, self.local), Area::Local)
+            (Region::over(host, range.start, range.end - range.start), AddressSpace::Global)
+        } else if space == AddressSpace::Generic && within(SHARED_WINDOW) {
+            (through(SHARED_WINDOW, self.shared), AddressSpace::Shared)
+        } else if space == AddressSpace::Generic && within(LOCAL_WINDOW) {
+            (through(LOCAL_WINDOW, self.local), AddressSpace::Local)
         } else if within(PARAM_WINDOW) {
-            (through(PARAM_WINDOW, params), Area::Param)
+            (through(PARAM_WINDOW, params), AddressSpace::Param)
         } else if within(WORKSPACE) {
-            (self.launch.workspace, Area::Global)
+            (self.launch.workspace, AddressSpace::Global)
         } else {
-            (Region::EMPTY, Area::Global)
+            (Region::EMPTY, AddressSpace::Global)
         }
     }
 
-    /// Where each run of lanes starts, if all lanes make a valid access in one pattern.
+    /// The fastest path: the host address at which each run of lanes starts. `None` unless all
+    /// lanes make a valid access in one pattern.
     #[inline(always)]
     fn runs<A: Bits, T>(
         &self,
@@ -180,7 +187,7 @@ impl Context<'_> {
         let bases = self.registers.row::<A>(op.inputs[0]);
         let size = size_of::<T>() as u64;
         let (step, bytes) = if bases[0] == bases[1] { (Step::Same, 0) } else { (Step::Next, size) };
-        let Access { offset, area, align } = Access::unpack(op.immediate);
+        let Access { offset, space, align } = Access::unpack(op.immediate);
         let misaligned = u64::from(align) - 1;
         let regular = match step {
             Step::Same => extensions.is_regular(bases, 0),
@@ -191,7 +198,7 @@ impl Context<'_> {
         }
         let address =
             |lane: usize| A::truncate(bases[lane].into().wrapping_add(offset as u64)).into();
-        let (region, _) = self.region(area, address(0), direction);
+        let (region, _) = self.region(space, address(0), direction);
         let last = region.len.checked_sub(size + bytes * (RUN as u64 - 1))?;
         let mut starts = [std::ptr::null_mut(); LANES / RUN];
         for (run, start) in starts.iter_mut().enumerate() {
@@ -204,8 +211,8 @@ impl Context<'_> {
         (region.stride == 0).then_some((starts, step))
     }
 
-    /// A host pointer and each lane's offset from it, if all active lanes make a valid access to
-    /// one region. Inactive lanes get valid offsets too.
+    /// The second path: a host pointer and each lane's offset from it. `None` unless all active
+    /// lanes make a valid access to one region. Inactive lanes get valid offsets too.
     #[inline(always)]
     fn locate<A: Bits, T>(
         &self,
@@ -217,11 +224,11 @@ impl Context<'_> {
         if on.count_ones() <= FEW_LANES {
             return None;
         }
-        let Access { offset, area, align } = Access::unpack(op.immediate);
+        let Access { offset, space, align } = Access::unpack(op.immediate);
         let add = |a: A, b: u64| A::truncate(a.into().wrapping_add(b));
         let bases = self.registers.row::<A>(op.inputs[0]);
         let first = bases[first_lane(on)];
-        let (region, _) = self.region(area, add(first, offset as u64).into(), direction);
+        let (region, _) = self.region(space, add(first, offset as u64).into(), direction);
         let last = region.len.checked_sub(size_of::<T>() as u64)?;
         let bias = (offset as u64).wrapping_sub(region.start);
         let mut offsets = each_lane(|lane| add(bases[lane], bias));
@@ -245,7 +252,8 @@ impl Context<'_> {
         Some((region.host, offsets))
     }
 
-    /// Where one lane's address operand points.
+    /// The slowest path: checks one lane's address operand, and returns its host address and state
+    /// space.
     #[inline]
     fn operand(
         &self,
@@ -253,16 +261,17 @@ impl Context<'_> {
         lane: usize,
         size: u64,
         direction: Direction,
-    ) -> Outcome<(*mut u8, Area)> {
+    ) -> ExecResult<(*mut u8, AddressSpace)> {
         let access = Access::unpack(op.immediate);
         let mut address = self.registers.get(op.inputs[0], lane).wrapping_add(access.offset as u64);
         // The small state spaces have addresses of 32 bits, in a register of any size.
-        let small = !matches!(access.area, Area::Global | Area::Generic);
+        let small = !matches!(access.space, AddressSpace::Global | AddressSpace::Generic);
         if small || op.inputs[0].class() == Class::Word {
             address &= u64::from(u32::MAX);
         }
-        let place = Place { area: access.area, address, size, align: access.align.into() };
-        self.check(op, lane, place, direction)
+        let lane_access =
+            LaneAccess { space: access.space, address, size, align: access.align.into() };
+        self.check(op, lane, lane_access, direction)
     }
 
     #[inline]
@@ -270,16 +279,22 @@ impl Context<'_> {
         &self,
         op: &Op,
         lane: usize,
-        place: Place,
+        lane_access: LaneAccess,
         direction: Direction,
-    ) -> Outcome<(*mut u8, Area)> {
-        let (region, area) = self.region(place.area, place.address, direction);
-        let offset = place.address.wrapping_sub(region.start);
-        let inside = offset < region.len && place.size <= region.len - offset;
-        if !inside || place.address & (place.align - 1) != 0 {
-            return Err(self.bad_access(op, lane, Place { area, ..place }, direction, inside));
+    ) -> ExecResult<(*mut u8, AddressSpace)> {
+        let (region, space) = self.region(lane_access.space, lane_access.address, direction);
+        let offset = lane_access.address.wrapping_sub(region.start);
+        let inside = offset < region.len && lane_access.size <= region.len - offset;
+        if !inside || lane_access.address & (lane_access.align - 1) != 0 {
+            return Err(self.bad_access(
+                op,
+                lane,
+                LaneAccess { space, ..lane_access },
+                direction,
+                inside,
+            ));
         }
-        Ok((region.host.wrapping_add((offset + lane as u64 * region.stride) as usize), area))
+        Ok((region.host.wrapping_add((offset + lane as u64 * region.stride) as usize), space))
     }
 
     #[cold]
@@ -287,40 +302,49 @@ impl Context<'_> {
         &self,
         op: &Op,
         lane: usize,
-        place: Place,
+        lane_access: LaneAccess,
         direction: Direction,
         inside: bool,
     ) -> Box<Fault> {
-        let (kind, problem) = match place.area {
+        let (kind, problem) = match lane_access.space {
             _ if inside => (FaultKind::MisalignedAddress, "is misaligned"),
-            Area::Shared => (FaultKind::IllegalAddress, "is outside the block's shared memory"),
-            Area::Local => (FaultKind::IllegalAddress, "is outside the thread's local memory"),
-            Area::Param if direction == Direction::Write => {
+            AddressSpace::Shared => {
+                (FaultKind::IllegalAddress, "is outside the block's shared memory")
+            }
+            AddressSpace::Local => {
+                (FaultKind::IllegalAddress, "is outside the thread's local memory")
+            }
+            AddressSpace::Param if direction == Direction::Write => {
                 (FaultKind::IllegalAddress, "is to the kernel's parameters")
             }
-            Area::Param => (FaultKind::IllegalAddress, "is outside the kernel's parameters"),
+            AddressSpace::Param => {
+                (FaultKind::IllegalAddress, "is outside the kernel's parameters")
+            }
             _ => (FaultKind::IllegalAddress, "is to memory that isn't mapped"),
         };
         let verb = if direction == Direction::Read { "read" } else { "write" };
-        let what = format!("a {verb} of {} bytes at {:#x} {problem}", place.align, place.address);
+        let what = format!(
+            "a {verb} of {} bytes at {:#x} {problem}",
+            lane_access.align, lane_access.address
+        );
         self.fault(kind, op, lane, what)
     }
 
-    /// The number of 1, 4 or 8 bytes at a generic address.
-    pub fn read_generic(&self, op: &Op, lane: usize, address: u64, size: u64) -> Outcome<u64> {
-        let place = Place { area: Area::Generic, address, size, align: size };
-        let (at, _) = self.check(op, lane, place, Direction::Read)?;
+    /// Reads an integer of 1, 4 or 8 bytes at a generic address.
+    pub fn read_generic(&self, op: &Op, lane: usize, address: u64, size: u64) -> ExecResult<u64> {
+        let lane_access = LaneAccess { space: AddressSpace::Generic, address, size, align: size };
+        let (at, _) = self.check(op, lane, lane_access, Direction::Read)?;
         // SAFETY: `check` has checked the range.
         let byte = |offset| u64::from(unsafe { racy::read::<u8>(at, offset) });
         Ok((0..size as usize).rev().fold(0, |value, offset| value << 8 | byte(offset)))
     }
 
-    /// Lanes take their turns from the lowest on.
-    pub fn atomic(&mut self, atomic: &Atomic, op: &Op, on: u32) -> Outcome {
+    /// Runs an atomic operation a lane at a time, from the lowest lane on.
+    pub fn atomic(&mut self, atomic: &Atomic, op: &Op, on: u32) -> ExecResult {
         for lane in lanes(on) {
-            let (at, area) = self.operand(op, lane, atomic.size.into(), Direction::Write)?;
+            let (at, space) = self.operand(op, lane, atomic.size.into(), Direction::Write)?;
             let operands = [1, 2].map(|index| self.registers.get(op.inputs[index], lane));
-            let update = |old: u64| (atomic.update)(old, operands, area == Area::Global);
+            let update = |old: u64| (atomic.update)(old, operands, space == AddressSpace::Global);
             macro_rules! apply {
                 ($atomic:ty) => {{
                     // SAFETY: `operand` has checked the range and the alignment.
@@ -345,9 +369,10 @@ impl Context<'_> {
     }
 }
 
+/// One lane's access to memory.
 #[derive(Clone, Copy)]
-struct Place {
-    area: Area,
+struct LaneAccess {
+    space: AddressSpace,
     address: u64,
     size: u64,
     align: u64,

@@ -3,7 +3,7 @@
 //! A function's registers have a fixed place, so lanes at different depths can run together. Only
 //! a recursive call saves registers. Return addresses are kept where no store can reach them.
 
-use super::context::{Context, Outcome, Region};
+use super::context::{Context, ExecResult, Region};
 use crate::machine::{LANES, MAX_LOCAL, lanes};
 use crate::program::{Action, Call, Function, Op, Slot};
 use warpguard_device::FaultKind;
@@ -12,9 +12,9 @@ use warpguard_device::FaultKind;
 pub struct Stacks {
     /// The local memory of one lane after another.
     local: Vec<u64>,
-    /// The words of it that each lane has.
+    /// How many words of `local` each lane has.
     stride: usize,
-    /// Saved registers, each set followed by the place of the call.
+    /// Each lane's call stack: any saved registers, followed by the program counter of the call.
     saved: [Vec<u64>; LANES],
 }
 
@@ -43,8 +43,8 @@ impl Stacks {
         (self.local, self.stride) = (local, stride);
     }
 
-    /// Moves the lanes of `on` into the callee's frame, and gives its entry.
-    pub fn call(&mut self, context: &mut Context, call: Call, pc: u32, on: u32) -> Outcome<u32> {
+    /// Moves the lanes of `on` into the callee's frame, and returns the callee's entry point.
+    pub fn call(&mut self, context: &mut Context, call: Call, pc: u32, on: u32) -> ExecResult<u32> {
         let program = context.launch.program;
         let [caller, callee] = [call.caller, call.callee].map(|f| &program.functions[f as usize]);
         for lane in lanes(on) {
@@ -71,7 +71,7 @@ impl Stacks {
         Ok(callee.entry)
     }
 
-    /// Moves a lane back into its caller's frame, and gives the place where it goes on.
+    /// Moves a lane back into its caller's frame, and returns the program counter after the call.
     pub fn leave(&mut self, context: &mut Context, lane: usize) -> u32 {
         let program = context.launch.program;
         let saved = &mut self.saved[lane];
@@ -100,7 +100,12 @@ pub fn clear(context: &mut Context, function: &Function, on: u32) {
 }
 
 /// Copies `len` bytes in each lane's local memory, at offsets from its frame.
-pub fn copy_local(context: &mut Context, op: &Op, [to, from, len]: [u32; 3], on: u32) -> Outcome {
+pub fn copy_local(
+    context: &mut Context,
+    op: &Op,
+    [to, from, len]: [u32; 3],
+    on: u32,
+) -> ExecResult {
     let Region { host, stride, .. } = context.local;
     for lane in lanes(on) {
         let frame = context.registers.get(Slot::FRAME, lane);

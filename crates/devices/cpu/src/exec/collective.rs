@@ -5,14 +5,14 @@ use super::warp::Strand;
 use crate::machine::{LANES, first_lane, lanes};
 use crate::program::{Action, Collective, Op, Reduction, Shuffle, Values};
 
-/// Whether the lanes of `on` need no others for the operation.
+/// Whether every member of the operation is among the lanes of `on`, or has exited.
 pub fn is_complete(registers: &Registers, op: &Op, on: u32) -> bool {
     let masks = blend(on, registers.row::<u32>(op.inputs[0]), &[0; LANES]);
     masks.iter().fold(0, |all, mask| all | mask) & !(on | registers.dead) == 0
 }
 
-/// Of the strands that wait at collective operations, some lanes that can now go on together:
-/// they wait at the same kind of operation with the same mask, and no member is missing.
+/// Finds a group of waiting lanes that can now go on together: they wait at the same kind of
+/// collective operation with the same mask, and no member is missing. Returns their mask.
 pub fn find_complete(registers: &Registers, code: &[Op], waiting: &[Strand]) -> Option<u32> {
     let mut keys = [None; LANES];
     for strand in waiting {
@@ -65,12 +65,14 @@ pub fn exchange(registers: &mut Registers, code: &[Op], strands: &[Strand]) {
     }
 }
 
-/// PTX leaves the value of a lane that takes no part undefined. Here it is zero.
+/// Returns each lane's value, and the mask of lanes whose source was in range. PTX leaves the value
+/// of a lane that takes no part undefined; here it is zero.
 fn shuffle(mode: Shuffle, [_, a, b, c]: &[Values; 4], present: u32) -> (Values, u32) {
     let (mut values, mut flags) = ([0; LANES], 0);
-    for own in 0..LANES {
-        let lane = own as i32;
-        let (b, clamp, segment) = (b[own] as i32 & 31, c[own] as i32 & 31, c[own] as i32 >> 8 & 31);
+    for target in 0..LANES {
+        let lane = target as i32;
+        let (b, clamp, segment) =
+            (b[target] as i32 & 31, c[target] as i32 & 31, c[target] as i32 >> 8 & 31);
         let bound = lane & segment | clamp & !segment;
         let source = match mode {
             Shuffle::Up => lane - b,
@@ -79,13 +81,15 @@ fn shuffle(mode: Shuffle, [_, a, b, c]: &[Values; 4], present: u32) -> (Values, 
             Shuffle::Index => lane & segment | b & !segment,
         };
         let valid = if mode == Shuffle::Up { source >= bound } else { source <= bound };
-        let source = if valid { source as usize % LANES } else { own };
-        values[own] = if present >> source & 1 == 1 { a[source] } else { 0 };
-        flags |= u32::from(valid) << own;
+        let source = if valid { source as usize % LANES } else { target };
+        values[target] = if present >> source & 1 == 1 { a[source] } else { 0 };
+        flags |= u32::from(valid) << target;
     }
     (values, flags)
 }
 
+/// Does a vote, match, election or reduction. Returns each lane's value, and the mask of its
+/// predicate result.
 fn combine(kind: Collective, [masks, a, ..]: &[Values; 4], present: u32) -> (Values, u32) {
     let having = |value: u64| equal(a, value);
     let one_mask = present & !equal(masks, masks[first_lane(present)]) == 0;
@@ -122,7 +126,7 @@ fn combine(kind: Collective, [masks, a, ..]: &[Values; 4], present: u32) -> (Val
 
 /// The lanes that have this value.
 fn equal(values: &Values, value: u64) -> u32 {
-    values.iter().rev().fold(0, |mask, own| mask << 1 | u32::from(*own == value))
+    values.iter().rev().fold(0, |mask, held| mask << 1 | u32::from(*held == value))
 }
 
 fn reduce(how: Reduction, x: u32, y: u32) -> u32 {

@@ -1,8 +1,8 @@
-//! What a running warp can reach, and how it fails.
+//! The state that a running warp can reach, and the faults that stop it.
 
-use super::launch::Launch;
+use super::launch::GridContext;
 use super::registers::Registers;
-use super::tensor::Stage;
+use super::tensor::StagingArea;
 use crate::machine::LANES;
 use crate::program::{Op, Scalar, Special};
 use std::sync::LazyLock;
@@ -12,12 +12,13 @@ use warpguard_device::{Dim3, FaultKind};
 /// The cycles that pass between two reads of a clock. Time passes only there and in `nanosleep`,
 /// so what a kernel reads doesn't depend on the host, or on code that a pass has added.
 const CYCLES_PER_READ: u64 = 256;
-/// The timer is this far on at its first reading, since that of a GPU is never near 0 either.
+/// The timer's first reading. A GPU's timer is never near 0 either.
 const FIRST_TIME: u64 = 1 << 40;
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-pub type Outcome<T = ()> = Result<T, Box<Fault>>;
+pub type ExecResult<T = ()> = Result<T, Box<Fault>>;
 
+/// An error in a kernel, which ends the launch.
 pub struct Fault {
     pub kind: FaultKind,
     pub what: String,
@@ -28,14 +29,14 @@ pub struct Fault {
     pub report: Vec<u8>,
 }
 
-/// Addresses that lie side by side in the host's memory.
+/// A range of device addresses that is contiguous in the host's memory.
 #[derive(Clone, Copy)]
 pub struct Region {
     pub start: u64,
     pub len: u64,
     /// Where `start` lies for lane 0. It is aligned to 8 bytes.
     pub host: *mut u8,
-    /// How much further it lies for each next lane.
+    /// The distance from one lane's copy to the next; 0 for memory that the lanes share.
     pub stride: u64,
 }
 
@@ -50,24 +51,26 @@ impl Region {
 
 /// What the warps of a block have in common, besides memory and barriers.
 #[derive(Default)]
-pub struct Common {
+pub struct BlockState {
     /// The block's linear index.
     pub index: u64,
     pub coordinates: [u32; 3],
     pub sm: u32,
-    /// In cycles, which are also nanoseconds.
+    /// The block's clock in cycles, which are also nanoseconds.
     pub clock: u64,
-    /// From `printf`.
+    /// What the block has printed.
     pub output: Vec<u8>,
-    pub stage: Stage,
-    /// Set to find out whether the block does anything but wait. Whatever else it does clears it.
+    pub stage: StagingArea,
+    /// The scheduler sets this to find out whether the block does anything but wait. Any other work
+    /// clears it.
     pub only_waits: bool,
 }
 
+/// All that an operation of one warp can read and write.
 pub struct Context<'a> {
     pub registers: Registers<'a>,
-    pub launch: &'a Launch<'a>,
-    pub block: &'a mut Common,
+    pub launch: &'a GridContext<'a>,
+    pub block: &'a mut BlockState,
     pub shared: Region,
     pub local: Region,
     /// The warp's index in its block.

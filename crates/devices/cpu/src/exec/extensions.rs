@@ -3,7 +3,7 @@
 use super::registers::Bits;
 use crate::machine::LANES;
 
-/// The lanes whose addresses [`Extensions::is_regular`] relates.
+/// The number of consecutive lanes in a run, whose addresses [`Extensions::is_regular`] compares.
 pub const RUN: usize = 8;
 
 /// Extensions that this processor is known to have.
@@ -30,7 +30,7 @@ impl Extensions {
         Extensions::NONE
     }
 
-    /// For code that already uses them.
+    /// The extensions for code that is already compiled for AVX2, and so can assume them.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
     #[inline]
@@ -43,7 +43,7 @@ impl Extensions {
         self.avx2
     }
 
-    /// The lanes that are all ones, of a row whose other lanes are zero.
+    /// Turns a row whose lanes are all ones or zero into a mask with a bit for each lane.
     #[inline(always)]
     pub fn mask_of<T: Bits>(self, row: &[T; LANES]) -> u32 {
         #[cfg(target_arch = "x86_64")]
@@ -83,7 +83,7 @@ mod avx2 {
     use super::{Bits, LANES, RUN};
     use std::arch::x86_64::*;
 
-    /// The vectors in a row.
+    /// The number of vectors in a row.
     const fn count<T>() -> usize {
         size_of::<[T; LANES]>() / size_of::<__m256i>()
     }

@@ -1,9 +1,9 @@
-//! Shields kernels from the floating-point mode of the program that hosts the device.
+//! Isolates kernels from the floating-point mode of the program that hosts the device.
 //!
 //! A program linked with `-ffast-math` flushes subnormal numbers in all its threads, and any
 //! program may change the rounding mode or unmask exceptions.
 
-/// Rounding to nearest, with subnormal numbers and no traps, until it is dropped.
+/// Sets the thread to round to nearest, with subnormal numbers and no traps, until it is dropped.
 pub struct FloatMode(Control);
 
 impl FloatMode {

@@ -5,10 +5,10 @@
 //! If all of them are deadlocked, it [runs mostly one](Worker::watched_round).
 //! For tests of placement, it can [scatter](Worker::scatter) them instead.
 
-use super::block::{Block, Spares};
+use super::block::{Block, WarpPool};
 use super::context::Fault;
 use super::float_mode::FloatMode;
-use super::launch::{Buffers, Launch};
+use super::launch::{GridContext, LaunchBuffers};
 use super::printf;
 use crate::machine::SM_COUNT;
 use crate::memory::Memory;
@@ -18,18 +18,19 @@ use std::thread;
 use std::time::{Duration, Instant};
 use warpguard_device::{Error, LaunchShape, Result, pages};
 
-/// The rounds in which no resident block ends, after which a worker takes on as many again.
-const PATIENCE: u32 = 4;
-/// The rounds of nothing but waiting after which blocks count as deadlocked. In so many, each lane
-/// of a warp has had its turn.
+/// After this many rounds in which no resident block ends, a worker doubles its resident blocks.
+const STALLED_ROUNDS: u32 = 4;
+/// After this many rounds of nothing but waiting, blocks count as deadlocked. That is enough for
+/// each lane of a warp to have run.
 const DEADLOCK_ROUNDS: u32 = 80;
 /// The turns that one deadlocked block then gets in each round.
 const DEADLOCKED_TURNS: u32 = 1024;
 /// The least work that is worth a thread of its own.
-const WORTH_A_THREAD: Duration = Duration::from_micros(250);
+const MIN_WORK_PER_THREAD: Duration = Duration::from_micros(250);
 /// Output beyond this much doesn't wait for a synchronisation.
 const MAX_PENDING_OUTPUT: usize = 8 << 20;
 
+/// Runs launches, and keeps their buffers and their output from one to the next.
 pub struct Executor {
     /// See [`Device::reorder`](warpguard_device::Device::reorder).
     pub seed: u64,
@@ -37,17 +38,23 @@ pub struct Executor {
     scatter: Option<u64>,
     /// The first runs on the calling thread.
     workers: Vec<Worker>,
-    buffers: Buffers,
+    buffers: LaunchBuffers,
     output: Vec<u8>,
 }
 
 impl Executor {
     pub fn new(threads: usize, scatter: Option<u64>) -> Executor {
         let workers = (0..threads.max(1)).map(|_| Worker::default()).collect();
-        Executor { seed: 0, scatter, workers, buffers: Buffers::default(), output: Vec::new() }
+        Executor {
+            seed: 0,
+            scatter,
+            workers,
+            buffers: LaunchBuffers::default(),
+            output: Vec::new(),
+        }
     }
 
-    /// Lets out what kernels have printed.
+    /// Writes what kernels have printed to the standard output.
     pub fn flush(&mut self) {
         warpguard_device::printf::write_stdout(&std::mem::take(&mut self.output));
     }
@@ -84,9 +91,9 @@ impl Executor {
     }
 }
 
-/// The calling thread starts alone, and calls in others once it sees that enough work is left.
-/// A small launch thus pays nothing for them, and no thread outlives a launch.
-fn run(launch: &Launch, queue: &Queue, workers: &mut [Worker]) {
+/// Runs all blocks. The calling thread starts alone, and spawns others once it sees that enough
+/// work is left. A small launch thus pays nothing for them, and no thread outlives a launch.
+fn run(launch: &GridContext, queue: &Queue, workers: &mut [Worker]) {
     let (first, others) = workers.split_first_mut().expect("there is a worker");
     if others.is_empty() {
         return first.work(launch, queue, &mut || {});
@@ -100,7 +107,7 @@ fn run(launch: &Launch, queue: &Queue, workers: &mut [Worker]) {
             if idle.len() == 0 || done >= end {
                 return;
             }
-            let elapsed = started.elapsed().div_duration_f64(WORTH_A_THREAD);
+            let elapsed = started.elapsed().div_duration_f64(MIN_WORK_PER_THREAD);
             let shares = (elapsed * (end - done) as f64 / done as f64).min((end - done) as f64);
             while elapsed > 0.1
                 && f64::from(helpers + 2) <= shares
@@ -115,7 +122,7 @@ fn run(launch: &Launch, queue: &Queue, workers: &mut [Worker]) {
     });
 }
 
-/// Hands out the turns of blocks.
+/// Hands out blocks by their turn, which is their position in the order of starting.
 struct Queue {
     next: AtomicU64,
     /// A fault lowers this to its block's turn. Earlier blocks still run, so the fault that is
@@ -129,6 +136,7 @@ impl Queue {
     }
 }
 
+/// A fault, and the block in which it happened.
 struct Failure {
     turn: u64,
     block: u64,
@@ -136,7 +144,7 @@ struct Failure {
 }
 
 impl Failure {
-    fn report(self, launch: &Launch) -> Error {
+    fn report(self, launch: &GridContext) -> Error {
         let Fault { kind, what, line, thread, report } = *self.fault;
         printf::write_stderr(&report);
         let name = &launch.program.name;
@@ -148,18 +156,20 @@ impl Failure {
     }
 }
 
+/// The state of one host thread that runs blocks.
 #[derive(Default)]
 struct Worker {
     /// The resident blocks come first, in the order in which they started; then spare ones.
     blocks: Vec<Block>,
-    spares: Spares,
+    warp_pool: WarpPool,
+    /// What blocks have printed, with each block's turn.
     printed: Vec<(u64, Vec<u8>)>,
     failure: Option<Failure>,
 }
 
 impl Worker {
     /// Runs blocks until there are no more, and calls `between` after each round.
-    fn work(&mut self, launch: &Launch, queue: &Queue, between: &mut dyn FnMut()) {
+    fn work(&mut self, launch: &GridContext, queue: &Queue, between: &mut dyn FnMut()) {
         let _mode = FloatMode::standard();
         let window = launch.order.window as usize;
         let mut resident = 0;
@@ -177,12 +187,13 @@ impl Worker {
             }
             // No other block can start, and no other worker has any.
             let has_all = resident == window || queue.next.load(Relaxed) >= queue.end.load(Relaxed);
-            let left = if launch.program.ordered && has_all && (waits > 0 || stalls == PATIENCE - 1)
-            {
-                self.watched_round(launch, resident, &mut waits)
-            } else {
-                self.round(launch, resident)
-            };
+            let left =
+                if launch.program.ordered && has_all && (waits > 0 || stalls == STALLED_ROUNDS - 1)
+                {
+                    self.watched_round(launch, resident, &mut waits)
+                } else {
+                    self.round(launch, resident)
+                };
             let Some(left) = left else {
                 let turn = self.failure.as_ref().map_or(0, |failure| failure.turn);
                 queue.end.fetch_min(turn, Relaxed);
@@ -191,7 +202,7 @@ impl Worker {
             stalls = if left == resident { stalls + 1 } else { 0 };
             resident = left;
             wanted = resident.max(1);
-            if stalls == PATIENCE {
+            if stalls == STALLED_ROUNDS {
                 (wanted, stalls) = ((2 * resident).min(window), 0);
             }
             between();
@@ -200,7 +211,7 @@ impl Worker {
 
     /// Runs blocks as freely as a GPU may: each starts on any SM that has room, all that fit are
     /// resident, and any of those goes on next.
-    fn scatter(&mut self, launch: &Launch, queue: &Queue, state: &mut u64) {
+    fn scatter(&mut self, launch: &GridContext, queue: &Queue, state: &mut u64) {
         let _mode = FloatMode::standard();
         let mut below = |count: usize| {
             *state = pages::mix(0, *state);
@@ -213,28 +224,29 @@ impl Worker {
                 && let Some(turn) = queue.take()
             {
                 self.start(launch, resident, turn);
-                self.blocks[resident].common.sm = room.swap_remove(below(room.len()));
+                self.blocks[resident].state.sm = room.swap_remove(below(room.len()));
                 resident += 1;
             }
             let Some(at) = (resident > 0).then(|| below(resident)) else { return };
             let Some(ended) = self.advance(launch, at) else { return };
             if ended {
-                room.push(self.blocks[at].common.sm);
+                room.push(self.blocks[at].state.sm);
                 resident -= 1;
                 self.blocks.swap(at, resident);
             }
         }
     }
 
-    fn start(&mut self, launch: &Launch, at: usize, turn: u64) {
+    fn start(&mut self, launch: &GridContext, at: usize, turn: u64) {
         if at == self.blocks.len() {
             self.blocks.push(Block::default());
         }
         self.blocks[at].start(launch, turn);
     }
 
-    /// Gives each resident block a turn, and says how many are left. `None` after a fault.
-    fn round(&mut self, launch: &Launch, resident: usize) -> Option<usize> {
+    /// Runs each resident block until it yields, and returns how many haven't ended. `None` after a
+    /// fault.
+    fn round(&mut self, launch: &GridContext, resident: usize) -> Option<usize> {
         let mut left = 0;
         for at in 0..resident {
             if !self.advance(launch, at)? {
@@ -245,38 +257,40 @@ impl Worker {
         Some(left)
     }
 
-    /// A [round](Self::round) that counts in `waits` those in a row in which blocks only waited.
+    /// A [round](Self::round) that also detects a deadlock. `waits` counts the consecutive rounds
+    /// in which all blocks only waited.
     ///
-    /// A guarded kernel leaves a deadlock when its first thread runs out of fuel. With equal turns,
-    /// every block would have to burn all of its fuel for that. Nothing else can happen in a
-    /// deadlock, so it changes no result that the first block then gets most of the turns.
+    /// A sandboxed kernel leaves a deadlock when its first thread runs out of fuel. With equal
+    /// shares of time, every block would have to use up all of its fuel for that. So the first
+    /// block then gets most of the time, which changes no result, since nothing else can happen in
+    /// a deadlock.
     fn watched_round(
         &mut self,
-        launch: &Launch,
+        launch: &GridContext,
         resident: usize,
         waits: &mut u32,
     ) -> Option<usize> {
-        self.blocks[..resident].iter_mut().for_each(|block| block.common.only_waits = true);
+        self.blocks[..resident].iter_mut().for_each(|block| block.state.only_waits = true);
         for _ in 0..if *waits >= DEADLOCK_ROUNDS { DEADLOCKED_TURNS } else { 0 } {
-            if self.advance(launch, 0)? || !self.blocks[0].common.only_waits {
+            if self.advance(launch, 0)? || !self.blocks[0].state.only_waits {
                 break;
             }
         }
         let left = self.round(launch, resident);
         let blocks = self.blocks[..resident].iter_mut();
-        let waiting = blocks.map(|block| std::mem::take(&mut block.common.only_waits));
+        let waiting = blocks.map(|block| std::mem::take(&mut block.state.only_waits));
         *waits = if waiting.filter(|waits| *waits).count() == resident { *waits + 1 } else { 0 };
         left
     }
 
     /// Runs a resident block until it yields, and says whether it has ended. `None` after a fault.
-    fn advance(&mut self, launch: &Launch, at: usize) -> Option<bool> {
+    fn advance(&mut self, launch: &GridContext, at: usize) -> Option<bool> {
         let block = &mut self.blocks[at];
-        let outcome = block.run(launch, &mut self.spares);
-        if !block.common.output.is_empty() {
-            self.printed.push((block.turn, std::mem::take(&mut block.common.output)));
+        let outcome = block.run(launch, &mut self.warp_pool);
+        if !block.state.output.is_empty() {
+            self.printed.push((block.turn, std::mem::take(&mut block.state.output)));
         }
-        let (turn, block) = (block.turn, block.common.index);
+        let (turn, block) = (block.turn, block.state.index);
         outcome.map_err(|fault| self.failure = Some(Failure { turn, block, fault })).ok()
     }
 }

@@ -1,4 +1,4 @@
-//! What all blocks of a launch share: its checks, its constants and its order.
+//! Checks a launch, and prepares what all its blocks share: its constants and its order.
 
 use super::context::Region;
 use crate::machine::{
@@ -8,35 +8,38 @@ use crate::memory::Memory;
 use crate::program::{Program, Row, Uniform, set_constant};
 use warpguard_device::{Dim3, Error, LaunchShape, Result, pages};
 
-pub struct Launch<'a> {
+/// What all blocks of a running launch share.
+pub struct GridContext<'a> {
     pub program: &'a Program,
     pub memory: &'a Memory,
     pub shape: LaunchShape,
     pub params: Region,
     pub workspace: Region,
-    /// From the program's first shared address to the end of the dynamic part.
+    /// The size of a block's shared memory, from the program's first shared address to the end of
+    /// the dynamic part.
     pub shared_bytes: u32,
     /// For each warp of a block, the three coordinates of its threads.
     pub threads: &'a [[Row; 3]],
-    pub order: &'a Order,
+    pub order: &'a RunOrder,
 }
 
-// SAFETY: the regions point into the `Buffers` that the launch borrows. Kernels only read the
+// SAFETY: the regions point into the `LaunchBuffers` that the launch borrows. Kernels only read the
 // parameters, and treat the workspace as they treat all global memory.
-unsafe impl Sync for Launch<'_> {}
+unsafe impl Sync for GridContext<'_> {}
 
-/// What a launch borrows. It is kept from one to the next, to spare allocations.
+/// The storage that a [`GridContext`] borrows. It is kept from one launch to the next, to save
+/// allocations.
 #[derive(Default)]
-pub struct Buffers {
+pub struct LaunchBuffers {
     params: Vec<u64>,
     workspace: [u64; 8],
     threads: Vec<[Row; 3]>,
     /// The size of block that `threads` is for.
     block: Option<Dim3>,
-    order: Order,
+    order: RunOrder,
 }
 
-impl Buffers {
+impl LaunchBuffers {
     pub fn prepare<'a>(
         &'a mut self,
         program: &'a mut Program,
@@ -44,7 +47,7 @@ impl Buffers {
         shape: &LaunchShape,
         params: &[u8],
         seed: u64,
-    ) -> Result<Launch<'a>> {
+    ) -> Result<GridContext<'a>> {
         shape.validate()?;
         let shared_bytes = check(program, shape, params)
             .map_err(|problem| Error::InvalidLaunch(format!("`{}` {problem}", program.name)))?;
@@ -61,7 +64,7 @@ impl Buffers {
         self.workspace = Default::default();
         let workspace_bytes = if shape.cooperative { size_of_val(&self.workspace) } else { 0 };
         let param_bytes = 8 * self.params.len() as u64;
-        Ok(Launch {
+        Ok(GridContext {
             program,
             memory,
             shape: *shape,
@@ -129,6 +132,7 @@ fn evaluate(uniform: Uniform, shape: &LaunchShape, params: &[u8], shared_bytes: 
     }
 }
 
+/// Fills `warps` with the coordinates of each thread of a block.
 fn number_threads(warps: &mut Vec<[Row; 3]>, block: Dim3) {
     warps.resize((block.count() as usize).div_ceil(LANES), [Row([0; LANES]); 3]);
     let (mut x, mut y, mut z) = (0, 0, 0);
@@ -144,19 +148,20 @@ fn number_threads(warps: &mut Vec<[Row; 3]>, block: Dim3) {
 /// The order in which blocks start, and in which the warps of each take turns.
 ///
 /// Blocks are permuted only within windows that can be resident at once, so a block that waits
-/// for a lower one always gets its answer.
+/// for a lower one never waits for one that can't start.
 #[derive(Default)]
-pub struct Order {
+pub struct RunOrder {
     pub warps: Vec<usize>,
     /// The most blocks that are resident.
     pub window: u64,
     blocks: u64,
-    /// The permutations of a whole window and of what is left after the last; empty for none.
+    /// The permutation of each whole window. It is empty if blocks keep their order.
     whole: Vec<usize>,
+    /// The permutation of the blocks after the last whole window.
     rest: Vec<usize>,
 }
 
-impl Order {
+impl RunOrder {
     fn choose(&mut self, shape: &LaunchShape, seed: u64) {
         (self.window, self.blocks) = (capacity(shape.block), shape.grid.count());
         let whole = if seed != 0 && self.blocks >= self.window { self.window } else { 0 };

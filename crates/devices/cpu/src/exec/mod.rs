@@ -1,4 +1,7 @@
 //! Runs a [`Program`](crate::program::Program): operations, then warps, blocks and grids.
+//!
+//! Throughout, `on` is the mask of the lanes in which an operation runs: those that are active and
+//! whose predicate holds.
 
 pub mod access;
 mod block;

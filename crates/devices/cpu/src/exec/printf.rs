@@ -1,6 +1,6 @@
-//! `vprintf` and `__assertfail`.
+//! Runs a kernel's calls of `vprintf` and `__assertfail`.
 
-use super::context::{Context, Fault, Outcome};
+use super::context::{Context, ExecResult, Fault};
 use crate::machine::{first_lane, lanes};
 use crate::program::Op;
 use std::io::Write;
@@ -24,12 +24,12 @@ impl Reader<'_> {
         self.context.registers.get(self.op.inputs[index], self.lane)
     }
 
-    fn number(&self, address: u64, size: u64) -> Outcome<u64> {
+    fn number(&self, address: u64, size: u64) -> ExecResult<u64> {
         self.context.read_generic(self.op, self.lane, address, size)
     }
 
     /// At most `limit` bytes of a C string, without its end.
-    fn string(&self, address: u64, limit: usize) -> Outcome<Vec<u8>> {
+    fn string(&self, address: u64, limit: usize) -> ExecResult<Vec<u8>> {
         if address == 0 {
             return Ok(b"(null)".to_vec());
         }
@@ -44,7 +44,7 @@ impl Reader<'_> {
     }
 }
 
-/// The arguments lie one after another, each aligned to its size.
+/// The arguments of `vprintf`. They lie one after another in memory, each aligned to its size.
 struct Arguments<'a> {
     reader: Reader<'a>,
     next: u64,
@@ -54,12 +54,12 @@ struct Arguments<'a> {
 impl printf::Arguments for Arguments<'_> {
     type Error = Box<Fault>;
 
-    fn string(&mut self, limit: usize) -> Outcome<Vec<u8>> {
+    fn string(&mut self, limit: usize) -> ExecResult<Vec<u8>> {
         let address = self.take(8)?;
         self.reader.string(address, limit)
     }
 
-    fn take(&mut self, size: u64) -> Outcome<u64> {
+    fn take(&mut self, size: u64) -> ExecResult<u64> {
         let address = self.next.wrapping_add(size - 1) & !(size - 1);
         self.next = address.wrapping_add(size);
         self.taken += 1;
@@ -67,8 +67,9 @@ impl printf::Arguments for Arguments<'_> {
     }
 }
 
-/// Like the GPU's, it returns the number of arguments, and -1 for no format.
-pub fn print(context: &mut Context, op: &Op, on: u32) -> Outcome {
+/// Runs `vprintf`. As on a GPU, each lane's result is the number of arguments, or -1 for a null
+/// format.
+pub fn print(context: &mut Context, op: &Op, on: u32) -> ExecResult {
     for lane in lanes(on) {
         let reader = Reader { context, op, lane };
         let mut result = u64::MAX;
@@ -85,7 +86,7 @@ pub fn print(context: &mut Context, op: &Op, on: u32) -> Outcome {
 }
 
 /// The fault of a failed assertion, with CUDA's message for each lane.
-pub fn assertion(context: &Context, op: &Op, on: u32) -> Outcome<Box<Fault>> {
+pub fn assertion(context: &Context, op: &Op, on: u32) -> ExecResult<Box<Fault>> {
     let mut fault = context.fault(FaultKind::Assert, op, first_lane(on), String::new());
     for lane in lanes(on) {
         let reader = Reader { context, op, lane };

@@ -97,6 +97,7 @@ pub fn blend<T: Bits>(mask: u32, a: &[T; LANES], b: &[T; LANES]) -> [T; LANES] {
     each_lane(|lane| (a[lane] & T::spread(mask, lane)) | (b[lane] & !T::spread(mask, lane)))
 }
 
+/// Unchecked access to a warp's register file and to the constant pool.
 pub struct Registers<'a> {
     /// The register file and the constant pool.
     bases: [*mut u8; 2],
@@ -110,7 +111,8 @@ impl<'a> Registers<'a> {
     ///
     /// Every slot given to the methods must come from a program that has this pool and at most
     /// this many rows, and must have the class that the method reads or writes. Slots that are
-    /// written or are guards must not be constants. The compiler checks this of every operation that it emits.
+    /// written or are an operation's predicate must not be constants. The compiler checks this of
+    /// every operation that it emits.
     pub unsafe fn new(file: &'a mut [Row], pool: &'a [Row], dead: u32) -> Self {
         file[0].0[0] = u32::MAX;
         let bases = [file.as_mut_ptr().cast(), pool.as_ptr().cast_mut().cast()];
@@ -129,6 +131,7 @@ impl<'a> Registers<'a> {
         unsafe { &mut *self.bases[0].add(slot.offset()).cast() }
     }
 
+    /// The lanes in which a predicate holds.
     #[inline(always)]
     pub fn mask(&self, slot: Slot) -> u32 {
         *self.source(slot)
@@ -136,7 +139,7 @@ impl<'a> Registers<'a> {
 
     /// As [`mask`](Self::mask), for a slot that is no constant.
     #[inline(always)]
-    pub fn guard(&mut self, slot: Slot) -> u32 {
+    pub fn predicate(&mut self, slot: Slot) -> u32 {
         *self.target(slot)
     }
 

@@ -5,7 +5,7 @@
 //! exactly, and the sum is cut toward zero for `f32` and rounded to nearest for `f16`. A long dot
 //! product is a chain of such sums. All steps are exact in `f64`.
 
-use super::context::{Context, Outcome};
+use super::context::{Context, ExecResult};
 use super::extensions::Extensions;
 use super::vector::Handler;
 use crate::machine::{LANES, first_lane};
@@ -14,18 +14,21 @@ use half::{bf16, f16};
 use warpguard_device::{FaultKind, TensorCores};
 use warpguard_ir::{Mma, Type};
 
-/// An instruction has more registers than an operation, so they pass through here: A, B, and C or D.
-pub type Stage = [[u32; LANES]; 12];
+/// The staging area for A, B, and C or D. An `mma` has more registers than an [`Op`] can name, so
+/// its operands are copied here first.
+pub type StagingArea = [[u32; LANES]; 12];
+/// The first row of A, of B, and of C or D in the staging area.
 pub const OPERANDS: [usize; 3] = [0, 4, 8];
 
 const INPUTS: [Type; 3] = [Type::F16, Type::BF16, Type::TF32];
 /// The exponent of a zero, which takes no part in E.
-const NONE: i32 = -400;
+const ZERO_EXPONENT: i32 = -400;
 
 type Row = [f64; 8];
 
+/// Encodes an `mma`'s form, and the tensor cores' arithmetic, as an operation's immediate.
 pub fn pack(form: Mma, cores: TensorCores) -> i64 {
-    let input = INPUTS.iter().position(|own| *own == form.input).unwrap_or(0) as u8;
+    let input = INPUTS.iter().position(|ty| *ty == form.input).unwrap_or(0) as u8;
     let (fused, fraction) = match cores {
         TensorCores::Hopper => (form.k, 25),
         TensorCores::Ampere => (4 * form.packing(), 24),
@@ -35,7 +38,8 @@ pub fn pack(form: Mma, cores: TensorCores) -> i64 {
 }
 
 impl Extensions {
-    /// Puts the four inputs on the stage, from the place in the immediate on.
+    /// The handler that copies the four inputs to the staging area, from the row in the immediate
+    /// on.
     pub fn stage(self) -> Handler {
         self.handler(
             #[inline(always)]
@@ -47,6 +51,7 @@ impl Extensions {
         )
     }
 
+    /// The handler that copies the staging area's row in the immediate to the output.
     pub fn unstage(self) -> Handler {
         self.handler(
             #[inline(always)]
@@ -57,7 +62,7 @@ impl Extensions {
         )
     }
 
-    /// The immediate is from [`pack`].
+    /// The handler that multiplies the staged tiles. Its immediate comes from [`pack`].
     pub fn multiply_tiles(self) -> Handler {
         self.handler(
             #[inline(always)]
@@ -71,11 +76,11 @@ fn power(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-/// Subnormals have the `least` exponent.
+/// A value's exponent. Subnormal numbers count as having the `least` one.
 #[inline(always)]
 fn exponent(value: f64, least: i32) -> i32 {
-    let own = (value.to_bits() >> 52 & 0x7FF) as i32 - 1023;
-    if value == 0.0 { NONE } else { own.clamp(least, 128) }
+    let unbiased = (value.to_bits() >> 52 & 0x7FF) as i32 - 1023;
+    if value == 0.0 { ZERO_EXPONENT } else { unbiased.clamp(least, 128) }
 }
 
 #[inline(always)]
@@ -101,7 +106,7 @@ fn round(sum: f64, half: bool) -> f64 {
 }
 
 #[inline(always)]
-fn multiply(context: &mut Context, op: &Op, on: u32) -> Outcome {
+fn multiply(context: &mut Context, op: &Op, on: u32) -> ExecResult {
     if on != u32::MAX {
         let what = "it needs all 32 threads of a warp at once".into();
         return Err(context.fault(FaultKind::IllegalInstruction, op, first_lane(on), what));
@@ -111,10 +116,10 @@ fn multiply(context: &mut Context, op: &Op, on: u32) -> Outcome {
     let (packing, least) =
         (32 / input.bits() as usize, if input == Type::F16 { -14 } else { -126 });
     // For a term: its register, its lane among four, and its part of that register.
-    let seat = |term: usize| (term / (4 * packing), term / packing % 4, term % packing);
+    let position = |term: usize| (term / (4 * packing), term / packing % 4, term % packing);
     let (mut b, mut b_exponents) = ([[0.0; 8]; 16], [[0; 8]; 16]);
     for term in 0..k {
-        let (register, lane, part) = seat(term);
+        let (register, lane, part) = position(term);
         for column in 0..8 {
             b[term][column] =
                 element(stage[OPERANDS[1] + register][4 * column + lane], input, part);
@@ -124,15 +129,15 @@ fn multiply(context: &mut Context, op: &Op, on: u32) -> Outcome {
     for row in 0..16 {
         let (lanes, upper) = (4 * (row % 8), row / 8);
         let mut a = [0.0; 16];
-        for (term, own) in a.iter_mut().enumerate().take(k) {
-            let (register, lane, part) = seat(term);
-            *own = element(stage[OPERANDS[0] + 2 * register + upper][lanes + lane], input, part);
+        for (term, value) in a.iter_mut().enumerate().take(k) {
+            let (register, lane, part) = position(term);
+            *value = element(stage[OPERANDS[0] + 2 * register + upper][lanes + lane], input, part);
         }
         let place = |column: usize| OPERANDS[2] + if half { upper } else { 2 * upper + column % 2 };
         let mut sums: Row = [0.0; 8];
-        for (column, own) in sums.iter_mut().enumerate() {
+        for (column, value) in sums.iter_mut().enumerate() {
             let (ty, part) = if half { (Type::F16, column % 2) } else { (Type::F32, 0) };
-            *own = element(stage[place(column)][lanes + column / 2], ty, part);
+            *value = element(stage[place(column)][lanes + column / 2], ty, part);
         }
         for first in (0..k).step_by(fused) {
             let terms = first..first + fused;
@@ -154,7 +159,8 @@ fn multiply(context: &mut Context, op: &Op, on: u32) -> Outcome {
     Ok(())
 }
 
-/// Infinities and NaNs go through the same steps, and come out as they would of any sum.
+/// Adds one fused sum of products to each of a row's sums. Infinities and NaNs go through the same
+/// steps, and come out as they would of any sum.
 #[inline(always)]
 fn fuse(
     sums: &mut Row,
@@ -168,8 +174,8 @@ fn fuse(
         largest[column] = exponent(sums[column], if half { -14 } else { -126 });
     }
     for (a, b) in a.iter().zip(b_exponents) {
-        let own = exponent(*a, least);
-        (0..8).for_each(|column| largest[column] = largest[column].max(own + b[column]));
+        let a_exponent = exponent(*a, least);
+        (0..8).for_each(|column| largest[column] = largest[column].max(a_exponent + b[column]));
     }
     let (mut scale, mut total) = ([0.0; 8], [0.0; 8]);
     for column in 0..8 {

@@ -4,12 +4,12 @@
 //! chosen when a kernel is decoded. Handlers compute all lanes, active or not, so the functions
 //! must not panic on any input.
 
-use super::context::{Context, Outcome};
+use super::context::{Context, ExecResult};
 use super::extensions::Extensions;
 use super::registers::{Bits, Lane, blend, each_lane};
 use crate::program::Op;
 
-type Code = unsafe fn(&mut Context, &Op, u32) -> Outcome;
+type Code = unsafe fn(&mut Context, &Op, u32) -> ExecResult;
 
 /// Runs an operation in the lanes of a mask.
 #[derive(Clone, Copy)]
@@ -17,18 +17,18 @@ pub struct Handler(Code);
 
 impl Handler {
     #[inline(always)]
-    pub fn run(self, context: &mut Context, op: &Op, on: u32) -> Outcome {
+    pub fn run(self, context: &mut Context, op: &Op, on: u32) -> ExecResult {
         // SAFETY: the code needs only extensions that `Extensions::detect` has found.
         unsafe { self.0(context, op, on) }
     }
 }
 
 impl Extensions {
-    /// `body` must capture nothing, and should be `#[inline(always)]`. It is given the extensions
-    /// that it was compiled for, as a constant.
+    /// Compiles `body` for these extensions. It must capture nothing, and should be
+    /// `#[inline(always)]`. It is given the extensions that it was compiled for, as a constant.
     pub fn handler<F>(self, _body: F) -> Handler
     where
-        F: Fn(Extensions, &mut Context, &Op, u32) -> Outcome + Copy,
+        F: Fn(Extensions, &mut Context, &Op, u32) -> ExecResult + Copy,
     {
         #[inline(always)]
         fn body<F: Copy>() -> F {
@@ -37,18 +37,18 @@ impl Extensions {
             unsafe { std::mem::zeroed() }
         }
 
-        fn baseline<F>(context: &mut Context, op: &Op, on: u32) -> Outcome
+        fn baseline<F>(context: &mut Context, op: &Op, on: u32) -> ExecResult
         where
-            F: Fn(Extensions, &mut Context, &Op, u32) -> Outcome + Copy,
+            F: Fn(Extensions, &mut Context, &Op, u32) -> ExecResult + Copy,
         {
             body::<F>()(Extensions::NONE, context, op, on)
         }
 
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
-        fn avx2<F>(context: &mut Context, op: &Op, on: u32) -> Outcome
+        fn avx2<F>(context: &mut Context, op: &Op, on: u32) -> ExecResult
         where
-            F: Fn(Extensions, &mut Context, &Op, u32) -> Outcome + Copy,
+            F: Fn(Extensions, &mut Context, &Op, u32) -> ExecResult + Copy,
         {
             body::<F>()(Extensions::with_avx2(), context, op, on)
         }
@@ -79,7 +79,7 @@ impl Extensions {
         )
     }
 
-    /// `output = table(f(a, b), c)`, where the [`Table`] is the operation's immediate.
+    /// `output = table(f(a, b), c)`, where the [`TruthTable`] is the operation's immediate.
     pub fn compare<T: Lane>(self, f: impl Fn(T, T) -> bool + Copy) -> Handler {
         self.handler(
             #[inline(always)]
@@ -90,7 +90,7 @@ impl Extensions {
                     let holds = f(T::from_lane(a[l]), T::from_lane(b[l]));
                     T::Bits::truncate(u64::from(holds).wrapping_neg())
                 }));
-                let result = Table(op.immediate).apply(holds, registers.mask(c));
+                let result = TruthTable(op.immediate).apply(holds, registers.mask(c));
                 registers.set_mask(op.outputs[0], result, on);
                 Ok(())
             },
@@ -103,7 +103,7 @@ impl Extensions {
             #[inline(always)]
             |_, Context { registers, .. }, op, on| {
                 let (a, b) = (registers.mask(op.inputs[0]), registers.mask(op.inputs[1]));
-                registers.set_mask(op.outputs[0], Table(op.immediate).apply(a, b), on);
+                registers.set_mask(op.outputs[0], TruthTable(op.immediate).apply(a, b), on);
                 Ok(())
             },
         )
@@ -123,16 +123,17 @@ impl Extensions {
     }
 }
 
-/// A function of two predicates: a byte for each term of `k ^ a ^ b ^ ab`, all ones if it has it.
+/// A Boolean function of two predicates, as an exclusive or of the terms `1`, `a`, `b` and `a & b`.
+/// Each term has a byte, which is all ones if the function has that term.
 #[derive(Debug, Clone, Copy)]
-pub struct Table(pub i64);
+pub struct TruthTable(pub i64);
 
-impl Table {
-    pub fn of(f: impl Fn(bool, bool) -> bool) -> Table {
+impl TruthTable {
+    pub fn of(f: impl Fn(bool, bool) -> bool) -> TruthTable {
         let (neither, a, b, both) =
             (f(false, false), f(true, false), f(false, true), f(true, true));
         let terms = [neither, neither ^ a, neither ^ b, neither ^ a ^ b ^ both];
-        Table(u32::from_le_bytes(terms.map(|term| if term { 0xFF } else { 0 })).into())
+        TruthTable(u32::from_le_bytes(terms.map(|term| if term { 0xFF } else { 0 })).into())
     }
 
     #[inline(always)]

@@ -1,26 +1,27 @@
 //! Runs the lanes of one warp, which may diverge.
 //!
-//! Lanes at the same place form a strand. The strand with the lowest place runs, and merges with
-//! those that it reaches; the compiler orders the code so that this reconverges where hardware
-//! does. A strand that keeps looping is put to sleep until all others have had their turn, so a
-//! lane that waits for another never starves it.
+//! Lanes with the same program counter form a strand. The strand with the lowest counter runs, and
+//! merges with those that it reaches; the compiler orders the code so that this reconverges where
+//! hardware does. A strand that keeps looping is put to sleep until all others have run, so a lane
+//! that waits for another never starves it.
 
 use super::calls::{self, Stacks};
 use super::collective;
-use super::context::{Context, Fault, Outcome};
+use super::context::{Context, ExecResult, Fault};
 use super::printf;
 use crate::machine::{BARRIERS, LANES, first_lane, lanes};
 use crate::program::{Action, Barrier, BarrierKind, Op, Program, Slot, Special};
 use warpguard_device::FaultKind;
 
 /// The loop iterations after which a warp lets others run.
-const SLICE: u32 = 1 << 18;
+const TIME_SLICE: u32 = 1 << 18;
 /// What an iteration counts for if it may be waiting for another thread. A slice has enough of
 /// them for every lane to win a compare-and-swap.
-const POLLING_COST: u32 = SLICE / 64;
+const POLLING_COST: u32 = TIME_SLICE / 64;
 /// The longest `nanosleep`.
 const MAX_SLEEP: u64 = 1_000_000;
 
+/// The lanes of a warp that are at one program counter.
 #[derive(Debug, Clone, Copy)]
 pub struct Strand {
     pub pc: u32,
@@ -36,9 +37,12 @@ pub enum Pause {
     Arrived(Arrival),
 }
 
+/// A warp's arrival at a barrier.
 pub struct Arrival {
     pub barrier: usize,
+    /// How many threads the barrier waits for, if the instruction says.
     pub threads: Option<u32>,
+    /// False for `bar.arrive`, after which the warp goes on.
     pub waits: bool,
     /// How many threads hold the reduced predicate, and how many don't.
     pub votes: [u32; 2],
@@ -47,19 +51,21 @@ pub struct Arrival {
 #[derive(Default)]
 pub struct Warp {
     pub stacks: Stacks,
-    /// Strands that can run, from the highest place to the lowest.
+    /// Strands that can run, from the highest program counter to the lowest.
     ready: Vec<Strand>,
     /// Strands at collective operations that lack members.
-    gathering: Vec<Strand>,
+    at_collective: Vec<Strand>,
     /// Strands at barriers.
     arrived: Vec<Strand>,
     /// The votes of a barrier that has let the warp through.
     released: Option<[u32; 2]>,
-    /// Lanes that have had their turn.
+    /// Lanes that have used up their time slice, and wait until the others have run.
     asleep: u32,
-    /// A slice has ended since the warp last ran as one.
+    /// Whether a time slice has ended since the warp was last converged.
     overdue: bool,
+    /// Whether this loop iteration has read something that another thread or time may change.
     polled: bool,
+    /// How much of the time slice is used, in loop iterations.
     spent: u32,
     started: bool,
 }
@@ -68,7 +74,7 @@ impl Warp {
     pub fn reset(&mut self, program: &Program, threads: u32) {
         self.stacks.reset(program.local_bytes, program.functions.len() > 1);
         self.ready.clear();
-        self.gathering.clear();
+        self.at_collective.clear();
         self.arrived.clear();
         self.ready.push(Strand { pc: program.kernel().entry, lanes: threads });
         (self.released, self.asleep, self.spent) = (None, 0, 0);
@@ -85,7 +91,7 @@ impl Warp {
         self.arrived.first().copied()
     }
 
-    pub fn run(&mut self, context: &mut Context) -> Outcome<Pause> {
+    pub fn run(&mut self, context: &mut Context) -> ExecResult<Pause> {
         let program = context.launch.program;
         if !std::mem::replace(&mut self.started, true) {
             calls::clear(context, program.kernel(), u32::MAX);
@@ -108,14 +114,15 @@ impl Warp {
         if context.registers.dead == u32::MAX {
             return Ok(Pause::Exited);
         }
-        if let Some(&strand) = self.gathering.first() {
+        if let Some(&strand) = self.at_collective.first() {
             let what = "deadlock: it waits for lanes of its member mask that never come";
             return Err(fault_at(context, FaultKind::Deadlock, strand, what.into()));
         }
         self.arrival(context).map(Pause::Arrived)
     }
 
-    fn park(&mut self, pc: u32, lanes: u32) {
+    /// Makes lanes ready to run at `pc`, merged with any strand that is there.
+    fn make_ready(&mut self, pc: u32, lanes: u32) {
         if lanes != 0 {
             let at = self.ready.iter().rposition(|strand| strand.pc >= pc);
             match at {
@@ -125,7 +132,8 @@ impl Warp {
         }
     }
 
-    /// Takes the strand to run, and gives with it the place of the next one above.
+    /// Takes the strand to run next. With it comes the program counter of the strand above, at
+    /// which the two merge. `None` if no strand is ready.
     fn next_strand(&mut self, dead: u32) -> Option<(Strand, u32)> {
         let lowest = self.ready.len().checked_sub(1)?;
         let awake = self.ready.iter().rposition(|strand| strand.lanes & !self.asleep != 0);
@@ -140,19 +148,19 @@ impl Warp {
     }
 
     /// Runs until the strand splits, waits or reaches `limit`. True if the warp should yield.
-    /// With `WATCH`, it keeps [`only_waits`](super::context::Common::only_waits) up to date.
+    /// With `WATCH`, it keeps [`only_waits`](super::context::BlockState::only_waits) up to date.
     #[inline(never)]
     fn run_strand<const WATCH: bool>(
         &mut self,
         context: &mut Context,
         strand: Strand,
         limit: u32,
-    ) -> Outcome<bool> {
+    ) -> ExecResult<bool> {
         let code = &context.launch.program.code[..];
         let Strand { mut pc, lanes: active } = strand;
         while pc < limit {
             let op = &code[pc as usize];
-            let on = active & (context.registers.guard(op.guard) ^ op.flip);
+            let on = active & (context.registers.predicate(op.predicate) ^ op.flip);
             if WATCH && on != 0 {
                 context.block.only_waits =
                     context.block.only_waits && context.launch.program.waits_at(op);
@@ -163,34 +171,36 @@ impl Warp {
                 handler.run(context, op, on)?;
                 pc += 1;
             } else if let Action::Branch(target) = op.action {
-                let expired = target <= pc && self.spend();
+                let expired = target <= pc && self.count_iteration();
                 // Only a sleeping strand can lie below this one.
                 if on != active || expired || self.asleep != 0 {
-                    self.park(pc + 1, active & !on);
-                    self.park(target, on);
-                    return Ok(expired && self.expire(on));
+                    self.make_ready(pc + 1, active & !on);
+                    self.make_ready(target, on);
+                    return Ok(expired && self.end_slice(on));
                 }
                 pc = target;
             } else if self.step(context, op, Strand { pc, lanes: on })? {
                 pc += 1;
             } else {
-                self.park(pc + 1, active & !on);
-                return self.divert(context, op, Strand { pc, lanes: on });
+                self.make_ready(pc + 1, active & !on);
+                return self.transfer_control(context, op, Strand { pc, lanes: on });
             }
         }
-        self.park(pc, active);
+        self.make_ready(pc, active);
         Ok(false)
     }
 
     /// Counts a loop iteration. True if it ends the slice.
     #[inline(always)]
-    fn spend(&mut self) -> bool {
+    fn count_iteration(&mut self) -> bool {
         self.spent += if std::mem::take(&mut self.polled) { POLLING_COST } else { 1 };
-        self.spent >= SLICE
+        self.spent >= TIME_SLICE
     }
 
-    /// Ends a slice. A short divergence that happens to meet the end keeps its order.
-    fn expire(&mut self, looping: u32) -> bool {
+    /// Ends a time slice, and returns true: the warp should yield. The `looping` lanes go to sleep
+    /// only at the second end in one divergence, so a short one that happens to meet an end keeps
+    /// its order.
+    fn end_slice(&mut self, looping: u32) -> bool {
         self.spent = 0;
         if std::mem::replace(&mut self.overdue, true) {
             self.asleep |= looping;
@@ -198,9 +208,10 @@ impl Warp {
         true
     }
 
-    /// Does an operation after which the strand stays whole. False if this isn't one.
+    /// Runs an operation after which the strand goes on to the next one. Returns false, and does
+    /// nothing, for any other operation.
     #[inline(never)]
-    fn step(&mut self, context: &mut Context, op: &Op, strand: Strand) -> Outcome<bool> {
+    fn step(&mut self, context: &mut Context, op: &Op, strand: Strand) -> ExecResult<bool> {
         let on = strand.lanes;
         match &op.action {
             Action::Scalar(function) => context.scalar(function, op, on),
@@ -223,9 +234,15 @@ impl Warp {
         Ok(true)
     }
 
-    /// Does an operation that takes the strand elsewhere. True if the warp should yield.
+    /// Runs an operation that moves the strand elsewhere or makes it wait. Returns whether the warp
+    /// should yield.
     #[inline(never)]
-    fn divert(&mut self, context: &mut Context, op: &Op, strand: Strand) -> Outcome<bool> {
+    fn transfer_control(
+        &mut self,
+        context: &mut Context,
+        op: &Op,
+        strand: Strand,
+    ) -> ExecResult<bool> {
         let Strand { pc, lanes: on } = strand;
         match &op.action {
             Action::Switch(switch) => {
@@ -236,34 +253,34 @@ impl Warp {
                         let what = format!("`brx.idx` has no target number {index}");
                         return Err(context.fault(FaultKind::IllegalInstruction, op, lane, what));
                     };
-                    self.park(target, 1 << lane);
+                    self.make_ready(target, 1 << lane);
                     looping |= u32::from(target <= pc) << lane;
                 }
-                return Ok(looping != 0 && self.spend() && self.expire(looping));
+                return Ok(looping != 0 && self.count_iteration() && self.end_slice(looping));
             }
             Action::Call(call) => {
                 let entry = self.stacks.call(context, *call, pc, on)?;
-                self.park(entry, on);
+                self.make_ready(entry, on);
             }
             Action::Return => {
                 for lane in lanes(on) {
                     let next = self.stacks.leave(context, lane);
-                    self.park(next, 1 << lane);
+                    self.make_ready(next, 1 << lane);
                 }
             }
             Action::Exit => {
                 context.registers.dead |= on;
-                self.gather(context);
+                self.complete_collectives(context);
             }
             Action::Collective(_) => {
-                self.gathering.push(strand);
-                self.gather(context);
+                self.at_collective.push(strand);
+                self.complete_collectives(context);
             }
             Action::Barrier(_) => self.arrived.push(strand),
             Action::Sleep => {
                 context.block.clock +=
                     context.registers.get(op.inputs[0], first_lane(on)).min(MAX_SLEEP);
-                self.park(pc + 1, on);
+                self.make_ready(pc + 1, on);
                 self.asleep |= on;
                 return Ok(true);
             }
@@ -275,23 +292,24 @@ impl Warp {
     }
 
     /// Does the collective operations whose members have all come or exited.
-    fn gather(&mut self, context: &mut Context) {
+    fn complete_collectives(&mut self, context: &mut Context) {
         let code = &context.launch.program.code;
-        while !self.gathering.is_empty()
+        while !self.at_collective.is_empty()
             && let Some(group) =
-                collective::find_complete(&context.registers, code, &self.gathering)
+                collective::find_complete(&context.registers, code, &self.at_collective)
         {
-            let parts = self.gathering.iter().map(|s| Strand { lanes: s.lanes & group, ..*s });
+            let parts = self.at_collective.iter().map(|s| Strand { lanes: s.lanes & group, ..*s });
             let parts: Vec<Strand> = parts.filter(|part| part.lanes != 0).collect();
             collective::exchange(&mut context.registers, code, &parts);
-            parts.iter().for_each(|part| self.park(part.pc + 1, part.lanes));
-            self.gathering.iter_mut().for_each(|strand| strand.lanes &= !group);
-            self.gathering.retain(|strand| strand.lanes != 0);
+            parts.iter().for_each(|part| self.make_ready(part.pc + 1, part.lanes));
+            self.at_collective.iter_mut().for_each(|strand| strand.lanes &= !group);
+            self.at_collective.retain(|strand| strand.lanes != 0);
         }
     }
 
-    /// What the warp brings to the barrier at which all its threads wait.
-    fn arrival(&self, context: &Context) -> Outcome<Arrival> {
+    /// Describes the barrier at which all the warp's threads wait. It is a fault if they wait at
+    /// different ones.
+    fn arrival(&self, context: &Context) -> ExecResult<Arrival> {
         let registers = &context.registers;
         let mut found: Option<Arrival> = None;
         for &strand in &self.arrived {
@@ -320,19 +338,19 @@ impl Warp {
         Ok(found.expect("a thread that can't run and hasn't exited waits for something"))
     }
 
-    fn leave_barrier(&mut self, context: &mut Context, [ayes, noes]: [u32; 2]) {
+    fn leave_barrier(&mut self, context: &mut Context, [true_votes, false_votes]: [u32; 2]) {
         while let Some(strand) = self.arrived.pop() {
             let (op, barrier) = barrier_at(context, strand);
             let result = match barrier.kind {
                 BarrierKind::Sync | BarrierKind::Arrive => None,
-                BarrierKind::Count => Some(ayes.into()),
-                BarrierKind::All => Some((noes == 0).into()),
-                BarrierKind::Any => Some((ayes != 0).into()),
+                BarrierKind::Count => Some(true_votes.into()),
+                BarrierKind::All => Some((false_votes == 0).into()),
+                BarrierKind::Any => Some((true_votes != 0).into()),
             };
             if let Some(result) = result {
                 context.registers.fill(op.outputs[0], result, strand.lanes);
             }
-            self.park(strand.pc + 1, strand.lanes);
+            self.make_ready(strand.pc + 1, strand.lanes);
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Loads, stores, fences and hints. A vector is one access for each element.
+//! Decodes loads, stores, fences and hints. A vector becomes one access for each element.
 
 use super::{Decoder, Result, SCALARS};
 use crate::compile::Symbol;
 use crate::exec::access::{load, store};
 use crate::machine::PARAM_START;
-use crate::program::{Access, Action, Area, Class, Slot, Uniform};
+use crate::program::{Access, Action, AddressSpace, Class, Slot, Uniform};
 use warpguard_ptx::{Opcode, Operand, Type};
 
 pub const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
@@ -23,26 +23,27 @@ const CACHE_HINTS: &[&str] = &[
 pub struct Address {
     pub base: Slot,
     pub offset: i32,
-    pub area: Area,
+    pub space: AddressSpace,
 }
 
 impl Address {
-    /// For element `index` of `count`, each of type `ty`.
+    /// The packed [`Access`] for element `index` of `count`, each of type `ty`.
     pub fn access(self, ty: Type, index: usize, count: usize) -> i64 {
         let offset = self.offset + (index as u32 * ty.bytes()) as i32;
         let align = (ty.bytes() as usize * if index == 0 { count } else { 1 }) as u8;
-        Access { offset, area: self.area, align }.pack()
+        Access { offset, space: self.space, align }.pack()
     }
 }
 
 impl Decoder<'_> {
-    /// Takes the state space, and operand `index`. Its base survives the writing of `results`.
+    /// Takes the state space, and the address in operand `index`. Its base register is copied if
+    /// one of `results` would overwrite it.
     pub(super) fn address(&mut self, index: usize, results: &[Operand]) -> Result<Address> {
-        let area = self.take(|modifier| match modifier {
-            "global" | "const" => Some(Area::Global),
-            "shared" | "shared::cta" | "shared::cluster" => Some(Area::Shared),
-            "local" => Some(Area::Local),
-            "param" | "param::entry" | "param::func" => Some(Area::Param),
+        let space = self.take(|modifier| match modifier {
+            "global" | "const" => Some(AddressSpace::Global),
+            "shared" | "shared::cta" | "shared::cluster" => Some(AddressSpace::Shared),
+            "local" => Some(AddressSpace::Local),
+            "param" | "param::entry" | "param::func" => Some(AddressSpace::Param),
             _ => None,
         });
         let operand = self.operand(index)?;
@@ -50,25 +51,31 @@ impl Decoder<'_> {
             return Err(format!("`{operand}` isn't supported as an address"));
         };
         let name = base.as_deref().unwrap_or_default();
-        let (mut base, start, own) = match self.symbol(name) {
-            Some(Symbol::Shared(address)) => (Slot::ZERO, address, Some(Area::Shared)),
-            Some(Symbol::KernelParam(at)) => (Slot::ZERO, PARAM_START + at, Some(Area::Param)),
-            Some(Symbol::Frame { offset, .. }) => (self.frame(), offset, Some(Area::Local)),
+        let (mut base, start, declared) = match self.symbol(name) {
+            Some(Symbol::Shared(address)) => (Slot::ZERO, address, Some(AddressSpace::Shared)),
+            Some(Symbol::KernelParam(at)) => {
+                (Slot::ZERO, PARAM_START + at, Some(AddressSpace::Param))
+            }
+            Some(Symbol::Frame { offset, .. }) => (self.frame(), offset, Some(AddressSpace::Local)),
             None if name.is_empty() => {
                 let base = self.constant(Class::Wide, *offset as u64);
-                return Ok(Address { base, offset: 0, area: area.unwrap_or(Area::Generic) });
+                return Ok(Address {
+                    base,
+                    offset: 0,
+                    space: space.unwrap_or(AddressSpace::Generic),
+                });
             }
             None => match self.register(name)? {
                 Some((slot, ty)) if ty.bits() >= 32 => (slot, 0, None),
                 _ => return Err(format!("`{name}` is no address that is supported here")),
             },
         };
-        let area = match (area, own) {
-            (Some(Area::Param), Some(Area::Local)) => Area::Local,
-            (Some(area), Some(own)) if area != own => {
+        let space = match (space, declared) {
+            (Some(AddressSpace::Param), Some(AddressSpace::Local)) => AddressSpace::Local,
+            (Some(space), Some(declared)) if space != declared => {
                 return Err(format!("`{name}` lies in another state space"));
             }
-            _ => area.or(own).unwrap_or(Area::Generic),
+            _ => space.or(declared).unwrap_or(AddressSpace::Generic),
         };
         let mut offset = offset.wrapping_add(start.into());
         if offset.unsigned_abs() >= 1 << 30 {
@@ -77,21 +84,21 @@ impl Decoder<'_> {
         } else if results.len() > 1 && results.iter().any(|r| r.as_name() == Some(name)) {
             base = self.duplicate(base);
         }
-        Ok(Address { base, offset: offset as i32, area })
+        Ok(Address { base, offset: offset as i32, space })
     }
 
     /// Takes the hints, and the cache policy that is operand `policy` if there is one.
     pub(super) fn cache_hints(&mut self, policy: usize) -> Result {
-        while self.word(CACHE_HINTS).is_some() {}
+        while self.optional(CACHE_HINTS).is_some() {}
         if self.flag("L2::cache_hint") {
             self.operand(policy)?;
         }
         Ok(())
     }
 
-    /// Notes that a read of `area` may be waiting for another thread's write.
-    pub(super) fn observes(&mut self, area: Area) {
-        self.body.ordered |= matches!(area, Area::Global | Area::Generic);
+    /// Notes that a read of `space` may be waiting for another thread's write.
+    pub(super) fn mark_polling(&mut self, space: AddressSpace) {
+        self.body.ordered |= matches!(space, AddressSpace::Global | AddressSpace::Generic);
         self.emit(Action::Poll, &[]);
     }
 
@@ -100,11 +107,13 @@ impl Decoder<'_> {
         let targets = self.elements(0, count)?;
         let address = self.address(1, &targets)?;
         self.cache_hints(2)?;
-        self.word(SCOPES);
+        self.optional(SCOPES);
         self.flag("mmio");
-        if self.word(&["weak", "volatile", "relaxed", "acquire", "cv"]).is_some_and(|m| m != "weak")
+        if self
+            .optional(&["weak", "volatile", "relaxed", "acquire", "cv"])
+            .is_some_and(|m| m != "weak")
         {
-            self.observes(address.area);
+            self.mark_polling(address.space);
         }
         // Loads extend narrow values themselves.
         let loaded = match ty.bits() {
@@ -156,16 +165,16 @@ impl Decoder<'_> {
         let offset = u32::try_from(access.offset).ok()?.checked_sub(PARAM_START)?;
         let valid = offset + ty.bytes() <= self.symbols.param_bytes
             && offset.is_multiple_of(access.align.into());
-        (base == Slot::ZERO && access.area == Area::Param && valid).then_some(offset)
+        (base == Slot::ZERO && access.space == AddressSpace::Param && valid).then_some(offset)
     }
 
     pub(super) fn store(&mut self) -> Result {
         let (ty, count) = self.vector_type(SCALARS)?;
         let address = self.address(0, &[])?;
         self.cache_hints(2)?;
-        self.word(SCOPES);
+        self.optional(SCOPES);
         self.flag("mmio");
-        self.word(&["weak", "volatile", "relaxed", "release"]);
+        self.optional(&["weak", "volatile", "relaxed", "release"]);
         for (index, source) in self.elements(1, count)?.iter().enumerate() {
             let value = self.value(source, ty)?;
             self.store_element(address, ty, value, address.access(ty, index, count));
@@ -189,12 +198,12 @@ impl Decoder<'_> {
         self.emit(Action::Vector(handler(self.extensions)), &[at.base, value]).immediate = access;
     }
 
-    /// A block runs on one thread, and so does a kernel with a fence of a wider scope. Nothing is
-    /// left to order.
+    /// `fence` and `membar`. They order nothing here: a block runs on one host thread, and so does
+    /// a whole kernel that has a fence of a wider scope.
     pub(super) fn fence(&mut self) -> Result {
-        self.word(&["sc", "acq_rel", "acquire", "release"]);
+        self.optional(&["sc", "acq_rel", "acquire", "release"]);
         let scope = self.required(&[SCOPES, &["gl"]].concat())?;
-        self.observes(if scope == "cta" { Area::Shared } else { Area::Global });
+        self.mark_polling(if scope == "cta" { AddressSpace::Shared } else { AddressSpace::Global });
         Ok(())
     }
 

@@ -1,9 +1,9 @@
-//! `atom` and `red`.
+//! Decodes `atom` and `red`.
 
 use super::access::SCOPES;
 use super::float::{self, format_of};
 use super::{Decoder, Result, integer_value};
-use crate::program::{Action, Area, Atomic, Class, Slot, Update};
+use crate::program::{Action, AddressSpace, Atomic, Class, Slot, Update};
 use crate::softfloat::Rounding;
 use warpguard_ptx::{Opcode, Type};
 
@@ -23,8 +23,8 @@ impl Decoder<'_> {
         if ty.is_half() {
             self.required(&["noftz"])?;
         }
-        self.word(&["relaxed", "acquire", "release", "acq_rel"]);
-        self.word(SCOPES);
+        self.optional(&["relaxed", "acquire", "release", "acq_rel"]);
+        self.optional(SCOPES);
 
         let first = usize::from(opcode == Opcode::Atom);
         let targets = if first == 1 { self.elements(0, count)? } else { Vec::new() };
@@ -40,10 +40,10 @@ impl Decoder<'_> {
         let results = &self.instruction.operands[..first];
         let mut names = results.iter().flat_map(|result| result.names());
         if names.any(|name| self.read.contains(name)) || self.returns_a_register() {
-            self.observes(address.area);
+            self.mark_polling(address.space);
         }
         let commutes = !ty.is_float() && !["inc", "dec", "exch", "cas"].contains(&operation);
-        self.body.ordered |= !commutes && address.area != Area::Shared;
+        self.body.ordered |= !commutes && address.space != AddressSpace::Shared;
         for (index, value) in values.into_iter().enumerate() {
             let action = Action::Atomic(Box::new(Atomic {
                 size: ty.bytes(),

@@ -1,7 +1,7 @@
-//! Logic, shifts and bit fields.
+//! Decodes logic, shifts and bit fields.
 
 use super::{Decoder, Result, integer_value};
-use crate::exec::vector::Table;
+use crate::exec::vector::TruthTable;
 use crate::program::{Class, Slot};
 use warpguard_ptx::Opcode;
 use warpguard_ptx::Type::*;
@@ -29,7 +29,7 @@ impl Decoder<'_> {
         macro_rules! apply {
             ($operator:tt) => {
                 match a.class() {
-                    Class::Pred => self.combine([a, b], Table::of(|a, b| a $operator b)),
+                    Class::Pred => self.combine([a, b], TruthTable::of(|a, b| a $operator b)),
                     Class::Word => self.map2([a, b], |a: u32, b: u32| a $operator b),
                     Class::Wide => self.map2([a, b], |a: u64, b: u64| a $operator b),
                 }
@@ -162,7 +162,7 @@ impl Decoder<'_> {
     /// `lop3`
     pub(super) fn lookup(&mut self) -> Result {
         let ty = self.ty(&[B32])?;
-        let combiner = self.word(&["and", "or"]);
+        let combiner = self.optional(&["and", "or"]);
         let inputs: [_; 4] = self.inputs(ty)?;
         let result = self.scalar(Class::Word, &inputs, |[a, b, c, table]| {
             let side = |x: u64, row: u64, bit: u64| if row & bit == 0 { !x } else { x };
@@ -170,7 +170,8 @@ impl Decoder<'_> {
             rows.fold(0, |all, row| all | side(a, row, 4) & side(b, row, 2) & side(c, row, 1))
         });
         let Some(combiner) = combiner else { return self.finish(ty, result) };
-        let table = Table::of(|zero, q| if combiner == "and" { !zero && q } else { !zero || q });
+        let table =
+            TruthTable::of(|zero, q| if combiner == "and" { !zero && q } else { !zero || q });
         let inputs = [result, Slot::ZERO, self.input(5, Pred)?];
         let holds = self.test(inputs, table, |a: u32, b| a == b);
         let (first, second) = self.results()?;
@@ -219,7 +220,8 @@ fn low_bits(value: u64, len: u64, signed: bool) -> u64 {
     if negative { value | !ones(len) } else { value & ones(len) }
 }
 
-/// Counts upwards from `base` for a positive `n`, and downwards for a negative one.
+/// The position of the `n`th set bit, or all ones if there is none. It counts upwards from `base`
+/// for a positive `n`, and downwards for a negative one.
 fn nth_set_bit(mask: u64, base: u64, n: i32) -> u64 {
     let set = |position: &u64| *position < 32 && mask >> position & 1 == 1;
     let skipped = n.unsigned_abs().saturating_sub(1) as usize;

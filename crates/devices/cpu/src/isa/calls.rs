@@ -3,8 +3,8 @@
 use super::access::Address;
 use super::{Decoder, Result};
 use crate::compile::Symbol;
-use crate::exec::vector::Table;
-use crate::program::{Action, Area, Class, Slot};
+use crate::exec::vector::TruthTable;
+use crate::program::{Action, AddressSpace, Class, Slot};
 use warpguard_ptx::{Call, Operand, Space, Type, Variable};
 
 impl Decoder<'_> {
@@ -118,14 +118,14 @@ impl Decoder<'_> {
     }
 
     fn in_frame(&self, offset: u32) -> Address {
-        Address { base: self.frame(), offset: offset as i32, area: Area::Local }
+        Address { base: self.frame(), offset: offset as i32, space: AddressSpace::Local }
     }
 
     fn read_frame(&mut self, offset: u32, ty: Type) -> Slot {
         if ty == Type::Pred {
             let byte = self.read_frame(offset, Type::U8);
             let inputs = [byte, Slot::ZERO, Slot::TRUE];
-            return self.test(inputs, Table::of(|equal, _| !equal), |a: u32, b| a == b);
+            return self.test(inputs, TruthTable::of(|equal, _| !equal), |a: u32, b| a == b);
         }
         self.load_element(self.in_frame(offset), ty, 0, 1)
     }

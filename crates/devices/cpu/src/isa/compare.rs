@@ -1,8 +1,8 @@
-//! Comparisons and selections.
+//! Decodes comparisons and selections.
 
 use super::float::{elements, format_of};
 use super::{Decoder, Result, SCALARS};
-use crate::exec::vector::Table;
+use crate::exec::vector::TruthTable;
 use crate::program::{Class, Slot};
 use crate::softfloat::Rounding;
 use warpguard_ptx::Opcode;
@@ -52,7 +52,8 @@ fn relation(name: &str, ty: Type) -> Option<Relation> {
 }
 
 impl Decoder<'_> {
-    /// `combine(a ? b, c)`. The operands are whole words or wide values of type `ty`.
+    /// Compares `a` with `b`, and gives `combine` of the answer and `c`. The operands are whole
+    /// words or wide values of type `ty`.
     fn relate(
         &mut self,
         relation: Relation,
@@ -61,7 +62,7 @@ impl Decoder<'_> {
         combine: fn(bool, bool) -> bool,
     ) -> Slot {
         let inputs = if relation.swapped { [b, a, c] } else { [a, b, c] };
-        let table = Table::of(|holds, c| combine(holds != relation.negated, c));
+        let table = TruthTable::of(|holds, c| combine(holds != relation.negated, c));
         macro_rules! floats {
             ($float:ty) => {
                 match relation.test {
@@ -111,7 +112,7 @@ impl Decoder<'_> {
         let ty = self.ty(COMPARABLE)?;
         let relation = self.take(|name| relation(name, ty)).ok_or("it lacks a comparison")?;
         let ftz = matches!(ty, F16 | F16x2 | F32) && self.flag("ftz");
-        let (combine, c): (fn(bool, bool) -> bool, _) = match self.word(&["and", "or", "xor"]) {
+        let (combine, c): (fn(bool, bool) -> bool, _) = match self.optional(&["and", "or", "xor"]) {
             None => (|a, _| a, Slot::TRUE),
             Some("and") => (|a, c| a & c, self.input(3, Pred)?),
             Some("or") => (|a, c| a | c, self.input(3, Pred)?),

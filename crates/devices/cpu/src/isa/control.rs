@@ -1,4 +1,4 @@
-//! Branches, barriers, and operations across a warp.
+//! Decodes branches, barriers, and operations across a warp.
 
 use super::{Decoder, Result};
 use crate::program::{
@@ -46,7 +46,8 @@ impl Decoder<'_> {
         targets.ok_or("it has no list of targets")?.iter().map(|name| self.label(name)).collect()
     }
 
-    /// Threads are matched up wherever they arrive, so `.aligned` makes no difference.
+    /// `bar` and `barrier`. Threads are matched up wherever they arrive, so `.aligned` makes no
+    /// difference.
     pub(super) fn barrier(&mut self) -> Result {
         if self.flag("warp") {
             self.required(&["sync"])?;

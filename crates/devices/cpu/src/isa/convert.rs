@@ -1,6 +1,6 @@
-//! `cvt`
+//! Decodes `cvt`, which converts between number formats.
 
-use super::float::{Finish, QUIET, canonical, elements, format_of};
+use super::float::{FloatModifiers, QUIET, canonical, elements, format_of};
 use super::{Decoder, Result, integer_value, saturate};
 use crate::program::{Class, Slot};
 use crate::softfloat::{Format, Rounding};
@@ -64,8 +64,11 @@ impl Decoder<'_> {
 
     fn integer_to_float(&mut self, to: Type, from: Type, a: Slot) -> Result<Slot> {
         let mode = self.rounding().ok_or("it lacks a rounding mode")?;
-        let finish =
-            Finish { ftz: to == F32 && self.flag("ftz"), sat: self.flag("sat"), relu: false };
+        let finish = FloatModifiers {
+            ftz: to == F32 && self.flag("ftz"),
+            sat: self.flag("sat"),
+            relu: false,
+        };
         let plain = mode == Rounding::Nearest && !finish.sat;
         let format = format_of(to);
         Ok(match (to, from) {
@@ -93,7 +96,7 @@ impl Decoder<'_> {
             ftz,
             mode: mode.unwrap_or(Rounding::Nearest),
             finite: to != F64 && self.flag("satfinite"),
-            finish: Finish {
+            finish: FloatModifiers {
                 ftz: ftz && to == F32,
                 sat: self.flag("sat"),
                 relu: self.flag("relu"),
@@ -114,7 +117,7 @@ impl Decoder<'_> {
             _ if plain && (to, from) == (F64, F32) => return Ok(self.map1(a, widen)),
             _ if plain && (to, from) == (F32, F64) => return Ok(self.map1(a, narrow)),
             _ if plain && to == from && to.bits() >= 32 && elements(to) == 1 => return Ok(a),
-            // `expf` and its kin use these two.
+            // `expf` and similar functions use these two forms.
             _ if only("sat") => {
                 return Ok(self.map1(a, |a: f32| if a > 0.0 { a.min(1.0) } else { 0.0 }));
             }
@@ -178,9 +181,9 @@ struct Conversion {
     integral: Option<Rounding>,
     mode: Rounding,
     ftz: bool,
-    /// The largest finite value stands in for larger ones.
+    /// Whether larger values are clamped to the largest finite one.
     finite: bool,
-    finish: Finish,
+    finish: FloatModifiers,
 }
 
 impl Conversion {

@@ -1,10 +1,11 @@
-//! Adds operations. Each gives its result in a new register, and runs under the current guard.
+//! Emits operations. Each puts its result in a new register, and runs under the current
+//! instruction's predicate.
 //!
 //! Operations reach registers without checks, so this is where the classes of operands are checked
 //! against the code that will read them.
 
 use super::Decoder;
-use crate::exec::vector::Table;
+use crate::exec::vector::TruthTable;
 use crate::exec::{Handler, Lane};
 use crate::machine::{LANES, lanes};
 use crate::program::{Action, Class, Op, Scalar, Slot};
@@ -23,12 +24,13 @@ impl Decoder<'_> {
     /// An operation with no result.
     pub(super) fn emit(&mut self, action: Action, inputs: &[Slot]) -> &mut Op {
         let mut op = Op::new(action, self.instruction.line);
-        (op.guard, op.flip) = self.guard;
+        (op.predicate, op.flip) = self.predicate;
         op.inputs[..inputs.len()].copy_from_slice(inputs);
         self.fresh = None;
         self.body.code.push_mut(op)
     }
 
+    /// An operation whose result goes into a new register of this class, which is returned.
     pub(super) fn produce(&mut self, action: Action, class: Class, inputs: &[Slot]) -> Slot {
         self.produce_with(action, class, inputs, 0)
     }
@@ -109,14 +111,14 @@ impl Decoder<'_> {
     pub(super) fn test<T: Lane>(
         &mut self,
         inputs: [Slot; 3],
-        table: Table,
+        table: TruthTable,
         f: impl Fn(T, T) -> bool + Copy,
     ) -> Slot {
         let expected = [T::CLASS, T::CLASS, Class::Pred];
         self.vector(self.extensions.compare(f), Class::Pred, inputs, expected, table.0)
     }
 
-    pub(super) fn combine(&mut self, [a, b]: [Slot; 2], table: Table) -> Slot {
+    pub(super) fn combine(&mut self, [a, b]: [Slot; 2], table: TruthTable) -> Slot {
         let inputs = [a, b, Slot::TRUE];
         self.vector(self.extensions.logic(), Class::Pred, inputs, [Class::Pred; 3], table.0)
     }
@@ -134,14 +136,14 @@ impl Decoder<'_> {
     pub(super) fn duplicate(&mut self, value: Slot) -> Slot {
         self.body.copies.push(self.body.code.len());
         match value.class() {
-            Class::Pred => self.combine([value, value], Table::of(|a, _| a)),
+            Class::Pred => self.combine([value, value], TruthTable::of(|a, _| a)),
             Class::Word => self.map1(value, |x: u32| x),
             Class::Wide => self.map1(value, |x: u64| x),
         }
     }
 
-    /// Writes a register. The operation that has just made the value writes it there directly, so
-    /// the value can't be used again.
+    /// Writes `value` to a register. If the latest operation made the value, it is changed to write
+    /// there directly, so `value` can't be used again.
     pub(super) fn copy_to(&mut self, register: Slot, value: Slot) {
         assert!(register.class() == value.class() && !register.is_constant());
         if self.fresh != Some(value) {

@@ -26,16 +26,19 @@ pub fn format_of(ty: Type) -> Format {
     }
 }
 
+/// How many numbers a value of this type packs.
 pub fn elements(ty: Type) -> u32 {
     if matches!(ty, F16x2 | BF16x2 | E4M3x2 | E5M2x2) { 2 } else { 1 }
 }
 
+/// The bits of `x`, with the GPU's NaN in place of any other.
 #[inline(always)]
 pub fn canonical(x: f32) -> u32 {
     if x.is_nan() { Format::F32.nan() as u32 } else { x.to_bits() }
 }
 
-/// [`Format::round_or_flush`], given the result and the result of twice the exact value.
+/// [`Format::round_or_flush`] for vector code. `x` is the rounded result, and `twice` is the
+/// rounded double of the exact one.
 #[inline(always)]
 fn unless_tiny(x: f32, twice: f32) -> u32 {
     if twice.abs() < 2.0 * f32::MIN_POSITIVE { x.to_bits() & 1 << 31 } else { canonical(x) }
@@ -63,9 +66,9 @@ pub fn extreme(format: Format, a: u64, b: u64, max: bool) -> u64 {
     (if first { a } else { b }) & (format.sign() | format.nan())
 }
 
-/// What happens to a value besides the operation itself.
+/// The modifiers that act on an operation's operands and result.
 #[derive(Clone, Copy, Default)]
-pub struct Finish {
+pub struct FloatModifiers {
     /// Subnormal operands and results become zero.
     pub ftz: bool,
     /// The result is clamped to [0, 1], and a NaN becomes 0.
@@ -74,7 +77,7 @@ pub struct Finish {
     pub relu: bool,
 }
 
-impl Finish {
+impl FloatModifiers {
     #[inline]
     pub fn apply(self, format: Format, bits: u64) -> u64 {
         let bits = if self.ftz { format.flush(bits) } else { bits };
@@ -109,12 +112,12 @@ impl Decoder<'_> {
         self.map1(value, |x: u32| if x & 0x7F80_0000 == 0 { x & 1 << 31 } else { x })
     }
 
-    /// `f` of the bits of each element of up to three inputs.
+    /// Applies `f` to the bits of each element of up to three inputs.
     pub(super) fn each_element(
         &mut self,
         ty: Type,
         inputs: &[Slot],
-        finish: Finish,
+        finish: FloatModifiers,
         f: impl Fn([u64; 3]) -> u64 + Send + Sync + 'static,
     ) -> Slot {
         let format = format_of(ty);
@@ -144,7 +147,7 @@ impl Decoder<'_> {
             }
             mode => mode.unwrap_or(Rounding::Nearest),
         };
-        let finish = Finish {
+        let finish = FloatModifiers {
             ftz: ty != F64 && self.flag("ftz"),
             sat: ty != F64 && self.flag("sat"),
             relu: ty.is_half() && self.flag("relu"),
@@ -241,7 +244,8 @@ impl Decoder<'_> {
             return self.finish(ty, result);
         }
         let ty = self.ty(FLOATS)?;
-        let finish = Finish { ftz: ty != F64 && self.flag("ftz"), ..Finish::default() };
+        let finish =
+            FloatModifiers { ftz: ty != F64 && self.flag("ftz"), ..FloatModifiers::default() };
         let [a] = self.inputs(ty)?;
         let a = self.flushed(a, finish.ftz && ty == F32);
         let (format, abs) = (format_of(ty), opcode == Opcode::Abs);
@@ -261,7 +265,8 @@ impl Decoder<'_> {
     /// `min` and `max`
     pub(super) fn float_extreme(&mut self, opcode: Opcode) -> Result {
         let ty = self.ty(FLOATS)?;
-        let finish = Finish { ftz: ty != F64 && self.flag("ftz"), ..Finish::default() };
+        let finish =
+            FloatModifiers { ftz: ty != F64 && self.flag("ftz"), ..FloatModifiers::default() };
         let keeps_nan = ty != F64 && self.flag("NaN");
         let xorsign = ty != F64 && self.flag("xorsign");
         if xorsign {

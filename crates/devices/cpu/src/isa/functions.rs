@@ -1,13 +1,13 @@
 //! The `.approx` instructions. PTX bounds only their error, so the low bits differ from hardware's.
 
-use super::float::{Finish, format_of};
+use super::float::{FloatModifiers, format_of};
 use super::{Decoder, Result};
 use crate::softfloat::{Format, Rounding};
 use std::f64::consts::TAU;
 use warpguard_ptx::Opcode;
 use warpguard_ptx::Type::{self, *};
 
-/// Only a division uses the second operand.
+/// A function in full precision. Only a division uses the second operand.
 type Function = fn(f64, f64) -> f64;
 
 impl Decoder<'_> {
@@ -31,7 +31,7 @@ impl Decoder<'_> {
             _ => return Err("it has no approximate form".into()),
         };
         let ty = self.ty(types)?;
-        let finish = Finish { ftz: self.flag("ftz"), ..Finish::default() };
+        let finish = FloatModifiers { ftz: self.flag("ftz"), ..FloatModifiers::default() };
         let a = self.input(1, ty)?;
         let b = if opcode == Opcode::Div { self.input(2, ty)? } else { a };
         // These are common, and the exact operation is vector code.
@@ -64,7 +64,8 @@ fn divide_fast(a: f64, b: f64) -> f64 {
     if b.abs() > 1.0 / f64::from(f32::MIN_POSITIVE) { a * 0f64.copysign(b) } else { a / b }
 }
 
-/// Hardware counts turns in an `f32`, so a large angle loses its digits.
+/// Reduces an angle as hardware does. That counts turns in an `f32`, so a large angle loses its
+/// digits.
 fn reduce(angle: f64) -> f64 {
     let turns = angle * f64::from((1.0 / TAU) as f32);
     let turns = Format::F32.value(Format::F32.flush(Format::F32.round(turns, Rounding::Zero)));

@@ -1,4 +1,4 @@
-//! Integer arithmetic.
+//! Decodes integer arithmetic.
 
 use super::{Decoder, Result, integer_value, saturate};
 use crate::program::{Class, Slot};

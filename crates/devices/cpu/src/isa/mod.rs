@@ -29,18 +29,20 @@ use warpguard_ptx::{Instruction, Opcode, Operand, Statement, Type};
 /// The error says what is wrong with the instruction.
 type Result<T = ()> = std::result::Result<T, String>;
 
-/// One function. Branch targets are places in `code`, whose last operation doesn't fall through.
+/// One decoded function. Branch targets are indices into `code`, whose last operation doesn't fall
+/// through.
 #[derive(Default)]
 pub struct Body {
     pub code: Vec<Op>,
-    /// The places of plain copies.
+    /// The indices of the operations that only copy a value.
     pub copies: Vec<usize>,
-    /// It may see in which order blocks run.
+    /// Whether its result may depend on the order in which blocks run.
     pub ordered: bool,
-    /// It asks for the shared memory that hardware reserves.
+    /// Whether it uses the shared memory that hardware reserves.
     pub uses_reserved: bool,
 }
 
+/// Turns the instructions of one function into operations.
 struct Decoder<'a> {
     symbols: &'a Symbols,
     /// The function's index in `symbols`.
@@ -60,7 +62,8 @@ struct Decoder<'a> {
     modifiers: Vec<&'a str>,
     /// How many of its operands have been understood.
     operands_taken: usize,
-    guard: (Slot, u32),
+    /// The instruction's predicate, as [`Op::predicate`] and [`Op::flip`] have it.
+    predicate: (Slot, u32),
     /// The result of the latest operation, if it is in a temporary register.
     fresh: Option<Slot>,
 }
@@ -91,7 +94,7 @@ pub fn decode(
         instruction: &end,
         modifiers: Vec::new(),
         operands_taken: 0,
-        guard: (Slot::TRUE, 0),
+        predicate: (Slot::TRUE, 0),
         fresh: None,
     };
     decoder.prologue().map_err(|why| format!("PTX line {}: {why}", source.line))?;
@@ -115,7 +118,7 @@ impl<'a> Decoder<'a> {
         self.instruction = instruction;
         self.modifiers = instruction.modifiers.iter().map(String::as_str).collect();
         (self.operands_taken, self.fresh) = (0, None);
-        let result = self.take_guard().and_then(|()| self.dispatch()).and_then(|()| {
+        let result = self.take_predicate().and_then(|()| self.dispatch()).and_then(|()| {
             if let Some(modifier) = self.modifiers.first() {
                 Err(format!("`.{modifier}` isn't supported here"))
             } else if self.operands_taken < instruction.operands.len() {
@@ -130,16 +133,17 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    fn take_guard(&mut self) -> Result {
-        self.guard = (Slot::TRUE, 0);
-        if let Some(guard) = &self.instruction.predicate {
-            let mut slot = self.predicate(&guard.register)?;
+    fn take_predicate(&mut self) -> Result {
+        self.predicate = (Slot::TRUE, 0);
+        if let Some(predicate) = &self.instruction.predicate {
+            let mut slot = self.predicate(&predicate.register)?;
             let written = self.instruction.operands.first().map(Operand::names).unwrap_or_default();
             // The first result must not decide whether the second is written.
-            if written.len() > 1 && written.contains(&guard.register.as_str()) {
+            if written.len() > 1 && written.contains(&predicate.register.as_str()) {
                 slot = self.duplicate(slot);
             }
-            (self.guard, self.fresh) = ((slot, if guard.negated { u32::MAX } else { 0 }), None);
+            (self.predicate, self.fresh) =
+                ((slot, if predicate.negated { u32::MAX } else { 0 }), None);
         }
         Ok(())
     }
@@ -201,19 +205,21 @@ impl<'a> Decoder<'a> {
         read(self.modifiers.remove(at))
     }
 
+    /// Takes this modifier, and returns whether the instruction has it.
     fn flag(&mut self, name: &str) -> bool {
-        self.word(&[name]).is_some()
+        self.optional(&[name]).is_some()
     }
 
-    /// Takes one of these modifiers.
-    fn word(&mut self, names: &[&str]) -> Option<&'a str> {
+    /// Takes one of these modifiers. `None` if the instruction has none of them.
+    fn optional(&mut self, names: &[&str]) -> Option<&'a str> {
         let at = self.modifiers.iter().position(|modifier| names.contains(modifier))?;
         Some(self.modifiers.remove(at))
     }
 
     /// Takes one of these modifiers, which the instruction must have.
     fn required(&mut self, names: &[&str]) -> Result<&'a str> {
-        self.word(names).ok_or_else(|| format!("it is supported only with .{}", names.join(", .")))
+        self.optional(names)
+            .ok_or_else(|| format!("it is supported only with .{}", names.join(", .")))
     }
 
     /// Takes the next type, which must be one of these.
@@ -253,7 +259,7 @@ fn saturate(ty: Type, value: i128) -> u64 {
     value.clamp(if ty.is_signed() { -end } else { 0 }, end - 1) as u64
 }
 
-/// The names in an instruction, but for an atomic's result. So that result is among a function's
+/// The names in an instruction, except an atomic's result. That result is thus among a function's
 /// names only if another instruction may read it.
 fn names_used(instruction: &Instruction) -> impl Iterator<Item = &str> {
     let operands = instruction.operands.iter().skip((instruction.opcode() == Opcode::Atom).into());

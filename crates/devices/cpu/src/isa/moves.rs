@@ -1,7 +1,7 @@
 //! `mov`, and the conversion of addresses between state spaces.
 
 use super::{Decoder, Result, SCALARS};
-use crate::exec::vector::Table;
+use crate::exec::vector::TruthTable;
 use crate::machine::{LOCAL_WINDOW, PARAM_WINDOW, SHARED_WINDOW, WINDOW_BITS};
 use crate::program::{Class, Slot};
 use warpguard_ptx::{Opcode, Operand, Type};
@@ -93,7 +93,7 @@ impl Decoder<'_> {
                 None if space == "const" => self.constant(Class::Pred, 0),
                 None => {
                     let windows = [SHARED_WINDOW, LOCAL_WINDOW].map(|w| self.in_window(address, w));
-                    self.combine(windows, Table::of(|a, b| !a && !b))
+                    self.combine(windows, TruthTable::of(|a, b| !a && !b))
                 }
             };
             return self.finish(Type::Pred, holds);
@@ -112,7 +112,9 @@ impl Decoder<'_> {
 
     fn in_window(&mut self, address: Slot, window: u64) -> Slot {
         let inputs = [address, self.constant(Class::Wide, window), Slot::TRUE];
-        self.test(inputs, Table::of(|a, _| a), |x: u64, window| (x ^ window) >> WINDOW_BITS == 0)
+        self.test(inputs, TruthTable::of(|a, _| a), |x: u64, window| {
+            (x ^ window) >> WINDOW_BITS == 0
+        })
     }
 }
 

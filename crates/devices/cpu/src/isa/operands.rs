@@ -2,7 +2,7 @@
 
 use super::{Decoder, Result};
 use crate::compile::Symbol;
-use crate::exec::vector::Table;
+use crate::exec::vector::TruthTable;
 use crate::machine::PARAM_START;
 use crate::program::{Class, Slot};
 use warpguard_ptx::{Operand, Space, Type};
@@ -10,8 +10,8 @@ use warpguard_ptx::{Operand, Space, Type};
 const ELEMENTS: [&str; 4] = ["x", "y", "z", "w"];
 
 impl Decoder<'_> {
-    /// A register's slot and type. The elements of a vector, and the halves of a `.b128`, are
-    /// registers of their own.
+    /// A register's slot and type; `None` if `name` isn't a declared register. The elements of a
+    /// vector, and the halves of a `.b128`, are separate registers.
     pub(super) fn register(&mut self, name: &str) -> Result<Option<(Slot, Type)>> {
         let Some(variable) = self.declarations.get(name).filter(|v| v.space == Space::Reg) else {
             return Ok(None);
@@ -30,6 +30,7 @@ impl Decoder<'_> {
         Ok(Some((self.named(name, Class::of(ty)), ty)))
     }
 
+    /// The virtual register with this name, which is created at its first use.
     pub(super) fn named(&mut self, name: &str, class: Class) -> Slot {
         self.registers.get(name).copied().unwrap_or_else(|| {
             let slot = self.temporary(class);
@@ -47,8 +48,8 @@ impl Decoder<'_> {
 
     /// The variable of that name, unless a register hides it.
     pub(super) fn symbol(&self, name: &str) -> Option<Symbol> {
-        let own = self.symbols.functions[self.function].variables.get(name);
-        let symbol = own.or_else(|| self.symbols.variables.get(name));
+        let local = self.symbols.functions[self.function].variables.get(name);
+        let symbol = local.or_else(|| self.symbols.variables.get(name));
         symbol.copied().filter(|_| self.declarations.register(name).is_none())
     }
 
@@ -81,7 +82,7 @@ impl Decoder<'_> {
         Ok(self.inputs(ty)?.map(|slot| self.resize(slot, ty, Class::of(ty))))
     }
 
-    /// The result has the class of `ty`.
+    /// Reads an operand as a value of `ty`. The slot has the class of `ty`.
     pub(super) fn value(&mut self, operand: &Operand, ty: Type) -> Result<Slot> {
         let class = Class::of(ty);
         let bits = match (operand, ty) {
@@ -89,7 +90,7 @@ impl Decoder<'_> {
             (Operand::Offset(name, offset), _) => return self.value_of_name(name, *offset, ty),
             (Operand::Not(name), Type::Pred) => {
                 let slot = self.predicate(name)?;
-                return Ok(self.combine([slot, slot], Table::of(|a, _| !a)));
+                return Ok(self.combine([slot, slot], TruthTable::of(|a, _| !a)));
             }
             (Operand::Int(value), Type::Pred) => (*value != 0).into(),
             (Operand::Int(value), _) if !ty.is_float() || *value == 0 => *value as u64,
@@ -125,7 +126,7 @@ impl Decoder<'_> {
         };
         let slot = match (slot.class(), class) {
             (Class::Wide, Class::Word) => self.resize(slot, Type::B64, class),
-            (own, _) if own == class => slot,
+            (found, _) if found == class => slot,
             _ => return Err(mismatch()),
         };
         match offset {
@@ -151,8 +152,8 @@ impl Decoder<'_> {
         if name == "_" {
             return Ok(());
         }
-        let (register, own) = self.register(name)?.ok_or_else(mismatch)?;
-        let wider = own.bits() > ty.bits();
+        let (register, register_type) = self.register(name)?.ok_or_else(mismatch)?;
+        let wider = register_type.bits() > ty.bits();
         let value = if wider { self.resize(value, ty, register.class()) } else { value };
         if value.class() != register.class() {
             return Err(mismatch());
@@ -187,7 +188,7 @@ impl Decoder<'_> {
         if self.flag("b128") {
             return Ok((Type::B64, 2));
         }
-        let count = self.word(&["v2", "v4", "v8"]).map_or(1, |_| self.instruction.vector());
+        let count = self.optional(&["v2", "v4", "v8"]).map_or(1, |_| self.instruction.vector());
         Ok((self.ty(allowed)?, count as usize))
     }
 }

@@ -1,4 +1,4 @@
-//! Special registers.
+//! Decodes reads of special registers, such as `%tid.x`.
 
 use super::{Decoder, Result};
 use crate::machine::{LANES, RESERVED_SCRATCH, SM_COUNT, WARPS_PER_SM};
@@ -11,7 +11,7 @@ impl Decoder<'_> {
         let (base, axis) = match name.split_once('.') {
             None => (name, None),
             Some((base, axis)) => {
-                let axis = ["x", "y", "z"].iter().position(|own| *own == axis);
+                let axis = ["x", "y", "z"].iter().position(|name| *name == axis);
                 (base, Some(axis.ok_or_else(unknown)? as u8))
             }
         };

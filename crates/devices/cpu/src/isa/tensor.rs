@@ -1,4 +1,4 @@
-//! `mma.sync`.
+//! Decodes `mma.sync`. Its arithmetic is in [`crate::exec::tensor`].
 
 use super::{Decoder, Result};
 use crate::exec::tensor::{OPERANDS, pack};
@@ -12,14 +12,14 @@ impl Decoder<'_> {
         for word in ["sync", "aligned", "row", "col", &format!("m16n8k{}", form.k)] {
             self.required(&[word])?;
         }
-        self.modifiers.retain(|own| Type::from_name(own).is_none());
+        self.modifiers.retain(|modifier| Type::from_name(modifier).is_none());
         let everyone = self.constant(Class::Word, u32::MAX.into());
         self.emit(Action::Collective(Collective::Sync), &[everyone]);
         let sum = if form.accumulator == Type::F32 { Type::F32 } else { Type::B32 };
         let (counts, types) = (form.registers(), [Type::B32, Type::B32, sum]);
         for operand in 0..3 {
             let registers = self.elements(operand + 1, counts[operand])?;
-            let slots = registers.iter().map(|own| self.value(own, types[operand]));
+            let slots = registers.iter().map(|register| self.value(register, types[operand]));
             let slots = slots.collect::<Result<Vec<_>>>()?;
             let stage = Action::Vector(self.extensions.stage());
             self.emit(stage, &slots).immediate = OPERANDS[operand] as i64;

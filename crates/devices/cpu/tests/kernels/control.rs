@@ -46,7 +46,7 @@ fn an_indexed_branch_splits_a_warp() {
 }
 
 #[test]
-fn a_guarded_write_keeps_the_old_value_once_its_guard_has_changed() {
+fn a_predicated_write_keeps_the_old_value_once_its_predicate_has_changed() {
     let body = "mov.u32 %a, 7; setp.lt.u32 %p, %t, 8; bra next; next:
         add.u32 %b, %t, 100; add.u32 %r, %b, 0;
         @%p mov.u32 %a, 9; not.pred %p, %p; @%p mov.u32 %r, %a;";
@@ -54,9 +54,9 @@ fn a_guarded_write_keeps_the_old_value_once_its_guard_has_changed() {
 }
 
 #[test]
-fn an_instruction_may_overwrite_its_guard_or_its_address() {
-    let guard = "setp.lt.u32 %p, %t, 16; @%p setp.lt.u32 %p|%q, %t, 8; selp.u32 %r, 1, 0, %q;";
-    check("", guard, 32, |t| u32::from((8..16).contains(&t)));
+fn an_instruction_may_overwrite_its_predicate_or_its_address() {
+    let predicate = "setp.lt.u32 %p, %t, 16; @%p setp.lt.u32 %p|%q, %t, 8; selp.u32 %r, 1, 0, %q;";
+    check("", predicate, 32, |t| u32::from((8..16).contains(&t)));
     let address = "add.u64 %x, %out, 1024; mov.u64 %y, 5; st.v2.u64 [%x], {%out, %y};
         mov.u64 %y, 0; ld.v2.u64 {%x, %y}, [%x]; cvt.u32.u64 %r, %y;";
     check("", address, 32, |_| 5);
@@ -79,10 +79,10 @@ fn an_access_may_be_regular_in_runs_of_eight_lanes() {
 
 #[test]
 fn registers_and_memory_start_as_zeros_in_every_launch() {
-    let body = ".shared .u32 common; .local .u32 own;
-        ld.shared.u32 %a, [common]; ld.local.u32 %b, [own]; bar.sync 0;
+    let body = ".shared .u32 common; .local .u32 mine;
+        ld.shared.u32 %a, [common]; ld.local.u32 %b, [mine]; bar.sync 0;
         add.u32 %r, %r, %a; add.u32 %r, %r, %b; add.u32 %r, %r, 1;
-        st.shared.u32 [common], 9; st.local.u32 [own], 9;";
+        st.shared.u32 [common], 9; st.local.u32 [mine], 9;";
     let rig = Rig::new(&wrap("", body));
     for _ in 0..2 {
         assert_eq!(rig.run("k", shape(3, 64), 64), [1; 64]);
@@ -103,7 +103,7 @@ fn recursion_keeps_each_activation_apart() {
 }
 
 #[test]
-fn a_guarded_call_leaves_the_other_lanes_alone() {
+fn a_predicated_call_leaves_the_other_lanes_alone() {
     let twice = ".func (.param .b32 y) twice(.param .b32 x) {
         .reg .b32 %v; ld.param.b32 %v, [x]; add.u32 %v, %v, %v; st.param.b32 [y], %v; ret; }";
     let body = "{ .param .b32 x; .param .b32 y; st.param.b32 [x], %t; mov.u32 %r, 1;
@@ -114,11 +114,11 @@ fn a_guarded_call_leaves_the_other_lanes_alone() {
 
 #[test]
 fn one_generic_access_reaches_three_state_spaces() {
-    let body = ".shared .u32 common; .local .u32 own;
-        st.shared.u32 [common], 10; st.local.u32 [own], %t; st.global.u32 [%out+512], 30;
+    let body = ".shared .u32 common; .local .u32 mine;
+        st.shared.u32 [common], 10; st.local.u32 [mine], %t; st.global.u32 [%out+512], 30;
         rem.u32 %a, %t, 3; add.u64 %x, %out, 512;
         setp.eq.u32 %p, %a, 0; @%p cvta.shared.u64 %x, common;
-        setp.eq.u32 %p, %a, 1; @%p cvta.local.u64 %x, own;
+        setp.eq.u32 %p, %a, 1; @%p cvta.local.u64 %x, mine;
         ld.u32 %r, [%x];
         isspacep.shared %p, %x; @%p add.u32 %r, %r, 100;
         isspacep.local %p, %x; @%p add.u32 %r, %r, 200;

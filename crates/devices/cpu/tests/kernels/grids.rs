@@ -122,7 +122,7 @@ fn blocks_that_race_see_values_that_were_stored() {
     let mut body = format!("{WORK} cvt.u64.u32 %y, %t; .reg .b64 %v, %w, %at;");
     let patterns = ["mov.b64 %w, %y;", "shr.u64 %w, %y, 3;", "mul.lo.u64 %w, %y, 5;"];
     for (place, (bits, pattern)) in
-        (1..).zip([8, 16, 32, 64].iter().flat_map(|bits| patterns.map(|own| (bits, own))))
+        (1..).zip([8, 16, 32, 64].iter().flat_map(|bits| patterns.map(|pattern| (bits, pattern))))
     {
         body += &format!(
             "{pattern} mad.lo.u64 %at, %w, {}, %out; add.u64 %w, %w, 1;

@@ -38,9 +38,9 @@ struct Pair {
 
 __device__ __noinline__ unsigned odd(unsigned n, unsigned *steps);
 __device__ __noinline__ unsigned even(unsigned n, unsigned *steps) {
-    unsigned own = 1;
-    const unsigned answer = n == 0 ? 1 : odd(n - 1, &own);
-    *steps += own;
+    unsigned inner_steps = 1;
+    const unsigned answer = n == 0 ? 1 : odd(n - 1, &inner_steps);
+    *steps += inner_steps;
     return answer;
 }
 __device__ __noinline__ unsigned odd(unsigned n, unsigned *steps) {

@@ -23,11 +23,11 @@ fn options(arrangement: Arrangement) -> replicate::Options {
 }
 
 /// The text of a replica, once `ptxas` has taken it.
-fn replica(ptx: &str, arrangement: Arrangement, guarded: bool) -> String {
+fn replica(ptx: &str, arrangement: Arrangement, is_sandboxed: bool) -> String {
     let Replica { body, prologue } =
         replicate::replicate(&prepared(ptx), &options(arrangement)).unwrap();
     let options = instrument::Options { role: ReplicaRole::Replica, ..Default::default() };
-    let module = match guarded {
+    let module = match is_sandboxed {
         true => instrument::instrument(&body, Some(&prologue), &options).unwrap().0,
         false => prologue.attach(&body),
     };
@@ -88,7 +88,7 @@ fn an_idle_block_draws_again_when_it_is_moved() {
 }
 
 #[test]
-fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
+fn a_sandboxed_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
     // Of two warps, of which the second is short, only the odd lanes stay.
     let ptx = wrap(
         ".shared .align 4 .b8 cells[256];",
@@ -97,7 +97,8 @@ fn a_guarded_barrier_counts_a_warp_whole_when_some_lanes_have_exited() {
         sub.u32 %b, 40, %t; mad.lo.u32 %b, %b, 4, %c; ld.shared.u32 %r, [%b];
         barrier.sync 1, 64; st.shared.u32 [%a], 0; barrier.sync 2;",
     );
-    let expected: [u32; 40] = std::array::from_fn(|own| own as u32 % 2 * (40 - own as u32));
+    let expected: [u32; 40] =
+        std::array::from_fn(|thread| thread as u32 % 2 * (40 - thread as u32));
     assert_eq!(Rig::new(&ptx).run("k", shape(1, 40), 40), expected);
 
     let (module, interface) = sandboxed(&ptx, &Default::default());
@@ -130,7 +131,7 @@ fn no_branch_or_load_is_uniform_in_a_warp_of_several_replicas_or_turns() {
     ] {
         let replica = replica(&ptx, arrangement, false);
         assert_eq!(
-            [".uni", "ldu."].map(|own| replica.contains(own)),
+            [".uni", "ldu."].map(|word| replica.contains(word)),
             [uniform; 2],
             "{arrangement:?}"
         );
@@ -141,7 +142,7 @@ fn no_branch_or_load_is_uniform_in_a_warp_of_several_replicas_or_turns() {
 fn a_generic_access_may_name_its_variable() {
     let ptx = wrap(
         ".shared .align 4 .b8 near[8];",
-        ".local .align 4 .b8 own[8]; st.u32 [own+4], %t; ld.u32 %a, [own+4]; ld.u32 %b, [near+4];
+        ".local .align 4 .b8 mine[8]; st.u32 [mine+4], %t; ld.u32 %a, [mine+4]; ld.u32 %b, [near+4];
         mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r, %c}, {%a, %b}, {%a}, {%a, %b};",
     );
     assert!(replica(&ptx, Arrangement::Whole, false).contains("[near+4]"));
@@ -162,8 +163,8 @@ fn a_kernel_that_spills_to_shared_memory_can_be_rewritten() {
     let body = ".pragma \"enable_smem_spilling\"; ld.shared.u32 %r, [near];";
     let ptx = wrap(".shared .b32 near;", body).replace(".version 8.2", ".version 9.0");
     assert!(replica(&ptx, Arrangement::Claimed, false).contains(".extern .shared"));
-    let guarded = sandboxed(&ptx, &Default::default()).0;
-    assemble(&guarded.to_string(), "sm_90").unwrap();
+    let module = sandboxed(&ptx, &Default::default()).0;
+    assemble(&module.to_string(), "sm_90").unwrap();
 }
 
 #[test]
@@ -175,7 +176,7 @@ fn what_a_replica_cannot_stand_in_for_is_found() {
     assert!(KernelTraits::of(&tiles).partial_barrier.is_some());
 }
 
-/// Runs 64 guarded blocks that wait for a word which stays 0, after block 63 has done `last`. Gives
+/// Runs 64 sandboxed blocks that wait for a word which stays 0, after block 63 has done `last`. Gives
 /// the halt, and the instructions that ran as a multiple of one thread's fuel.
 fn wait_in_vain(last: &str) -> (Option<Halt>, f64) {
     const FUEL: u64 = 3_000_000;

@@ -12,7 +12,7 @@ fn same_to_ptxas([first, second]: [String; 2]) {
 #[test]
 fn a_single_precision_literal_keeps_its_bits_in_a_double() {
     let body = |literal| format!("mov.f64 %x, {literal}; mov.b64 {{%r, %a}}, %x;");
-    same_to_ptxas(["0f3F800000", "0d000000003F800000"].map(|own| wrap("", &body(own))));
+    same_to_ptxas(["0f3F800000", "0d000000003F800000"].map(|literal| wrap("", &body(literal))));
     check("", &body("0f3F800000"), 1, |_| 0x3F80_0000);
 }
 
@@ -22,8 +22,8 @@ fn initialisers_of_another_width_have_the_bits_that_ptxas_gives_them() {
     for (ty, literals) in
         [("f64", ["0f3F800000", "0d000000003F800000"]), ("b32", ["1.0", "0x3F800000"])]
     {
-        let variables = literals.map(|own| format!(".global .{ty} value = {own};"));
-        same_to_ptxas(variables.each_ref().map(|own| wrap(own, body)));
+        let variables = literals.map(|literal| format!(".global .{ty} value = {literal};"));
+        same_to_ptxas(variables.each_ref().map(|variable| wrap(variable, body)));
         check(&variables[0], body, 1, |_| 0x3F80_0000);
     }
 }
@@ -40,9 +40,9 @@ fn only_the_last_row_of_an_initialiser_may_be_short() {
         ["{{1, 2}, {3}}, {{5, 6}, {7, 8}}", "{{1, 2}, {3, 5}}, {{6, 7}, {8}}"],
         ["{{1, 2}}, {{5, 6}, {7, 8}}", "{{1, 2}, {5, 6}}, {{7, 8}}"],
     ] {
-        let texts = [short, packed].map(|own| wrap(&variable(own), body));
+        let texts = [short, packed].map(|init| wrap(&variable(init), body));
         let module = warpguard_ptx::parse(&texts[0]).unwrap();
-        let value = module.variables().find(|own| own.name == "value").unwrap();
+        let value = module.variables().find(|found| found.name == "value").unwrap();
         let refusal = initial_bytes(&module, value, &Placement::default()).unwrap_err();
         assert!(refusal.to_string().contains("write out its zeros"), "{refusal}");
         same_to_ptxas(texts);

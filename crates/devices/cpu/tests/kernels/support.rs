@@ -8,6 +8,7 @@ use warpguard_passes::{Placement, initial_bytes, prepare, variables};
 pub const BUFFER: u64 = FIRST_ALLOCATION;
 pub const END: u64 = ORIGIN + 2 * GRANULE;
 
+/// A device, and the PTX whose kernels a test runs on it.
 pub struct Rig<D = CpuDevice> {
     pub device: D,
     ptx: String,

@@ -30,12 +30,12 @@ fn dot(cores: TensorCores, [input, sum]: [&str; 2], terms: &[(f32, f32)], c: f32
     let term = |at: usize| terms.get(at).copied().unwrap_or_default();
     let factors = (0..k).map(|at| term(at).0).chain((0..k).map(|at| term(at).1));
     let mut bytes: Vec<u8> =
-        factors.flat_map(|own| encode(input, own)).chain(encode(sum, c).repeat(2)).collect();
+        factors.flat_map(|factor| encode(input, factor)).chain(encode(sum, c).repeat(2)).collect();
     bytes.resize(128, 0);
     let words: Vec<u32> = bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
     let rig = Rig::on(CpuDevice::new(1).unwrap().with_tensor_cores(cores), &ptx);
     let found = rig.try_run("k", shape(1, 32), &words).unwrap();
-    assert!(found.iter().all(|own| *own == found[0]));
+    assert!(found.iter().all(|result| *result == found[0]));
     found[0]
 }
 
@@ -51,7 +51,10 @@ fn terms_are_cut_below_the_largest_and_the_sum_toward_zero() {
             |cores, terms: &[(f32, f32)], c| f32::from_bits(dot(cores, [input, "f32"], terms, c));
         let small = |bits: i32| [(two(-13), two(13 - bits)); 4];
         assert_eq!(sum(Hopper, &[(2.0, 3.0), (-1.5, 4.0), (0.5, 0.5)], 10.0), 10.25);
-        assert_eq!([Hopper, Ampere].map(|own| sum(own, &small(25), 1.0)), [1.0 + two(-23), 1.0]);
+        assert_eq!(
+            [Hopper, Ampere].map(|cores| sum(cores, &small(25), 1.0)),
+            [1.0 + two(-23), 1.0]
+        );
         assert_eq!(sum(Ampere, &small(24), 1.0), 1.0 + two(-22));
         assert_eq!(sum(Hopper, &small(25)[..3], 1.0), 1.0);
         assert_eq!(sum(Hopper, &small(25)[..1], -1.0), -1.0 + two(-24));
@@ -77,7 +80,7 @@ fn special_values_and_narrow_sums() {
     );
 
     let half = |terms: &[(f32, f32)], c| of(["f16"; 2], terms, c) as u16;
-    assert_eq!([1.0, 3.0].map(|own| half(&[(own, two(-11))], 1.0)), [0x3C00, 0x3C02]);
+    assert_eq!([1.0, 3.0].map(|factor| half(&[(factor, two(-11))], 1.0)), [0x3C00, 0x3C02]);
     assert_eq!([half(&[(256.0, 256.0)], 0.0), half(&[(f32::NAN, 1.0)], 0.0)], [0x7C00, 0x7FFF]);
     assert_eq!(half(&[(two(-12), two(-12))], 0.0), 1);
 }
