@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 
-/// The program and its kernels use the addresses from `host` on, and a kernel's accesses go to `copy`.
-/// The field names are part of the format of recordings.
+/// A range of registered host memory. The program and its kernels use the addresses from `host` on,
+/// and a kernel's accesses are redirected to `copy`. The field names are part of the format of
+/// recordings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Alias {
     pub host: u64,
@@ -13,7 +14,8 @@ pub struct Alias {
 }
 
 impl Alias {
-    /// The copy's address for a pointer into this memory, or to its end.
+    /// Translates a pointer into this memory, or to its end, to the copy. `None` for any other
+    /// pointer.
     pub fn in_arena(&self, pointer: u64) -> Option<u64> {
         let offset = pointer.wrapping_sub(self.host);
         (offset <= self.len).then(|| self.copy + offset)

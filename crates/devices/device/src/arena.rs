@@ -5,7 +5,8 @@ use crate::layout::{BASE, FIRST_ALLOCATION, GRANULE, ORIGIN, PROGRAM_END};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// What CUDA's own allocator gives in practice; programs rely on at least 256.
+/// The alignment of allocations. CUDA's allocator gives this much in practice, and programs rely on
+/// at least 256.
 pub const ALIGN: u64 = 512;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,6 +18,7 @@ pub struct Allocation {
 /// Hands out addresses, and tracks how much must be mapped. It touches no memory.
 #[derive(Debug, Clone)]
 pub struct Arena {
+    /// The address and size of each allocation.
     live: BTreeMap<u64, u64>,
     /// Free ranges, as start and end. None crosses the origin.
     free: BTreeMap<u64, u64>,
@@ -64,7 +66,7 @@ impl Arena {
         self.claim(address, size).map(|()| address)
     }
 
-    /// Gives the size that was freed; `None` if no allocation starts at `address`.
+    /// Frees an allocation and returns its size. `None` if no allocation starts at `address`.
     pub fn release(&mut self, address: u64) -> Option<u64> {
         let size = self.live.remove(&address)?;
         let (mut start, mut end) = (address, address + padded(size)?);

@@ -14,13 +14,14 @@ pub struct Tolerance {
     pub dtype: Option<ElementType>,
 }
 
-/// The size of an error.
+/// How far data is from its fault-free form.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Difference {
-    /// Elements that differ; bytes, where the type is unknown.
+    /// The number of elements that differ. Where the type is unknown, each byte is an element.
     pub elements: u64,
-    /// Of those, the ones beyond the tolerance, and the ones that aren't floating-point numbers.
+    /// How many of the differing elements are beyond the tolerance.
     pub intolerable: u64,
+    /// How many of the differing elements aren't floating-point numbers.
     pub not_float: u64,
     /// The largest errors. They are `f64::MAX` where a NaN or an infinity is one side of a pair,
     /// and 0 where the type is unknown.
@@ -28,7 +29,7 @@ pub struct Difference {
     pub max_rel: f64,
 }
 
-/// What kernels have stored in some data, in bytes.
+/// How many bytes of some data kernels have stored, and how many of those are NaNs or infinities.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Contents {
     pub stored: u64,
@@ -37,6 +38,7 @@ pub struct Contents {
 }
 
 impl Difference {
+    /// Whether no element differs.
     pub fn is_none(&self) -> bool {
         self.elements == 0
     }
@@ -49,7 +51,7 @@ impl Difference {
         self.max_rel = self.max_rel.max(other.max_rel);
     }
 
-    /// Something differs that has no size.
+    /// A difference in `count` elements whose error can't be measured, and so is intolerable.
     pub fn unmeasured(count: u64) -> Difference {
         Difference {
             elements: count,
@@ -71,7 +73,8 @@ impl Tolerance {
         self.compare_stored(found, expected, known, false)
     }
 
-    /// The same for data that a kernel may only have `copied`, so that it may be integers after all.
+    /// As [`compare`](Self::compare). With `copied`, a kernel may only have copied the data, which
+    /// may then be integers although its type is floating-point.
     pub fn compare_stored(
         &self,
         found: &[u8],
@@ -112,7 +115,7 @@ impl Tolerance {
             return self.compare(found, expected, None);
         }
         let mut total = Difference::default();
-        for (range, tag) in runs(address, found.len(), tags) {
+        for (range, tag) in tag_runs(address, found.len(), tags) {
             let (found, expected) = (&found[range.clone()], &expected[range]);
             let (ty, copied) = (ElementType::from_tag(tag), tag & ElementType::COPIED != 0);
             total.add(&self.compare_stored(found, expected, ty, copied));
@@ -120,7 +123,8 @@ impl Tolerance {
         total
     }
 
-    /// Sums up data at `address`, given its part of the type map. `known` is the type of all of it.
+    /// Counts the stored bytes, NaNs and infinities in data at `address`. `tags` is the data's part
+    /// of the type map, and `known`, if given, is the type of all of it.
     pub fn contents(
         &self,
         data: &[u8],
@@ -129,7 +133,7 @@ impl Tolerance {
         known: Option<ElementType>,
     ) -> Contents {
         let (mut contents, declared) = (Contents::default(), self.dtype.or(known));
-        for (range, tag) in runs(address, data.len(), tags).filter(|(_, tag)| *tag != 0) {
+        for (range, tag) in tag_runs(address, data.len(), tags).filter(|(_, tag)| *tag != 0) {
             contents.stored += range.len() as u64;
             let Some(ty) = declared.or(ElementType::from_tag(tag)) else { continue };
             let copied = declared.is_none() && tag & ElementType::COPIED != 0;
@@ -168,15 +172,17 @@ impl Tolerance {
     }
 }
 
-/// The parts of `len` bytes at `address` that have one tag. The start of a run of tags may be what is left
-/// of an element, and has no clear type. Parts of a read then give the same answer wherever they begin.
-fn runs(address: u64, len: usize, tags: &[u8]) -> impl Iterator<Item = (Range<usize>, u8)> {
+/// Splits `len` bytes at `address` into runs that have one tag.
+///
+/// The bytes before a run's first aligned element may be the rest of an overwritten element, so
+/// they get the tag `UNCLEAR`. A comparison then gives the same answer however a read is split up.
+fn tag_runs(address: u64, len: usize, tags: &[u8]) -> impl Iterator<Item = (Range<usize>, u8)> {
     let (mut start, mut covered) = (0, 0);
     tags.chunk_by(u8::eq).flat_map(move |run| {
         covered += 2 * run.len();
         let end = (covered - address as usize % 2).min(len);
         let (ty, at) = (ElementType::from_tag(run[0]), address + start as u64);
-        let head = at.next_multiple_of(ty.map_or(1, |own| own.size() as u64)) - at;
+        let head = at.next_multiple_of(ty.map_or(1, |ty| ty.size() as u64)) - at;
         let whole = end.min(start + head as usize);
         [(std::mem::replace(&mut start, end)..whole, ElementType::UNCLEAR), (whole..end, run[0])]
     })
@@ -188,11 +194,11 @@ fn bits(bytes: &[u8]) -> u64 {
     u64::from_le_bytes(word)
 }
 
-/// The bits of a floating-point type's sign, and those of its fraction.
+/// The masks of a floating-point type's sign and of its fraction. `None` for an integer type.
 fn masks(ty: ElementType) -> Option<(u64, u64)> {
     use ElementType::*;
     let (_, width) =
-        [(F16, 10), (Bf16, 7), (F32, 23), (F64, 52)].into_iter().find(|own| own.0 == ty)?;
+        [(F16, 10), (Bf16, 7), (F32, 23), (F64, 52)].into_iter().find(|(float, _)| *float == ty)?;
     Some((1 << (8 * ty.size() - 1), (1 << width) - 1))
 }
 
@@ -203,7 +209,8 @@ fn is_computed_nan(nan: &[u8], ty: ElementType) -> bool {
     bits(nan) == sign - 1 || bits(nan) & fraction == fraction.div_ceil(2)
 }
 
-/// Small integers are subnormal numbers when read as floating-point ones, and negative ones are NaNs.
+/// Whether data with a floating-point type is more likely an integer. Read as floating-point
+/// numbers, small positive integers are subnormal and negative ones are NaNs.
 fn is_likely_integer(bytes: &[u8], ty: ElementType) -> bool {
     let Some((sign, fraction)) = masks(ty) else { return false };
     // Subnormal numbers are ordinary in 16 bits.
@@ -308,7 +315,7 @@ mod tests {
         let loose = Tolerance { atol: 5.0, ..Tolerance::default() };
         assert_eq!(loose.compare(&found, &expected, None).intolerable, 1);
         assert_eq!(loose.compare(&found, &expected, Some(I32)).intolerable, 1);
-        let asked = Tolerance { dtype: Some(I32), ..loose }.compare(&found, &expected, None);
-        assert_eq!((asked.elements, asked.intolerable, asked.max_abs), (1, 0, 1.0));
+        let declared = Tolerance { dtype: Some(I32), ..loose }.compare(&found, &expected, None);
+        assert_eq!((declared.elements, declared.intolerable, declared.max_abs), (1, 0, 1.0));
     }
 }

@@ -1,9 +1,14 @@
 //! The types of data in buffers.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// The type of a buffer's elements. A variant's [tag](Self::tag) depends on its position.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum ElementType {
     F16,
     Bf16,
@@ -22,7 +27,7 @@ pub enum ElementType {
 use ElementType::*;
 
 impl ElementType {
-    pub const ALL: [ElementType; 12] = [F16, Bf16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64];
+    pub const ALL: [ElementType; 12] = *Self::VARIANTS.as_array().unwrap();
 
     /// The tag of data that a kernel stored, of a type that isn't clear. Data that no kernel stored
     /// has the tag 0.
@@ -32,15 +37,17 @@ impl ElementType {
     /// then be of any type.
     pub const COPIED: u8 = 0x80;
 
-    /// Its byte in the [type map](crate::layout::TYPE_MAP).
+    /// The byte that stands for this type in the [type map](crate::layout::TYPE_MAP).
     pub fn tag(self) -> u8 {
         self as u8 + 2
     }
 
+    /// `None` for a tag that names no type: 0, or [`UNCLEAR`](Self::UNCLEAR).
     pub fn from_tag(tag: u8) -> Option<ElementType> {
         Self::ALL.get(usize::from((tag & !Self::COPIED).checked_sub(2)?)).copied()
     }
 
+    /// The size of one element, in bytes.
     pub fn size(self) -> usize {
         match self {
             I8 | U8 => 1,
@@ -52,12 +59,6 @@ impl ElementType {
 
     pub fn is_float(self) -> bool {
         matches!(self, F16 | Bf16 | F32 | F64)
-    }
-}
-
-impl std::fmt::Display for ElementType {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The size of a grid or a block, or coordinates within one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Dim3 {
     pub x: u32,
@@ -14,6 +15,7 @@ impl Dim3 {
         Dim3 { x, y, z }
     }
 
+    /// The product of the three dimensions.
     pub const fn count(self) -> u64 {
         (self.x as u64 * self.y as u64).saturating_mul(self.z as u64)
     }
@@ -31,6 +33,7 @@ impl std::fmt::Display for Dim3 {
     }
 }
 
+/// A launch's configuration: all that CUDA's `<<<...>>>` says, except the stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LaunchShape {
     pub grid: Dim3,

@@ -5,8 +5,8 @@
 //! BASE ... host-visible memory <- ORIGIN -> device memory ... PROGRAM_END, warpguard's own ... END
 //! ```
 //!
-//! The program's two regions grow away from each other's start, so what it has mapped is always
-//! one range, and a guard checks an address with one comparison.
+//! The program's two regions grow away from the origin, so what it has mapped is always one range,
+//! and the sandbox checks an address with one comparison.
 //!
 //! A protected program has the same layout again in each [`mirror`].
 
@@ -20,32 +20,35 @@ pub const PAGE_BITS: u32 = 12;
 /// The unit of mapping.
 pub const GRANULE: u64 = 2 << 20;
 
+/// The border between host-visible memory, below it, and device memory.
 pub const ORIGIN: u64 = 0x2000_0000_0000;
 pub const BASE: u64 = ORIGIN - 64 * GIB;
 pub const PROGRAM_END: u64 = ORIGIN + 256 * GIB;
 pub const END: u64 = BASE + 1024 * GIB;
 
-/// One page at the origin holds the barrier of a guarded cooperative launch.
+/// One page at the origin holds the barrier of a sandboxed cooperative launch.
 pub const GRID_WORKSPACE: u64 = ORIGIN;
-/// In the same page: where a vote reports, and where a replica notes that it left its outputs.
+/// In the same page: the result of a vote between replicas.
 pub const VOTE_REPORT: u64 = ORIGIN + 256;
+/// In the same page: a flag that a replica sets if it tries to store outside its outputs.
 pub const STRAYED: u64 = ORIGIN + 512;
-/// What a kernel that checks its accumulators is told, and what it finds.
+/// In the same page: the settings and findings of a kernel that checks its accumulators' range.
 pub const RANGE_REPORT: u64 = ORIGIN + 768;
-/// What a replica gives to `printf`: the number of bytes, and then the records.
+/// A replica's `printf` calls: the number of bytes, and then the records.
 pub const PRINTED: Range<u64> = ORIGIN + PAGE..FIRST_ALLOCATION - (64 << 10);
 /// Allocations start here. Real programs read a little before their first buffer.
 pub const FIRST_ALLOCATION: u64 = ORIGIN + (1 << 20);
 
-/// One granule in which guarded kernels report to the host.
+/// One granule in which sandboxed kernels report to the host.
 pub const CONTROL: u64 = PROGRAM_END + GIB;
-/// One granule in which the blocks of replicas are given their places and times.
+/// One granule that controls on which SMs, and when, the blocks of replicas run.
 pub const PLACEMENT: u64 = CONTROL + GRANULE;
-/// Where and when each block of a launch has started.
+/// A log of where and when each block of a launch has started.
 pub const AUDIT: Range<u64> = PLACEMENT + GRANULE..PLACEMENT + 768 * (1 << 20);
-/// Where kernels note their accesses to host-visible memory: one byte for any access at all, and two
-/// for each page from [`BASE`] on, of which the first stands for reads and the second for writes.
+/// One byte that a kernel sets when it accesses any host-visible memory.
 pub const HOST_ACCESSED: u64 = CONTROL + 896 * (1 << 20);
+/// Two bytes for each host-visible page from [`BASE`] on. Kernels set the first when they read the
+/// page, and the second when they write it.
 pub const HOST_PAGES_ACCESSED: u64 = HOST_ACCESSED + GRANULE;
 /// A byte for each page from [`BASE`] on; not zero if the page may differ from its snapshot.
 pub const DIRTY_MAP: u64 = PROGRAM_END + 2 * GIB;
@@ -61,19 +64,23 @@ pub const PRIVATE_HOST_OFFSET: u64 = 704 * GIB;
 /// stored there. Only a campaign's first run without a fault keeps it.
 pub const TYPE_MAP: u64 = BASE + 768 * GIB;
 
-/// For block replay: who has touched each word of a launch, and the bounds of those that have touched
-/// each line.
+/// For block replay: which block has accessed each word during a launch.
 pub const OWNERS: Range<u64> = BASE + 928 * GIB..BASE + 992 * GIB;
+/// For block replay: for each line, a box in the grid around the blocks that share its words.
 pub const BOUNDS: u64 = OWNERS.end;
-/// A byte for each block that shares written memory, and the place of each logical block in its launch.
+/// For block replay: a byte for each block, which is set if the block shares written memory with
+/// another.
 pub const TANGLED: u64 = BOUNDS + 16 * GIB;
+/// For block replay: the position of each logical block in its launch.
 pub const SEATS: u64 = TANGLED + GIB;
-/// The blocks that are replayed side by side, the tables of their private lines, and those lines.
+/// For block replay: a record for each of the blocks that are replayed side by side.
 pub const JOBS: u64 = SEATS + GIB;
+/// For block replay: each job's table of the lines that it has a private copy of.
 pub const TABLES: u64 = JOBS + GIB;
+/// For block replay: the private copies of those lines.
 pub const PRIVATE: u64 = TABLES + GIB;
 
-/// The arena is mirror 0.
+/// The number of copies of the layout, one for each replica. The arena itself is mirror 0.
 pub const MIRRORS: u32 = 3;
 pub const MIRRORS_END: u64 = END + mirror(MIRRORS - 1);
 

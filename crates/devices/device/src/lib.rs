@@ -18,6 +18,7 @@ pub use launch::{Dim3, LaunchShape};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::time::Instant;
+use strum::{Display, EnumString, VariantArray};
 use warpguard_ptx::Module;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -33,7 +34,7 @@ pub enum Error {
     InvalidLaunch(String),
     #[error("out of device memory: {0}")]
     OutOfMemory(String),
-    /// A kernel did what hardware stops a context for. Guarded kernels never do.
+    /// A kernel made an error for which hardware ends the context. Sandboxed kernels never do.
     #[error("{message}")]
     Fault { kind: FaultKind, message: String },
     /// Any other failure of the device or its driver.
@@ -55,25 +56,30 @@ pub enum FaultKind {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum DeviceKind {
     Cuda,
     Cpu,
 }
 
-impl std::fmt::Display for DeviceKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(match self {
-            DeviceKind::Cuda => "cuda",
-            DeviceKind::Cpu => "cpu",
-        })
-    }
-}
-
-/// Whose tensor cores the CPU device rounds like.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The GPU generation whose tensor cores the CPU device imitates in its rounding.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum TensorCores {
     #[default]
     Hopper,
@@ -81,22 +87,18 @@ pub enum TensorCores {
 }
 
 impl TensorCores {
-    pub const ALL: [TensorCores; 2] = [TensorCores::Hopper, TensorCores::Ampere];
-    /// It carries the choice into the programs that warpguard starts.
+    pub const ALL: [TensorCores; 2] = *Self::VARIANTS.as_array().unwrap();
+    /// The environment variable that passes the choice to the programs that warpguard starts.
     pub const VARIABLE: &str = "WARPGUARD_TENSOR_CORES";
 
+    /// The choice in this process's environment, or else the default.
     pub fn chosen() -> TensorCores {
         let name = std::env::var(Self::VARIABLE).unwrap_or_default();
-        Self::ALL.into_iter().find(|own| own.to_string() == name).unwrap_or_default()
+        name.parse().unwrap_or_default()
     }
 }
 
-impl std::fmt::Display for TensorCores {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(["hopper", "ampere"][*self as usize])
-    }
-}
-
+/// A device's identity, limits and peak rates.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeviceInfo {
     pub kind: DeviceKind,
@@ -106,27 +108,29 @@ pub struct DeviceInfo {
     pub sm_count: u32,
     /// The most shared memory that one block can have, in bytes.
     pub max_shared: u32,
+    /// The size of the device's memory, in bytes.
     pub memory: u64,
-    /// Block `n` of a launch always runs on SM `n % sm_count`.
+    /// Whether block `n` of a launch always runs on SM `n % sm_count`.
     pub round_robin: bool,
     pub threads_per_sm: u32,
-    /// The peaks: the SMs' cycles, and the bytes of device memory, in a second.
+    /// The SMs' peak clock rate, in cycles per second.
     pub clock: u64,
+    /// The peak bandwidth of device memory, in bytes per second.
     pub bandwidth: u64,
-    /// A GPU's place on the bus, as `0000:3b:00.0`.
+    /// A GPU's PCI address, such as `0000:3b:00.0`.
     pub bus_id: Option<String>,
 }
 
-/// What a kernel takes of an SM.
+/// How much of an SM a kernel uses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resources {
-    /// For each thread.
+    /// The registers of each thread.
     pub registers: u32,
     /// The blocks that one SM can hold at once.
     pub resident: u32,
 }
 
-/// What stands behind mapped addresses.
+/// The kind of memory behind mapped addresses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Backing {
     Device,
@@ -138,7 +142,8 @@ pub enum Backing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KernelId(pub u32);
 
-/// Gives the launches of [`Device::relay`].
+/// The source of launches for [`Device::relay`]. It is told how many launches are still running,
+/// and returns the next one, or `None` if it has none for now.
 pub type Relay<'a> = dyn FnMut(usize) -> Option<(KernelId, LaunchShape, Vec<u8>)> + 'a;
 
 /// Something that runs PTX in the address space of [`layout`].
@@ -163,24 +168,28 @@ pub trait Device: Send + Sync {
     /// Compiles one kernel of a module that has no global or constant variables of its own.
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId>;
 
-    /// As [`compile`](Self::compile), but each function alone, for the kernel's limit on `registers`.
-    /// That is much quicker for a large module, and makes calls cost more.
+    /// As [`compile`](Self::compile), but compiles each function separately, within the kernel's
+    /// limit on `registers`, and links them. That is much quicker for a large module, but calls
+    /// cost more.
     fn compile_and_link(&self, module: &Module, kernel: &str, _registers: u32) -> Result<KernelId> {
         self.compile(module, kernel)
     }
 
-    /// `params` holds the kernel's parameters as [`warpguard_ptx::analysis::Layout`] packs them.
+    /// Launches a kernel. `params` holds its parameters as [`warpguard_ptx::analysis::Layout`]
+    /// packs them.
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()>;
 
-    /// Launches that may run at the same time, as on streams of their own. Later operations wait
+    /// Starts launches that may run at the same time, as on separate streams. Later operations wait
     /// for all of them.
     fn launch_together(&self, launches: &[(KernelId, LaunchShape, Vec<u8>)]) -> Result<()> {
         launches.iter().try_for_each(|(kernel, shape, params)| self.launch(*kernel, shape, params))
     }
 
-    /// Starts each launch that `next` gives, beside the latest ones, whose number it is told. If it
-    /// gives none or `lanes` are running, the oldest is waited for and it is asked again, until
-    /// nothing runs. `next` must not call the device.
+    /// Runs a pipeline of launches, of which up to `lanes` overlap.
+    ///
+    /// Each launch that `next` returns starts at once. When `next` returns `None`, or `lanes`
+    /// launches are running, this waits for the oldest one and asks again. It returns once `next`
+    /// has no launch and nothing runs. `next` must not call the device.
     fn relay(&self, _lanes: usize, next: &mut Relay) -> Result<()> {
         while let Some((kernel, shape, params)) = next(0) {
             self.launch(kernel, &shape, &params)?;
@@ -201,17 +210,18 @@ pub trait Device: Send + Sync {
         launch.map_or(Ok(()), |(kernel, shape, params)| self.launch(*kernel, shape, params))
     }
 
+    /// The kernel's use of an SM when it is launched in this shape.
     fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> Result<Resources>;
 
-    /// Waits for all operations, and lets the kernels' `printf` output out.
+    /// Waits for all operations, and flushes the kernels' `printf` output.
     fn synchronize(&self) -> Result<()>;
 
-    /// Starts the one stopwatch, after all operations so far.
+    /// Starts the device's only timer, once all operations so far are done.
     fn start_timer(&self) -> Result<Instant> {
         self.synchronize().map(|()| Instant::now())
     }
 
-    /// Waits for all operations, and gives the nanoseconds from the start to their end.
+    /// Waits for all operations, and returns the nanoseconds from the timer's start to their end.
     fn stop_timer(&self, started: Instant) -> Result<u64> {
         self.synchronize().map(|()| started.elapsed().as_nanos() as u64)
     }

@@ -14,8 +14,9 @@ pub enum Reconcile {
     Restore,
 }
 
-/// The share of one word. For a fixed position it is a bijection (the finaliser of SplitMix64), so
-/// a change of one word always changes a sum, and any other change does but for a chance of 2^-64.
+/// One word's term in a hash. For a fixed position it is a bijection (the finaliser of SplitMix64).
+/// So changing one word always changes the sum, and any other change goes unseen with a chance of
+/// 2^-64.
 pub const fn mix(position: u64, word: u64) -> u64 {
     let z = word ^ position.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
@@ -43,7 +44,7 @@ pub fn difference(address: u64, now: &[u8], before: &[u8]) -> u64 {
     })
 }
 
-/// One number for consecutive page hashes.
+/// Combines the hashes of consecutive pages into one.
 pub fn combine(hashes: &[u64]) -> u64 {
     hashes.iter().zip(0..).fold(0, |sum, (hash, i)| sum.wrapping_add(mix(i, *hash)))
 }

@@ -20,17 +20,19 @@ pub fn write_stdout(text: &[u8]) {
     }
 }
 
-/// The values of one call, in order.
+/// The arguments of one `printf` call, which are taken in order.
 pub trait Arguments {
     type Error;
 
-    /// A number of 4 or 8 bytes.
+    /// Takes the next argument as a number of 4 or 8 bytes.
     fn take(&mut self, size: u64) -> Result<u64, Self::Error>;
 
-    /// At most `limit` bytes of a string, without its end.
+    /// Takes the next argument as a string, and returns at most `limit` of its bytes, without the
+    /// NUL.
     fn string(&mut self, limit: usize) -> Result<Vec<u8>, Self::Error>;
 }
 
+/// The text that `printf` prints for this template and these arguments.
 pub fn format<A: Arguments>(mut template: &[u8], arguments: &mut A) -> Result<Vec<u8>, A::Error> {
     let mut text = Vec::new();
     while let Some(start) = template.iter().position(|byte| *byte == b'%') {
@@ -56,7 +58,8 @@ pub fn format<A: Arguments>(mut template: &[u8], arguments: &mut A) -> Result<Ve
     Ok(text)
 }
 
-/// `options` runs from the `%` to the end of the precision.
+/// Formats one conversion. `options` runs from the `%` to the end of the precision, and `size` is
+/// the length modifier.
 fn convert<A: Arguments>(
     options: &[u8],
     size: &[u8],
