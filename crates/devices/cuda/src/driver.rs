@@ -1,5 +1,10 @@
 //! The driver's functions, loaded at run time. A missing library or symbol is an error.
+//!
+//! Constants and types come from `cudarc`, but its functions can't be used: they panic on a missing
+//! symbol, and inside the shim they would load the shim itself. Results stay integers, because a
+//! newer driver may return a value that `cudarc`'s enum lacks.
 
+use cudarc::driver::sys::{CUlimit, CUmemAccessDesc, CUmemAllocationProp};
 use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -10,42 +15,46 @@ pub type Handle = usize;
 
 /// The `CUresult`s that warpguard tells apart.
 pub mod code {
-    pub const INVALID_VALUE: i32 = 1;
-    pub const OUT_OF_MEMORY: i32 = 2;
-    pub const NOT_INITIALIZED: i32 = 3;
-    pub const INVALID_DEVICE: i32 = 101;
-    pub const INVALID_CONTEXT: i32 = 201;
-    pub const FILE_NOT_FOUND: i32 = 301;
-    pub const INVALID_HANDLE: i32 = 400;
-    pub const NOT_FOUND: i32 = 500;
-    pub const NOT_READY: i32 = 600;
-    pub const ILLEGAL_ADDRESS: i32 = 700;
-    pub const LAUNCH_OUT_OF_RESOURCES: i32 = 701;
-    pub const ASSERT: i32 = 710;
-    pub const ALREADY_REGISTERED: i32 = 712;
-    pub const NOT_REGISTERED: i32 = 713;
-    pub const STACK_ERROR: i32 = 714;
-    pub const ILLEGAL_INSTRUCTION: i32 = 715;
-    pub const MISALIGNED_ADDRESS: i32 = 716;
-    pub const INVALID_ADDRESS_SPACE: i32 = 717;
-    pub const INVALID_PC: i32 = 718;
-    pub const LAUNCH_FAILED: i32 = 719;
-    pub const COOPERATIVE_LAUNCH_TOO_LARGE: i32 = 720;
-    pub const NOT_PERMITTED: i32 = 800;
-    pub const NOT_SUPPORTED: i32 = 801;
+    use cudarc::driver::sys::CUresult::*;
+
+    pub const INVALID_VALUE: i32 = CUDA_ERROR_INVALID_VALUE as i32;
+    pub const OUT_OF_MEMORY: i32 = CUDA_ERROR_OUT_OF_MEMORY as i32;
+    pub const NOT_INITIALIZED: i32 = CUDA_ERROR_NOT_INITIALIZED as i32;
+    pub const INVALID_DEVICE: i32 = CUDA_ERROR_INVALID_DEVICE as i32;
+    pub const INVALID_CONTEXT: i32 = CUDA_ERROR_INVALID_CONTEXT as i32;
+    pub const FILE_NOT_FOUND: i32 = CUDA_ERROR_FILE_NOT_FOUND as i32;
+    pub const INVALID_HANDLE: i32 = CUDA_ERROR_INVALID_HANDLE as i32;
+    pub const NOT_FOUND: i32 = CUDA_ERROR_NOT_FOUND as i32;
+    pub const NOT_READY: i32 = CUDA_ERROR_NOT_READY as i32;
+    pub const ILLEGAL_ADDRESS: i32 = CUDA_ERROR_ILLEGAL_ADDRESS as i32;
+    pub const LAUNCH_OUT_OF_RESOURCES: i32 = CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES as i32;
+    pub const ASSERT: i32 = CUDA_ERROR_ASSERT as i32;
+    pub const ALREADY_REGISTERED: i32 = CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED as i32;
+    pub const NOT_REGISTERED: i32 = CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED as i32;
+    pub const STACK_ERROR: i32 = CUDA_ERROR_HARDWARE_STACK_ERROR as i32;
+    pub const ILLEGAL_INSTRUCTION: i32 = CUDA_ERROR_ILLEGAL_INSTRUCTION as i32;
+    pub const MISALIGNED_ADDRESS: i32 = CUDA_ERROR_MISALIGNED_ADDRESS as i32;
+    pub const INVALID_ADDRESS_SPACE: i32 = CUDA_ERROR_INVALID_ADDRESS_SPACE as i32;
+    pub const INVALID_PC: i32 = CUDA_ERROR_INVALID_PC as i32;
+    pub const LAUNCH_FAILED: i32 = CUDA_ERROR_LAUNCH_FAILED as i32;
+    pub const COOPERATIVE_LAUNCH_TOO_LARGE: i32 = CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE as i32;
+    pub const NOT_PERMITTED: i32 = CUDA_ERROR_NOT_PERMITTED as i32;
+    pub const NOT_SUPPORTED: i32 = CUDA_ERROR_NOT_SUPPORTED as i32;
 }
 
-/// Of `CUfunction_attribute`.
+/// The `CUfunction_attribute`s that warpguard uses.
 pub mod function {
-    pub const MAX_THREADS: i32 = 0;
-    pub const STATIC_SHARED: i32 = 1;
-    pub const REGISTERS: i32 = 4;
-    pub const PTX_VERSION: i32 = 5;
-    pub const MAX_DYNAMIC_SHARED: i32 = 8;
+    use cudarc::driver::sys::CUfunction_attribute::*;
+
+    pub const MAX_THREADS: i32 = CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK as i32;
+    pub const STATIC_SHARED: i32 = CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES as i32;
+    pub const REGISTERS: i32 = CU_FUNC_ATTRIBUTE_NUM_REGS as i32;
+    pub const PTX_VERSION: i32 = CU_FUNC_ATTRIBUTE_PTX_VERSION as i32;
+    pub const MAX_DYNAMIC_SHARED: i32 = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as i32;
 }
 
-/// Of `CUlimit`.
-pub const STACK_LIMIT: i32 = 0;
+/// The `CUlimit` on each thread's stack.
+pub const STACK_LIMIT: i32 = CUlimit::CU_LIMIT_STACK_SIZE as i32;
 
 /// The fault that a `CUresult` stands for, if it is one.
 pub fn fault_kind(result: i32) -> Option<FaultKind> {
@@ -77,26 +86,10 @@ impl From<Failure> for Error {
     }
 }
 
-/// `CUmemAllocationProp`
-#[repr(C)]
-#[derive(Default)]
-pub struct AllocationProperties {
-    pub kind: u32,
-    pub handle_types: u32,
-    pub location: [i32; 2],
-    pub unused: [u64; 2],
-}
-
-/// `CUmemAccessDesc`
-#[repr(C)]
-pub struct Access {
-    pub location: [i32; 2],
-    pub flags: u32,
-}
-
 macro_rules! driver {
     ($($name:ident($($arg:ident: $ty:ty),*);)*) => {
-        /// The library stays loaded for the life of the process: it doesn't survive unloading.
+        /// The NVIDIA driver's library. It stays loaded for the life of the process, since it
+        /// doesn't survive unloading.
         #[allow(non_snake_case)]
         pub struct Driver {
             library: usize,
@@ -160,12 +153,12 @@ driver! {
     cuEventElapsedTime(millis: &mut f32, start: Handle, end: Handle);
     cuMemAddressReserve(address: &mut u64, len: u64, align: u64, wanted: u64, flags: u64);
     cuMemAddressFree(address: u64, len: u64);
-    cuMemGetAllocationGranularity(bytes: &mut u64, properties: &AllocationProperties, which: i32);
-    cuMemCreate(memory: &mut u64, len: u64, properties: &AllocationProperties, flags: u64);
+    cuMemGetAllocationGranularity(bytes: &mut u64, properties: &CUmemAllocationProp, which: i32);
+    cuMemCreate(memory: &mut u64, len: u64, properties: &CUmemAllocationProp, flags: u64);
     cuMemRelease(memory: u64);
     cuMemMap(address: u64, len: u64, offset: u64, memory: u64, flags: u64);
     cuMemUnmap(address: u64, len: u64);
-    cuMemSetAccess(address: u64, len: u64, access: *const Access, count: usize);
+    cuMemSetAccess(address: u64, len: u64, access: *const CUmemAccessDesc, count: usize);
     cuMemHostAlloc(address: &mut u64, len: u64, flags: u32);
     cuMemFreeHost(address: u64);
     cuMemHostRegister_v2(address: u64, len: u64, flags: u32);
@@ -261,7 +254,7 @@ impl Driver {
         unsafe { self.cuDriverGetVersion(&mut version) }.map(|()| version as u32)
     }
 
-    /// A `CUdevice_attribute`.
+    /// The value of a `CUdevice_attribute`.
     pub fn attribute(&self, device: i32, attribute: i32) -> Result<u32, Failure> {
         let mut value = 0;
         // SAFETY: it only writes the result.
@@ -275,7 +268,7 @@ impl Driver {
         unsafe { self.cuCtxGetCurrent(&mut context) }.map_or(0, |()| context)
     }
 
-    /// Turns the result of `call` into an error that names both.
+    /// Turns a `CUresult` other than success into an error that names the result and the `call`.
     pub fn check(&self, call: &str, code: i32) -> Result<(), Failure> {
         if code == 0 {
             return Ok(());

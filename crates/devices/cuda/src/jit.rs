@@ -1,23 +1,25 @@
-//! From PTX to a loaded module, through the driver's compiler.
+//! Compiles PTX with the driver's JIT, and loads the result as a module.
 
 use crate::driver::{Driver, Failure, Handle};
+use cudarc::driver::sys::CUjit_option::{
+    CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_MAX_REGISTERS,
+};
+use cudarc::driver::sys::CUjitInputType::CU_JIT_INPUT_PTX;
 use std::ffi::CStr;
 
-const MAX_REGISTERS: i32 = 0;
-const ERROR_LOG: i32 = 5;
-const ERROR_LOG_SIZE: i32 = 6;
-const INPUT_PTX: i32 = 1;
-
-/// With `linked`, each function is compiled alone, for at most that many registers. Otherwise they
-/// share registers, which takes a large module several times as long. The context must be
-/// current, and `log` gets the compiler's errors.
+/// Returns the loaded module. The context must be current, and `log` gets the compiler's errors.
+///
+/// With `linked`, each function is compiled separately, for at most that many registers. Otherwise
+/// registers are allocated across functions, which takes several times as long for a large module.
 pub fn load(
     driver: &Driver,
     ptx: &CStr,
     linked: Option<u32>,
     log: &mut [u8],
 ) -> Result<Handle, Failure> {
-    let options = [ERROR_LOG, ERROR_LOG_SIZE, MAX_REGISTERS];
+    let options =
+        [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, CU_JIT_MAX_REGISTERS]
+            .map(|option| option as i32);
     let mut values = [log.as_mut_ptr() as usize, log.len() - 1, linked.unwrap_or(0) as usize];
     let (options, values, mut module) = (options.as_ptr(), values.as_mut_ptr(), 0);
     // SAFETY: the text ends in a zero, and the log has the size that the options state. The options
@@ -29,9 +31,9 @@ pub fn load(
         }
         let (mut linker, mut image, len) = (0, std::ptr::null(), ptx.count_bytes() + 1);
         driver.cuLinkCreate_v2(3, options, values, &mut linker)?;
-        let name = c"application".as_ptr();
+        let (kind, name) = (CU_JIT_INPUT_PTX as i32, c"application".as_ptr());
         let loaded = driver
-            .cuLinkAddData_v2(linker, INPUT_PTX, ptx.as_ptr(), len, name, 0, options, values)
+            .cuLinkAddData_v2(linker, kind, ptx.as_ptr(), len, name, 0, options, values)
             .and_then(|()| driver.cuLinkComplete(linker, &mut image, &mut 0))
             .and_then(|()| driver.cuModuleLoadDataEx(&mut module, image, 0, options, values));
         driver.cuLinkDestroy(linker).and(loaded).map(|()| module)

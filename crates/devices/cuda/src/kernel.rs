@@ -10,18 +10,20 @@ use warpguard_ptx::{Directive, Item, Module};
 
 const REGISTERS_PER_SM: u64 = 65536;
 
-/// All methods need the device's context to be current.
+/// A compiled kernel. All methods need the device's context to be current.
 pub struct Kernel {
     name: CString,
-    /// Kept for builds with fewer registers, and for a new context.
+    /// The PTX. It is kept for builds with fewer registers, and to compile it again in a new
+    /// context.
     text: CString,
     layout: Layout,
-    /// As [`jit::load`] takes it.
+    /// The limit on registers, if functions are compiled separately. See [`jit::load`].
     linked: Option<u32>,
-    /// The first has no limit on registers.
+    /// The builds so far. The first has no limit on registers.
     builds: Vec<Build>,
 }
 
+/// The kernel as compiled for one limit on registers.
 struct Build {
     module: Handle,
     function: Handle,
@@ -50,7 +52,7 @@ impl Kernel {
         Ok(kernel)
     }
 
-    /// The index of the build with that limit on registers.
+    /// The index of the build with that limit on registers, which is compiled if there is none yet.
     fn build(&mut self, driver: &Driver, registers: Option<u32>) -> Result<usize> {
         if let Some(index) = self.builds.iter().position(|build| build.registers == registers) {
             return Ok(index);
@@ -58,13 +60,13 @@ impl Kernel {
         let limited = registers.map(|most| limit_registers(&self.text, most)).transpose()?;
         let text = limited.as_ref().unwrap_or(&self.text);
         let mut log = vec![0u8; 4096];
-        let linked = self.linked.map(|most| registers.map_or(most, |own| own.min(most)));
+        let linked = self.linked.map(|most| registers.map_or(most, |limit| limit.min(most)));
         let module = jit::load(driver, text, linked, &mut log)
-            .map_err(|failure| self.explain(failure, text, &log))?;
+            .map_err(|failure| self.compile_error(failure, text, &log))?;
         let mut function = 0;
         // SAFETY: the module was just loaded, and the name ends in a zero.
         unsafe { driver.cuModuleGetFunction(&mut function, module, self.name.as_ptr()) }
-            .map_err(|failure| self.explain(failure, text, &log))?;
+            .map_err(|failure| self.compile_error(failure, text, &log))?;
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: the function was just loaded.
@@ -82,8 +84,9 @@ impl Kernel {
         Ok(self.builds.len() - 1)
     }
 
-    /// The log's line numbers are those of the printed module, so the first such line is quoted.
-    fn explain(&self, failure: Failure, text: &CStr, log: &[u8]) -> Error {
+    /// Turns a failure to compile into an error with the compiler's log. The log's line numbers
+    /// refer to the printed module, which the user doesn't have, so the first such line is quoted.
+    fn compile_error(&self, failure: Failure, text: &CStr, log: &[u8]) -> Error {
         if failure.code == code::OUT_OF_MEMORY || fault_kind(failure.code).is_some() {
             return failure.into();
         }
@@ -112,9 +115,9 @@ impl Kernel {
         shape: &LaunchShape,
     ) -> Result<Handle> {
         shape.validate()?;
-        let free = self.build(driver, None)?;
-        if self.builds[free].fits(driver, gpu, shape)? {
-            return Ok(self.builds[free].function);
+        let unlimited = self.build(driver, None)?;
+        if self.builds[unlimited].fits(driver, gpu, shape)? {
+            return Ok(self.builds[unlimited].function);
         }
         let blocks =
             if shape.cooperative { shape.grid.count().div_ceil(gpu.sm_count.into()) } else { 1 };
@@ -148,7 +151,7 @@ impl Kernel {
         self.launch(driver, stream, function, shape, params)
     }
 
-    /// `function` is what [`fit`](Self::fit) gave for this shape.
+    /// Puts a launch on `stream`. `function` is what [`fit`](Self::fit) returned for this shape.
     pub fn launch(
         &self,
         driver: &Driver,
@@ -194,6 +197,8 @@ impl Kernel {
 }
 
 impl Build {
+    /// Whether this build can be launched in this shape. It also opts in to the shape's dynamic
+    /// shared memory, and fails if the GPU doesn't have so much.
     fn fits(&mut self, driver: &Driver, gpu: &DeviceInfo, shape: &LaunchShape) -> Result<bool> {
         let shared = u64::from(shape.shared) + u64::from(self.static_shared);
         if shared > gpu.max_shared.into() {
@@ -218,8 +223,8 @@ impl Build {
     }
 }
 
-/// The same PTX, whose kernels may use so many registers. The JIT's own option for that is ignored
-/// where a kernel has launch bounds.
+/// Returns the PTX with a `.maxnreg` directive on each kernel. The JIT's option for that limit
+/// can't serve, since it is ignored where a kernel has launch bounds.
 fn limit_registers(text: &CStr, registers: u32) -> Result<CString> {
     let failed =
         |problem: String| Error::Failed(format!("limiting a kernel's registers: {problem}"));
@@ -229,7 +234,9 @@ fn limit_registers(text: &CStr, registers: u32) -> Result<CString> {
         if let Item::Function(kernel) = item
             && kernel.is_kernel
         {
-            kernel.directives.retain(|own| !matches!(&*own.name, "maxnreg" | "minnctapersm"));
+            kernel
+                .directives
+                .retain(|directive| !matches!(&*directive.name, "maxnreg" | "minnctapersm"));
             kernel
                 .directives
                 .push(Directive { name: "maxnreg".into(), text: registers.to_string() });
@@ -238,7 +245,7 @@ fn limit_registers(text: &CStr, registers: u32) -> Result<CString> {
     CString::new(module.to_string()).map_err(|error| failed(error.to_string()))
 }
 
-/// `function` is loaded.
+/// The registers and occupancy of a loaded function.
 pub fn resources(driver: &Driver, function: Handle, shape: &LaunchShape) -> Result<Resources> {
     let (threads, shared) = (shape.block.count() as i32, shape.shared as usize);
     let (mut registers, mut resident) = (0, 0);
@@ -261,7 +268,7 @@ mod tests {
     use std::ffi::CString;
     use std::process::Command;
 
-    /// How many `ptxas` gives the one kernel.
+    /// The number of registers that `ptxas` gives the module's only kernel.
     fn registers(ptx: &CString) -> u32 {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("k.ptx"), ptx.as_bytes()).unwrap();
@@ -275,9 +282,9 @@ mod tests {
     #[test]
     fn a_limit_on_registers_holds_whatever_the_launch_bounds() {
         for bounds in ["", ".maxntid 512", ".reqntid 512 .minnctapersm 1", ".maxnreg 120"] {
-            let free = CString::new(crate::tests::hungry_kernel(bounds)).unwrap();
-            let limited = limit_registers(&free, 64).unwrap();
-            assert!(registers(&free) > 100 && registers(&limited) <= 64, "{bounds}");
+            let unlimited = CString::new(crate::tests::register_heavy_kernel(bounds)).unwrap();
+            let limited = limit_registers(&unlimited, 64).unwrap();
+            assert!(registers(&unlimited) > 100 && registers(&limited) <= 64, "{bounds}");
         }
     }
 }

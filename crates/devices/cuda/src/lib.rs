@@ -4,6 +4,7 @@ mod device;
 pub mod driver;
 mod jit;
 mod kernel;
+mod locked;
 mod pages;
 mod probe;
 mod session;

@@ -15,14 +15,14 @@ pub enum Builtin {
 }
 
 /// One launch of a built-in kernel.
-pub struct Work {
+pub struct BuiltinLaunch {
     pub kernel: Builtin,
     pub shape: LaunchShape,
     pub params: Vec<u8>,
 }
 
 impl Builtin {
-    /// Its module and its name.
+    /// The kernel's module and its name.
     pub fn source(self) -> (Module, &'static str) {
         let (text, name) = match self {
             Builtin::HashPages => (include_str!("hash_pages.ptx"), "hash_pages"),
@@ -37,14 +37,15 @@ fn shape(warps: u64) -> LaunchShape {
     LaunchShape::new(Dim3::new(blocks, 1, 1), Dim3::new(32 * WARPS_PER_BLOCK as u32, 1, 1))
 }
 
-/// Stores a hash for each page at `hashes`. `len` is not 0.
-pub fn hash(address: u64, len: u64, hashes: u64) -> Work {
+/// The launch that stores a hash for each page at `hashes`. `len` must not be 0.
+pub fn hash(address: u64, len: u64, hashes: u64) -> BuiltinLaunch {
     let params = [address, len, hashes].map(u64::to_le_bytes).concat();
-    Work { kernel: Builtin::HashPages, shape: shape(len.div_ceil(PAGE)), params }
+    BuiltinLaunch { kernel: Builtin::HashPages, shape: shape(len.div_ceil(PAGE)), params }
 }
 
-/// `range` is whole pages, and not empty.
-pub fn reconcile(range: &Range<u64>, action: Reconcile, sm_count: u32) -> Work {
+/// The launch that does `action` to the dirty pages of `range`, which must be one or more whole
+/// pages.
+pub fn reconcile(range: &Range<u64>, action: Reconcile, sm_count: u32) -> BuiltinLaunch {
     let (action, sum) = match action {
         Reconcile::Measure { sum } => (0u32, sum),
         Reconcile::Commit { sum } => (1, sum),
@@ -54,18 +55,24 @@ pub fn reconcile(range: &Range<u64>, action: Reconcile, sm_count: u32) -> Work {
     let words = [range.start, pages, dirty_byte(range.start), SNAPSHOT_OFFSET, sum];
     let mut params = words.map(u64::to_le_bytes).concat();
     params.extend(action.to_le_bytes());
-    Work { kernel: Builtin::Reconcile, shape: shape(pages.min(64 * u64::from(sm_count))), params }
+    BuiltinLaunch {
+        kernel: Builtin::Reconcile,
+        shape: shape(pages.min(64 * u64::from(sm_count))),
+        params,
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Work;
+    use super::BuiltinLaunch;
     use warpguard_cpu::CpuDevice;
     use warpguard_device::Device;
 
-    fn run(device: &CpuDevice, work: Work) {
-        let (module, name) = work.kernel.source();
-        device.launch(device.compile(&module, name).unwrap(), &work.shape, &work.params).unwrap();
+    fn run(device: &CpuDevice, launch: BuiltinLaunch) {
+        let (module, name) = launch.kernel.source();
+        device
+            .launch(device.compile(&module, name).unwrap(), &launch.shape, &launch.params)
+            .unwrap();
     }
 
     #[test]

@@ -1,24 +1,14 @@
-//! What this machine has, found without creating a context.
+//! Finds this machine's driver and GPUs, without creating a context.
 
 use crate::driver::{Driver, Failure};
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use std::ffi::CStr;
 use std::path::PathBuf;
 use warpguard_device::{DeviceInfo, DeviceKind, Error, Result};
 
-const CLOCK_KHZ: i32 = 13;
-const SM_COUNT: i32 = 16;
-const PCI_BUS: i32 = 33;
-const PCI_DEVICE: i32 = 34;
-const MEMORY_CLOCK_KHZ: i32 = 36;
-const MEMORY_BUS_BITS: i32 = 37;
-const THREADS_PER_SM: i32 = 39;
-const PCI_DOMAIN: i32 = 50;
-const CAPABILITY_MAJOR: i32 = 75;
-const CAPABILITY_MINOR: i32 = 76;
-const MAX_SHARED_OPT_IN: i32 = 97;
-
 pub type Gpu = DeviceInfo;
 
+/// The driver and the GPUs that [`probe`] has found.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Probe {
     pub driver_path: PathBuf,
@@ -28,7 +18,8 @@ pub struct Probe {
     pub gpus: Vec<Gpu>,
 }
 
-/// [`Error::Unavailable`], with a remedy, if there is no driver or no GPU.
+/// Describes the driver and its GPUs. If either is missing, the error is [`Error::Unavailable`] and
+/// names a remedy.
 pub fn probe() -> Result<Probe> {
     let driver = Driver::system()?;
     let gpus = devices(&driver)?.into_iter().map(|device| describe(&driver, device));
@@ -73,21 +64,32 @@ pub fn describe(driver: &Driver, device: i32) -> std::result::Result<Gpu, Failur
         driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)?;
         driver.cuDeviceTotalMem_v2(&mut memory, device)?;
     }
-    let attribute = |attribute| driver.attribute(device, attribute);
-    let wide = |own| attribute(own).map(u64::from);
-    let [domain, bus, slot] = [PCI_DOMAIN, PCI_BUS, PCI_DEVICE].map(attribute);
+    let attribute = |name: CUdevice_attribute| driver.attribute(device, name as i32);
+    let wide = |name| attribute(name).map(u64::from);
+    let [domain, bus, slot] = [
+        CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+        CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+        CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+    ]
+    .map(attribute);
     Ok(DeviceInfo {
         kind: DeviceKind::Cuda,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-        architecture: attribute(CAPABILITY_MAJOR)? * 10 + attribute(CAPABILITY_MINOR)?,
-        sm_count: attribute(SM_COUNT)?,
+        architecture: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+            + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         round_robin: false,
-        threads_per_sm: attribute(THREADS_PER_SM)?,
-        clock: wide(CLOCK_KHZ)? * 1000,
-        // Data moves on both edges of the clock.
-        bandwidth: 2 * wide(MEMORY_CLOCK_KHZ)? * 1000 * wide(MEMORY_BUS_BITS)? / 8,
+        threads_per_sm: attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
+        clock: wide(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? * 1000,
+        // Clock rates are in kHz, the bus width is in bits, and data moves on both edges of the
+        // clock.
+        bandwidth: 2
+            * wide(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?
+            * 1000
+            * wide(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?
+            / 8,
         bus_id: Some(format!("{:04x}:{:02x}:{:02x}.0", domain?, bus?, slot?)),
-        max_shared: attribute(MAX_SHARED_OPT_IN)?,
+        max_shared: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         memory,
     })
 }

@@ -1,43 +1,45 @@
 //! What the device owns in one context: streams, events and a staging buffer.
 
 use crate::driver::{Driver, Failure, Handle};
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUevent_flags, CUstream_flags};
 
 /// The size of the staging buffer.
 pub const STAGING: u64 = 4 << 20;
-const NON_BLOCKING: u32 = 1;
-const NO_TIMING: u32 = 2;
-const MAPPED: u32 = 2;
+const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+const NO_TIMING: u32 = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
 
 /// Makes a context current until it is dropped.
-pub struct Current<'a>(&'a Driver);
+pub struct CurrentContext<'a>(&'a Driver);
 
-impl<'a> Current<'a> {
-    pub fn push(driver: &'a Driver, context: Handle) -> Result<Current<'a>, Failure> {
+impl<'a> CurrentContext<'a> {
+    pub fn push(driver: &'a Driver, context: Handle) -> Result<CurrentContext<'a>, Failure> {
         // SAFETY: the device's owner keeps the context alive while the device is in it.
-        unsafe { driver.cuCtxPushCurrent_v2(context) }.map(|()| Current(driver))
+        unsafe { driver.cuCtxPushCurrent_v2(context) }.map(|()| CurrentContext(driver))
     }
 }
 
-impl Drop for Current<'_> {
+impl Drop for CurrentContext<'_> {
     fn drop(&mut self) {
         // SAFETY: it undoes the push.
         let _ = unsafe { self.0.cuCtxPopCurrent_v2(&mut 0) };
     }
 }
 
-/// All methods need its context to be current.
+/// The device's resources in one context. All methods need that context to be current.
 #[derive(Default)]
 pub struct Session {
     pub context: Handle,
+    /// The main stream.
     pub stream: Handle,
+    /// The start and the end of the timer.
     events: [Handle; 2],
     /// Streams that work beside the main one, each with an event that orders the two.
-    sides: Vec<[Handle; 2]>,
+    side_streams: Vec<[Handle; 2]>,
     /// Pinned host memory, which the GPU sees at the same address.
     staging: u64,
-    /// How much of it work in flight may still use.
+    /// How many bytes of `staging` unfinished work may still use.
     staged: u64,
-    /// The device's latest call was a wait for all work.
+    /// Whether the device's latest call was a wait for all work.
     pub is_idle: bool,
 }
 
@@ -49,18 +51,20 @@ impl Session {
             // A stream that doesn't block can work while the program captures a graph.
             driver.cuStreamCreate(&mut session.stream, NON_BLOCKING)?;
             session.events.iter_mut().try_for_each(|event| driver.cuEventCreate(event, 0))?;
-            driver.cuMemHostAlloc(&mut session.staging, STAGING, MAPPED)
+            driver.cuMemHostAlloc(&mut session.staging, STAGING, CU_MEMHOSTALLOC_DEVICEMAP)
         };
         create().inspect_err(|_| session.close(driver))?;
         Ok(session)
     }
 
+    /// Waits for the main stream, after which the whole staging buffer is free.
     pub fn wait(&mut self, driver: &Driver) -> Result<(), Failure> {
         // SAFETY: the stream is ours.
         unsafe { driver.cuStreamSynchronize(self.stream) }.map(|()| self.staged = 0)
     }
 
-    /// Room for at most [`STAGING`] bytes, for one operation that is put on the stream next.
+    /// Reserves `len` bytes of the staging buffer, at most [`STAGING`], and returns their address.
+    /// They are for the one operation that is put on the stream next.
     pub fn stage(&mut self, driver: &Driver, len: u64) -> Result<u64, Failure> {
         if self.staged + len > STAGING {
             self.wait(driver)?;
@@ -97,32 +101,33 @@ impl Session {
         Ok((f64::from(millis) * 1e6) as u64)
     }
 
-    /// Until there are `count`.
-    fn add_sides(&mut self, driver: &Driver, count: usize) -> Result<(), Failure> {
-        while self.sides.len() < count {
+    /// Creates side streams until there are `count`.
+    fn add_side_streams(&mut self, driver: &Driver, count: usize) -> Result<(), Failure> {
+        while self.side_streams.len() < count {
             let [mut stream, mut event] = [0; 2];
             // SAFETY: these only write their results.
             unsafe {
                 driver.cuStreamCreate(&mut stream, NON_BLOCKING)?;
                 driver.cuEventCreate(&mut event, NO_TIMING)?;
             }
-            self.sides.push([stream, event]);
+            self.side_streams.push([stream, event]);
         }
         Ok(())
     }
 
-    /// Offers `enqueue` an empty one of `lanes` streams, and tells it how many are at work. If it
-    /// declines or none is empty, the one that has worked longest is waited for. All have ended at
-    /// the return, even if a call fails.
+    /// Keeps up to `lanes` side streams busy. `enqueue` is given the number of busy streams and an
+    /// idle one, and returns whether it has put work on that. If it hasn't, or if no stream is
+    /// idle, this waits for the stream that has been busy longest. All work has ended on return,
+    /// even if a call fails.
     pub fn relay<E: From<Failure>>(
         &mut self,
         driver: &Driver,
         lanes: usize,
         mut enqueue: impl FnMut(usize, Handle) -> Result<bool, E>,
     ) -> Result<(), E> {
-        self.add_sides(driver, lanes)?;
+        self.add_side_streams(driver, lanes)?;
         self.wait(driver)?;
-        let stream = |turn: usize| self.sides[turn % lanes][0];
+        let stream = |turn: usize| self.side_streams[turn % lanes][0];
         // SAFETY: the streams are ours.
         let wait = |turn| unsafe { driver.cuStreamSynchronize(stream(turn)) };
         let mut working = 0..0;
@@ -149,18 +154,19 @@ impl Session {
         mut enqueue: impl FnMut(usize, Handle) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(others) = count.checked_sub(1) else { return Ok(()) };
-        self.add_sides(driver, others)?;
+        self.add_side_streams(driver, others)?;
         // SAFETY: the streams and the events are ours.
         unsafe {
-            let sides = &self.sides[..others];
-            for &[stream, event] in sides {
+            let side_streams = &self.side_streams[..others];
+            for &[stream, event] in side_streams {
                 driver.cuEventRecord(event, self.stream)?;
                 driver.cuStreamWaitEvent(stream, event, 0)?;
             }
-            let streams = [self.stream].into_iter().chain(sides.iter().map(|&[stream, _]| stream));
+            let streams =
+                [self.stream].into_iter().chain(side_streams.iter().map(|&[stream, _]| stream));
             let enqueued =
                 streams.enumerate().try_for_each(|(index, stream)| enqueue(index, stream));
-            for &[stream, event] in sides {
+            for &[stream, event] in side_streams {
                 driver.cuEventRecord(event, stream)?;
                 driver.cuStreamWaitEvent(self.stream, event, 0)?;
             }
@@ -168,7 +174,8 @@ impl Session {
         }
     }
 
-    /// Failures are ignored: after a fault, everything fails and goes with the context.
+    /// Frees the resources. Failures are ignored: after a kernel's fault every call fails, and the
+    /// resources end with the context.
     pub fn close(&mut self, driver: &Driver) {
         // SAFETY: the handles are ours or null, and the wait ends all use of them.
         unsafe {
@@ -176,7 +183,7 @@ impl Session {
                 let _ = self.wait(driver);
                 let _ = driver.cuStreamDestroy_v2(self.stream);
             }
-            for [stream, event] in self.sides.drain(..) {
+            for [stream, event] in self.side_streams.drain(..) {
                 let _ = driver.cuStreamDestroy_v2(stream);
                 let _ = driver.cuEventDestroy_v2(event);
             }

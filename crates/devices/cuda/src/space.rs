@@ -1,9 +1,15 @@
-//! The layout's addresses on a GPU.
+//! Reserves and maps the layout's addresses on a GPU.
 //!
 //! The driver can't register host memory inside a range that it has reserved. So the layout is cut
-//! into zones, and the first mapping in a zone decides who reserves it: the driver or the kernel.
+//! into zones, and the first mapping in a zone decides who reserves it: the driver for device
+//! memory, or Linux for host memory.
 
-use crate::driver::{Access, AllocationProperties, Driver};
+use crate::driver::Driver;
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use warpguard_device::layout::{
@@ -11,6 +17,7 @@ use warpguard_device::layout::{
 };
 use warpguard_device::{Backing, Error, Result};
 
+/// The addresses at which zones start and end.
 const BORDERS: [u64; 10] = [
     BASE,
     ORIGIN,
@@ -23,16 +30,13 @@ const BORDERS: [u64; 10] = [
     BASE + mirror(2),
     MIRRORS_END,
 ];
-const LOCATION_DEVICE: i32 = 1;
-const PINNED: u32 = 1;
-const READ_WRITE: u32 = 3;
-const PORTABLE_AND_MAPPED: u32 = 3;
-const MINIMUM: i32 = 0;
 
-/// All methods need a current context of the GPU.
-pub struct Space {
+/// The reserved and mapped parts of the layout. All methods need a context of the GPU to be
+/// current.
+pub struct AddressSpace {
     /// The GPU that holds the memory, then the others that may access it.
     gpus: Vec<i32>,
+    /// The kind of memory that each zone is reserved for. `None` until it is reserved.
     zones: [Option<Backing>; BORDERS.len() - 1],
     /// Start and end of each mapping. None crosses a border.
     mappings: BTreeMap<u64, u64>,
@@ -51,11 +55,23 @@ fn split(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     parts.filter(|part| !part.is_empty())
 }
 
-fn memory_of(gpu: i32) -> AllocationProperties {
-    AllocationProperties { kind: PINNED, location: [LOCATION_DEVICE, gpu], ..Default::default() }
+fn location_of(gpu: i32) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu }
 }
 
-fn taken(range: &Range<u64>) -> Error {
+/// The properties of plain device memory on this GPU.
+fn memory_of(gpu: i32) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+        location: location_of(gpu),
+        win32HandleMetaData: std::ptr::null_mut(),
+        // SAFETY: the flags are integers, and zero is the default of each.
+        allocFlags: unsafe { std::mem::zeroed() },
+    }
+}
+
+fn addresses_in_use(range: &Range<u64>) -> Error {
     Error::Failed(format!(
         "the addresses {:#x}..{:#x} are in use, or beyond this machine's; a process can have one \
          CUDA device at a time, and needs addresses of 46 bits",
@@ -63,11 +79,12 @@ fn taken(range: &Range<u64>) -> Error {
     ))
 }
 
-impl Space {
-    pub fn new(driver: &Driver, gpu: i32) -> Result<Space> {
+impl AddressSpace {
+    pub fn new(driver: &Driver, gpu: i32) -> Result<AddressSpace> {
         let mut unit = 0;
+        let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as i32;
         // SAFETY: it only writes the result.
-        unsafe { driver.cuMemGetAllocationGranularity(&mut unit, &memory_of(gpu), MINIMUM) }?;
+        unsafe { driver.cuMemGetAllocationGranularity(&mut unit, &memory_of(gpu), minimum) }?;
         if !GRANULE.is_multiple_of(unit) {
             return Err(Error::Unavailable(format!(
                 "this GPU maps memory in units of {unit} bytes, and warpguard in units of \
@@ -75,7 +92,8 @@ impl Space {
             )));
         }
         let (mappings, joined) = Default::default();
-        let mut space = Space { gpus: vec![gpu], zones: Default::default(), mappings, joined };
+        let mut space =
+            AddressSpace { gpus: vec![gpu], zones: Default::default(), mappings, joined };
         space.reserve(driver, zone_of(ORIGIN), Backing::Device)?;
         Ok(space)
     }
@@ -94,7 +112,7 @@ impl Space {
                 driver.cuMemAddressReserve(&mut address, len, GRANULE, range.start, 0)?;
                 if address != range.start {
                     driver.cuMemAddressFree(address, len)?;
-                    return Err(taken(&range));
+                    return Err(addresses_in_use(&range));
                 }
             },
             // SAFETY: without `MAP_FIXED`, the address is a hint and no mapping is replaced.
@@ -103,7 +121,7 @@ impl Space {
                 let address = libc::mmap(range.start as _, len as _, libc::PROT_NONE, flags, -1, 0);
                 if address as u64 != range.start {
                     libc::munmap(address, len as usize);
-                    return Err(taken(&range));
+                    return Err(addresses_in_use(&range));
                 }
             },
         }
@@ -111,7 +129,7 @@ impl Space {
         Ok(())
     }
 
-    /// Host memory is zero afterwards, and device memory is undefined.
+    /// Maps whole granules. Host memory is zero afterwards, and device memory is undefined.
     pub fn map(&mut self, driver: &Driver, range: Range<u64>, backing: Backing) -> Result<()> {
         let aligned = range.start.is_multiple_of(GRANULE) && range.end.is_multiple_of(GRANULE);
         let before = self.joined.range(..range.end).next_back();
@@ -142,13 +160,15 @@ impl Space {
             let mapped = driver.cuMemMap(range.start, len, 0, memory, 0);
             driver.cuMemRelease(memory)?;
             mapped?;
-            self.grant(driver, range).inspect_err(|_| drop(driver.cuMemUnmap(range.start, len)))
+            self.grant_access(driver, range)
+                .inspect_err(|_| drop(driver.cuMemUnmap(range.start, len)))
         }
     }
 
-    fn grant(&self, driver: &Driver, range: &Range<u64>) -> Result<()> {
-        let access = |&gpu| Access { location: [LOCATION_DEVICE, gpu], flags: READ_WRITE };
-        let access: Vec<Access> = self.gpus.iter().map(access).collect();
+    fn grant_access(&self, driver: &Driver, range: &Range<u64>) -> Result<()> {
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = |&gpu| CUmemAccessDesc { location: location_of(gpu), flags };
+        let access: Vec<CUmemAccessDesc> = self.gpus.iter().map(access).collect();
         let len = range.end - range.start;
         // SAFETY: the count is that of the list.
         Ok(unsafe { driver.cuMemSetAccess(range.start, len, access.as_ptr(), access.len()) }?)
@@ -159,7 +179,7 @@ impl Space {
         if !self.gpus.contains(&gpu) {
             self.gpus.push(gpu);
         }
-        self.backed_by(Backing::Device).try_for_each(|range| self.grant(driver, &range))
+        self.backed_by(Backing::Device).try_for_each(|range| self.grant_access(driver, &range))
     }
 
     fn backed_by(&self, backing: Backing) -> impl Iterator<Item = Range<u64>> {
@@ -182,7 +202,8 @@ impl Space {
             .filter_map(move |part| Some((part.clone(), zones[zone_of(part.start)]?))))
     }
 
-    /// Registrations end with their context, so a new context needs them again.
+    /// Registers the host memory again in a new context, since registrations end with their
+    /// context.
     pub fn register_host(&self, driver: &Driver) -> Result<()> {
         self.backed_by(Backing::Host).try_for_each(|range| register(driver, &range))
     }
@@ -194,7 +215,7 @@ impl Space {
         }
     }
 
-    /// Gives everything back. The host memory must be unregistered.
+    /// Unmaps all memory and frees the reservations. The host memory must be unregistered first.
     pub fn release(&mut self, driver: &Driver) {
         // SAFETY: no work is in flight, and these are the ranges that were mapped and reserved.
         unsafe {
@@ -229,11 +250,13 @@ fn map_host(driver: &Driver, range: &Range<u64>) -> Result<()> {
     register(driver, range)
 }
 
+/// Pins host memory, and checks that the GPU sees it at the same addresses.
 fn register(driver: &Driver, range: &Range<u64>) -> Result<()> {
+    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     let mut seen_at = 0;
     // SAFETY: the range is mapped, and stays so until it is unregistered.
     unsafe {
-        driver.cuMemHostRegister_v2(range.start, range.end - range.start, PORTABLE_AND_MAPPED)?;
+        driver.cuMemHostRegister_v2(range.start, range.end - range.start, flags)?;
         let seen = driver.cuMemHostGetDevicePointer_v2(&mut seen_at, range.start, 0);
         if seen.is_err() || seen_at != range.start {
             driver.cuMemHostUnregister(range.start)?;

@@ -135,7 +135,7 @@ fn check_transfers(device: &dyn Device, below: Backing) {
 }
 
 /// A kernel that keeps 100 values alive, too many for 1024 threads, and copies them.
-pub fn hungry_kernel(bounds: &str) -> String {
+pub fn register_heavy_kernel(bounds: &str) -> String {
     let loads: String =
         (0..100).map(|i| format!("ld.volatile.global.u32 %r{i}, [%at+{}];\n", 4 * i)).collect();
     let stores: String = (0..100)
@@ -150,27 +150,28 @@ pub fn hungry_kernel(bounds: &str) -> String {
 fn check_launches(device: &dyn Device) {
     device.map(ORIGIN..ORIGIN + GRANULE, Backing::Device).unwrap();
     device.fill(ORIGIN, 400, 1).unwrap();
-    let text = hungry_kernel("");
+    let text = register_heavy_kernel("");
     let kernel = device.compile(&warpguard_ptx::parse(&text).unwrap(), "k").unwrap();
     let plain = LaunchShape::new(Dim3::new(1, 1, 1), Dim3::new(1024, 1, 1));
-    let crowded = LaunchShape {
+    let cooperative = LaunchShape {
         grid: Dim3::new(2 * device.info().sm_count, 1, 1),
         block: Dim3::new(512, 1, 1),
         cooperative: true,
         shared: 0,
     };
-    let bounded = warpguard_ptx::parse(&hungry_kernel(".maxntid 512")).unwrap();
+    let bounded = warpguard_ptx::parse(&register_heavy_kernel(".maxntid 512")).unwrap();
     let bounded = device.compile(&bounded, "k").unwrap();
-    let roomy = LaunchShape { shared: device.info().max_shared, ..plain };
-    for (kernel, shape) in [(kernel, plain), (kernel, roomy), (kernel, crowded), (bounded, crowded)]
+    let most_shared = LaunchShape { shared: device.info().max_shared, ..plain };
+    for (kernel, shape) in
+        [(kernel, plain), (kernel, most_shared), (kernel, cooperative), (bounded, cooperative)]
     {
         device.fill(ORIGIN + 400, 400, 0).unwrap();
         device.launch(kernel, &shape, &ORIGIN.to_le_bytes()).unwrap();
         assert_eq!(read(device, ORIGIN + 400, 400), [1, 0, 0, 0].repeat(100));
     }
-    let greedy = LaunchShape { shared: device.info().max_shared + 1, ..plain };
+    let too_much_shared = LaunchShape { shared: device.info().max_shared + 1, ..plain };
     assert!(matches!(
-        device.launch(kernel, &greedy, &ORIGIN.to_le_bytes()),
+        device.launch(kernel, &too_much_shared, &ORIGIN.to_le_bytes()),
         Err(Error::InvalidLaunch(_))
     ));
 
