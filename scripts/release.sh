@@ -16,7 +16,7 @@ completion() { "$program" completions "$1" | install -Dm644 /dev/stdin "$root/sh
 completion bash bash-completion/completions/warpguard
 completion zsh zsh/site-functions/_warpguard
 completion fish fish/vendor_completions.d/warpguard.fish
-cp -r README.md ARCHITECTURE.md LICENSE-* docs examples "$root"
+cp -r README.md ARCHITECTURE.md CHANGELOG.md CONTRIBUTING.md LICENSE-* docs examples "$root"
 
 # The licences of the libraries in the program, its shims and its checkpoint library.
 cargo tree --locked -p warpguard -p warpguard-shim -p warpguard-fti -e normal --prefix none --format '{p} {l}' |

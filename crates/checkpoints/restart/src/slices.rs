@@ -188,7 +188,7 @@ impl Slicer {
         let started = Instant::now();
         let mut run = || {
             let launched = match (protection.as_deref_mut(), sliced) {
-                (None, _) => Launched::No,
+                (None, _) => Launched::LeftToRuntime,
                 (Some(protection), None) => protection.launch(state, launch)?,
                 (Some(protection), Some((prepared, _))) => {
                     let code = Ptx { id: launch.code.id | SLICED, prepared };
@@ -199,7 +199,7 @@ impl Slicer {
                     )?
                 }
             };
-            if launched != Launched::Yes {
+            if launched != Launched::BySupervisor {
                 device.launch(sliced.map_or(kernel.whole, |own| own.1), &slice_shape, &params)?;
             }
             device.synchronize()?;
@@ -214,7 +214,7 @@ impl Slicer {
         if sliced.is_none() {
             trust.note(took, min_time.stretch(quantum));
         }
-        if launched == Launched::Yes && protection.is_some_and(|own| !own.has_unchecked_launch()) {
+        if launched == Launched::BySupervisor && protection.is_some_and(|own| !own.has_unchecked_launch()) {
             min_time.note(took);
         }
         let unprotected =

@@ -120,7 +120,7 @@ impl Supervisor for Checkpointer {
         self.attend(state, 0)?;
         let kernel = match self.slicer.kernel(state.device, launch.code) {
             // The runtime meets the same error, and knows what else to try.
-            Err(device::Error::Unsupported(_)) => return Ok(Launched::No),
+            Err(device::Error::Unsupported(_)) => return Ok(Launched::LeftToRuntime),
             other => other?,
         };
         let (name, shape, total) = (kernel.name.clone(), launch.shape, launch.shape.grid.count());
@@ -136,7 +136,7 @@ impl Supervisor for Checkpointer {
                 .map_or(total, |replay| replay.position.blocks.min(total));
             self.board.add(Word::BlocksSkipped, done);
             if is_over {
-                return self.skip_launch(state, (*launch).into()).map(|()| Launched::Yes);
+                return self.skip_launch(state, (*launch).into()).map(|()| Launched::BySupervisor);
             }
             self.catch_up(state)?;
         }
@@ -175,7 +175,7 @@ impl Supervisor for Checkpointer {
         self.log_effects(state)?;
         self.end_launch()?;
         self.print_after_launch(state)?;
-        Ok(unprotected.map_or(Launched::Yes, Launched::Unprotected))
+        Ok(unprotected.map_or(Launched::BySupervisor, Launched::Unprotected))
     }
 
     fn replaces_opaque(&mut self, state: State, name: &str, contained: bool) -> Result<bool> {

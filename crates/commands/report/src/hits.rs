@@ -3,7 +3,7 @@
 use crate::campaign::Campaign;
 use warpguard_error::Result;
 use warpguard_fault::Outcome;
-use warpguard_results::{Over, Part, Population, Rate, Row, Sample};
+use warpguard_results::{LaunchScope, Part, Population, Rate, Row, Sample};
 
 /// Some trials, by the pool that they were drawn from. A part's size is the sum of its trials' weights.
 #[derive(Debug, Clone, Default)]
@@ -69,7 +69,7 @@ pub struct Weights {
 
 impl Weights {
     pub fn of(Campaign { store, summary, .. }: &Campaign) -> Result<Weights> {
-        let weights = summary.strata.0.iter().zip(summary.strata.weights(Over::All));
+        let weights = summary.strata.0.iter().zip(summary.strata.weights(LaunchScope::All));
         Ok(Weights {
             population: summary
                 .strata

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_harden::{
-    Candidates, CurvePoint, Goal, Judge, Model, Plan, Summary, Trials, Verified,
+    Candidates, CurvePoint, Goal, Evaluator, Model, Plan, Summary, Trials, Verified,
 };
 use warpguard_protect::Policy;
 use warpguard_replay::{Script, Uncovered};
@@ -156,7 +156,7 @@ pub fn harden(
         faults: Some(before.faults()),
         crashes_before: Some(plain.crashes()),
         crashes_after: Some(after.crashes()),
-        unread_counted: plain.over == warpguard_results::Over::All,
+        unread_counted: plain.over == warpguard_results::LaunchScope::All,
         unread_launches: before.unread_launches,
         version: Summary::VERSION,
         device: session.device.kind,

@@ -7,7 +7,7 @@ use crate::{Session, Target, devices, protection};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 use warpguard_campaign::process::Program;
-use warpguard_campaign::{Asked, Campaign};
+use warpguard_campaign::{RunRequest, Campaign};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 use warpguard_replay::{Script, Uncovered};
@@ -142,7 +142,7 @@ impl Session<'_> {
             command: self.command.clone(),
             ..Provenance::default()
         };
-        let request = Asked { goal, invalid, setup, provenance };
+        let request = RunRequest { goal, invalid, setup, provenance };
         let summary =
             campaign.run(store, request, &mut |progress| self.observer.progress(progress))?;
         let example = store.examples(Outcome::Sdc, 1)?.pop();

@@ -38,7 +38,7 @@ impl Session<'_> {
         self.require_coverage(&script.uncovered())?;
         let chosen = warpguard_campaign::targets(script, settings)?;
         self.observer.stage("running under the guard");
-        Campaign::vet(
+        Campaign::check_in_sandbox(
             script,
             devices::open(self.device.kind, self.threads, None)?,
             settings.max_steps,

@@ -6,7 +6,7 @@ use crate::{CheckpointSummary, Session, Target, checkpoint, devices, protection}
 use serde::Serialize;
 use std::path::Path;
 use warpguard_campaign::Campaign;
-use warpguard_campaign::process::{Finish, Output};
+use warpguard_campaign::process::{ProgramExit, Output};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Fault, Outcome};
@@ -263,7 +263,7 @@ impl RunSummary {
 /// The result of running the program itself, and not a replay, from what its processes reported.
 fn summarise_program_run(
     session: &Session,
-    finish: &Finish,
+    finish: &ProgramExit,
     policy: Option<&Policy>,
     checkpointed: CheckpointSummary,
 ) -> Result<RunResult> {

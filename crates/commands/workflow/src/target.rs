@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use warpguard_campaign::process::{Finish, Output, Program};
+use warpguard_campaign::process::{ProgramExit, Output, Program};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_launcher::{CudaRuntime, Mode};
@@ -97,7 +97,7 @@ impl Session<'_> {
     }
 
     /// Fails if the program launched no kernel.
-    pub(crate) fn require_launch(&self, finish: &Finish) -> Result<()> {
+    pub(crate) fn require_launch(&self, finish: &ProgramExit) -> Result<()> {
         if finish.report.launches > 0 {
             return Ok(());
         }
@@ -113,7 +113,7 @@ impl Session<'_> {
 
     /// Adds advice on linking if no CUDA call reached the shim. A program that a script starts may
     /// have the static runtime, and warpguard never gets to inspect its file.
-    fn with_hint(&self, error: Error, finish: &Finish) -> Error {
+    fn with_hint(&self, error: Error, finish: &ProgramExit) -> Error {
         match error {
             Error::Target(text)
                 if self.device.kind == DeviceKind::Cpu && !finish.report.reached =>

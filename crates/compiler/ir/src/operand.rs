@@ -165,7 +165,8 @@ macro_rules! operands {
 }
 
 operands! {
-    i32 | u32 | i64 | u64 | usize => |number| Operand::Int(*number as i64);
+    i32 | u32 | u64 | usize => |number| Operand::Int(*number as i64);
+    i64 => |number| Operand::Int(*number);
     Operand => |operand| operand.clone();
     Reg => |reg| Operand::Reg(*reg);
     Special => |special| Operand::Special(*special);

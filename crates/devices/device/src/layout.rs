@@ -31,7 +31,7 @@ pub const GRID_WORKSPACE: u64 = ORIGIN;
 /// In the same page: the result of a vote between replicas.
 pub const VOTE_REPORT: u64 = ORIGIN + 256;
 /// In the same page: a flag that a replica sets if it tries to store outside its outputs.
-pub const STRAYED: u64 = ORIGIN + 512;
+pub const STRAY_STORE_FLAG: u64 = ORIGIN + 512;
 /// In the same page: the settings and findings of a kernel that checks its accumulators' range.
 pub const RANGE_REPORT: u64 = ORIGIN + 768;
 /// A replica's `printf` calls: the number of bytes, and then the records.
@@ -70,11 +70,11 @@ pub const OWNERS: Range<u64> = BASE + 928 * GIB..BASE + 992 * GIB;
 pub const BOUNDS: u64 = OWNERS.end;
 /// For block replay: a byte for each block, which is set if the block shares written memory with
 /// another.
-pub const TANGLED: u64 = BOUNDS + 16 * GIB;
+pub const SHARES_MEMORY: u64 = BOUNDS + 16 * GIB;
 /// For block replay: the position of each logical block in its launch.
-pub const SEATS: u64 = TANGLED + GIB;
+pub const BLOCK_POSITIONS: u64 = SHARES_MEMORY + GIB;
 /// For block replay: a record for each of the blocks that are replayed side by side.
-pub const JOBS: u64 = SEATS + GIB;
+pub const JOBS: u64 = BLOCK_POSITIONS + GIB;
 /// For block replay: each job's table of the lines that it has a private copy of.
 pub const TABLES: u64 = JOBS + GIB;
 /// For block replay: the private copies of those lines.

@@ -4,11 +4,11 @@ mod run;
 mod sites;
 mod verdict;
 
-pub use run::{Asked, Progress};
+pub use run::{RunRequest, Progress};
 
 use crate::baseline::{self, Baseline};
 use crate::launch_replay;
-use crate::process::{Finish, Program, Rerun};
+use crate::process::{ProgramExit, Program, Rerun};
 use crate::runner::TrialRunner;
 use crate::targets::targets;
 use crate::workers::Worker;
@@ -18,7 +18,7 @@ use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
 use warpguard_fault::{Census, Fault, Limits, Place};
 use warpguard_replay::{Machine, OpenCpu, Script};
-use warpguard_results::{Invalid, Isolation, Over, Population, Settings, Strata, Trial};
+use warpguard_results::{Invalid, Isolation, LaunchScope, Population, Settings, Strata, Trial};
 
 /// The number of other block and warp orders in which a fault is tried, to see whether it causes a
 /// race.
@@ -140,7 +140,7 @@ impl<'s> Campaign<'s> {
 
     /// Replays a script once in the sandbox, and prints nothing. If that succeeds, the script is
     /// safe to run outside the sandbox.
-    pub fn vet(script: &'s Script<'s>, device: Box<dyn Device>, max_steps: u64) -> Result<()> {
+    pub fn check_in_sandbox(script: &'s Script<'s>, device: Box<dyn Device>, max_steps: u64) -> Result<()> {
         let mut machine = Machine::new(device, script, vec![None; script.kernels.len()], false)?;
         baseline::replay_and_compare(
             &mut machine,
@@ -190,7 +190,7 @@ impl<'s> Campaign<'s> {
 
     /// The causes that make the experiment invalid, as far as the runs without a fault show them.
     pub fn invalid(&self) -> Vec<Invalid> {
-        let is_blind = self.strata().sites(Over::Read) == 0.0 || self.unread_launches() == 1.0;
+        let is_blind = self.strata().sites(LaunchScope::Read) == 0.0 || self.unread_launches() == 1.0;
         let nan = Invalid::of_reference(&self.runner.baseline.contents);
         let causes =
             [self.runner.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];
@@ -204,7 +204,7 @@ impl<'s> Campaign<'s> {
 
     /// Runs one fault as a campaign would. If there is a program, it then also runs with that
     /// fault, on the caller's own terminal and files, and how it ended is returned too.
-    pub fn reproduce(&mut self, fault: &Fault) -> Result<(Trial, Option<Finish>)> {
+    pub fn reproduce(&mut self, fault: &Fault) -> Result<(Trial, Option<ProgramExit>)> {
         let sms = self.workers[0].machine.device.info().sm_count;
         if matches!(fault.place, Place::Lane { sm, .. } if sm >= sms) {
             return Err(warpguard_error::Error::Input(format!(

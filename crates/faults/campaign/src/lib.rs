@@ -18,6 +18,6 @@ mod validity;
 mod variation;
 mod workers;
 
-pub use campaign::{Asked, Campaign, Devices, Progress, Replayed};
+pub use campaign::{RunRequest, Campaign, Devices, Progress, Replayed};
 pub use targets::{script_for_faults, settings_for, sites_hash, targets};
 pub use validity::invalid_causes;

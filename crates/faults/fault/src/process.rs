@@ -245,7 +245,7 @@ impl Supervisor for ProcessTrial {
 
     fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched, Stop> {
         if self.crash().is_some() {
-            return Ok(Launched::Yes);
+            return Ok(Launched::BySupervisor);
         }
         let name = launch.code.prepared.name().to_owned();
         let expected = self.expect_call(|trial, event| match event {
@@ -289,7 +289,7 @@ impl Supervisor for ProcessTrial {
             misprinted && self.evidence.halted.is_none(),
         )))?;
         self.compare_final_buffers(state)?;
-        Ok(Launched::Yes)
+        Ok(Launched::BySupervisor)
     }
 
     fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {

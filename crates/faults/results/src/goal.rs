@@ -7,7 +7,7 @@
 
 use crate::stats::{self, TAIL};
 use crate::validity::BLIND_AFTER;
-use crate::{Over, Strata, percent};
+use crate::{LaunchScope, Strata, percent};
 use warpguard_error::{Error, Result};
 
 const DEFAULT_TRIALS: u64 = 1000;
@@ -126,12 +126,12 @@ impl Goal {
     /// are read, whichever is wider. It is 0 without a margin.
     pub fn excess(&self, strata: &Strata, tail: f64) -> f64 {
         let Some(margin) = self.margin else { return 0.0 };
-        let width = |over: Over| {
+        let width = |over: LaunchScope| {
             let scale = if self.margin_per_run { strata.exposure(over) } else { 1.0 };
             strata.corruptions(over).rate(tail).margin() * scale
         };
-        let differs = (1.0..strata.sites(Over::All)).contains(&strata.sites(Over::Read));
-        width(Over::All).max(if differs { width(Over::Read) } else { 0.0 }) / margin
+        let differs = (1.0..strata.sites(LaunchScope::All)).contains(&strata.sites(LaunchScope::Read));
+        width(LaunchScope::All).max(if differs { width(LaunchScope::Read) } else { 0.0 }) / margin
     }
 
     fn next_for_margin(&self, margin: f64, last: Option<Look>, strata: &Strata) -> Option<Look> {

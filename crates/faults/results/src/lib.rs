@@ -31,7 +31,7 @@ pub use setup::Setup;
 pub use shard::Shard;
 pub use stats::{Part, Rate, Sample, TAIL, percent};
 pub use store::{FORMAT_VERSION, Row, Store};
-pub use strata::{Over, Strata, Stratum};
+pub use strata::{LaunchScope, Strata, Stratum};
 pub use summary::{Gate, KernelSummary, Summary, Voter, left_out};
 pub use trial::{Trial, launch_of};
 pub use validity::{Cause, Invalid, require_valid};

@@ -45,15 +45,15 @@ impl Stratum {
 
 /// The launches that a rate is over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Over {
+pub enum LaunchScope {
     All,
     /// Those whose results something reads.
     Read,
 }
 
-impl Over {
+impl LaunchScope {
     fn has(self, stratum: &Stratum) -> bool {
-        self == Over::All || !stratum.unread
+        self == LaunchScope::All || !stratum.unread
     }
 }
 
@@ -63,11 +63,11 @@ impl Over {
 pub struct Strata(pub Vec<Stratum>);
 
 impl Strata {
-    fn sum(&self, over: Over, of: impl Fn(&Stratum) -> u64) -> f64 {
+    fn sum(&self, over: LaunchScope, of: impl Fn(&Stratum) -> u64) -> f64 {
         self.0.iter().filter(|stratum| over.has(stratum)).map(|stratum| of(stratum) as f64).sum()
     }
 
-    pub fn sites(&self, over: Over) -> f64 {
+    pub fn sites(&self, over: LaunchScope) -> f64 {
         self.sum(over, |stratum| stratum.sites)
     }
 
@@ -77,7 +77,7 @@ impl Strata {
 
     /// Gives every site the same chance.
     pub fn allocate_uniformly(&mut self) {
-        let all = self.sites(Over::All);
+        let all = self.sites(LaunchScope::All);
         self.0
             .iter_mut()
             .for_each(|stratum| (stratum.pool, stratum.share) = (0, stratum.sites as f64 / all));
@@ -87,7 +87,7 @@ impl Strata {
     /// get at least half, and no stratum gets less than its part of [`FLOOR`]. Strata that end up equally
     /// dense stay in one pool, so most campaigns are a plain uniform sample.
     pub fn allocate(&mut self) {
-        let (all, read) = (self.sites(Over::All), self.sites(Over::Read));
+        let (all, read) = (self.sites(LaunchScope::All), self.sites(LaunchScope::Read));
         let (floor, halved) = (FLOOR / self.0.len() as f64, 0.0 < read && read < all / 2.0);
         for (stratum, separate_pool) in self.0.iter_mut().zip(2..) {
             let (pool, among) = match (halved, stratum.unread) {
@@ -111,12 +111,12 @@ impl Strata {
     /// The number of trials that it takes to match one trial of a uniform sample, in the stratum
     /// that is sampled most thinly.
     pub fn thinning(&self) -> f64 {
-        let of = |over: Over| {
+        let of = |over: LaunchScope| {
             let (sites, strata) =
                 (self.sites(over), self.0.iter().filter(|stratum| over.has(stratum)));
             strata.map(|stratum| stratum.sites as f64 / sites / stratum.share).fold(1.0, f64::max)
         };
-        if self.is_weighted() { of(Over::All).max(of(Over::Read)) } else { 1.0 }
+        if self.is_weighted() { of(LaunchScope::All).max(of(LaunchScope::Read)) } else { 1.0 }
     }
 
     /// Sums the strata of each pool. `count` gives a stratum's hits and trials, or `None` to leave
@@ -140,12 +140,12 @@ impl Strata {
     }
 
     /// The sample of silent corruptions per fault.
-    pub fn corruptions(&self, over: Over) -> Sample {
+    pub fn corruptions(&self, over: LaunchScope) -> Sample {
         self.sample(|stratum| over.has(stratum), Stratum::corruptions)
     }
 
     /// As [`corruptions`](Self::corruptions), in one kernel and its votes.
-    pub fn corruptions_in(&self, kernel: &str, over: Over) -> Sample {
+    pub fn corruptions_in(&self, kernel: &str, over: LaunchScope) -> Sample {
         self.sample(|stratum| stratum.kernel == kernel && over.has(stratum), Stratum::corruptions)
     }
 
@@ -159,18 +159,18 @@ impl Strata {
 
     /// The factor by which protection has multiplied the sites. A rate per fault times this is the
     /// rate per run: the corruptions for each fault that the unprotected program would meet.
-    pub fn exposure(&self, over: Over) -> f64 {
+    pub fn exposure(&self, over: LaunchScope) -> f64 {
         let plain = self.sum(over, |stratum| stratum.plain_sites);
         if plain > 0.0 && self.sites(over) > 0.0 { self.sites(over) / plain } else { 1.0 }
     }
 
     /// The rate of silent corruptions per run. See [`exposure`](Self::exposure).
-    pub fn per_run(&self, over: Over, tail: f64) -> Rate {
+    pub fn per_run(&self, over: LaunchScope, tail: f64) -> Rate {
         self.corruptions(over).rate(tail).times(self.exposure(over))
     }
 
     /// The part of the estimate per run that starts in one kernel.
-    pub fn per_run_in(&self, kernel: &str, over: Over) -> f64 {
+    pub fn per_run_in(&self, kernel: &str, over: LaunchScope) -> f64 {
         let weights = self.weights(over);
         let in_kernel = self.0.iter().zip(weights).filter(|(stratum, _)| stratum.kernel == kernel);
         in_kernel.map(|(stratum, weight)| weight * stratum.corruptions() as f64).sum::<f64>()
@@ -178,13 +178,13 @@ impl Strata {
     }
 
     /// The launches in which corruptions have started: all, if any was in one that nothing reads.
-    pub fn harmful(&self) -> Over {
+    pub fn harmful(&self) -> LaunchScope {
         let in_unread = self.0.iter().any(|stratum| stratum.unread && stratum.corruptions() > 0);
-        if in_unread { Over::All } else { Over::Read }
+        if in_unread { LaunchScope::All } else { LaunchScope::Read }
     }
 
     /// For each stratum, the share of the sites that one of its trials stands for.
-    pub fn weights(&self, over: Over) -> Vec<f64> {
+    pub fn weights(&self, over: LaunchScope) -> Vec<f64> {
         let pools = self.pools(|stratum| over.has(stratum).then(|| [0.0, stratum.trials() as f64]));
         let tried: f64 =
             pools.values().filter(|pool| pool.trials > 0.0).map(|pool| pool.size).sum();
@@ -197,10 +197,10 @@ impl Strata {
 
     /// The rate per run over the launches that are read; or over all launches where that reaches
     /// higher, since a fault in an unread launch can still write to a wrong address.
-    fn gated_by(&self, tail: f64, sample: impl Fn(Over) -> Sample) -> Rate {
+    fn gated_by(&self, tail: f64, sample: impl Fn(LaunchScope) -> Sample) -> Rate {
         let rate = |over| sample(over).rate(tail).times(self.exposure(over));
-        let read = rate(Over::Read);
-        let all = self.0.iter().any(|stratum| stratum.unread).then(|| rate(Over::All));
+        let read = rate(LaunchScope::Read);
+        let all = self.0.iter().any(|stratum| stratum.unread).then(|| rate(LaunchScope::All));
         all.filter(|all| all.high > read.high).unwrap_or(read)
     }
 
@@ -296,7 +296,7 @@ mod tests {
         strata.0[1].plain_sites = 10;
         strata.0[0].outcomes[Outcome::Sdc] = 100;
         strata.0[1].outcomes[Outcome::Masked] = 900;
-        let found = [strata.corruptions(Over::All).rate(TAIL), strata.gated(TAIL)];
+        let found = [strata.corruptions(LaunchScope::All).rate(TAIL), strata.gated(TAIL)];
         assert!((found[0].estimate - 0.01).abs() + (found[1].estimate - 0.5).abs() < 1e-12);
         assert!(found[1].low > 0.4, "{found:?}");
     }

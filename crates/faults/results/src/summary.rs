@@ -5,7 +5,7 @@ mod text;
 pub use text::left_out;
 
 use crate::validity::BLIND_AFTER;
-use crate::{Cause, Counts, Invalid, Over, Rate, Setup, Shard, Strata, TAIL};
+use crate::{Cause, Counts, Invalid, LaunchScope, Rate, Setup, Shard, Strata, TAIL};
 use serde::{Deserialize, Serialize};
 use warpguard_device::DeviceKind;
 use warpguard_fault::{Duration, Group, Model};
@@ -99,15 +99,15 @@ impl Summary {
         let (strata, tail) = (&self.strata, self.tail);
         let is_stratified = !strata.0.is_empty();
         self.sdc_rate = match is_stratified {
-            true => strata.corruptions(Over::All).rate(tail),
+            true => strata.corruptions(LaunchScope::All).rate(tail),
             false => self.outcomes.sdc_rate(),
         };
         [self.sdc_rate_per_run, self.sdc_rate_read] =
-            [Over::All, Over::Read].map(|over| is_stratified.then(|| strata.per_run(over, tail)));
+            [LaunchScope::All, LaunchScope::Read].map(|over| is_stratified.then(|| strata.per_run(over, tail)));
         for row in &mut self.kernels {
             row.trials = row.outcomes.total();
             row.sdc_rate = match is_stratified && self.duration.is_transient() {
-                true => strata.corruptions_in(&row.mangled, Over::All).rate(tail),
+                true => strata.corruptions_in(&row.mangled, LaunchScope::All).rate(tail),
                 false => row.outcomes.sdc_rate(),
             };
         }

@@ -68,7 +68,7 @@ impl Board {
 
     /// Posts the request that a signal stands for: SIGTERM for a stop, or SIGUSR1 for a checkpoint.
     /// Returns false, and does nothing, for any other signal.
-    pub fn hear(&self, signal: libc::c_int) -> bool {
+    pub fn post_signal(&self, signal: libc::c_int) -> bool {
         REQUESTS.contains(&signal) && {
             self.add(if signal == libc::SIGTERM { Word::Stop } else { Word::Save }, 1);
             true
@@ -83,11 +83,11 @@ impl Board {
 
     /// Installs handlers that [post](Self::hear) the request signals on this board. A signal that
     /// the process already handles is left alone.
-    pub fn hear_signals(&'static self) {
+    pub fn install_signal_handlers(&'static self) {
         static SIGNAL_BOARD: AtomicPtr<Board> = AtomicPtr::new(std::ptr::null_mut());
-        extern "C" fn hear(signal: libc::c_int) {
+        extern "C" fn post_signal(signal: libc::c_int) {
             // SAFETY: it was set before this handler was, to a board that lives for ever.
-            unsafe { &*SIGNAL_BOARD.load(SeqCst) }.hear(signal);
+            unsafe { &*SIGNAL_BOARD.load(SeqCst) }.post_signal(signal);
         }
         SIGNAL_BOARD.store(std::ptr::from_ref(self).cast_mut(), SeqCst);
         for signal in REQUESTS {

@@ -217,10 +217,10 @@ impl Runtime {
         let launched =
             self.journal.with_supervisor(|supervisor, state| supervisor.launch(state, &launch));
         let (by_supervisor, uncovered) = match &launched {
-            Ok(Launched::No) => (false, None),
+            Ok(Launched::LeftToRuntime) => (false, None),
             Ok(Launched::Uncovered(reason)) => (false, Some(reason.clone())),
             Ok(Launched::Unprotected(reason)) => (true, Some(reason.clone())),
-            Ok(Launched::Yes) | Err(_) => (true, None),
+            Ok(Launched::BySupervisor) | Err(_) => (true, None),
         };
         let result = launched.and_then(|_| {
             if by_supervisor { self.leave_running() } else { self.run_plainly(request) }

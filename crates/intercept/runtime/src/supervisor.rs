@@ -66,7 +66,7 @@ pub trait Supervisor: Send {
 
     /// Offers a covered launch to the supervisor, which may run it in the runtime's place.
     fn launch(&mut self, _state: State, _launch: &PtxLaunch) -> Result<Launched, Stop> {
-        Ok(Launched::No)
+        Ok(Launched::LeftToRuntime)
     }
 
     /// Whether the launches that the supervisor leaves to the runtime may still be running when
@@ -152,13 +152,13 @@ pub enum Reach {
 pub enum Launched {
     /// The supervisor has left the launch for the runtime to run.
     #[default]
-    No,
-    /// As `No`, and the launch counts as not covered, for this reason.
+    LeftToRuntime,
+    /// As `LeftToRuntime`, and the launch counts as not covered, for this reason.
     Uncovered(String),
     /// The supervisor has started the launch. It may still be running, unless it can reach host
     /// memory.
-    Yes,
-    /// As `Yes`, and the launch counts as not covered, for this reason.
+    BySupervisor,
+    /// As `BySupervisor`, and the launch counts as not covered, for this reason.
     Unprotected(String),
 }
 

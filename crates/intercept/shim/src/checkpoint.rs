@@ -27,7 +27,7 @@ pub fn supervisor(
     let exchange = &process().exchange;
     let board = Board::open(exchange).map_err(|error| error.to_string())?;
     let board = BOARD.get_or_init(|| board);
-    board.hear_signals();
+    board.install_signal_handlers();
     board.add(Word::DeviceProcess, std::process::id().into());
     // SAFETY: the handler is a plain function of a library that is never unloaded.
     unsafe { on_exit(report_exit, std::process::id() as usize) };

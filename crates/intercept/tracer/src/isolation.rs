@@ -43,13 +43,13 @@ pub struct Run {
 }
 
 /// A private view of the file system. Each run in it sees the changes of the runs before.
-pub struct Sandbox(View);
+pub struct FileIsolation(View);
 
-impl Sandbox {
+impl FileIsolation {
     /// Keeps the private files in `folder/files`. Programs may write anywhere else in `folder`, and
     /// don't see the files in `hidden`, whose paths must have no links.
-    pub fn new(folder: &Path, shared: Shared, hidden: &BTreeSet<PathBuf>) -> Result<Sandbox> {
-        View::new(folder, shared, hidden).map(Sandbox).map_err(Error::Folder)
+    pub fn new(folder: &Path, shared: Shared, hidden: &BTreeSet<PathBuf>) -> Result<FileIsolation> {
+        View::new(folder, shared, hidden).map(FileIsolation).map_err(Error::Folder)
     }
 
     /// Runs `command` in this view. It gets a process group of its own, so the terminal's signals

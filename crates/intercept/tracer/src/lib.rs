@@ -5,7 +5,7 @@
 //!
 //! - [`observe`] notes which files the program uses.
 //! - [`journal`] saves each file's earlier state, so that the changes can be undone.
-//! - A [`Sandbox`] isolates the program. A file is copied into a private folder before it is
+//! - A [`FileIsolation`] isolates the program. A file is copied into a private folder before it is
 //!   changed, and calls that name it are given the copy's path. The program sees its usual paths.
 //!
 //! This needs no privilege, and serves static programs and raw system calls too. An overlay in a
@@ -26,7 +26,7 @@ mod tracee;
 mod tracer;
 mod view;
 
-pub use isolation::{Limits, Run, Sandbox};
+pub use isolation::{Limits, Run, FileIsolation};
 pub use observe::{Accesses, observe};
 pub use tracer::Root;
 pub use view::{Change, Shared};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use tempfile::TempDir;
-use warpguard_tracer::{Change, Error, Limits, Run, Sandbox, observe};
+use warpguard_tracer::{Change, Error, Limits, Run, FileIsolation, observe};
 
 const LIMITS: Limits = Limits { time: Duration::from_secs(120), written: u64::MAX };
 /// Every name, kind, link, permission and content below the parent of the working folder.
@@ -47,12 +47,12 @@ impl Fixture {
         self.as_text(self.command(script).output().unwrap().stdout)
     }
 
-    fn isolation(&self, hidden: &[&str]) -> Sandbox {
+    fn isolation(&self, hidden: &[&str]) -> FileIsolation {
         let hidden = hidden.iter().map(|name| self.path.join("top/here").join(name)).collect();
-        Sandbox::new(&self.path.join("run"), |path| path.ends_with("shared"), &hidden).unwrap()
+        FileIsolation::new(&self.path.join("run"), |path| path.ends_with("shared"), &hidden).unwrap()
     }
 
-    fn run_isolated(&self, isolation: &mut Sandbox, script: &str, limits: Limits) -> (Run, String) {
+    fn run_isolated(&self, isolation: &mut FileIsolation, script: &str, limits: Limits) -> (Run, String) {
         let output = self.path.join("run/stdout");
         let mut command = self.command(script);
         let run = isolation.run(command.stdout(File::create(&output).unwrap()), limits).unwrap();

@@ -6,7 +6,7 @@ use crate::{Adjacency, KernelCosts, Model, Offer};
 use std::collections::BTreeMap;
 use warpguard_error::{Error, Result};
 use warpguard_ir::Mma;
-use warpguard_profile::{Bench, Grain, Times, median_times, median_times_until};
+use warpguard_profile::{Bench, Granularity, Times, median_times, median_times_until};
 use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
 use warpguard_replay::{Kernel, Script, ScriptLaunch};
 use warpguard_results::Summary;
@@ -75,7 +75,7 @@ pub fn measure<'s>(
     if *range && (schemes.is_empty() || script.kernels.iter().any(multiplies)) {
         stage("measuring the bounds and the cost of range");
         let plan = measurement.plan(&vec![Choice::range(None); measurement.model.kernels.len()]);
-        measurement.bench.replay(Some(&plan), Grain::Run)?;
+        measurement.bench.replay(Some(&plan), Granularity::Run)?;
         let rows = measurement.bench.summary().kernels;
         let row = |kernel: &KernelCosts| rows.iter().find(|row| row.mangled == kernel.mangled);
         for kernel in &mut measurement.model.kernels {
@@ -168,9 +168,9 @@ impl<'a, 's> CostMeasurement<'a, 's> {
         let bench = &mut *self.bench;
         let [whole, each, crossed] = median_times(|| {
             Ok([
-                bench.replay(None, Grain::Run)?,
-                bench.replay(None, Grain::Launches)?,
-                bench.replay(Some(&plan), Grain::Borders)?,
+                bench.replay(None, Granularity::Run)?,
+                bench.replay(None, Granularity::Launches)?,
+                bench.replay(Some(&plan), Granularity::Borders)?,
             ])
         })?;
         self.model.device_ns = whole.device;
@@ -206,8 +206,8 @@ impl<'a, 's> CostMeasurement<'a, 's> {
             let bench = &mut *self.bench;
             let measure = || {
                 Ok([
-                    bench.replay(None, Grain::Launches)?,
-                    bench.replay(Some(&plan), Grain::Launches)?,
+                    bench.replay(None, Granularity::Launches)?,
+                    bench.replay(Some(&plan), Granularity::Launches)?,
                 ])
             };
             let measured = median_times_until(measure, |both| {

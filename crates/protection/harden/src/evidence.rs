@@ -6,7 +6,7 @@
 
 use crate::Goal;
 use warpguard_error::Result;
-use warpguard_results::{Over, Rate, Strata, TAIL, share_of_tail, trials_to_pass};
+use warpguard_results::{LaunchScope, Rate, Strata, TAIL, share_of_tail, trials_to_pass};
 
 /// The unprotected campaign's share of the tail.
 const BEFORE_SHARE: f64 = 0.25;
@@ -46,7 +46,7 @@ pub(crate) fn is_provable(left: f64, all: f64, allowed: f64, factor: f64) -> boo
 
 /// A size that a campaign is to have, and the tail of its intervals at that size.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Effort {
+pub struct CampaignSize {
     /// `None` for the first size, which the user chooses.
     pub trials: Option<u64>,
     pub tail: f64,
@@ -59,7 +59,7 @@ pub struct Measured {
     pub tail: f64,
     /// The launches that corruptions are counted in. All campaigns of a search take it from the
     /// first.
-    pub over: Over,
+    pub over: LaunchScope,
 }
 
 impl Measured {
@@ -74,13 +74,13 @@ impl Measured {
 
     /// Crashes and hangs per run.
     pub fn crashes(&self) -> Rate {
-        self.strata.crashes().rate(self.tail).times(self.strata.exposure(Over::All))
+        self.strata.crashes().rate(self.tail).times(self.strata.exposure(LaunchScope::All))
     }
 
     /// The rate per run and the rate that `--max-sdc` looks at: as they are, or as they would be at
     /// the size `effort` if the trials go on alike.
-    fn forecast(&self, effort: Option<Effort>) -> [Rate; 2] {
-        let Some(Effort { trials: Some(trials), tail }) = effort else {
+    fn forecast(&self, effort: Option<CampaignSize>) -> [Rate; 2] {
+        let Some(CampaignSize { trials: Some(trials), tail }) = effort else {
             return [self.rate(), self.strata.gated(self.tail)];
         };
         let factor = trials as f64 / self.strata.trials().max(1) as f64;
@@ -113,8 +113,8 @@ impl Sizes {
         Sizes { base, share: BEFORE_SHARE }
     }
 
-    pub fn first(self) -> Effort {
-        Effort { trials: None, tail: TAIL * self.share * share_of_tail(0) }
+    pub fn first(self) -> CampaignSize {
+        CampaignSize { trials: None, tail: TAIL * self.share * share_of_tail(0) }
     }
 
     /// The most trials, for a campaign that would need `at_best` without any corruption.
@@ -126,18 +126,18 @@ impl Sizes {
     }
 
     /// The next size on the way to `wanted`.
-    fn toward(self, measured: &Measured, wanted: Effort) -> Effort {
+    fn toward(self, measured: &Measured, wanted: CampaignSize) -> CampaignSize {
         let most = measured.strata.trials().saturating_mul(STEP).min(wanted.trials.unwrap_or(0));
         let first = || self.larger(measured, u64::MAX).next();
         self.larger(measured, most).last().or_else(first).unwrap_or(wanted)
     }
 
     /// The sizes beyond what is `measured`, up to `most` trials.
-    fn larger(self, measured: &Measured, most: u64) -> impl Iterator<Item = Effort> + Clone {
+    fn larger(self, measured: &Measured, most: u64) -> impl Iterator<Item = CampaignSize> + Clone {
         let done = measured.strata.trials();
         let size = move |index: u32| (self.base.saturating_mul(1 << index), index);
         let sizes = (1..40).map(size).filter(move |(trials, _)| (done + 1..=most).contains(trials));
-        sizes.map(move |(trials, index)| Effort {
+        sizes.map(move |(trials, index)| CampaignSize {
             trials: Some(trials),
             tail: TAIL * self.share * share_of_tail(index),
         })
@@ -149,7 +149,7 @@ impl Sizes {
 pub fn measure_before(
     goal: Goal,
     base: u64,
-    mut run: impl FnMut(Effort) -> Result<Measured>,
+    mut run: impl FnMut(CampaignSize) -> Result<Measured>,
 ) -> Result<Measured> {
     let (sizes, limit) = (Sizes::of_before(base), goal.max_sdc.unwrap_or(1.0).min(NEGLIGIBLE));
     let suffices = |[rate, gated]: [Rate; 2]| match rate.estimate {
@@ -196,7 +196,7 @@ impl Goal {
         let pairs =
             befores.iter().flat_map(|before| afters.iter().map(move |after| (before, after)));
         let proving = pairs.filter(|(before, after)| self.is_proved(before.1[0], after.1));
-        let cost = |efforts: &[Option<Effort>; 2]| {
+        let cost = |efforts: &[Option<CampaignSize>; 2]| {
             efforts.iter().flatten().filter_map(|effort| effort.trials).sum::<u64>()
         };
         let [plain, protected] =
@@ -211,6 +211,6 @@ impl Goal {
 
 /// The campaign that is to get more trials.
 pub(crate) enum Growth {
-    Before(Effort),
-    After(Effort),
+    Before(CampaignSize),
+    After(CampaignSize),
 }

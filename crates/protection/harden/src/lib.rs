@@ -13,10 +13,10 @@ mod summary;
 mod timing;
 
 pub use costs::{Candidates, measure};
-pub use evidence::{Effort, Measured, Trials, measure_before};
+pub use evidence::{CampaignSize, Measured, Trials, measure_before};
 pub use frontier::Frontier;
 pub use goal::Goal;
 pub use model::{Adjacency, KernelCosts, Model, Offer, Plan};
-pub use search::{Judge, Verified, search};
+pub use search::{Evaluator, Verified, search};
 pub use summary::{CurvePoint, Summary};
 pub use timing::{Spread, Timing};

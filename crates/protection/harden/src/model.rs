@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use warpguard_protect::{Choice, PlanEntry, Sphere};
-use warpguard_results::{Over, Strata};
+use warpguard_results::{LaunchScope, Strata};
 
 /// The costs and gains of all kernels of one program.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ impl KernelCosts {
 
 /// A kernel's corruptions in `campaign`, scaled to this many `trials` of the unprotected program.
 /// They are rounded up to a binary fraction, so that their sums are exact in any order.
-pub(crate) fn corruptions(campaign: &Strata, over: Over, kernel: &str, trials: u64) -> f64 {
+pub(crate) fn corruptions(campaign: &Strata, over: LaunchScope, kernel: &str, trials: u64) -> f64 {
     const STEPS: f64 = 65536.0;
     (campaign.per_run_in(kernel, over) * trials as f64 * STEPS - 1e-3).ceil().max(0.0) / STEPS + 0.0
 }

@@ -2,7 +2,7 @@
 
 use crate::evidence::{self, Growth, NEGLIGIBLE, PLAN_SHARES, Sizes};
 use crate::model::corruptions;
-use crate::{Effort, Goal, Measured, Model, Offer, Plan, Timing, Trials};
+use crate::{CampaignSize, Goal, Measured, Model, Offer, Plan, Timing, Trials};
 use warpguard_error::Result;
 use warpguard_protect::Redundancy;
 use warpguard_results::{Rate, percent};
@@ -13,7 +13,7 @@ const TIMINGS: usize = 6;
 const VERIFICATIONS: u64 = PLAN_SHARES.len() as u64;
 
 /// Times plans, and runs campaigns on them.
-pub trait Judge {
+pub trait Evaluator {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing>;
 
     /// Runs a campaign on the protected program. Each `round`, from 1 on, has faults of its own.
@@ -23,11 +23,11 @@ pub trait Judge {
         model: &Model,
         plan: &Plan,
         round: u64,
-        effort: Effort,
+        effort: CampaignSize,
     ) -> Result<Measured>;
 
     /// Adds trials to the campaign on the unprotected program.
-    fn inject_plain(&mut self, effort: Effort) -> Result<Measured>;
+    fn inject_plain(&mut self, effort: CampaignSize) -> Result<Measured>;
 }
 
 /// A plan, with the measurements that verify it.
@@ -51,7 +51,7 @@ struct Search<'a> {
     /// The number of trials that the model's corruptions are scaled to.
     counted_in: u64,
     trials: Trials,
-    judge: &'a mut dyn Judge,
+    evaluator: &'a mut dyn Evaluator,
     /// The upper end of the latest overhead of each plan that has been timed.
     timed: Vec<(Plan, f64)>,
     /// The plans that were not shown to remove enough.
@@ -65,10 +65,10 @@ pub fn search(
     goal: Goal,
     before: Measured,
     trials: Trials,
-    judge: &mut dyn Judge,
+    evaluator: &mut dyn Evaluator,
 ) -> Result<Verified> {
     let (counted_in, timed, weak) = (before.strata.trials(), Vec::new(), Vec::new());
-    let mut search = Search { model, goal, before, counted_in, trials, judge, timed, weak };
+    let mut search = Search { model, goal, before, counted_in, trials, evaluator, timed, weak };
     search.try_ranges()?;
     let mut plan = search.choose()?;
     for round in 1.. {
@@ -103,7 +103,7 @@ impl Search<'_> {
         }
         // Its results choose a plan and prove nothing, so it takes no share of the tail.
         let effort = Sizes { base: self.trials.base, share: 1.0 }.first();
-        let after = self.judge.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
+        let after = self.evaluator.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
         for kernel in &mut self.model.kernels {
             let leaves =
                 corruptions(&after.strata, self.before.over, &kernel.mangled, self.counted_in);
@@ -149,7 +149,7 @@ impl Search<'_> {
     }
 
     fn time(&mut self, plan: &Plan) -> Result<Timing> {
-        let timing = self.judge.time(self.model, plan)?;
+        let timing = self.evaluator.time(self.model, plan)?;
         self.timed.push((plan.clone(), timing.overhead_at_most()));
         Ok(timing)
     }
@@ -179,7 +179,7 @@ impl Search<'_> {
         let sizes = Sizes { base: self.trials.base, share: PLAN_SHARES[round as usize - 1] };
         let over = self.before.over;
         let alike = |measured| Measured { over, ..measured };
-        let mut after = alike(self.judge.inject(self.model, plan, round, sizes.first())?);
+        let mut after = alike(self.evaluator.inject(self.model, plan, round, sizes.first())?);
         let can_serve = self.goal.target.is_none_or(|target| self.serves(plan, target));
         let strongest = self.model.frontier().plans.pop().unwrap_or_default();
         let has_fallback =
@@ -194,9 +194,9 @@ impl Search<'_> {
                 self.goal.next_growth((&self.before, plain), (&after, sizes), at_most)
         {
             match growth {
-                Growth::Before(effort) => self.before = alike(self.judge.inject_plain(effort)?),
+                Growth::Before(effort) => self.before = alike(self.evaluator.inject_plain(effort)?),
                 Growth::After(effort) => {
-                    after = alike(self.judge.inject(self.model, plan, round, effort)?)
+                    after = alike(self.evaluator.inject(self.model, plan, round, effort)?)
                 }
             }
         }

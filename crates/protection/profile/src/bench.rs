@@ -18,7 +18,7 @@ use warpguard_runtime::NativeLaunch;
 
 /// How finely a replay is timed. Each stop of the timer waits for the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Grain {
+pub enum Granularity {
     /// Launches follow each other as in the program.
     Run,
     /// Each launch is timed by itself.
@@ -107,7 +107,7 @@ impl<'s> Bench<'s> {
     }
 
     /// Times one replay, which is protected if there is a `plan`.
-    pub fn replay(&mut self, plan: Option<&Kernels>, grain: Grain) -> Result<Times> {
+    pub fn replay(&mut self, plan: Option<&Kernels>, granularity: Granularity) -> Result<Times> {
         let (script, mut mirrors) = (self.script, 1);
         self.protects = plan.is_some();
         if let Some(((protector, _), plan)) = self.protection.as_mut().zip(plan) {
@@ -117,7 +117,7 @@ impl<'s> Bench<'s> {
         let Range { start, end } = script.extent;
         (0..mirrors).try_for_each(|copy| self.device.fill(start + mirror(copy), end - start, 0))?;
         let mut run =
-            Run { bench: self, grain, times: Times::default(), running: None, extent: 0..0 };
+            Run { bench: self, granularity, times: Times::default(), running: None, extent: 0..0 };
         script.steps.iter().try_for_each(|step| run.step(step))?;
         if run
             .bench
@@ -188,7 +188,7 @@ impl<'s> Bench<'s> {
 /// A replay that is being timed.
 struct Run<'b, 's> {
     bench: &'b mut Bench<'s>,
-    grain: Grain,
+    granularity: Granularity,
     times: Times,
     /// When the timer of device time was started, if it is running.
     running: Option<Instant>,
@@ -245,7 +245,7 @@ impl Run<'_, '_> {
                 }
             }
             Step::Launch(index) => {
-                if self.grain > Grain::Run {
+                if self.granularity > Granularity::Run {
                     self.stop()?;
                     self.times.launches.push(0);
                 }
@@ -260,10 +260,10 @@ impl Run<'_, '_> {
                         self.add(if same { opaque.nanos } else { 0 });
                     }
                 }
-                if self.grain > Grain::Run {
+                if self.granularity > Granularity::Run {
                     self.stop()?;
                 }
-                if self.grain == Grain::Borders {
+                if self.granularity == Granularity::Borders {
                     self.time_border(script.launches[index].call())?;
                 }
             }

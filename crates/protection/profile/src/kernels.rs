@@ -1,7 +1,7 @@
 //! Puts a profile together from times, resources and counters.
 
 use crate::bench::compile_all;
-use crate::{Bench, Bound, Grain, KernelProfile, Meter, Profile, Times, median_times};
+use crate::{Bench, Bound, Granularity, KernelProfile, Meter, Profile, Times, median_times};
 use warpguard_device::layout::{COUNTS, GRANULE};
 use warpguard_device::{Arena, Backing, DeviceKind};
 use warpguard_error::{Error, Result};
@@ -40,10 +40,10 @@ struct Sample<'a> {
 pub fn profile(bench: &mut Bench, chosen: &[bool]) -> Result<Profile> {
     let script = bench.script;
     let [whole, each] = median_times(|| {
-        Ok([bench.replay(None, Grain::Run)?, bench.replay(None, Grain::Launches)?])
+        Ok([bench.replay(None, Granularity::Run)?, bench.replay(None, Granularity::Launches)?])
     })?;
     let energy = Meter::find(bench.device.info())
-        .map(|meter| meter.measure(|| bench.replay(None, Grain::Run).map(drop)));
+        .map(|meter| meter.measure(|| bench.replay(None, Granularity::Run).map(drop)));
     let counters = counters(bench, chosen)?;
     let mut kernels = Vec::new();
     for (index, (samples, counters)) in
@@ -97,7 +97,7 @@ fn counters(bench: &mut Bench, chosen: &[bool]) -> Result<Vec<u8>> {
         Some(counting[launch.call().filter(|_| *chosen)?.kernel as usize])
     };
     bench.substitutes = script.launches.iter().zip(chosen).map(substitute).collect();
-    let replayed = bench.replay(None, Grain::Run);
+    let replayed = bench.replay(None, Granularity::Run);
     bench.substitutes.clear();
     let mut bytes = vec![0; size as usize];
     replayed.and_then(|_| Ok(bench.device.read(COUNTS, &mut bytes)?)).map(|()| bytes)

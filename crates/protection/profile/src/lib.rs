@@ -7,7 +7,7 @@ mod summary;
 mod times;
 mod vote_timer;
 
-pub use bench::{Bench, Grain};
+pub use bench::{Bench, Granularity};
 pub use energy::{Energy, Meter, gpu_ids};
 pub use kernels::profile;
 pub use summary::{Bound, KernelProfile, Profile};

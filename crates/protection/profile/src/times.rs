@@ -20,10 +20,10 @@ pub struct Times {
     /// For each of those three medians, a range that holds the true median 95% of the time. With
     /// fewer than six runs, it is the range of all of them.
     pub spreads: [[u64; 2]; 3],
-    /// With [`Grain::Launches`](crate::Grain::Launches) or finer: the time of each launch, with the
+    /// With [`Granularity::Launches`](crate::Granularity::Launches) or finer: the time of each launch, with the
     /// votes on the reads that follow it.
     pub launches: Vec<u64>,
-    /// With [`Grain::Borders`](crate::Grain::Borders): what a border after each launch costs.
+    /// With [`Granularity::Borders`](crate::Granularity::Borders): what a border after each launch costs.
     pub borders: Vec<Border>,
 }
 

@@ -40,8 +40,8 @@ impl From<Error> for Stop {
 impl From<Handled> for Launched {
     fn from(handled: Handled) -> Launched {
         match handled {
-            Handled::Fully => Launched::Yes,
-            Handled::LeftOut => Launched::No,
+            Handled::Fully => Launched::BySupervisor,
+            Handled::LeftOut => Launched::LeftToRuntime,
             Handled::Uncovered(reason) => Launched::Uncovered(reason),
         }
     }

@@ -55,5 +55,5 @@ pub fn check(input: &[u8]) -> bool {
     let is_small =
         shapes.all(|shape| shape.grid.count().saturating_mul(shape.block.count()) <= MAX_THREADS);
     let device = || Box::new(CpuDevice::new(1).expect("the CPU device opens"));
-    is_small && script.memory() <= MAX_BYTES && Campaign::vet(&script, device(), 10_000).is_ok()
+    is_small && script.memory() <= MAX_BYTES && Campaign::check_in_sandbox(&script, device(), 10_000).is_ok()
 }

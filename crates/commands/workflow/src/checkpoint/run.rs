@@ -6,7 +6,7 @@ use crate::Session;
 use serde::Serialize;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use warpguard_campaign::process::{Finish, Program};
+use warpguard_campaign::process::{ProgramExit, Program};
 use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Checkpointing, Mode, Word};
 use warpguard_protect::kernel_filter;
@@ -66,12 +66,12 @@ pub(crate) fn run(
     program: &Program,
     options: &Checkpointing,
     policy: Option<String>,
-) -> Result<(Finish, CheckpointSummary)> {
+) -> Result<(ProgramExit, CheckpointSummary)> {
     let _ = kernel_filter(options.stateless.as_deref())
         .map_err(|error| Error::Input(format!("--stateless: {error}")))?;
     let exchange = session.new_folder()?;
     let board: &Board = Box::leak(Box::new(Board::open(&exchange).map_err(Error::io(&exchange))?));
-    board.hear_signals();
+    board.install_signal_handlers();
     Board::release_signals();
     let mut job = Job::begin(session, program, &options.folder, (&exchange, board))?;
     let options = Checkpointing { folder: job.folder.path.clone(), ..options.clone() };
@@ -101,7 +101,7 @@ impl<'a> Job<'a> {
         Ok(Job { session, board, folder, files, ranks, has_progress })
     }
 
-    fn run(&mut self, program: &Program, mode: Mode, exchange: &Path) -> Result<Finish> {
+    fn run(&mut self, program: &Program, mode: Mode, exchange: &Path) -> Result<ProgramExit> {
         let Job { session, board, folder, files, ranks, .. } = self;
         let ours =
             [session.scratch(), &folder.path].map(|path| path.canonicalize().unwrap_or_default());
@@ -147,12 +147,12 @@ impl<'a> Job<'a> {
 
     /// Decides the job's state together with the other ranks, and removes the checkpoint if the job
     /// is over.
-    fn end(mut self, result: Result<Finish>) -> Result<(Finish, CheckpointSummary)> {
+    fn end(mut self, result: Result<ProgramExit>) -> Result<(ProgramExit, CheckpointSummary)> {
         let (board, path) = (self.board, self.folder.path.clone());
         let resumed = board.get(Word::Resumed) > 0;
         // After a request to stop, an exit with 0 doesn't prove that the work is done: the program
         // may only have been waiting for the signal.
-        let is_stopped = |finish: &Finish| {
+        let is_stopped = |finish: &ProgramExit| {
             let has_obeyed = finish.status.is_none() || [0, TERMINATED].contains(&finish.code());
             board.get(Word::Stopped) > 0 || board.get(Word::Stop) > 0 && has_obeyed
         };
@@ -224,7 +224,7 @@ fn is_mpi_session_file(path: &Path) -> bool {
         .is_some_and(|folder| folder.iter().filter_map(|name| name.to_str()).any(is_session))
 }
 
-fn summarise(board: &Board, finish: &Finish, suspended: bool) -> CheckpointSummary {
+fn summarise(board: &Board, finish: &ProgramExit, suspended: bool) -> CheckpointSummary {
     let unsliced = finish.report.uninterrupted.iter();
     let details = CheckpointDetails {
         mid_kernel: board.get(Word::MidKernel),

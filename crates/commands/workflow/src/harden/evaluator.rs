@@ -6,8 +6,8 @@ use crate::inject::CampaignTarget;
 use crate::out_folder::{OutFolder, Owner};
 use std::path::Path;
 use warpguard_error::Result;
-use warpguard_harden::{Effort, Judge, Measured, Model, Plan, Timing};
-use warpguard_profile::{Bench, Energy, Grain, Meter, median_times, median_times_until};
+use warpguard_harden::{CampaignSize, Evaluator, Measured, Model, Plan, Timing};
+use warpguard_profile::{Bench, Energy, Granularity, Meter, median_times, median_times_until};
 use warpguard_protect::{Audit, Choice, Kernels, Policy, Scheme};
 use warpguard_results::{Identity, Settings};
 
@@ -55,7 +55,7 @@ impl<'a, 's> PlanEvaluator<'a, 's> {
         self.before.as_ref().expect("the unprotected campaign comes first")
     }
 
-    fn goal(&self, Effort { trials, tail }: Effort) -> warpguard_results::Goal {
+    fn goal(&self, CampaignSize { trials, tail }: CampaignSize) -> warpguard_results::Goal {
         let (trials, margin) = match (trials, self.options.margin) {
             (None, Some(margin)) => (self.options.trials, Some(margin)),
             _ => (trials.or(Some(self.options.base_trials())), None),
@@ -90,7 +90,7 @@ impl<'a, 's> PlanEvaluator<'a, 's> {
         self.session.observer.stage("measuring the plan's energy");
         let bench = self.bench()?;
         let Some(meter) = Meter::find(bench.device().info()) else { return Ok(None) };
-        let mut run = || bench.replay(Some(&policy.kernels), Grain::Run).map(drop);
+        let mut run = || bench.replay(Some(&policy.kernels), Granularity::Run).map(drop);
         run().and_then(|()| meter.measure(run))
     }
 
@@ -102,7 +102,7 @@ impl<'a, 's> PlanEvaluator<'a, 's> {
         (policy.audit, policy.audit_sample) = (true, true);
         (self.bench, policy.audit_log) = (None, Some(self.folder().join(NEW_AUDIT)));
         let mut bench = self.session.bench(self.campaign_target.script, Some(&policy))?;
-        match bench.replay(Some(&policy.kernels), Grain::Run) {
+        match bench.replay(Some(&policy.kernels), Granularity::Run) {
             Ok(_) => Ok(bench.summary().audit),
             Err(error) if bench.refused => {
                 notes.push(format!("the plan is not audited: {error}"));
@@ -113,17 +113,17 @@ impl<'a, 's> PlanEvaluator<'a, 's> {
     }
 }
 
-impl Judge for PlanEvaluator<'_, '_> {
+impl Evaluator for PlanEvaluator<'_, '_> {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing> {
         self.session.observer.stage("timing a plan");
         let budget = self.options.goal.budget;
         let (kernels, bench) = (Kernels::Plan(model.entries(plan)), self.bench()?);
         if plan.is_empty() {
-            let [plain] = median_times(|| Ok([bench.replay(None, Grain::Run)?]))?;
+            let [plain] = median_times(|| Ok([bench.replay(None, Granularity::Run)?]))?;
             return Ok(Timing::unchanged(&plain));
         }
         let measure =
-            || Ok([bench.replay(None, Grain::Run)?, bench.replay(Some(&kernels), Grain::Run)?]);
+            || Ok([bench.replay(None, Granularity::Run)?, bench.replay(Some(&kernels), Granularity::Run)?]);
         let both = median_times_until(measure, |both| Timing::of(both.each_ref()).settles(budget))?;
         Ok(Timing::of(both.each_ref()))
     }
@@ -133,7 +133,7 @@ impl Judge for PlanEvaluator<'_, '_> {
         model: &Model,
         plan: &Plan,
         round: u64,
-        effort: Effort,
+        effort: CampaignSize,
     ) -> Result<Measured> {
         self.bench = None;
         let (mut policy, unprotected) = (self.policy(model, plan), &self.options.settings);
@@ -158,7 +158,7 @@ impl Judge for PlanEvaluator<'_, '_> {
         Ok(Measured::new(summary.strata, summary.tail))
     }
 
-    fn inject_plain(&mut self, effort: Effort) -> Result<Measured> {
+    fn inject_plain(&mut self, effort: CampaignSize) -> Result<Measured> {
         self.bench = None;
         let (goal, requirements) = (self.goal(effort), self.options.requirements());
         let (summary, _) = self.session.run_campaign(

@@ -41,7 +41,7 @@ impl Extension for AccessTrace {
             (emitter.config.role != ReplicaRole::Unreplicated, &mut emitter.code);
         code.push(op!(Cvt.U32.U64, UNIT, if is_replica { position::UNIT } else { identity.block }));
         let is_first = code.compute(op!(Setp.Eq.U64, identity.thread, 0));
-        let entry = code.compute(op!(Mad.Lo.U64, identity.block, 4, layout::SEATS));
+        let entry = code.compute(op!(Mad.Lo.U64, identity.block, 4, layout::BLOCK_POSITIONS));
         let number = code.compute(op!(Add.U32, UNIT, 1));
         code.push_if(when(is_first), op!(St.Global.U32, at(entry, 0), number));
         None
@@ -121,7 +121,7 @@ fn touch(code: &mut Builder, cell: Address, fresh: Reg, writes: bool) -> Reg {
     for party in [state, OWN_CELL] {
         let block = code.compute(op!(Sub.U32, party, fresh));
         code.push(op!(Shr.U32, block, block, Cell::FLAG_BITS));
-        let mark = code.compute(op!(Mad.Wide.U32, block, 1, layout::TANGLED));
+        let mark = code.compute(op!(Mad.Wide.U32, block, 1, layout::SHARES_MEMORY));
         code.push(op!(St.Global.U8, at(mark, 0), 1));
     }
     code.place(calm);

@@ -6,7 +6,7 @@
 
 use super::abi::{self, ReplicaParams};
 use super::rewriter::{OFFSET, Rewriter};
-use warpguard_device::layout::{BASE, PROGRAM_END, STRAYED};
+use warpguard_device::layout::{BASE, PROGRAM_END, STRAY_STORE_FLAG};
 use warpguard_ir::{Address, Base, Instruction, Operand, Predicate, Reg, ToOperand, Type};
 use warpguard_ir::{at, op, unless, when};
 
@@ -79,7 +79,7 @@ impl Rewriter<'_, '_> {
             strays = code.compute(op!(And.Pred, outside, made));
             skipped = code.compute(op!(Or.Pred, outside, left_out));
         }
-        let flag = code.compute(op!(Add.S64, OFFSET, STRAYED));
+        let flag = code.compute(op!(Add.S64, OFFSET, STRAY_STORE_FLAG));
         code.push_if(when(strays), op!(St.Global.U32, at(flag, 0), 1));
         unless(skipped)
     }

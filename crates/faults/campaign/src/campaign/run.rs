@@ -26,7 +26,7 @@ pub struct Progress {
 }
 
 /// What one command asks of a campaign.
-pub struct Asked {
+pub struct RunRequest {
     pub goal: Goal,
     /// What is known to make the experiment invalid before any trial.
     pub invalid: Vec<Invalid>,
@@ -91,7 +91,7 @@ impl Campaign<'_> {
     pub fn run(
         &mut self,
         store: &Store,
-        Asked { goal, invalid, setup, mut provenance }: Asked,
+        RunRequest { goal, invalid, setup, mut provenance }: RunRequest,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Summary> {
         self.sync_population(store)?;

@@ -7,7 +7,7 @@ use crate::trial_counts::TrialCounts;
 use warpguard_error::Result;
 use warpguard_ptx::{demangle, plain_name};
 use warpguard_replay::Uncovered;
-use warpguard_results::{Counts, KernelSummary, Over, Rate, Store, Summary, TAIL, Voter};
+use warpguard_results::{Counts, KernelSummary, LaunchScope, Rate, Store, Summary, TAIL, Voter};
 
 impl Campaign<'_> {
     /// The summary without its rates, which are left to [`Summary::conclude`].
@@ -21,7 +21,7 @@ impl Campaign<'_> {
         let (outcomes, voter) = (counts.total(), counts.voter);
         let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
         let mut notes = baseline.notes.clone();
-        let exposure = counts.strata.exposure(Over::All);
+        let exposure = counts.strata.exposure(LaunchScope::All);
         notes.extend((exposure > 1.005).then(|| {
             format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
         }));

@@ -9,6 +9,6 @@ mod program;
 mod relay;
 mod rerun;
 
-pub use program::{Finish, Output, Program};
+pub use program::{ProgramExit, Output, Program};
 pub use relay::relayed_signal;
 pub(crate) use rerun::{Rerun, gives_crashes};

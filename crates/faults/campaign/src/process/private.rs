@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use tempfile::TempDir;
 use warpguard_error::{Error, Result};
-use warpguard_tracer::{self as tracer, Sandbox};
+use warpguard_tracer::{self as tracer, FileIsolation};
 
 /// Where NVIDIA's driver keeps the kernels that it has compiled.
 static DRIVER_CACHE: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
@@ -28,7 +28,7 @@ pub(super) fn is_driver_cache(path: &Path) -> bool {
 
 /// A run with private copies of the files that it changes. They are removed when this is dropped.
 pub(super) struct PrivateRun {
-    pub tracer: Sandbox,
+    pub tracer: FileIsolation,
     folder: TempDir,
 }
 
@@ -36,7 +36,7 @@ impl PrivateRun {
     /// The run doesn't see the files in `hidden`.
     pub fn new(scratch: &Path, hidden: &BTreeSet<PathBuf>) -> Result<PrivateRun> {
         let folder = TempDir::new_in(scratch).map_err(Error::io(scratch))?;
-        let tracer = Sandbox::new(folder.path(), is_driver_cache, hidden);
+        let tracer = FileIsolation::new(folder.path(), is_driver_cache, hidden);
         Ok(PrivateRun { tracer: tracer.map_err(failed(folder.path(), Path::new("")))?, folder })
     }
 

@@ -17,7 +17,7 @@ use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Job, Mode, Report};
 use warpguard_results::Inputs;
 use warpguard_tracer::journal::{self, Journal, Unjournaled};
-use warpguard_tracer::{self as tracer, Accesses, Limits, Root, Sandbox};
+use warpguard_tracer::{self as tracer, Accesses, Limits, Root, FileIsolation};
 
 /// A folder that can't take this many bytes more counts as full.
 const LEAST_ROOM: usize = 128 << 10;
@@ -49,7 +49,7 @@ pub enum Output<'a> {
 
 /// How a run ended.
 #[derive(Debug, Clone)]
-pub struct Finish {
+pub struct ProgramExit {
     /// `None` if it ran out of time.
     pub status: Option<ExitStatus>,
     pub report: Report,
@@ -85,8 +85,8 @@ impl Program {
         mode: Mode,
         exchange: &Path,
         output: Output,
-        private: Option<(&mut Sandbox, Limits)>,
-    ) -> Result<Finish> {
+        private: Option<(&mut FileIsolation, Limits)>,
+    ) -> Result<ProgramExit> {
         // Trials run side by side, one on each core.
         let threads = if private.is_some() { 1 } else { self.threads };
         let job = Job { device: self.device, threads, mode };
@@ -126,7 +126,7 @@ impl Program {
             }
         };
         let (took, report) = (started.elapsed(), warpguard_launcher::report(exchange)?);
-        Ok(Finish { status, took, report, traced })
+        Ok(ProgramExit { status, took, report, traced })
     }
 
     /// Runs the command and notes which files it uses. Where tracing is forbidden, only the
@@ -158,7 +158,7 @@ impl Program {
         (exchange, board): (&Path, &Board),
         (journal, unjournaled): (&mut Journal, Unjournaled),
         mut must_end: impl FnMut(Root) -> bool,
-    ) -> Result<Finish> {
+    ) -> Result<ProgramExit> {
         let job = Job { device: self.device, threads: self.threads, mode };
         let mut command = warpguard_launcher::command(&self.name, &self.args, &job, exchange)?;
         let (started, mut relay) =
@@ -176,7 +176,7 @@ impl Program {
             &mut command,
             journal,
             &is_unjournaled,
-            &|signal| board.hear(signal),
+            &|signal| board.post_signal(signal),
             watch,
         );
         let status = status.map_err(|error| match error {
@@ -190,12 +190,12 @@ impl Program {
             )),
         })?;
         let (took, report) = (started.elapsed(), warpguard_launcher::report(exchange)?);
-        Ok(Finish { status, took, report, traced: None })
+        Ok(ProgramExit { status, took, report, traced: None })
     }
 
     /// Runs the program without changing a file outside `folder`, in which its output ends up.
-    pub fn run_privately(&self, mode: Mode, exchange: &Path, folder: &Path) -> Result<Finish> {
-        let tracer = Sandbox::new(folder, is_driver_cache, &Default::default());
+    pub fn run_privately(&self, mode: Mode, exchange: &Path, folder: &Path) -> Result<ProgramExit> {
+        let tracer = FileIsolation::new(folder, is_driver_cache, &Default::default());
         let mut tracer = tracer.map_err(failed(folder, Path::new(&self.name)))?;
         self.run(mode, exchange, Output::Captured(folder), Some((&mut tracer, Limits::NONE)))
     }
@@ -208,7 +208,7 @@ fn require_room(folder: &Path) -> Result<()> {
     probe.and_then(|mut file| file.write_all(&vec![1; LEAST_ROOM])).map_err(Error::io(folder))
 }
 
-impl Finish {
+impl ProgramExit {
     /// The exit code as a shell gives it.
     pub fn code(&self) -> i32 {
         self.status

@@ -3,7 +3,7 @@
 use super::first_run::Stamps;
 use super::judge::{Outputs, ProgramJudge, require_steady};
 use super::private::{PrivateRun, failed};
-use super::{Finish, Output, Program};
+use super::{ProgramExit, Output, Program};
 use crate::baseline::Baseline;
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -48,7 +48,7 @@ pub struct Rerun<'s> {
 /// A finished run, whose files still exist.
 struct Run {
     files: PrivateRun,
-    finish: Finish,
+    finish: ProgramExit,
     evidence: Option<Evidence>,
 }
 
@@ -363,7 +363,7 @@ impl<'s> Rerun<'s> {
         sites: &[Option<SiteSelection>],
         scratch: &Path,
         fault: &Fault,
-    ) -> Result<Finish> {
+    ) -> Result<ProgramExit> {
         let files = TempDir::new_in(scratch).map_err(Error::io(scratch))?;
         let path = files.path().join("trial-config.json");
         write_json(

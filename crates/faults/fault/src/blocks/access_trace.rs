@@ -72,7 +72,7 @@ impl TraceRecorder {
         let mirrors =
             (0..mirrors).map(mirror).map(|offset| extent.start + offset..extent.end + offset);
         let [mut cells, mut bounds, conflicts, block_numbers] =
-            [layout::OWNERS.start, layout::BOUNDS, layout::TANGLED, layout::SEATS]
+            [layout::OWNERS.start, layout::BOUNDS, layout::SHARES_MEMORY, layout::BLOCK_POSITIONS]
                 .map(GrowingArea::at);
         cells.reserve(device, access_map.size)?;
         bounds.reserve(device, access_map.size / 4)?;
@@ -127,7 +127,7 @@ impl TraceRecorder {
         )?;
 
         trace.conflicts.resize(blocks as usize, 0);
-        device.read(layout::TANGLED, &mut trace.conflicts)?;
+        device.read(layout::SHARES_MEMORY, &mut trace.conflicts)?;
         for Range { start, end } in self.mirrors.iter().cloned() {
             let mut marks = vec![0; ((end - start) / PAGE) as usize];
             device.read(dirty_byte(start), &mut marks)?;
@@ -158,7 +158,7 @@ impl AccessTrace<'_> {
     /// For each of these logical blocks, which are in ascending order, the block of the real grid
     /// that ran it; `None` if none did.
     pub fn physical_blocks(&self, logical: impl Iterator<Item = u64>) -> Result<Vec<Option<u32>>> {
-        let entries = gather(self.device, logical.map(|block| layout::SEATS + 4 * block))?;
+        let entries = gather(self.device, logical.map(|block| layout::BLOCK_POSITIONS + 4 * block))?;
         Ok(entries.into_iter().map(|entry| u32::from_le_bytes(entry).checked_sub(1)).collect())
     }
 

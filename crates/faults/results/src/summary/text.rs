@@ -1,7 +1,7 @@
 //! A summary's sentences, which the terminal and the report share.
 
 use super::{Gate, Summary};
-use crate::{Over, percent};
+use crate::{LaunchScope, percent};
 use warpguard_fault::Duration;
 
 /// The most ranges of missing shards that are named.
@@ -50,7 +50,7 @@ impl Summary {
         });
         let unread = (self.unread_launches > 0.0).then(|| {
             let share = format!("Nothing reads the results of {} of the launches", percent(self.unread_launches));
-            let differs = (1.0..self.strata.sites(Over::All)).contains(&self.strata.sites(Over::Read));
+            let differs = (1.0..self.strata.sites(LaunchScope::All)).contains(&self.strata.sites(LaunchScope::Read));
             match self.sdc_rate_read.filter(|_| differs) {
                 Some(rate) => format!(
                     "{share}. Over the others, the rate per run is {} ({}), and a gate goes by that.",

@@ -14,7 +14,7 @@ const SITES: u64 = 1000;
 
 /// A judge that answers from known rates and costs.
 #[derive(Default)]
-struct FakeJudge {
+struct FakeEvaluator {
     /// For each kernel: its sites that corrupt, and the share of them that its protection lets through.
     truth: Vec<(u64, f64)>,
     /// The real cost over the model's, and how far its upper end lies above that.
@@ -28,12 +28,12 @@ struct FakeJudge {
     campaigns: HashMap<u64, Strata>,
 }
 
-impl FakeJudge {
+impl FakeEvaluator {
     fn base(&self) -> u64 {
         SITES * self.truth.len() as u64
     }
 
-    fn campaign(&mut self, round: u64, plan: &Plan, Effort { trials, tail }: Effort) -> Measured {
+    fn campaign(&mut self, round: u64, plan: &Plan, CampaignSize { trials, tail }: CampaignSize) -> Measured {
         let protected = |index: usize| plan.0.get(index).is_some_and(Option::is_some);
         let stratum = |index: usize| Stratum {
             kernel: index.to_string(),
@@ -101,7 +101,7 @@ impl FakeJudge {
     }
 }
 
-impl Judge for FakeJudge {
+impl Evaluator for FakeEvaluator {
     fn time(&mut self, model: &Model, plan: &Plan) -> Result<Timing> {
         let added = self.scale * model.added_ns(plan) as f64;
         let (device_ns, none) = ([1000, (1000.0 + added) as u64], [[0; 2]; 2]);
@@ -115,34 +115,34 @@ impl Judge for FakeJudge {
         Ok(Timing { device_ns, spread: Some(spread), ..Timing::default() })
     }
 
-    fn inject(&mut self, _: &Model, plan: &Plan, round: u64, effort: Effort) -> Result<Measured> {
+    fn inject(&mut self, _: &Model, plan: &Plan, round: u64, effort: CampaignSize) -> Result<Measured> {
         Ok(self.campaign(round, plan, effort))
     }
 
-    fn inject_plain(&mut self, effort: Effort) -> Result<Measured> {
+    fn inject_plain(&mut self, effort: CampaignSize) -> Result<Measured> {
         Ok(self.campaign(0, &Plan::default(), effort))
     }
 }
 
 const KERNELS: [(u64, u64); 3] = [(600, 100), (300, 200), (100, 400)];
 
-fn judge_of(truth: &[u64]) -> FakeJudge {
-    FakeJudge {
+fn judge_of(truth: &[u64]) -> FakeEvaluator {
+    FakeEvaluator {
         truth: truth.iter().map(|sdc| (*sdc, 0.0)).collect(),
         scale: 1.0,
         growth: 2,
-        ..FakeJudge::default()
+        ..FakeEvaluator::default()
     }
 }
 
-fn judge(scale: f64) -> FakeJudge {
-    FakeJudge { scale, ..judge_of(&KERNELS.map(|(sdc, _)| sdc)) }
+fn evaluator(scale: f64) -> FakeEvaluator {
+    FakeEvaluator { scale, ..judge_of(&KERNELS.map(|(sdc, _)| sdc)) }
 }
 
 #[test]
 fn dilution_is_not_protection() {
-    let mut judge = FakeJudge { truth: vec![(500, 1.0)], growth: 50, ..judge(1.0) };
-    let (_, found) = judge.search(&[(500, 10)], None, Some(0.9));
+    let mut evaluator = FakeEvaluator { truth: vec![(500, 1.0)], growth: 50, ..evaluator(1.0) };
+    let (_, found) = evaluator.search(&[(500, 10)], None, Some(0.9));
     assert_eq!(found.after.strata.0[0].outcomes[Outcome::Sdc], 10);
     assert_eq!((found.after.rate().estimate, found.removed.estimate), (0.5, 0.0));
     assert!(found.miss.unwrap().contains("removes 0.0%"));
@@ -156,10 +156,10 @@ fn a_budget_goes_by_the_upper_end_of_what_is_measured() {
         (2.0, 0.0, [true, false, false]),
         (1.0, 0.5, [true, false, false]),
     ] {
-        let (plan, found) = FakeJudge { noise, ..judge(scale) }.search(&KERNELS, Some(0.35), None);
+        let (plan, found) = FakeEvaluator { noise, ..evaluator(scale) }.search(&KERNELS, Some(0.35), None);
         assert_eq!((&plan[..], found.miss), (&expected[..], None));
     }
-    let (plan, found) = judge(1.0).search(&KERNELS, Some(0.15), Some(0.85));
+    let (plan, found) = evaluator(1.0).search(&KERNELS, Some(0.15), Some(0.85));
     assert_eq!(plan, [true, false, false]);
     let miss = found.miss.unwrap();
     assert!(miss.contains("within the budget removes 60.0%"), "{miss}");
@@ -168,24 +168,24 @@ fn a_budget_goes_by_the_upper_end_of_what_is_measured() {
 
 #[test]
 fn impossible_times_meet_no_budget() {
-    let (_, found) = judge(-0.5).search(&KERNELS, Some(0.35), None);
+    let (_, found) = evaluator(-0.5).search(&KERNELS, Some(0.35), None);
     assert!(found.miss.unwrap().contains("faster than the plain one"));
 }
 
 #[test]
 fn a_kernel_that_the_first_campaign_underrated_is_added() {
-    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.8));
+    let (plan, found) = evaluator(1.0).search(&KERNELS, None, Some(0.8));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
-    let (plan, found) = judge(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
+    let (plan, found) = evaluator(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
 #[test]
 fn a_plan_that_only_just_serves_gives_way_to_one_that_can_be_proved() {
-    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.9));
+    let (plan, found) = evaluator(1.0).search(&KERNELS, None, Some(0.9));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 1, None));
     // One with a little room gets the trials that it needs.
-    let (plan, found) = judge(1.0).search(&KERNELS, None, Some(0.88));
+    let (plan, found) = evaluator(1.0).search(&KERNELS, None, Some(0.88));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
     assert!(found.after.strata.trials() > 3 * SITES && found.removed.low >= 0.88);
 }
@@ -197,10 +197,10 @@ fn a_gate_that_is_stricter_than_the_target_takes_a_stronger_plan() {
     for (limit, expected) in
         [(0.2, [true, false, false]), (0.1, [true, true, false]), (0.01, [true; 3])]
     {
-        let (plan, found) = judge(1.0).pursue(&KERNELS, goal(limit));
+        let (plan, found) = evaluator(1.0).pursue(&KERNELS, goal(limit));
         assert_eq!((&plan[..], found.rounds, found.miss), (&expected[..], 1, None));
     }
-    let (plan, found) = judge(1.0).pursue(&[(600, 100), (300, 200), (0, 400)], goal(0.01));
+    let (plan, found) = evaluator(1.0).pursue(&[(600, 100), (300, 200), (0, 400)], goal(0.01));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
@@ -226,8 +226,8 @@ fn a_target_that_a_plan_just_misses_is_hardly_ever_claimed() {
     let (mut wrong, mut met) = (0, 0);
     for seed in 0..120 {
         let random = Some(ChaCha8Rng::seed_from_u64(seed));
-        let mut judge = FakeJudge { random, ..judge_of(&[186, 10]) };
-        let (plan, found) = judge.search(&[(0, 10), (0, 500)], None, Some(0.95));
+        let mut evaluator = FakeEvaluator { random, ..judge_of(&[186, 10]) };
+        let (plan, found) = evaluator.search(&[(0, 10), (0, 500)], None, Some(0.95));
         met += u32::from(found.miss.is_none());
         wrong += u32::from(found.miss.is_none() && !plan[1]);
     }

@@ -11,7 +11,7 @@ use crate::{Error, Result, VoteRequest};
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
-use warpguard_device::layout::{STRAYED, mirror};
+use warpguard_device::layout::{STRAY_STORE_FLAG, mirror};
 use warpguard_recording::Op;
 
 /// The mirror in which `dmr` keeps the state at the start of the epoch.
@@ -271,7 +271,7 @@ fn why_stopped(
     let Some(launch) = launch.filter(|launch| launch.outputs.is_some()) else { return Ok(reasons) };
     let mut strays = 0;
     for (flag, reason) in
-        (0..launch.copies).map(|replica| STRAYED + mirror(replica)).zip(&mut reasons)
+        (0..launch.copies).map(|replica| STRAY_STORE_FLAG + mirror(replica)).zip(&mut reasons)
     {
         if context.read_words(flag)? != [0] {
             context.fill(flag, 8, 0)?;
