@@ -9,6 +9,7 @@ use std::path::Path;
 /// How the names of warpguard's temporary folders start.
 pub const SCRATCH: &str = "warpguard-";
 
+/// Why a command has failed, as a message for the user.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// An argument or a file is wrong.
@@ -25,7 +26,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// For a file that warpguard itself makes.
+    /// Converts an I/O error on a file that warpguard itself makes. That is the tool's failure.
     pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Error {
         move |cause| {
             Error::if_full(path, &cause)
@@ -33,7 +34,7 @@ impl Error {
         }
     }
 
-    /// For a file or folder that the user named.
+    /// Converts an I/O error on a file or folder that the user named. That is an input error.
     pub fn input(path: &Path) -> impl Fn(std::io::Error) -> Error {
         move |cause| {
             Error::if_full(path, &cause)
@@ -41,7 +42,8 @@ impl Error {
         }
     }
 
-    /// A lack of room is the machine's failure, whoever named the file.
+    /// The error for a full disk or quota, or `None` for any other cause. A lack of room is the
+    /// machine's failure, whoever named the file.
     fn if_full(path: &Path, cause: &std::io::Error) -> Option<Error> {
         let temporary = std::env::temp_dir();
         let is_scratch = |rest: &Path| rest.to_string_lossy().starts_with(SCRATCH);

@@ -1,6 +1,10 @@
-//! Drafts and scratch folders, which the next command removes if theirs was killed.
+//! Atomic writes and scratch folders.
+//!
+//! A draft is a temporary file that is renamed to its target once it is complete. The names of
+//! drafts and scratch folders identify the process that made them, so a later command can remove
+//! those that a killed process has left behind.
 
-use crate::process_tag::{self, Maker};
+use crate::process_tag::{self, Creator};
 use std::collections::BTreeSet;
 use std::fs::{self, DirEntry};
 use std::io;
@@ -8,14 +12,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
-use tempfile::{Builder, NamedTempFile, TempDir};
+use tempfile::{Builder, NamedTempFile, TempDir, TempPath};
 use warpguard_error::SCRATCH;
 
+/// How the names of drafts start.
 const DRAFT: &str = ".warpguard-";
 /// A draft from another machine counts as abandoned when nothing was written to it for this long.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
-/// A command may write thousands of files to a folder, and looks through it only once.
+/// Removes the drafts or scratch folders of processes that have ended. A command may write
+/// thousands of files to a folder, so each folder is searched only once.
 fn clear_abandoned(folder: &Path, kind: &'static str) {
     static CLEARED: Mutex<BTreeSet<(PathBuf, &str)>> = Mutex::new(BTreeSet::new());
     if !CLEARED.lock().unwrap_or_else(PoisonError::into_inner).insert((folder.into(), kind)) {
@@ -23,10 +29,10 @@ fn clear_abandoned(folder: &Path, kind: &'static str) {
     }
     let age = |entry: &DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        match process_tag::maker(&entry.file_name().to_string_lossy(), kind) {
-            Some(Maker::Ended) if kind == SCRATCH => _ = fs::remove_dir_all(entry.path()),
-            Some(Maker::Ended) => _ = fs::remove_file(entry.path()),
-            Some(Maker::Unknown) if kind == DRAFT && age(&entry) > Some(ABANDONED) => {
+        match process_tag::creator(&entry.file_name().to_string_lossy(), kind) {
+            Some(Creator::Ended) if kind == SCRATCH => _ = fs::remove_dir_all(entry.path()),
+            Some(Creator::Ended) => _ = fs::remove_file(entry.path()),
+            Some(Creator::Unknown) if kind == DRAFT && age(&entry) > Some(ABANDONED) => {
                 _ = fs::remove_file(entry.path())
             }
             _ => {}
@@ -34,7 +40,8 @@ fn clear_abandoned(folder: &Path, kind: &'static str) {
     }
 }
 
-/// An empty file that can be renamed to `path`. An error doesn't have the draft's name.
+/// Creates an empty file beside `path`, which can be renamed to it. Errors leave out the draft's
+/// name, which means nothing to the user. Prefer [`write_atomically`] or [`Draft`].
 pub fn draft_for(path: &Path) -> io::Result<NamedTempFile> {
     let folder = std::path::absolute(path)?.with_file_name("");
     clear_abandoned(&folder, DRAFT);
@@ -43,7 +50,45 @@ pub fn draft_for(path: &Path) -> io::Result<NamedTempFile> {
     draft.map_err(|error| error.kind().into())
 }
 
-/// A new folder that only this user can read.
+/// A file that is being written, and replaces its target when it is [committed](Self::commit).
+/// If it is dropped before that, it is removed and the target stays as it was.
+pub struct Draft {
+    path: TempPath,
+    target: PathBuf,
+}
+
+impl Draft {
+    /// Creates an empty draft of `target`, and returns it with its open file.
+    pub fn create(target: &Path) -> io::Result<(Draft, fs::File)> {
+        let (file, path) = draft_for(target)?.into_parts();
+        Ok((Draft { path, target: target.to_owned() }, file))
+    }
+
+    /// Where the draft is until it is committed.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Renames the draft to its target. Buffered writers must have been flushed.
+    pub fn commit(self) -> io::Result<()> {
+        self.path.persist(self.target).map_err(|failure| failure.error)
+    }
+}
+
+/// Creates or replaces the file at `path`. `write` gets the path of an empty draft to fill.
+///
+/// Readers see either the old file or the complete new one, even if `write` fails or several
+/// commands write at once. Nothing is synced, so this doesn't protect against a power failure.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let (draft, _) = Draft::create(path)?;
+    write(draft.path())?;
+    draft.commit()
+}
+
+/// Creates a folder inside `folder` that only this user can read.
 pub fn scratch_in(folder: &Path) -> io::Result<TempDir> {
     clear_abandoned(folder, SCRATCH);
     let (prefix, permissions) = (process_tag::prefix(SCRATCH), PermissionsExt::from_mode(0o700));
@@ -54,6 +99,21 @@ pub fn scratch_in(folder: &Path) -> io::Result<TempDir> {
 mod tests {
     use super::*;
     use std::time::SystemTime;
+
+    #[test]
+    fn a_file_is_replaced_only_by_a_complete_write() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out");
+        write_atomically(&path, |draft| fs::write(draft, "old")).unwrap();
+
+        let fail_midway = |draft: &Path| fs::write(draft, "ne").and(Err(io::Error::other("full")));
+        assert_eq!(write_atomically(&path, fail_midway).unwrap_err().to_string(), "full");
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+
+        write_atomically(&path, |draft| fs::write(draft, "new")).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1, "a draft was left behind");
+    }
 
     #[test]
     fn only_what_nobody_is_writing_is_cleared() {

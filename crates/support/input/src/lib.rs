@@ -1,4 +1,5 @@
-//! What all users of people's files share: bounded reads, drafts, locks and suggestions.
+//! Helpers for working with users' files: reads with a size limit, text decoding, atomic writes,
+//! folder locks, and suggestions for misspelt names.
 
 mod drafts;
 mod locks;
@@ -9,18 +10,18 @@ mod text;
 #[cfg(feature = "formats")]
 pub mod toml;
 
-pub use drafts::{draft_for, scratch_in};
+pub use drafts::{Draft, draft_for, scratch_in, write_atomically};
 pub use locks::{Claim, LOCK, claim, has_locks, is_marked_by_another, lock};
 pub use names::{closest, list, suggest};
 #[cfg(feature = "formats")]
-pub use text::{decode_ptx, read_text};
+pub use text::{InvalidBytes, decode_ptx, decode_text, read_text};
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-/// Reads a whole file of at most `limit` bytes, a whole number of MiB. A larger one is refused
-/// unread, and a pipe as soon as it has given more.
+/// Reads a whole file of at most `limit` bytes, which must be a whole number of MiB. A larger file
+/// is refused without being read. A pipe is refused as soon as it has exceeded the limit.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     if file.metadata()?.len() > limit
@@ -32,6 +33,7 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Whether two files have the same bytes. Neither is held in memory as a whole.
 pub fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
     let open = |path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file));
     let (mut one, mut other) = (open(one)?, open(other)?);

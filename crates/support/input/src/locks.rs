@@ -1,9 +1,10 @@
-//! Keeps a folder to one command, also on the file systems of clusters that have no locks.
+//! Gives one command exclusive use of a folder, also on cluster file systems that have no locks.
 //!
-//! There each command puts a marker with its name into the folder, and then looks for those of others.
-//! Two that start at once may both give up, but never both go on.
+//! Without locks, each command puts a marker file with its process tag into the folder, and then
+//! looks for the markers of other commands. Two commands that start at once may both give up, but
+//! they never both go on.
 
-use crate::process_tag::{self, Maker};
+use crate::process_tag::{self, Creator};
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -50,14 +51,15 @@ pub fn has_locks(file: &Path) -> io::Result<bool> {
     Ok(*known.entry(device).or_insert(has_record_locks && has_flock))
 }
 
-/// The folder is ours until this is dropped.
+/// Exclusive use of a folder, until this value is dropped.
 pub struct Claim {
     _lock: File,
     /// Dropping the sender ends the heartbeat.
     _marker: Option<(TempPath, mpsc::Sender<()>)>,
 }
 
-/// As [`lock`], but on any file system.
+/// Like [`lock`], but also excludes others on a file system without locks. Returns `None` if
+/// another process has the folder.
 pub fn claim(folder: &Path) -> io::Result<Option<Claim>> {
     let Some(_lock) = lock(folder)? else { return Ok(None) };
     if has_locks(&folder.join(LOCK))? {
@@ -79,19 +81,19 @@ pub fn claim(folder: &Path) -> io::Result<Option<Claim>> {
     Ok((!is_marked_by_another(folder)).then_some(claim))
 }
 
-/// Whether another command has claimed a folder that has no locks. It removes the markers of those that
-/// have ended, which takes 20 s for one from another machine.
+/// Whether another command has claimed a folder that has no locks. The markers of commands that
+/// have ended are removed. For a marker from another machine, finding that out takes 20 s.
 pub fn is_marked_by_another(folder: &Path) -> bool {
     is_marked(folder, HEARTBEAT)
 }
 
 fn is_marked(folder: &Path, heartbeat: Duration) -> bool {
     fs::read_dir(folder).into_iter().flatten().flatten().any(|entry| {
-        let is_running = match process_tag::maker(&entry.file_name().to_string_lossy(), MARKER) {
-            None | Some(Maker::Us) => return false,
-            Some(Maker::Running) => true,
-            Some(Maker::Ended) => false,
-            Some(Maker::Unknown) => is_beating(&entry.path(), heartbeat),
+        let is_running = match process_tag::creator(&entry.file_name().to_string_lossy(), MARKER) {
+            None | Some(Creator::ThisProcess) => return false,
+            Some(Creator::Running) => true,
+            Some(Creator::Ended) => false,
+            Some(Creator::Unknown) => is_beating(&entry.path(), heartbeat),
         };
         if !is_running {
             _ = fs::remove_file(entry.path());
@@ -100,7 +102,8 @@ fn is_marked(folder: &Path, heartbeat: Duration) -> bool {
     })
 }
 
-/// It goes by content, since the clocks of two machines may differ.
+/// Whether a marker's content changes within [`MISSED_HEARTBEATS`]. Its modification time can't
+/// tell, since the clocks of two machines may differ.
 fn is_beating(marker: &Path, heartbeat: Duration) -> bool {
     let Ok(first) = fs::read(marker) else { return false };
     let mut later = (0..MISSED_HEARTBEATS).map_while(|_| {

@@ -5,26 +5,58 @@ use std::path::Path;
 
 const MAX_TEXT: u64 = 64 << 20;
 
-/// UTF-8, or what a byte-order mark says; and whether it has bytes that are neither.
-fn decode(bytes: &[u8]) -> io::Result<(String, bool)> {
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
-    if text.trim_end_matches('\0').contains('\0') {
-        return Err(not_text());
-    }
-    Ok((text.into_owned(), is_damaged))
+/// What [`decode_text`] does with bytes that are not valid in the text's encoding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum InvalidBytes {
+    Refuse,
+    /// They become U+FFFD, the replacement character.
+    Replace,
 }
 
-fn not_text() -> io::Error {
-    io::Error::other("it is not UTF-8 text; if it is text, save it again as UTF-8")
+/// Decodes UTF-8, or UTF-16 if a byte-order mark says so. The mark is removed.
+///
+/// A zero before the end of the text is always refused: the file is binary, or is UTF-16 with no mark.
+pub fn decode_text(bytes: &[u8], invalid: InvalidBytes) -> io::Result<String> {
+    let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(bytes);
+    let is_binary = text.trim_end_matches('\0').contains('\0');
+    if is_binary || has_invalid_bytes && invalid == InvalidBytes::Refuse {
+        return Err(io::Error::other(
+            "it is not UTF-8 text; if it is text, save it again as UTF-8",
+        ));
+    }
+    Ok(text.into_owned())
 }
 
 /// Reads a text file, such as a plan or a workload.
 pub fn read_text(path: &Path) -> io::Result<String> {
-    let (text, is_damaged) = decode(&crate::read(path, MAX_TEXT)?)?;
-    if is_damaged { Err(not_text()) } else { Ok(text) }
+    decode_text(&crate::read(path, MAX_TEXT)?, InvalidBytes::Refuse)
 }
 
-/// Only comments and the names of sources can be more than ASCII, so any encoding of those serves.
+/// Decodes PTX. Only its comments and the names of its sources can be other than ASCII, so invalid
+/// bytes do no harm.
 pub fn decode_ptx(bytes: &[u8]) -> io::Result<String> {
-    decode(bytes).map(|(text, _)| text)
+    decode_text(bytes, InvalidBytes::Replace)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn utf16(text: &str) -> Vec<u8> {
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    }
+
+    #[test]
+    fn a_byte_order_mark_chooses_the_encoding() {
+        for bytes in ["né".into(), "\u{feff}né".into(), utf16("\u{feff}né")] {
+            assert_eq!(decode_text(&bytes, InvalidBytes::Refuse).unwrap(), "né");
+        }
+        assert!(decode_text(&utf16("no mark"), InvalidBytes::Replace).is_err());
+    }
+
+    #[test]
+    fn invalid_bytes_are_refused_or_replaced() {
+        assert!(decode_text(b"n\xe9", InvalidBytes::Refuse).is_err());
+        assert_eq!(decode_text(b"n\xe9", InvalidBytes::Replace).unwrap(), "n\u{fffd}");
+    }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// A file, or one that it names, is missing or wrong. Lines count from 1.
+/// A TOML file, or a file that it names, is missing or wrong. Lines count from 1.
 #[derive(Debug, thiserror::Error)]
 #[error("{}{}: {message}", path.display(), line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct Error {
@@ -26,6 +26,7 @@ impl From<Error> for warpguard_error::Error {
     }
 }
 
+/// A number as the file writes it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Number {
     /// Wide enough for both `i64` and `u64`.
@@ -42,6 +43,7 @@ impl Number {
     }
 }
 
+/// A parsed TOML file, with its path and text for error messages.
 pub struct Document<'a> {
     path: &'a Path,
     text: &'a str,
@@ -68,7 +70,7 @@ impl<'a> Document<'a> {
         Ok(Document { path, text, root })
     }
 
-    /// `name` is what messages call it.
+    /// The top-level table. `name` is what messages call the file, such as "the workload".
     pub fn root(&self, name: &'static str) -> Node<'_> {
         Node { document: self, key: name, value: &self.root }
     }
@@ -78,7 +80,7 @@ fn line_of(text: &str, offset: usize) -> u32 {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() as u32 + 1
 }
 
-/// A value, with the key that it or its array stands under.
+/// A value and its key. An item of an array has the array's key.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     document: &'a Document<'a>,
@@ -87,11 +89,13 @@ pub struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
+    /// An error at this value's line.
     pub fn error(self, message: impl Into<String>) -> Error {
         let line = Some(line_of(self.document.text, self.value.span().start));
         Error { path: self.document.path.to_owned(), line, message: message.into() }
     }
 
+    /// The error for a value of the wrong kind. `wanted` describes the right kind.
     pub fn expected(self, wanted: &str) -> Error {
         let found = match self.value.get_ref() {
             DeValue::Table(_) => "a table".to_owned(),
@@ -121,7 +125,8 @@ impl<'a> Node<'a> {
         Ok(entries)
     }
 
-    /// Refuses a file of a later release. That may have other keys, so this comes before [`allow`](Self::allow).
+    /// Refuses a file whose `version` is above `latest`. A later version may have new keys, so call
+    /// this before [`allow`](Self::allow).
     pub fn allow_versions(self, latest: u64) -> Result<()> {
         match self.get("version") {
             Some(node) if node.integer(1..=u64::MAX)? > latest => Err(node.error(format!(
@@ -150,20 +155,21 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
+    /// The value of a table's key, in any letter case.
     pub fn get(self, key: &'a str) -> Option<Node<'a>> {
         let mut entries = self.value.get_ref().as_table()?.iter();
         let (_, value) = entries.find(|known| known.0.get_ref().eq_ignore_ascii_case(key))?;
         Some(Node { key, value, ..self })
     }
 
-    /// `example` is a value to show where the key is missing.
+    /// The value of a required key. If it is missing, the error shows `example` as its value.
     pub fn require(self, key: &'a str, example: &str) -> Result<Node<'a>> {
         let missing =
             || self.error(format!("`{key}` is missing; add it, as in `{key} = {example}`"));
         self.get(key).ok_or_else(missing)
     }
 
-    /// The value of an optional key.
+    /// Converts the value of an optional key with `read`. `None` if the key is absent.
     pub fn read<T>(self, key: &'a str, read: impl FnOnce(Self) -> Result<T>) -> Result<Option<T>> {
         self.get(key).map(read).transpose()
     }
@@ -184,7 +190,7 @@ impl<'a> Node<'a> {
         self.as_string().ok_or_else(|| self.expected("text in quotes"))
     }
 
-    /// One of the format's own words, in lower case.
+    /// A string that is one of the format's keywords, trimmed and in lower case.
     pub fn word(self) -> Result<String> {
         self.string().map(|text| text.trim().to_ascii_lowercase())
     }
@@ -207,7 +213,7 @@ impl<'a> Node<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false"))
     }
 
-    /// `true` and `false` count as 1 and 0.
+    /// An integer or a float. `true` and `false` count as 1 and 0.
     pub fn number(self) -> Result<Number> {
         let number = match self.value.get_ref() {
             DeValue::Integer(n) => {
@@ -220,6 +226,7 @@ impl<'a> Node<'a> {
         number.ok_or_else(|| self.expected("a number"))
     }
 
+    /// A whole number within `range`.
     pub fn integer(self, range: RangeInclusive<u64>) -> Result<u64> {
         match self.number() {
             Ok(Number::Int(value)) => u64::try_from(value).ok().filter(|n| range.contains(n)),
