@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+/// Why a recording can't be read or written. `at` is an offset in the file.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: {cause}", path.display())]

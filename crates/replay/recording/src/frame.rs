@@ -7,19 +7,22 @@ use twox_hash::XxHash3_64;
 pub const MAGIC: &[u8; 8] = b"WGREC\0\r\n";
 /// The format version that this release writes.
 pub const VERSION: u32 = 1;
+/// The size of the magic number and the version, after which the first frame starts.
 pub const PREAMBLE: usize = MAGIC.len() + 4;
-/// A kind byte, the payload's length and the payload's checksum.
+/// The size of a frame's head: a kind byte, the payload's length and the payload's checksum.
 pub const HEAD: usize = 17;
 
 /// The most bytes in a header or an operation. Data has no limit.
 pub const MAX_JSON: usize = 256 << 20;
 
+// The kinds of frames.
 pub const HEADER: u8 = b'H';
 pub const DATA: u8 = b'D';
 pub const OP: u8 = b'O';
 pub const END: u8 = b'E';
 
-/// Whether the file starts as a recording does, whole or not.
+/// Whether the file starts with the magic number, or with as much of it as the file is long. The
+/// rest of the file is not checked.
 pub fn has_magic(path: &Path) -> io::Result<bool> {
     let mut start = Vec::new();
     std::fs::File::open(path)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
@@ -37,9 +40,15 @@ pub fn write(out: &mut impl Write, kind: u8, payload: &[u8]) -> io::Result<()> {
     out.write_all(payload)
 }
 
+/// The result of reading one frame.
 pub enum Frame<'a> {
-    Whole { kind: u8, payload: &'a [u8] },
+    Whole {
+        kind: u8,
+        payload: &'a [u8],
+    },
+    /// The bytes end before the frame does.
     Cut,
+    /// The checksum is wrong.
     Damaged,
 }
 

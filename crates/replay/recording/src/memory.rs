@@ -1,11 +1,11 @@
-//! The operations on memory, as a live run and a replay both do them.
+//! Applies operations to a device's memory. A live run and a replay share this code.
 
 use crate::Op;
 use std::ops::Range;
 use warpguard_device::layout::{GRID_WORKSPACE, ORIGIN, PAGE};
 use warpguard_device::{Arena, Backing, Device, Error, Result, pages};
 
-/// A device's arena, mapped as it grows.
+/// A program's allocations on a device. Addresses are mapped as the arena grows.
 #[derive(Debug)]
 pub struct Memory {
     arena: Arena,
@@ -47,8 +47,8 @@ impl Memory {
         Ok(())
     }
 
-    /// Does what `op` does to memory. Reads and launches are the caller's to do. After an
-    /// allocation that fails, the arena is as it was.
+    /// Does what `op` does to memory. The caller does reads and launches itself. An allocation that
+    /// fails leaves the arena unchanged.
     pub fn apply(&mut self, device: &dyn Device, op: &Op<&[u8]>) -> Result<()> {
         match *op {
             Op::Alloc { address, size } => {
@@ -63,7 +63,7 @@ impl Memory {
         op.store(device)
     }
 
-    /// A hash of all the memory that was ever allocated, but for the grid workspace.
+    /// A hash of all the memory that was ever allocated, except the grid workspace.
     pub fn digest(&self, device: &dyn Device) -> Result<u64> {
         let Range { start, end } = self.arena.extent();
         let mut hashes = device.hash_pages(start, end - start)?;
@@ -73,7 +73,7 @@ impl Memory {
 }
 
 impl Op<&[u8]> {
-    /// Makes the change to memory that [`written`](Op::written) describes. It must be mapped.
+    /// Makes the write that [`written`](Op::written) describes. Its addresses must be mapped.
     pub fn store(&self, device: &dyn Device) -> Result<()> {
         match *self {
             Op::Alloc { address, size } => device.fill(address, size, 0),

@@ -4,28 +4,31 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use warpguard_device::{Alias, DeviceKind, ElementType, LaunchShape};
 
+/// The first frame of a recording, which says where it came from.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     /// The program and its arguments, or the workload's file; for people to read.
     pub command: Vec<String>,
-    /// Where the results in the recording were computed; `None` if it holds none.
+    /// The kind of device that computed the recorded results. `None` if there are no results.
     pub device: Option<DeviceKind>,
 }
 
-/// Launches of a kernel that CUDA refused with an error, so that they are no operations.
+/// Counts the launches of one kernel that CUDA refused with an error. They never ran, so the
+/// recording has no operations for them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refused {
     pub name: String,
     pub launches: u64,
 }
 
-/// What the last frame holds, unless it is empty.
+/// The payload of the last frame. That is empty if no launch was refused.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Ending {
     pub refused: Vec<Refused>,
 }
 
-/// One device call. `D` is its data: bytes when it is made, a [`Span`](crate::Span) when stored.
+/// One device call. `D` is the type of its data: bytes in memory, and a [`Span`](crate::Span) in
+/// the file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Op<D> {
@@ -41,7 +44,8 @@ pub enum Op<D> {
         id: u32,
         module: u32,
         name: String,
-        /// The registered memory that these launches can reach. With other memory, it has another ID.
+        /// The registered host memory that the kernel's launches can reach. When that changes, the
+        /// same kernel gets a new ID.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         aliases: Vec<Alias>,
     },
@@ -86,40 +90,44 @@ pub enum Op<D> {
         bytes: u32,
     },
     Launch(RecordedLaunch<D>),
-    /// A launch that can't be replayed or guarded. The [`Op::Effect`]s after it stand in for it.
+    /// A launch that can't be replayed or sandboxed. The [`Op::Effect`]s that follow it hold what
+    /// it wrote.
     Opaque(Opaque),
-    /// Memory as the opaque launches before it left it.
+    /// Bytes that the preceding opaque launches have written.
     Effect {
         address: u64,
         data: D,
     },
 }
 
+/// A launch of a kernel that has PTX. `kernel` is the ID of an earlier [`Op::Kernel`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecordedLaunch<D> {
     pub kernel: u32,
     pub shape: LaunchShape,
-    /// Packed as the kernel's PTX declares them.
+    /// The arguments, packed as the kernel's PTX declares them.
     pub params: D,
     /// Device time in the recorded run; 0 if there was none.
     pub nanos: u64,
 }
 
+/// A launch that a replay can't run. See [`Op::Opaque`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Opaque {
     pub name: String,
     /// Why it isn't covered, and the remedy if there is one.
     pub reason: String,
     pub nanos: u64,
-    /// [`Memory::digest`](crate::Memory::digest) just before it. `None` if it directly follows
-    /// another opaque launch.
+    /// The [`Memory::digest`](crate::Memory::digest) just before the launch. `None` if the launch
+    /// directly follows another opaque one.
     pub digest: Option<u64>,
-    /// For a kernel that uses `wgmma`. The effects that follow are then this launch's alone.
+    /// Present for a kernel that uses `wgmma`, which can be run again. The effects that follow then
+    /// belong to this launch alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeat: Option<Box<Repeat>>,
 }
 
-/// What it takes to run an opaque launch again after all.
+/// What is needed to run an opaque `wgmma` launch again.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Repeat {
     pub module: u32,
@@ -161,14 +169,15 @@ impl<D> Op<D> {
         })
     }
 
-    /// Launches are numbered from 0 over both kinds.
+    /// Whether this is a launch, opaque or not. Both kinds share one numbering, from 0.
     pub fn is_launch(&self) -> bool {
         matches!(self, Op::Launch(_) | Op::Opaque(_))
     }
 }
 
 impl Op<&[u8]> {
-    /// The address and length that this operation writes, if the host decides them.
+    /// The address and length that this operation writes. `None` if it writes nothing, or is a
+    /// launch, whose writes only the kernel decides.
     pub fn written(&self) -> Option<(u64, u64)> {
         match *self {
             Op::Alloc { address, size: len }

@@ -16,8 +16,8 @@ pub struct Span {
     pub(crate) len: u64,
 }
 
-/// A whole, checked recording: each operation refers only to memory, modules and kernels that the
-/// ones before it made. Data stays in the file until it is used.
+/// A complete recording that has been checked: each operation refers only to memory, modules and
+/// kernels that earlier ones made. The file is memory-mapped, so data is not copied.
 pub struct Recording {
     path: PathBuf,
     file: Mmap,
@@ -27,6 +27,7 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// Opens a sealed recording, and checks every frame and operation in it.
     pub fn open(path: &Path) -> Result<Recording, Error> {
         if !frame::has_magic(path).map_err(Error::io(path))? {
             return Err(Error::NotARecording(path.to_owned()));
@@ -95,6 +96,7 @@ impl Recording {
         &self.header
     }
 
+    /// The launches that CUDA refused, by kernel.
     pub fn refused(&self) -> &[Refused] {
         &self.ending.refused
     }
@@ -120,6 +122,7 @@ fn slice(file: &[u8], span: Span) -> Option<&[u8]> {
     file.get(usize::try_from(span.at).ok()?..)?.get(..usize::try_from(span.len).ok()?)
 }
 
+/// Tracks what the operations so far have made, to check that the next one is possible.
 #[derive(Default)]
 struct Checker {
     arena: Arena,
@@ -167,6 +170,7 @@ impl Checker {
         op.written().map_or(Ok(()), |(address, len)| self.inside(address, len))
     }
 
+    /// Fails unless the range lies within the addresses that the program has used so far.
     fn inside(&self, address: u64, len: u64) -> Result<(), &'static str> {
         let extent = self.arena.extent();
         let fits = address >= extent.start && address.saturating_add(len) <= extent.end;

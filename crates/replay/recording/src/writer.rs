@@ -8,24 +8,25 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_128;
 
-/// Appends operations to a new file, which is not a whole recording until it is [sealed](seal).
+/// Appends operations to a new file. The file can't be opened until it is [sealed](seal).
 pub struct Writer {
     path: PathBuf,
     out: BufWriter<File>,
     len: u64,
-    /// Data that was written before is referred to, not repeated.
-    known: HashMap<u128, Span>,
+    /// Where each piece of data was written, by its hash. Equal data is stored only once.
+    spans_by_hash: HashMap<u128, Span>,
 }
 
 impl Writer {
-    /// Fails if the file exists.
+    /// Starts a recording. Fails if the file exists.
     pub fn create(path: &Path, header: &Header) -> Result<Writer, Error> {
         let start = || {
             let mut out = BufWriter::new(File::create_new(path)?);
             out.write_all(frame::MAGIC)?;
             out.write_all(&frame::VERSION.to_le_bytes())?;
             let len = frame::PREAMBLE as u64;
-            let mut writer = Writer { path: path.to_owned(), out, len, known: HashMap::new() };
+            let mut writer =
+                Writer { path: path.to_owned(), out, len, spans_by_hash: HashMap::new() };
             writer.frame(frame::HEADER, &serde_json::to_vec(header)?)?;
             writer.out.flush()?;
             Ok(writer)
@@ -33,7 +34,7 @@ impl Writer {
         start().map_err(Error::io(path))
     }
 
-    /// The operation is in the file on return, so it survives however the program ends.
+    /// Appends an operation and flushes it, so that it survives however the program ends.
     pub fn append(&mut self, op: &Op<&[u8]>) -> Result<(), Error> {
         let mut append = || {
             let stored = op.try_map(|data| self.data(data))?;
@@ -50,12 +51,12 @@ impl Writer {
 
     fn data(&mut self, data: &[u8]) -> io::Result<Span> {
         let hash = XxHash3_128::oneshot(data);
-        if let Some(span) = self.known.get(&hash) {
+        if let Some(span) = self.spans_by_hash.get(&hash) {
             return Ok(*span);
         }
         let span = Span { at: self.len + frame::HEAD as u64, len: data.len() as u64 };
         self.frame(frame::DATA, data)?;
-        self.known.insert(hash, span);
+        self.spans_by_hash.insert(hash, span);
         Ok(span)
     }
 
@@ -65,12 +66,13 @@ impl Writer {
     }
 }
 
-/// Marks the file as whole. Whoever started the program does this, once it has ended well.
+/// Marks the file as complete. The process that started the program calls this, once the program
+/// has ended successfully.
 pub fn seal(path: &Path) -> Result<(), Error> {
     seal_with(path, Vec::new())
 }
 
-/// As [`seal`], for a program of which CUDA has `refused` launches.
+/// Like [`seal`], and also stores the launches that CUDA has refused.
 pub fn seal_with(path: &Path, refused: Vec<Refused>) -> Result<(), Error> {
     let seal = || {
         let ending =
