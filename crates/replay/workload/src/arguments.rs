@@ -13,6 +13,7 @@ use warpguard_ptx::{Function, Type, Variable, demangle, plain_name};
 /// CUDA's limit on a kernel's parameters, in bytes.
 const MAX_SIZE: u64 = 32_764;
 
+/// Checks the `args` of a `[[launch]]` entry against the kernel, and returns its parameter bytes.
 pub fn pack(launch: Node, kernel: &Function, buffers: &[Buffer]) -> Result<Vec<u8>> {
     let list = launch.get("args");
     let arguments = list.map(Node::items).unwrap_or_default();
@@ -114,7 +115,7 @@ fn scalar_type(param: &Variable, number: Number) -> std::result::Result<ElementT
 struct Fields<'a> {
     buffers: &'a [Buffer],
     bytes: Vec<u8>,
-    /// That of the widest field.
+    /// The alignment of the widest field.
     align: usize,
 }
 
@@ -150,7 +151,7 @@ impl Fields<'_> {
         number.store(ty, &mut self.bytes);
     }
 
-    /// `name` or `name + elements`.
+    /// Resolves `name` or `name + elements` to a device address.
     fn address(&self, text: &str, node: Node) -> Result<u64> {
         let (name, offset) = text.split_once('+').unwrap_or((text, "0"));
         let buffer = find(self.buffers, name.trim(), node)?;

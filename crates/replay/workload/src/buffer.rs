@@ -14,13 +14,15 @@ use warpguard_recording::{Op, Writer};
 /// Contents are made and written this many bytes at a time.
 const CHUNK: u64 = 16 << 20;
 
+/// A buffer or a module variable, with `count` elements of type `ty`.
 #[derive(Debug, Clone)]
 pub struct Buffer {
     pub name: String,
     pub address: u64,
     pub ty: ElementType,
     pub count: u64,
-    /// `None` leaves zeros in a buffer, and the initialiser in a variable.
+    /// Where the initial contents come from. With `None`, a buffer holds zeros, and a variable
+    /// keeps its initialiser.
     source: Option<Source>,
 }
 
@@ -31,7 +33,7 @@ enum Source {
     Generated(Generator),
 }
 
-/// What an entry is about.
+/// The memory that an entry describes.
 #[derive(Clone, Copy)]
 pub enum Memory {
     /// A buffer, which gets its address once its size is known.
@@ -41,7 +43,7 @@ pub enum Memory {
 }
 
 impl Buffer {
-    /// `seed` is the workload's.
+    /// Reads one entry. `seed` is the workload's seed, for generated contents.
     pub fn read(entry: Node, memory: Memory, seed: u64) -> Result<Buffer> {
         check_keys(entry)?;
         let (ty, count, source) = if let Some(file) = entry.get("file") {
@@ -78,12 +80,12 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// In bytes.
+    /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.count * self.ty.size() as u64
     }
 
-    /// Writes the first contents, to memory that is already allocated.
+    /// Records the writes of the initial contents. The memory must already be allocated.
     pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
         let Some(mut source) = self.source.clone() else { return Ok(()) };
         let element = self.ty.size() as u64;
@@ -115,7 +117,7 @@ impl Buffer {
     }
 }
 
-/// The buffer that `node` names.
+/// The buffer called `name`. An error points at the line of `node`.
 pub fn find<'a>(buffers: &'a [Buffer], name: &str, node: Node) -> Result<&'a Buffer> {
     buffers.iter().find(|buffer| buffer.name == name).ok_or_else(|| {
         let names = Vec::from_iter(buffers.iter().map(|buffer| &buffer.name));
@@ -140,10 +142,10 @@ fn check_keys(entry: Node) -> Result<()> {
     {
         return Err(second.error(format!("give `{}` or `{}`, not both", first.key, second.key)));
     }
-    let own = entry.read("fill", Generator::keys)?.unwrap_or_default();
+    let keys_of_fill = entry.read("fill", Generator::keys)?.unwrap_or_default();
     for stray in entry.entries()? {
         let key = stray.key.to_ascii_lowercase();
-        if !general.contains(&&*key) && !own.contains(&&*key) {
+        if !general.contains(&&*key) && !keys_of_fill.contains(&&*key) {
             let fills = FILLS.iter().filter(|fill| fill.1.contains(&&*key));
             let fills = Vec::from_iter(fills.map(|fill| format!("`fill = \"{}\"`", fill.0)));
             return Err(stray.error(format!("`{}` needs {}", stray.key, fills.join(" or "))));
@@ -169,7 +171,8 @@ fn dtype(node: Node) -> Result<ElementType> {
     node.word()?.parse().map_err(|problem| node.error(format!("`dtype`: {problem}")))
 }
 
-/// The number of elements. Its size in bytes can't overflow.
+/// The number of elements that a `shape` gives. It is small enough that the size in bytes can't
+/// overflow.
 fn shape(node: Node) -> Result<u64> {
     if node.items().is_empty() {
         return Err(node.error("`shape` is empty; give it a size, as in `shape = 64`"));
@@ -180,12 +183,13 @@ fn shape(node: Node) -> Result<u64> {
     })
 }
 
+/// The error for an entry that doesn't fit into the address space.
 pub fn too_large(node: Node) -> Error {
     let limit = (PROGRAM_END - FIRST_ALLOCATION).div_ceil(1 << 30);
     node.error(format!("this takes the workload's memory over {limit} GiB; make it smaller"))
 }
 
-/// `count`, if the entry's `shape` has no other.
+/// Returns `count`, after checking that it is not 0 and that any `shape` of the entry agrees.
 fn agreed_count(entry: Node, count: u64) -> Result<u64> {
     match entry.read("shape", shape)? {
         _ if count == 0 => Err(entry.error(format!("`{}` is empty; give it an element", entry.key))),

@@ -23,6 +23,7 @@ pub const FILLS: [(&str, &[&str]); 5] = [
     ("iota", &["start", "step"]),
 ];
 
+/// Makes the elements of a buffer that has a `fill`.
 #[derive(Debug, Clone)]
 pub enum Generator {
     Constant(Number),
@@ -113,18 +114,19 @@ impl Generator {
     }
 }
 
-/// A number that `ty` holds.
+/// Reads a number, and checks that it fits `ty`.
 pub fn element(node: Node, ty: ElementType) -> Result<Number> {
     let number = node.number()?;
     number.check(ty).map_err(|problem| node.error(format!("`{}`: {problem}", node.key)))?;
     Ok(number)
 }
 
-/// A buffer's stream depends on its name, so adding or moving another buffer doesn't change it.
-/// With a seed of its own it depends on that alone, so two buffers can be given equal contents.
+/// The random stream of a buffer. It depends on the workload's seed and the buffer's name, so
+/// adding or moving another buffer doesn't change it. If the buffer has its own `seed`, the stream
+/// depends on that alone, so two buffers can be given equal contents.
 fn stream(buffer: Node, seed: u64) -> Result<Box<ChaCha8Rng>> {
     let (seed, name) = match buffer.read("seed", |node| node.integer(0..=u64::MAX))? {
-        Some(own) => (own, 0),
+        Some(buffer_seed) => (buffer_seed, 0),
         None => (seed, XxHash3_64::oneshot(buffer.key.as_bytes())),
     };
     let mut key = [0; 32];
@@ -133,7 +135,7 @@ fn stream(buffer: Node, seed: u64) -> Result<Box<ChaCha8Rng>> {
     Ok(Box::new(ChaCha8Rng::from_seed(key)))
 }
 
-/// From 0 to just below 1.
+/// A uniform number that is at least 0 and less than 1.
 fn unit(random: &mut ChaCha8Rng) -> f64 {
     (random.next_u64() >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -14,10 +14,11 @@ const MAX_REPEAT: u64 = 1_000_000;
 const KEYS: [&str; 8] =
     ["kernel", "ptx", "grid", "block", "shared", "cooperative", "repeat", "args"];
 
+/// A checked `[[launch]]` entry, with its arguments packed.
 #[derive(Debug)]
 pub struct LaunchEntry {
     pub module: u32,
-    /// As the PTX has it.
+    /// The kernel's mangled name, as in the PTX.
     pub kernel: String,
     pub shape: LaunchShape,
     pub params: Vec<u8>,
@@ -53,6 +54,7 @@ fn dimensions(node: Node) -> Result<Dim3> {
         .ok_or_else(|| node.error(format!("`{}` takes one, two or three numbers", node.key)))
 }
 
+/// Fills up one or two sizes with 1s. `None` unless there are one to three.
 fn padded(sizes: &[u32]) -> Option<Dim3> {
     match *sizes {
         [x] => Some(Dim3::new(x, 1, 1)),

@@ -30,7 +30,7 @@ pub const VERSION: u64 = 1;
 pub struct Workload {
     arena: Arena,
     modules: Vec<Module>,
-    /// With the variables that the file mentions.
+    /// The buffers, and the module variables that the file mentions.
     buffers: Vec<Buffer>,
     launches: Vec<LaunchEntry>,
     outputs: Vec<Buffer>,
@@ -67,7 +67,8 @@ pub fn load(path: &Path) -> Result<Workload, Error> {
     Ok(Workload { arena, modules, buffers, launches, outputs })
 }
 
-/// TOML gives every key after a table's header to that table, which surprises people.
+/// Refuses a top-level key that stands below a table's header. TOML gives it to that table, which
+/// surprises people.
 fn check_misplaced_keys(root: Node) -> Result<(), Error> {
     let tables = root.entries()?.into_iter().flat_map(Node::items);
     let mut keys =
@@ -112,8 +113,8 @@ fn read_outputs(root: Node, buffers: &[Buffer]) -> Result<Vec<Buffer>, Error> {
 }
 
 impl Workload {
-    /// The device memory that it takes, in bytes. Its recording can be as large, so compare this
-    /// with the device's memory before calling [`write`](Self::write).
+    /// The device memory that the workload takes, in bytes. Its recording can be as large, so
+    /// compare this with the device's memory before calling [`write`](Self::write).
     pub fn memory(&self) -> u64 {
         let extent = self.arena.extent();
         extent.end - extent.start

@@ -11,6 +11,7 @@ use warpguard_passes::{AssemblerOptions, Placement, initial_bytes, variables};
 use warpguard_ptx::{Function, Item, MAX_TEXT, demangle, plain_name, spellings};
 use warpguard_recording::{Op, Writer};
 
+/// A parsed PTX file whose variables have addresses.
 #[derive(Debug)]
 pub struct Module {
     path: PathBuf,
@@ -32,7 +33,7 @@ impl Module {
             );
         }
         let mut text = warpguard_input::read(&path, MAX_TEXT as u64)
-            .and_then(|own| decode_ptx(&own))
+            .and_then(|bytes| decode_ptx(&bytes))
             .map_err(|cause| file.unreadable(&path, &cause))?;
         let invalid = |line, message| Error { path: path.clone(), line: Some(line), message };
         let syntax = AssemblerOptions::default()
@@ -57,8 +58,8 @@ impl Module {
             initial.extend(bytes.map(|bytes| (placement.variables[&variable.name], bytes)));
         }
         let kernel = |(at, item): (usize, &Item)| match item {
-            Item::Function(own) if own.is_kernel && own.body.is_some() => {
-                Some((Name::of(&own.name), at))
+            Item::Function(function) if function.is_kernel && function.body.is_some() => {
+                Some((Name::of(&function.name), at))
             }
             _ => None,
         };
@@ -66,7 +67,7 @@ impl Module {
         Ok(Module { path, text, syntax, kernels, placement, initial })
     }
 
-    /// Loads the module. Its variables must already be allocated.
+    /// Records the loading of the module. Its variables must already be allocated.
     pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
         for (address, data) in &self.initial {
             writer.append(&Op::Write { address: *address, data })?;
@@ -106,10 +107,11 @@ pub fn find_variable(modules: &[Module], entry: Node) -> Result<Memory> {
         })
     });
     let all = Vec::from_iter(all);
-    pick("variable", entry.key, entry, all.iter().map(|(name, own)| (name, *own)).collect())
+    pick("variable", entry.key, entry, all.iter().map(|(name, memory)| (name, *memory)).collect())
 }
 
-/// The ways to write a name, without spaces: mangled, as a signature, plain, and with no template.
+/// The spellings of a name, each without spaces: mangled, as a signature, plain, and plain without
+/// template arguments.
 #[derive(Debug, PartialEq)]
 struct Name([String; 4]);
 
@@ -128,11 +130,12 @@ impl Name {
     }
 }
 
-/// The one candidate with the `wanted` mangled name, or else signature, or else plain name.
+/// Finds the one candidate that is called `wanted`, trying each spelling of [`Name`] in turn.
+/// `kind` is "kernel" or "variable", for messages.
 fn pick<T: Copy>(kind: &str, wanted: &str, node: Node, candidates: Vec<(&Name, T)>) -> Result<T> {
     let compact = compact(wanted);
-    for way in 0..4 {
-        let matches = candidates.iter().filter(|(name, _)| name.0[way] == compact);
+    for spelling in 0..4 {
+        let matches = candidates.iter().filter(|(name, _)| name.0[spelling] == compact);
         match Vec::from_iter(matches)[..] {
             [] => {}
             [&(_, found)] => return Ok(found),

@@ -9,11 +9,12 @@ use warpguard_device::ElementType::{self, *};
 /// Headers of plain arrays are a few hundred bytes at most.
 const MAX_HEADER: u64 = 4096;
 
+/// A `.npy` file whose header has been checked.
 #[derive(Debug, Clone)]
 pub struct Npy {
     pub path: PathBuf,
     pub ty: ElementType,
-    /// A complex number counts as two.
+    /// The number of elements. A complex number counts as two.
     pub count: u64,
     data_start: u64,
     big_endian: bool,

@@ -11,7 +11,7 @@ pub trait Typed {
     /// Appends the little-endian form. The number must [fit](Self::check).
     fn store(self, ty: ElementType, bytes: &mut Vec<u8>);
 
-    /// Whether the type holds this number. Rounding a float is fine, but overflow is not.
+    /// Fails if the type can't hold this number. Rounding a float is fine, but overflow is not.
     fn check(self, ty: ElementType) -> Result<(), String>;
 }
 

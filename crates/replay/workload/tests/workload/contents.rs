@@ -1,4 +1,4 @@
-//! The generators.
+//! The contents that each `fill` generates.
 
 use crate::Folder;
 
