@@ -36,9 +36,9 @@ template <typename T> cudaError_t BACKUP_cudaMallocPitch(T **address, size_t *pi
     return warpguard_tracked(error, (void **)address, error == cudaSuccess ? *pitch * height : 0);
 }
 
-static inline cudaError_t BACKUP_cudaMalloc3D(cudaPitchedPtr *own, cudaExtent extent) {
-    const cudaError_t error = cudaMalloc3D(own, extent);
-    return warpguard_tracked(error, &own->ptr, error == cudaSuccess ? own->pitch * extent.height * extent.depth : 0);
+static inline cudaError_t BACKUP_cudaMalloc3D(cudaPitchedPtr *pitched, cudaExtent extent) {
+    const cudaError_t error = cudaMalloc3D(pitched, extent);
+    return warpguard_tracked(error, &pitched->ptr, error == cudaSuccess ? pitched->pitch * extent.height * extent.depth : 0);
 }
 
 /* It takes the pointer, or the address of a pointer that lies in ordinary host memory. */

@@ -21,7 +21,7 @@
 /* A checkpoint was taken. */
 #define FTI_DONE 1
 #define FTI_HEAD 2
-/* The call failed; the recovery failed. Standard error says why. */
+/* FTI_NSCS: the call failed. FTI_NREC: the recovery failed. Standard error says why. */
 #define FTI_NSCS -1
 #define FTI_NREC -2
 /* FTI's own tests use this tag for their messages. */
@@ -113,7 +113,7 @@ static inline int warpguard_nothing(void) { return FTI_SCES; }
 #define FTI_BitFlip(...) _Pragma("GCC error \"warpguard lacks FTI_BitFlip; use warpguard inject\"") 0
 #define FTI_GetConfig(...) _Pragma("GCC error \"warpguard lacks FTI_GetConfig; read the file yourself\"") 0
 
-/* The rest is the library's way to MPI. Team 0 is all ranks, and team 1 the heads or all but them. */
+/* The rest lets the library call MPI. Team 0 is all ranks. Team 1 is the heads on a head, and the other ranks elsewhere. */
 struct warpguard_message {
     int peer, len;
     void *bytes;
@@ -123,7 +123,7 @@ struct warpguard_mpi {
     void (*split)(int is_head);
     void (*place)(int team, int *rank, int *size);
     void (*largest)(int team, uint64_t *values, int count);
-    void (*gather)(int team, const void *own, void *all, int len);
+    void (*gather)(int team, const void *mine, void *all, int len);
     void (*share)(int team, int root, void *bytes, int len);
     void (*exchange)(int team, const struct warpguard_message *messages, int sends, int count);
     void (*end)(int code);
@@ -154,8 +154,8 @@ static inline void warpguard_largest(int team, uint64_t *values, int count) {
     MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_UINT64_T, MPI_MAX, *warpguard_team(team));
 }
 
-static inline void warpguard_gather(int team, const void *own, void *all, int len) {
-    MPI_Allgather(own, len, MPI_BYTE, all, len, MPI_BYTE, *warpguard_team(team));
+static inline void warpguard_gather(int team, const void *mine, void *all, int len) {
+    MPI_Allgather(mine, len, MPI_BYTE, all, len, MPI_BYTE, *warpguard_team(team));
 }
 
 static inline void warpguard_share(int team, int root, void *bytes, int len) {
@@ -169,9 +169,9 @@ static inline void warpguard_exchange(int team, const struct warpguard_message *
     unsigned tries = 0;
     if (!requests) abort();
     for (at = 0; at < count; ++at) {
-        const struct warpguard_message own = all[at];
-        if (at < sends) MPI_Isend(own.bytes, own.len, MPI_BYTE, own.peer, 0, *warpguard_team(team), requests + at);
-        else MPI_Irecv(own.bytes, own.len, MPI_BYTE, own.peer, 0, *warpguard_team(team), requests + at);
+        const struct warpguard_message message = all[at];
+        if (at < sends) MPI_Isend(message.bytes, message.len, MPI_BYTE, message.peer, 0, *warpguard_team(team), requests + at);
+        else MPI_Irecv(message.bytes, message.len, MPI_BYTE, message.peer, 0, *warpguard_team(team), requests + at);
     }
     for (at = 0; at < count; at += done != 0) {
         MPI_Test(requests + at, &done, MPI_STATUS_IGNORE);

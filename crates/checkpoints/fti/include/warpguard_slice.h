@@ -173,26 +173,26 @@ __device__ static inline bool warpguard_is_outside(warpguard_slice slice) {
     return block < slice.start || block >= slice.end;
 }
 
-#define WARPGUARD_KERNEL_DEF(name, ...) name(warpguard_slice warpguard_own, ##__VA_ARGS__)
+#define WARPGUARD_KERNEL_DEF(name, ...) name(warpguard_slice warpguard_this_slice, ##__VA_ARGS__)
 
 #define WARPGUARD_CONTINUE() \
-    if (warpguard_is_outside(warpguard_own)) return
+    if (warpguard_is_outside(warpguard_this_slice)) return
 
-/* `next` gives each slice, and hears how the one before has ended. */
-#define WARPGUARD_SLICES(next, quantum, kernel, grid, block, shared, stream, ...)                      \
-    do {                                                                                               \
-        static char warpguard_site;                                                                    \
-        warpguard_slice warpguard_own;                                                                 \
-        warpguard_step warpguard_last = {};                                                            \
-        for (;;) {                                                                                     \
-            warpguard_describe(&warpguard_last, &warpguard_site, #kernel, __LINE__, quantum, grid,     \
-                               block, shared, ##__VA_ARGS__);                                          \
-            if (!next(&warpguard_own, warpguard_last)) break;                                          \
-            const cudaStream_t warpguard_stream = stream;                                              \
-            const cudaError_t warpguard_error = warpguard_before_slice(&warpguard_own, warpguard_stream); \
-            kernel<<<grid, block, shared, warpguard_stream>>>(warpguard_own, ##__VA_ARGS__);           \
-            warpguard_after_slice(&warpguard_last, warpguard_own, warpguard_error, warpguard_stream); \
-        }                                                                                              \
+/* `next` gives each slice, and is told how the one before has ended. */
+#define WARPGUARD_SLICES(next, quantum, kernel, grid, block, shared, stream, ...)                                \
+    do {                                                                                                         \
+        static char warpguard_site;                                                                              \
+        warpguard_slice warpguard_this_slice;                                                                    \
+        warpguard_step warpguard_last = {};                                                                      \
+        for (;;) {                                                                                               \
+            warpguard_describe(&warpguard_last, &warpguard_site, #kernel, __LINE__, quantum, grid,               \
+                               block, shared, ##__VA_ARGS__);                                                    \
+            if (!next(&warpguard_this_slice, warpguard_last)) break;                                             \
+            const cudaStream_t warpguard_stream = stream;                                                        \
+            const cudaError_t warpguard_error = warpguard_before_slice(&warpguard_this_slice, warpguard_stream); \
+            kernel<<<grid, block, shared, warpguard_stream>>>(warpguard_this_slice, ##__VA_ARGS__);              \
+            warpguard_after_slice(&warpguard_last, warpguard_this_slice, warpguard_error, warpguard_stream);     \
+        }                                                                                                        \
     } while (0)
 #endif
 

@@ -4,17 +4,18 @@ use crate::arguments::Arguments;
 use crate::launch::{self, Slicer};
 use crate::memory::{Region, belongs_to_cuda};
 use crate::mpi::Mpi;
-use crate::session::{Session, State};
+use crate::session::{FAILED_PROTECTS, Session, State};
 use crate::slices::{Slice, Slices, Step};
-use crate::{REFUSED, on_success, say, turn};
-use std::collections::BTreeSet;
+use crate::{REFUSED, launch_lock, lock, on_success, say};
+
 use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_void};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, Once};
 use warpguard_store::{Error, Level, Result};
 
+// The return codes of `fti.h`: success, a checkpoint was taken, failure, and failed recovery.
 const SCES: c_int = 0;
 const DONE: c_int = 1;
 const NSCS: c_int = -1;
@@ -23,8 +24,6 @@ const NREC: c_int = -2;
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 /// Why the latest `FTI_Init` has failed, and the way to end the job.
 static FAILED_START: Mutex<Option<(Error, Mpi)>> = Mutex::new(None);
-/// The IDs for which the latest `FTI_Protect` has failed.
-pub static FAILED_PROTECTS: Mutex<BTreeSet<c_int>> = Mutex::new(BTreeSet::new());
 /// For kernels that run while there is no session.
 static UNPROTECTED: Mutex<Option<Slices>> = Mutex::new(None);
 /// The sizes of the program's own types, whose IDs follow those of [`BASIC_TYPES`].
@@ -44,19 +43,22 @@ types! {
     9 FTI_SFLT 4, 10 FTI_DBLE 8, 11 FTI_LDBE 16,
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Who says that a call failed.
+/// Which ranks print the error when a call fails.
 #[derive(Clone, Copy, PartialEq)]
-enum Voice {
+enum Reporter {
     EachRank,
-    /// All ranks have the same error.
-    First,
+    /// For collective calls, in which all ranks get the same error.
+    RankZero,
 }
 
-fn with<T>(name: &str, voice: Voice, failed: T, work: impl FnOnce(&mut Session) -> Result<T>) -> T {
+/// Runs `work` for the C function `name`. If there is no session or `work` fails, it prints the
+/// error and returns `failed`.
+fn with_session<T>(
+    name: &str,
+    reporter: Reporter,
+    failed: T,
+    work: impl FnOnce(&mut Session) -> Result<T>,
+) -> T {
     static UNSTARTED: Once = Once::new();
     let Some(session) = &mut *lock(&SESSION) else {
         UNSTARTED.call_once(|| {
@@ -66,7 +68,7 @@ fn with<T>(name: &str, voice: Voice, failed: T, work: impl FnOnce(&mut Session) 
     };
     work(session).unwrap_or_else(|error| {
         let message = format!("error: {name}: {error}");
-        if voice == Voice::First {
+        if reporter == Reporter::RankZero {
             session.warn(message)
         } else {
             say(message)
@@ -82,11 +84,11 @@ fn abort(error: impl Display) -> ! {
     mpi.map_or_else(|| std::process::exit(REFUSED), |mpi| mpi.end(REFUSED))
 }
 
-/// As [`with`], for a call that should save or load. Many programs ignore what those give, and would run on
-/// unprotected, so without a session the job ends.
+/// Like [`with_session`], for a call that saves or loads. Many programs ignore the results of those
+/// and would run on unprotected, so without a session the job ends.
 fn with_checkpoints<T>(
     name: &str,
-    voice: Voice,
+    reporter: Reporter,
     failed: T,
     work: impl FnOnce(&mut Session) -> Result<T>,
 ) -> T {
@@ -96,11 +98,11 @@ fn with_checkpoints<T>(
         let cause = cause.unwrap_or("it comes before FTI_Init or after FTI_Finalize".into());
         abort(format!("{name} can't work, since {cause}"));
     }
-    with(name, voice, failed, work)
+    with_session(name, reporter, failed, work)
 }
 
 /// # Safety
-/// It is null, or a C string.
+/// `pointer` is null, or points to a C string.
 unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a OsStr> {
     // SAFETY: the caller vouches for it.
     let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
@@ -108,7 +110,8 @@ unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a OsStr> {
         .ok_or_else(|| Error("its text is a null pointer".into()))
 }
 
-/// With whether it is differential, which only level 4 can be.
+/// Converts FTI's number for a level. The `bool` says whether the checkpoint is differential, which
+/// only level 4 can be.
 fn level_of(level: c_int) -> Result<(Level, bool)> {
     match level {
         1..=8 => Ok((
@@ -126,7 +129,8 @@ fn result_of_start(session: &Session) -> c_int {
     if session.has_started_over { NREC } else { SCES }
 }
 
-/// A program may end without `FTI_Finalize`, which must not hide that its restart has gone wrong.
+/// Fails a program whose restart never came to its saved kernel. This runs at exit, since a program
+/// may end without `FTI_Finalize`.
 fn check_at_exit() {
     let session = SESSION.try_lock().ok();
     if let Some(cause) = session.and_then(|session| session.as_ref()?.missed_kernel()) {
@@ -136,7 +140,8 @@ fn check_at_exit() {
     }
 }
 
-/// Whether this `FTI_Init` repeats an earlier one, whose `result` it then has.
+/// Whether this `FTI_Init` repeats an earlier one. If so, `result` is set to what the earlier one
+/// returned.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn warpguard_fti_has_started(
     config: *const c_char,
@@ -195,7 +200,7 @@ extern "C" fn FTI_InitType(ty: Option<&mut c_int>, size: c_int) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int) -> c_int {
     lock(&FAILED_PROTECTS).insert(id);
-    with("FTI_Protect", Voice::EachRank, NSCS, |session| {
+    with_session("FTI_Protect", Reporter::EachRank, NSCS, |session| {
         let index = (ty as usize).wrapping_sub(1);
         let basic = BASIC_TYPES.get(index).map(|(name, size)| (name.to_string(), *size as u64));
         let known = basic.or_else(|| {
@@ -211,7 +216,7 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
         let len = len.ok_or_else(|| {
             Error(format!("variable {id} can't have {count} elements at {address:?}"))
         })?;
-        if id == NSCS && session.variables.has_missed {
+        if id == NSCS && session.variables.has_failed_lookup {
             return Err(Error("-1 is what FTI_getIDFromString gave for an unknown name; get an ID from FTI_setIDFromString".into()));
         }
         session.variables.protect(
@@ -228,7 +233,7 @@ extern "C" fn FTI_Protect(id: c_int, address: *mut c_void, count: i64, ty: c_int
 unsafe extern "C" fn FTI_setIDFromString(name: *const c_char) -> c_int {
     // SAFETY: the program vouches for it.
     let name = unsafe { text(name) };
-    with("FTI_setIDFromString", Voice::EachRank, NSCS, |session| {
+    with_session("FTI_setIDFromString", Reporter::EachRank, NSCS, |session| {
         Ok(session.variables.name(&name?.to_string_lossy()))
     })
 }
@@ -237,14 +242,14 @@ unsafe extern "C" fn FTI_setIDFromString(name: *const c_char) -> c_int {
 unsafe extern "C" fn FTI_getIDFromString(name: *const c_char) -> c_int {
     // SAFETY: the program vouches for it.
     let name = unsafe { text(name) };
-    with("FTI_getIDFromString", Voice::EachRank, NSCS, |session| {
+    with_session("FTI_getIDFromString", Reporter::EachRank, NSCS, |session| {
         Ok(session.variables.look_up(&name?.to_string_lossy()).unwrap_or(NSCS))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_GetStoredSize(id: c_int) -> i64 {
-    with("FTI_GetStoredSize", Voice::EachRank, 0, |session| {
+    with_session("FTI_GetStoredSize", Reporter::EachRank, 0, |session| {
         let stored = session.stored().ok();
         Ok(stored
             .and_then(|(stored, variables)| variables.find(&stored.image, id))
@@ -254,7 +259,7 @@ extern "C" fn FTI_GetStoredSize(id: c_int) -> i64 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn FTI_Realloc(id: c_int, address: *mut c_void) -> *mut c_void {
-    with("FTI_Realloc", Voice::EachRank, address, |session| {
+    with_session("FTI_Realloc", Reporter::EachRank, address, |session| {
         let (stored, variables) = session.stored()?;
         let absent = || Error(format!("{} is not in the checkpoint", variables.label(id)));
         let len = variables.find(&stored.image, id).ok_or_else(absent)?.len;
@@ -276,7 +281,7 @@ unsafe extern "C" fn FTI_Realloc(id: c_int, address: *mut c_void) -> *mut c_void
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Checkpoint(id: c_int, level: c_int) -> c_int {
-    with_checkpoints("FTI_Checkpoint", Voice::First, NSCS, |session| {
+    with_checkpoints("FTI_Checkpoint", Reporter::RankZero, NSCS, |session| {
         let (level, differential) = level_of(level)?;
         session
             .checkpoint(id, level, differential, State::default())
@@ -286,46 +291,47 @@ extern "C" fn FTI_Checkpoint(id: c_int, level: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Snapshot() -> c_int {
-    with_checkpoints("FTI_Snapshot", Voice::First, NSCS, |session| {
+    with_checkpoints("FTI_Snapshot", Reporter::RankZero, NSCS, |session| {
         session.snapshot().map(|taken| if taken { DONE } else { SCES })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_Recover() -> c_int {
-    with_checkpoints("FTI_Recover", Voice::EachRank, NREC, |session| {
+    with_checkpoints("FTI_Recover", Reporter::EachRank, NREC, |session| {
         session.recover().map(|()| SCES)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_RecoverVarInit() -> c_int {
-    with_checkpoints("FTI_RecoverVarInit", Voice::EachRank, NSCS, |session| {
+    with_checkpoints("FTI_RecoverVarInit", Reporter::EachRank, NSCS, |session| {
         if session.status() == 0 { Ok(SCES) } else { session.stored().map(|_| SCES) }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_RecoverVar(id: c_int) -> c_int {
-    with_checkpoints("FTI_RecoverVar", Voice::EachRank, NREC, |session| {
+    with_checkpoints("FTI_RecoverVar", Reporter::EachRank, NREC, |session| {
         session.recover_variable(id).map(|()| SCES)
     })
 }
 
-/// It doesn't end the restart, since `FTI_Recover` or `FTI_Snapshot` may load the rest.
+/// This doesn't end the restart, since `FTI_Recover` or `FTI_Snapshot` may load the other
+/// variables.
 #[unsafe(no_mangle)]
 extern "C" fn FTI_RecoverVarFinalize() -> c_int {
-    with("FTI_RecoverVarFinalize", Voice::EachRank, NSCS, |_| Ok(SCES))
+    with_session("FTI_RecoverVarFinalize", Reporter::EachRank, NSCS, |_| Ok(SCES))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_InitICP(id: c_int, level: c_int, activate: bool) -> c_int {
-    with_checkpoints("FTI_InitICP", Voice::First, NSCS, |session| {
+    with_checkpoints("FTI_InitICP", Reporter::RankZero, NSCS, |session| {
         if activate {
-            let begun = level_of(level)
+            let checkpoint = level_of(level)
                 .and_then(|(level, differential)| session.begin(id, level, differential));
-            session.not_begun = begun.is_err();
-            session.incremental = begun?;
+            session.incremental_failed = checkpoint.is_err();
+            session.incremental = checkpoint?;
         }
         Ok(SCES)
     })
@@ -333,25 +339,25 @@ extern "C" fn FTI_InitICP(id: c_int, level: c_int, activate: bool) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_AddVarICP(id: c_int) -> c_int {
-    with_checkpoints("FTI_AddVarICP", Voice::EachRank, NSCS, |session| {
+    with_checkpoints("FTI_AddVarICP", Reporter::EachRank, NSCS, |session| {
         session
             .incremental
             .as_mut()
-            .map_or(Ok(()), |begun| begun.add(&session.variables, id))
+            .map_or(Ok(()), |checkpoint| checkpoint.add(&session.variables, id))
             .map(|()| SCES)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn FTI_FinalizeICP() -> c_int {
-    with_checkpoints("FTI_FinalizeICP", Voice::First, NSCS, |session| {
-        if std::mem::take(&mut session.not_begun) && session.incremental.is_none() {
+    with_checkpoints("FTI_FinalizeICP", Reporter::RankZero, NSCS, |session| {
+        if std::mem::take(&mut session.incremental_failed) && session.incremental.is_none() {
             return Ok(NSCS);
         }
         session
             .incremental
             .take()
-            .map_or(Ok(()), |begun| session.commit(begun, State::default()))
+            .map_or(Ok(()), |checkpoint| session.commit(checkpoint, State::default()))
             .map(|()| SCES)
     })
 }
@@ -366,19 +372,20 @@ extern "C" fn FTI_Finalize() -> c_int {
     })
 }
 
+/// Starts `FTI_Protect_Kernel`. Returns 0 if a restart is to skip the launch.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn warpguard_fti_kernel(id: c_int, file: *const c_char, line: c_int) -> c_int {
     // SAFETY: the header gives a string literal.
     let file = unsafe { CStr::from_ptr(file) };
     let has_waited = launch::begin();
-    let call = if lock(&FAILED_START).is_some() { with_checkpoints } else { with };
-    let runs = call("FTI_Protect_Kernel", Voice::First, true, |session: &mut Session| {
+    let call = if lock(&FAILED_START).is_some() { with_checkpoints } else { with_session };
+    let runs = call("FTI_Protect_Kernel", Reporter::RankZero, true, |session: &mut Session| {
         if has_waited {
             session.abort("two host threads launch protected kernels at once, and a restart needs them in one order; launch them from one thread");
         }
         Ok(session.begin_kernel(id, file, line))
     });
-    (!runs).then(turn::give_up);
+    (!runs).then(launch_lock::release);
     runs.into()
 }
 
@@ -394,6 +401,7 @@ impl Slicer for Slices {
     }
 }
 
+/// One step of `FTI_Protect_Kernel`'s loop. See [`launch::advance`].
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_fti_slice(slice: &mut Slice, step: Step) -> bool {
     match &mut *lock(&SESSION) {

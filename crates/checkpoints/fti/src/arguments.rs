@@ -1,13 +1,14 @@
-//! What the macros tell of a launch before each of its slices.
+//! The kernel, shape and arguments of a launch, which the launch macros describe before each slice.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 use std::mem::ManuallyDrop;
 
+/// The description of one launch.
 #[derive(Default, Clone)]
 pub struct Arguments {
-    /// Differs between all places in this process that launch a kernel.
+    /// Identifies the place in the program that makes the launch.
     pub site: usize,
     /// The kernel as the source names it. The text lies in the program's read-only data.
     pub kernel: &'static CStr,
@@ -15,9 +16,11 @@ pub struct Arguments {
     /// The sizes of the grid and of a block.
     pub shape: [u32; 6],
     pub shared: usize,
+    /// The bytes of the arguments that are numbers.
     pub numbers: Vec<u8>,
-    /// The pointers that aren't to `const`, and those that are.
+    /// The pointers to memory that the kernel may write.
     pub targets: Vec<usize>,
+    /// The pointers to `const`.
     pub sources: Vec<usize>,
     /// The words of numbers and structs, any of which may be an address.
     pub words: Vec<usize>,
@@ -25,16 +28,18 @@ pub struct Arguments {
     pub handles: Vec<u64>,
 }
 
-// It is never dropped, since a launch may come from a handler of `exit`. Between launches it is empty.
+// `NEXT` is never dropped, since a launch may come from a handler of `exit`. Between launches it is
+// empty, so nothing leaks.
 thread_local!(static NEXT: RefCell<ManuallyDrop<Arguments>> = RefCell::default());
 
 impl Arguments {
-    /// Those of this thread's next slice.
+    /// Takes the description that this thread's macro has just given.
     pub fn take() -> Arguments {
         ManuallyDrop::into_inner(NEXT.take())
     }
 
-    /// Structs are left out, since not every compiler can clear their padding.
+    /// Whether two slices have the same shape and arguments. Structs are left out, since not every
+    /// compiler can clear their padding.
     pub fn agrees_with(&self, other: &Arguments) -> bool {
         (self.shape, self.shared, &self.numbers, &self.targets, &self.sources)
             == (other.shape, other.shared, &other.numbers, &other.targets, &other.sources)

@@ -3,9 +3,9 @@
 //! Such a program declares no state of its host, which may depend on what earlier kernels gave it. So a restart
 //! runs those again, and takes from the checkpoint only the launch that it was saved in.
 
-use crate::api::lock;
 use crate::arguments::Arguments;
 use crate::launch::{self, Slicer};
+use crate::lock;
 use crate::memory::{Region, allocation_id, belongs_to_cuda, hash_of};
 use crate::reach::{Fingerprint, Reach};
 use crate::slices::{Progress, Slice, Slices, Step};
@@ -20,15 +20,15 @@ use std::time::Instant;
 use twox_hash::XxHash3_64;
 use warpguard_store::{Error, Folder, Image, Result, Store};
 
-/// The field names are the stored format.
+/// What a checkpoint stores besides memory. The field names are the stored format.
 #[derive(Serialize, Deserialize)]
 struct State {
-    /// A hash of the program's arguments, the launch's numbers, and the allocations as it began.
+    /// Computed only for a launch that takes several slices.
     input: u64,
     /// A checkpoint that lacks it is resumed without this check.
     #[serde(default)]
     layout: Option<Layout>,
-    /// Of the launch as it began, and as it was saved. Version 1 lacks them.
+    /// The launch's fingerprints when it began and when it was saved. Version 1 lacks them.
     #[serde(default)]
     fingerprints: Option<[Fingerprint; 2]>,
     progress: Progress,
@@ -41,25 +41,30 @@ struct Layout {
     pointers: Vec<Option<(i64, u64)>>,
 }
 
+/// The folder that `BACKUP_DIR` names, and when to save into it.
 struct Saver {
     folder: Folder,
     store: Store,
-    /// In seconds.
+    /// The time of a slice, in seconds.
     quantum: f64,
+    /// The least time between two checkpoints, in seconds.
     every: f64,
     saved: Instant,
+    /// The checkpoint of a restart, until the program comes to the launch that it was saved in.
     pending: Option<(Image, State)>,
 }
 
 struct Allocation {
     region: Region,
-    /// What the driver called it when it was new.
+    /// The driver's ID of the allocation, which tells it from a later one at the same address.
     driver_id: Option<u64>,
 }
 
+/// The library's state in a program that uses `cuda_backup.h`.
 #[derive(Default)]
 struct Backup {
-    /// By the order of their allocation.
+    /// The allocations from `BACKUP_cudaMalloc` and its variants, numbered in the order in which
+    /// they were made.
     tracked: BTreeMap<i64, Allocation>,
     allocations: i64,
     launches: i64,
@@ -74,13 +79,13 @@ struct Backup {
 struct Input {
     hash: u64,
     reach: Reach,
-    /// Of the unsaved parts of each of the reach's neighbours.
+    /// A hash of the unsaved parts of each of [`Reach::neighbours`].
     neighbours: Vec<u64>,
 }
 
 static BACKUP: Mutex<Option<Backup>> = Mutex::new(None);
 
-fn with<T>(work: impl FnOnce(&mut Backup) -> Result<T>) -> T {
+fn with_backup<T>(work: impl FnOnce(&mut Backup) -> Result<T>) -> T {
     let outcome = work(lock(&BACKUP).get_or_insert_default());
     outcome.unwrap_or_else(|error| {
         say(format!("error: {error}. Any checkpoint in BACKUP_DIR is kept"));
@@ -99,6 +104,7 @@ fn id_of_buffer(index: usize) -> i64 {
     -1 - index as i64
 }
 
+/// Reads a time in seconds from the environment variable `name`.
 fn seconds(name: &str, default: f64) -> Result<f64> {
     let value =
         std::env::var_os(name).map_or(Some(default), |text| text.to_str()?.trim().parse().ok());
@@ -107,8 +113,8 @@ fn seconds(name: &str, default: f64) -> Result<f64> {
         .ok_or_else(|| Error(format!("{name} must be seconds, such as 0.5")))
 }
 
-/// The next run after one that ends well starts afresh.
-fn ended() {
+/// Removes the checkpoints after a successful run, so that the next starts afresh.
+fn clear_at_exit() {
     match lock(&BACKUP).as_mut().and_then(|backup| backup.saver.take()) {
         Some(Saver { pending: None, folder, .. }) => folder.clear(),
         Some(_) => say(
@@ -167,11 +173,12 @@ impl Backup {
             .recover(|note| say(note))?
             .map(|manifest| store.open(&manifest).and_then(open))
             .transpose()?;
-        on_success(ended);
+        on_success(clear_at_exit);
         Ok(Saver { folder, store, quantum, every, saved: Instant::now(), pending })
     }
 
-    /// A pointer to the end of a saved allocation counts too, unless another allocation begins there.
+    /// The tracked allocation and the offset that `address` points to. A pointer to the end of an
+    /// allocation counts too, unless another allocation begins there.
     fn place(&self, address: usize) -> Option<(i64, u64)> {
         let find = |fits: fn(&u64, &u64) -> bool| {
             self.tracked.iter().find_map(|(id, Allocation { region, .. })| {
@@ -182,7 +189,8 @@ impl Backup {
         find(u64::lt).or_else(|| find(u64::eq).filter(|_| !belongs_to_cuda(address)))
     }
 
-    /// A plain `cudaFree` or a reset leaves their addresses to memory that isn't saved.
+    /// Stops tracking allocations that a plain `cudaFree` or a reset has freed. Their addresses may
+    /// now belong to memory that isn't saved.
     fn forget_freed(&mut self) {
         self.tracked.retain(|_, allocation| {
             let ids = allocation.driver_id.zip(allocation_id(allocation.region.address));
@@ -261,6 +269,7 @@ impl Backup {
         Ok(())
     }
 
+    /// Stops tracking the allocation at `address`, and returns whether there was one.
     fn forget(&mut self, address: usize) -> bool {
         let found =
             self.tracked.iter().rfind(|(_, allocation)| allocation.region.address == address);
@@ -300,7 +309,7 @@ impl Slicer for Backup {
             return Ok(self.slices.all_at_once(step));
         };
         let step = Step { quantum: saver.quantum, ..step };
-        let has_run = self.slices.arrive(step)?;
+        let has_run = self.slices.finish_slice(step)?;
         if self.slices.is_over() {
             return Ok(None);
         }
@@ -316,7 +325,7 @@ impl Slicer for Backup {
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
-    with(|backup| {
+    with_backup(|backup| {
         let region = Region { address: address as usize, len };
         let driver_id = allocation_id(region.address);
         backup.tracked.insert(backup.allocations, Allocation { region, driver_id });
@@ -325,10 +334,11 @@ extern "C" fn warpguard_backup_track(address: *mut c_void, len: u64) {
     });
 }
 
-/// Gives the allocation that `address` is, or points to.
+/// Stops tracking an allocation, and returns the pointer to free. `address` is that pointer, or the
+/// address of a host variable that holds it.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn warpguard_backup_forget(address: *mut c_void) -> *mut c_void {
-    with(|backup| {
+    with_backup(|backup| {
         if address.is_null() || backup.forget(address as usize) || belongs_to_cuda(address as usize)
         {
             return Ok(address);
@@ -347,5 +357,5 @@ extern "C" fn warpguard_backup_kernel() {
 
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_backup_slice(slice: &mut Slice, step: Step) -> bool {
-    with(|backup| launch::advance(backup, slice, step))
+    with_backup(|backup| launch::advance(backup, slice, step))
 }

@@ -1,6 +1,6 @@
 //! Tells one build of a program's kernels from another.
 
-use crate::api::lock;
+use crate::lock;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Mutex;
@@ -13,6 +13,7 @@ pub fn has_same_kernels() -> bool {
     std::env::var_os(SAME_KERNELS).is_some_and(|value| value == "1")
 }
 
+/// The search for the loaded segment that contains `address`.
 struct Search {
     address: usize,
     segment: &'static [u8],

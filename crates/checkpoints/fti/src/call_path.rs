@@ -21,6 +21,7 @@ fn module_start(address: usize) -> Option<usize> {
 }
 
 impl CallPath {
+    /// The calling thread's present call path.
     pub fn here() -> CallPath {
         let mut frames = [std::ptr::null_mut(); MAX_DEPTH];
         // SAFETY: it writes at most as many addresses as it is told.

@@ -1,57 +1,62 @@
-//! With `head = 1`, the first rank of each node takes checkpoints from level 1 to theirs, while the program goes on.
+//! With `head = 1`, the first rank of each node is a head, which runs none of the program. The
+//! other ranks write a checkpoint at level 1, and the heads raise it to the wanted level while the
+//! program goes on.
 
 use serde::{Deserialize, Serialize};
-use warpguard_store::{Kept, Level, Manifest, Places, Result, Store, Team};
+use warpguard_store::{KeptCheckpoint, Level, Manifest, Result, Store, StoreFolders, Team};
 
+/// Asks a head to raise a checkpoint to `level`.
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct RaiseRequest {
     manifest: Manifest,
     level: Level,
-    kept: Vec<Kept>,
-    /// They change if a restart finds nothing to recover, and begins a new execution.
-    places: Places,
+    kept: Vec<KeptCheckpoint>,
+    /// The folders change if a restart finds nothing to recover, and begins a new execution.
+    places: StoreFolders,
 }
 
-type Answer = Result<(Manifest, Vec<Kept>)>;
+type RaiseResult = Result<(Manifest, Vec<KeptCheckpoint>)>;
 
-/// The way between a head and the next rank of its node.
-pub struct Line {
+/// The connection between a head and the next rank of its node.
+pub struct HeadLink {
     pub everyone: Box<dyn Team>,
     pub peer: usize,
 }
 
-/// A head's whole life.
-pub fn serve(mut store: Store, line: &Line) {
-    while let Some(Order { manifest, level, kept, places }) = line.everyone.receive(line.peer) {
+/// Runs a head: answers requests until it is told to shut down.
+pub fn serve(mut store: Store, link: &HeadLink) {
+    while let Some(RaiseRequest { manifest, level, kept, places }) =
+        link.everyone.receive(link.peer)
+    {
         store.move_to(places);
         store.kept = kept;
-        let answer: Answer =
+        let result: RaiseResult =
             store.raise(manifest, level).map(|raised| (raised, store.kept.clone()));
-        line.everyone.send(line.peer, &answer);
+        link.everyone.send(link.peer, &result);
     }
 }
 
-/// The heads, as the program's ranks see them. All of those make each call.
+/// The heads, as the program's ranks see them. All of those ranks make each call.
 pub struct Heads {
-    line: Line,
+    link: HeadLink,
     busy: bool,
 }
 
 impl Heads {
-    pub fn new(line: Line) -> Heads {
-        Heads { line, busy: false }
+    pub fn new(link: HeadLink) -> Heads {
+        Heads { link, busy: false }
     }
 
-    fn send(&self, store: &Store, order: Option<Order>) {
+    fn send(&self, store: &Store, request: Option<RaiseRequest>) {
         if store.leads_node() {
-            self.line.everyone.send(self.line.peer, &order);
+            self.link.everyone.send(self.link.peer, &request);
         }
     }
 
     pub fn raise(&mut self, store: &Store, manifest: &Manifest, level: Level) {
         self.send(
             store,
-            Some(Order {
+            Some(RaiseRequest {
                 manifest: manifest.clone(),
                 level,
                 kept: store.kept.clone(),
@@ -61,19 +66,21 @@ impl Heads {
         self.busy = true;
     }
 
-    /// Gives the checkpoint that they were working on. Nothing else may change the folders until then.
+    /// Waits for the heads, and returns the checkpoint that they have raised, or `None` if they
+    /// were idle. Nothing else may change the folders while they work.
     pub fn wait(&mut self, store: &mut Store) -> Result<Option<Manifest>> {
         if !std::mem::take(&mut self.busy) {
             return Ok(None);
         }
-        let answer: Option<Answer> =
-            store.leads_node().then(|| self.line.everyone.receive(self.line.peer));
-        let (manifest, kept) = store.team().share(0, || answer).expect("rank 0 leads its node")?;
+        let result: Option<RaiseResult> =
+            store.leads_node().then(|| self.link.everyone.receive(self.link.peer));
+        let (manifest, kept) =
+            store.team().broadcast(0, || result).expect("rank 0 leads its node")?;
         store.kept = kept;
         Ok(Some(manifest))
     }
 
-    pub fn dismiss(self, store: &Store) {
+    pub fn shut_down(self, store: &Store) {
         self.send(store, None);
     }
 }

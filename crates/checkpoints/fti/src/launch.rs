@@ -1,38 +1,39 @@
-//! The loop of both launch macros, and the rules without which a launch in slices is wrong even if it is never resumed.
+//! The loop of both launch macros. It also checks the rules that a kernel must follow for a launch
+//! in slices to be right, even one that is never resumed.
 
-use crate::api::lock;
 use crate::arguments::Arguments;
+use crate::launch_lock;
+use crate::lock;
 use crate::reach::{Fingerprint, Reach};
 use crate::slices::{Slice, Step};
-use crate::turn;
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 use warpguard_store::{Error, Result};
 
 const REMEDY: &str = "make FTI_CONTINUE() or BACKUP_CONTINUE() its first statement";
 
-/// What decides on the slices of a launch, and saves it between them.
+/// Chooses the slices of a launch, and saves checkpoints between them.
 pub trait Slicer {
-    /// Comes before the first slice.
+    /// Called once, before the first slice.
     fn start(&mut self, arguments: &Arguments, step: Step) -> Result<()>;
-    /// `None` once the launch is over.
+    /// The next slice, or `None` once the launch is over.
     fn next(&mut self, arguments: &Arguments, step: Step) -> Result<Option<Slice>>;
 }
 
-struct Launch {
-    /// As they were first evaluated.
+struct RunningLaunch {
+    /// The arguments as they were evaluated for the first slice.
     arguments: Arguments,
     /// While the probe runs: what memory held before it.
     before_probe: Option<Fingerprint>,
 }
 
-static CURRENT: Mutex<Option<Launch>> = Mutex::new(None);
+static CURRENT: Mutex<Option<RunningLaunch>> = Mutex::new(None);
 /// The sites whose kernels have passed the probe.
 static PROBED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
-/// Waits for other threads' launches, and gives whether there was one.
+/// Takes the launch lock. Returns whether it had to wait for another thread's launch.
 pub fn begin() -> bool {
-    let has_waited = turn::take();
+    let has_waited = launch_lock::acquire();
     *lock(&CURRENT) = None;
     has_waited
 }
@@ -41,8 +42,9 @@ fn contents(arguments: &Arguments) -> Result<Reach> {
     Reach::of(arguments, Vec::new())?.read()
 }
 
-/// The probe is a slice with no blocks, before a site's first launch. The kernel must change nothing in it.
-fn judge_probe(arguments: &Arguments, before: &Fingerprint) -> Result<()> {
+/// Fails if the kernel has changed memory in the probe, which is a slice with no blocks that runs
+/// before a site's first launch.
+fn check_probe(arguments: &Arguments, before: &Fingerprint) -> Result<()> {
     let after = contents(arguments)?;
     if let Some(at) = after.changed_since(before).next() {
         let label = &after.buffers[at].label;
@@ -54,12 +56,13 @@ fn judge_probe(arguments: &Arguments, before: &Fingerprint) -> Result<()> {
     Ok(())
 }
 
-/// One step of the macro's loop. It fills `slice`, and gives whether the macro is to launch that.
+/// One step of the macro's loop. Returns `true` if it has filled `slice` for the macro to launch,
+/// and `false` once the launch is over.
 pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result<bool> {
     let (arguments, mut current) = (Arguments::take(), lock(&CURRENT));
     let mut is_first = current.is_none();
-    let launch =
-        current.get_or_insert_with(|| Launch { arguments: arguments.clone(), before_probe: None });
+    let launch = current
+        .get_or_insert_with(|| RunningLaunch { arguments: arguments.clone(), before_probe: None });
     if !launch.arguments.agrees_with(&arguments) {
         return Err(Error(format!(
             "the arguments of {arguments} are evaluated for each slice, and have changed; compute them before the launch"
@@ -73,7 +76,7 @@ pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result
     if let Some(before) = launch.before_probe.take() {
         is_first = true;
         if !step.failed {
-            judge_probe(&arguments, &before)?;
+            check_probe(&arguments, &before)?;
         }
     } else if is_first && step.blocks > 0 && !lock(&PROBED).contains(&arguments.site) {
         launch.before_probe = Some(contents(&arguments)?.fingerprint);
@@ -85,7 +88,7 @@ pub fn advance(slicer: &mut dyn Slicer, slice: &mut Slice, step: Step) -> Result
     }
     let Some(next) = slicer.next(&launch.arguments, step)? else {
         *current = None;
-        turn::give_up();
+        launch_lock::release();
         return Ok(false);
     };
     *slice = next;

@@ -1,5 +1,7 @@
-//! The C library behind `fti.h` and `cuda_backup.h`. It links to neither MPI nor CUDA: the header brings the
-//! first, and the second is used only if the program has loaded it.
+//! The C library behind `fti.h` and `cuda_backup.h`.
+//!
+//! It links to neither MPI nor CUDA. The header passes in the MPI calls, and the CUDA driver is
+//! used only if the program has loaded it.
 
 mod api;
 mod arguments;
@@ -9,6 +11,7 @@ mod call_path;
 mod config;
 mod heads;
 mod launch;
+mod launch_lock;
 mod memory;
 mod module_variables;
 mod mpi;
@@ -18,14 +21,14 @@ mod schedule;
 mod session;
 mod slices;
 mod textures;
-mod turn;
 mod variables;
 mod writes;
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The exit code where going on would give wrong results.
+/// The exit code of a job that is ended because going on would give wrong results.
 const REFUSED: i32 = 3;
 
 unsafe extern "C" {
@@ -46,7 +49,12 @@ fn on_success(handler: fn()) {
     unsafe { on_exit(ended, argument.cast()) };
 }
 
-/// One line on standard error, in one piece.
+/// Locks a mutex, even one that is poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Prints a line to standard error in one write, so that the lines of several ranks don't mix.
 fn say(message: impl std::fmt::Display) {
     _ = std::io::stderr().write_all(format!("warpguard: {message}\n").as_bytes());
 }

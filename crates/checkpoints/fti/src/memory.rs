@@ -6,7 +6,7 @@ use std::ptr::{copy_nonoverlapping, null_mut};
 use twox_hash::XxHash3_64;
 use warpguard_store::{CHUNK, Draft, Error, Image, Result, Variable};
 
-/// Of `CUpointer_attribute` and `CUmemorytype`.
+/// Values of `CUpointer_attribute`, and one of `CUmemorytype`.
 const CONTEXT: c_int = 1;
 const MEMORY_TYPE: c_int = 2;
 const BUFFER_ID: c_int = 7;
@@ -15,19 +15,29 @@ const ORDINAL: c_int = 9;
 const RANGE_START: c_int = 11;
 const RANGE_SIZE: c_int = 12;
 const DEVICE: u64 = 2;
-/// Of `CUdevice_attribute`.
+/// A value of `CUdevice_attribute`.
 const PAGEABLE_MEMORY_ACCESS: c_int = 88;
-/// Of `CUlimit`.
+/// A value of `CUlimit`.
 const HEAP_SIZE: c_int = 2;
 /// The `CUresult`s of a driver that doesn't know an address: it is invalid, or the driver is not initialised, has
 /// shut down, is a stub, has no device, or has no context.
 const UNKNOWN: [c_int; 6] = [1, 3, 4, 34, 100, 201];
 
-/// Bytes that the program has vouched for.
+/// A range of the program's memory. The program is responsible for its being valid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Region {
     pub address: usize,
     pub len: u64,
+}
+
+/// An allocation or a module variable.
+#[derive(Clone)]
+pub struct Buffer {
+    pub region: Region,
+    /// The buffer's name in messages.
+    pub label: String,
+    /// It is `__constant__`, or the only pointers to it are arguments that point to `const`.
+    pub is_const: bool,
 }
 
 /// The driver, if the program has loaded it. Under `warpguard run`, that is the shim, whose copies give only
@@ -65,14 +75,16 @@ impl Driver {
             .ok_or_else(|| Error(format!("the CUDA driver lacks {name:?}")))
     }
 
-    /// 0 for memory that the driver doesn't know. After a kernel's fault it may not say, which is an error.
+    /// An attribute of a pointer, or 0 for memory that the driver doesn't know. After a kernel's
+    /// fault the driver may refuse to answer, which is an error.
     fn attribute(self, which: c_int, address: usize) -> Result<u64> {
         let mut value = 0u64;
         call!(self, c"cuPointerGetAttribute", &mut value => *mut u64, which => c_int, address => usize; unless UNKNOWN)?;
         Ok(value)
     }
 
-    /// Does `work` in the context that owns `address`, while that and the calling thread's are idle.
+    /// Runs `work` in the context that owns `address`, after waiting for both that context and the
+    /// calling thread's.
     fn within(self, address: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let (owner, mut current) = (self.attribute(CONTEXT, address)? as *mut c_void, null_mut());
         call!(self, c"cuCtxGetCurrent", &mut current => *mut *mut c_void)?;
@@ -99,12 +111,14 @@ impl Driver {
     }
 }
 
+/// Whether CUDA has allocated or registered this address. If the driver gives an error, that counts
+/// as yes.
 pub fn belongs_to_cuda(address: usize) -> bool {
     Driver::loaded().is_some_and(|driver| !matches!(driver.attribute(MEMORY_TYPE, address), Ok(0)))
 }
 
-/// Tells the allocation at `address` from all others that the process ever has; 0 if there is none, and `None` if
-/// the driver doesn't say.
+/// The driver's ID of the allocation at `address`, which is never reused in a process. 0 if there
+/// is no allocation, and `None` if the driver doesn't say.
 pub fn allocation_id(address: usize) -> Option<u64> {
     Driver::loaded()?.attribute(BUFFER_ID, address).ok()
 }
@@ -122,7 +136,7 @@ pub fn allocation_at(address: usize) -> Option<Region> {
     Some(Region { address: start as usize, len }).filter(|region| region.contains(address))
 }
 
-/// Whether only a device can access it.
+/// Whether this address is in device memory that the host can't access.
 pub fn is_device_only(address: usize) -> bool {
     Driver::loaded().is_some_and(|driver| {
         driver.attribute(MEMORY_TYPE, address) == Ok(DEVICE)
@@ -154,7 +168,7 @@ pub fn is_mapped(address: usize) -> bool {
     }
 }
 
-/// Of the bytes of all these.
+/// One hash of the contents of all these regions.
 pub fn hash_of(regions: impl IntoIterator<Item = Region>) -> Result<u64> {
     let mut hasher = XxHash3_64::new();
     regions
@@ -199,7 +213,7 @@ impl Region {
         })
     }
 
-    /// `work` gets the way to copy so many bytes to an address from another.
+    /// Calls `work` with a function `copy(to, from, len)` that suits this region's kind of memory.
     fn access(
         self,
         work: impl FnOnce(&dyn Fn(usize, usize, usize) -> Result<()>) -> Result<()>,
@@ -219,7 +233,7 @@ impl Region {
         }
     }
 
-    /// `work` gets the way to fill a buffer from an offset.
+    /// Calls `work` with a function `fetch(offset, buffer)` that reads from this region.
     fn read(
         self,
         work: impl FnOnce(&dyn Fn(u64, &mut [u8]) -> Result<()>) -> Result<()>,
@@ -231,7 +245,8 @@ impl Region {
         })
     }
 
-    /// A failure shows when the draft is committed.
+    /// Adds the region to a checkpoint as the variable `id`. A failure is returned when the draft
+    /// is committed.
     pub fn save(self, draft: &mut Draft, id: i64, name: Option<String>) {
         let saved = self.read(|fetch| draft.add(Variable { id, name, len: self.len }, fetch));
         saved.unwrap_or_else(|error| draft.fail(Error(format!("variable {id}: {error}"))));
@@ -248,6 +263,7 @@ impl Region {
         }
     }
 
+    /// Overwrites the region with the variable `id` of a checkpoint, which must have the same size.
     pub fn load(self, image: &Image, id: i64) -> Result<()> {
         self.fits(image, id)?;
         self.access(|copy| {

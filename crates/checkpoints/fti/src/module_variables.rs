@@ -1,8 +1,7 @@
 //! The `__device__`, `__constant__` and `__managed__` variables of the files that include our headers.
 
-use crate::api::lock;
-use crate::memory::Region;
-use crate::reach::Buffer;
+use crate::lock;
+use crate::memory::{Buffer, Region};
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 use warpguard_store::{Error, Result};
@@ -37,7 +36,7 @@ unsafe extern "C" fn warpguard_module_variable(
     }
 }
 
-/// In the order in which they were registered, which is the same in each run.
+/// The variables in the order in which they were registered, which is the same in each run.
 pub fn all() -> Result<Vec<Buffer>> {
     let locate = |variable: &Registered| {
         let label = format!("the module variable `{}`", variable.name);

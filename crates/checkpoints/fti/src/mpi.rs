@@ -1,9 +1,11 @@
-//! A team, over the functions that `fti.h` has compiled against the program's MPI.
+//! A [`Team`] of MPI ranks. It calls the functions that `fti.h` has compiled against the program's
+//! MPI.
 
 use std::ffi::{c_int, c_uint};
 use std::time::Duration;
 use warpguard_store::Team;
 
+/// `struct warpguard_message` of `fti.h`.
 #[repr(C)]
 pub struct Message {
     peer: c_int,
@@ -11,6 +13,8 @@ pub struct Message {
     bytes: *mut u8,
 }
 
+/// `struct warpguard_mpi` of `fti.h`. The first parameter of most functions is the number of a
+/// team.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Mpi {
@@ -23,9 +27,11 @@ pub struct Mpi {
     end: extern "C" fn(c_int) -> !,
 }
 
+/// One of the header's two communicators.
 pub struct Ranks {
     mpi: Mpi,
     team: c_int,
+    /// This process's rank, and the number of ranks.
     place: [c_int; 2],
 }
 
@@ -40,13 +46,13 @@ impl Mpi {
         self.team(0)
     }
 
-    /// The heads for a head, and the others for the others.
+    /// Splits the ranks into heads and others, and returns the team that this rank is in.
     pub fn split(self, is_head: bool) -> Box<dyn Team> {
         (self.split)(is_head.into());
         self.team(1)
     }
 
-    /// With a code other than 0, it ends the whole job.
+    /// Ends this process. With a code other than 0, it ends the whole job.
     pub fn end(self, code: i32) -> ! {
         (self.end)(code)
     }
@@ -61,16 +67,16 @@ impl Team for Ranks {
         self.place[1] as usize
     }
 
-    fn largest(&self, values: &mut [u64]) {
+    fn all_reduce_max(&self, values: &mut [u64]) {
         (self.mpi.largest)(self.team, values.as_mut_ptr(), values.len() as c_int);
     }
 
-    fn gather_bytes(&self, own: &[u8], all: &mut [u8]) {
-        assert_eq!(all.len(), own.len() * self.size());
-        (self.mpi.gather)(self.team, own.as_ptr(), all.as_mut_ptr(), own.len() as c_int);
+    fn gather_bytes(&self, mine: &[u8], all: &mut [u8]) {
+        assert_eq!(all.len(), mine.len() * self.size());
+        (self.mpi.gather)(self.team, mine.as_ptr(), all.as_mut_ptr(), mine.len() as c_int);
     }
 
-    fn share_bytes(&self, root: usize, bytes: &mut [u8]) {
+    fn broadcast_bytes(&self, root: usize, bytes: &mut [u8]) {
         (self.mpi.share)(self.team, root as c_int, bytes.as_mut_ptr(), bytes.len() as c_int);
     }
 
@@ -94,7 +100,7 @@ impl Team for Ranks {
     }
 }
 
-/// Between two looks at a message: the longer the wait has been, the longer the pause.
+/// Waits between two polls for a message. The pause grows with the number of `tries` so far.
 #[unsafe(no_mangle)]
 extern "C" fn warpguard_pause(tries: c_uint) {
     match tries {

@@ -5,7 +5,7 @@
 
 use crate::arguments::Arguments;
 use crate::memory::{
-    Region, allocation_at, has_used_device_heap, is_mapped, kernels_reach_all_memory,
+    Buffer, Region, allocation_at, has_used_device_heap, is_mapped, kernels_reach_all_memory,
 };
 use crate::{build_hash, module_variables, textures};
 use serde::{Deserialize, Serialize};
@@ -23,16 +23,6 @@ const NEAR: usize = 1 << 40;
 /// In a larger buffer only a pointer to the start of an allocation counts, since bulk data would often pass for others.
 const SMALL: u64 = 64 << 10;
 const ALLOCATION_ALIGNMENT: usize = 256;
-
-/// An allocation or a module variable.
-#[derive(Clone)]
-pub struct Buffer {
-    pub region: Region,
-    /// Its name in messages.
-    pub label: String,
-    /// It is `__constant__`, or the only pointers to it are arguments that point to `const`.
-    pub is_const: bool,
-}
 
 /// Where an address points: into a saved variable by its ID, or into a buffer by its index, at an offset.
 #[derive(Serialize)]
@@ -62,7 +52,9 @@ impl Fingerprint {
     }
 }
 
+/// The memory that one launch can access.
 pub struct Reach {
+    /// The variables that checkpoints hold, with their IDs.
     saved: Vec<(i64, Region)>,
     pub buffers: Vec<Buffer>,
     /// The allocations that end where an argument points, which may be meant as a pointer to their end.
@@ -75,6 +67,7 @@ pub struct Reach {
     pub fingerprint: Fingerprint,
 }
 
+/// A hash that stands in for an address, and is the same in each run.
 fn code(place: &Place) -> usize {
     XxHash3_64::oneshot(&serde_json::to_vec(place).expect("it has only numbers")) as usize
 }
@@ -84,7 +77,8 @@ fn hash_words(words: &[usize]) -> u64 {
 }
 
 impl Reach {
-    /// The module variables and what the arguments point to. It reads no memory.
+    /// Finds the module variables and the allocations that the arguments point to. It reads no
+    /// memory.
     pub fn of(arguments: &Arguments, saved: Vec<(i64, Region)>) -> Result<Reach> {
         let mut reach = Reach {
             saved,
@@ -140,7 +134,8 @@ impl Reach {
         Some(place)
     }
 
-    /// Adds the buffer in which `address` lies.
+    /// Adds the buffer in which `address` lies, and returns the address's place. `None` if it is
+    /// neither in a buffer nor in a saved variable.
     fn follow(&mut self, address: usize, is_const: bool) -> Option<Place> {
         let known = self.buffers.iter().position(|buffer| buffer.region.contains(address));
         let index = known.or_else(|| {
@@ -162,7 +157,8 @@ impl Reach {
         self.read_with(SMALL)
     }
 
-    /// It misses no pointer, but its fingerprint may differ between runs.
+    /// Like [`read`](Self::read), but follows all pointers in large buffers too. The fingerprint
+    /// may then differ between runs.
     pub fn read_every_pointer(self) -> Result<Reach> {
         self.read_with(u64::MAX)
     }
@@ -201,7 +197,7 @@ impl Reach {
         region.without(self.saved.iter().map(|(_, saved)| *saved))
     }
 
-    /// Fails if the kernel can use memory whose extent nothing tells.
+    /// Fails if the kernel can use memory whose extent can't be found out.
     pub fn require_bounds(&self, arguments: &Arguments) -> Result<()> {
         if textures::handles().iter().any(|handle| arguments.handles.contains(handle)) {
             return Err(Error(format!(
@@ -215,7 +211,8 @@ impl Reach {
         Ok(())
     }
 
-    /// Before a checkpoint, and after [`Reach::read`]: fails if the kernel may have state that none holds.
+    /// Fails if the kernel may have state that no checkpoint holds. Call it after [`Reach::read`],
+    /// before saving.
     pub fn require_all_state(&self, arguments: &Arguments) -> Result<()> {
         let state = match self.holder_of_handle {
             Some(at) => {

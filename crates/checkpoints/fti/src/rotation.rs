@@ -1,21 +1,23 @@
-//! Finds buffers that the host swaps between launches, by pointers that no checkpoint holds.
+//! Detects buffers that the host swaps between launches, through pointers that no checkpoint holds.
 //!
-//! The launch that is resumed shows that by its own arguments, but it may not use those buffers. So a checkpoint also
-//! holds the order in which each other place has used its buffers, and the restart must go on in that order.
+//! The arguments of the resumed launch would show such a swap, but that launch may not use those
+//! buffers. So a checkpoint also holds the order in which every other launch site has used its
+//! buffers, and the restart must continue that order.
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// A place that goes through more sets of pointers than this is not taken to rotate them.
-const LONGEST: usize = 8;
+/// A site that goes through more sets of pointers than this is not considered to rotate them.
+const MAX_PERIOD: usize = 8;
 
-/// The sets of pointers, as hashes, that one place has given to its kernel. The field names are the stored format.
+/// The sets of pointers, as hashes, that one launch site has given to its kernel. The field names
+/// are the stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Rotation {
     last: u64,
     /// The set that has followed each. `None` once a set has come twice in a row, or has had two successors.
     successors: Option<BTreeMap<u64, u64>>,
-    /// It comes from a checkpoint, and the place has not launched since.
+    /// This value comes from a checkpoint, and the site has not launched since.
     #[serde(skip, default = "is_restored")]
     is_restored: bool,
 }
@@ -37,7 +39,7 @@ impl Rotation {
         let had_rotated = !successors.is_empty();
         let is_in_order =
             pointers != last && *successors.entry(last).or_insert(pointers) == pointers;
-        if !is_in_order || successors.len() > LONGEST {
+        if !is_in_order || successors.len() > MAX_PERIOD {
             self.successors = None;
         }
         is_in_order || !had_rotated || !is_restored

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 use warpguard_store::{Level, Team};
 
-/// A level, and whether it is differential. Each does for those before it.
+/// The kinds of checkpoints: a level, and whether it is differential. Taking one also counts for
+/// all kinds before it.
 pub const KINDS: [(Level, bool); 5] = [
     (Level::Local, false),
     (Level::Partner, false),
@@ -12,10 +13,12 @@ pub const KINDS: [(Level, bool); 5] = [
     (Level::Global, false),
 ];
 
+/// The interval of each of [`KINDS`], and when each was last taken.
 pub struct Schedule {
     intervals: [Option<Duration>; KINDS.len()],
     last: [Instant; KINDS.len()],
-    /// Ranks compare their clocks only at every so many snapshots, which may be microseconds apart.
+    /// Ranks compare their clocks only once in this many snapshots, since those may be microseconds
+    /// apart.
     stride: u64,
     longest_stride: u64,
     calls: u64,
@@ -40,7 +43,8 @@ impl Schedule {
         self.intervals.iter().any(Option::is_some)
     }
 
-    /// By this rank's clock: 1 more than the place in [`KINDS`], or 0. The largest of all ranks counts.
+    /// The highest kind that is due by this rank's clock, as 1 more than its index in [`KINDS`]. 0
+    /// if none is due. The ranks use the largest of their answers.
     pub fn due(&self) -> u64 {
         let is_due = |at: &usize| {
             self.intervals[*at].is_some_and(|interval| self.last[*at].elapsed() >= interval)
@@ -48,7 +52,7 @@ impl Schedule {
         (0..KINDS.len()).rfind(is_due).map_or(0, |at| at as u64 + 1)
     }
 
-    /// The same for all ranks.
+    /// Like [`due`](Self::due), but all ranks call it and get the same answer.
     pub fn due_at_snapshot(&mut self, team: &dyn Team) -> u64 {
         self.calls += 1;
         let Some(shortest) =
@@ -57,7 +61,7 @@ impl Schedule {
             return 0;
         };
         let mut agreed = [self.due(), self.compared.elapsed().as_nanos() as u64];
-        team.largest(&mut agreed);
+        team.all_reduce_max(&mut agreed);
         let wanted = (*shortest / 20).min(Duration::from_secs(1)).as_nanos() as u64;
         self.stride = (self.stride * wanted / agreed[1].max(1))
             .clamp(1, self.longest_stride.min(2 * self.stride));
@@ -65,7 +69,8 @@ impl Schedule {
         agreed[0]
     }
 
-    /// Intervals count from the end of a checkpoint, so the program gets on however long that takes.
+    /// Restarts the intervals after a checkpoint. They count from its end, so the program makes
+    /// progress however long a checkpoint takes.
     pub fn taken(&mut self, due: u64) {
         self.last[..due as usize].fill(Instant::now());
     }

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use warpguard_store::{Error, Pace, Result};
 
-/// Every slice also starts the blocks outside it. It runs at least this many times as long as those take.
-const WORTH: u32 = 10;
+/// Every slice also starts the blocks outside it, which return at once. A slice runs at least this
+/// many times as long as that overhead takes.
+const MIN_WORK_TO_OVERHEAD: u32 = 10;
 
 /// The start of the header's `warpguard_slice`.
 #[repr(C)]
@@ -39,16 +40,18 @@ pub struct Step {
 
 struct Timing {
     pace: Pace,
-    /// Of empty slices. The first may also load the kernel.
+    /// The times of slices with no blocks, which measure the overhead. The first may also include
+    /// loading the kernel.
     empty: Vec<Duration>,
 }
 
+/// The progress of the running launch, and the timings of all launches so far.
 #[derive(Default)]
 pub struct Slices {
-    /// By kernel, blocks and wave.
+    /// Indexed by `key`, the number of blocks and the size of a wave.
     timings: HashMap<(i64, u64, u64), Timing>,
     kernel: i64,
-    /// Tells its timing from that of other kernels.
+    /// Identifies the running kernel in `timings`.
     key: i64,
     done: u64,
     blocks: Option<u64>,
@@ -85,8 +88,9 @@ impl Slices {
         self.timings.entry((self.key, step.blocks, step.wave)).or_insert_with(new)
     }
 
-    /// Takes note of the slice that has ended. Gives whether this is a place for a checkpoint.
-    pub fn arrive(&mut self, step: Step) -> Result<bool> {
+    /// Records that the running slice, if any, has ended. Returns whether a checkpoint may be taken
+    /// here.
+    pub fn finish_slice(&mut self, step: Step) -> Result<bool> {
         let (kernel, blocks) = (self.kernel, *self.blocks.get_or_insert(step.blocks));
         if blocks != step.blocks {
             return Err(Error(format!(
@@ -106,25 +110,30 @@ impl Slices {
                 began
                     .elapsed()
                     .saturating_sub(empty.copied().unwrap_or_default())
-                    .max(began.elapsed() / WORTH),
+                    .max(began.elapsed() / MIN_WORK_TO_OVERHEAD),
             ),
         }
         self.done = end;
         Ok(start < end)
     }
 
-    /// For a launch that nothing is saved of.
+    /// Returns the whole grid as one slice, and `None` at the next call. This is for a launch that
+    /// is not saved.
     pub fn all_at_once(&mut self, step: Step) -> Option<Slice> {
         self.blocks.replace(step.blocks).is_none().then_some(Slice { start: 0, end: step.blocks })
     }
 
+    /// The slice that [`next`](Self::next) would start. The first two of a kernel are empty, to
+    /// measure the overhead.
     pub fn planned(&mut self, step: Step) -> Slice {
         let (start, failed) = (self.done, self.failed);
         let quantum = Duration::try_from_secs_f64(step.quantum.max(0.0)).unwrap_or(Duration::MAX);
         let timing = self.timing(step);
         let count = match timing.empty[..] {
             _ if failed || step.blocks <= step.wave => u64::MAX,
-            [first, second] => timing.pace.blocks(quantum.max(first.min(second) * WORTH)),
+            [first, second] => {
+                timing.pace.blocks(quantum.max(first.min(second) * MIN_WORK_TO_OVERHEAD))
+            }
             _ => 0,
         };
         Slice { start, end: start.saturating_add(count).min(step.blocks) }

@@ -1,6 +1,6 @@
 //! The texture and surface objects of the files that include our headers. No checkpoint holds their memory.
 
-use crate::api::lock;
+use crate::lock;
 use std::sync::Mutex;
 
 /// A texture and a surface may have the same handle, which is then here twice.

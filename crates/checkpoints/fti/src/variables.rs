@@ -1,4 +1,4 @@
-//! What a program has protected.
+//! The variables that a program has given to `FTI_Protect`, with their names and types.
 
 use crate::memory::{Region, belongs_to_cuda, hash_of, is_device_only};
 use std::collections::BTreeMap;
@@ -18,12 +18,12 @@ pub struct Variables {
     regions: BTreeMap<i32, Region>,
     pub types: Types,
     names: BTreeMap<i32, String>,
-    /// The program has asked for the ID of a name that has none.
-    pub has_missed: bool,
+    /// The program has asked for the ID of an unknown name, and so may pass -1 as an ID.
+    pub has_failed_lookup: bool,
 }
 
 /// This rank's part of a checkpoint.
-pub struct Stored {
+pub struct StoredImage {
     pub image: Image,
     /// Empty for version 1.
     pub types: Types,
@@ -35,7 +35,7 @@ impl Variables {
         self.types.extend(ty.map(|ty| (id, ty)));
     }
 
-    /// Its name in messages.
+    /// A variable's name in messages.
     pub fn label(&self, id: i32) -> String {
         self.names.get(&id).map_or(format!("variable {id}"), |name| format!("variable `{name}`"))
     }
@@ -69,8 +69,8 @@ impl Variables {
         }))
     }
 
-    /// Names keep their IDs over a restart, in whatever order they are asked for. Version 1 gave them small IDs, so
-    /// those get new ones.
+    /// Takes over a checkpoint's names, so that they keep their IDs in whatever order the restart
+    /// asks for them. Version 1 gave names small IDs, so those get new ones.
     pub fn learn_names(&mut self, image: &Image) {
         for variable in image.variables() {
             match &variable.name {
@@ -85,7 +85,7 @@ impl Variables {
 
     pub fn look_up(&mut self, name: &str) -> Option<i32> {
         let id = self.id_of(name);
-        self.has_missed |= id.is_none();
+        self.has_failed_lookup |= id.is_none();
         id
     }
 
@@ -93,6 +93,7 @@ impl Variables {
         self.names.iter().find(|(_, known)| *known == name).map(|(id, _)| *id)
     }
 
+    /// The ID of a name, which is assigned if the name is new.
     pub fn name(&mut self, name: &str) -> i32 {
         let mut next = self.names.last_key_value().map_or(FIRST_NAMED_ID, |(id, _)| id + 1);
         while self.regions.contains_key(&next) {
@@ -126,7 +127,7 @@ impl Variables {
     }
 
     /// The variable's ID in the checkpoint and its memory, if it has the same type and size there.
-    pub fn matching(&self, stored: &Stored, id: i32) -> Result<(i64, Region)> {
+    pub fn matching(&self, stored: &StoredImage, id: i32) -> Result<(i64, Region)> {
         let (region, label) = (self.get(id)?, self.label(id));
         let saved = self
             .find(&stored.image, id)

@@ -4,21 +4,22 @@
 //! stays the same over a site's first launches is then hashed only at each checkpoint.
 
 use crate::arguments::Arguments;
-use crate::memory::{Region, allocation_id, hash_of};
-use crate::reach::{Buffer, Reach};
+use crate::memory::{Buffer, Region, allocation_id, hash_of};
+use crate::reach::Reach;
 use std::collections::{BTreeMap, HashMap};
 use warpguard_store::{Error, Result};
 
-/// So many bytes are hashed at every launch.
+/// A buffer with at most this many unprotected bytes is hashed at every launch.
 const SMALL: u64 = 64 << 10;
-/// Two launches also show whether the host changes a buffer between them.
+/// A site's first launches hash every buffer. Two are enough to show whether the host changes a
+/// buffer between launches.
 const FIRST_LAUNCHES: u64 = 2;
 
 /// The unprotected parts of a buffer.
 struct Watched {
     label: String,
     parts: Vec<Region>,
-    /// What the driver calls the allocation.
+    /// The driver's ID of the allocation.
     driver_id: Option<u64>,
     hash: u64,
     host_changes_it: bool,
@@ -29,14 +30,16 @@ struct Watched {
 #[derive(Default)]
 struct Site {
     launches: u64,
-    /// What its first launch reached through pointers in memory, with the driver's names for those.
+    /// The buffers that the site's first launch reached through pointers in memory, with the
+    /// driver's IDs for them.
     indirect: Vec<(Option<u64>, Buffer)>,
 }
 
+/// Watches the unprotected memory that launches can write.
 #[derive(Default)]
 pub struct Writes {
     sites: HashMap<usize, Site>,
-    /// By their addresses.
+    /// Indexed by the buffer's address.
     watched: BTreeMap<usize, Watched>,
     /// What was hashed before the present launch: its label, its parts and their hash.
     before_launch: Vec<(String, Vec<Region>, u64)>,
@@ -58,6 +61,7 @@ impl Watched {
 }
 
 impl Writes {
+    /// Hashes the unprotected memory that this launch may write, where that is needed.
     pub fn begin_launch(
         &mut self,
         arguments: &Arguments,

@@ -3,10 +3,11 @@
 use crate::fingerprint::Fingerprints;
 use crate::host_inputs::HostInputs;
 use crate::log::{Attachment, Log};
-use crate::replay::Replay;
-use crate::save::Conventions;
+use crate::moved::Moves;
+use crate::position::{Conventions, Position};
 use crate::slices::Slicer;
 use crate::{Result, failed, printed};
+use serde::Deserialize;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -14,22 +15,42 @@ use warpguard_device::printf;
 use warpguard_protect::{LiveProtection, kernel_filter};
 use warpguard_protocol::{Board, Checkpointing, Note};
 use warpguard_runtime::{State, Supervisor};
-use warpguard_store::Store;
+use warpguard_store::{Image, Manifest, Store};
 
 type Filter = Box<dyn Fn(&str) -> bool + Send>;
 
-/// What the process around the checkpointer gives it.
+/// What the checkpointer needs from the process that it runs in.
 #[derive(Clone, Copy)]
 pub struct Surroundings<'a> {
+    /// The folder through which the program and the `warpguard` command exchange files.
     pub exchange: &'a Path,
     pub board: &'static Board,
-    /// Those of the CPU device.
+    /// The number of threads of the CPU device.
     pub threads: usize,
+    /// Sends a message to the `warpguard` command.
     pub note: fn(Note),
-    /// Why a checkpoint that is taken now could not be resumed.
+    /// Says why a checkpoint that is taken now could not be resumed, or returns `None` if it could.
     pub obstacle: fn() -> Option<&'static str>,
 }
 
+/// When and where the latest checkpoint was taken.
+pub(crate) struct LastSave {
+    /// When it was finished.
+    pub time: Instant,
+    pub log_len: u64,
+    /// The finished blocks of the launch in which it was taken, or 0 between launches.
+    pub blocks: u64,
+}
+
+/// What kernels have printed since the program last waited for them.
+#[derive(Default)]
+pub(crate) struct PendingOutput {
+    pub text: Vec<u8>,
+    /// How many bytes of `text` the log already has.
+    pub logged: usize,
+}
+
+/// Supervises a program's device calls: logs them and takes checkpoints, or replays them in a restart.
 pub struct Checkpointer {
     pub(crate) folder: PathBuf,
     pub(crate) store: Store,
@@ -37,42 +58,45 @@ pub struct Checkpointer {
     pub(crate) fingerprints: Fingerprints,
     pub(crate) host_inputs: HostInputs,
     pub(crate) conventions: Conventions,
-    /// Until the checkpoint is loaded.
+    /// `Some` during a restart, until the log has ended and the checkpoint is loaded.
     pub(crate) replay: Option<Replay>,
-    /// The device addresses of pointers that have moved, whose earlier values a log of version 1 lacks.
+    /// Host pointers that have moved since the earlier run, by the device address that holds each.
+    /// Only a log of version 1 has such: it lacks their earlier values.
     pub(crate) lost_pointers: BTreeMap<u64, u64>,
     pub(crate) protection: Option<LiveProtection>,
     pub(crate) slicer: Slicer,
     pub(crate) board: &'static Board,
     pub(crate) note: fn(Note),
     pub(crate) obstacle: fn() -> Option<&'static str>,
+    /// The kernels of which the user has been told that they can't be interrupted.
     pub(crate) noted: HashSet<u32>,
     pub(crate) every: Option<Duration>,
+    /// Matches the names of opaque kernels that the user has declared to keep no hidden state.
     pub(crate) stateless: Option<Filter>,
     pub(crate) is_rehearsal: bool,
-    /// When the latest checkpoint was finished, and how far it goes in the log and in its launch.
-    pub(crate) saved: (Instant, u64, u64),
-    /// Each host buffer that kernels can reach: its length, and its pages' hashes before the
-    /// running launch, if that is opaque.
+    pub(crate) last_save: LastSave,
+    /// The host buffers that kernels can reach, by address. Each has its length, and the hashes of
+    /// its pages before the running launch if that is opaque.
     pub(crate) shared: BTreeMap<u64, (u64, Vec<u64>)>,
     pub(crate) launches: i64,
-    /// One of the program's kernels may print.
+    /// Whether any of the program's kernels may print.
     pub(crate) prints: bool,
-    /// What kernels have printed since the program last waited for them, and how much of that the log has.
-    pub(crate) printed: (Vec<u8>, usize),
-    /// While the program has no context, the device is out of reach. These are the buffers that outlive one.
+    pub(crate) printed: PendingOutput,
+    /// Copies of the buffers that outlive a context. It is `Some` while the program has no context,
+    /// and the device can't be read.
     pub(crate) without_context: Option<BTreeMap<u64, Vec<u8>>>,
     pub(crate) finished: bool,
 }
 
 impl Checkpointer {
-    /// Whoever has started the program holds the folder's lock.
+    /// Starts a run, or a restart if the folder has a checkpoint. The process that started the
+    /// program holds the folder's lock.
     pub fn new(
-        asked: &Checkpointing,
+        settings: &Checkpointing,
         protection: Option<LiveProtection>,
         Surroundings { exchange, board, threads, note, obstacle }: Surroundings,
     ) -> std::result::Result<Checkpointer, String> {
-        let folder = asked.folder.clone();
+        let folder = settings.folder.clone();
         let mut store = Store::alone(&folder);
         let afresh = |problem| format!("{problem}; to start afresh, remove {}", folder.display());
         let manifest = store.recover(|remark| note(Note::Remark(remark.into())));
@@ -81,18 +105,18 @@ impl Checkpointer {
         let replay = replay.transpose().map_err(afresh)?;
         let len = manifest.and_then(|manifest| manifest.log).map_or(0, |log| log.len);
         let log = Log::open(&folder, len).map_err(|error| error.0)?;
-        let stateless = asked.stateless.as_deref().map(|pattern| kernel_filter(Some(pattern)));
+        let stateless = settings.stateless.as_deref().map(|pattern| kernel_filter(Some(pattern)));
         let stateless = stateless.transpose().map_err(|error| error.to_string())?;
         Ok(Checkpointer {
-            saved: (
-                Instant::now(),
-                len,
-                replay.as_ref().map_or(0, |replay| replay.position.blocks),
-            ),
-            slicer: Slicer::new(asked.quantum, threads),
-            every: asked.every,
+            last_save: LastSave {
+                time: Instant::now(),
+                log_len: len,
+                blocks: replay.as_ref().map_or(0, |replay| replay.position.blocks),
+            },
+            slicer: Slicer::new(settings.quantum, threads),
+            every: settings.every,
             stateless: stateless.map(|filter| Box::new(filter) as Filter),
-            is_rehearsal: asked.is_rehearsal,
+            is_rehearsal: settings.is_rehearsal,
             noted: HashSet::new(),
             fingerprints: Fingerprints::default(),
             host_inputs: HostInputs::new(exchange),
@@ -103,7 +127,7 @@ impl Checkpointer {
             shared: BTreeMap::new(),
             launches: 0,
             prints: false,
-            printed: (Vec::new(), 0),
+            printed: PendingOutput::default(),
             without_context: None,
             finished: false,
             folder,
@@ -117,33 +141,36 @@ impl Checkpointer {
         })
     }
 
-    /// Keeps what kernels print during `work`. After an error, which may end the program, it is let out.
+    /// Collects what kernels print during `work`. An error may end the program, so the text is then
+    /// printed at once.
     pub(crate) fn capturing<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.prints {
             printed::begin_capture();
         }
         let result = work(self);
-        self.printed.0.extend(printed::end_capture());
+        self.printed.text.extend(printed::end_capture());
         result.or_else(|error| self.release_printed().and(Err(error)))
     }
 
+    /// Adds the kernels' text to the log, as far as that doesn't have it yet.
     pub(crate) fn log_printed(&mut self) -> Result<()> {
-        let (text, logged) = &mut self.printed;
+        let PendingOutput { text, logged } = &mut self.printed;
         text.extend(printed::end_capture());
         self.log
             .attach(Attachment::Printed, &text[std::mem::replace(logged, text.len())..])
             .map_err(failed)
     }
 
-    /// As in CUDA, the text of kernels appears when the program waits for them.
+    /// Prints the kernels' text. As in CUDA, this happens when the program waits for them.
     pub(crate) fn release_printed(&mut self) -> Result<()> {
         self.read_attachments()?;
         self.log_printed()?;
-        printf::write_stdout(&std::mem::take(&mut self.printed).0);
+        printf::write_stdout(&std::mem::take(&mut self.printed).text);
         Ok(())
     }
 
-    pub(crate) fn tell_protection<T: Default>(
+    /// Calls `call` if the run is protected, and otherwise returns the default value.
+    pub(crate) fn with_protection<T: Default>(
         &mut self,
         call: impl FnOnce(&mut LiveProtection) -> Result<T>,
     ) -> Result<T> {
@@ -155,7 +182,7 @@ impl Checkpointer {
         })
     }
 
-    /// Under protection, it gives only what the replicas agree on.
+    /// Reads device memory. Under protection, it returns only data that the replicas agree on.
     pub(crate) fn read_agreed(
         &mut self,
         state: State,
@@ -163,8 +190,26 @@ impl Checkpointer {
         data: &mut [u8],
     ) -> Result<()> {
         match self.protection {
-            Some(_) => self.tell_protection(|protection| protection.read(state, address, data)),
+            Some(_) => self.with_protection(|protection| protection.read(state, address, data)),
             None => Ok(state.device.read(address, data)?),
         }
+    }
+}
+
+/// The checkpoint that a restart will load when it has replayed the log.
+pub struct Replay {
+    pub image: Image,
+    pub position: Position,
+    pub moves: Moves,
+    /// The pointers that the log has for the next call.
+    pub pointers: Vec<u8>,
+}
+
+impl Replay {
+    pub fn of(store: &Store, manifest: &Manifest) -> std::result::Result<Replay, String> {
+        let image = store.open(manifest).map_err(|error| error.0)?;
+        let position = Position::deserialize(image.state()).ok().filter(|_| manifest.log.is_some());
+        let position = position.ok_or("it is a checkpoint of the library")?;
+        Ok(Replay { image, position, moves: Moves::default(), pointers: Vec::new() })
     }
 }

@@ -7,10 +7,12 @@ use twox_hash::XxHash3_64;
 use warpguard_device::{Alias, LaunchShape};
 use warpguard_recording::Op;
 
+/// Two hashes of a call. Calls match if either hash does.
 #[derive(Debug, Clone, Copy)]
 pub struct Fingerprint {
     pub exact: u64,
-    /// With zeros for the addresses of this process's own memory, which move from run to run.
+    /// The hash with zeros in place of pointers to this process's memory, which differ from run to
+    /// run.
     pub movable: u64,
 }
 
@@ -18,7 +20,7 @@ impl Fingerprint {
     pub fn of(kind: &str, numbers: &[u64], data: &[u8]) -> Fingerprint {
         let mut exact = XxHash3_64::new();
         exact.write(kind.as_bytes());
-        numbers.iter().for_each(|own| exact.write(&own.to_le_bytes()));
+        numbers.iter().for_each(|number| exact.write(&number.to_le_bytes()));
         let (mut movable, mut start) = (exact.clone(), 0);
         exact.write(data);
         for (index, _) in host_pointers(data) {
@@ -47,7 +49,8 @@ pub struct Fingerprints {
 }
 
 impl Fingerprints {
-    /// An operation's fingerprint and what it is to people; `None` for those that have hooks of their own.
+    /// An operation's fingerprint, and its description for messages. `None` if it isn't logged
+    /// here: reads and launches have their own hooks, and a kernel counts only at its first use.
     pub fn of_operation(
         &mut self,
         op: &Op<&[u8]>,

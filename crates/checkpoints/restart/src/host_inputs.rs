@@ -14,15 +14,16 @@ use warpguard_store::{Error, Result};
 const FOLDER: &str = "host-inputs";
 const HEADER: u64 = 32;
 const ENTRY: u64 = 16;
-/// The fourth part of the name of a stream that has a process's ID.
+/// The fourth part of a stream's name, if the stream holds a process ID.
 const PROCESS_ID: &str = "15";
 
-/// Its one entry is the job's monotonic clock at the save, from which that of a restart goes on.
+/// The name of a stream whose only entry is the job's monotonic clock when it was saved. A
+/// restart's clock continues from there.
 const JOB_CLOCK: &str = "0";
-/// This file has what the run adds to the machine's monotonic clock.
+/// The file with the offset that this run adds to the machine's monotonic clock.
 const CLOCK_OFFSET: &str = ".offset";
 
-/// In nanoseconds.
+/// The machine's monotonic clock, in nanoseconds.
 fn machine_clock() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: it only writes the result.
@@ -75,7 +76,8 @@ fn is_stream(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 
-/// Makes the streams that a run begins with. `log` is the checkpoint's, if there is one.
+/// Writes the streams that a run begins with. In a restart they come from `log`, the checkpoint's
+/// log.
 pub fn unpack(exchange: &Path, log: Option<Log>) -> Result<()> {
     let folder = exchange.join(FOLDER);
     fs::create_dir_all(&folder).map_err(Error::io(&folder))?;
@@ -104,6 +106,7 @@ pub fn unpack(exchange: &Path, log: Option<Log>) -> Result<()> {
         .map_err(Error::io(&folder))
 }
 
+/// Tracks how much of each stream is in the log.
 pub struct HostInputs {
     folder: PathBuf,
     /// For each stream, the calls and the entries that the log has.
@@ -115,7 +118,7 @@ impl HostInputs {
         HostInputs { folder: exchange.join(FOLDER), logged: HashMap::new() }
     }
 
-    /// Takes note of an attachment that the log has.
+    /// Records that the log has this attachment.
     pub fn note(&mut self, data: &[u8]) {
         let addition = Addition::parse(data);
         self.logged.extend(
@@ -142,10 +145,10 @@ impl HostInputs {
         log.attach(Attachment::HostInputs, &clock.to_bytes())
     }
 
-    /// Empty if there is none.
+    /// The attachment with a stream's entries that the log lacks. Empty if there are none.
     fn addition(&self, path: &Path, name: &str) -> io::Result<Vec<u8>> {
         let file = File::open(path)?;
-        // Its thread may be running, and stores an entry before it counts the call.
+        // The stream's thread may be running. It stores an entry before it counts the call.
         let (calls, count, pid) = (word_of(&file, 0)?, word_of(&file, 1)?, word_of(&file, 2)?);
         let (logged_calls, first) = self.logged.get(name).copied().unwrap_or_default();
         // A script keeps its real ID, which it passes to other programs.

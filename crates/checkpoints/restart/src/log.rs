@@ -6,27 +6,28 @@ use std::hash::Hasher;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Take, Write};
 use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
-use warpguard_store::{Error, LOG, Result, Sum};
+use warpguard_store::{Checksum, Error, LOG, Result};
 
-/// Each is a byte and two words.
+/// An entry of the log, which is stored as a kind byte and two 64-bit words.
 #[derive(Debug, Clone, Copy)]
 pub enum Record {
     Call(Fingerprint),
-    /// What the call before it put where the host sees it. The bytes follow.
+    /// Data that the preceding call has made visible to the host. The bytes follow the record.
     Data {
         address: u64,
         len: u64,
     },
-    /// That call is over.
+    /// The preceding call has ended.
     End,
-    /// That call was a launch which the device refused.
+    /// The preceding call was a launch which the device refused.
     Refused,
-    /// This many bytes follow, which may stand between any two of the other records.
+    /// Extra data of this many bytes, which follow the record. It may stand between any two other
+    /// records.
     Attachment(Attachment, u64),
 }
 
-/// Its value is the byte of its record.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The kinds of extra data. Each value is the kind byte of its record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum Attachment {
     /// What kernels have printed.
@@ -39,27 +40,22 @@ pub enum Attachment {
     Moved = b'M',
 }
 
-impl Attachment {
-    fn of(byte: u8) -> Option<Attachment> {
-        let all =
-            [Attachment::Printed, Attachment::HostInputs, Attachment::Pointers, Attachment::Moved];
-        all.into_iter().find(|kind| *kind as u8 == byte)
-    }
-}
-
+/// The log's file. A restart first reads the part that its checkpoint includes, and then appends.
 pub struct Log {
     path: PathBuf,
-    /// The part that belongs to the checkpoint, for as far as it hasn't been read.
+    /// Reads the part of the log that belongs to the checkpoint.
     past: BufReader<Take<File>>,
+    /// The bytes of `past` that have not been read.
     left: u64,
     out: BufWriter<File>,
-    /// Of all that has been read or written. Nothing is written before the past is read.
+    /// The hash of all that has been read or written. Nothing is written until all of `past` is
+    /// read.
     hasher: XxHash3_64,
     len: u64,
 }
 
 impl Log {
-    /// New records go after the first `len` bytes.
+    /// Opens the log and truncates it to `len` bytes, which are the part to replay.
     pub fn open(folder: &Path, len: u64) -> Result<Log> {
         let path = folder.join(LOG);
         let open = || {
@@ -72,10 +68,12 @@ impl Log {
         Ok(Log { hasher: XxHash3_64::new(), path, past, left: len, out, len })
     }
 
+    /// Whether records of the earlier run are left to read.
     pub fn has_past(&self) -> bool {
         self.left > 0
     }
 
+    /// The log's length in bytes.
     pub fn position(&self) -> u64 {
         self.len
     }
@@ -97,7 +95,7 @@ impl Log {
             (b"E", _) => Ok(Record::End),
             (b"R", _) => Ok(Record::Refused),
             (_, [_, len])
-                if let Some(kind) = Attachment::of(kind[0]).filter(|_| len <= self.left) =>
+                if let Some(kind) = Attachment::from_repr(kind[0]).filter(|_| len <= self.left) =>
             {
                 Ok(Record::Attachment(kind, len))
             }
@@ -112,7 +110,7 @@ impl Log {
     /// The next record and its bytes, if it is an attachment.
     pub fn next_attachment(&mut self) -> Result<Option<(Attachment, Vec<u8>)>> {
         let ahead = self.past.fill_buf().map_err(Error::io(&self.path))?;
-        if ahead.first().copied().and_then(Attachment::of).is_none() {
+        if ahead.first().copied().and_then(Attachment::from_repr).is_none() {
             return Ok(None);
         }
         let Record::Attachment(kind, len) = self.next()? else { return Err(self.damaged()) };
@@ -137,7 +135,7 @@ impl Log {
 
     pub fn append(&mut self, record: Record) -> Result<()> {
         let (kind, words) = match record {
-            Record::Call(own) => (b"C", [own.exact, own.movable]),
+            Record::Call(call) => (b"C", [call.exact, call.movable]),
             Record::Data { address, len } => (b"D", [address, len]),
             Record::End => (b"E", [0, 0]),
             Record::Refused => (b"R", [0, 0]),
@@ -152,7 +150,7 @@ impl Log {
         self.write(data)
     }
 
-    /// Nothing is added for empty data.
+    /// Appends an attachment, unless `data` is empty.
     pub fn attach(&mut self, kind: Attachment, data: &[u8]) -> Result<()> {
         if data.is_empty() {
             return Ok(());
@@ -161,12 +159,13 @@ impl Log {
         self.write(data)
     }
 
-    pub fn sync(&mut self) -> Result<Sum> {
+    /// Makes the log durable, and returns its checksum for a manifest.
+    pub fn sync(&mut self) -> Result<Checksum> {
         self.out
             .flush()
             .and_then(|()| self.out.get_ref().sync_data())
             .map_err(Error::io(&self.path))?;
-        Ok(Sum { len: self.len, hash: self.hasher.finish() })
+        Ok(Checksum { len: self.len, hash: self.hasher.finish() })
     }
 }
 

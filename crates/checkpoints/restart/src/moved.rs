@@ -1,22 +1,24 @@
-//! The host's pointers in the log and in a checkpoint, where the memory that they point to has moved since.
+//! Updates the host's pointers in the log and in a checkpoint, when the memory that they point to
+//! lies elsewhere in a restart.
 //!
-//! Runs have no random address layout, but the heap still differs: the driver uses it too, and has less to do
-//! in a replay. So the log has each pointer that the host gave to the device. A restart gives the same pointers
-//! in the same calls, which tells where each one points now.
+//! Runs have no random address layout, but the heap still differs: the driver uses it too, and has
+//! less to do in a replay. So the log has each pointer that the host gave to the device. A restart
+//! gives the same pointers in the same calls, which tells where each one points now.
 
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use warpguard_device::layout::MIRRORS_END;
 use warpguard_runtime::Stop;
 
-/// A pointer may stand at the end of what it points to.
+/// A range of the process's memory. It includes its end, since a pointer may point just past an
+/// object.
 type Mapping = RangeInclusive<u64>;
 
 fn words(data: &[u8]) -> impl Iterator<Item = u64> {
     data.as_chunks().0.iter().copied().map(u64::from_le_bytes)
 }
 
-/// In order.
+/// The process's readable mappings, in the order of their addresses.
 fn mappings() -> Vec<Mapping> {
     let mapping = |line: &str| {
         let (range, access) = line.split_once(' ')?;
@@ -55,7 +57,7 @@ fn records(data: &[u8]) -> impl Iterator<Item = (u64, u64, Mapping)> {
     })
 }
 
-/// For the log: the pointers in a call's data, by the index of their word.
+/// The log's attachment for a call: the host pointers in its data, each with the index of its word.
 pub fn given_in(data: &[u8]) -> Vec<u8> {
     let pointer = |index: usize| u64::from_le_bytes(data.as_chunks().0[index]);
     host_pointers(data)
@@ -64,24 +66,27 @@ pub fn given_in(data: &[u8]) -> Vec<u8> {
 }
 
 #[derive(Clone)]
-struct Given {
+struct MovedPointer {
+    /// The pointer's value in this run.
     now: u64,
-    /// The one that had it in the earlier run.
+    /// The mapping that held the pointer in the earlier run.
     mapping: Mapping,
-    /// Of two that have one address, the later counts, since the memory of the other was freed.
+    /// When the pointer was given. If two have the same address, the later counts, since the
+    /// earlier one's memory was freed.
     order: usize,
 }
 
-/// The pointers that an earlier run has given, by their values there.
+/// The pointers that an earlier run gave to the device, by their values in that run.
 #[derive(Default)]
 pub struct Moves {
-    given: BTreeMap<u64, Given>,
+    pointers: BTreeMap<u64, MovedPointer>,
     count: usize,
     any_moved: bool,
 }
 
 impl Moves {
-    /// `logged` is what [`given_in`] gave for the call whose data is now `data`.
+    /// Learns where the pointers of one call have moved. `logged` is what [`given_in`] returned in
+    /// the earlier run, and `data` is the call's data now.
     pub fn learn(&mut self, logged: &[u8], data: &[u8]) {
         for (index, then, mapping) in records(logged) {
             let Some(now) = data.as_chunks().0.get(index as usize).copied().map(u64::from_le_bytes)
@@ -90,29 +95,31 @@ impl Moves {
             };
             self.count += 1;
             self.any_moved |= now != then;
-            self.given.insert(then, Given { now, mapping, order: self.count });
+            self.pointers.insert(then, MovedPointer { now, mapping, order: self.count });
         }
     }
 
-    /// For the log, which from here on has this run's values: the pointers by their earlier ones. Empty if none has moved.
+    /// The attachment that maps the earlier pointers to this run's, whose values the log has from
+    /// here on. Empty if no pointer has moved.
     pub fn into_record(self) -> Vec<u8> {
-        let mut all: Vec<(u64, Given)> =
-            self.given.into_iter().filter(|_| self.any_moved).collect();
-        all.sort_by_key(|(_, given)| given.order);
+        let mut all: Vec<(u64, MovedPointer)> =
+            self.pointers.into_iter().filter(|_| self.any_moved).collect();
+        all.sort_by_key(|(_, moved)| moved.order);
         let mappings = if all.is_empty() { Vec::new() } else { mappings() };
-        let entry = |(then, Given { now, .. })| {
+        let entry = |(then, MovedPointer { now, .. })| {
             record(then, now, &mapping_of(&mappings, now).unwrap_or(now..=now))
         };
         all.into_iter().flat_map(entry).collect()
     }
 
-    /// The log has such a record here, of a run in between.
+    /// Applies an attachment from [`into_record`](Self::into_record), which an earlier restart has
+    /// logged.
     pub fn follow(&mut self, logged: &[u8]) {
-        let earlier = std::mem::take(&mut self.given);
+        let earlier = std::mem::take(&mut self.pointers);
         for (then, between, mapping) in records(logged) {
-            let Some(given) = earlier.get(&then) else { continue };
-            self.any_moved |= given.now != between;
-            self.given.insert(between, Given { mapping, ..given.clone() });
+            let Some(moved) = earlier.get(&then) else { continue };
+            self.any_moved |= moved.now != between;
+            self.pointers.insert(between, MovedPointer { mapping, ..moved.clone() });
         }
     }
 
@@ -129,17 +136,18 @@ impl Moves {
         Ok(())
     }
 
-    /// A pointer that a kernel has computed moves as those on either side of it do.
+    /// How far a pointer has moved. One that a kernel has computed moves as the known pointers on
+    /// either side of it do, and it is an error if those disagree.
     fn shift_of(&self, word: u64) -> Result<u64, Stop> {
-        let shift = |found: Option<(&u64, &Given)>| {
-            let (then, given) = found.filter(|(_, given)| given.mapping.contains(&word))?;
-            Some(given.now.wrapping_sub(*then))
+        let shift = |found: Option<(&u64, &MovedPointer)>| {
+            let (then, moved) = found.filter(|(_, moved)| moved.mapping.contains(&word))?;
+            Some(moved.now.wrapping_sub(*then))
         };
-        if let Some(given) = self.given.get(&word) {
-            return Ok(given.now.wrapping_sub(word));
+        if let Some(moved) = self.pointers.get(&word) {
+            return Ok(moved.now.wrapping_sub(word));
         }
-        let below = shift(self.given.range(..word).next_back());
-        match (below, shift(self.given.range((Bound::Excluded(word), Bound::Unbounded)).next())) {
+        let below = shift(self.pointers.range(..word).next_back());
+        match (below, shift(self.pointers.range((Bound::Excluded(word), Bound::Unbounded)).next())) {
             (Some(below), Some(above)) if below != above => Err(Stop::Refused(
                 "the checkpoint holds a pointer to the host's memory that a kernel has computed, and that memory lies \
                  elsewhere in this run. The checkpoint is kept; let kernels keep indices, or take the memory from cudaHostAlloc"

@@ -1,28 +1,31 @@
-//! Chooses slices that run at the same time. If each waited for the one before, most SMs would idle
-//! while the slowest blocks of that end.
+//! Chooses slices that run at the same time. If each slice waited for the one before, most SMs
+//! would idle while that one's slowest blocks finish.
 
-use crate::slices::{Ran, WIDEST};
+use crate::slice_run::{MAX_SLICE_BLOCKS, SliceRun};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use warpguard_store::Pace;
 
-/// The pace is that of the slowest among so many slices. One alone may seem quick, since those
-/// ahead of it were nearly done.
-const REMEMBERED: usize = 8;
+/// The pace follows the slowest of this many recent slices. A single slice may seem quick because
+/// those ahead of it were nearly done.
+const RECENT_SLICES: usize = 8;
 
+/// Schedules the overlapping slices of one launch.
 pub struct Overlap<'a> {
     pace: &'a mut Pace,
     quantum: Duration,
-    /// The slices that share the blocks under way.
+    /// How many slices run at once. They share the blocks that may be in flight.
     pub lanes: usize,
     /// The blocks that are in no slice yet.
     pub left: Range<u64>,
     running: VecDeque<Slice>,
-    /// For the latest that have ended: the blocks under way at its launch, and how long they took.
+    /// The slices that ended most recently: the blocks in flight when each was launched, and how
+    /// long it took.
     latest: VecDeque<(u64, Duration)>,
     slices: u64,
     longest: Duration,
+    /// A checkpoint is due, so no more slices are launched.
     is_ending: bool,
 }
 
@@ -34,14 +37,15 @@ struct Slice {
 }
 
 impl Overlap<'_> {
-    /// The pace has been measured.
+    /// `pace` must have been measured.
     pub fn new(pace: &mut Pace, quantum: Duration, lanes: usize, left: Range<u64>) -> Overlap<'_> {
         let (running, latest, slices, longest, is_ending) = Default::default();
         Overlap { pace, quantum, lanes, left, running, latest, slices, longest, is_ending }
     }
 
-    /// The slice to launch now, when only so many of the latest ones are `running`. `is_due` is asked
-    /// when one has ended, so there is always progress.
+    /// The blocks to launch now, or `None` to wait or stop. `running` says how many of the latest
+    /// slices have not ended. `is_due` is asked only after a slice has ended, so there is always
+    /// progress.
     pub fn next(
         &mut self,
         running: usize,
@@ -49,7 +53,7 @@ impl Overlap<'_> {
         is_due: impl Fn() -> bool,
     ) -> Option<Range<u64>> {
         for ended in self.running.drain(..self.running.len() - running) {
-            self.latest.truncate(REMEMBERED - 1);
+            self.latest.truncate(RECENT_SLICES - 1);
             self.latest.push_front((ended.under_way, now - ended.launched));
             self.pace.note_slowest(self.latest.iter().copied());
             self.longest = self.longest.max(now - ended.launched);
@@ -57,7 +61,7 @@ impl Overlap<'_> {
         }
         let (most, start) = (self.pace.under_way(self.quantum)?, self.left.start);
         let ahead = self.running.front().map_or(0, |oldest| start - oldest.start);
-        let share = most.div_ceil(self.lanes as u64).min(WIDEST);
+        let share = most.div_ceil(self.lanes as u64).min(MAX_SLICE_BLOCKS);
         let count = share.min(most.saturating_sub(ahead)).min(self.left.end - start);
         if count == 0 || self.is_ending {
             return None;
@@ -67,9 +71,14 @@ impl Overlap<'_> {
         Some(start..start + count)
     }
 
-    /// Once no slice is running.
-    pub fn ran(self) -> Ran {
-        Ran { end: self.left.start, slices: self.slices, longest: self.longest, ..Ran::default() }
+    /// The result, once no slice is running.
+    pub fn finish(self) -> SliceRun {
+        SliceRun {
+            end: self.left.start,
+            slices: self.slices,
+            longest: self.longest,
+            ..SliceRun::default()
+        }
     }
 }
 
@@ -82,9 +91,9 @@ mod tests {
     const WAVE: u64 = 114;
     const BLOCKS: u64 = 200 * WAVE + 7;
 
-    /// On a device that starts blocks in order as its places come free, with a checkpoint due at `due`.
-    /// Gives what ran, and when that had ended. Times are in microseconds.
-    fn simulate(block_time: impl Fn(u64) -> u64, lanes: usize, due: u64) -> (Ran, u64) {
+    /// Simulates a device that starts blocks in order as its slots come free, with a checkpoint due
+    /// at `due`. Returns what ran, and when it ended. Times are in microseconds.
+    fn simulate(block_time: impl Fn(u64) -> u64, lanes: usize, due: u64) -> (SliceRun, u64) {
         let (origin, mut pace) = (Instant::now(), Pace::new(WAVE));
         pace.note(WAVE, Duration::from_micros((0..WAVE).map(&block_time).max().unwrap()));
         let mut overlap = Overlap::new(&mut pace, Duration::from_millis(1), lanes, 5..BLOCKS);
@@ -107,18 +116,21 @@ mod tests {
                 None => now = now.max(ends.pop_front().unwrap()),
             }
         }
-        let ran = overlap.ran();
-        assert_eq!(ran.end, started);
-        (ran, now)
+        let result = overlap.finish();
+        assert_eq!(result.end, started);
+        (result, now)
     }
 
     #[test]
     fn a_stop_takes_at_most_a_wave_and_a_quantum_and_makes_progress() {
         for wave in [3, 90, 400, 740, 760, 5000] {
-            for (lanes, due) in [1, 4].into_iter().flat_map(|own| [(own, 0), (own, 2345)]) {
-                let (ran, ended) = simulate(|_| wave, lanes, due);
-                assert!(ran.end >= 5 + WAVE && ended <= due + wave + 1000, "{wave} {lanes} {due}");
-                assert!(ran.longest <= Duration::from_micros(wave + 1000), "{wave} {lanes}");
+            for (lanes, due) in [1, 4].into_iter().flat_map(|lanes| [(lanes, 0), (lanes, 2345)]) {
+                let (result, ended) = simulate(|_| wave, lanes, due);
+                assert!(
+                    result.end >= 5 + WAVE && ended <= due + wave + 1000,
+                    "{wave} {lanes} {due}"
+                );
+                assert!(result.longest <= Duration::from_micros(wave + 1000), "{wave} {lanes}");
             }
         }
     }
@@ -128,8 +140,8 @@ mod tests {
         let uneven = |block: u64| 50 + block * 2_654_435_761 % 4093 % 300;
         let least = (5..BLOCKS).map(uneven).sum::<u64>() as f64 / WAVE as f64;
         let [serial, overlapped] = [1, 4].map(|lanes| {
-            let (ran, ended) = simulate(uneven, lanes, u64::MAX);
-            assert_eq!(ran.end, BLOCKS);
+            let (result, ended) = simulate(uneven, lanes, u64::MAX);
+            assert_eq!(result.end, BLOCKS);
             ended as f64 / least
         });
         assert!(serial > 1.15 && overlapped < 1.02, "{serial} {overlapped}");
@@ -147,7 +159,7 @@ mod tests {
     #[test]
     fn slices_shrink_when_blocks_grow_slower() {
         let slowing = |block| 20 + block / 20;
-        let (ran, ended) = simulate(slowing, 4, 50_000);
-        assert!(ran.end < BLOCKS && ended <= 50_000 + slowing(ran.end) + 1000, "{ended}");
+        let (result, ended) = simulate(slowing, 4, 50_000);
+        assert!(result.end < BLOCKS && ended <= 50_000 + slowing(result.end) + 1000, "{ended}");
     }
 }

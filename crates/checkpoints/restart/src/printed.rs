@@ -1,7 +1,7 @@
-//! Takes what kernels print, so that it can be logged and printed again by a restart.
+//! Captures what kernels print, so that it can be logged and printed again by a restart.
 //!
-//! NVIDIA's driver, the CPU device and protection all write that text to C's `stdout`, from the thread that waits
-//! for the kernel. For that time, the variable points to a stream of ours.
+//! NVIDIA's driver, the CPU device and protection all write that text to C's `stdout`, from the
+//! thread that waits for the kernel. During that wait, `stdout` is set to a stream of ours.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
@@ -25,8 +25,8 @@ struct CookieFunctions {
 }
 
 static PROGRAMS_STREAM: AtomicPtr<libc::FILE> = AtomicPtr::new(std::ptr::null_mut());
-/// The number of the thread whose text is taken, or 0.
-static TAKER: AtomicU64 = AtomicU64::new(0);
+/// The number of the thread whose text is captured, or 0.
+static CAPTURING_THREAD: AtomicU64 = AtomicU64::new(0);
 static TEXT: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
 fn this_thread() -> u64 {
@@ -42,7 +42,7 @@ extern "C" fn write(_: *mut c_void, bytes: *const u8, len: usize) -> isize {
     // SAFETY: the C library gives `len` bytes, and the program's stream is the one that this stands in for.
     unsafe {
         let bytes = std::slice::from_raw_parts(bytes, len);
-        if TAKER.load(SeqCst) == this_thread() {
+        if CAPTURING_THREAD.load(SeqCst) == this_thread() {
             TEXT.lock().unwrap_or_else(PoisonError::into_inner).extend(bytes);
             return len as isize;
         }
@@ -67,7 +67,7 @@ fn our_stream() -> *mut libc::FILE {
 
 /// Until [`end_capture`], this thread's text is kept, and that of other threads goes on to the program's stream.
 pub fn begin_capture() {
-    if TAKER.swap(this_thread(), SeqCst) == 0 {
+    if CAPTURING_THREAD.swap(this_thread(), SeqCst) == 0 {
         // SAFETY: it is a pointer that the C library lets programs replace.
         unsafe {
             PROGRAMS_STREAM.store(stdout.load(SeqCst), SeqCst);
@@ -76,13 +76,13 @@ pub fn begin_capture() {
     }
 }
 
-/// Gives the text that was kept.
+/// Restores the program's stream, and returns the captured text.
 pub fn end_capture() -> Vec<u8> {
-    if TAKER.load(SeqCst) == 0 {
+    if CAPTURING_THREAD.load(SeqCst) == 0 {
         return Vec::new();
     }
     // SAFETY: as above.
     unsafe { stdout.store(PROGRAMS_STREAM.load(SeqCst), SeqCst) };
-    TAKER.store(0, SeqCst);
+    CAPTURING_THREAD.store(0, SeqCst);
     std::mem::take(&mut TEXT.lock().unwrap_or_else(PoisonError::into_inner))
 }

@@ -1,44 +1,28 @@
-//! Holds each call against the log until that ends, and then loads the checkpoint and logs the calls.
+//! Compares each call of a restart with the log. Where the log ends, it loads the checkpoint, and
+//! from then on calls are logged.
 
+use crate::checkpointer::Replay;
 use crate::fingerprint::Fingerprint;
 use crate::log::{Attachment, Record};
-use crate::moved::{self, Moves};
-use crate::save::Position;
+use crate::moved;
 use crate::{Checkpointer, Failure, Result, failed};
-use serde::Deserialize;
+
 use std::time::Instant;
 use warpguard_device as device;
 use warpguard_protocol::Word;
 use warpguard_recording::Op;
 use warpguard_runtime::{State, Stop, Supervisor};
-use warpguard_store::{Image, Manifest, Store};
 
-pub struct Replay {
-    image: Image,
-    pub position: Position,
-    moves: Moves,
-    /// The pointers that the log has for the next call.
-    pointers: Vec<u8>,
-}
-
-impl Replay {
-    pub fn of(store: &Store, manifest: &Manifest) -> std::result::Result<Replay, String> {
-        let image = store.open(manifest).map_err(|error| error.0)?;
-        let position = Position::deserialize(image.state()).ok().filter(|_| manifest.log.is_some());
-        let position = position.ok_or("it is a checkpoint of the library")?;
-        Ok(Replay { image, position, moves: Moves::default(), pointers: Vec::new() })
-    }
-}
-
-/// What a call gives to the device, if that may hold pointers of the host.
+/// The data that a call gives to the device, which may hold host pointers.
 #[derive(Clone, Copy, Default)]
-pub struct Given<'a> {
+pub struct CallInput<'a> {
     pub data: &'a [u8],
-    /// Where it goes, unless it is a launch's parameters.
+    /// The device address that the data goes to. `None` for a launch's parameters.
     pub address: Option<u64>,
 }
 
 impl Checkpointer {
+    /// The error for a restart that makes another call than the log has. `what` describes the call.
     fn differs(&self, what: &str) -> Stop {
         Stop::Refused(format!(
             "the program doesn't repeat the run that {} is a checkpoint of: they differ at device call {}, {what}. The \
@@ -54,8 +38,8 @@ impl Checkpointer {
         while let Some((kind, data)) = self.log.next_attachment().map_err(failed)? {
             match kind {
                 Attachment::Printed => {
-                    self.printed.0.extend(data);
-                    self.printed.1 = self.printed.0.len();
+                    self.printed.text.extend(data);
+                    self.printed.logged = self.printed.text.len();
                 }
                 Attachment::HostInputs => self.host_inputs.note(&data),
                 Attachment::Pointers => replay.pointers = data,
@@ -65,21 +49,23 @@ impl Checkpointer {
         Ok(())
     }
 
-    /// Gives whether the log has had this call already.
-    pub(crate) fn call(
+    /// Checks a call against the log, or logs it. Returns `true` if the call is being replayed, so
+    /// that its results must come from the log.
+    pub(crate) fn replay_or_log(
         &mut self,
         state: State,
         call: Fingerprint,
-        given: Given,
+        input: CallInput,
         what: &str,
     ) -> Result<bool> {
         self.board.add(Word::Calls, 1);
-        self.catch_up(state)?;
+        self.load_if_log_ended(state)?;
         let Some(replay) = &mut self.replay else {
-            // The fingerprint has registered memory by its place in the arena.
+            // The fingerprint identifies registered memory by its place in the arena, so pointers
+            // to that don't show as a difference between its two hashes.
             if call.exact != call.movable || !state.aliases().is_empty() {
                 self.log
-                    .attach(Attachment::Pointers, &moved::given_in(given.data))
+                    .attach(Attachment::Pointers, &moved::given_in(input.data))
                     .map_err(failed)?;
             }
             return self.log.append(Record::Call(call)).map(|()| false).map_err(failed);
@@ -89,20 +75,20 @@ impl Checkpointer {
             _ => return Err(self.differs(what)),
         };
         let pointers = std::mem::take(&mut replay.pointers);
-        replay.moves.learn(&pointers, given.data);
+        replay.moves.learn(&pointers, input.data);
         if let Some(address) =
-            given.address.filter(|_| earlier.exact != call.exact && pointers.is_empty())
+            input.address.filter(|_| earlier.exact != call.exact && pointers.is_empty())
         {
-            let pointer = |index: usize| u64::from_le_bytes(given.data.as_chunks().0[index]);
-            let found = moved::host_pointers(given.data);
+            let pointer = |index: usize| u64::from_le_bytes(input.data.as_chunks().0[index]);
+            let found = moved::host_pointers(input.data);
             self.lost_pointers
                 .extend(found.map(|(index, _)| (address + 8 * index as u64, pointer(index))));
         }
         Ok(true)
     }
 
-    /// Loads the checkpoint, if the log has come to it.
-    pub(crate) fn catch_up(&mut self, state: State) -> Result<()> {
+    /// Loads the checkpoint, if the whole log has now been replayed.
+    pub(crate) fn load_if_log_ended(&mut self, state: State) -> Result<()> {
         self.read_attachments()?;
         let Some(Replay { image, moves, .. }) = self.replay.take_if(|_| !self.log.has_past())
         else {
@@ -113,26 +99,27 @@ impl Checkpointer {
                 let (address, mut data) = (variable.id as u64 + at, data.to_vec());
                 moves
                     .update(address, &mut data)
-                    .and_then(|()| self.put(state, address, &data))
+                    .and_then(|()| self.restore_memory(state, address, &data))
                     .map_err(Failure)
             };
             image.read(variable.id, load).map_err(|failure| failure.0)?;
         }
         self.log.attach(Attachment::Moved, &moves.into_record()).map_err(failed)?;
         self.board.add(Word::Resumed, 1);
-        (self.saved.0, self.saved.1) = (Instant::now(), self.log.position());
+        (self.last_save.time, self.last_save.log_len) = (Instant::now(), self.log.position());
         Ok(())
     }
 
-    fn put(&mut self, state: State, address: u64, data: &[u8]) -> Result<()> {
+    /// Writes data of the earlier run to memory, and to its replicas.
+    fn restore_memory(&mut self, state: State, address: u64, data: &[u8]) -> Result<()> {
         let buffer = state.memory.arena().containing(address);
         if buffer.is_none_or(|buffer| address + data.len() as u64 > buffer.address + buffer.size) {
             return Err(self.differs("where it lacks a buffer"));
         }
         let op = Op::Write { address, data };
-        self.tell_protection(|protection| protection.before_change(state, &op))?;
+        self.with_protection(|protection| protection.before_change(state, &op))?;
         op.store(state.device)?;
-        self.tell_protection(|protection| protection.observe(state, &op))
+        self.with_protection(|protection| protection.observe(state, &op))
     }
 
     /// Reads the bytes of a record of data.
@@ -150,7 +137,8 @@ impl Checkpointer {
         }
     }
 
-    /// Gives the host what a logged call gave it. The log may end before that call does, which gives `false`.
+    /// Repeats what a logged call wrote to the host's memory. Returns `false` if the log ends
+    /// before the call does, because the checkpoint was taken during it.
     pub(crate) fn repeat_effects(&mut self, state: State) -> Result<bool> {
         loop {
             self.read_attachments()?;
@@ -167,7 +155,7 @@ impl Checkpointer {
             let mut data = vec![0; len as usize];
             self.read_data(address, &mut data)?;
             self.require_no_lost_pointer(address, &data)?;
-            self.put(state, address, &data)?;
+            self.restore_memory(state, address, &data)?;
         }
     }
 

@@ -1,48 +1,15 @@
 //! Logs what the device has given the host, and takes checkpoints.
 
+use crate::checkpointer::LastSave;
 use crate::log::Record;
+use crate::position::Position;
 use crate::{Checkpointer, Result, failed};
-use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use warpguard_device::layout::{ORIGIN, PAGE};
 use warpguard_protocol::Word;
 use warpguard_runtime::{State, Stop, Supervisor};
 use warpguard_store::{CHUNK, Variable};
-
-/// The state of an image. The field names are the stored format.
-#[derive(Serialize, Deserialize)]
-pub struct Position {
-    /// Those that are done of the launch in which the log ends.
-    pub blocks: u64,
-    #[serde(flatten)]
-    pub conventions: Conventions,
-}
-
-/// How the runtime made the log's calls of the program's. A log that version 1 began keeps that version's.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Conventions {
-    /// See [`Supervisor::registered_alignment`].
-    #[serde(default = "first_alignment")]
-    pub alignment: Option<u64>,
-    /// See [`Supervisor::takes_whole_words`].
-    #[serde(default)]
-    pub whole_words: bool,
-}
-
-impl Conventions {
-    pub const CURRENT: Conventions = Conventions { alignment: None, whole_words: true };
-}
-
-fn first_alignment() -> Option<u64> {
-    Some(256)
-}
-
-impl Position {
-    pub fn to_json(&self) -> serde_json::Value {
-        serde_json::to_value(self).expect("it has only plain fields")
-    }
-}
 
 /// The address and size of each buffer in device memory. Host memory is left out: a restart makes it as the program did.
 fn device_buffers(state: State) -> Vec<(u64, u64)> {
@@ -51,6 +18,7 @@ fn device_buffers(state: State) -> Vec<(u64, u64)> {
 }
 
 impl Checkpointer {
+    /// Logs the present contents of memory that the host can see.
     pub(crate) fn log_effect(&mut self, state: State, address: u64, len: u64) -> Result<()> {
         for at in (0..len).step_by(CHUNK) {
             let mut data = vec![0; CHUNK.min((len - at) as usize)];
@@ -61,7 +29,7 @@ impl Checkpointer {
     }
 
     /// Gives the runs of shared pages that have changed since the last call, as addresses and lengths.
-    pub(crate) fn look_at_shared(&mut self, state: State) -> Result<Vec<(u64, u64)>> {
+    pub(crate) fn changed_shared_pages(&mut self, state: State) -> Result<Vec<(u64, u64)>> {
         let mut runs = Vec::new();
         for (&start, (len, hashes)) in &mut self.shared {
             let before = std::mem::replace(hashes, state.device.hash_pages(start, *len)?);
@@ -91,9 +59,9 @@ impl Checkpointer {
         self.end_call()
     }
 
-    /// Whether a checkpoint or a stop is wanted by now.
+    /// A function that says whether a checkpoint or a stop is wanted by the time it is called.
     pub(crate) fn due(&self) -> impl Fn() -> bool + use<> {
-        let (board, every, saved) = (self.board, self.every, self.saved.0);
+        let (board, every, saved) = (self.board, self.every, self.last_save.time);
         move || {
             board.get(Word::Stop) > 0
                 || board.get(Word::Save) > 0
@@ -101,13 +69,14 @@ impl Checkpointer {
         }
     }
 
-    /// Saves and stops as asked. `blocks` are done of a launch that isn't.
-    pub(crate) fn attend(&mut self, state: State, blocks: u64) -> Result<()> {
+    /// Takes a checkpoint if one is due, and stops the program if that was requested. `blocks` is
+    /// the number of finished blocks of the running launch, or 0 between launches.
+    pub(crate) fn checkpoint_if_due(&mut self, state: State, blocks: u64) -> Result<()> {
         let stops = self.board.get(Word::Stop) > 0;
-        let asked = self.board.word(Word::Save).swap(0, Relaxed) > 0;
-        if (asked || self.due()())
+        let is_requested = self.board.word(Word::Save).swap(0, Relaxed) > 0;
+        if (is_requested || self.due()())
             && self.replay.is_none()
-            && (self.saved.1, self.saved.2) != (self.log.position(), blocks)
+            && (self.last_save.log_len, self.last_save.blocks) != (self.log.position(), blocks)
         {
             if blocks > 0 {
                 self.log_effects(state)?;
@@ -117,7 +86,8 @@ impl Checkpointer {
         if stops { Err(Stop::Suspended) } else { Ok(()) }
     }
 
-    /// Memory from a pool outlives the context, and can't be read until the program makes another.
+    /// Copies the device's buffers before the context ends. Memory from a pool outlives the
+    /// context, but can't be read until the program makes another.
     pub(crate) fn keep_buffers_on_host(&mut self, state: State) -> Result<()> {
         let buffers = if self.replay.is_some() { Vec::new() } else { device_buffers(state) };
         let copy = |(address, size)| {
@@ -128,6 +98,7 @@ impl Checkpointer {
         Ok(())
     }
 
+    /// Takes a checkpoint of `buffers`, each given as its address and size.
     pub(crate) fn save(&mut self, state: State, blocks: u64, buffers: &[(u64, u64)]) -> Result<()> {
         if let Some(why) = (self.obstacle)() {
             return Err(Stop::Refused(format!(
@@ -135,7 +106,7 @@ impl Checkpointer {
             )));
         }
         // Protection holds back what kernels have printed until it has voted.
-        self.tell_protection(|protection| protection.synchronized(state))?;
+        self.with_protection(|protection| protection.synchronized(state))?;
         self.log_printed()?;
         self.host_inputs.add_to(&mut self.log).map_err(failed)?;
         let mut draft = self.store.begin_differential(buffers.iter().map(|(_, size)| size).sum());
@@ -156,7 +127,7 @@ impl Checkpointer {
         draft.log = Some(self.log.sync().map_err(failed)?);
         let position = Position { blocks, conventions: self.conventions };
         self.store.commit(draft, self.launches, position.to_json()).map_err(failed)?;
-        self.saved = (Instant::now(), self.log.position(), blocks);
+        self.last_save = LastSave { time: Instant::now(), log_len: self.log.position(), blocks };
         self.board.add(Word::Checkpoints, 1);
         self.board.add(Word::MidKernel, (blocks > 0).into());
         Ok(())

@@ -1,7 +1,8 @@
 //! Runs a launch in slices of about a quantum. One that fits into a quantum runs whole, with its own code.
 
+use crate::confidence::PaceConfidence;
 use crate::overlap::Overlap;
-use crate::trust::Trust;
+use crate::slice_run::{MAX_SLICE_BLOCKS, SliceRun};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -16,24 +17,24 @@ use warpguard_store::Pace;
 
 /// Marks the ID of a kernel's sliced build.
 const SLICED: u32 = 1 << 30;
-/// Replicas may make a grid three times as wide.
-pub const WIDEST: u64 = 1 << 29;
 /// The slices that a GPU works on at once.
 const LANES: usize = 4;
 /// A slice that ends with a vote is this many times as long as the shortest such.
 const SLICE_TO_VOTE_RATIO: u32 = 4;
 
+/// A kernel's compiled builds, and what has been measured of it.
 pub struct Kernel {
     pub name: String,
     whole: KernelId,
-    /// Made when it is first needed; or why there is none.
+    /// The build that can run a part of the grid, or why there is none. It is made when it is first
+    /// needed.
     sliced: Option<Result<(Prepared, KernelId), String>>,
     used_params: Vec<Range<usize>>,
-    paces: HashMap<LaunchShape, (Pace, MinSliceTime, Trust)>,
+    paces: HashMap<LaunchShape, (Pace, MinSliceTime, PaceConfidence)>,
 }
 
-/// What a slice takes at least, where each ends with a vote on all memory. If that filled the
-/// quantum, slices would shrink to a wave, and nearly all the time would go into votes.
+/// The least time that a slice takes when each ends with a vote on all memory. If that time filled
+/// the quantum, slices would shrink to one wave, and nearly all the time would go into votes.
 #[derive(Default)]
 struct MinSliceTime {
     /// The first slice doesn't count, since its replicas are compiled in it.
@@ -44,15 +45,16 @@ struct MinSliceTime {
 impl MinSliceTime {
     fn note(&mut self, took: Duration) {
         if std::mem::replace(&mut self.is_compiled, true) {
-            self.shortest = Some(self.shortest.map_or(took, |own| own.min(took)));
+            self.shortest = Some(self.shortest.map_or(took, |shortest| shortest.min(took)));
         }
     }
 
-    /// A quantum of 0 still asks for single waves.
+    /// The quantum, lengthened where votes would take too much of it. A quantum of 0 is kept, since
+    /// it asks for single waves.
     fn stretch(&self, quantum: Duration) -> Duration {
         self.shortest
             .filter(|_| !quantum.is_zero())
-            .map_or(quantum, |own| quantum.max(own * SLICE_TO_VOTE_RATIO))
+            .map_or(quantum, |shortest| quantum.max(shortest * SLICE_TO_VOTE_RATIO))
     }
 }
 
@@ -63,26 +65,15 @@ pub struct Slicer {
     threads: u64,
 }
 
-/// What came of the slices up to a point at which the launch can be saved.
-#[derive(Default)]
-pub struct Ran {
-    pub end: u64,
-    pub slices: u64,
-    /// From the launch of a slice until it has ended, and all before it.
-    pub longest: Duration,
-    pub unprotected: Option<String>,
-    /// Why it ran to its end, although that is more than a slice.
-    pub whole: Option<String>,
-}
-
 impl Kernel {
-    /// With zeros for the bytes that it can't read, since padding holds anything.
+    /// The parameters, with zeros for the bytes that the kernel never reads, since padding may hold
+    /// anything.
     pub fn significant(&self, params: &[u8]) -> Vec<u8> {
         let mut kept = vec![0; params.len()];
         for range in &self.used_params {
             kept.get_mut(range.clone())
                 .into_iter()
-                .for_each(|own| own.copy_from_slice(&params[range.clone()]));
+                .for_each(|bytes| bytes.copy_from_slice(&params[range.clone()]));
         }
         kept
     }
@@ -124,12 +115,12 @@ impl Slicer {
         launch: &PtxLaunch,
         start: u64,
         is_due: impl Fn() -> bool,
-    ) -> Result<Ran, Stop> {
+    ) -> Result<SliceRun, Stop> {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
         let kernel = self.kernel(device, launch.code)?;
-        let numbers = (start == 0).then(|| kernel.significant(launch.params));
-        let (pace, min_time, trust) = match kernel.paces.entry(shape) {
+        let new_launch_params = (start == 0).then(|| kernel.significant(launch.params));
+        let (pace, min_time, confidence) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let wave = match device.info().kind {
@@ -138,15 +129,15 @@ impl Slicer {
                         device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
                     ),
                 };
-                entry.insert((Pace::new(wave), MinSliceTime::default(), Trust::default()))
+                entry.insert((Pace::new(wave), MinSliceTime::default(), PaceConfidence::default()))
             }
         };
-        if numbers.is_some_and(|own| !trust.admits(own)) {
+        if new_launch_params.is_some_and(|params| !confidence.trusts_launch(params)) {
             pace.forget();
         }
         let total = shape.grid.count();
         let mut blocks =
-            start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(WIDEST));
+            start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(MAX_SLICE_BLOCKS));
         let make = || {
             let module = slice(launch.code.prepared).map_err(|refusal| refusal.to_string())?;
             let compiled = device
@@ -154,7 +145,8 @@ impl Slicer {
                 .map_err(|error| error.to_string())?;
             Ok((module, compiled))
         };
-        let timed = protection.as_ref().is_some_and(|own| own.policy().deadline.is_some());
+        let timed =
+            protection.as_ref().is_some_and(|protection| protection.policy().deadline.is_some());
         let sliced = match () {
             () if blocks == (0..total) => Ok(None),
             () if shape.cooperative => Err("it is cooperative".to_owned()),
@@ -200,26 +192,32 @@ impl Slicer {
                 }
             };
             if launched != Launched::Yes {
-                device.launch(sliced.map_or(kernel.whole, |own| own.1), &slice_shape, &params)?;
+                device.launch(
+                    sliced.map_or(kernel.whole, |&(_, compiled)| compiled),
+                    &slice_shape,
+                    &params,
+                )?;
             }
             device.synchronize()?;
             Ok(launched)
         };
         let launched = run().map_err(|error| match sliced {
-            Some(_) => placed(error, device, &shape, start),
+            Some(_) => explain_block_index(error, device, &shape, start),
             None => error,
         })?;
         let took = started.elapsed();
         pace.note(blocks.end - start, took);
         if sliced.is_none() {
-            trust.note(took, min_time.stretch(quantum));
+            confidence.note(took, min_time.stretch(quantum));
         }
-        if launched == Launched::Yes && protection.is_some_and(|own| !own.has_unchecked_launch()) {
+        if launched == Launched::Yes
+            && protection.is_some_and(|protection| !protection.has_unchecked_launch())
+        {
             min_time.note(took);
         }
         let unprotected =
             if let Launched::Uncovered(reason) = launched { Some(reason) } else { None };
-        Ok(Ran { end: blocks.end, slices: 1, longest: took, unprotected, whole })
+        Ok(SliceRun { end: blocks.end, slices: 1, longest: took, unprotected, whole })
     }
 }
 
@@ -231,7 +229,7 @@ fn run_overlapped(
     name: &str,
     launch: &PtxLaunch,
     is_due: impl Fn() -> bool,
-) -> Result<Ran, Stop> {
+) -> Result<SliceRun, Stop> {
     let mut latest = overlap.left.start;
     let outcome = device.relay(overlap.lanes, &mut |running| {
         let blocks = overlap.next(running, Instant::now(), &is_due)?;
@@ -239,18 +237,24 @@ fn run_overlapped(
         let (shape, params) = slice_of(&launch.shape, launch.params, &blocks);
         Some((sliced, shape, params))
     });
-    match (outcome, overlap.ran()) {
+    match (outcome, overlap.finish()) {
         // To the program, a launch that is refused has changed nothing.
-        (Err(device::Error::InvalidLaunch(why)), Ran { slices: 2.., .. }) => {
+        (Err(device::Error::InvalidLaunch(why)), SliceRun { slices: 2.., .. }) => {
             Err(Stop::Refused(format!("`{name}` can't go on: {why}")))
         }
-        (Err(error), _) => Err(placed(error.into(), device, &launch.shape, latest)),
-        (Ok(()), ran) => Ok(ran),
+        (Err(error), _) => Err(explain_block_index(error.into(), device, &launch.shape, latest)),
+        (Ok(()), result) => Ok(result),
     }
 }
 
-/// The CPU device names a block that faults by its place in the slice, which began at `start`.
-fn placed(mut stop: Stop, device: &dyn Device, shape: &LaunchShape, start: u64) -> Stop {
+/// Adds to a fault's message how to find the block in the whole grid. The CPU device counts blocks
+/// from the start of the slice, which is `start`.
+fn explain_block_index(
+    mut stop: Stop,
+    device: &dyn Device,
+    shape: &LaunchShape,
+    start: u64,
+) -> Stop {
     if let Stop::Device(device::Error::Fault { message, .. }) = &mut stop
         && device.info().kind == DeviceKind::Cpu
     {

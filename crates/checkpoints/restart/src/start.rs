@@ -1,12 +1,13 @@
-//! What is done to a folder of checkpoints from outside the program.
+//! What the `warpguard` command does to a folder of checkpoints, before and after the program runs.
 
 use crate::host_inputs;
 use crate::log::Log;
-use crate::save::{Conventions, Position};
+use crate::position::{Conventions, Position};
 use std::path::Path;
 use warpguard_store::{Error, Manifest, Result, Store, inspect};
 
-/// Gives the run in `exchange` the host's inputs that the latest checkpoint in `folder` has, and gives that checkpoint.
+/// Returns the latest checkpoint in `folder`, if there is one. The times and random numbers that it
+/// has logged are put into `exchange`, for the restart to read.
 pub fn prepare_run(folder: &Path, exchange: &Path) -> Result<Option<Manifest>> {
     let name = folder.canonicalize().map_err(Error::io(folder))?;
     let mut found = inspect(&[folder.to_owned()], false)?.into_iter().rev();
@@ -19,7 +20,7 @@ pub fn prepare_run(folder: &Path, exchange: &Path) -> Result<Option<Manifest>> {
     host_inputs::unpack(exchange, log.transpose()?).map(|()| latest)
 }
 
-/// Saves the job's start, for a program that has not used the device.
+/// Saves a checkpoint of the job's start, for a program that has not used the device.
 pub fn save_start(folder: &Path) -> Result<()> {
     let mut store = Store::alone(folder);
     store.recover(|_| {})?;

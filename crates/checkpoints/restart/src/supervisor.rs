@@ -2,7 +2,7 @@
 
 use crate::fingerprint::Fingerprint;
 use crate::log::Record;
-use crate::replay::Given;
+use crate::replay::CallInput;
 use crate::{Checkpointer, Result, failed, printed};
 use std::sync::atomic::Ordering::Relaxed;
 use warpguard_device::layout::ORIGIN;
@@ -16,7 +16,8 @@ use warpguard_runtime::{
 };
 
 impl Checkpointer {
-    /// A program that hears of the stop itself must not get its cleaning up into the log.
+    /// Saves and stops now if a stop was requested. A program that gets the signal itself starts to
+    /// clean up, and those calls must not get into the log.
     fn stop_if_asked(&mut self, state: State) -> Result<()> {
         if self.board.get(Word::Stop) > 0 { self.between_calls(state) } else { Ok(()) }
     }
@@ -32,7 +33,7 @@ impl Checkpointer {
         self.launches += 1;
         self.board.add(Word::LaunchesSkipped, 1);
         self.print_after_launch(state)?;
-        self.tell_protection(|protection| protection.skip_launch(state, launch))
+        self.with_protection(|protection| protection.skip_launch(state, launch))
     }
 }
 
@@ -44,8 +45,8 @@ impl Supervisor for Checkpointer {
 
     /// A restart skips launches, so it couldn't repeat a dry run.
     fn reach(&self) -> Reach {
-        let asked = self.protection.as_ref().map(LiveProtection::reach);
-        asked.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
+        let wanted = self.protection.as_ref().map(LiveProtection::reach);
+        wanted.filter(|reach| *reach != Reach::DryRun).unwrap_or(Reach::Pointers)
     }
 
     fn registered_alignment(&self) -> Option<u64> {
@@ -61,22 +62,22 @@ impl Supervisor for Checkpointer {
     }
 
     fn before(&mut self, state: State) -> Result<()> {
-        self.catch_up(state)?;
+        self.load_if_log_ended(state)?;
         self.stop_if_asked(state).map(|()| self.without_context = None)
     }
 
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
-        self.tell_protection(|protection| protection.before_change(state, op))
+        self.with_protection(|protection| protection.before_change(state, op))
     }
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
-        self.tell_protection(|protection| protection.observe(state, op))?;
-        let given = match *op {
-            Op::Write { address, data } => Given { data, address: Some(address) },
-            _ => Given::default(),
+        self.with_protection(|protection| protection.observe(state, op))?;
+        let input = match *op {
+            Op::Write { address, data } => CallInput { data, address: Some(address) },
+            _ => CallInput::default(),
         };
         let logged = (self.fingerprints.of_operation(op, state.aliases()))
-            .map(|(call, what)| self.call(state, call, given, what))
+            .map(|(call, what)| self.replay_or_log(state, call, input, what))
             .transpose()?;
         match *op {
             Op::Module { ptx, .. } => self.prints |= ptx.windows(7).any(|word| word == b"vprintf"),
@@ -93,7 +94,7 @@ impl Supervisor for Checkpointer {
                 self.log_effect(state, to, len).and_then(|()| self.end_call())?
             }
             Op::Opaque(_) if self.replay.is_none() => {
-                for (address, len) in self.look_at_shared(state)? {
+                for (address, len) in self.changed_shared_pages(state)? {
                     self.log_effect(state, address, len)?;
                 }
                 self.end_launch()?;
@@ -107,7 +108,7 @@ impl Supervisor for Checkpointer {
     fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<()> {
         self.stop_if_asked(state)?;
         let call = Fingerprint::of("read", &[address, data.len() as u64], &[]);
-        if self.call(state, call, Given::default(), "a copy to the host")? {
+        if self.replay_or_log(state, call, CallInput::default(), "a copy to the host")? {
             self.repeat_read(address, data)?;
         } else {
             self.read_agreed(state, address, data)?;
@@ -117,9 +118,9 @@ impl Supervisor for Checkpointer {
     }
 
     fn launch(&mut self, state: State, launch: &PtxLaunch) -> Result<Launched> {
-        self.attend(state, 0)?;
+        self.checkpoint_if_due(state, 0)?;
         let kernel = match self.slicer.kernel(state.device, launch.code) {
-            // The runtime meets the same error, and knows what else to try.
+            // The runtime will get the same error, and knows what else to try.
             Err(device::Error::Unsupported(_)) => return Ok(Launched::No),
             other => other?,
         };
@@ -127,7 +128,12 @@ impl Supervisor for Checkpointer {
         let params = kernel.significant(launch.params);
         let call = self.fingerprints.of_launch(launch.code.id, &shape, &params, state.aliases());
         let mut done = 0;
-        if self.call(state, call, Given { data: &params, address: None }, "a launch")? {
+        if self.replay_or_log(
+            state,
+            call,
+            CallInput { data: &params, address: None },
+            "a launch",
+        )? {
             let is_over = self.repeat_effects(state)?;
             done = self
                 .replay
@@ -138,20 +144,21 @@ impl Supervisor for Checkpointer {
             if is_over {
                 return self.skip_launch(state, (*launch).into()).map(|()| Launched::Yes);
             }
-            self.catch_up(state)?;
+            self.load_if_log_ended(state)?;
         }
         let (first, mut unprotected) = (done, None);
         while done < total {
             if done > first {
-                self.attend(state, done).inspect_err(|_| self.board.add(Word::CutShort, 1))?;
+                self.checkpoint_if_due(state, done)
+                    .inspect_err(|_| self.board.add(Word::CutShort, 1))?;
                 self.protection.iter_mut().for_each(LiveProtection::continue_launch);
             }
             let is_due = self.due();
-            let ran = self.capturing(|Checkpointer { slicer, protection, .. }| {
+            let result = self.capturing(|Checkpointer { slicer, protection, .. }| {
                 slicer.run(state, protection.as_mut(), launch, done, is_due)
             });
-            let ran = match ran {
-                // The program hears of a launch that is refused, and may go on.
+            let result = match result {
+                // The program gets the error of a refused launch, and may go on.
                 Err(error @ Stop::Device(device::Error::InvalidLaunch(_))) if done == 0 => {
                     return self.log.append(Record::Refused).map_err(failed).and(Err(error));
                 }
@@ -165,12 +172,14 @@ impl Supervisor for Checkpointer {
                 }
                 other => other?,
             };
-            self.board.add(Word::Slices, ran.slices);
-            self.board.word(Word::LongestSliceNs).fetch_max(ran.longest.as_nanos() as u64, Relaxed);
-            if let Some(reason) = ran.whole.filter(|_| self.noted.insert(launch.code.id)) {
+            self.board.add(Word::Slices, result.slices);
+            self.board
+                .word(Word::LongestSliceNs)
+                .fetch_max(result.longest.as_nanos() as u64, Relaxed);
+            if let Some(reason) = result.whole.filter(|_| self.noted.insert(launch.code.id)) {
                 (self.note)(Note::Uninterrupted { name: name.clone(), reason });
             }
-            (done, unprotected) = (ran.end, unprotected.or(ran.unprotected));
+            (done, unprotected) = (result.end, unprotected.or(result.unprotected));
         }
         self.log_effects(state)?;
         self.end_launch()?;
@@ -188,7 +197,7 @@ impl Supervisor for Checkpointer {
         }
         self.prints |= !contained;
         let call = Fingerprint::of("opaque", &[], name.as_bytes());
-        let logged = self.call(state, call, Given::default(), "a launch")?;
+        let logged = self.replay_or_log(state, call, CallInput::default(), "a launch")?;
         if logged {
             self.repeat_effects(state)?;
             self.skip_launch(state, NativeLaunch::named(name).into())?;
@@ -197,12 +206,12 @@ impl Supervisor for Checkpointer {
     }
 
     fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
-        self.tell_protection(|protection| protection.admit_opaque(name, reason))
+        self.with_protection(|protection| protection.admit_opaque(name, reason))
     }
 
     fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<()> {
-        self.tell_protection(|protection| protection.before_opaque(state, launch))?;
-        self.look_at_shared(state)?;
+        self.with_protection(|protection| protection.before_opaque(state, launch))?;
+        self.changed_shared_pages(state)?;
         if self.prints {
             printed::begin_capture();
         }
@@ -210,24 +219,25 @@ impl Supervisor for Checkpointer {
     }
 
     fn after_opaque(&mut self) {
-        self.printed.0.extend(printed::end_capture());
+        self.printed.text.extend(printed::end_capture());
     }
 
     fn between_calls(&mut self, state: State) -> Result<()> {
-        if self.finished { Ok(()) } else { self.attend(state, 0) }
+        if self.finished { Ok(()) } else { self.checkpoint_if_due(state, 0) }
     }
 
     fn synchronized(&mut self, state: State) -> Result<()> {
-        self.tell_protection(|protection| protection.synchronized(state))?;
+        self.with_protection(|protection| protection.synchronized(state))?;
         self.release_printed()
     }
 
     fn context_ends(&mut self, state: State) -> Result<()> {
         self.keep_buffers_on_host(state)?;
-        self.tell_protection(|protection| protection.context_ends(state))
+        self.with_protection(|protection| protection.context_ends(state))
     }
 
-    /// Whoever started the program finds out if it ends before the log does.
+    /// If the program ends before the log does, the process that started it notices that nothing
+    /// was resumed.
     fn finish(&mut self, state: State) -> Result<()> {
         self.stop_if_asked(state)?;
         self.finished = true;
@@ -237,7 +247,7 @@ impl Supervisor for Checkpointer {
             None if self.is_rehearsal => self.save(state, 0, &[])?,
             _ => {}
         }
-        self.tell_protection(|protection| protection.finish(state))?;
+        self.with_protection(|protection| protection.finish(state))?;
         self.release_printed()
     }
 }

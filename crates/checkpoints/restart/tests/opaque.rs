@@ -20,7 +20,7 @@ impl Platform for Cpu {
 
 /// Each launch adds 1 on the device and 2 in managed memory. Gives how many ran, and what the host saw after each.
 fn run(folder: &Path, stateless: &str, launches: u8) -> Result<(u8, Vec<u8>)> {
-    let asked = Checkpointing {
+    let settings = Checkpointing {
         folder: folder.into(),
         every: Some(Duration::ZERO),
         quantum: Duration::ZERO,
@@ -29,9 +29,9 @@ fn run(folder: &Path, stateless: &str, launches: u8) -> Result<(u8, Vec<u8>)> {
     };
     let board = Box::leak(Box::new(Board::open(folder).unwrap()));
     prepare_run(folder, folder).unwrap();
-    let around =
+    let surroundings =
         Surroundings { exchange: folder, board, threads: 1, note: drop, obstacle: || None };
-    let supervisor = Checkpointer::new(&asked, None, around).unwrap();
+    let supervisor = Checkpointer::new(&settings, None, surroundings).unwrap();
     let cpu = Arc::new(Cpu(CpuDevice::in_place(1).unwrap()));
     let mut runtime = Runtime::new(cpu.clone(), Some(Box::new(supervisor)))?;
     let buffers = [runtime.allocate(1, Kind::Device)?, runtime.allocate(1, Kind::Managed)?];
@@ -48,7 +48,7 @@ fn run(folder: &Path, stateless: &str, launches: u8) -> Result<(u8, Vec<u8>)> {
         for address in buffers {
             let mut value = 0u8;
             let [to, from] =
-                [&raw mut value as u64, address].map(|own| Region::linear(Side::Any, own));
+                [&raw mut value as u64, address].map(|address| Region::linear(Side::Any, address));
             // SAFETY: the host's end is one byte of ours.
             unsafe { runtime.copy(to, from, Extent::linear(1)) }?;
             seen.push(value);

@@ -1,4 +1,5 @@
-//! Every change that the store makes to a disk. A file appears under its name only when it is whole.
+//! Every change that the store makes to a disk. A file appears under its final name only when it is
+//! complete.
 
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -11,26 +12,28 @@ use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
 
 const BUFFER: usize = 256 << 10;
-/// The disk starts on each this many bytes while the next are made.
-const EAGER: u64 = 8 << 20;
+/// After each this many bytes, the disk is told to start writing them while the next are produced.
+const WRITEBACK_STEP: u64 = 8 << 20;
 /// How far back an uncached file looks for pages that the disk has finished. On a slow disk, looking
 /// at all of them each time would take quadratic time.
-const BEHIND: u64 = 8 * EAGER;
+const EVICTION_WINDOW: u64 = 8 * WRITEBACK_STEP;
 
 /// A file's length and its XXH3-64.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sum {
+pub struct Checksum {
     pub len: u64,
     pub hash: u64,
 }
 
 #[cfg(test)]
 thread_local! {
-    /// Comes before each change, which it may fail or never let happen.
+    /// A hook that runs before each change to the disk. Tests use it to fail the change, or to kill
+    /// the thread before it.
     pub static BEFORE_STEP: std::cell::RefCell<Box<dyn FnMut() -> io::Result<()>>> =
         std::cell::RefCell::new(Box::new(|| Ok(())));
 }
 
+/// Makes one change to the disk, at which tests can inject a failure.
 fn step<T>(path: &Path, change: impl FnOnce() -> io::Result<T>) -> Result<T> {
     #[cfg(test)]
     BEFORE_STEP.with_borrow_mut(|hook| hook()).map_err(Error::io(path))?;
@@ -38,18 +41,18 @@ fn step<T>(path: &Path, change: impl FnOnce() -> io::Result<T>) -> Result<T> {
 }
 
 fn parent(path: &Path) -> &Path {
-    path.parent().filter(|own| !own.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn sync_folder(folder: &Path) -> Result<()> {
     step(folder, || match File::open(folder)?.sync_all() {
-        // Some network file systems keep names safe without being asked, and refuse to be.
+        // Some network file systems refuse to sync a folder, since they make names durable anyway.
         Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
         other => other,
     })
 }
 
-/// With its parents, all synced.
+/// Creates a folder and its missing parents, and syncs each of them.
 pub fn make_folder(folder: &Path) -> Result<()> {
     if folder.is_dir() {
         return Ok(());
@@ -61,8 +64,8 @@ pub fn make_folder(folder: &Path) -> Result<()> {
     sync_folder(parent(folder))
 }
 
-/// It takes bytes even after a failure, which [`finish`](Self::finish) gives. A rank can then stay in step
-/// with the others.
+/// A file that is being written, under a temporary name. After a failure it ignores further writes,
+/// and [`finish`](Self::finish) returns the error. A rank can then stay in step with the others.
 pub struct NewFile {
     path: PathBuf,
     part: PathBuf,
@@ -73,7 +76,8 @@ pub struct NewFile {
 }
 
 impl NewFile {
-    /// Nodes may share a folder, so each `writer` has a name of its own for the unfinished file.
+    /// Nodes may share a folder, so the temporary name includes `writer`, the number of the member
+    /// that writes.
     pub fn create(path: &Path, writer: usize) -> NewFile {
         let part = path.with_added_extension(format!("{writer}.part"));
         let file = make_folder(parent(path)).and_then(|()| step(path, || File::create(&part)));
@@ -82,8 +86,9 @@ impl NewFile {
         NewFile { path: path.to_owned(), part, out, hasher, len: 0, is_cached: true }
     }
 
-    /// For a file that only a recovery reads. Its pages leave the cache once they are on the disk, so
-    /// the same few serve the whole file, and the system need not find fresh memory for it.
+    /// Marks a file that only a recovery reads. Its pages leave the page cache once they are on the
+    /// disk, so the same few serve the whole file, and the system need not find fresh memory for
+    /// it.
     pub fn uncached(self) -> NewFile {
         NewFile { is_cached: false, ..self }
     }
@@ -92,6 +97,7 @@ impl NewFile {
         self.len
     }
 
+    /// Makes [`finish`](Self::finish) return `error`, unless there was an earlier one.
     pub fn fail(&mut self, error: Error) {
         if self.out.is_ok() {
             self.out = Err(error);
@@ -101,16 +107,17 @@ impl NewFile {
     pub fn write(&mut self, bytes: &[u8]) {
         let Ok(out) = &mut self.out else { return };
         self.hasher.write(bytes);
-        let (before, file) = (self.len / EAGER * EAGER, out.get_ref().as_raw_fd());
+        let (before, file) =
+            (self.len / WRITEBACK_STEP * WRITEBACK_STEP, out.get_ref().as_raw_fd());
         self.len += bytes.len() as u64;
         match step(&self.path, || out.write_all(bytes)) {
             Err(error) => self.fail(error),
             // SAFETY: they only start the writing of an open file, and drop pages that are written.
             // An error shows when the file is synced.
-            Ok(()) if self.len >= before + EAGER => unsafe {
+            Ok(()) if self.len >= before + WRITEBACK_STEP => unsafe {
                 libc::sync_file_range(file, before as _, 0, libc::SYNC_FILE_RANGE_WRITE);
                 if !self.is_cached && before > 0 {
-                    let len = before.min(BEHIND);
+                    let len = before.min(EVICTION_WINDOW);
                     let (start, advice) = (before - len, libc::POSIX_FADV_DONTNEED);
                     libc::posix_fadvise(file, start as _, len as _, advice);
                 }
@@ -119,24 +126,26 @@ impl NewFile {
         }
     }
 
-    /// It is synced before it gets its name, so it may take the place of another.
-    pub fn finish(self, expected: Option<Sum>) -> Result<Sum> {
-        let (sum, own) = self.close(expected, File::sync_all)?;
-        sync_folder(parent(&own.path)).map(|()| sum)
+    /// Syncs the file and then renames it, so it can safely replace an existing file. Fails if its
+    /// checksum is not the `expected` one.
+    pub fn finish(self, expected: Option<Checksum>) -> Result<Checksum> {
+        let (sum, closed) = self.close(expected, File::sync_all)?;
+        sync_folder(parent(&closed.path)).map(|()| sum)
     }
 
-    /// For a new name. Other work can then go on while the disk catches up.
-    pub fn finish_unsynced(self) -> Result<(Sum, Unsynced)> {
+    /// Renames the file without syncing it, which is safe only for a name that is new. Other work
+    /// can then go on while the disk catches up.
+    pub fn finish_unsynced(self) -> Result<(Checksum, Unsynced)> {
         self.close(None, |_| Ok(()))
     }
 
     fn close(
         self,
-        expected: Option<Sum>,
+        expected: Option<Checksum>,
         sync: fn(&File) -> io::Result<()>,
-    ) -> Result<(Sum, Unsynced)> {
+    ) -> Result<(Checksum, Unsynced)> {
         let NewFile { path, part, out, hasher, len, .. } = self;
-        let sum = Sum { len, hash: hasher.finish() };
+        let sum = Checksum { len, hash: hasher.finish() };
         let closed = out.and_then(|mut out| {
             if expected.is_some_and(|expected| expected != sum) {
                 return Err(Error(format!(
@@ -152,6 +161,7 @@ impl NewFile {
     }
 }
 
+/// A file that has its final name, but may not be on the disk yet.
 #[must_use]
 pub struct Unsynced {
     file: File,
@@ -164,7 +174,8 @@ impl Unsynced {
     }
 }
 
-/// Gives a file new contents, or leaves it as it was.
+/// Durably replaces a file's contents and keeps its permissions. After a failure or a crash, the
+/// file is either as it was or complete.
 pub fn replace(path: &Path, bytes: &[u8], writer: usize) -> Result<()> {
     let mut file = NewFile::create(path, writer);
     if let Ok(old) = path.metadata() {
@@ -174,16 +185,17 @@ pub fn replace(path: &Path, bytes: &[u8], writer: usize) -> Result<()> {
     file.finish(None).map(drop)
 }
 
-/// A file that reads as zeros beyond its end, and after a failure.
-pub struct OldFile {
+/// A file to read from, which is padded with zeros beyond its end. After a failure, reads do
+/// nothing, and [`finish`](Self::finish) returns the error.
+pub struct SourceFile {
     path: PathBuf,
     file: Result<File>,
     len: u64,
 }
 
-impl OldFile {
-    pub fn open(path: &Path, len: u64) -> OldFile {
-        OldFile { path: path.to_owned(), file: File::open(path).map_err(Error::io(path)), len }
+impl SourceFile {
+    pub fn open(path: &Path, len: u64) -> SourceFile {
+        SourceFile { path: path.to_owned(), file: File::open(path).map_err(Error::io(path)), len }
     }
 
     pub fn read(&mut self, at: u64, bytes: &mut [u8]) {
@@ -200,13 +212,13 @@ impl OldFile {
     }
 }
 
-/// Of at most `len` bytes.
-fn sum_of_start(path: &Path, len: u64) -> Result<Sum> {
+/// The checksum of a file's first `len` bytes, or of all of a shorter file.
+fn sum_of_start(path: &Path, len: u64) -> Result<Checksum> {
     let mut file = File::open(path).map_err(Error::io(path))?.take(len);
     let (mut hasher, mut buffer, mut len) = (XxHash3_64::new(), vec![0; BUFFER], 0);
     loop {
         match file.read(&mut buffer) {
-            Ok(0) => return Ok(Sum { len, hash: hasher.finish() }),
+            Ok(0) => return Ok(Checksum { len, hash: hasher.finish() }),
             Ok(read) => (_, len) = (hasher.write(&buffer[..read]), len + read as u64),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(Error::io(path)(error)),
@@ -214,28 +226,29 @@ fn sum_of_start(path: &Path, len: u64) -> Result<Sum> {
     }
 }
 
-pub fn check(path: &Path, sum: Sum) -> Result<()> {
+/// Fails unless the file has this checksum.
+pub fn check(path: &Path, sum: Checksum) -> Result<()> {
     check_start(path, u64::MAX, sum)
 }
 
-/// Of at most `len` bytes.
-pub fn check_start(path: &Path, len: u64, sum: Sum) -> Result<()> {
+/// Fails unless the file's first `len` bytes have this checksum.
+pub fn check_start(path: &Path, len: u64, sum: Checksum) -> Result<()> {
     if sum_of_start(path, len)? == sum { Ok(()) } else { Err(Error::damaged(path)) }
 }
 
-/// What can't be removed now goes with the next checkpoint.
+/// Removes a file or an empty folder. A failure is ignored, since the next checkpoint tries again.
 pub fn remove(path: &Path) {
     _ = step(path, || if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) });
 }
 
-/// The names in a folder that are text; none if there is no such folder.
+/// The names in a folder, except those that aren't UTF-8. A missing folder counts as empty.
 pub fn names(folder: &Path) -> Result<Vec<String>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         other => other.and_then(|entries| entries.collect::<io::Result<Vec<_>>>()),
     };
     let entries = entries.map_err(Error::io(folder))?.into_iter();
-    Ok(entries.filter_map(|own| own.file_name().into_string().ok()).collect())
+    Ok(entries.filter_map(|entry| entry.file_name().into_string().ok()).collect())
 }
 
 #[cfg(test)]
@@ -245,7 +258,7 @@ mod tests {
     #[test]
     fn an_uncached_file_keeps_all_its_bytes() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, words) = (folder.path().join("file"), 0..3 * EAGER / 8);
+        let (path, words) = (folder.path().join("file"), 0..3 * WRITEBACK_STEP / 8);
         let bytes: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
         let mut file = NewFile::create(&path, 0).uncached();
         // No part ends on a page's border.

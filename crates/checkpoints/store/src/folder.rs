@@ -6,21 +6,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use warpguard_input::{Claim, LOCK, claim};
 
-/// It is locked for as long as this lives.
+/// A folder that stays locked for as long as this value lives.
 pub struct Folder {
     pub path: PathBuf,
     _lock: Claim,
 }
 
 impl Folder {
-    /// `None` if another process has it.
+    /// Creates and locks the folder. Returns `None` if another process has locked it.
     pub fn take(path: &Path) -> Result<Option<Folder>> {
         make_folder(path)?;
         let lock = claim(path).map_err(Error::io(path))?;
         Ok(lock.map(|_lock| Folder { path: path.to_owned(), _lock }))
     }
 
-    /// Fails if another process has it.
+    /// Like [`take`](Self::take), but fails if another process has locked the folder.
     pub fn claim(path: &Path) -> Result<Folder> {
         Folder::take(path)?.ok_or_else(|| {
             Error(format!("another run is using {}; give each a folder of its own", path.display()))
@@ -39,12 +39,13 @@ impl Folder {
         })
     }
 
-    /// For a folder that no one will take again.
+    /// Unlocks the folder and removes its lock file. No process may lock the folder afterwards.
     pub fn give_up(self) {
         _ = fs::remove_file(self.path.join(LOCK));
     }
 
-    /// The program has ended well, and the next run starts afresh.
+    /// Removes the checkpoints and the log after the program has succeeded, so that the next run
+    /// starts afresh.
     pub fn clear(self) {
         Store::alone(&self.path).clear();
         _ = fs::remove_file(self.path.join(LOG));

@@ -1,11 +1,13 @@
-//! One rank's file: its pages, a table that says where each lies, and an index of its variables.
+//! An image is one rank's file: its pages, a table that says where each page lies, and an index of
+//! its variables.
 //!
-//! A differential image holds only the pages whose hashes have changed. Its table is whole, and points
-//! into earlier files for the rest, so reading it takes one pass however long the chain is.
+//! A differential image holds only the pages whose hashes have changed. Its table is complete, and
+//! points into earlier files for the other pages. So reading it takes one pass, however long the
+//! chain of earlier files is.
 
 use crate::disk::{NewFile, Unsynced};
 use crate::manifest::{self, Piece, VERSION};
-use crate::{Error, Result, Sum};
+use crate::{Checksum, Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::HashMap;
@@ -15,16 +17,17 @@ use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
 
 const MAGIC: &[u8; 8] = b"WGCKP\0\r\n";
-/// Variables pass in parts of this size, so memory doesn't grow with them.
+/// Variables are read and written in parts of this size, so memory use doesn't grow with them.
 pub const CHUNK: usize = 2 << 20;
-/// Pages grow so that a table has no more than about this many.
-const PAGES: u64 = 1 << 20;
+/// The page size is chosen so that a table has no more than about this many entries.
+const MAX_PAGES: u64 = 1 << 20;
 /// The most bytes of table and index, so that a damaged length can't exhaust memory.
 const MAX_INDEX: u64 = 1 << 30;
 const OFFSET_BITS: u32 = 48;
 /// The most earlier files that an image refers to.
-const CHAIN: usize = 32;
+const MAX_CHAIN: usize = 32;
 
+/// A range of bytes in an image. The field names are the stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Variable {
     pub id: i64,
@@ -36,11 +39,13 @@ pub struct Variable {
 struct Index {
     page: usize,
     variables: Vec<Variable>,
-    /// The checkpoints whose files hold its pages; its own is the first.
+    /// The numbers of the checkpoints whose files hold the image's pages. The first is the image's
+    /// own checkpoint.
     files: Vec<u64>,
     state: Value,
 }
 
+/// An entry of the table. `file` is an index into [`Index::files`].
 #[derive(Clone, Copy)]
 struct Page {
     hash: u64,
@@ -48,6 +53,7 @@ struct Page {
     offset: u64,
 }
 
+/// One rank's part of a checkpoint, open for reading.
 pub struct Image {
     root: PathBuf,
     rank: usize,
@@ -58,7 +64,7 @@ pub struct Image {
 }
 
 fn page_size(total: u64) -> usize {
-    (total / PAGES).next_power_of_two().clamp(4096, CHUNK as u64) as usize
+    (total / MAX_PAGES).next_power_of_two().clamp(4096, CHUNK as u64) as usize
 }
 
 fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
@@ -75,7 +81,7 @@ impl Image {
             file.read_exact_at(&mut trailer, end).ok()?;
             let [table, json, hash] = words(&trailer).collect::<Vec<_>>().try_into().ok()?;
             let start =
-                end.checked_sub(table.checked_add(json).filter(|own| *own <= MAX_INDEX)?)?;
+                end.checked_sub(table.checked_add(json).filter(|len| *len <= MAX_INDEX)?)?;
             let mut bytes = vec![0; (end - start) as usize];
             file.read_exact_at(&mut bytes, start)
                 .ok()
@@ -89,7 +95,7 @@ impl Image {
             let table: Vec<Page> = table.as_chunks().0.iter().map(page).collect();
             let index: Index = serde_json::from_slice(json).ok()?;
             let fits = index.page > 0 && CHUNK.is_multiple_of(index.page);
-            let known = table.iter().all(|own| usize::from(own.file) < index.files.len());
+            let known = table.iter().all(|page| usize::from(page.file) < index.files.len());
             let (mut starts, mut pages) = (HashMap::new(), 0usize);
             for (at, variable) in index.variables.iter().enumerate().filter(|_| fits) {
                 starts.insert(variable.id, (at, pages));
@@ -111,7 +117,7 @@ impl Image {
     }
 
     pub fn variable(&self, id: i64) -> Option<&Variable> {
-        self.starts.get(&id).map(|own| &self.index.variables[own.0])
+        self.starts.get(&id).map(|&(position, _)| &self.index.variables[position])
     }
 
     /// What the writer gave to [`Store::commit`](crate::Store::commit).
@@ -131,13 +137,15 @@ impl Image {
         self.starts.get(&id).map(pages).unwrap_or_default()
     }
 
-    /// Gives `take` each part of a variable with its offset, once that part has been checked.
+    /// Calls `take` with the offset and the bytes of each part of a variable, after checking that
+    /// part's hashes.
     pub fn read<E: From<Error>>(
         &self,
         id: i64,
         mut take: impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let (len, page) = (self.variable(id).map_or(0, |own| own.len as usize), self.index.page);
+        let (len, page) =
+            (self.variable(id).map_or(0, |variable| variable.len as usize), self.index.page);
         let (mut buffer, mut files) = (vec![0; len.min(CHUNK)], HashMap::new());
         for (pages, start) in self.pages(id).chunks(CHUNK / page).zip((0..).step_by(CHUNK)) {
             let part = &mut buffer[..CHUNK.min(len - start)];
@@ -155,7 +163,7 @@ impl Image {
                     || bytes
                         .chunks(page)
                         .zip(run)
-                        .any(|(own, at)| XxHash3_64::oneshot(own) != at.hash)
+                        .any(|(data, at)| XxHash3_64::oneshot(data) != at.hash)
                 {
                     return Err(Error::damaged(&path).into());
                 }
@@ -165,7 +173,8 @@ impl Image {
         Ok(())
     }
 
-    /// Checks the pages that lie in other files. Its own file has a checksum.
+    /// Checks the pages of an image that refers to earlier files. The manifest's checksum covers
+    /// only the image's own file.
     pub(crate) fn check_bases(&self) -> Result<()> {
         if self.index.files.len() > 1 { self.check_pages() } else { Ok(()) }
     }
@@ -174,24 +183,25 @@ impl Image {
         self.variables().iter().try_for_each(|variable| self.read(variable.id, |_, _| Ok(())))
     }
 
-    /// Whether an image of `total` bytes may refer to this one. A chain ends when it takes twice the room of
-    /// a whole image, or has a page that is lost or damaged.
+    /// Whether a new image of `total` bytes may refer to this one. A chain of files ends when it
+    /// takes twice the room of a full image, or has a page that is lost or damaged.
     fn serves_as_base(&self, total: u64) -> bool {
         let mut ends = vec![0; self.index.files.len()];
-        self.table.iter().for_each(|own| {
-            ends[usize::from(own.file)] = own.offset.max(ends[usize::from(own.file)])
+        self.table.iter().for_each(|page| {
+            ends[usize::from(page.file)] = page.offset.max(ends[usize::from(page.file)])
         });
         let len = |(file, end): (usize, u64)| {
             Some(self.path(file).metadata().ok()?.len()).filter(|len| *len > end)
         };
         let taken: Option<u64> = ends.into_iter().enumerate().map(len).sum();
         self.index.page == page_size(total)
-            && self.index.files.len() <= CHAIN
+            && self.index.files.len() <= MAX_CHAIN
             && taken.is_some_and(|taken| taken <= 2 * total)
             && self.check_pages().is_ok()
     }
 }
 
+/// Writes an image. With a `base`, pages that are unchanged from it are only referred to.
 pub struct ImageWriter {
     file: NewFile,
     index: Index,
@@ -201,7 +211,7 @@ pub struct ImageWriter {
 }
 
 impl ImageWriter {
-    /// `total` is about the size of all its variables.
+    /// `total` is roughly the size of all variables, from which the page size is chosen.
     pub fn create(
         root: &Path,
         number: u64,
@@ -218,7 +228,7 @@ impl ImageWriter {
             files: vec![number],
             state: Value::Null,
         };
-        let base = base.filter(|own| own.serves_as_base(total));
+        let base = base.filter(|base| base.serves_as_base(total));
         ImageWriter { file, index, table: Vec::new(), base, buffer: Vec::new() }
     }
 
@@ -227,10 +237,10 @@ impl ImageWriter {
     }
 
     pub fn has(&self, id: i64) -> bool {
-        self.index.variables.iter().any(|own| own.id == id)
+        self.index.variables.iter().any(|variable| variable.id == id)
     }
 
-    /// `fetch` fills each part, given its offset.
+    /// Appends a variable. `fetch` is called to fill each part of it, given the part's offset.
     pub fn add<E>(
         &mut self,
         variable: Variable,
@@ -239,7 +249,9 @@ impl ImageWriter {
         let ImageWriter { file, index, table, base, buffer } = self;
         let (len, page) = (variable.len as usize, index.page);
         let mut earlier = base.iter().flat_map(|base| {
-            base.pages(variable.id).iter().map(|own| (own, base.index.files[usize::from(own.file)]))
+            base.pages(variable.id)
+                .iter()
+                .map(|entry| (entry, base.index.files[usize::from(entry.file)]))
         });
         for start in (0..len).step_by(CHUNK) {
             buffer.resize(CHUNK.min(len - start), 0);
@@ -247,7 +259,8 @@ impl ImageWriter {
             let mut unwritten = 0..0;
             for bytes in buffer.chunks(page) {
                 let hash = XxHash3_64::oneshot(bytes);
-                let (number, offset) = match earlier.next().filter(|own| own.0.hash == hash) {
+                let (number, offset) = match earlier.next().filter(|(entry, _)| entry.hash == hash)
+                {
                     Some((same, number)) => {
                         if !unwritten.is_empty() {
                             file.write(&buffer[unwritten.clone()]);
@@ -258,7 +271,7 @@ impl ImageWriter {
                     None => (index.files[0], file.position() + unwritten.len() as u64),
                 };
                 unwritten.end += bytes.len();
-                let at = index.files.iter().position(|own| *own == number).unwrap_or_else(|| {
+                let at = index.files.iter().position(|file| *file == number).unwrap_or_else(|| {
                     index.files.push(number);
                     index.files.len() - 1
                 });
@@ -274,11 +287,12 @@ impl ImageWriter {
         Ok(())
     }
 
-    /// Gives the file's sum, and the earlier checkpoints that it needs.
-    pub fn finish(mut self, state: Value) -> Result<((Sum, Vec<u64>), Unsynced)> {
+    /// Returns the file's checksum, the earlier checkpoints that it refers to, and the file for the
+    /// caller to sync.
+    pub fn finish(mut self, state: Value) -> Result<((Checksum, Vec<u64>), Unsynced)> {
         self.index.state = state;
         let json = serde_json::to_vec(&self.index).expect("it has only plain fields");
-        let lens = [self.table.len(), json.len()].map(|own| own as u64);
+        let lens = [self.table.len(), json.len()].map(|len| len as u64);
         self.table.extend(json);
         if self.table.len() as u64 > MAX_INDEX {
             return Err(Error("the checkpoint's index is over 1 GiB; join small variables".into()));

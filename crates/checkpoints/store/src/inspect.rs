@@ -1,32 +1,37 @@
 //! Lists and verifies the checkpoints in some folders, from outside the program.
 
-use crate::manifest::{self, Piece, Stored};
+use crate::manifest::{self, Piece, StoredManifest};
 use crate::{Error, Image, Manifest, Result, disk};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// From a job's folder down to a node's checkpoints, and a little more.
+/// How many levels of folders are searched. That reaches from a job's folder to a node's
+/// checkpoints, with a little to spare.
 const DEPTH: u32 = 6;
-/// The folders between an execution's name and its checkpoints.
+/// The names of the folders that lie between an execution's folder and its checkpoints.
 pub const PLACES: [&str; 3] = ["local", "global", "meta"];
 
+/// What is known about a checkpoint's files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Condition {
-    /// Its files have not been read.
+    /// It has a manifest, and its files have not been verified.
     Committed,
+    /// Every file has been verified.
     Whole,
-    /// A restart rebuilds what it lacks.
+    /// Some files are missing or damaged, and a restart can rebuild them.
     Repairable,
+    /// It can't be restored.
     Broken,
 }
 
+/// A checkpoint that [`inspect`] has found.
 pub struct Found {
     /// The library's ID of the execution, or the folder of a lone process.
     pub execution: String,
     pub number: u64,
-    /// `None` if every copy is damaged.
+    /// `None` if every copy of the manifest is damaged.
     pub manifest: Option<Manifest>,
     pub condition: Condition,
     pub problems: Vec<String>,
@@ -45,24 +50,24 @@ pub fn inspect(folders: &[PathBuf], verify: bool) -> Result<Vec<Found>> {
         let (mut manifest, mut problems) = (None::<Manifest>, Vec::new());
         for root in &roots {
             match Manifest::read(&manifest::folder(root, number))? {
-                Stored::Whole(own)
-                    if manifest.as_ref().is_none_or(|known| known.level < own.level) =>
+                StoredManifest::Whole(candidate)
+                    if manifest.as_ref().is_none_or(|known| known.level < candidate.level) =>
                 {
-                    manifest = Some(own)
+                    manifest = Some(candidate)
                 }
-                Stored::Damaged(error) => problems.push(error.0),
+                StoredManifest::Damaged(error) => problems.push(error.0),
                 _ => {}
             }
         }
         let condition = match &manifest {
             None if problems.is_empty() => continue,
             None => Condition::Broken,
-            Some(own) if verify => check(own, &roots, &mut problems),
+            Some(manifest) if verify => check(manifest, &roots, &mut problems),
             Some(_) => Condition::Committed,
         };
         if matches!(condition, Condition::Repairable | Condition::Broken) {
             problems.extend(
-                unread.iter().map(|own| format!("{own}; what it lacks may be in that folder")),
+                unread.iter().map(|error| format!("{error}; what it lacks may be in that folder")),
             );
         }
         all.push(Found { execution, number, manifest, condition, problems });
@@ -70,6 +75,8 @@ pub fn inspect(folders: &[PathBuf], verify: bool) -> Result<Vec<Found>> {
     Ok(all)
 }
 
+/// Finds the folders that hold checkpoints, by execution and number. Folders that can't be listed
+/// go into `unread`.
 fn walk(
     folder: &Path,
     depth: u32,
@@ -77,16 +84,16 @@ fn walk(
     unread: &mut Vec<Error>,
 ) {
     let names = disk::names(folder).map_err(|error| unread.push(error)).unwrap_or_default();
-    for name in names.into_iter().filter(|own| folder.join(own).is_dir()) {
+    for name in names.into_iter().filter(|name| folder.join(name).is_dir()) {
         if let Some(number) = manifest::number_of(&name) {
             let named = folder
                 .parent()
                 .and_then(Path::file_name)
-                .filter(|_| PLACES.iter().any(|own| folder.ends_with(own)));
+                .filter(|_| PLACES.iter().any(|place| folder.ends_with(place)));
             let known = roots
                 .entry((named.unwrap_or(folder.as_os_str()).to_string_lossy().into_owned(), number))
                 .or_default();
-            if !known.iter().any(|own| own == folder) {
+            if !known.iter().any(|root| root == folder) {
                 known.push(folder.to_owned());
             }
         } else if depth > 0 {
@@ -121,7 +128,7 @@ fn check(manifest: &Manifest, roots: &[PathBuf], problems: &mut Vec<String>) -> 
         }
     }
     match () {
-        () if !manifest.lost(|own| missing.contains(&own)).is_empty() => Condition::Broken,
+        () if !manifest.lost(|piece| missing.contains(&piece)).is_empty() => Condition::Broken,
         () if problems.is_empty() => Condition::Whole,
         () => Condition::Repairable,
     }

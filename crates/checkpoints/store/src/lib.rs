@@ -1,8 +1,9 @@
-//! Durable checkpoints on four levels. It knows neither MPI nor devices.
+//! Durable checkpoints on four [levels](Level). This crate knows neither MPI nor devices.
 //!
-//! Each rank writes an [`Image`]. Its level adds copies or parity on other nodes. Once all of that is
-//! synced everywhere, a [`Manifest`] with every file's checksum commits it, and only then does an older
-//! checkpoint go. So a kill at any moment leaves the old checkpoint or the new.
+//! Each rank writes an [`Image`]. The checkpoint's level adds copies or parity on other nodes. Once
+//! all of that is synced everywhere, a [`Manifest`] with every file's checksum commits the
+//! checkpoint. Only then is an older one removed, so a kill at any moment leaves the old checkpoint
+//! or the new.
 
 mod disk;
 mod erasure;
@@ -11,25 +12,26 @@ mod image;
 mod inspect;
 mod manifest;
 mod pace;
-mod ship;
+
 mod store;
 mod team;
 mod topology;
+mod transfer;
 
-pub use disk::{Sum, make_folder, replace};
+pub use disk::{Checksum, make_folder, replace};
 pub use folder::Folder;
 pub use image::{CHUNK, Image, Variable};
 pub use inspect::{Condition, Found, PLACES, inspect};
 pub use manifest::{LOG, Level, Manifest, utc};
 pub use pace::Pace;
-pub use store::{Draft, Kept, Places, Store};
+pub use store::{Draft, KeptCheckpoint, Store, StoreFolders};
 pub use team::{Alone, Team};
 pub use topology::Topology;
 
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
-/// It goes from rank to rank, and so is only text.
+/// A failure, as a message for the user. It is plain text because ranks send it to each other.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{0}")]
 pub struct Error(pub String);

@@ -1,13 +1,15 @@
-//! How many blocks of a kernel fit into a quantum.
+//! Estimates how many blocks of a kernel run in a quantum, which is the time that one slice of a
+//! launch should take.
 
 use std::time::Duration;
 
-/// For one kernel in one shape. It counts in whole waves, since a part of one leaves SMs idle.
+/// The speed of one kernel in one launch shape. It counts in whole waves, since a partial wave
+/// leaves SMs idle.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace {
     /// The blocks that the device runs at once.
     wave: u64,
-    /// As last measured, in seconds.
+    /// The seconds that a wave took when last measured. Infinite before the first measurement.
     per_wave: f64,
 }
 
@@ -16,33 +18,38 @@ impl Pace {
         Pace { wave: wave.max(1), per_wave: f64::INFINITY }
     }
 
+    /// Discards the measurements.
     pub fn forget(&mut self) {
         *self = Pace::new(self.wave);
     }
 
-    /// The waves that come nearest to the quantum, and at least one.
+    /// The blocks of the next slice: the number of waves that comes nearest to the quantum, and at
+    /// least one wave.
     pub fn blocks(&self, quantum: Duration) -> u64 {
         ((quantum.as_secs_f64() / self.per_wave).round() as u64).max(1).saturating_mul(self.wave)
     }
 
-    /// The blocks that may be under way at once, where slices overlap: a wave, and the whole waves
-    /// in most of a quantum. The rest of that is for blocks that end late. `None` until it is measured.
+    /// How many blocks may be in flight when slices overlap: one wave, plus the whole waves that
+    /// fit into three quarters of a quantum. The last quarter is for blocks that end late. `None`
+    /// before the first measurement.
     pub fn under_way(&self, quantum: Duration) -> Option<u64> {
         let more = (0.75 * quantum.as_secs_f64() / self.per_wave) as u64;
         self.per_wave.is_finite().then_some(more.saturating_add(1).saturating_mul(self.wave))
     }
 
+    /// Records the time that a slice of `blocks` took.
     pub fn note(&mut self, blocks: u64, took: Duration) {
         self.per_wave = self.implied(blocks, took);
     }
 
-    /// Of several times that so many blocks took.
+    /// Records the slowest of several slices, each given as its blocks and its time.
     pub fn note_slowest(&mut self, all: impl Iterator<Item = (u64, Duration)>) {
         let slowest = all.map(|(blocks, took)| self.implied(blocks, took)).reduce(f64::max);
         self.per_wave = slowest.unwrap_or(self.per_wave);
     }
 
-    /// A wave that is part empty may be quicker than a full one, so it never passes for one.
+    /// The seconds per wave that a slice implies. A partial wave may be quicker than a full one, so
+    /// it never lowers the estimate.
     fn implied(&self, blocks: u64, took: Duration) -> f64 {
         let (took, waves) = (took.as_secs_f64().max(1e-9), blocks as f64 / self.wave as f64);
         match waves < 1.0 {

@@ -4,17 +4,20 @@ use crate::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// All members make each call, in one order, but for [`exchange`](Team::exchange). None can fail: the loss
-/// of a member ends them all.
+/// Collective operations, as in MPI. All members make each call in the same order, except
+/// [`exchange`](Team::exchange). No call can fail: the loss of a member ends them all.
 pub trait Team: Send {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
-    /// Gives each value the largest that any member has in its place.
-    fn largest(&self, values: &mut [u64]);
-    /// Fills `all` with each member's `own`, which are equally long.
-    fn gather_bytes(&self, own: &[u8], all: &mut [u8]);
-    fn share_bytes(&self, root: usize, bytes: &mut [u8]);
-    /// Does all at once. Messages between two members match in their order, and a member may be its own peer.
+    /// Replaces each value by the largest that any member has at the same index.
+    fn all_reduce_max(&self, values: &mut [u64]);
+    /// Fills `all` with every member's bytes, in the order of their ranks. `mine` has the same
+    /// length on all members.
+    fn gather_bytes(&self, mine: &[u8], all: &mut [u8]);
+    /// Overwrites `bytes` with those of the member `root`.
+    fn broadcast_bytes(&self, root: usize, bytes: &mut [u8]);
+    /// Does all these sends and receives at once, each with the given peer. Messages between two
+    /// members match in their order, and a member may be its own peer.
     fn exchange(&self, sends: &[(usize, &[u8])], receives: &mut [(usize, &mut [u8])]);
 }
 
@@ -27,45 +30,47 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
 }
 
 impl dyn Team + '_ {
-    fn longest(&self, bytes: &mut Vec<u8>) {
+    /// Pads JSON with spaces to the length of the longest member's.
+    fn pad_to_longest(&self, bytes: &mut Vec<u8>) {
         let mut len = [bytes.len() as u64];
-        self.largest(&mut len);
+        self.all_reduce_max(&mut len);
         bytes.resize(len[0] as usize, b' ');
     }
 
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Vec<T> {
-        let mut own = encode(own);
-        self.longest(&mut own);
-        let mut all = vec![0; own.len() * self.size()];
-        self.gather_bytes(&own, &mut all);
-        all.chunks(own.len()).map(decode).collect()
+    /// Every member's value, in the order of their ranks.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Vec<T> {
+        let mut mine = encode(value);
+        self.pad_to_longest(&mut mine);
+        let mut all = vec![0; mine.len() * self.size()];
+        self.gather_bytes(&mine, &mut all);
+        all.chunks(mine.len()).map(decode).collect()
     }
 
-    /// Only `root` calls `make`.
-    pub fn share<T: Serialize + DeserializeOwned>(
+    /// Gives all members the value that `root` makes. Only `root` calls `make`.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(
         &self,
         root: usize,
         make: impl FnOnce() -> T,
     ) -> T {
         let mut bytes = if self.rank() == root { encode(&make()) } else { Vec::new() };
-        self.longest(&mut bytes);
-        self.share_bytes(root, &mut bytes);
+        self.pad_to_longest(&mut bytes);
+        self.broadcast_bytes(root, &mut bytes);
         decode(&bytes)
     }
 
-    /// Fails on all members, with the same error, if it has failed on one.
-    pub fn agree<T>(&self, own: Result<T>) -> Result<T> {
-        let mut failed = [if own.is_err() { (self.size() - self.rank()) as u64 } else { 0 }];
-        self.largest(&mut failed);
+    /// Makes a failure on any member fail on all, with the error of the lowest rank.
+    pub fn agree<T>(&self, result: Result<T>) -> Result<T> {
+        let mut failed = [if result.is_err() { (self.size() - self.rank()) as u64 } else { 0 }];
+        self.all_reduce_max(&mut failed);
         if failed == [0] {
-            return own;
+            return result;
         }
-        let error = self.share(self.size() - failed[0] as usize, || own.err());
+        let error = self.broadcast(self.size() - failed[0] as usize, || result.err());
         Err(error.expect("that member has failed"))
     }
 
     pub fn barrier(&self) {
-        self.largest(&mut [0]);
+        self.all_reduce_max(&mut [0]);
     }
 
     pub fn send(&self, to: usize, value: &impl Serialize) {
@@ -94,13 +99,13 @@ impl Team for Alone {
         1
     }
 
-    fn largest(&self, _values: &mut [u64]) {}
+    fn all_reduce_max(&self, _values: &mut [u64]) {}
 
-    fn gather_bytes(&self, own: &[u8], all: &mut [u8]) {
-        all.copy_from_slice(own);
+    fn gather_bytes(&self, mine: &[u8], all: &mut [u8]) {
+        all.copy_from_slice(mine);
     }
 
-    fn share_bytes(&self, _root: usize, _bytes: &mut [u8]) {}
+    fn broadcast_bytes(&self, _root: usize, _bytes: &mut [u8]) {}
 
     fn exchange(&self, sends: &[(usize, &[u8])], receives: &mut [(usize, &mut [u8])]) {
         receives.iter_mut().zip(sends).for_each(|(to, from)| to.1.copy_from_slice(from.1));

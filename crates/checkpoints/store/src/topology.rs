@@ -1,11 +1,13 @@
-//! Which ranks protect each other.
+//! Assigns each rank a partner and a parity group on other nodes.
 
 use crate::{Error, Level, Result};
 
-/// The node of each rank, counted from 0 with no gap.
+/// How the ranks are spread over nodes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Topology {
+    /// The node of each rank, counted from 0 with no gap.
     pub nodes: Vec<usize>,
+    /// The least number of nodes in a parity group, where there are that many.
     pub group_size: usize,
 }
 
@@ -14,6 +16,7 @@ impl Topology {
         self.nodes.iter().max().map_or(0, |last| last + 1)
     }
 
+    /// Fails if there are too few nodes for this level.
     pub fn require(&self, level: Level) -> Result<()> {
         if matches!(level, Level::Partner | Level::Parity) && self.node_count() < 2 {
             let level = level as u8;
@@ -30,14 +33,17 @@ impl Topology {
         ranks
     }
 
-    /// Consecutive nodes form sectors of at least `group_size`, where there are that many. A sector's ranks
-    /// are dealt out in turn, so no group has two of one node. A node with most of the ranks leaves some alone.
+    /// The parity groups. Consecutive nodes form sectors of at least `group_size`, where there are
+    /// that many. A sector's ranks are assigned to its groups in turn, so no group has two ranks of
+    /// one node. If one node has most of the ranks, some groups have a single rank.
     pub(crate) fn groups(&self) -> Vec<Vec<usize>> {
         let (nodes, mut groups) = (self.ranks_by_node(), Vec::new());
         let sectors = (nodes.len() / self.group_size.max(2)).max(1);
         for sector in 0..sectors {
-            let own = &nodes[sector * nodes.len() / sectors..(sector + 1) * nodes.len() / sectors];
-            let (count, ranks) = (own.iter().map(Vec::len).max().unwrap_or(0), own.concat());
+            let sector_nodes =
+                &nodes[sector * nodes.len() / sectors..(sector + 1) * nodes.len() / sectors];
+            let (count, ranks) =
+                (sector_nodes.iter().map(Vec::len).max().unwrap_or(0), sector_nodes.concat());
             groups.extend(
                 (0..count).map(|first| ranks.iter().copied().skip(first).step_by(count).collect()),
             );
@@ -45,7 +51,7 @@ impl Topology {
         groups
     }
 
-    /// The size of the smallest group, where a node with fewer ranks than others makes one smaller.
+    /// The size of the smallest group, if nodes have different numbers of ranks. Otherwise `None`.
     pub fn short_group(&self) -> Option<usize> {
         let counts: Vec<_> = self.ranks_by_node().iter().map(Vec::len).collect();
         self.groups()
@@ -55,7 +61,8 @@ impl Topology {
             .filter(|_| counts.iter().min() != counts.iter().max())
     }
 
-    /// For each rank, the next of its group; for one that is alone, a rank of the next node.
+    /// The rank that holds each rank's copy: the next of its group, or a rank of the next node if
+    /// it is alone in its group.
     pub(crate) fn partners(&self) -> Vec<usize> {
         let (nodes, mut partners) = (self.ranks_by_node(), vec![0; self.nodes.len()]);
         for group in self.groups() {
@@ -88,9 +95,9 @@ mod tests {
             all.sort_unstable();
             prop_assert!(all.into_iter().eq(0..nodes.len()));
             for group in topology.groups() {
-                prop_assert!(group.windows(2).all(|own| nodes[own[0]] < nodes[own[1]]));
+                prop_assert!(group.windows(2).all(|pair| nodes[pair[0]] < nodes[pair[1]]));
             }
-            prop_assert!(topology.partners().iter().enumerate().all(|(rank, own)| nodes[rank] != nodes[*own]));
+            prop_assert!(topology.partners().iter().enumerate().all(|(rank, partner)| nodes[rank] != nodes[*partner]));
         }
     }
 }

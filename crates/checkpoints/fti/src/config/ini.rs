@@ -14,7 +14,7 @@ pub enum Content {
 /// A line that is not empty, a comment or a section's name. A backslash at its end joins the next one to it.
 pub struct Line {
     pub number: usize,
-    /// In lower case, and empty before the first.
+    /// The name of the line's section, in lower case. Empty before the first section.
     pub section: String,
     pub content: Content,
     bytes: Range<usize>,
@@ -92,7 +92,7 @@ pub fn number(text: &str) -> Option<(f64, &str)> {
     }
 }
 
-/// A word counts by its first letter.
+/// Reads a boolean: 0, 1, `on`, `off`, or any word that starts like yes, no, true or false.
 pub fn truth(text: &str) -> Option<bool> {
     match (integer(text), text.to_lowercase().as_bytes()) {
         (Some((value @ 0..=1, _)), _) => Some(value == 1),
@@ -102,7 +102,8 @@ pub fn truth(text: &str) -> Option<bool> {
     }
 }
 
-/// The same bytes, but for these values of one section. Keys that it lacks are added at the end.
+/// Sets these values in one section, and leaves all other bytes as they are. Missing keys are added
+/// at the end.
 pub fn with_values(text: &[u8], section: &str, values: &[(&str, &str)]) -> Vec<u8> {
     let (mut out, mut copied, mut missing) = (Vec::new(), 0, values.to_vec());
     for line in lines(text).into_iter().filter(|line| line.section.eq_ignore_ascii_case(section)) {

@@ -34,28 +34,34 @@ const SECTIONS: [(&str, &str); 4] = [
     ),
     ("injection", "rank index number position frequency"),
 ];
-const LACKING: [(&str, &str); 2] =
+/// The keys that turn on features which warpguard lacks, and those features' names in messages.
+const UNSUPPORTED: [(&str, &str); 2] =
     [("h5_single_file_enable", "HDF5 files"), ("keep_heads_alive", "heads that return")];
 /// The `ckpt_io` whose files other programs read. Its other values only choose how FTI writes its own files.
 const HDF5: i64 = 5;
 /// FTI reads any word as an interval of 0, but only these mean that.
 const NEVER: [&str; 7] = ["never", "no", "none", "null", "false", "off", "disabled"];
 
+/// The settings of a configuration file.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
     /// `ckpt_dir`, `glbl_dir` and `meta_dir`.
     pub folders: [PathBuf; 3],
     /// With `local_test`, this many ranks count as a node.
-    pub pretended_node: Option<usize>,
+    pub simulated_node_size: Option<usize>,
     pub group_size: usize,
+    /// Whether the first rank of each node is a head. See [`crate::heads`].
     pub head: bool,
+    /// The time between checkpoints for each of [`KINDS`], or `None` for never.
     pub intervals: [Option<Duration>; KINDS.len()],
-    /// By level, from 1.
+    /// For each level from 1: whether the ranks do its work themselves, and don't leave it to the
+    /// heads.
     pub inline: [bool; 4],
     pub keep_last: bool,
     pub keep_global: bool,
     pub differential: bool,
-    pub chatty: bool,
+    pub verbose: bool,
+    /// The most calls of `FTI_Snapshot` between two comparisons of the ranks' clocks.
     pub longest_stride: u64,
     /// The execution to resume, and the `failure` that says so.
     pub restart: Option<(String, i32)>,
@@ -71,7 +77,7 @@ fn section_of(key: &str) -> Option<&'static str> {
 
 struct Values<'a> {
     file: &'a str,
-    /// With their lines.
+    /// The line number and the value of each key.
     all: HashMap<String, (usize, String)>,
     warnings: RefCell<Vec<String>>,
 }
@@ -102,7 +108,7 @@ impl<'a> Values<'a> {
                 }
             };
             match section_of(&key) {
-                Some(home) if home == section => {
+                Some(right_section) if right_section == section => {
                     if key.ends_with("_dir") && (value.starts_with('~') || value.contains('$')) {
                         warn(format!(
                             "`~` and `$` are not expanded, so the folder is named `{value}`"
@@ -112,9 +118,9 @@ impl<'a> Values<'a> {
                 }
                 // It goes with `local_test`, and FTI accepts no file whose [Basic] lacks it.
                 Some(_) if key == "node_size" => _ = all.entry(key).or_insert((number, value)),
-                Some(home) => {
-                    warn(format!("`{key}` is ignored here; move it to the section [{home}]"))
-                }
+                Some(right_section) => warn(format!(
+                    "`{key}` is ignored here; move it to the section [{right_section}]"
+                )),
                 None => {
                     let near = warpguard_input::closest(
                         &key,
@@ -133,7 +139,7 @@ impl<'a> Values<'a> {
         self.all.get(key).map(|(_, value)| value.as_str()).filter(|value| !value.is_empty())
     }
 
-    fn wrong(&self, key: &str, remedy: &str) -> Error {
+    fn invalid(&self, key: &str, remedy: &str) -> Error {
         Error(match self.all.get(key) {
             Some((line, value)) => format!("{}:{line}: `{key}` is `{value}`; {remedy}", self.file),
             None => format!(
@@ -145,13 +151,13 @@ impl<'a> Values<'a> {
     }
 
     fn warn(&self, key: &str, warning: &str) {
-        self.warnings.borrow_mut().push(self.wrong(key, warning).0);
+        self.warnings.borrow_mut().push(self.invalid(key, warning).0);
     }
 
     fn whole(&self, key: &str, default: Option<i64>, range: RangeInclusive<i64>) -> Result<i64> {
         let value = self.text(key).map_or(default, |text| Some(ini::integer(text)?.0));
         value.filter(|value| range.contains(value)).ok_or_else(|| {
-            self.wrong(
+            self.invalid(
                 key,
                 &format!("give a whole number from {} to {}", range.start(), range.end()),
             )
@@ -183,18 +189,18 @@ impl<'a> Values<'a> {
     }
 
     fn minutes(&self, key: &str, speed: i64) -> Result<Option<Duration>> {
-        let wrong = || self.wrong(key, "give minutes, such as 10 or 0.5, or 0 for never");
+        let invalid = || self.invalid(key, "give minutes, such as 10 or 0.5, or 0 for never");
         let Some(text) = self.text(key) else { return Ok(None) };
         let Some((minutes, rest)) = ini::number(text) else {
             return if NEVER.contains(&text.to_lowercase().as_str()) {
                 Ok(None)
             } else {
-                Err(wrong())
+                Err(invalid())
             };
         };
         // FTI would read `0,5` as never.
         if minutes >= 1e9 || minutes == 0.0 && rest.starts_with([',', ':']) {
-            return Err(wrong());
+            return Err(invalid());
         }
         let unit = rest.split("//").next().unwrap_or_default().trim().to_lowercase();
         if minutes > 0.0 && !"minutes".starts_with(&unit) && unit != "mins" {
@@ -207,7 +213,7 @@ impl<'a> Values<'a> {
         // The program may change its folder.
         let path = self.text(key).and_then(|text| std::path::absolute(text).ok());
         path.filter(|path| !path.to_string_lossy().contains('\u{fffd}'))
-            .ok_or_else(|| self.wrong(key, "name a folder, in UTF-8"))
+            .ok_or_else(|| self.invalid(key, "name a folder, in UTF-8"))
     }
 }
 
@@ -215,22 +221,23 @@ impl Config {
     pub fn parse(file: &str, text: &str) -> Result<Config> {
         let values = Values::read(file, text)?;
         let (least, most) = (i32::MIN.into(), i32::MAX.into());
-        for (key, feature) in LACKING {
+        for (key, feature) in UNSUPPORTED {
             if values.flag(key, false) {
-                return Err(
-                    values.wrong(key, &format!("warpguard lacks FTI's {feature}, so set it to 0"))
-                );
+                return Err(values
+                    .invalid(key, &format!("warpguard lacks FTI's {feature}, so set it to 0")));
             }
         }
         if values.tuning("ckpt_io") == HDF5 {
-            return Err(values.wrong("ckpt_io", "warpguard lacks FTI's HDF5 files, so set it to 1"));
+            return Err(
+                values.invalid("ckpt_io", "warpguard lacks FTI's HDF5 files, so set it to 1")
+            );
         }
         let failure = values.failure()?;
         let is_name = |name: &&str| name.starts_with(char::is_alphanumeric) && !name.contains('/');
         let execution = values.text("exec_id").filter(is_name);
         if failure != 0 && execution.is_none() {
             return Err(
-                values.wrong("exec_id", "name the execution to resume, or set `failure` to 0")
+                values.invalid("exec_id", "name the execution to resume, or set `failure` to 0")
             );
         }
         let speed = values.whole("fast_forward", Some(1), 1..=most)?;
@@ -242,7 +249,7 @@ impl Config {
                 values.folder("glbl_dir")?,
                 values.folder("meta_dir")?,
             ],
-            pretended_node: values
+            simulated_node_size: values
                 .flag("local_test", false)
                 .then(|| values.whole("node_size", None, 1..=most))
                 .transpose()?
@@ -259,7 +266,7 @@ impl Config {
             keep_last: values.flag("keep_last_ckpt", false),
             keep_global: values.flag("keep_l4_ckpt", false),
             differential: values.flag("enable_dcp", false),
-            chatty: values.whole("verbosity", Some(2), 0..=4)? <= 2,
+            verbose: values.whole("verbosity", Some(2), 0..=4)? <= 2,
             longest_stride: match values.tuning("max_sync_intv") {
                 calls @ 1.. => calls as u64,
                 _ => 512,
@@ -268,7 +275,7 @@ impl Config {
             warnings: values.warnings.take(),
         };
         match config.inline.iter().position(|is_inline| !is_inline).filter(|_| !config.head) {
-            Some(at) => Err(values.wrong(
+            Some(at) => Err(values.invalid(
                 &format!("inline_l{}", at + 1),
                 "that needs `head = 1`, and a rank more on each node",
             )),
@@ -277,7 +284,7 @@ impl Config {
     }
 }
 
-/// The same bytes, but for these two values.
+/// Sets `failure` and `exec_id` in a configuration's text, and leaves all other bytes as they are.
 pub fn with_restart(text: &[u8], failure: i32, execution: &str) -> Vec<u8> {
     ini::with_values(text, "Restart", &[("failure", &failure.to_string()), ("exec_id", execution)])
 }

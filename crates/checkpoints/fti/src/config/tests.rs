@@ -1,3 +1,5 @@
+//! Tests of reading and rewriting FTI's configuration file.
+
 use super::{Config, with_restart};
 use std::time::Duration;
 use warpguard_store::Result;

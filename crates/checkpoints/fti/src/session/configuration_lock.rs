@@ -21,6 +21,7 @@ const REMEDY: &str = "give each job a configuration of its own";
 
 pub struct ConfigurationLock(Folder);
 
+/// Adds to an error why the configuration has to be writable.
 pub fn must_be_writable(error: Error) -> Error {
     Error(format!(
         "{error}; the configuration and its folder must be writable, since it names the execution to resume"

@@ -5,23 +5,26 @@ use crate::config::{self, Config};
 use std::fs;
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
-use warpguard_store::{Error, Folder, PLACES, Places, Result, make_folder, replace, utc};
+use warpguard_store::{Error, Folder, PLACES, Result, StoreFolders, make_folder, replace, utc};
 
-/// What `failure` in the configuration says.
+/// The values of `failure` in the configuration: start afresh, resume an unfinished execution, or
+/// resume from the last checkpoint of a finished one.
 pub const FRESH: i32 = 0;
 pub const UNFINISHED: i32 = 1;
 pub const KEPT: i32 = 2;
 
+/// A job from its first start through all its restarts, with the folders of its checkpoints.
 pub struct Execution {
-    /// The configuration.
+    /// The configuration file.
     pub file: PathBuf,
     pub name: String,
-    pub places: Places,
+    pub places: StoreFolders,
     pub failure: i32,
     /// Rank 0 holds it, so that no second job resumes the execution.
     lock: Option<Folder>,
 }
 
+/// The name of a new execution: the time, and this process's ID.
 pub fn new_name() -> String {
     let now = utc(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
     format!("{}_{}", now.replace(' ', "_").replace(':', "-"), std::process::id())
@@ -36,15 +39,16 @@ impl Execution {
         failure: i32,
     ) -> Execution {
         let mut folders = config.folders.clone();
-        folders[0].extend(config.pretended_node.map(|_| format!("node{node}")));
+        folders[0].extend(config.simulated_node_size.map(|_| format!("node{node}")));
         let [local, global, meta] =
             std::array::from_fn(|at| folders[at].join(&name).join(PLACES[at]));
-        Execution { file, name, places: Places { local, global, meta }, failure, lock: None }
+        Execution { file, name, places: StoreFolders { local, global, meta }, failure, lock: None }
     }
 
-    /// Makes the folders and takes the lock. It finds out now what the first checkpoint would, hours later.
+    /// Makes the folders, and takes the lock if this rank `leads`. So a folder that can't be
+    /// written shows now, and not hours later at the first checkpoint.
     pub fn claim(&mut self, leads: bool) -> Result<()> {
-        let Places { local, global, meta } = &self.places;
+        let StoreFolders { local, global, meta } = &self.places;
         let places = [local, global, meta].into_iter().take(if leads { 3 } else { 1 });
         places.filter_map(|place| place.ancestors().nth(2)).try_for_each(make_folder)?;
         if leads {
@@ -73,7 +77,7 @@ impl Execution {
     /// Removes the lock, and those of its folders that are empty.
     pub fn remove_folders(&mut self) {
         self.lock.take().into_iter().for_each(Folder::give_up);
-        let Places { local, global, meta } = &self.places;
+        let StoreFolders { local, global, meta } = &self.places;
         let folders = [local, global, meta].into_iter().flat_map(|place| place.ancestors().take(2));
         folders.for_each(|folder| _ = fs::remove_dir(folder));
     }

@@ -1,4 +1,5 @@
-//! `FTI_Protect_Kernel`: checkpoints between the slices of a launch, and the way back there.
+//! `FTI_Protect_Kernel`: takes checkpoints between the slices of a launch, and resumes a launch
+//! from one.
 
 use super::{Session, State};
 use crate::arguments::Arguments;
@@ -25,7 +26,8 @@ pub struct SavedLaunch {
 }
 
 impl SavedLaunch {
-    /// For a launch with the saved ID. In another build, lines and addresses have moved, so the first launch counts.
+    /// Whether a launch that has the saved ID is the saved one. In another build, lines and
+    /// addresses have moved, so the first such launch counts.
     fn is_at(&self, file: &'static CStr, line: i32, path: &CallPath) -> bool {
         !self.fingerprint.is_of_build(file)
             || self.line == line && self.call_path.is_none_or(|hash| hash == path.stable_hash())
@@ -38,27 +40,31 @@ struct Callers {
     are_several: bool,
 }
 
+/// What a session knows about its protected launches.
 #[derive(Default)]
 pub struct Kernels {
     slices: Slices,
     writes: Writes,
     /// The launch that a restart has yet to come to. Version 1 has only the progress.
     pub awaited: Option<(Progress, Option<SavedLaunch>)>,
-    pub has_passed_over: bool,
-    /// The same, from the time that its variables are loaded until its arguments are checked.
+    /// Whether the restart has skipped any launch.
+    pub has_skipped: bool,
+    /// The awaited launch, from the time that its variables are loaded until its arguments are
+    /// checked.
     resumed: Option<(Progress, Option<SavedLaunch>)>,
     /// The hash of the host's protected variables when the latest launch ended.
     counters: u64,
     /// The ID and line of each launch since the host last changed those.
     launched: HashSet<(i64, i32)>,
-    /// Both are by each kernel's ID.
+    /// This and `rotations` are indexed by kernel ID.
     callers: HashMap<i64, Callers>,
     rotations: BTreeMap<i64, Rotation>,
 }
 
 impl Session {
-    /// Gives whether the kernel is to run. A restart passes over all up to the one that it was saved in. There it
-    /// loads every variable, which undoes what the host code on the way has done to them.
+    /// Returns whether the kernel is to run. A restart skips all launches before the one that it
+    /// was saved in. There it loads every variable, which undoes what the host code has done to
+    /// them on the way.
     pub fn begin_kernel(&mut self, id: i32, file: &'static CStr, line: i32) -> bool {
         let path = CallPath::here();
         self.kernels.resumed = self.kernels.awaited.take_if(|(progress, launch)| {
@@ -70,7 +76,7 @@ impl Session {
             earlier.is_some_and(|callers| callers.are_several || callers.latest != path);
         self.kernels.callers.insert(id.into(), Callers { latest: path, are_several });
         if self.kernels.awaited.is_some() {
-            self.kernels.has_passed_over = true;
+            self.kernels.has_skipped = true;
             return false;
         }
         let resumed = self.kernels.resumed.as_ref().map(|(progress, _)| *progress);
@@ -92,7 +98,7 @@ impl Session {
             self.restart.as_ref().zip(self.stored.as_ref()).is_some_and(|(restart, stored)| {
                 restart.unloaded.len() < stored.image.variables().len()
             });
-        (self.kernels.has_passed_over || has_loaded).then(|| {
+        (self.kernels.has_skipped || has_loaded).then(|| {
             format!(
                 "the restart never came to kernel {}, so the results are wrong",
                 progress.kernel
@@ -104,13 +110,15 @@ impl Session {
         Reach::of(arguments, self.variables.regions())?.read()
     }
 
-    /// Without intervals, no checkpoint is taken in a kernel, so what it writes needs no protection.
+    /// Whether this launch is checked for being resumable. Without intervals no checkpoint is taken
+    /// in a kernel, so what it writes needs no protection.
     fn checks_launch(&self) -> bool {
         self.schedule.has_intervals() && !self.kernels.slices.failed
     }
 
-    /// A restart resumes the first launch with the saved ID and line. So only a protected variable can bring it to
-    /// the right round of a loop.
+    /// Fails if a launch is repeated with no change to a protected variable. A restart resumes the
+    /// first launch with the saved ID and line, so only such a variable can bring it to the right
+    /// round of a loop.
     fn require_new_round(&mut self, arguments: &Arguments) -> Result<()> {
         if self.variables.hash_of_counters()? != self.kernels.counters {
             self.kernels.launched.clear();
@@ -164,7 +172,8 @@ impl Session {
         Ok(())
     }
 
-    /// An error means that the launch can't be resumed. A failure to write the files is only reported.
+    /// Takes a checkpoint between two slices. An error means that the launch could not be resumed.
+    /// A failure to write the files is only printed.
     fn checkpoint_launch(&mut self, arguments: &Arguments, due: u64) -> Result<()> {
         self.kernels.writes.check_launch(arguments)?;
         self.kernels.writes.check_earlier_launches()?;
@@ -201,7 +210,7 @@ impl Slicer for Session {
                 self.require_same_launch(arguments, &launch)?;
                 self.kernels.rotations = launch.rotations;
             }
-            self.tell(format!("kernel {kernel} goes on from block {done} of {blocks}"));
+            self.inform(format!("kernel {kernel} goes on from block {done} of {blocks}"));
         } else if self.checks_launch() {
             self.require_same_rotation(arguments)?;
         }
@@ -212,10 +221,11 @@ impl Slicer for Session {
         Ok(())
     }
 
-    /// `None` once the kernel has ended on every rank. One that ends early joins the others' checkpoints.
+    /// Returns `None` once the kernel has ended on every rank. A rank that ends early keeps joining
+    /// the others' checkpoints.
     fn next(&mut self, arguments: &Arguments, step: Step) -> Result<Option<Slice>> {
-        let mut meets = self.kernels.slices.arrive(step)?;
-        while meets {
+        let mut synchronizes = self.kernels.slices.finish_slice(step)?;
+        while synchronizes {
             let (slices, kernel) = (&self.kernels.slices, self.kernels.slices.progress().kernel);
             let id = u64::from(kernel as u32);
             let mut all = [
@@ -227,7 +237,7 @@ impl Slicer for Session {
                 id,
                 (1 << 32) - id,
             ];
-            self.store.team().largest(&mut all);
+            self.store.team().all_reduce_max(&mut all);
             let [unfinished, due, is_open, failed, unloaded, highest, lowest] = all;
             if highest + lowest != 1 << 32 {
                 return Err(Error("the ranks are in different protected kernels; all must launch the same IDs in one order".into()));
@@ -246,7 +256,7 @@ impl Slicer for Session {
             if unfinished == 0 {
                 return self.end_launch(arguments).map(|()| None);
             }
-            meets = self.kernels.slices.is_over();
+            synchronizes = self.kernels.slices.is_over();
         }
         Ok(Some(self.kernels.slices.next(step)))
     }

@@ -1,4 +1,4 @@
-//! One rank's life between `FTI_Init` and `FTI_Finalize`.
+//! The state of one rank between `FTI_Init` and `FTI_Finalize`, and the taking of checkpoints.
 
 mod configuration_lock;
 mod execution;
@@ -6,23 +6,26 @@ mod kernels;
 mod recovery;
 mod start;
 
-use crate::api::{FAILED_PROTECTS, lock};
 use crate::config::Config;
 use crate::heads::Heads;
 use crate::mpi::Mpi;
 use crate::schedule::{KINDS, Schedule};
 use crate::slices::Progress;
-use crate::variables::{Stored, Types, Variables};
-use crate::{REFUSED, say};
+use crate::variables::{StoredImage, Types, Variables};
+use crate::{REFUSED, lock, say};
 use configuration_lock::ConfigurationLock;
 use execution::{Execution, FRESH, KEPT, UNFINISHED};
 use kernels::{Kernels, SavedLaunch};
 use recovery::Restart;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 use std::time::Instant;
 use warpguard_store::{Draft, Error, Image, Level, Manifest, Result, Store};
+
+/// The IDs for which the latest `FTI_Protect` has failed.
+pub static FAILED_PROTECTS: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
 
 /// What a rank stores beside its variables. The field names are the stored format.
 #[derive(Default, Serialize, Deserialize)]
@@ -35,7 +38,7 @@ pub struct State {
 }
 
 impl State {
-    /// Version 1 has only the progress, or nothing.
+    /// Reads an image's state. Version 1 has only the progress, or nothing.
     fn of(image: &Image) -> Result<State> {
         let state = Option::<State>::deserialize(image.state());
         state
@@ -45,10 +48,10 @@ impl State {
 }
 
 /// A checkpoint that is being written.
-pub struct Begun {
+pub struct OpenCheckpoint {
     draft: Draft,
     id: i32,
-    /// The level that the heads will take it to.
+    /// The level to which the heads will raise the checkpoint. `None` if the ranks do all the work.
     later: Option<Level>,
     since: Instant,
 }
@@ -68,18 +71,19 @@ pub struct Session {
     pub has_started_over: bool,
     /// The number of ranks, heads included.
     all_ranks: usize,
-    /// Only rank 0 of all holds it.
+    /// Only rank 0 of all ranks, heads included, holds this lock.
     configuration_lock: Option<ConfigurationLock>,
     /// The latest checkpoint that was written or restored, and this rank's part once that is opened.
     latest: Option<Manifest>,
-    stored: Option<Stored>,
+    stored: Option<StoredImage>,
     pub variables: Variables,
-    pub incremental: Option<Begun>,
+    /// The checkpoint between `FTI_InitICP` and `FTI_FinalizeICP`.
+    pub incremental: Option<OpenCheckpoint>,
     /// The latest `FTI_InitICP` has failed.
-    pub not_begun: bool,
+    pub incremental_failed: bool,
 }
 
-impl Begun {
+impl OpenCheckpoint {
     pub fn add(&mut self, variables: &Variables, id: i32) -> Result<()> {
         if self.draft.has(id.into()) {
             return Err(Error(format!("{} is in this checkpoint already", variables.label(id))));
@@ -89,15 +93,17 @@ impl Begun {
 }
 
 impl Session {
-    /// For what all ranks know.
+    /// Prints a message that all ranks have, on rank 0 only.
     pub fn warn(&self, message: impl Display) {
         if self.store.team().rank() == 0 {
             say(message);
         }
     }
 
-    fn tell(&self, message: impl Display) {
-        if self.config.chatty {
+    /// Like [`warn`](Self::warn), but only if the configuration's verbosity asks for progress
+    /// messages.
+    fn inform(&self, message: impl Display) {
+        if self.config.verbose {
             self.warn(message);
         }
     }
@@ -108,6 +114,7 @@ impl Session {
         self.mpi.end(REFUSED)
     }
 
+    /// Writes `failure` into the configuration, which decides whether the next run resumes.
     fn mark(&mut self, failure: i32) -> Result<()> {
         let team = self.store.team();
         team.agree(if team.rank() == 0 { self.execution.mark(failure) } else { Ok(()) })?;
@@ -125,8 +132,14 @@ impl Session {
         }
     }
 
-    /// `None` on the way to the kernel that the restart goes on in.
-    pub fn begin(&mut self, id: i32, level: Level, differential: bool) -> Result<Option<Begun>> {
+    /// Starts a checkpoint. Returns `None` while a restart is on its way to the saved kernel, when
+    /// none is taken.
+    pub fn begin(
+        &mut self,
+        id: i32,
+        level: Level,
+        differential: bool,
+    ) -> Result<Option<OpenCheckpoint>> {
         self.require_no_failed_load();
         if let Some(id) = lock(&FAILED_PROTECTS).first() {
             self.abort(format!(
@@ -149,12 +162,12 @@ impl Session {
             Some(_) => self.store.begin(Level::Local, total),
             None => self.store.begin(level, total),
         };
-        Ok(Some(Begun { draft, id, later, since }))
+        Ok(Some(OpenCheckpoint { draft, id, later, since }))
     }
 
     pub fn commit(
         &mut self,
-        Begun { mut draft, id, later, since }: Begun,
+        OpenCheckpoint { mut draft, id, later, since }: OpenCheckpoint,
         state: State,
     ) -> Result<()> {
         let absent: Vec<i32> =
@@ -179,7 +192,7 @@ impl Session {
         let (level, size) =
             (later.unwrap_or(manifest.level) as u8, manifest.stored() as f64 / f64::from(1 << 20));
         let rest = if later.is_some() { "; the heads do the rest" } else { "" };
-        self.tell(format!(
+        self.inform(format!(
             "checkpoint {id} of level {level} took {:.3?} for {size:.1} MiB{rest}",
             since.elapsed()
         ));
@@ -190,7 +203,8 @@ impl Session {
         self.mark(UNFINISHED)
     }
 
-    /// Gives whether it took one.
+    /// Saves all protected variables. Returns whether a checkpoint was taken, as
+    /// [`begin`](Self::begin) decides.
     pub fn checkpoint(
         &mut self,
         id: i32,
@@ -198,12 +212,13 @@ impl Session {
         differential: bool,
         state: State,
     ) -> Result<bool> {
-        let Some(mut begun) = self.begin(id, level, differential)? else { return Ok(false) };
-        self.variables.save_all(&mut begun.draft);
-        self.commit(begun, state).map(|()| true)
+        let Some(mut checkpoint) = self.begin(id, level, differential)? else { return Ok(false) };
+        self.variables.save_all(&mut checkpoint.draft);
+        self.commit(checkpoint, state).map(|()| true)
     }
 
-    /// `due` is from the schedule.
+    /// Takes the kind of checkpoint that [`Schedule::due`] has given, if any. Returns whether one
+    /// was taken.
     fn checkpoint_if(&mut self, due: u64, state: State) -> Result<bool> {
         let Some(&(level, differential)) = KINDS.get((due as usize).wrapping_sub(1)) else {
             return Ok(false);
@@ -214,11 +229,12 @@ impl Session {
         taken
     }
 
-    /// Gives whether it took a checkpoint. The first call of a restart recovers, on each rank that has yet to.
+    /// `FTI_Snapshot`. Returns whether it took a checkpoint. The first call of a restart recovers
+    /// instead, on each rank that has not done so.
     pub fn snapshot(&mut self) -> Result<bool> {
         if std::mem::take(&mut self.awaits_first_snapshot) {
             let mut recovers = [u64::from(self.status() != FRESH)];
-            self.store.team().largest(&mut recovers);
+            self.store.team().all_reduce_max(&mut recovers);
             if self.status() != FRESH && self.recover().is_err() {
                 self.require_no_failed_load();
             }
@@ -234,15 +250,17 @@ impl Session {
         self.checkpoint_if(due, State::default())
     }
 
+    /// `FTI_Finalize`. It removes the checkpoints, except those that the configuration keeps,
+    /// unless the restart has not loaded all variables.
     pub fn finish(mut self) -> Result<()> {
         if let Some(cause) = self.missed_kernel() {
             self.abort(cause);
         }
         self.wait_for_heads();
-        self.heads.take().into_iter().for_each(|heads| heads.dismiss(&self.store));
+        self.heads.take().into_iter().for_each(|heads| heads.shut_down(&self.store));
         // All ranks meet here, so none removes what a slower one would need after a failure.
         let mut is_unused = [u64::from(!self.has_loaded_all() || self.kernels.awaited.is_some())];
-        self.store.team().largest(&mut is_unused);
+        self.store.team().all_reduce_max(&mut is_unused);
         if is_unused != [0] {
             self.warn("the checkpoint is kept, since the program has not loaded all of it");
             return Ok(());

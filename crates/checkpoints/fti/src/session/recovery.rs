@@ -2,18 +2,19 @@
 
 use super::execution::FRESH;
 use super::{Session, State};
-use crate::variables::{Stored, Variables};
+use crate::variables::{StoredImage, Variables};
 use std::collections::BTreeSet;
 use warpguard_store::{Error, Level, Manifest, Result};
 
-/// A restart from its `FTI_Init` until it has resumed its kernel or taken a checkpoint.
+/// The state of a restart, from `FTI_Init` until it has resumed its kernel or taken a checkpoint.
 #[derive(Default)]
 pub struct Restart {
     /// The IDs of the checkpoint's variables that the program has yet to load.
     pub unloaded: BTreeSet<i32>,
     /// `FTI_Recover` has succeeded, so `FTI_Status` is 0.
     pub has_recovered: bool,
-    /// Why a load has failed, with the variable if it was for one. A later load may mend that.
+    /// Why a load has failed, with the variable's ID if the load was of one variable. A later load
+    /// that succeeds may clear it.
     pub failure: Option<(Option<i32>, Error)>,
 }
 
@@ -32,7 +33,7 @@ impl Session {
     }
 
     /// This rank's part of the latest checkpoint, and its variables.
-    pub fn stored(&mut self) -> Result<(&Stored, &mut Variables)> {
+    pub fn stored(&mut self) -> Result<(&StoredImage, &mut Variables)> {
         let stored = match &mut self.stored {
             Some(stored) => stored,
             unopened => {
@@ -47,7 +48,7 @@ impl Session {
                         .map_err(|_| error)
                 };
                 let image = self.store.open(latest).or_else(moved)?;
-                unopened.insert(Stored { types: State::of(&image)?.types, image })
+                unopened.insert(StoredImage { types: State::of(&image)?.types, image })
             }
         };
         Ok((stored, &mut self.variables))
@@ -59,7 +60,7 @@ impl Session {
         region.load(&stored.image, stored_id)
     }
 
-    /// It changes no variable unless all of these match the checkpoint's.
+    /// Loads these variables. None is changed unless all match the checkpoint's.
     fn load(&mut self, ids: &[i32]) -> Result<()> {
         let (stored, variables) = self.stored()?;
         ids.iter().try_for_each(|id| variables.matching(stored, *id).map(drop))?;
@@ -75,7 +76,7 @@ impl Session {
         Ok(())
     }
 
-    /// The protected variables must be exactly those of the checkpoint.
+    /// Loads every variable. The protected variables must be exactly those of the checkpoint.
     pub(super) fn load_all(&mut self) -> Result<()> {
         let (stored, variables) = self.stored()?;
         let saved = stored.image.variables().iter().map(|variable| variables.id_for(variable));
@@ -83,7 +84,8 @@ impl Session {
         self.load(&Vec::from_iter(ids))
     }
 
-    /// For the way to a kernel, where the program may not have protected everything yet.
+    /// Loads the variables that match the checkpoint's. On the way to a saved kernel, the program
+    /// may not have protected all of them yet.
     fn load_matching(&mut self) -> Result<()> {
         let (stored, variables) = self.stored()?;
         let ids: Vec<i32> =

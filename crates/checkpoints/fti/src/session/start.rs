@@ -1,19 +1,20 @@
-//! `FTI_Init`: the configuration, the ranks' places, and the checkpoint to resume from.
+//! `FTI_Init`: reads the configuration, assigns the ranks to nodes, and finds the checkpoint to
+//! resume from.
 
 use super::execution::{self, Execution, FRESH};
 use super::{ConfigurationLock, Restart, Session, State};
 use crate::config::Config;
-use crate::heads::{self, Heads, Line};
+use crate::heads::{self, HeadLink, Heads};
 use crate::mpi::Mpi;
 use crate::say;
 use crate::schedule::{KINDS, Schedule};
-use crate::variables::Stored;
+use crate::variables::StoredImage;
 use std::path::{Path, PathBuf};
 use warpguard_store::{Error, Result, Store, Team, Topology};
 
 /// The node of each rank, counted in the order of their first ranks.
 fn nodes(config: &Config, everyone: &dyn Team) -> Vec<usize> {
-    if let Some(size) = config.pretended_node {
+    if let Some(size) = config.simulated_node_size {
         return (0..everyone.size()).map(|rank| rank / size).collect();
     }
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
@@ -26,7 +27,7 @@ fn nodes(config: &Config, everyone: &dyn Team) -> Vec<usize> {
 }
 
 impl Session {
-    /// It doesn't return on a head.
+    /// Starts a session. On a head, this serves the other ranks and never returns.
     pub fn start(path: &Path, mpi: Mpi) -> Result<Session> {
         let everyone = mpi.everyone();
         let mut configuration_lock = None;
@@ -39,7 +40,7 @@ impl Session {
                 warpguard_input::read(path, crate::config::MAX_SIZE).map_err(Error::io(path))?;
             Ok((file, String::from_utf8_lossy(&bytes).into(), execution::new_name()))
         };
-        let (file, text, new_name) = everyone.share(0, read)?;
+        let (file, text, new_name) = everyone.broadcast(0, read)?;
         let config = Config::parse(&path.to_string_lossy(), &text)?;
         let is_restart = config.restart.is_some();
         everyone.agree(
@@ -71,11 +72,11 @@ impl Session {
         (store.keeps_global, store.keeps_layers) = (config.keep_global, true);
         if is_head(me) {
             warpguard_protocol::note_head();
-            heads::serve(store, &Line { everyone, peer: neighbours[1] });
+            heads::serve(store, &HeadLink { everyone, peer: neighbours[1] });
             mpi.end(0);
         }
         let mut session = Session {
-            heads: config.head.then(|| Heads::new(Line { everyone, peer: neighbours[0] })),
+            heads: config.head.then(|| Heads::new(HeadLink { everyone, peer: neighbours[0] })),
             schedule: Schedule::new(config.intervals, config.longest_stride),
             variables: Default::default(),
             kernels: Default::default(),
@@ -87,7 +88,7 @@ impl Session {
             latest: None,
             stored: None,
             incremental: None,
-            not_begun: false,
+            incremental_failed: false,
             config,
             execution,
             store,
@@ -95,10 +96,10 @@ impl Session {
         };
         session.config.warnings.iter().for_each(|warning| session.warn(warning));
         if let Some(size) = session.store.topology().short_group() {
-            session.tell(format!("the nodes have different numbers of ranks, so level 3 has a group of only {size}, and survives the loss of {} of those nodes", (size / 2).max(1)));
+            session.inform(format!("the nodes have different numbers of ranks, so level 3 has a group of only {size}, and survives the loss of {} of those nodes", (size / 2).max(1)));
         }
         if failure != FRESH
-            && let Err(error) = session.find()
+            && let Err(error) = session.find_checkpoint()
         {
             session.start_over(&error, all[me], new_name)?;
         }
@@ -112,7 +113,7 @@ impl Session {
             Execution::new(self.execution.file.clone(), &self.config, node, name, FRESH);
         let team = self.store.team();
         if let Err(error) = team.agree(execution.claim(team.rank() == 0)) {
-            self.heads.take().into_iter().for_each(|heads| heads.dismiss(&self.store));
+            self.heads.take().into_iter().for_each(|heads| heads.shut_down(&self.store));
             return Err(error);
         }
         self.warn(format!(
@@ -136,7 +137,7 @@ impl Session {
         self.heads.is_none() && self.variables.ids().next().is_none()
     }
 
-    fn find(&mut self) -> Result<()> {
+    fn find_checkpoint(&mut self) -> Result<()> {
         let leads = self.store.team().rank() == 0;
         let found = self.store.recover(|note| {
             if leads {
@@ -149,7 +150,7 @@ impl Session {
         })?;
         let opened = self.store.open(&manifest).and_then(|image| Ok((State::of(&image)?, image)));
         let (State { progress, launch, types }, image) = self.store.team().agree(opened)?;
-        self.tell(format!(
+        self.inform(format!(
             "resuming from checkpoint {} of level {}",
             manifest.id, manifest.level as u8
         ));
@@ -159,7 +160,7 @@ impl Session {
         self.restart = Some(Restart { unloaded: unloaded.collect(), ..Restart::default() });
         self.kernels.awaited = progress.map(|progress| (progress, launch));
         self.awaits_first_snapshot = true;
-        (self.latest, self.stored) = (Some(manifest), Some(Stored { image, types }));
+        (self.latest, self.stored) = (Some(manifest), Some(StoredImage { image, types }));
         Ok(())
     }
 }

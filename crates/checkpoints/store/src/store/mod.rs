@@ -1,4 +1,5 @@
-//! The write protocol: write, raise to the level, publish, and only then prune.
+//! The protocol for taking a checkpoint: write the images, add the level's copies or parity,
+//! publish the manifest, and only then remove older checkpoints.
 
 mod recover;
 #[cfg(test)]
@@ -7,52 +8,63 @@ mod tests;
 use crate::erasure::Group;
 use crate::image::ImageWriter;
 use crate::manifest::{self, MANIFEST, Piece, Rank, VERSION};
-use crate::ship::{Transfer, ship};
-use crate::{Alone, Error, Image, Level, Manifest, Result, Sum, Team, Topology, Variable, disk};
+use crate::transfer::{Transfer, copy_files};
+use crate::{
+    Alone, Checksum, Error, Image, Level, Manifest, Result, Team, Topology, Variable, disk,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-/// Three folders, each for the checkpoints of one execution.
+/// The three folders in which one execution keeps its checkpoints.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Places {
-    /// On this member's node.
+pub struct StoreFolders {
+    /// For levels 1 to 3, on this member's node.
     pub local: PathBuf,
+    /// For level 4, shared by all nodes.
     pub global: PathBuf,
     /// For one more copy of each manifest.
     pub meta: PathBuf,
 }
 
-/// A committed checkpoint.
+/// A committed checkpoint that has not been removed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Kept {
+pub struct KeptCheckpoint {
     number: u64,
     level: Level,
     bases: Vec<u64>,
 }
 
-impl From<&Manifest> for Kept {
-    fn from(own: &Manifest) -> Kept {
-        Kept { number: own.number, level: own.level, bases: own.bases.clone() }
+impl From<&Manifest> for KeptCheckpoint {
+    fn from(manifest: &Manifest) -> KeptCheckpoint {
+        KeptCheckpoint {
+            number: manifest.number,
+            level: manifest.level,
+            bases: manifest.bases.clone(),
+        }
     }
 }
 
-/// All members of its team make each call, and get the same result, but for [`open`](Store::open).
+/// The checkpoints of one execution. Calls that change them are collective: all members of the team
+/// make the call, and get the same result. [`open`](Store::open) involves only the caller.
 pub struct Store {
     team: Box<dyn Team>,
-    places: Places,
+    places: StoreFolders,
     topology: Topology,
     /// The member that works on each rank's files.
     workers: Vec<usize>,
-    /// Oldest first.
-    pub kept: Vec<Kept>,
-    /// No checkpoint of level 4 is ever pruned.
+    /// The committed checkpoints, oldest first.
+    pub kept: Vec<KeptCheckpoint>,
+    /// If set, no checkpoint of level 4 is ever removed.
     pub keeps_global: bool,
-    /// A differential checkpoint keeps the earlier layers of its chain, for a restart to fall back to.
+    /// If set, a differential checkpoint keeps the earlier checkpoints of its chain, for a restart
+    /// to fall back to.
     pub keeps_layers: bool,
+    /// The number of the next checkpoint.
     next: u64,
-    /// The latest of level 4 that this store has written or checked.
+    /// The latest checkpoint of level 4 that this store has written or checked. The next
+    /// differential one is compared with it.
     base: Option<u64>,
 }
 
@@ -63,12 +75,14 @@ pub struct Draft {
     level: Level,
     /// For a differential checkpoint, the one that it is compared with.
     previous: Option<u64>,
-    /// The start of [`LOG`](crate::LOG) that belongs to it. That must be synced.
-    pub log: Option<Sum>,
+    /// The prefix of [`LOG`](crate::LOG) that belongs to the checkpoint. The caller must have
+    /// synced it.
+    pub log: Option<Checksum>,
 }
 
 impl Draft {
-    /// `fetch` fills each part of the variable, given its offset. If that fails, drop the draft or [`fail`](Self::fail) it.
+    /// Appends a variable. `fetch` fills each part of it, given the part's offset. If that fails,
+    /// drop the draft or [`fail`](Self::fail) it.
     pub fn add<E>(
         &mut self,
         variable: Variable,
@@ -77,18 +91,20 @@ impl Draft {
         self.writer.add(variable, fetch)
     }
 
+    /// Makes the commit fail with `error`, on all ranks.
     pub fn fail(&mut self, error: Error) {
         self.writer.fail(error);
     }
 
+    /// Whether the variable with this ID has been added.
     pub fn has(&self, id: i64) -> bool {
         self.writer.has(id)
     }
 }
 
 impl Store {
-    /// For the ranks themselves.
-    pub fn new(team: Box<dyn Team>, places: Places, topology: Topology) -> Store {
+    /// A store whose team is the program's ranks.
+    pub fn new(team: Box<dyn Team>, places: StoreFolders, topology: Topology) -> Store {
         let workers = (0..team.size()).collect();
         Store {
             team,
@@ -104,7 +120,7 @@ impl Store {
     }
 
     /// For a team with a member on each node, which [raises](Store::raise) the ranks' checkpoints.
-    pub fn of_nodes(team: Box<dyn Team>, places: Places, topology: Topology) -> Store {
+    pub fn of_nodes(team: Box<dyn Team>, places: StoreFolders, topology: Topology) -> Store {
         Store { workers: topology.nodes.clone(), ..Store::new(team, places, topology) }
     }
 
@@ -113,7 +129,7 @@ impl Store {
         let [local, global, meta] = [(); 3].map(|()| folder.to_owned());
         Store::new(
             Box::new(Alone),
-            Places { local, global, meta },
+            StoreFolders { local, global, meta },
             Topology { nodes: vec![0], group_size: 1 },
         )
     }
@@ -122,24 +138,25 @@ impl Store {
         &*self.team
     }
 
-    pub fn places(&self) -> &Places {
+    pub fn places(&self) -> &StoreFolders {
         &self.places
     }
 
-    /// Goes on in other folders. What the present ones hold stays as it is.
-    pub fn move_to(&mut self, places: Places) {
+    /// Switches to other folders. The checkpoints in the present ones are left as they are.
+    pub fn move_to(&mut self, places: StoreFolders) {
         (self.places, self.kept, self.next, self.base) = (places, Vec::new(), 1, None);
     }
 
-    /// Whether this member looks after its node's folder.
+    /// Whether this member is the first of its node, and so manages the node's folder.
     pub fn leads_node(&self) -> bool {
-        let own = self.workers.iter().position(|own| *own == self.team.rank());
-        own.is_some_and(|own| !self.topology.nodes[..own].contains(&self.topology.nodes[own]))
+        let my_rank = self.workers.iter().position(|worker| *worker == self.team.rank());
+        my_rank
+            .is_some_and(|rank| !self.topology.nodes[..rank].contains(&self.topology.nodes[rank]))
     }
 
-    /// The folders that this member looks after.
+    /// The folders that this member manages.
     fn roots(&self) -> Vec<&Path> {
-        let Places { local, global, meta } = &self.places;
+        let StoreFolders { local, global, meta } = &self.places;
         let shared = [global, meta].into_iter().filter(|_| self.team.rank() == 0);
         let mut roots: Vec<_> = self
             .leads_node()
@@ -160,17 +177,18 @@ impl Store {
         &self.topology
     }
 
-    /// This rank's part.
+    /// Opens this rank's image of a checkpoint.
     pub fn open(&self, manifest: &Manifest) -> Result<Image> {
         Image::open(self.root(manifest.level), manifest.number, self.team.rank())
     }
 
-    /// `total` is about the size of this rank's variables.
+    /// Starts a checkpoint. `total` is roughly the size of this rank's variables.
     pub fn begin(&mut self, level: Level, total: u64) -> Draft {
         self.draft(level, total, None)
     }
 
-    /// For level 4, with only the pages that differ from the newest checkpoint of that level.
+    /// Starts a checkpoint of level 4 that stores only the pages which differ from the newest one
+    /// of that level.
     pub fn begin_differential(&mut self, total: u64) -> Draft {
         let previous = self.base.filter(|base| self.kept.iter().any(|kept| kept.number == *base));
         let base = previous
@@ -185,13 +203,14 @@ impl Store {
         Draft { writer, number, level, previous: None, log: None }
     }
 
-    /// After a failure, the earlier checkpoints are as they were.
+    /// Completes a checkpoint, and removes those that it replaces. `state` is stored in this rank's
+    /// image. After a failure, the earlier checkpoints are as they were.
     pub fn commit(&mut self, draft: Draft, id: i64, state: Value) -> Result<Manifest> {
         let Draft { writer, number, level, previous, log } = draft;
         let written = self.team.agree(self.topology.require(level).and(writer.finish(state)));
-        let committed = written.and_then(|(own, file)| {
-            let (data, bases): (Vec<Sum>, Vec<Vec<u64>>) =
-                self.team.gather(&own).into_iter().unzip();
+        let committed = written.and_then(|(sum_and_bases, file)| {
+            let (data, bases): (Vec<Checksum>, Vec<Vec<u64>>) =
+                self.team.gather(&sum_and_bases).into_iter().unzip();
             let mut bases = bases.concat();
             bases.sort_unstable();
             bases.dedup();
@@ -214,7 +233,7 @@ impl Store {
             let layers = self.earlier_layers(&manifest, previous);
             self.raise_keeping(manifest, level, &layers)
         });
-        committed.inspect_err(|_| self.remove(|own| own == number, |own| own == number))
+        committed.inspect_err(|_| self.remove(|other| other == number, |other| other == number))
     }
 
     /// The checkpoints that a restart may fall back to if this differential one is damaged: the one before it, and
@@ -223,8 +242,9 @@ impl Store {
         let previous = self.kept.iter().find(|kept| Some(kept.number) == previous);
         let Some(previous) = previous.filter(|_| self.keeps_layers) else { return Vec::new() };
         let files = [&manifest.bases[..], &previous.bases, &[previous.number]].concat();
-        let has_its_files =
-            |kept: &&Kept| kept.bases.iter().chain([&kept.number]).all(|file| files.contains(file));
+        let has_its_files = |kept: &&KeptCheckpoint| {
+            kept.bases.iter().chain([&kept.number]).all(|file| files.contains(file))
+        };
         self.kept.iter().filter(has_its_files).map(|kept| kept.number).collect()
     }
 
@@ -243,12 +263,12 @@ impl Store {
         self.protect(&mut manifest, level)?;
         self.publish(&manifest)?;
         let number = manifest.number;
-        let stays = |kept: &Kept| {
+        let stays = |kept: &KeptCheckpoint| {
             kept.level > level
                 || kept.level == Level::Global && self.keeps_global
                 || layers.contains(&kept.number)
         };
-        self.kept.retain(|own| own.number != number && stays(own));
+        self.kept.retain(|kept| kept.number != number && stays(kept));
         self.kept.push((&manifest).into());
         self.base = (level == Level::Global).then_some(number).or(self.base);
         self.prune();
@@ -259,44 +279,46 @@ impl Store {
         Ok(manifest)
     }
 
+    /// Adds the copies or the parity that `level` needs, and enters them in the manifest.
     fn protect(&self, manifest: &mut Manifest, level: Level) -> Result<()> {
         if level == manifest.level {
             return Ok(());
         }
         let [local, global] = [&self.places.local, &self.places.global]
-            .map(|own| manifest::folder(own, manifest.number));
+            .map(|root| manifest::folder(root, manifest.number));
         let groups = if level == Level::Parity { self.topology.groups() } else { Vec::new() };
         (manifest.level, manifest.groups) =
-            (level, groups.into_iter().filter(|own| own.len() > 1).collect());
+            (level, groups.into_iter().filter(|group| group.len() > 1).collect());
         for (rank, partner) in manifest.ranks.iter_mut().zip(self.topology.partners()) {
             (rank.partner, rank.parity) = ((level != Level::Global).then_some(partner), None);
         }
         manifest.groups.iter().flatten().for_each(|rank| manifest.ranks[*rank].partner = None);
-        let transfers = manifest.ranks.iter().enumerate().filter_map(|(rank, own)| {
+        let transfers = manifest.ranks.iter().enumerate().filter_map(|(rank, files)| {
             let to = match level {
                 Level::Global => (self.workers[rank], Piece::Data(rank).within(&global)),
-                _ => (self.workers[own.partner?], Piece::Copy(rank).within(&local)),
+                _ => (self.workers[files.partner?], Piece::Copy(rank).within(&local)),
             };
             Some(Transfer {
                 from: (self.workers[rank], Piece::Data(rank).within(&local)),
                 to,
-                sum: own.data,
+                sum: files.data,
             })
         });
-        self.team.agree(ship(self.team(), &transfers.collect::<Vec<_>>()))?;
-        let made = self.complete(manifest, |own| matches!(own, Piece::Parity(_)))?;
+        self.team.agree(copy_files(self.team(), &transfers.collect::<Vec<_>>()))?;
+        let made = self.complete(manifest, |piece| matches!(piece, Piece::Parity(_)))?;
         for (rank, sum) in self.team.gather(&made).concat() {
             manifest.ranks[rank].parity = Some(sum);
         }
         Ok(())
     }
 
-    /// Makes the pieces of each group that are missing, and gives the parity that this member has made.
+    /// Rebuilds the missing pieces of each group. Returns the rank and the checksum of each parity
+    /// file that this member has made.
     fn complete(
         &self,
         manifest: &Manifest,
         missing: impl Fn(Piece) -> bool,
-    ) -> Result<Vec<(usize, Sum)>> {
+    ) -> Result<Vec<(usize, Checksum)>> {
         let folder = manifest::folder(&self.places.local, manifest.number);
         let made = manifest.groups.iter().map(|ranks| {
             let group = Group {
@@ -306,24 +328,26 @@ impl Store {
                 workers: &self.workers,
                 folder: &folder,
             };
-            let own = ranks.iter().copied().find(|own| self.workers[*own] == self.team.rank());
-            Ok(own.zip(group.complete(&missing)?))
+            let my_rank =
+                ranks.iter().copied().find(|rank| self.workers[*rank] == self.team.rank());
+            Ok(my_rank.zip(group.complete(&missing)?))
         });
         // A failure in one group must not keep this member from the next.
         let made: Vec<Result<_>> = made.collect();
         self.team.agree(made.into_iter().filter_map(Result::transpose).collect())
     }
 
-    /// Any one copy commits it.
+    /// Writes the copies of the manifest. The checkpoint is committed as soon as any one of them
+    /// exists.
     fn publish(&self, manifest: &Manifest) -> Result<()> {
-        let Places { local, global, meta } = &self.places;
+        let StoreFolders { local, global, meta } = &self.places;
         let wanted = |root: &&Path| {
             manifest.level == Level::Global || *root != global || *root == local || *root == meta
         };
         let bytes = manifest.to_bytes();
         let write = |root| {
             let path = manifest::folder(root, manifest.number).join(MANIFEST);
-            let is_there = std::fs::read(&path).is_ok_and(|own| own == bytes);
+            let is_there = std::fs::read(&path).is_ok_and(|stored| stored == bytes);
             if is_there { Ok(()) } else { disk::replace(&path, &bytes, self.team.rank()) }
         };
         self.team.agree(self.roots().into_iter().filter(wanted).try_for_each(write))
@@ -331,21 +355,22 @@ impl Store {
 
     /// Removes all that no kept checkpoint needs.
     fn prune(&self) {
-        let kept = |number| self.kept.iter().any(|own| own.number == number);
-        let needed = |number| self.kept.iter().any(|own| own.bases.contains(&number));
-        self.remove(|own| !kept(own), |own| !kept(own) && !needed(own));
+        let kept = |number| self.kept.iter().any(|kept| kept.number == number);
+        let needed = |number| self.kept.iter().any(|kept| kept.bases.contains(&number));
+        self.remove(|number| !kept(number), |number| !kept(number) && !needed(number));
     }
 
-    /// No manifest outlives its data.
+    /// Removes the chosen checkpoints' manifests, and then the chosen checkpoints' data. In that
+    /// order, no manifest outlives its data.
     fn remove(&self, manifests: impl Fn(u64) -> bool, data: impl Fn(u64) -> bool) {
         let folders: Vec<_> =
             self.roots().into_iter().flat_map(|root| folders(root).unwrap_or_default()).collect();
         folders
             .iter()
-            .filter(|own| manifests(own.0))
-            .for_each(|own| remove_files(&own.1, |name| name == MANIFEST));
+            .filter(|(number, _)| manifests(*number))
+            .for_each(|(_, folder)| remove_files(folder, |name| name == MANIFEST));
         self.team.barrier();
-        for (_, folder) in folders.iter().filter(|own| data(own.0)) {
+        for (_, folder) in folders.iter().filter(|(number, _)| data(*number)) {
             remove_files(folder, |_| true);
             disk::remove(folder);
         }
@@ -354,7 +379,7 @@ impl Store {
 
     /// The execution is over: removes its checkpoints, but for those that [`keeps_global`](Self::keeps_global) keeps.
     pub fn clear(&mut self) {
-        self.kept.retain(|own| own.level == Level::Global && self.keeps_global);
+        self.kept.retain(|kept| kept.level == Level::Global && self.keeps_global);
         self.prune();
     }
 }
@@ -368,6 +393,6 @@ fn folders(root: &Path) -> Result<Vec<(u64, PathBuf)>> {
 fn remove_files(folder: &Path, chosen: impl Fn(&str) -> bool) {
     let names = disk::names(folder).unwrap_or_default().into_iter();
     names
-        .filter(|own| manifest::is_ours(own) && chosen(own))
-        .for_each(|own| disk::remove(&folder.join(own)));
+        .filter(|name| manifest::is_ours(name) && chosen(name))
+        .for_each(|name| disk::remove(&folder.join(name)));
 }

@@ -1,52 +1,64 @@
-//! Finds the newest checkpoint that is whole, and rebuilds what it lacks.
+//! Finds the newest checkpoint that can be restored, and rebuilds its missing files.
 
-use super::{Kept, Store, folders};
-use crate::manifest::{self, Piece, Stored};
-use crate::ship::{Transfer, ship};
+use super::{KeptCheckpoint, Store, folders};
+use crate::manifest::{self, Piece, StoredManifest};
+use crate::transfer::{Transfer, copy_files};
 use crate::{Error, Level, Manifest, Result, disk};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// What one member's folders hold.
+/// The checkpoints in one member's folders.
 #[derive(Default, Serialize, Deserialize)]
-struct Survey {
+struct Listing {
+    /// The highest number of a checkpoint's folder, committed or not.
     last: u64,
-    whole: Vec<Kept>,
+    whole: Vec<KeptCheckpoint>,
     damaged: Vec<(u64, Error)>,
 }
 
 impl Store {
-    /// `None` if none was ever committed. `note` hears of each that was passed over or mended. It removes nothing.
+    /// Restores the newest checkpoint that can be, and returns its manifest. `None` if none was
+    /// ever committed. `note` gets a message for each checkpoint that was skipped or repaired.
+    /// Nothing is removed.
     pub fn recover(&mut self, mut note: impl FnMut(&str)) -> Result<Option<Manifest>> {
-        let (survey, manifests) = self.team.agree(self.survey())?;
-        let surveys = self.team.gather(&survey);
-        self.next = surveys.iter().map(|own| own.last + 1).fold(self.next, u64::max);
+        let (listing, manifests) = self.team.agree(self.list_checkpoints())?;
+        let listings = self.team.gather(&listing);
+        self.next = listings.iter().map(|listing| listing.last + 1).fold(self.next, u64::max);
         let mut newest = BTreeMap::new();
         newest.extend(
-            surveys
+            listings
                 .iter()
-                .flat_map(|own| &own.damaged)
-                .map(|own| (Reverse(own.0), Err(own.1.clone()))),
+                .flat_map(|listing| &listing.damaged)
+                .map(|(number, error)| (Reverse(*number), Err(error.clone()))),
         );
-        let mut whole: Vec<_> = (surveys.iter().enumerate())
-            .flat_map(|(member, own)| own.whole.iter().map(move |kept| (kept, member)))
+        let mut whole: Vec<_> = (listings.iter().enumerate())
+            .flat_map(|(member, listing)| listing.whole.iter().map(move |kept| (kept, member)))
             .collect();
-        // Where copies differ, the checkpoint was being raised, and the higher level is all there.
-        whole.sort_by_key(|own| own.0.level);
-        newest.extend(whole.into_iter().map(|own| (Reverse(own.0.number), Ok(own))));
-        self.kept = newest.values().rev().flatten().map(|own| own.0.clone()).collect();
+        // Copies of a manifest differ if the checkpoint was being raised. The files of the higher
+        // level are then complete, so that copy wins.
+        whole.sort_by_key(|(kept, _)| kept.level);
+        newest.extend(
+            whole.into_iter().map(|(kept, member)| (Reverse(kept.number), Ok((kept, member)))),
+        );
+        self.kept = newest.values().rev().flatten().map(|&(kept, _)| kept.clone()).collect();
 
         let mut problems = Vec::new();
         for (Reverse(number), found) in newest {
             let restored = found.and_then(|(kept, member)| {
-                let own = || manifests.iter().find(|own| Kept::from(*own) == *kept).cloned();
-                let manifest = self.team.share(member, own).expect("that member has listed it");
+                let find = || {
+                    manifests
+                        .iter()
+                        .find(|manifest| KeptCheckpoint::from(*manifest) == *kept)
+                        .cloned()
+                };
+                let manifest =
+                    self.team.broadcast(member, find).expect("that member has listed it");
                 self.restore(&manifest, &mut note).map(|()| manifest)
             });
             match restored {
                 Ok(manifest) => {
-                    problems.iter().for_each(|own| note(&format!("passed over {own}")));
+                    problems.iter().for_each(|problem| note(&format!("passed over {problem}")));
                     self.base = (manifest.level == Level::Global).then_some(number);
                     return Ok(Some(manifest));
                 }
@@ -68,28 +80,31 @@ impl Store {
         )))
     }
 
-    /// Whether this member sees a checkpoint, whole or not.
+    /// Whether this member's folders hold a committed checkpoint, damaged or not.
     pub fn has_any(&self) -> Result<bool> {
-        self.survey().map(|(own, _)| !own.whole.is_empty() || !own.damaged.is_empty())
+        self.list_checkpoints()
+            .map(|(listing, _)| !listing.whole.is_empty() || !listing.damaged.is_empty())
     }
 
-    fn survey(&self) -> Result<(Survey, Vec<Manifest>)> {
-        let (mut survey, mut manifests) = (Survey::default(), Vec::new());
+    fn list_checkpoints(&self) -> Result<(Listing, Vec<Manifest>)> {
+        let (mut listing, mut manifests) = (Listing::default(), Vec::new());
         for root in self.roots() {
             for (number, folder) in folders(root)? {
-                survey.last = survey.last.max(number);
+                listing.last = listing.last.max(number);
                 match Manifest::read(&folder)? {
-                    Stored::Whole(own) if own.number == number => manifests.push(own),
-                    Stored::Whole(_) => survey
+                    StoredManifest::Whole(manifest) if manifest.number == number => {
+                        manifests.push(manifest)
+                    }
+                    StoredManifest::Whole(_) => listing
                         .damaged
                         .push((number, Error(format!("{} was renamed", folder.display())))),
-                    Stored::Damaged(error) => survey.damaged.push((number, error)),
-                    Stored::None => {}
+                    StoredManifest::Damaged(error) => listing.damaged.push((number, error)),
+                    StoredManifest::None => {}
                 }
             }
         }
-        survey.whole = manifests.iter().map(Kept::from).collect();
-        Ok((survey, manifests))
+        listing.whole = manifests.iter().map(KeptCheckpoint::from).collect();
+        Ok((listing, manifests))
     }
 
     fn restore(&self, manifest: &Manifest, note: &mut impl FnMut(&str)) -> Result<()> {
@@ -101,16 +116,16 @@ impl Store {
         }
         let root = self.root(manifest.level);
         let folder = manifest::folder(root, manifest.number);
-        let own = manifest.pieces().filter(|own| own.1 == self.team.rank());
-        let failed = own.filter_map(|(piece, _, sum)| {
+        let my_pieces = manifest.pieces().filter(|&(_, home, _)| home == self.team.rank());
+        let failed = my_pieces.filter_map(|(piece, _, sum)| {
             Some((piece, disk::check(&piece.within(&folder), sum).err()?))
         });
         let absent: BTreeMap<Piece, Error> =
             self.team.gather(&failed.collect::<Vec<_>>()).into_iter().flatten().collect();
         if !absent.is_empty() {
-            self.mend(manifest, &absent, note)?;
+            self.repair(manifest, &absent, note)?;
         }
-        self.team.agree(self.open(manifest).and_then(|own| own.check_bases()))?;
+        self.team.agree(self.open(manifest).and_then(|image| image.check_bases()))?;
         manifest.check_log(root)?;
         self.publish(manifest).unwrap_or_else(|error| {
             note(&format!("a copy of the manifest can't be written: {error}"))
@@ -118,25 +133,32 @@ impl Store {
         Ok(())
     }
 
-    fn mend(
+    /// Brings back the `absent` pieces: from another node, from a partner's copy, or from parity.
+    fn repair(
         &self,
         manifest: &Manifest,
         absent: &BTreeMap<Piece, Error>,
         note: &mut impl FnMut(&str),
     ) -> Result<()> {
         let folder = manifest::folder(self.root(manifest.level), manifest.number);
-        let wanted: Vec<_> = manifest.pieces().filter(|own| absent.contains_key(&own.0)).collect();
+        let wanted: Vec<_> =
+            manifest.pieces().filter(|(piece, _, _)| absent.contains_key(piece)).collect();
         // Ranks may have come back on other nodes than before.
-        let looks = self.leads_node() && manifest.level != Level::Global;
-        let here =
-            wanted.iter().filter(|own| looks && disk::check(&own.0.within(&folder), own.2).is_ok());
-        let found =
-            self.team.gather(&here.map(|own| own.0).collect::<Vec<_>>()).into_iter().enumerate();
-        let elsewhere: BTreeMap<Piece, usize> =
-            found.flat_map(|(member, own)| own.into_iter().map(move |own| (own, member))).collect();
+        let searches_node = self.leads_node() && manifest.level != Level::Global;
+        let here = wanted.iter().filter(|&&(piece, _, sum)| {
+            searches_node && disk::check(&piece.within(&folder), sum).is_ok()
+        });
+        let found = self
+            .team
+            .gather(&here.map(|&(piece, _, _)| piece).collect::<Vec<_>>())
+            .into_iter()
+            .enumerate();
+        let elsewhere: BTreeMap<Piece, usize> = found
+            .flat_map(|(member, pieces)| pieces.into_iter().map(move |piece| (piece, member)))
+            .collect();
         let missing: BTreeSet<Piece> =
-            absent.keys().copied().filter(|own| !elsewhere.contains_key(own)).collect();
-        let lost = manifest.lost(|own| missing.contains(&own));
+            absent.keys().copied().filter(|piece| !elsewhere.contains_key(piece)).collect();
+        let lost = manifest.lost(|piece| missing.contains(&piece));
         if let Some(&first) = lost.first() {
             let (count, level, cause) =
                 (lost.len(), manifest.level as u8, &absent[&Piece::Data(first)]);
@@ -144,7 +166,8 @@ impl Store {
                 "level {level} can't rebuild {count} of its ranks, such as rank {first}: {cause}"
             )));
         }
-        let holder = |piece, home| elsewhere.get(&piece).map_or((home, piece), |own| (*own, piece));
+        let holder =
+            |piece, home| elsewhere.get(&piece).map_or((home, piece), |member| (*member, piece));
         let transfer = |&(piece, home, sum): &(Piece, usize, _)| {
             let (member, source) = match piece {
                 _ if !missing.contains(&piece) => holder(piece, home),
@@ -158,18 +181,19 @@ impl Store {
                 sum,
             })
         };
-        let shipped = self
-            .team
-            .agree(ship(self.team(), &wanted.iter().filter_map(transfer).collect::<Vec<_>>()));
+        let shipped = self.team.agree(copy_files(
+            self.team(),
+            &wanted.iter().filter_map(transfer).collect::<Vec<_>>(),
+        ));
         let (number, count) = (manifest.number, wanted.len());
-        match shipped.and_then(|()| self.complete(manifest, |own| missing.contains(&own))) {
+        match shipped.and_then(|()| self.complete(manifest, |piece| missing.contains(&piece))) {
             Ok(_) => {
                 let files = if count == 1 { "file" } else { "files" };
                 note(&format!(
                     "rebuilt {count} missing or damaged {files} of checkpoint number {number}"
                 ))
             }
-            Err(error) if absent.keys().any(|own| matches!(own, Piece::Data(_))) => {
+            Err(error) if absent.keys().any(|piece| matches!(piece, Piece::Data(_))) => {
                 return Err(error);
             }
             Err(error) => note(&format!(

@@ -1,4 +1,5 @@
-//! Jobs of threads, which are killed, run out of room and lose files.
+//! Tests of the store with a thread for each rank. The jobs are killed, run out of room and lose
+//! files.
 
 use super::*;
 use crate::disk::BEFORE_STEP;
@@ -10,7 +11,7 @@ use tempfile::TempDir;
 
 const LEVELS: [Level; 4] = [Level::Local, Level::Partner, Level::Parity, Level::Global];
 
-/// A member that waits for a dead one dies too, as under `mpirun`.
+/// A team of threads. A member that waits for a dead one dies too, as under `mpirun`.
 struct Threads {
     rank: usize,
     to: Vec<Sender<Vec<u8>>>,
@@ -32,21 +33,21 @@ impl Team for Threads {
         self.to.len()
     }
 
-    fn largest(&self, values: &mut [u64]) {
-        let own: Vec<u8> = values.iter().flat_map(|own| own.to_le_bytes()).collect();
-        let mut all = vec![0; own.len() * self.size()];
-        self.gather_bytes(&own, &mut all);
+    fn all_reduce_max(&self, values: &mut [u64]) {
+        let mine: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        let mut all = vec![0; mine.len() * self.size()];
+        self.gather_bytes(&mine, &mut all);
         for (word, at) in all.as_chunks().0.iter().zip((0..values.len()).cycle()) {
             values[at] = values[at].max(u64::from_le_bytes(*word));
         }
     }
 
-    fn gather_bytes(&self, own: &[u8], all: &mut [u8]) {
-        let sends: Vec<_> = (0..self.size()).map(|peer| (peer, own)).collect();
-        self.exchange(&sends, &mut all.chunks_mut(own.len()).enumerate().collect::<Vec<_>>());
+    fn gather_bytes(&self, mine: &[u8], all: &mut [u8]) {
+        let sends: Vec<_> = (0..self.size()).map(|peer| (peer, mine)).collect();
+        self.exchange(&sends, &mut all.chunks_mut(mine.len()).enumerate().collect::<Vec<_>>());
     }
 
-    fn share_bytes(&self, root: usize, bytes: &mut [u8]) {
+    fn broadcast_bytes(&self, root: usize, bytes: &mut [u8]) {
         let mut all = vec![0; bytes.len() * self.size()];
         self.gather_bytes(bytes, &mut all);
         bytes.copy_from_slice(&all[root * bytes.len()..][..bytes.len()]);
@@ -63,7 +64,7 @@ impl Team for Threads {
 struct Job {
     folder: TempDir,
     topology: Topology,
-    /// Of the first rank's data; the others have more.
+    /// The size of the first rank's data. The other ranks have more.
     size: usize,
 }
 
@@ -78,12 +79,12 @@ impl Job {
         self.folder.path().join(format!("node{node}/job/local"))
     }
 
-    fn places(&self, node: usize) -> Places {
-        let [global, meta] = ["job/global", "job/meta"].map(|own| self.folder.path().join(own));
-        Places { local: self.node(node), global, meta }
+    fn places(&self, node: usize) -> StoreFolders {
+        let [global, meta] = ["job/global", "job/meta"].map(|place| self.folder.path().join(place));
+        StoreFolders { local: self.node(node), global, meta }
     }
 
-    /// Gives `None` for each member that was killed.
+    /// Runs `work` on each member of a new team. The result is `None` for a member that was killed.
     fn start<T: Send>(
         &self,
         size: usize,
@@ -91,17 +92,17 @@ impl Job {
     ) -> Vec<Option<T>> {
         let mut members: Vec<_> =
             (0..size).map(|rank| Threads { rank, to: Vec::new(), from: Vec::new() }).collect();
-        for (from, to) in (0..size * size).map(|own| (own / size, own % size)) {
+        for (from, to) in (0..size * size).map(|pair| (pair / size, pair % size)) {
             let (sender, receiver) = channel();
             members[from].to.push(sender);
             members[to].from.push(receiver);
         }
         std::thread::scope(|scope| {
             let threads: Vec<_> =
-                members.into_iter().map(|own| scope.spawn(|| work(Box::new(own)))).collect();
+                members.into_iter().map(|member| scope.spawn(|| work(Box::new(member)))).collect();
             threads
                 .into_iter()
-                .map(|own| own.join().map_err(|why| assert!(why.is::<Killed>())).ok())
+                .map(|thread| thread.join().map_err(|why| assert!(why.is::<Killed>())).ok())
                 .collect()
         })
     }
@@ -113,7 +114,7 @@ impl Job {
         })
     }
 
-    /// Only its first page depends on the version.
+    /// A rank's data. Only its first page depends on the version.
     fn data(&self, rank: usize, version: i64) -> Vec<u8> {
         let byte = |at: usize| {
             (at.wrapping_mul(2654435761 + 2 * rank) >> 13) as u8
@@ -122,7 +123,7 @@ impl Job {
         (0..self.size + 1777 * rank).map(byte).collect()
     }
 
-    /// A level of `None` is differential.
+    /// Takes a checkpoint, which is differential if `level` is `None`.
     fn write(&self, store: &mut Store, version: i64, level: Option<Level>) -> Result<Manifest> {
         let data = self.data(store.team.rank(), version);
         let len = data.len() as u64;
@@ -145,7 +146,7 @@ impl Job {
         saved.into_iter().next().flatten().unwrap()
     }
 
-    /// The version that a restart gets, whose every byte is right on all ranks.
+    /// Recovers, checks every byte on all ranks, and returns the version that was restored.
     fn restart(&self) -> Result<i64> {
         let versions = self.run(|store| {
             let manifest = store.recover(|_| {})?.unwrap();
@@ -159,7 +160,7 @@ impl Job {
             );
             Ok(manifest.id)
         });
-        assert!(versions.iter().all(|own| *own == versions[0]));
+        assert!(versions.iter().all(|version| *version == versions[0]));
         versions[0].clone().unwrap()
     }
 
@@ -167,7 +168,7 @@ impl Job {
         inspect(&[self.folder.path().into()], true)
             .unwrap()
             .iter()
-            .map(|own| own.condition)
+            .map(|found| found.condition)
             .collect()
     }
 
@@ -175,7 +176,7 @@ impl Job {
         let (mut open, mut files) = (vec![self.folder.path().to_owned()], Vec::new());
         while let Some(path) = open.pop() {
             match fs::read_dir(&path) {
-                Ok(entries) => open.extend(entries.map(|own| own.unwrap().path())),
+                Ok(entries) => open.extend(entries.map(|entry| entry.unwrap().path())),
                 Err(_) => files.push(path),
             }
         }
@@ -184,10 +185,10 @@ impl Job {
     }
 }
 
-/// From this thread's change number `step` on, `trouble` happens.
-fn arm(mut step: u32, trouble: fn() -> std::io::Result<()>) {
+/// Calls `failure` before each of this thread's changes to the disk, from change number `step` on.
+fn fail_from_step(mut step: u32, failure: fn() -> std::io::Result<()>) {
     BEFORE_STEP.set(Box::new(move || {
-        step.checked_sub(1).map(|left| step = left).map_or_else(trouble, Ok)
+        step.checked_sub(1).map(|left| step = left).map_or_else(failure, Ok)
     }));
 }
 
@@ -206,7 +207,7 @@ fn a_kill_at_any_step_leaves_the_old_checkpoint_or_the_new_at_its_level() {
             let ends = job.run(|store| {
                 store.recover(|_| {}).unwrap();
                 if store.team.rank() == victim {
-                    arm(step, || die());
+                    fail_from_step(step, || die());
                 }
                 job.write(store, 2, level).unwrap();
             });
@@ -234,11 +235,11 @@ fn a_full_disk_fails_on_all_ranks_and_keeps_the_old_checkpoint() {
             let ends = job.run(|store| {
                 store.recover(|_| {}).unwrap();
                 if store.team.rank() == victim {
-                    arm(step, || Err(std::io::Error::from_raw_os_error(libc::ENOSPC)));
+                    fail_from_step(step, || Err(std::io::Error::from_raw_os_error(libc::ENOSPC)));
                 }
                 job.write(store, 2, level).map(drop)
             });
-            assert!(ends.iter().all(|own| *own == ends[0]));
+            assert!(ends.iter().all(|end| *end == ends[0]));
             match ends[0].clone().unwrap() {
                 Ok(()) => {
                     assert!(job.restart() == Ok(2) && step > 5);
@@ -264,8 +265,8 @@ fn any_half_of_a_group_may_go_and_no_more() {
             let job = Job::new(&(0..count).collect::<Vec<_>>(), count);
             job.save(1, Some(Level::Parity));
             (0..count)
-                .filter(|own| lost >> own & 1 == 1)
-                .for_each(|own| fs::remove_dir_all(job.node(own)).unwrap());
+                .filter(|node| lost >> node & 1 == 1)
+                .for_each(|node| fs::remove_dir_all(job.node(node)).unwrap());
             let (before, files) = (job.conditions(), job.files());
             if lost.count_ones() as usize <= count / 2 {
                 assert_eq!((before, job.restart()), (vec![Condition::Repairable], Ok(1)));
@@ -291,19 +292,19 @@ fn files_of_many_stripes_are_rebuilt() {
 
 #[test]
 fn a_cut_file_or_a_flipped_bit_is_mended_or_named() {
-    let harms: [fn(&mut Vec<u8>); 3] = [
-        |own| own.truncate(own.len() / 2),
-        |own| own[150] ^= 4,
-        |own| *own.last_mut().unwrap() ^= 1,
+    let damages: [fn(&mut Vec<u8>); 3] = [
+        |bytes| bytes.truncate(bytes.len() / 2),
+        |bytes| bytes[150] ^= 4,
+        |bytes| *bytes.last_mut().unwrap() ^= 1,
     ];
-    for (level, harm) in every_kind().flat_map(|level| harms.map(|harm| (level, harm))) {
+    for (level, damage) in every_kind().flat_map(|level| damages.map(|damage| (level, damage))) {
         let job = Job::new(&[0, 0, 1, 1], 2);
         job.save(1, level);
         job.save(2, level);
         for path in job.files() {
             let good = fs::read(&path).unwrap();
             let mut bad = good.clone();
-            harm(&mut bad);
+            damage(&mut bad);
             fs::write(&path, bad).unwrap();
             let (before, outcome) = (job.conditions(), job.restart());
             if matches!(level, Some(Level::Partner | Level::Parity)) || path.ends_with(MANIFEST) {
@@ -331,7 +332,7 @@ fn higher_levels_stay_and_recovery_falls_back_to_them() {
     }
     assert_eq!((job.conditions().len(), job.restart()), (4, Ok(8)));
     for (nodes, version) in [(&[0][..], 7), (&[0, 1], 6), (&[0, 1, 2], 5)] {
-        nodes.iter().for_each(|own| fs::remove_dir_all(job.node(*own)).unwrap());
+        nodes.iter().for_each(|node| fs::remove_dir_all(job.node(*node)).unwrap());
         assert_eq!(job.restart(), Ok(version));
     }
 }
@@ -368,7 +369,7 @@ fn one_member_for_each_node_raises_the_ranks_checkpoint() {
 fn a_differential_checkpoint_writes_its_changes_and_its_chain_stays_short() {
     let job = Job { size: 100 * 4096, ..Job::new(&[0], 2) };
     let sizes: Vec<u64> = (1..100).map(|version| job.save(version, None).stored()).collect();
-    assert!(sizes.iter().filter(|own| **own > 3 * 4096).count() == 1, "{sizes:?}");
+    assert!(sizes.iter().filter(|size| **size > 3 * 4096).count() == 1, "{sizes:?}");
     assert!(job.restart() == Ok(99) && job.files().len() < 8);
 }
 

@@ -1,13 +1,15 @@
-//! Lets one host thread at a time be in a launch of the macros, since all share the state of its slices.
+//! Lets only one host thread at a time run a launch macro, since all threads share the state of the
+//! slices.
 
-use crate::api::lock;
+use crate::lock;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 static HOLDER: Mutex<Option<libc::pthread_t>> = Mutex::new(None);
 static FREED: Condvar = Condvar::new();
 
-/// Gives whether another thread had it. An exception may have left it with this one.
-pub fn take() -> bool {
+/// Takes the lock, and returns whether it had to wait for another thread. This thread may still
+/// hold it, if an exception has left an earlier launch.
+pub fn acquire() -> bool {
     // SAFETY: it has no conditions.
     let me = unsafe { libc::pthread_self() };
     let is_held_by_another = |holder: &mut Option<_>| holder.is_some_and(|thread| thread != me);
@@ -18,7 +20,7 @@ pub fn take() -> bool {
     waits
 }
 
-pub fn give_up() {
+pub fn release() {
     *lock(&HOLDER) = None;
     FREED.notify_one();
 }
