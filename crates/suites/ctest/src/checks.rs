@@ -13,8 +13,8 @@ pub(crate) const UNSET_VARIABLE: usize = 2;
 /// The number of the check on the ranges of a copy.
 pub(crate) const OVERLAPPING_COPY: usize = 3;
 
-/// The handler that clang's sanitizer would call, if there is one, and the message. Saved modules
-/// hold positions in this list, so it can only grow at its end.
+/// For each check: the handler that clang's sanitizer would call, if there is one, and the message.
+/// Saved modules hold indices into this list, so it can only grow at its end.
 const ALL: &[(&str, &str)] = &[
     ("", "undefined behaviour"),
     ("", "the stack protector has found an overrun"),
@@ -44,6 +44,7 @@ const ALL: &[(&str, &str)] = &[
     ("implicit_conversion", "an implicit conversion that changes its value"),
 ];
 
+/// The number of the check that has this sanitizer handler, or 0 for an unknown one.
 pub(crate) fn number_of(handler: &str) -> usize {
     ALL.iter().position(|(name, _)| *name == handler).unwrap_or(0)
 }

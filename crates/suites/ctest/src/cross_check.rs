@@ -1,4 +1,4 @@
-//! Holds a sample of the outcomes against the host compiler's build.
+//! Compares a sample of the outcomes with those of the host compiler's build.
 
 use crate::batch::Expected;
 use crate::compile::{Toolchain, Unit};
@@ -13,16 +13,19 @@ use std::mem::discriminant;
 use std::path::Path;
 
 const SHOWN: usize = 5;
-/// Floats as on x86-64, so that only sizes change.
+/// The flags of a 32-bit host build. Its floats work as on x86-64, so that only the sizes of types
+/// change.
 const NARROW: &[&str] = &["-m32", "-msse2", "-mfpmath=sse"];
 
-/// The cases with the lowest hashes of their numbers.
+/// A random sample of the cases, with their outcomes. It keeps the cases whose numbers have the
+/// lowest hashes.
 pub(crate) struct Sample {
     size: usize,
     seed: u64,
     kept: BTreeMap<(u64, u64), (Batch, Outcome)>,
 }
 
+/// What is needed to build and run the program natively.
 pub(crate) struct Reference<'a> {
     pub sources: &'a Sources,
     pub units: &'a [Unit],
@@ -33,14 +36,16 @@ pub(crate) struct Reference<'a> {
 }
 
 impl Reference<'_> {
-    /// Also gives the compiler's warnings.
+    /// Builds the program with these extra flags, and starts its servers. Also returns the
+    /// compiler's warnings.
     pub fn start(&self, flags: &[&str]) -> Result<(Native, String)> {
         let (program, warnings) =
             Toolchain::host(flags)?.server(self.units, &self.sources.flags, self.folder)?;
         Ok((Native::start(&program, self.threads, self.limits)?, warnings))
     }
 
-    /// How `outcome` differs from `native`. Crashes are alike, whatever their words.
+    /// How `outcome` differs from `native`, as a reason and its details. `None` if they agree. Any
+    /// two crashes agree, whatever their messages.
     fn compare(&self, outcome: &Outcome, native: &Outcome) -> Option<(String, Vec<String>)> {
         let words = |ending: &Ending| match ending {
             Ending::Exited(code) => format!("exits with {code}"),
@@ -64,6 +69,7 @@ impl Reference<'_> {
         Some((verdict.reason.clone()?, verdict.differences()))
     }
 
+    /// The first source lines that use a type whose size differs between the device and the host.
     fn suspects(&self) -> Vec<String> {
         let sized = Regex::new(r"\b(long|U?LONG_M(AX|IN)|s?size_t|SIZE_MAX|u?intptr_t|ptrdiff_t|sizeof|\d+[uU]?[lL][uU]?)\b").expect("it is valid");
         let mut lines = Vec::new();
@@ -90,6 +96,8 @@ impl Sample {
         Sample { size, seed, kept: BTreeMap::new() }
     }
 
+    /// Adds the case at `index` of the batch, if it belongs in the sample. `number` is its number
+    /// in the suite.
     pub fn offer(&mut self, number: u64, batch: &Batch, index: usize, outcome: &Outcome) {
         let key =
             (twox_hash::XxHash3_64::oneshot_with_seed(self.seed, &number.to_le_bytes()), number);

@@ -1,10 +1,11 @@
-//! A saved run, as the expectations of later ones.
+//! The file in which `--bless` saves a run's results, as the expectations of later runs.
 //!
 //! It is JSON Lines: a header, and then a line for each case, in the order of the cases.
 
 use crate::batch::{Expected, Results};
-use crate::cases::{Lines, data};
+use crate::cases::data;
 use crate::files::{Output, Printed};
+use crate::lines::Lines;
 use crate::verdict::Verdict;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -41,19 +42,21 @@ struct Entry {
     results: Option<Results>,
 }
 
-pub(crate) struct Blessing(pub Output);
+/// Writes the file of expectations.
+pub(crate) struct ExpectedWriter(pub Output);
 
-impl Blessing {
-    pub fn create(path: &Path) -> Result<Blessing> {
+impl ExpectedWriter {
+    pub fn create(path: &Path) -> Result<ExpectedWriter> {
         if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
-            Saved::open(path)
+            ExpectedReader::open(path)
                 .map_err(|error| Error::Input(format!("--bless won't replace it: {error}")))?;
         }
         let mut output = Output::create(path)?;
-        output.json(&Header { warpguard_expected: VERSION }).map(|()| Blessing(output))
+        output.json(&Header { warpguard_expected: VERSION }).map(|()| ExpectedWriter(output))
     }
 
-    /// A crash is never what a case should do, so nothing of one is kept.
+    /// Saves a case's result. A crash is never the expected result, so only the ID and input of
+    /// such a case are saved.
     pub fn add(&mut self, id: &str, input: u64, verdict: &Verdict) -> Result<()> {
         let (exit, results) = (verdict.exit(), verdict.results.as_ref());
         let stdout = exit.map(|_| Printed::exact(&verdict.outcome.stdout));
@@ -61,15 +64,16 @@ impl Blessing {
     }
 }
 
-pub(crate) struct Saved {
+/// Reads the file of expectations, in step with the cases.
+pub(crate) struct ExpectedReader {
     path: PathBuf,
     lines: Lines,
     /// The names of the results that cases now have.
     pub results: BTreeSet<String>,
 }
 
-impl Saved {
-    pub fn open(path: &Path) -> Result<Saved> {
+impl ExpectedReader {
+    pub fn open(path: &Path) -> Result<ExpectedReader> {
         let mut lines = Lines::new(std::fs::File::open(path).map_err(Error::file(path))?);
         let header = lines
             .next()
@@ -77,7 +81,9 @@ impl Saved {
             .flatten()
             .and_then(|line| serde_json::from_slice::<Header>(line).ok());
         match header.map(|header| header.warpguard_expected) {
-            Some(VERSION) => Ok(Saved { path: path.into(), lines, results: BTreeSet::new() }),
+            Some(VERSION) => {
+                Ok(ExpectedReader { path: path.into(), lines, results: BTreeSet::new() })
+            }
             Some(other) => Err(Error::at(
                 path,
                 1,
@@ -91,7 +97,8 @@ impl Saved {
         }
     }
 
-    /// Fills in what the next case doesn't say itself.
+    /// Reads the next case's entry, and fills in the expectations that the case doesn't state
+    /// itself.
     pub fn complete(&mut self, id: &str, input: u64, expected: &mut Expected) -> Result<()> {
         let mut read = || {
             let line = self.lines.next()?.ok_or(format!("it ends before case `{id}`"))?;
@@ -124,7 +131,7 @@ impl Saved {
         })
     }
 
-    /// Cases that have gone missing must not pass unseen.
+    /// Fails if the file has more cases than the suite, so that missing cases don't go unnoticed.
     pub fn finish(&mut self) -> Result<()> {
         match self.lines.next() {
             Ok(None) => Ok(()),

@@ -9,20 +9,21 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use tempfile::TempPath;
+use warpguard_input::Draft;
 
-/// A file that takes its name only when it is whole, so that a failed run leaves the old one.
+/// A file that gets its name only when it is complete, so that a failed run leaves the old one.
 pub(crate) struct Output {
     pub path: PathBuf,
     pub writer: BufWriter<File>,
-    /// None for a pipe or a terminal.
-    draft: Option<TempPath>,
+    /// `None` for a pipe or a terminal, which is written directly.
+    draft: Option<Draft>,
 }
 
 impl Output {
     pub fn create(path: &Path) -> Result<Output> {
         let open = || {
-            // Opened anew, a redirected one would be written from its start.
+            // If standard output is redirected to a file, opening it again would write from the
+            // file's start.
             if path == Path::new("/dev/stdout") {
                 return Ok((
                     path.to_owned(),
@@ -35,11 +36,11 @@ impl Output {
                 return Ok((path.to_owned(), File::options().append(true).open(path)?, None));
             }
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let file = warpguard_input::draft_for(&path).map_err(|cause| match cause.kind() {
+            let (draft, file) = Draft::create(&path).map_err(|cause| match cause.kind() {
                 io::ErrorKind::NotFound => io::Error::other("its folder doesn't exist"),
                 _ => cause,
             })?;
-            let (file, draft) = file.into_parts();
+
             Ok((path, file, Some(draft)))
         };
         let (path, file, draft) = open().map_err(Error::file(path))?;
@@ -47,7 +48,7 @@ impl Output {
     }
 
     pub fn draft(&self) -> Option<&Path> {
-        self.draft.as_deref()
+        self.draft.as_ref().map(Draft::path)
     }
 
     pub fn json(&mut self, line: &impl Serialize) -> Result<()> {
@@ -56,10 +57,9 @@ impl Output {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        let rename = |draft: TempPath| draft.persist(&self.path).map_err(|failure| failure.error);
         self.writer
             .flush()
-            .and_then(|()| self.draft.map_or(Ok(()), rename))
+            .and_then(|()| self.draft.map_or(Ok(()), Draft::commit))
             .map_err(Error::file(&self.path))
     }
 }
@@ -80,6 +80,7 @@ impl Printed<'_> {
     }
 }
 
+/// A line of the file that `--results` writes.
 #[derive(Serialize)]
 pub(crate) struct ResultLine<'a> {
     id: &'a str,

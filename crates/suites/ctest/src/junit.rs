@@ -1,4 +1,4 @@
-//! JUnit XML.
+//! Writes a suite's results as JUnit XML.
 
 use crate::batch::Case;
 use crate::files::Output;
@@ -10,14 +10,15 @@ use std::path::Path;
 /// Of a longer stream, this many bytes of its start and of its end are kept.
 const KEPT_BYTES: usize = 32 << 10;
 
-/// The counts come first in the file, so the cases wait in another.
+/// A JUnit file that is being written. Its counts come before its cases, so the cases wait in a
+/// temporary file.
 pub(crate) struct Junit {
     pub output: Output,
     cases: BufWriter<File>,
     suite: String,
 }
 
-/// XML has no way to write most control characters.
+/// Escapes text. Most control characters can't be written in XML, and are replaced.
 fn text(text: &str) -> String {
     let forbidden = |letter: char| {
         letter < ' ' && !"\t\n\r".contains(letter) || matches!(letter, '\u{fffe}' | '\u{ffff}')
@@ -25,7 +26,7 @@ fn text(text: &str) -> String {
     quick_xml::escape::escape(text.replace(forbidden, "\u{fffd}")).replace('\r', "&#13;")
 }
 
-/// A parser would turn these into spaces.
+/// Escapes an attribute's value, in which a parser would turn line breaks and tabs into spaces.
 fn attribute(value: &str) -> String {
     text(value).replace('\n', "&#10;").replace('\t', "&#9;")
 }
@@ -105,7 +106,8 @@ impl Junit {
         self.write_case("--cross-check", &failure.unwrap_or_default())
     }
 
-    /// The file of a suite that could not be run. That of an earlier run would stand for this one.
+    /// Reports that the suite could not be run. Otherwise the file of an earlier run would be taken
+    /// for this one's.
     pub fn fail(mut self, error: &Error) -> Result<()> {
         self.write_case("the suite", &problem("error", "not run", &error.to_string(), &[]))?;
         self.finish(&Summary { cases: 1, crashed: 1, ..Summary::default() })

@@ -16,12 +16,15 @@ mod compile;
 mod config;
 mod cross_check;
 mod device;
+mod engine;
 mod expected;
 mod files;
 mod ir;
 mod junit;
+mod lines;
 mod native;
 mod outcome;
+mod run;
 mod suite;
 mod summary;
 mod tally;
@@ -32,7 +35,7 @@ pub use cases::{CaseFile, Format};
 pub use checks::Checks;
 pub use compile::{Module, Sources, Toolchain};
 pub use config::Interface;
-pub use device::{Machine, Settings};
+pub use device::{DeviceEngine, Settings};
 pub use outcome::{Ending, Limits, Outcome};
 pub use suite::{Event, Runner, Suite};
 pub use summary::{CrossCheck, Difference, Failure, Summary, Times};
@@ -40,6 +43,7 @@ pub use verdict::Status;
 
 use std::path::Path;
 
+/// Why a suite could not be run. A case that fails is not an error.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// An argument or a file is wrong.

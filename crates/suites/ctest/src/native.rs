@@ -1,6 +1,7 @@
 //! Runs cases in the host compiler's build, through `c/server.c`.
 
-use crate::outcome::{EXCERPT, Ending, Engine, Limits, Outcome, Ran};
+use crate::engine::{BatchOutcomes, Engine};
+use crate::outcome::{EXCERPT, Ending, Limits, Outcome};
 use crate::{Batch, Error, Result};
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -8,9 +9,11 @@ use std::path::Path;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// A processor is given a second for this many steps, and one more.
+/// Converts the limit on steps to a time: a case gets a second for each this many steps, and one
+/// second more.
 const STEPS_A_SECOND: u64 = 200_000_000;
 
+/// The native build, with a server process for each thread.
 pub(crate) struct Native {
     servers: Vec<Server>,
     limits: Limits,
@@ -22,7 +25,7 @@ struct Server {
 }
 
 impl Native {
-    /// Cases run in the program's folder, with no environment.
+    /// Starts the servers. Cases run in the program's folder, with no environment.
     pub fn start(program: &Path, threads: usize, limits: Limits) -> Result<Native> {
         let start = |_| {
             let mut command = Command::new(program);
@@ -68,11 +71,11 @@ impl Engine for Native {
         &mut self,
         batches: &mut dyn Iterator<Item = Batch>,
         _: &AtomicUsize,
-        sink: &mut dyn FnMut(Ran) -> Result<()>,
+        sink: &mut dyn FnMut(BatchOutcomes) -> Result<()>,
     ) -> Result<()> {
         for batch in batches {
             let outcomes = self.outcomes(&batch)?;
-            sink(Ran { batch: batch.into(), first: 0, outcomes })?;
+            sink(BatchOutcomes { batch: batch.into(), first: 0, outcomes })?;
         }
         Ok(())
     }

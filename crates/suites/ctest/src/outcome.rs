@@ -1,12 +1,9 @@
-//! How a case ran, whatever ran it.
-
-use crate::{Batch, Result};
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+//! How a case ended and what it printed, on a device or in the native build.
 
 /// Of a case that met the limit on steps or on output, only this much output is kept.
 pub(crate) const EXCERPT: usize = 256;
 
+/// What one case may use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     /// In WebAssembly instructions.
@@ -29,6 +26,7 @@ impl Limits {
     }
 }
 
+/// How a case ended: with an exit code, or with the reason why it was stopped.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Ending {
     Exited(u8),
@@ -41,27 +39,6 @@ pub struct Outcome {
     pub ending: Ending,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
-    /// As `watch.c` writes them.
+    /// The values of a configuration's results, encoded as `watch.c` writes them.
     pub(crate) results: Vec<u8>,
-}
-
-/// The outcomes of a batch's cases from `first` on.
-pub(crate) struct Ran {
-    pub batch: Arc<Batch>,
-    pub first: usize,
-    pub outcomes: Vec<Outcome>,
-}
-
-pub(crate) trait Engine: Send {
-    /// Gives `sink` every outcome, in order. `size` tells the reader how many cases a batch should have.
-    fn run(
-        &mut self,
-        batches: &mut dyn Iterator<Item = Batch>,
-        size: &AtomicUsize,
-        sink: &mut dyn FnMut(Ran) -> Result<()>,
-    ) -> Result<()>;
-
-    fn batch_size(&self) -> usize;
-
-    fn describe(&self, _summary: &mut crate::Summary) {}
 }

@@ -1,4 +1,4 @@
-//! What a suite comes to. The field names are its JSON.
+//! The summary of a suite's run. The field names are those of its JSON.
 
 use crate::Status;
 use serde::Serialize;
@@ -11,7 +11,7 @@ pub struct Summary {
     pub failed: u64,
     pub crashed: u64,
     pub timeout: u64,
-    /// Of those that passed, the ones that had no expectation of their own, and no saved one.
+    /// The cases that passed with no expectation of their own, and no saved one.
     pub unchecked: u64,
     /// The cases that needed more memory than a first run has.
     pub run_again: u64,
@@ -20,9 +20,10 @@ pub struct Summary {
     /// Whether the program had run-time checks.
     pub checks: bool,
     pub block_size: Option<u32>,
+    /// Whether similar cases were put into the same warp.
     pub grouped: bool,
     pub seconds: Times,
-    /// The first few.
+    /// The first few cases that didn't pass.
     pub failures: Vec<Failure>,
     pub cross_check: Option<CrossCheck>,
     pub notes: Vec<String>,
@@ -34,6 +35,7 @@ impl Summary {
     }
 }
 
+/// Where the time went, in seconds.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Times {
     pub total: f64,
@@ -55,6 +57,7 @@ impl Times {
     }
 }
 
+/// A case that didn't pass.
 #[derive(Debug, Serialize)]
 pub struct Failure {
     pub id: String,
@@ -66,11 +69,12 @@ pub struct Failure {
     pub rerun: String,
 }
 
+/// The result of comparing a sample of the cases with the native build.
 #[derive(Debug, Default, Serialize)]
 pub struct CrossCheck {
     pub compared: u64,
     pub differing: u64,
-    /// Of those, the ones on which a 32-bit build by the host's compiler agrees with the device.
+    /// The differing cases on which a 32-bit build by the host's compiler agrees with the device.
     pub explained: u64,
     /// The first few, unexplained ones first.
     pub differences: Vec<Difference>,
@@ -85,6 +89,7 @@ impl CrossCheck {
     }
 }
 
+/// A case on which the device and the native build differ.
 #[derive(Debug, Serialize)]
 pub struct Difference {
     pub id: String,

@@ -2,10 +2,10 @@
 
 use crate::config::Interface;
 use crate::cross_check::Sample;
-use crate::expected::Blessing;
+use crate::engine::BatchOutcomes;
+use crate::expected::ExpectedWriter;
 use crate::files::{Output, ResultLine};
 use crate::junit::Junit;
-use crate::outcome::Ran;
 use crate::verdict::{Status, Verdict};
 use crate::{Failure, Result, Suite, Summary};
 use std::collections::BTreeSet;
@@ -13,15 +13,16 @@ use std::path::Path;
 
 const SHOWN: usize = 10;
 
+/// Collects the outcomes into the summary and the output files.
 pub(crate) struct Tally<'a> {
     suite: &'a Suite,
     interface: Option<&'a Interface>,
     results: Option<Output>,
     junit: Option<Junit>,
-    blessing: Option<Blessing>,
+    expected_writer: Option<ExpectedWriter>,
     pub sample: Option<Sample>,
     pub summary: Summary,
-    /// The cases that name no exit code, and were saved with another than 0.
+    /// The cases that name no exit code, and were saved with one other than 0.
     saved_codes: u64,
     /// The names of the first few labels.
     labels: BTreeSet<String>,
@@ -39,7 +40,10 @@ impl<'a> Tally<'a> {
                 .as_deref()
                 .map(|path| Junit::create(path, &suite.name(), folder))
                 .transpose()?,
-            blessing: suite.bless.then(|| Blessing::create(&suite.expected_path())).transpose()?,
+            expected_writer: suite
+                .bless
+                .then(|| ExpectedWriter::create(&suite.expected_path()))
+                .transpose()?,
             sample: suite.cross_check.map(|size| Sample::new(size, suite.seed)),
             summary: Summary::default(),
             saved_codes: 0,
@@ -47,18 +51,18 @@ impl<'a> Tally<'a> {
         })
     }
 
-    /// The files that are not yet whole.
+    /// The temporary paths of the files that are being written.
     pub fn drafts(&self) -> impl Iterator<Item = &Path> {
         let others = self
             .junit
             .iter()
             .map(|junit| &junit.output)
-            .chain(self.blessing.iter().map(|blessing| &blessing.0));
+            .chain(self.expected_writer.iter().map(|expected_writer| &expected_writer.0));
         self.results.iter().chain(others).filter_map(Output::draft)
     }
 
-    pub fn add(&mut self, Ran { batch, first, outcomes }: &Ran) -> Result<()> {
-        // Blessing is how a user says that the codes of this run are right.
+    pub fn add(&mut self, BatchOutcomes { batch, first, outcomes }: &BatchOutcomes) -> Result<()> {
+        // With `--bless`, the user says that this run's exit codes are right.
         let usual_exit = (!self.suite.bless).then_some(0);
         for (index, outcome) in (*first..).zip(outcomes) {
             let (case, summary) = (&batch.cases[index], &mut self.summary);
@@ -102,8 +106,8 @@ impl<'a> Tally<'a> {
             if let Some(results) = &mut self.results {
                 results.json(&ResultLine::of(case, &verdict))?;
             }
-            if let Some(blessing) = &mut self.blessing {
-                blessing.add(&case.id, case.fingerprint, &verdict)?;
+            if let Some(expected_writer) = &mut self.expected_writer {
+                expected_writer.add(&case.id, case.fingerprint, &verdict)?;
             }
             if let Some(sample) = &mut self.sample {
                 sample.offer(summary.cases, batch, index, outcome);
@@ -113,7 +117,9 @@ impl<'a> Tally<'a> {
     }
 
     pub fn finish(self) -> Result<Summary> {
-        let Tally { suite, results, junit, blessing, mut summary, saved_codes, labels, .. } = self;
+        let Tally {
+            suite, results, junit, expected_writer, mut summary, saved_codes, labels, ..
+        } = self;
         results.map(Output::finish).transpose()?;
         junit.map(|junit| junit.finish(&summary)).transpose()?;
         let cases = summary.cases;
@@ -122,8 +128,8 @@ impl<'a> Tally<'a> {
             let names = Vec::from_iter(labels.iter().map(|name| format!("`{name:.80}`")));
             summary.notes.push(format!("taken as labels, and not checked: {}", names.join(", ")));
         }
-        if let Some(blessing) = blessing {
-            blessing.0.finish()?;
+        if let Some(expected_writer) = expected_writer {
+            expected_writer.0.finish()?;
             let saved = share(summary.passed + summary.failed);
             summary.notes.push(format!(
                 "saved the results of {saved} in {}",

@@ -1,4 +1,4 @@
-//! Holds an outcome against what its case expects.
+//! Compares an outcome with what its case expects, and describes the differences.
 
 use crate::batch::{Expected, Results};
 use crate::outcome::{Ending, Outcome};
@@ -10,8 +10,10 @@ const SHOWN_LINES: usize = 4;
 const SHOWN_OUTPUT: [usize; 2] = [5, 15];
 const SHOWN_LETTERS: usize = 100;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+/// The verdict on a case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Status {
     Passed,
     Failed,
@@ -19,20 +21,16 @@ pub enum Status {
     Timeout,
 }
 
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(["passed", "failed", "crashed", "timeout"][*self as usize])
-    }
-}
-
+/// An outcome, judged against its case's expectations.
 pub(crate) struct Verdict<'a> {
     pub status: Status,
+    /// Why the case didn't pass. `None` if it did.
     pub reason: Option<String>,
     pub outcome: &'a Outcome,
-    /// Of a case that exited, where there is a configuration.
+    /// The decoded results, if the case exited and there is a configuration.
     pub results: Option<Results>,
-    /// The expected output, if it is another.
-    missed: Option<&'a [u8]>,
+    /// The expected output, if the case printed something else.
+    unmet_stdout: Option<&'a [u8]>,
 }
 
 impl<'a> Verdict<'a> {
@@ -48,23 +46,23 @@ impl<'a> Verdict<'a> {
             reason: Some(reason.into()),
             outcome,
             results: None,
-            missed: None,
+            unmet_stdout: None,
         };
         let code = match &outcome.ending {
             Ending::Exited(code) => *code,
             Ending::Crashed(reason) => {
                 // `watch.c` says why it aborts.
-                let said = String::from_utf8_lossy(&outcome.stderr);
-                let cause = said.lines().last().and_then(|line| line.strip_prefix("warpguard: "));
+                let stderr = String::from_utf8_lossy(&outcome.stderr);
+                let cause = stderr.lines().last().and_then(|line| line.strip_prefix("warpguard: "));
                 return verdict(Status::Crashed, cause.unwrap_or(reason));
             }
             Ending::TimedOut(reason) => return verdict(Status::Timeout, reason),
         };
-        let (mut reasons, mut missed) = (Vec::new(), None);
+        let (mut reasons, mut unmet_stdout) = (Vec::new(), None);
         let wanted_code = expected.and_then(|expected| expected.exit).or(usual_exit);
         if let Some(expected) = expected {
-            missed = expected.stdout.as_deref().filter(|stdout| *stdout != outcome.stdout);
-            reasons.extend(missed.map(|_| "the output differs".into()));
+            unmet_stdout = expected.stdout.as_deref().filter(|stdout| *stdout != outcome.stdout);
+            reasons.extend(unmet_stdout.map(|_| "the output differs".into()));
         }
         let wrong_code = wanted_code.filter(|wanted| *wanted != code);
         reasons.extend(wrong_code.map(|wanted| format!("the exit code is {code}, not {wanted}")));
@@ -83,17 +81,18 @@ impl<'a> Verdict<'a> {
             reason: (!reasons.is_empty()).then(|| reasons.join("; ")),
             outcome,
             results,
-            missed,
+            unmet_stdout,
         }
     }
 
+    /// The exit code, or `None` if the case crashed or timed out.
     pub fn exit(&self) -> Option<u8> {
         if let Ending::Exited(code) = self.outcome.ending { Some(code) } else { None }
     }
 
     /// A few lines on how the output differs.
     pub fn differences(&self) -> Vec<String> {
-        let Some(expected) = self.missed else { return Vec::new() };
+        let Some(expected) = self.unmet_stdout else { return Vec::new() };
         let mut lines = diff(expected, &self.outcome.stdout);
         if self.outcome.stdout.strip_suffix(b"\n") == Some(expected) {
             lines.push("only the last line break is missing from the case; in a spreadsheet's cell, Alt+Enter types it".into());
@@ -103,7 +102,7 @@ impl<'a> Verdict<'a> {
 
     /// What the case has printed: standard output, as a diff if it differs, and standard error.
     pub fn details(&self) -> Vec<String> {
-        let stdout = match self.missed {
+        let stdout = match self.unmet_stdout {
             Some(_) => self.differences(),
             None => excerpt("stdout", &self.outcome.stdout),
         };
@@ -126,7 +125,8 @@ fn shorten(text: &str, most: usize) -> String {
     text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
-/// The first place where two values differ. 2 and 2.0 are the same.
+/// Describes the first place where two values differ, or returns `None` if they are equal. 2 and
+/// 2.0 are equal.
 fn mismatch(name: &str, found: &Value, wanted: &Value) -> Option<String> {
     match (found, wanted) {
         (Value::Number(a), Value::Number(b))

@@ -11,7 +11,7 @@ pub const RESULTS_FD: u32 = 255;
 
 /// The kernel's parameters. Addresses are multiples of 16.
 #[derive(Debug, Clone, Copy)]
-pub struct Launch {
+pub struct KernelArguments {
     /// The address of an array with a [`Ticket`] for each thread.
     pub tickets: u64,
     /// The number of tickets. Any further threads do nothing.
@@ -34,7 +34,7 @@ pub struct Launch {
     pub room: Room,
 }
 
-impl Launch {
+impl KernelArguments {
     /// The names of the kernel's parameters, in order. Each has 64 bits.
     pub(crate) const NAMES: [&str; 12] = [
         "tickets",
@@ -74,7 +74,7 @@ impl Launch {
 /// The case that one thread runs.
 #[derive(Debug, Clone, Copy)]
 pub struct Ticket {
-    /// Where the case's input starts within [`Launch::inputs`]. The arguments come first, each ended
+    /// Where the case's input starts within [`KernelArguments::inputs`]. The arguments come first, each ended
     /// by a zero, and standard input follows.
     pub offset: u32,
     /// The length of the arguments in bytes.

@@ -1,6 +1,6 @@
 //! Tests on small modules in the text format. `warpguard-ctest` tests what the kernels compute.
 
-use crate::abi::{Header, Launch, Stop, frames};
+use crate::abi::{Header, KernelArguments, Stop, frames};
 use crate::shadow::{GLOBAL_REDZONE, State};
 use crate::{Build, FITTED_DATA, KERNEL, Program, Room};
 use warpguard_ir::{Instruction, Opcode};
@@ -73,7 +73,10 @@ fn every_build_gives_ptx_that_parses_and_verifies() {
             assert_eq!(warpguard_ir::verify(&module), Ok(()), "{build:?}");
 
             let kernel = module.kernels().next().unwrap();
-            assert_eq!((kernel.name(), kernel.params.len()), (KERNEL, Launch::NAMES.len()));
+            assert_eq!(
+                (kernel.name(), kernel.params.len()),
+                (KERNEL, KernelArguments::NAMES.len())
+            );
             let has =
                 |opcode| module.instructions().any(|instruction| instruction.opcode == opcode);
             assert_eq!(has(Opcode::Prefetch), local.is_some(), "{build:?}");

@@ -1,16 +1,18 @@
 //! Cases as CSV with a header.
 
-use super::quotes::{Strict, refused_line};
-use super::{Draft, Lines, MAX_LINE, Problem, Source, data, exit_code, labels, require_utf8};
+use super::quotes::{StrictQuotes, refused_line};
+use super::{CaseDraft, Lines, MAX_LINE, Problem, Source, data, exit_code, labels, require_utf8};
 use serde_json::Value;
 use std::io::{Read, Take};
 
 const NAMES: [&str; 9] =
     ["id", "args", "arg1", "stdin", "stdin_hex", "stdout", "stdout_hex", "exit", "result.NAME"];
-/// The header is among the first this many lines that aren't blank.
-const TITLES: usize = 20;
-/// A row that follows the file. A quote that is never closed takes it in.
-const END: &[u8] = b"\n\0end\n";
+/// The header must be among the first this many lines that aren't blank. Lines above it are titles,
+/// and are ignored.
+const MAX_HEADER_LINE: usize = 20;
+/// A row that is appended to the file. If a quote is never closed, this row ends up inside its
+/// cell, which shows the mistake.
+const END_MARKER: &[u8] = b"\n\0end\n";
 
 #[derive(PartialEq)]
 enum Column {
@@ -51,9 +53,10 @@ pub(super) struct Rows {
     row: csv::ByteRecord,
     columns: Vec<Column>,
     header_line: u64,
-    /// A file whose lines end in CRLF has them inside its cells too.
+    /// Whether the lines end in CRLF. Line breaks inside cells then do too.
     crlf: bool,
-    /// The header has a space after each separator, so the first of a cell is not its own.
+    /// Whether the header has a space after each separator. If so, the first space of each cell is
+    /// dropped.
     spaced: bool,
 }
 
@@ -71,7 +74,7 @@ fn cells(line: &[u8], delimiter: u8) -> Option<Vec<String>> {
 impl Rows {
     pub fn new(mut lines: Lines) -> Result<Rows, (u64, Problem)> {
         let mut titles = Vec::new();
-        for _ in 0..TITLES {
+        for _ in 0..MAX_HEADER_LINE {
             let line = lines.next().map(|line| line.map(<[u8]>::to_vec));
             let Some(line) = line.map_err(|problem| (lines.number, problem))? else { break };
             let split = |delimiter| {
@@ -100,7 +103,7 @@ impl Rows {
             }
             let (mut columns, header_line) = (Vec::new(), lines.number);
             let at_header = |problem| (header_line, problem);
-            std::io::copy(&mut Strict::new(&line[..], delimiter), &mut std::io::sink())
+            std::io::copy(&mut StrictQuotes::new(&line[..], delimiter), &mut std::io::sink())
                 .map_err(|cause| at_header(cause.to_string()))?;
             for name in &names {
                 let label = || {
@@ -124,7 +127,7 @@ impl Rows {
             let (crlf, reader) = (
                 lines.line.ends_with(b"\r\n"),
                 builder(delimiter).from_reader(
-                    (Box::new(Strict::new(lines.reader.chain(END), delimiter))
+                    (Box::new(StrictQuotes::new(lines.reader.chain(END_MARKER), delimiter))
                         as Box<dyn Read + Send>)
                         .take(0),
                 ),
@@ -142,13 +145,14 @@ impl Rows {
         Err((1, format!("there is no header; it names columns such as {}", NAMES.join(", "))))
     }
 
-    fn next_row(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
+    /// Reads a row into `self.row`, and sets `draft.line`. Returns `false` at the end.
+    fn next_row(&mut self, draft: &mut CaseDraft) -> Result<bool, Problem> {
         self.reader.get_mut().set_limit(MAX_LINE as u64);
         let more = self.reader.read_byte_record(&mut self.row);
         // The reader stands behind the row, or just before the LF of its CRLF.
         let inside = self.row.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
         let start = self.row.position().map_or(1, csv::Position::line);
-        let is_open = self.row.as_slice().ends_with(END);
+        let is_open = self.row.as_slice().ends_with(END_MARKER);
         let from_end =
             (self.reader.position().line() + u64::from(self.crlf)).saturating_sub(inside + 1);
         let refused = more.as_ref().err().and_then(refused_line);
@@ -159,9 +163,11 @@ impl Rows {
         if is_open {
             return Err("a quote isn't closed".into());
         }
-        Ok(more.map_err(|cause| cause.to_string())? && self.row.as_slice() != END.trim_ascii())
+        Ok(more.map_err(|cause| cause.to_string())?
+            && self.row.as_slice() != END_MARKER.trim_ascii())
     }
 
+    /// A cell's bytes, with the file's line breaks turned into LF.
     fn text(&self, cell: &[u8]) -> Vec<u8> {
         let kept = |at: &usize| !(self.crlf && cell[*at..].starts_with(b"\r\n"));
         (0..cell.len()).filter(kept).map(|at| cell[at]).collect()
@@ -169,7 +175,7 @@ impl Rows {
 }
 
 impl Source for Rows {
-    fn read(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
+    fn read(&mut self, draft: &mut CaseDraft) -> Result<bool, Problem> {
         loop {
             if !self.next_row(draft)? {
                 return Ok(false);
@@ -256,7 +262,8 @@ impl Source for Rows {
     }
 }
 
-/// A shell would drop the rest after a word that starts with `#`. Empty quotes before it prevent that.
+/// Keeps a word that starts with `#` from being taken for a shell comment, by putting empty quotes
+/// before it.
 fn escape_comments(text: &[u8]) -> Vec<u8> {
     let (mut out, mut quote) = (Vec::new(), None);
     for (at, &byte) in text.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! Cases as JSON Lines.
 
-use super::{Draft, Lines, Problem, Source, data, exit_code, labels, require_utf8};
+use super::{CaseDraft, Lines, Problem, Source, data, exit_code, labels, require_utf8};
 use crate::batch::{Expected, Labels, Results};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -27,7 +27,8 @@ struct Object {
     labels: Labels,
 }
 
-/// A float has no one spelling, so only whole numbers may go without quotes.
+/// An ID or an argument as text. A float has several spellings, so only whole numbers may be
+/// written without quotes.
 fn word(key: &str, value: Value) -> Result<String, Problem> {
     match value {
         Value::String(text) => Ok(text),
@@ -54,8 +55,9 @@ impl<'de> Visitor<'de> for Entries {
     }
 }
 
-/// The slow way, for a line that the plain one has refused: it may have labels, or keys in another letter case.
-fn retry(line: &[u8]) -> Result<Object, Problem> {
+/// The slow parser, for a line that the derived one has refused. Such a line may have labels, or
+/// keys in another letter case.
+fn parse_with_labels(line: &[u8]) -> Result<Object, Problem> {
     require_utf8(line)?;
     let mut reader = serde_json::Deserializer::from_slice(line);
     let entries = reader
@@ -100,10 +102,10 @@ fn explain(object: &Results, error: &serde_json::Error) -> Problem {
 }
 
 impl Source for Objects {
-    fn read(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
+    fn read(&mut self, draft: &mut CaseDraft) -> Result<bool, Problem> {
         let parse = |line: &[u8]| {
             match line.trim_ascii_start().starts_with(b"{") {
-            true => serde_json::from_slice::<Object>(line).or_else(|_| retry(line)),
+            true => serde_json::from_slice::<Object>(line).or_else(|_| parse_with_labels(line)),
             false => Err("expected a JSON object on each line; for a table, add --format csv; --record-size and --config choose other formats".into()),
         }
         };

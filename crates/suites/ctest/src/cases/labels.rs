@@ -1,6 +1,6 @@
-//! Tells a name that is the user's own from a near miss of one of ours.
+//! Tells a user's label from a misspelling of one of warpguard's columns or keys.
 //!
-//! A misspelt expectation that passed through as a label would never be checked.
+//! A misspelt expectation that was accepted as a label would never be checked.
 
 use super::Problem;
 

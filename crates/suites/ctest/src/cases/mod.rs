@@ -8,16 +8,15 @@ mod quotes;
 
 use crate::batch::{Batch, Expected, Labels, MAX_INPUT};
 use crate::config::Interface;
+use crate::lines::{Lines, MAX_LINE};
 use crate::{Error, Result};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A line can spell a case's input and its expected output in hexadecimal.
-const MAX_LINE: usize = 4 * MAX_INPUT;
-
+/// The format of a file of cases.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     JsonLines,
@@ -42,27 +41,28 @@ impl CaseFile {
     }
 }
 
-/// A case as a reader fills it in. Its buffers serve the next one too.
+/// The case that is being read. Its buffers are reused for the next case.
 #[derive(Default)]
-pub(crate) struct Draft {
-    /// By default, its number.
+pub(crate) struct CaseDraft {
+    /// `None` if the file gives no ID, in which case the case's number serves as one.
     pub id: Option<String>,
     pub line: u64,
-    /// Each ends with a zero.
+    /// The arguments, each ended by a zero.
     pub args: Vec<u8>,
     pub stdin: Vec<u8>,
     pub expected: Expected,
     pub labels: Labels,
-    /// Where standard input starts with values for `watch.c`: their length, and the columns that they
-    /// were made of.
+    /// Set if standard input starts with values for `watch.c`. It holds their length in bytes, and
+    /// the columns that they were made from.
     values: Option<(usize, Vec<u8>)>,
 }
 
 /// What is wrong with a case.
 type Problem = String;
 
-impl Draft {
-    /// Saved runs hold it, so it is fixed, and depends only on what the user wrote.
+impl CaseDraft {
+    /// A hash of the case's input. Saved expectations hold it, so it must never change, and it
+    /// depends only on what the user wrote.
     pub fn fingerprint(&self) -> u64 {
         use twox_hash::XxHash3_64 as Hash;
         let (skipped, words) =
@@ -79,23 +79,27 @@ impl Draft {
     }
 }
 
-/// Bytes of another encoding would be compared as they are, and fail for no visible reason.
+/// Refuses text that isn't UTF-8. Bytes of another encoding would be compared as they are, and the
+/// case would fail for no visible reason.
 fn require_utf8(bytes: &[u8]) -> std::result::Result<(), Problem> {
     let remedy =
         "save the file as UTF-8 (in Excel, \"CSV UTF-8\"), or give bytes in a `_hex` field";
     str::from_utf8(bytes).map(drop).map_err(|_| format!("it is not UTF-8 text; {remedy}"))
 }
 
+/// Reads the cases of one format.
 trait Source: Send {
-    /// False at the end. `draft.line` is set, also on an error.
-    fn read(&mut self, draft: &mut Draft) -> std::result::Result<bool, Problem>;
+    /// Fills in the next case, or returns `false` at the end. It sets `draft.line` even on an
+    /// error.
+    fn read(&mut self, draft: &mut CaseDraft) -> std::result::Result<bool, Problem>;
 }
 
+/// Reads and checks the cases of a file, one at a time.
 pub(crate) struct Reader<'a> {
     file: &'a CaseFile,
     interface: Option<&'a Interface>,
     source: Box<dyn Source + 'a>,
-    draft: Draft,
+    draft: CaseDraft,
     count: u64,
     position: Arc<AtomicU64>,
 }
@@ -109,52 +113,13 @@ impl Read for Counted {
     }
 }
 
-/// The lines of a text, with or without a byte-order mark.
-pub(crate) struct Lines {
-    reader: Box<dyn BufRead + Send>,
-    line: Vec<u8>,
-    pub number: u64,
-}
-
-impl Lines {
-    pub fn new(bytes: impl Read + Send + 'static) -> Lines {
-        let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(bytes);
-        Lines {
-            reader: Box::new(BufReader::with_capacity(1 << 16, text)),
-            line: Vec::new(),
-            number: 0,
-        }
-    }
-
-    /// The next that isn't blank.
-    pub fn next(&mut self) -> std::result::Result<Option<&[u8]>, Problem> {
-        loop {
-            self.line.clear();
-            self.number += 1;
-            match self.reader.by_ref().take(MAX_LINE as u64).read_until(b'\n', &mut self.line) {
-                Err(cause) => return Err(cause.to_string()),
-                Ok(0) => return Ok(None),
-                Ok(MAX_LINE) => return Err(format!("a line can have {} MiB", MAX_LINE >> 20)),
-                Ok(_) if self.line.trim_ascii().is_empty() => {}
-                Ok(_) if self.number == 1 && self.line.trim_ascii_end().contains(&b'\r') => {
-                    return Err("its lines end in CR alone; save it with LF or CRLF".into());
-                }
-                Ok(_) => return Ok(Some(self.line.trim_ascii_end())),
-            }
-        }
-    }
-}
-
 struct Records {
     reader: BufReader<Counted>,
     size: usize,
 }
 
 impl Source for Records {
-    fn read(&mut self, draft: &mut Draft) -> std::result::Result<bool, Problem> {
+    fn read(&mut self, draft: &mut CaseDraft) -> std::result::Result<bool, Problem> {
         draft.line += 1;
         match self.reader.by_ref().take(self.size as u64).read_to_end(&mut draft.stdin) {
             Ok(len) if len == 0 || len == self.size => Ok(len > 0),
@@ -193,11 +158,11 @@ impl<'a> Reader<'a> {
                 Box::new(Records { reader: BufReader::with_capacity(1 << 18, bytes), size })
             }
         };
-        Ok(Reader { file, interface, source, draft: Draft::default(), count: 0, position })
+        Ok(Reader { file, interface, source, draft: CaseDraft::default(), count: 0, position })
     }
 
     /// The next case, with its ID.
-    pub fn next(&mut self) -> Result<Option<(String, &mut Draft)>> {
+    pub fn next(&mut self) -> Result<Option<(String, &mut CaseDraft)>> {
         let draft = &mut self.draft;
         draft.args.clear();
         draft.stdin.clear();
@@ -224,6 +189,7 @@ impl<'a> Reader<'a> {
         Ok(Some((draft.id.take().unwrap_or_else(|| self.count.to_string()), draft)))
     }
 
+    /// Notes in the batch how much of the file has been read.
     pub fn mark(&self, batch: &mut Batch) {
         batch.position = self.position.load(Ordering::Relaxed);
     }
@@ -244,7 +210,7 @@ pub(crate) fn data(
     }
 }
 
-/// A process has 8 bits for its code, so that -1 is 255.
+/// Converts an expected exit code. A process has 8 bits for it, so -1 is 255.
 fn exit_code(code: i64) -> std::result::Result<u8, Problem> {
     (-128..256)
         .contains(&code)

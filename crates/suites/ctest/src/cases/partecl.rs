@@ -1,6 +1,6 @@
 //! ParTeCL's test file: an ID, a column for each value, and `<` before each piece of standard input.
 
-use super::{Draft, Lines, Problem, Source};
+use super::{CaseDraft, Lines, Problem, Source};
 use crate::batch::MAX_INPUT;
 use crate::config::Interface;
 use std::ffi::OsStr;
@@ -46,7 +46,7 @@ fn column(rest: &mut &[u8]) -> Result<(Vec<u8>, bool), Problem> {
 }
 
 impl Tests<'_> {
-    fn parse(&self, line: &[u8], draft: &mut Draft) -> Result<(), Problem> {
+    fn parse(&self, line: &[u8], draft: &mut CaseDraft) -> Result<(), Problem> {
         let (mut rest, mut columns, mut stdin) = (line.trim_ascii(), Vec::new(), Vec::new());
         draft.id = Some(String::from_utf8_lossy(&column(&mut rest)?.0).into());
         while !rest.is_empty() {
@@ -85,7 +85,7 @@ impl Tests<'_> {
 }
 
 impl Source for Tests<'_> {
-    fn read(&mut self, draft: &mut Draft) -> Result<bool, Problem> {
+    fn read(&mut self, draft: &mut CaseDraft) -> Result<bool, Problem> {
         loop {
             let line = self.lines.next().map(|line| line.map(<[u8]>::to_vec));
             draft.line = self.lines.number;

@@ -14,15 +14,15 @@ struct StrayText {
     line: u64,
 }
 
-/// The line of the cell that [`Strict`] has refused, if that is the cause of this error.
+/// The line of the cell that [`StrictQuotes`] has refused, if that is the cause of this error.
 pub(super) fn refused_line(error: &csv::Error) -> Option<u64> {
     let csv::ErrorKind::Io(cause) = error.kind() else { return None };
     Some(cause.get_ref()?.downcast_ref::<StrayText>()?.line)
 }
 
 #[derive(Clone, Copy)]
-enum Within {
-    Nothing,
+enum QuoteState {
+    CellStart,
     PlainCell,
     QuotedCell,
     /// After a quote in a quoted cell, which either closes it or is the first of two.
@@ -30,19 +30,20 @@ enum Within {
     Error,
 }
 
-/// Gives the bytes before the misplaced text, and then fails. So the error comes with its own row.
-pub(super) struct Strict<R> {
+/// A reader that fails at text after a closing quote. It first returns the bytes before that text,
+/// so the error is reported for the right row.
+pub(super) struct StrictQuotes<R> {
     reader: R,
     delimiter: u8,
-    within: Within,
+    state: QuoteState,
     line: u64,
     /// The line on which the last quoted cell starts.
     opened: u64,
 }
 
-impl<R: Read> Strict<R> {
-    pub fn new(reader: R, delimiter: u8) -> Strict<R> {
-        Strict { reader, delimiter, within: Within::Nothing, line: 1, opened: 1 }
+impl<R: Read> StrictQuotes<R> {
+    pub fn new(reader: R, delimiter: u8) -> StrictQuotes<R> {
+        StrictQuotes { reader, delimiter, state: QuoteState::CellStart, line: 1, opened: 1 }
     }
 
     fn refusal(&self) -> io::Error {
@@ -50,27 +51,27 @@ impl<R: Read> Strict<R> {
     }
 }
 
-impl<R: Read> Read for Strict<R> {
+impl<R: Read> Read for StrictQuotes<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if matches!(self.within, Within::Error) {
+        if matches!(self.state, QuoteState::Error) {
             return Err(self.refusal());
         }
         let len = self.reader.read(buffer)?;
         for (at, &byte) in buffer[..len].iter().enumerate() {
             self.line += u64::from(byte == b'\n');
-            self.within = match (self.within, byte) {
-                (Within::QuotedCell, b'"') => Within::Quote,
-                (Within::QuotedCell, _) | (Within::Quote, b'"') => Within::QuotedCell,
-                (Within::Nothing, b'"') => {
+            self.state = match (self.state, byte) {
+                (QuoteState::QuotedCell, b'"') => QuoteState::Quote,
+                (QuoteState::QuotedCell, _) | (QuoteState::Quote, b'"') => QuoteState::QuotedCell,
+                (QuoteState::CellStart, b'"') => {
                     self.opened = self.line;
-                    Within::QuotedCell
+                    QuoteState::QuotedCell
                 }
-                _ if [self.delimiter, b'\n', b'\r'].contains(&byte) => Within::Nothing,
-                (Within::Quote, _) => {
-                    self.within = Within::Error;
+                _ if [self.delimiter, b'\n', b'\r'].contains(&byte) => QuoteState::CellStart,
+                (QuoteState::Quote, _) => {
+                    self.state = QuoteState::Error;
                     return if at > 0 { Ok(at) } else { Err(self.refusal()) };
                 }
-                _ => Within::PlainCell,
+                _ => QuoteState::PlainCell,
             };
         }
         Ok(len)

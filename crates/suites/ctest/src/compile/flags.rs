@@ -3,9 +3,10 @@
 use crate::Checks;
 use std::ffi::OsString;
 
-/// They keep the compiler from removing the faults that a test should find, and from fusing floats.
-/// On an Arm host, `char` would be signed only in WebAssembly.
-pub(super) const FAITHFUL: &[&str] = &[
+/// Flags for every build. They keep the compiler from removing the faults that a test should find,
+/// and from fusing float operations. Without `-fsigned-char`, an Arm host would differ from
+/// WebAssembly.
+pub(super) const COMMON_FLAGS: &[&str] = &[
     "-O2",
     "-ffp-contract=off",
     "-fno-delete-null-pointer-checks",
@@ -14,13 +15,14 @@ pub(super) const FAITHFUL: &[&str] = &[
     UNDECLARED,
 ];
 const UNDECLARED: &str = "-Werror=implicit-function-declaration";
-/// GCC takes these old habits with a warning, and so did clang.
+/// Accepts old C that GCC and earlier releases of clang only warn about.
 pub(super) const LENIENT: &[&str] = &[
     "-Wno-error=implicit-int",
     "-Wno-error=int-conversion",
     "-Wno-error=incompatible-function-pointer-types",
 ];
-/// Even without checks, since a division by a zero that the compiler can see would give any number.
+/// Divisions are checked even with checks off, since a division by a zero that the compiler can see
+/// would give any number.
 const DIVISIONS: &str = "-fsanitize=integer-divide-by-zero";
 const UNDEFINED: &str = "-fsanitize=shift,signed-integer-overflow,float-cast-overflow,array-bounds,vla-bound,unreachable,builtin";
 /// The optimiser would remove a call of these whose result it knows or doesn't need, with any error in it.
@@ -60,6 +62,7 @@ fn sanitizers(flag: &OsString) -> Option<std::str::Split<'_, char>> {
     Some(flag.to_str()?.strip_prefix("-fsanitize=")?.split(','))
 }
 
+/// Whether the user's flags name a sanitizer that the checks replace.
 pub(super) fn asks_for_checks(flags: &[OsString]) -> bool {
     flags.iter().filter_map(sanitizers).flatten().any(|name| REPLACED_SANITIZERS.contains(&name))
 }
@@ -102,7 +105,8 @@ pub(super) fn for_linker(flags: &[OsString]) -> Vec<OsString> {
     flags.iter().filter(is_kept).cloned().collect()
 }
 
-/// What comes before the user's flags, which can so turn single checks off.
+/// The flags for the run-time checks. They come before the user's flags, which can therefore turn
+/// single checks off.
 pub(super) fn for_checks(checks: Checks, flags: &[OsString]) -> Vec<OsString> {
     let mut all = Vec::from(
         [DIVISIONS, "-fsanitize-minimal-runtime", "-fno-sanitize-recover=all"].map(OsString::from),

@@ -6,7 +6,7 @@ mod module;
 pub use module::Module;
 
 use crate::{Checks, Error, Result};
-use flags::{FAITHFUL, LENIENT};
+use flags::{COMMON_FLAGS, LENIENT};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -27,6 +27,7 @@ const BYTE_ORDER: &str = include_str!("../../c/include/byte_order.h");
 /// Of a compiler's errors, this many lines are shown.
 const SHOWN_LINES: usize = 40;
 
+/// The program to test, and how to compile it.
 #[derive(Debug, Clone, Default)]
 pub struct Sources {
     /// C files, or one ready module.
@@ -36,11 +37,13 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// The WebAssembly that a suite would run. `folder` is a private one.
+    /// Compiles the WebAssembly module that a suite would run. `folder` is a private folder for
+    /// temporary files.
     pub fn build(&self, folder: &Path) -> Result<Module> {
         Toolchain::clang()?.module(self, &self.units(), folder, None)
     }
 
+    /// The prebuilt `.wasm` file, if one is among the sources.
     pub(crate) fn module(&self) -> Option<&Path> {
         let mut files = self.files.iter().map(PathBuf::as_path);
         files.find(|file| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("wasm")))
@@ -56,6 +59,7 @@ impl Sources {
     }
 }
 
+/// Who wrote a source file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Author {
     User,
@@ -72,7 +76,7 @@ pub(crate) struct Unit {
 }
 
 impl Unit {
-    /// A file that warpguard writes.
+    /// Writes one of warpguard's own files into `folder`.
     pub fn written(folder: &Path, name: &str, text: impl AsRef<[u8]>) -> Result<Unit> {
         let path = folder.join(name);
         fs::write(&path, text)
@@ -163,11 +167,11 @@ impl Toolchain {
         command
     }
 
-    /// A command that compiles with a unit's flags. Those can override `defaults`.
+    /// A command that compiles with a unit's flags, which can override `defaults`.
     fn compiler(&self, unit: &Unit, defaults: &[OsString]) -> Command {
         let adapt = if self.makes_modules { flags::for_module } else { flags::for_host };
         let mut command = self.command();
-        command.args(FAITHFUL).args(defaults).args(adapt(&unit.flags));
+        command.args(COMMON_FLAGS).args(defaults).args(adapt(&unit.flags));
         command
     }
 
@@ -188,7 +192,7 @@ impl Toolchain {
         Ok((path, printed.warnings))
     }
 
-    /// Says what is missing, if it can't build a program.
+    /// Compiles and links a small program. If that fails, the error says what to install.
     pub fn check(&self, folder: &Path) -> Result<()> {
         let unit = Unit::written(
             folder,
@@ -205,7 +209,8 @@ impl Toolchain {
         })
     }
 
-    /// A program for [`Native`](crate::native::Native), in a folder of its own, and the warnings.
+    /// Builds the program for [`Native`](crate::native::Native) in a new folder. Returns its path
+    /// and the compiler's warnings.
     pub(crate) fn server(
         &self,
         units: &[Unit],
@@ -220,16 +225,16 @@ impl Toolchain {
         let (mut linker, mut warnings, path) =
             (self.command(), String::new(), folder.join("program"));
         for (number, unit) in units.iter().chain([&server]).enumerate() {
-            let (object, said) = self.object(number, unit, &folder)?;
+            let (object, diagnostics) = self.object(number, unit, &folder)?;
             linker.arg(object);
-            warnings.extend((unit.author == Author::User).then_some(said));
+            warnings.extend((unit.author == Author::User).then_some(diagnostics));
         }
         run(linker.args(flags::for_host(flags)).args(["-Wl,--wrap=main", "-lm", "-o"]).arg(&path))?;
         Ok((path, warnings))
     }
 }
 
-/// The host's C library has only the host's `long double`.
+/// Refuses Arm's `long double` in a native build, since the host's C library has only the host's.
 fn refuse_long_double(unit: &Unit) -> Result<()> {
     let text = fs::read(&unit.path).map_err(Error::file(&unit.path))?;
     match String::from_utf8_lossy(&text).lines().position(|line| line.contains("long double")) {
@@ -242,7 +247,8 @@ fn refuse_long_double(unit: &Unit) -> Result<()> {
     }
 }
 
-/// It has the source's name, since the linker's errors name it.
+/// The path of a unit's object file. It includes the source's name, since the linker's errors show
+/// it.
 fn object_path(number: usize, unit: &Unit, folder: &Path) -> PathBuf {
     let source = unit.path.file_name().unwrap_or_default().to_string_lossy();
     folder.join(format!("{number}-{source:.60}.o"))
@@ -257,11 +263,11 @@ struct Printed {
 fn run(command: &mut Command) -> Result<Printed> {
     let name = command.get_program().to_string_lossy().into_owned();
     let output = command.output().map_err(|cause| Error::Target(format!("{name}: {cause}")))?;
-    let said = String::from_utf8_lossy(&output.stderr);
+    let diagnostics = String::from_utf8_lossy(&output.stderr);
     if output.status.success() {
-        return Ok(Printed { warnings: said.into_owned(), output: output.stdout });
+        return Ok(Printed { warnings: diagnostics.into_owned(), output: output.stdout });
     }
-    let lines: Vec<&str> = said.lines().collect();
+    let lines: Vec<&str> = diagnostics.lines().collect();
     let first = lines
         .iter()
         .position(|line| line.contains("error"))

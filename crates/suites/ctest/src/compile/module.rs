@@ -6,15 +6,17 @@ use crate::{Checks, Error, Result};
 use regex::bytes::Regex;
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_128;
 use warpguard_wasm::FITTED_DATA;
 
 const EMIT_LLVM: &[&str] = &["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "-"];
-/// The checks need each instruction's line, and tell clang's own variables by their names.
+/// Flags for the checks, which need each instruction's line, and recognise clang's own variables by
+/// their names.
 const DESCRIBE: &[&str] =
     &["-gline-tables-only", "-fdebug-compilation-dir=.", "-fno-discard-value-names"];
-/// The stack is placed later.
+/// The linker's flags. The stack is given almost no room, since the translator places it later.
 const LINK: &[&str] = &[
     "-Wl,--strip-debug,--export=__data_end,-z,stack-size=16",
     "-Wl,--wrap=__secs_to_zone,--wrap=__tm_to_tzname",
@@ -25,10 +27,11 @@ const LINK: &[&str] = &[
 const RUNTIME_PARTS: [(&str, &str); 2] =
     [("heap.c", include_str!("../../c/heap.c")), ("library.c", include_str!("../../c/library.c"))];
 
+/// A compiled WebAssembly module.
 pub struct Module {
     pub bytes: Vec<u8>,
     pub is_cached: bool,
-    /// What the compiler has said of the user's sources.
+    /// The compiler's warnings about the user's sources.
     pub warnings: String,
 }
 
@@ -39,13 +42,14 @@ struct Parts<'a> {
     /// warpguard's own C files.
     support: Vec<Unit>,
     linker_flags: Vec<OsString>,
-    /// What is added to the linked module.
+    /// The custom section that is appended to the linked module.
     section: Vec<u8>,
     warnings: String,
 }
 
 impl Toolchain {
-    /// `units` stand in for the files of `sources`.
+    /// Builds a module, or takes it from `cache`. `units` are compiled in place of the files of
+    /// `sources`.
     pub(crate) fn module(
         &self,
         sources: &Sources,
@@ -113,7 +117,8 @@ impl Toolchain {
         let (mut code, warnings) = clang.translate(&users, checks, &[])?;
         let uses_errno = library::uses_errno(&code);
         if uses_errno {
-            // This makes `sqrt` and others calls, which a program that can't see the errors is spared.
+            // `-fmath-errno` turns `sqrt` and others into calls. That is slower, so only a program
+            // that reads `errno` gets it.
             code = clang.translate(&users, checks, &["-fmath-errno"])?.0;
         }
         let mut linker_flags = flags::for_linker(&sources.flags);
@@ -183,7 +188,8 @@ impl Toolchain {
         }
     }
 
-    /// A hash of all that decides the module; none if the flags bring in files of the user's.
+    /// The module's key in the cache: a hash of everything that affects it. `None` if the flags
+    /// bring in other files of the user's, so that it can't be cached.
     fn key(&self, parts: &Parts, flags: &[OsString]) -> Result<Option<u128>> {
         let brings_files = |flag: &OsString| {
             let flag = flag.to_string_lossy();
@@ -201,7 +207,7 @@ impl Toolchain {
             env!("CARGO_PKG_VERSION"),
             &self.flags,
             flags,
-            flags::FAITHFUL,
+            flags::COMMON_FLAGS,
             LINK,
             RUNTIME_PARTS,
             library.ok(),
@@ -229,15 +235,18 @@ impl Toolchain {
     }
 }
 
-/// An entry is the module and its hash.
+/// The module in a cache entry, which ends with the module's hash. `None` if the entry is missing
+/// or damaged.
 fn cached(entry: &Path) -> Option<Vec<u8>> {
     let bytes = fs::read(entry).ok()?;
     let (module, hash) = bytes.split_last_chunk()?;
     (XxHash3_128::oneshot(module).to_le_bytes() == *hash).then(|| module.to_vec())
 }
 
+/// Writes a cache entry, which only this user can read.
 fn store(entry: &Path, module: &[u8]) -> std::io::Result<()> {
-    let file = tempfile::NamedTempFile::new_in(entry.parent().unwrap_or(entry))?;
-    fs::write(&file, [module, &XxHash3_128::oneshot(module).to_le_bytes()].concat())?;
-    file.persist(entry).map(drop).map_err(|failure| failure.error)
+    warpguard_input::write_atomically(entry, |draft| {
+        fs::set_permissions(draft, fs::Permissions::from_mode(0o600))?;
+        fs::write(draft, [module, &XxHash3_128::oneshot(module).to_le_bytes()].concat())
+    })
 }

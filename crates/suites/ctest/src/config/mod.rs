@@ -19,11 +19,14 @@ use serde_json::Value;
 use shape::{Number, Shape};
 use std::path::Path;
 use syntax::Node;
-use values::Given;
+use values::InputValue;
 
-/// Syntax trees nest as deeply as a chain of `else if` is long.
+/// The stack size of the thread that reads syntax trees, which nest as deeply as a chain of `else
+/// if` is long.
 const STACK: usize = 512 << 20;
 
+/// How many elements a field has. `ByInput` and `ByResult` hold the index of the field that gives
+/// the number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Count {
     One,
@@ -33,7 +36,8 @@ enum Count {
     Text,
 }
 
-struct Port {
+/// An input or a result, with its type and length resolved.
+struct TypedField {
     field: Field,
     shape: Shape,
     count: Count,
@@ -41,8 +45,8 @@ struct Port {
 
 /// A configuration, with the types that the program gives it.
 pub struct Interface {
-    inputs: Vec<Port>,
-    results: Vec<Port>,
+    inputs: Vec<TypedField>,
+    results: Vec<TypedField>,
     reads_stdin: bool,
 }
 
@@ -54,7 +58,8 @@ impl Interface {
 }
 
 impl Config {
-    /// Also gives the files to compile in place of `units`.
+    /// Resolves the configuration against the sources. Also returns the rewritten files to compile
+    /// in place of `units`.
     pub fn apply(&self, units: &[Unit], folder: &Path) -> Result<(Interface, Vec<Unit>)> {
         let work = || {
             let clang = Toolchain::clang()?.with_headers(folder)?;
@@ -93,7 +98,7 @@ impl Config {
     }
 
     fn resolve(&self, files: &[&Node]) -> Result<Interface> {
-        let port = |field: &Field, earlier: Option<usize>| {
+        let typed = |field: &Field, earlier: Option<usize>| {
             let at = |problem| Error::at(&self.path, field.line, problem);
             let find = |all: &[Field], name: &str| {
                 let is_integer = |field: &Field| {
@@ -116,7 +121,7 @@ impl Config {
                     .or(find(&self.inputs, name).map(Count::ByInput))
                     .ok_or_else(|| at(format!("`{name}` is no integer input or result")))?,
             };
-            Ok(Port {
+            Ok(TypedField {
                 field: field.clone(),
                 shape: Shape::of(&field.ty, files).map_err(at)?,
                 count,
@@ -127,9 +132,9 @@ impl Config {
                 .inputs
                 .iter()
                 .enumerate()
-                .map(|(at, field)| port(field, Some(at)))
+                .map(|(at, field)| typed(field, Some(at)))
                 .collect::<Result<_>>()?,
-            results: self.results.iter().map(|field| port(field, None)).collect::<Result<_>>()?,
+            results: self.results.iter().map(|field| typed(field, None)).collect::<Result<_>>()?,
             reads_stdin: self.reads_stdin,
         })
     }
@@ -137,11 +142,12 @@ impl Config {
 
 impl Interface {
     pub fn result_names(&self) -> Vec<&str> {
-        self.results.iter().map(|port| port.field.name.as_str()).collect()
+        self.results.iter().map(|typed| typed.field.name.as_str()).collect()
     }
 
+    /// Whether this input gives the length of another field.
     fn is_length(&self, input: usize) -> bool {
-        self.inputs.iter().chain(&self.results).any(|port| port.count == Count::ByInput(input))
+        self.inputs.iter().chain(&self.results).any(|typed| typed.count == Count::ByInput(input))
     }
 
     /// Whether cases carry values for `watch.c`.
@@ -149,21 +155,23 @@ impl Interface {
         self.inputs
             .iter()
             .enumerate()
-            .any(|(at, port)| !matches!(port.field.origin, Origin::Argv(_)) || self.is_length(at))
+            .any(|(at, typed)| !matches!(typed.field.origin, Origin::Argv(_)) || self.is_length(at))
     }
 
-    /// Where the program has no standard input, `< file` stands for the columns in that file.
+    /// Whether `< file` in a test file stands for the columns in that file. It does if the program
+    /// reads no standard input.
     pub fn files_hold_values(&self) -> bool {
         !self.reads_stdin && !self.inputs.is_empty()
     }
 
-    /// From a case's columns to its arguments, and to what `watch.c` reads before the program starts.
+    /// Converts a case's columns. Returns its arguments, and the bytes that `watch.c` reads before
+    /// the program starts.
     pub fn arrange(
         &self,
         mut columns: &[Vec<u8>],
     ) -> std::result::Result<(Vec<Vec<u8>>, Vec<u8>), String> {
-        let (mut arguments, mut values) = (Vec::new(), Vec::<Vec<Given>>::new());
-        for (at, Port { field: Field { name, origin, .. }, shape, count }) in
+        let (mut arguments, mut values) = (Vec::new(), Vec::<Vec<InputValue>>::new());
+        for (at, TypedField { field: Field { name, origin, .. }, shape, count }) in
             self.inputs.iter().enumerate()
         {
             let elements = match *count {
@@ -224,19 +232,20 @@ impl Interface {
         Ok((arguments, if self.has_values() { prefix } else { Vec::new() }))
     }
 
-    /// What `watch.c` has written. A result that the case never reached is null.
+    /// Decodes the results that `watch.c` has written. A result that the case never reached is
+    /// null.
     pub fn decode(&self, mut bytes: &[u8]) -> Results {
         let mut all: Results =
-            self.results.iter().map(|port| (port.field.name.clone(), Value::Null)).collect();
+            self.results.iter().map(|typed| (typed.field.name.clone(), Value::Null)).collect();
         all.extend(std::iter::from_fn(|| {
             let mut word = || {
                 bytes.split_off(..4)?.try_into().ok().map(|word| u32::from_le_bytes(word) as usize)
             };
-            let (port, elements) = (self.results.get(word()?)?, word()?);
+            let (typed, elements) = (self.results.get(word()?)?, word()?);
             let mut values = (0..elements)
-                .map(|_| value(&port.shape, &mut bytes))
+                .map(|_| value(&typed.shape, &mut bytes))
                 .collect::<Option<Vec<_>>>()?;
-            let value = match port.count {
+            let value = match typed.count {
                 Count::One => values.pop()?,
                 Count::Text => {
                     let letters: Vec<u8> =
@@ -245,12 +254,13 @@ impl Interface {
                 }
                 _ => values.into(),
             };
-            Some((port.field.name.clone(), value))
+            Some((typed.field.name.clone(), value))
         }));
         all
     }
 }
 
+/// Takes one value of this shape off `bytes`. `None` if they end too early.
 fn value(shape: &Shape, bytes: &mut &[u8]) -> Option<Value> {
     match shape {
         Shape::Array(inner, count) => (0..*count).map(|_| value(inner, bytes)).collect(),

@@ -1,13 +1,13 @@
 //! ParTeCL's configuration file.
 
-use crate::cases::Lines;
+use crate::lines::Lines;
 use crate::{Error, Result};
 use regex::Regex;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 const MAX_SIZE: u64 = 1 << 20;
-const MOST_FIELDS: usize = 1024;
+const MAX_FIELDS: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Length {
@@ -19,16 +19,19 @@ pub(super) enum Length {
     Text,
 }
 
+/// Where in the program an input goes, or a result comes from.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// An input: its index in `argv`, or the variable of its name.
+    /// An input that is an argument, with its index in `argv`.
     Argv(usize),
     Variable(String),
+    /// The value that this function returns.
     Return(String),
     /// The function, and the argument's index from 0.
     Argument(String, usize),
 }
 
+/// An `input:` or `result:` line.
 #[derive(Debug, Clone)]
 pub(super) struct Field {
     pub line: u64,
@@ -144,9 +147,9 @@ impl Config {
         if let Some(twin) = fields.iter().find(|other| other.name == name || same_index(other)) {
             return Err(format!("line {} has the same name or argument", twin.line));
         }
-        if fields.len() == MOST_FIELDS {
+        if fields.len() == MAX_FIELDS {
             return Err(format!(
-                "a configuration can have {MOST_FIELDS} inputs, and as many results"
+                "a configuration can have {MAX_FIELDS} inputs, and as many results"
             ));
         }
         fields.push(Field { line, ty: words.join(" "), name, length, origin });

@@ -2,7 +2,7 @@
 
 use super::parse::Origin;
 use super::syntax::Node;
-use super::{Count, Interface, Port};
+use super::{Count, Interface, TypedField};
 use crate::compile::{Author, Unit};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
@@ -16,6 +16,7 @@ pub(super) fn quote_folder(file: &Path) -> [OsString; 2] {
     ["-iquote".into(), Path::new(".").join(file.parent().unwrap_or(file)).into()]
 }
 
+/// A source file and the changes to it. `before` and `after` are added at its start and end.
 struct File<'a> {
     tree: &'a Node,
     text: Vec<u8>,
@@ -37,30 +38,31 @@ impl Place<'_> {
         &self,
         view: &str,
         number: usize,
-        port: &Port,
+        typed: &TypedField,
     ) -> std::result::Result<(String, String), String> {
         let Place { name, ty } = self;
         let is_pointer = ty
             .trim_end_matches(|letter: char| letter.is_alphabetic() || "_ ".contains(letter))
             .ends_with('*');
-        let leaves = port.shape.leaves("");
-        let own_dimensions = leaves[0].0.split('.').next().unwrap_or_default().matches('[').count();
+        let leaves = typed.shape.leaves("");
+        let element_dimensions =
+            leaves[0].0.split('.').next().unwrap_or_default().matches('[').count();
         let depth =
-            if is_pointer { 1 } else { ty.matches('[').count().saturating_sub(own_dimensions) };
-        if depth == 0 && port.count != Count::One
-            || depth > 0 && !is_pointer && port.count == Count::One
+            if is_pointer { 1 } else { ty.matches('[').count().saturating_sub(element_dimensions) };
+        if depth == 0 && typed.count != Count::One
+            || depth > 0 && !is_pointer && typed.count == Count::One
         {
             return Err(format!(
                 "`{}` doesn't fit the program's `{ty}`: only one of them is an array",
-                port.field.name
+                typed.field.name
             ));
         }
         let element = format!("{name}{}", "[0]".repeat(depth));
         let leaf = |(path, _, count): &(String, _, usize)| {
-            let offset = format!("__builtin_offsetof(struct {view}_box, own{path})");
+            let offset = format!("__builtin_offsetof(struct {view}_box, warpguard_element{path})");
             format!("{{{offset}, WARPGUARD_KIND({element}{path}), {count}}}")
         };
-        let (rule, length) = match port.count {
+        let (rule, length) = match typed.count {
             Count::One => ("FIXED", 1),
             Count::Fixed(count) => ("FIXED", count as usize),
             Count::ByInput(input) => ("BY_INPUT", input),
@@ -68,10 +70,10 @@ impl Place<'_> {
             Count::Text => ("STRING", 0),
         };
         let declaration = format!(
-            "struct {view}_box {{ __typeof__({element}) own; }}; static const struct warpguard_leaf {view}_leaves[] = {{{}}}; \
+            "struct {view}_box {{ __typeof__({element}) warpguard_element; }}; static const struct warpguard_leaf {view}_leaves[] = {{{}}}; \
              static const struct warpguard_view {view} = {{\"{}\", {number}, WARPGUARD_{rule}, {length}, sizeof({element}), {}, {view}_leaves}};",
             leaves.iter().map(leaf).collect::<Vec<_>>().join(", "),
-            port.field.name,
+            typed.field.name,
             leaves.len(),
         );
         Ok((
@@ -82,10 +84,10 @@ impl Place<'_> {
 }
 
 /// A variable, and for one of `main`, the statement that declares it.
-type Found<'a> = (&'a Node, Option<&'a Node>);
+type Declaration<'a> = (&'a Node, Option<&'a Node>);
 
 /// The variables of that name: in the outermost block of `main`, global, and in inner blocks.
-fn candidates<'a>(tree: &'a Node, name: &str) -> [Vec<Found<'a>>; 3] {
+fn candidates<'a>(tree: &'a Node, name: &str) -> [Vec<Declaration<'a>>; 3] {
     let is_it = |node: &&Node| {
         node.kind == "VarDecl" && node.name == name && node.storage_class != "extern"
     };
@@ -100,12 +102,13 @@ fn candidates<'a>(tree: &'a Node, name: &str) -> [Vec<Found<'a>>; 3] {
     [outer, global.into_iter().collect(), blocks.flat_map(within).collect()]
 }
 
-/// False if the program has no such variable.
+/// Adds the code that sets or watches the variable `name`. Returns `false` if the program has no
+/// such variable.
 fn variable(
     files: &mut [File],
     name: &str,
     number: usize,
-    port: &Port,
+    typed: &TypedField,
     is_input: bool,
 ) -> std::result::Result<bool, String> {
     let view = format!("warpguard_{}{number}", if is_input { "input" } else { "result" });
@@ -115,7 +118,7 @@ fn variable(
         {
             return Err(format!("`{name}` is constant, so a case can't set it"));
         }
-        let (declaration, place) = Place { name, ty }.view(&view, number, port)?;
+        let (declaration, place) = Place { name, ty }.view(&view, number, typed)?;
         Ok(format!(
             " {declaration} warpguard_{}(&{view}, {place});",
             if is_input { "assign" } else { "watch" }
@@ -168,7 +171,7 @@ fn variable(
 fn calls(
     file: &mut File,
     function: &str,
-    results: &[(usize, &Port)],
+    results: &[(usize, &TypedField)],
 ) -> std::result::Result<usize, String> {
     let mut count = 0;
     for call in file.tree.all().filter(|node| node.kind == "CallExpr") {
@@ -193,9 +196,9 @@ fn calls(
         let params: Vec<String> =
             (0..arguments.len()).map(|at| format!("warpguard_given{at}")).collect();
         let (mut passed, mut first, mut last) = (params.clone(), String::new(), String::new());
-        for &(number, port) in results {
+        for &(number, typed) in results {
             let (mut place, mut ty) = ("warpguard_value".to_owned(), call.plain_type());
-            if let Origin::Argument(_, at) = port.field.origin {
+            if let Origin::Argument(_, at) = typed.field.origin {
                 let argument = arguments.get(at).ok_or(format!(
                     "a call of `{function}` has only {} arguments",
                     arguments.len()
@@ -223,7 +226,7 @@ fn calls(
                 return Err(format!("`{function}` returns nothing"));
             }
             let view = format!("warpguard_result{number}");
-            let (declaration, place) = Place { name: &place, ty }.view(&view, number, port)?;
+            let (declaration, place) = Place { name: &place, ty }.view(&view, number, typed)?;
             last += &format!(
                 "{{ {declaration} const struct warpguard_view *{view}_end = &{view}; warpguard_watch(&{view}, {place}); warpguard_keep(&{view}_end); }} "
             );
@@ -243,6 +246,7 @@ fn calls(
     Ok(count)
 }
 
+/// Writes the rewritten sources, and returns them together with `watch.c`.
 pub(super) fn sources(
     interface: &Interface,
     config: &Path,
@@ -255,18 +259,18 @@ pub(super) fn sources(
         Ok(File { tree, text, edits: BTreeMap::new(), before: String::new(), after: String::new() })
     };
     let mut files = units.iter().zip(trees).map(file).collect::<Result<Vec<_>>>()?;
-    let mut functions = BTreeMap::<&str, Vec<(usize, &Port)>>::new();
-    for (ports, is_input) in [(&interface.inputs, true), (&interface.results, false)] {
-        for (number, port) in ports.iter().enumerate() {
-            let at = |problem| Error::at(config, port.field.line, problem);
-            match &port.field.origin {
+    let mut functions = BTreeMap::<&str, Vec<(usize, &TypedField)>>::new();
+    for (fields, is_input) in [(&interface.inputs, true), (&interface.results, false)] {
+        for (number, typed) in fields.iter().enumerate() {
+            let at = |problem| Error::at(config, typed.field.line, problem);
+            match &typed.field.origin {
                 Origin::Argv(_) => {}
                 Origin::Return(name) | Origin::Argument(name, _) => {
-                    functions.entry(name).or_default().push((number, port))
+                    functions.entry(name).or_default().push((number, typed))
                 }
                 Origin::Variable(name) => {
                     let is_found =
-                        variable(&mut files, name, number, port, is_input).map_err(at)?;
+                        variable(&mut files, name, number, typed, is_input).map_err(at)?;
                     if !is_found && (!is_input || !interface.is_length(number)) {
                         return Err(at(format!(
                             "the program has no variable `{name}`, globally or in a block of `main`"
@@ -278,7 +282,7 @@ pub(super) fn sources(
     }
     for (function, mut results) in functions {
         // A length is kept before its array.
-        results.sort_by_key(|(_, port)| port.count != Count::One);
+        results.sort_by_key(|(_, typed)| typed.count != Count::One);
         let at = |problem| Error::at(config, results[0].1.field.line, problem);
         if files
             .iter_mut()

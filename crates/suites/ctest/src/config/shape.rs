@@ -2,8 +2,8 @@
 
 use super::syntax::Node;
 
-const MOST_LEAVES: usize = 4096;
-const MOST_DEPTH: u32 = 64;
+const MAX_LEAVES: usize = 4096;
+const MAX_DEPTH: u32 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Number {
@@ -49,16 +49,17 @@ pub(super) enum Shape {
 }
 
 impl Shape {
-    /// The type of this name, as the first of `files` that knows it has it.
+    /// Resolves the type `name`, as the first of `files` that declares it does.
     pub fn of(name: &str, files: &[&Node]) -> Result<Shape, String> {
-        let shape = Finder { files }.named(name, 0)?;
+        let shape = TypeResolver { files }.named(name, 0)?;
         match shape.numbers() {
             0 => Err(format!("`{name}` holds no numbers")),
-            1..0x100_0000 if shape.leaf_count() <= MOST_LEAVES => Ok(shape),
-            _ => Err(format!("`{name}` is too large; it can have {MOST_LEAVES} members")),
+            1..0x100_0000 if shape.leaf_count() <= MAX_LEAVES => Ok(shape),
+            _ => Err(format!("`{name}` is too large; it can have {MAX_LEAVES} members")),
         }
     }
 
+    /// How many numbers the type holds in all.
     pub fn numbers(&self) -> usize {
         match self {
             Shape::Number(_) => 1,
@@ -69,6 +70,7 @@ impl Shape {
         }
     }
 
+    /// Whether the type is a number, or an array with no struct in it.
     fn is_flat(&self) -> bool {
         match self {
             Shape::Array(inner, _) => inner.is_flat(),
@@ -84,7 +86,8 @@ impl Shape {
         }
     }
 
-    /// Runs of like numbers: how C names the first, what they are, and how many.
+    /// The runs of numbers of one type. Each has the C expression for its first number, appended to
+    /// `path`, then their type and their count.
     pub fn leaves(&self, path: &str) -> Vec<(String, Number, usize)> {
         match self {
             Shape::Number(number) => vec![(path.into(), *number, 1)],
@@ -103,13 +106,13 @@ impl Shape {
     }
 }
 
-struct Finder<'a> {
+struct TypeResolver<'a> {
     files: &'a [&'a Node],
 }
 
-impl Finder<'_> {
+impl TypeResolver<'_> {
     fn named(&self, name: &str, depth: u32) -> Result<Shape, String> {
-        if depth > MOST_DEPTH || name.contains(['*', '(']) {
+        if depth > MAX_DEPTH || name.contains(['*', '(']) {
             return Err(format!(
                 "`{name}` can't be an input or a result; numbers, arrays and named structs can"
             ));

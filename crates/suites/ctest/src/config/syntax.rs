@@ -55,12 +55,12 @@ impl Node {
             .map_err(|cause| Error::Target(format!("clang's syntax tree can't be read: {cause}")))
     }
 
-    /// As written.
+    /// The node's type as the source writes it.
     pub fn type_name(&self) -> &str {
         &self.ty.qual_type
     }
 
-    /// With the outer typedefs resolved.
+    /// The node's type, with the outer typedefs resolved.
     pub fn plain_type(&self) -> &str {
         self.ty.desugared_qual_type.as_deref().unwrap_or(&self.ty.qual_type)
     }
@@ -75,7 +75,7 @@ impl Node {
         (text.get(range.clone())? == token.as_bytes()).then_some(range)
     }
 
-    /// Itself and all below it, outer ones first.
+    /// This node and all below it, breadth first.
     pub fn all(&self) -> impl Iterator<Item = &Node> {
         let mut queue = std::collections::VecDeque::from([self]);
         std::iter::from_fn(move || queue.pop_front().inspect(|node| queue.extend(&node.inner)))

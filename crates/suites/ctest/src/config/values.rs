@@ -2,10 +2,11 @@
 
 use super::shape::Number;
 
-/// A value as an integer and as a float.
-pub(super) type Given = (i64, f64);
+/// An input's value, both as an integer and as a float.
+pub(super) type InputValue = (i64, f64);
 
-/// In decimal or, after `0x`, in hexadecimal. One that is too large for any type becomes the largest.
+/// Parses an integer in decimal, or in hexadecimal after `0x`. One that is too large for any type
+/// saturates.
 fn whole(word: &str) -> Option<i128> {
     let (sign, rest) = word
         .strip_prefix('-')
@@ -19,7 +20,7 @@ fn whole(word: &str) -> Option<i128> {
 }
 
 /// `None` if the text is no such number, and an error if it is one that the type can't hold.
-pub(super) fn parse(name: &str, text: &[u8], number: Number) -> Result<Option<Given>, String> {
+pub(super) fn parse(name: &str, text: &[u8], number: Number) -> Result<Option<InputValue>, String> {
     let word = std::str::from_utf8(text).unwrap_or_default();
     match number {
         Number::Letter => {
@@ -50,7 +51,8 @@ pub(super) fn parse(name: &str, text: &[u8], number: Number) -> Result<Option<Gi
     }
 }
 
-pub(super) fn require(name: &str, text: &[u8], number: Number) -> Result<Given, String> {
+/// Like [`parse`], but text that is no such number is an error too.
+pub(super) fn require(name: &str, text: &[u8], number: Number) -> Result<InputValue, String> {
     parse(name, text, number)?.ok_or_else(|| {
         let kind = match number {
             Number::Integer { .. } => "a whole number",

@@ -1,4 +1,5 @@
-//! From what the kernel reports to an outcome, or to what the case needs for another run.
+//! Turns what the kernel reports about a case into an outcome, or into the resources that it needs
+//! for another run.
 
 use crate::outcome::{EXCERPT, Ending, Limits, Outcome};
 use crate::{Error, Result, checks};
@@ -6,25 +7,32 @@ use warpguard_wasm::abi::{Header, RESULTS_FD, Stop, frames};
 use warpguard_wasm::shadow::{DANGLING, State};
 use warpguard_wasm::{Layout, MAX_MEMORY, Program, Room};
 
+/// The factor by which a case's stack or heap grows when it has run out.
 const GROWTH: u32 = 16;
 
+/// What a run gives each case: its memory, and whether accesses go byte by byte, which allows
+/// misaligned ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Needs {
+pub(super) struct Resources {
     pub room: Room,
     pub bytewise: bool,
 }
 
+/// The result of one run of one case.
 pub(super) struct Report {
     pub outcome: Outcome,
-    /// What this run had, and what the next one should have if this one doesn't count.
-    pub needs: Needs,
-    pub again: Option<Needs>,
-    /// The room that its output takes, and whether it had less.
+    /// The resources that this run had.
+    pub resources: Resources,
+    /// If the case must run again, the resources for that run.
+    pub again: Option<Resources>,
+    /// The room that the case's output takes, in bytes.
     pub output: usize,
+    /// Whether the run had less room than that.
     pub is_cut: bool,
 }
 
-pub(super) fn within(room: Room, limits: &Limits) -> Room {
+/// Limits a room to what the options allow.
+pub(super) fn clamp(room: Room, limits: &Limits) -> Room {
     let fit = |size: u32, limit: u32| size.min(limit).next_multiple_of(16);
     Room {
         stack: fit(room.stack, limits.stack),
@@ -36,7 +44,7 @@ pub(super) fn within(room: Room, limits: &Limits) -> Room {
 pub(super) fn reports(
     slots: &[u8],
     stride: usize,
-    needs: Needs,
+    resources: Resources,
     program: &Program,
     limits: &Limits,
 ) -> Result<Vec<Report>> {
@@ -55,14 +63,22 @@ pub(super) fn reports(
                 _ => outcome.stderr.extend_from_slice(data),
             }
         }
-        let again = Some(more(&header, needs, program, limits)).filter(|more| *more != needs);
-        Ok(Report { outcome, needs, again, output, is_cut: output > stored.len() })
+        let again = Some(next_resources(&header, resources, program, limits))
+            .filter(|next| *next != resources);
+        Ok(Report { outcome, resources, again, output, is_cut: output > stored.len() })
     };
     slots.chunks(stride).map(report).collect()
 }
 
-fn more(header: &Header, mut needs: Needs, program: &Program, limits: &Limits) -> Needs {
-    let (layout, room) = (&program.layout, &mut needs.room);
+/// The resources for the next run of a case that has stopped in this way. They are unchanged if
+/// more would not help.
+fn next_resources(
+    header: &Header,
+    mut resources: Resources,
+    program: &Program,
+    limits: &Limits,
+) -> Resources {
+    let (layout, room) = (&program.layout, &mut resources.room);
     let grow = |size: u32| size.saturating_mul(GROWTH).max(64 << 10);
     match header.stop {
         Stop::Stack => {
@@ -76,11 +92,11 @@ fn more(header: &Header, mut needs: Needs, program: &Program, limits: &Limits) -
         Stop::Access => {
             let inside = (layout.readable.into()..layout.capacity(*room))
                 .contains(&u64::from(header.detail));
-            needs.bytewise |= inside && !header.detail.is_multiple_of(8);
+            resources.bytewise |= inside && !header.detail.is_multiple_of(8);
         }
         _ => {}
     }
-    Needs { room: within(needs.room, limits), ..needs }
+    Resources { room: clamp(resources.room, limits), ..resources }
 }
 
 fn ending(header: &Header, program: &Program, limits: &Limits) -> Ending {
@@ -155,7 +171,8 @@ fn crash(header: &Header, function: &str, layout: &Layout, limits: &Limits) -> S
         Stop::DivisionOverflow => "the lowest integer divided by -1".into(),
         Stop::Conversion => "a float that no integer can hold".into(),
     };
-    // The line says more, since the function may be the library's, or one that took the code in.
+    // A source line is more useful than the function, which may be the library's or one that the
+    // code was inlined into.
     if header.place > 0 { problem } else { format!("{problem}, in `{function}`") }
 }
 

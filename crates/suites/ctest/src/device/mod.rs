@@ -1,20 +1,22 @@
-//! Runs cases on a device, again with more room where they need it.
+//! Runs cases on a device. A case that runs out of memory or of room for its output is run again
+//! with more.
 
 mod ending;
 mod pipeline;
 mod region;
 mod tune;
 
-use crate::outcome::{EXCERPT, Limits, Outcome, Ran};
+use crate::engine::BatchOutcomes;
+use crate::outcome::{EXCERPT, Limits, Outcome};
 use crate::{Batch, Error, Result, Times};
-use ending::{Needs, Report};
+use ending::{Report, Resources};
 use region::Region;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 use tune::Tuning;
 use warpguard_device::{Device, DeviceKind, Dim3, KernelId, LaunchShape};
-use warpguard_wasm::abi::{Header, Launch, NARROW_STEPS, REGISTERS, Ticket};
+use warpguard_wasm::abi::{Header, KernelArguments, NARROW_STEPS, REGISTERS, Ticket};
 use warpguard_wasm::{Build, KERNEL, MAX_MEMORY, Program, Room};
 
 /// The most output of one launch, unless it has a single case.
@@ -22,34 +24,39 @@ const OUTPUT_BYTES: usize = 104 << 20;
 /// Up to this many instructions compile as a whole within seconds, to the fastest code.
 const SMALL_MODULE: usize = 10_000;
 
+/// How cases are run on a device.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
     pub limits: Limits,
     /// The heap and the added stack of a case's first run. By default, the program decides.
     pub first_room: Option<u32>,
-    /// By default, the fastest that is measured.
+    /// The threads in a block. By default, several sizes are measured and the fastest is used.
     pub block_size: Option<u32>,
     /// Transfers and kernels take turns, so that each can be timed.
     pub no_overlap: bool,
 }
 
-type Prepared = (KernelId, LaunchShape, Vec<u8>);
+/// A compiled kernel, its shape and its packed arguments.
+type KernelCall = (KernelId, LaunchShape, Vec<u8>);
 
-pub struct Machine<'a> {
+/// Runs a program's cases on a device, one case a thread.
+pub struct DeviceEngine<'a> {
     device: &'a dyn Device,
     program: &'a Program<'a>,
     settings: Settings,
-    first: Needs,
+    /// The resources of a case's first run.
+    first: Resources,
     kernels: HashMap<Build, KernelId>,
+    /// The device address of the program's initial memory.
     image: u64,
     inputs: Region,
     outputs: Region,
     work: Region,
-    /// For each case's output in a first run. It follows what cases have needed.
+    /// The room for each case's output in a first run. It adapts to what cases have needed.
     output_room: usize,
     tuning: Tuning,
     times: Times,
-    /// The cases that needed more memory, and the most that served one.
+    /// How many cases needed more memory, and the most that any of them got.
     grown: (u64, u32),
 }
 
@@ -58,8 +65,8 @@ fn packed(batch: &Batch) -> (usize, usize) {
     (batch.inputs.len(), batch.inputs.len() + Ticket::SIZE * batch.cases.len())
 }
 
-impl<'a> Machine<'a> {
-    /// The device has nothing mapped yet.
+impl<'a> DeviceEngine<'a> {
+    /// `device` must have nothing mapped yet.
     pub fn new(
         device: &'a dyn Device,
         program: &'a Program<'a>,
@@ -79,11 +86,11 @@ impl<'a> Machine<'a> {
         let mut image = Region::on_device(0);
         let address = image.reserve(device, program.layout.image.len() + 16)?;
         device.write(address, &program.layout.image)?;
-        Ok(Machine {
+        Ok(DeviceEngine {
             device,
             program,
             settings,
-            first: Needs { room: ending::within(room, &settings.limits), bytewise: false },
+            first: Resources { room: ending::clamp(room, &settings.limits), bytewise: false },
             kernels: HashMap::new(),
             image: address,
             inputs: Region::on_device(1),
@@ -99,8 +106,8 @@ impl<'a> Machine<'a> {
     /// Runs one batch to its end.
     pub fn outcomes(&mut self, batch: Batch) -> Result<Vec<Outcome>> {
         let mut all = Vec::new();
-        self.run_alone(batch, &mut |ran| {
-            all.extend(ran.outcomes);
+        self.run_alone(batch, &mut |finished| {
+            all.extend(finished.outcomes);
             Ok(())
         })?;
         Ok(all)
@@ -110,16 +117,18 @@ impl<'a> Machine<'a> {
         self.device.info().kind == DeviceKind::Cuda
     }
 
-    /// A GPU reserves local memory for every thread that it can hold.
-    fn build(&self, needs: Needs) -> Build {
+    /// Chooses the kernel's build. Local memory is used only where it is cheap, since a GPU
+    /// reserves it for every thread that it can hold.
+    fn build(&self, resources: Resources) -> Build {
         let info = self.device.info();
         let share = info.memory / 8 / u64::from(info.sm_count * info.threads_per_sm);
         let layout = &self.program.layout;
-        let is_cheap = !self.is_gpu() || layout.work_bytes(needs.room) <= share;
-        let is_local = needs.room == self.first.room && layout.fits_local(needs.room) && is_cheap;
+        let is_cheap = !self.is_gpu() || layout.work_bytes(resources.room) <= share;
+        let is_local =
+            resources.room == self.first.room && layout.fits_local(resources.room) && is_cheap;
         Build {
-            local: is_local.then_some(needs.room),
-            bytewise: needs.bytewise,
+            local: is_local.then_some(resources.room),
+            bytewise: resources.bytewise,
             wide_steps: self.settings.limits.steps > NARROW_STEPS,
             image: self.image,
         }
@@ -135,22 +144,23 @@ impl<'a> Machine<'a> {
         }?)
     }
 
-    /// The launch for a batch that lies at `inputs`. Global memory for it is still to be cleared.
+    /// Prepares the launch of a batch that is on the device at `inputs`. The caller must still
+    /// clear the cases' global memory.
     fn prepare(
         &mut self,
         batch: &Batch,
-        needs: Needs,
+        resources: Resources,
         [inputs, outputs]: [u64; 2],
         output_room: usize,
-    ) -> Result<Prepared> {
-        let build = self.build(needs);
+    ) -> Result<KernelCall> {
+        let build = self.build(resources);
         if !self.kernels.contains_key(&build) {
             let started = Instant::now();
             self.kernels.insert(build, self.compile(build)?);
             self.times.compile += started.elapsed().as_secs_f64();
         }
         let (count, block) = (batch.cases.len() as u32, self.tuning.block_size);
-        let launch = Launch {
+        let launch = KernelArguments {
             tickets: inputs + packed(batch).0 as u64,
             count,
             inputs,
@@ -160,7 +170,7 @@ impl<'a> Machine<'a> {
             max_heap: self.settings.limits.heap,
             steps: self.settings.limits.steps,
             work: self.work.start(),
-            room: needs.room,
+            room: resources.room,
         };
         let shape =
             LaunchShape::new(Dim3::new(count.div_ceil(block), 1, 1), Dim3::new(block, 1, 1));
@@ -174,7 +184,8 @@ impl<'a> Machine<'a> {
         Ok(self.device.stop_timer(started)? as f64 * 1e-9)
     }
 
-    /// Puts a batch on the device, with room for its outputs.
+    /// Puts a batch on the device, and reserves room for its outputs. Returns the addresses of the
+    /// inputs and the outputs.
     fn upload(&mut self, batch: &Batch, output_room: usize) -> Result<[u64; 2]> {
         let (tickets, end) = packed(batch);
         let inputs = self.inputs.reserve(self.device, end)?;
@@ -188,18 +199,18 @@ impl<'a> Machine<'a> {
         Ok([inputs, outputs])
     }
 
-    /// One run of these cases, in as many launches as memory asks for.
+    /// Runs the cases at `indices` once, in as many launches as the device's memory requires.
     fn attempt(
         &mut self,
         batch: &Batch,
         indices: &[usize],
-        needs: Needs,
+        resources: Resources,
         output_room: usize,
     ) -> Result<Vec<Report>> {
         let stride = Header::SIZE + output_room;
-        let work = match self.build(needs).local {
+        let work = match self.build(resources).local {
             Some(_) => 0,
-            None => self.program.layout.work_bytes(needs.room) as usize,
+            None => self.program.layout.work_bytes(resources.room) as usize,
         };
         let budget =
             if self.is_gpu() { (self.device.info().memory / 8).min(8 << 30) } else { 256 << 20 };
@@ -212,7 +223,7 @@ impl<'a> Machine<'a> {
             let started = Instant::now();
             let places = self.upload(&part, output_room)?;
             let uploading = started.elapsed().as_secs_f64();
-            let (kernel, shape, params) = self.prepare(&part, needs, places, output_room)?;
+            let (kernel, shape, params) = self.prepare(&part, resources, places, output_room)?;
             let running = self.timed(|device| {
                 device.fill(start, cleared as u64, 0)?;
                 device.launch(kernel, &shape, &params)
@@ -222,7 +233,7 @@ impl<'a> Machine<'a> {
             reports.extend(ending::reports(
                 &slots,
                 stride,
-                needs,
+                resources,
                 self.program,
                 &self.settings.limits,
             )?);
@@ -230,33 +241,41 @@ impl<'a> Machine<'a> {
         Ok(reports)
     }
 
-    /// The room that a first run of this many cases gets.
+    /// The room for each case's output in a first run of this many cases.
     fn room_for(&self, cases: usize) -> usize {
         let most = (OUTPUT_BYTES / cases.max(1)).saturating_sub(Header::SIZE) / 16 * 16;
         self.output_room.min(most).max(EXCERPT)
     }
 
-    fn run_alone(&mut self, batch: Batch, sink: &mut dyn FnMut(Ran) -> Result<()>) -> Result<()> {
+    /// Runs one batch to its end, without the pipeline.
+    fn run_alone(
+        &mut self,
+        batch: Batch,
+        sink: &mut dyn FnMut(BatchOutcomes) -> Result<()>,
+    ) -> Result<()> {
         let all: Vec<usize> = (0..batch.cases.len()).collect();
         let reports = self.attempt(&batch, &all, self.first, self.room_for(all.len()))?;
         self.complete(batch, reports, sink)
     }
 
-    /// Runs cases again until each has ended for a reason of its own, and has all its output.
+    /// Runs cases again until none lacks memory or room for its output, and gives the outcomes to
+    /// `sink`.
     fn complete(
         &mut self,
         batch: Batch,
         mut reports: Vec<Report>,
-        sink: &mut dyn FnMut(Ran) -> Result<()>,
+        sink: &mut dyn FnMut(BatchOutcomes) -> Result<()>,
     ) -> Result<()> {
-        while let Some(needs) = reports.iter().find_map(|report| report.again) {
+        while let Some(resources) = reports.iter().find_map(|report| report.again) {
             let same: Vec<usize> =
-                (0..reports.len()).filter(|at| reports[*at].again == Some(needs)).collect();
-            let again = self.attempt(&batch, &same, needs, self.room_for(reports.len()))?;
+                (0..reports.len()).filter(|at| reports[*at].again == Some(resources)).collect();
+            let again = self.attempt(&batch, &same, resources, self.room_for(reports.len()))?;
             same.into_iter().zip(again).for_each(|(at, report)| reports[at] = report);
         }
-        for Needs { room, .. } in
-            reports.iter().map(|report| report.needs).filter(|needs| needs.room != self.first.room)
+        for Resources { room, .. } in reports
+            .iter()
+            .map(|report| report.resources)
+            .filter(|resources| resources.room != self.first.room)
         {
             self.grown =
                 (self.grown.0 + 1, self.grown.1.max(room.stack.max(room.heap).max(room.calls)));
@@ -282,12 +301,13 @@ impl<'a> Machine<'a> {
                 fits
             };
             let mut part: Vec<Report> = std::iter::from_fn(|| reports.next_if(&mut fits)).collect();
-            while let Some(needs) =
-                part.iter().find(|report| report.is_cut).map(|report| report.needs)
+            while let Some(resources) =
+                part.iter().find(|report| report.is_cut).map(|report| report.resources)
             {
-                let same = |at: &usize| part[at - first].is_cut && part[at - first].needs == needs;
+                let same =
+                    |at: &usize| part[at - first].is_cut && part[at - first].resources == resources;
                 let same: Vec<usize> = (first..first + part.len()).filter(same).collect();
-                for (at, report) in same.iter().zip(self.attempt(&batch, &same, needs, room)?) {
+                for (at, report) in same.iter().zip(self.attempt(&batch, &same, resources, room)?) {
                     if report.is_cut {
                         return Err(Error::Target(
                             "the device gave a case two different results".into(),
@@ -298,7 +318,7 @@ impl<'a> Machine<'a> {
             }
             let outcomes: Vec<_> = part.into_iter().map(|report| report.outcome).collect();
             let next = first + outcomes.len();
-            sink(Ran { batch: batch.clone(), first, outcomes })?;
+            sink(BatchOutcomes { batch: batch.clone(), first, outcomes })?;
             first = next;
         }
         Ok(())

@@ -6,8 +6,8 @@
 
 use super::ending::{self, Report};
 use super::region::Region;
-use super::{Machine, OUTPUT_BYTES, packed, tune};
-use crate::outcome::{Engine, Ran};
+use super::{DeviceEngine, OUTPUT_BYTES, packed, tune};
+use crate::engine::{BatchOutcomes, Engine};
 use crate::{Batch, Result, Summary};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use warpguard_wasm::abi::{CASES_PER_SM, Header};
@@ -15,17 +15,19 @@ use warpguard_wasm::abi::{CASES_PER_SM, Header};
 /// The first batch is run alone. It shows how much output to expect, and fails early.
 const FIRST_BATCH: usize = 1024;
 
-/// A machine on a device whose host-backed memory this process can use.
-pub(crate) struct Pipeline<'a>(Machine<'a>);
+/// An engine on a device whose host-backed memory this process can use.
+pub(crate) struct Pipeline<'a>(DeviceEngine<'a>);
 
-struct Flight {
+/// A batch on its way through the pipeline.
+struct StagedBatch {
     batch: Batch,
     output_room: usize,
-    /// The pinned input, the device's input and output, and the pinned output.
+    /// The addresses of the pinned input, the device's input, the device's output and the pinned
+    /// output.
     places: [u64; 4],
 }
 
-impl Flight {
+impl StagedBatch {
     fn output_bytes(&self) -> usize {
         self.batch.cases.len() * (Header::SIZE + self.output_room)
     }
@@ -41,44 +43,52 @@ impl Flight {
     }
 }
 
-impl<'a> Machine<'a> {
+impl<'a> DeviceEngine<'a> {
     /// # Safety
     /// The device's host-backed memory must lie at the same addresses in this process.
     pub(crate) unsafe fn pipelined(self) -> Pipeline<'a> {
         Pipeline(self)
     }
 
-    fn step(&mut self, stages: &[Option<Flight>; 5]) -> Result<Option<Vec<Report>>> {
+    /// Moves each batch on by one stage. Returns the reports of the batch in the last stage, if
+    /// there is one.
+    fn step(&mut self, stages: &[Option<StagedBatch>; 5]) -> Result<Option<Vec<Report>>> {
         let [loading, uploading, running, downloading, unloading] = stages;
         let up = uploading
             .iter()
-            .map(|flight| [flight.places[1], flight.places[0], packed(&flight.batch).1 as u64]);
+            .map(|staged| [staged.places[1], staged.places[0], packed(&staged.batch).1 as u64]);
         let down = downloading
             .iter()
-            .map(|flight| [flight.places[3], flight.places[2], flight.output_bytes() as u64]);
+            .map(|staged| [staged.places[3], staged.places[2], staged.output_bytes() as u64]);
         let copies: Vec<_> = up.chain(down).collect();
-        let prepare = |flight: &Flight| {
+        let prepare = |staged: &StagedBatch| {
             self.prepare(
-                &flight.batch,
+                &staged.batch,
                 self.first,
-                [flight.places[1], flight.places[2]],
-                flight.output_room,
+                [staged.places[1], staged.places[2]],
+                staged.output_room,
             )
         };
         let launch = running.as_ref().map(prepare).transpose()?;
-        let (grouped, needs, program, limits) =
+        let (grouped, resources, program, limits) =
             (self.tuning.grouped, self.first, self.program, self.settings.limits);
         std::thread::scope(|scope| {
             // SAFETY: the batch that last used this buffer was uploaded in the step before.
-            loading.as_ref().map(|flight| scope.spawn(move || unsafe { flight.load(grouped) }));
-            let unload = move |flight: &Flight| {
+            loading.as_ref().map(|staged| scope.spawn(move || unsafe { staged.load(grouped) }));
+            let unload = move |staged: &StagedBatch| {
                 // SAFETY: the download ended in the step before, and this step's goes to the other buffer.
                 let slots = unsafe {
-                    std::slice::from_raw_parts(flight.places[3] as *const u8, flight.output_bytes())
+                    std::slice::from_raw_parts(staged.places[3] as *const u8, staged.output_bytes())
                 };
-                ending::reports(slots, Header::SIZE + flight.output_room, needs, program, &limits)
+                ending::reports(
+                    slots,
+                    Header::SIZE + staged.output_room,
+                    resources,
+                    program,
+                    &limits,
+                )
             };
-            let reports = unloading.as_ref().map(|flight| scope.spawn(move || unload(flight)));
+            let reports = unloading.as_ref().map(|staged| scope.spawn(move || unload(staged)));
             if self.settings.no_overlap {
                 let transfers = self.timed(|device| device.overlap(None, &copies))?;
                 let kernels = self.timed(|device| device.overlap(launch.as_ref(), &[]))?;
@@ -91,7 +101,8 @@ impl<'a> Machine<'a> {
         })
     }
 
-    /// A case waits for its own loads, so a wave that is part empty takes as long as a full one.
+    /// The best number of cases in a batch. On a GPU that is whole waves: a case mostly waits for
+    /// its own loads, so a partial wave takes as long as a full one.
     fn full_batch(&self) -> usize {
         let wave = (self.device.info().sm_count * CASES_PER_SM) as usize;
         let most = if self.is_gpu() { wave * ((1 << 17) / wave).max(1) } else { 1 << 12 };
@@ -108,14 +119,14 @@ impl Engine for Pipeline<'_> {
         &mut self,
         batches: &mut dyn Iterator<Item = Batch>,
         size: &AtomicUsize,
-        sink: &mut dyn FnMut(Ran) -> Result<()>,
+        sink: &mut dyn FnMut(BatchOutcomes) -> Result<()>,
     ) -> Result<()> {
-        let machine = &mut self.0;
+        let engine = &mut self.0;
         // Global memory is sized for each launch, so such a build runs one batch at a time.
-        let alone = if machine.build(machine.first).local.is_some() { 1 } else { usize::MAX };
+        let alone = if engine.build(engine.first).local.is_some() { 1 } else { usize::MAX };
         for batch in batches.take(alone) {
-            machine.run_alone(batch, sink)?;
-            size.store(machine.full_batch(), Ordering::Relaxed);
+            engine.run_alone(batch, sink)?;
+            size.store(engine.full_batch(), Ordering::Relaxed);
         }
         let buffers = |side: u64| {
             [
@@ -132,31 +143,31 @@ impl Engine for Pipeline<'_> {
             stages.rotate_right(1);
             if let Some(batch) = batches.next() {
                 if batch.cases.len() > FIRST_BATCH {
-                    machine.tune(&batch)?;
+                    engine.tune(&batch)?;
                 }
-                let mut flight = Flight {
-                    output_room: machine.room_for(batch.cases.len()),
+                let mut staged = StagedBatch {
+                    output_room: engine.room_for(batch.cases.len()),
                     batch,
                     places: [0; 4],
                 };
-                let (input, output) = (packed(&flight.batch).1, flight.output_bytes());
+                let (input, output) = (packed(&staged.batch).1, staged.output_bytes());
                 for (at, len) in [input, input, output, output].into_iter().enumerate() {
-                    flight.places[at] = buffers[0][at].reserve(machine.device, len)?;
+                    staged.places[at] = buffers[0][at].reserve(engine.device, len)?;
                 }
-                stages[0] = Some(flight);
+                stages[0] = Some(staged);
             }
             if stages.iter().all(Option::is_none) {
                 return Ok(());
             }
-            if let Some((reports, flight)) = machine.step(&stages)?.zip(stages[4].take()) {
-                machine.complete(flight.batch, reports, sink)?;
-                size.store(machine.full_batch(), Ordering::Relaxed);
+            if let Some((reports, staged)) = engine.step(&stages)?.zip(stages[4].take()) {
+                engine.complete(staged.batch, reports, sink)?;
+                size.store(engine.full_batch(), Ordering::Relaxed);
             }
         }
     }
 
     fn describe(&self, summary: &mut Summary) {
-        let Machine { times, tuning, grown: (cases, room), settings, .. } = &self.0;
+        let DeviceEngine { times, tuning, grown: (cases, room), settings, .. } = &self.0;
         let compile = summary.seconds.compile + times.compile;
         summary.seconds = crate::Times { compile, ..*times };
         if !settings.no_overlap {

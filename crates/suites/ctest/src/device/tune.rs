@@ -1,22 +1,24 @@
 //! Chooses the block size and the order of the cases, by running one batch in each way.
 
-use super::Machine;
+use super::DeviceEngine;
 use crate::{Batch, Result};
 use warpguard_device::DeviceKind;
 use warpguard_wasm::abi::Ticket;
 
 /// A batch that takes longer than this many seconds is not run again for the sake of tuning.
-const PATIENCE: f64 = 0.5;
+const MAX_TUNED_SECONDS: f64 = 0.5;
 /// A change has to save this share of the time.
-const GAIN: f64 = 0.05;
+const MIN_GAIN: f64 = 0.05;
 
 pub(super) struct Tuning {
     pub block_size: u32,
     /// Similar cases share a warp.
     pub grouped: bool,
+    /// The other block sizes to try.
     others: &'static [u32],
-    /// Full batches until the one that is measured. On the CPU device, where kernels are nearly all
-    /// of the time, only a long suite repays it.
+    /// How many more full batches run before the one that is measured. `None` once tuning is done.
+    /// On the CPU device, where kernels take nearly all the time, tuning pays only for a long
+    /// suite.
     wait: Option<u32>,
 }
 
@@ -31,7 +33,8 @@ impl Tuning {
     }
 }
 
-/// Cases with the same arguments, amount of input and first bytes tend to take the same paths.
+/// The batch's tickets in the order of the threads. If `grouped`, cases with similar arguments and
+/// input are put side by side, since they tend to take the same paths.
 pub(super) fn tickets(batch: &Batch, grouped: bool) -> Vec<[u8; Ticket::SIZE]> {
     let mut cases: Vec<_> = batch.cases.iter().collect();
     if grouped {
@@ -46,7 +49,8 @@ pub(super) fn tickets(batch: &Batch, grouped: bool) -> Vec<[u8; Ticket::SIZE]> {
     cases.into_iter().map(|case| case.ticket.bytes()).collect()
 }
 
-impl Machine<'_> {
+impl DeviceEngine<'_> {
+    /// Measures the alternatives on this batch, if tuning is due.
     pub(super) fn tune(&mut self, batch: &Batch) -> Result<()> {
         let due = self.tuning.wait == Some(0);
         self.tuning.wait = self.tuning.wait.and_then(|wait| wait.checked_sub(1));
@@ -54,27 +58,27 @@ impl Machine<'_> {
             return Ok(());
         }
         let room = self.room_for(batch.cases.len());
-        let measure = |machine: &mut Self, places| {
-            let (kernel, shape, params) = machine.prepare(batch, machine.first, places, room)?;
-            let seconds = machine.timed(|device| device.launch(kernel, &shape, &params))?;
-            machine.times.tuning += seconds;
+        let measure = |engine: &mut Self, places| {
+            let (kernel, shape, params) = engine.prepare(batch, engine.first, places, room)?;
+            let seconds = engine.timed(|device| device.launch(kernel, &shape, &params))?;
+            engine.times.tuning += seconds;
             Ok::<_, crate::Error>(seconds)
         };
         let places = self.upload(batch, room)?;
         let mut best = measure(self, places)?;
-        if best > PATIENCE {
+        if best > MAX_TUNED_SECONDS {
             return Ok(());
         }
         for &size in self.tuning.others {
             let kept = std::mem::replace(&mut self.tuning.block_size, size);
             match measure(self, places)? {
-                seconds if seconds < best * (1.0 - GAIN) => best = seconds,
+                seconds if seconds < best * (1.0 - MIN_GAIN) => best = seconds,
                 _ => self.tuning.block_size = kept,
             }
         }
         self.tuning.grouped = true;
         let places = self.upload(batch, room)?;
-        self.tuning.grouped = measure(self, places)? < best * (1.0 - 2.0 * GAIN);
+        self.tuning.grouped = measure(self, places)? < best * (1.0 - 2.0 * MIN_GAIN);
         Ok(())
     }
 }

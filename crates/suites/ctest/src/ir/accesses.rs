@@ -1,7 +1,8 @@
 //! Gives each access and call its source line, and keeps the optimiser from removing accesses.
 //!
-//! The kernel holds every access against the shadow. So an access only has to survive, which it does
-//! by being `volatile`. Variables whose address is never taken are left to become registers.
+//! The kernel checks every access against the shadow memory. So an access only has to survive
+//! optimisation, which it does by being `volatile`. Variables whose address is never taken are left
+//! to become registers.
 
 use super::locals::{Locals, Uses};
 use super::places::{Metadata, Places};
@@ -44,8 +45,8 @@ fn keep_calls(attributes: &str) -> String {
     attributes.replace(" willreturn", "").replace("\"no-builtin-strlen\"", &unknown.join(" "))
 }
 
-/// The copy of a struct that is passed by value would have no redzones, and count as set. So it becomes
-/// a variable of the caller's. WebAssembly passes a pointer either way.
+/// Turns each struct that is passed by value into a variable of the caller. LLVM's own copy would
+/// have no redzones, and would count as set. WebAssembly passes a pointer either way.
 fn copy_struct_arguments(ir: &str) -> String {
     let regex = |pattern| Regex::new(pattern).expect("it is valid");
     let (attribute, argument) =
@@ -77,6 +78,8 @@ fn copy_struct_arguments(ir: &str) -> String {
     out.join("\n")
 }
 
+/// Instruments one function's body. `place` is the number of its first source line, and `place_of`
+/// gives an instruction's.
 fn function(
     body: &[Instruction],
     mut place: usize,

@@ -53,7 +53,8 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
     ir.lines().map(|line| rewrite(line).unwrap_or_else(|| line.to_owned()) + "\n").collect()
 }
 
-/// `value` is a type and a constant. The redzone of an array holds one more element.
+/// Appends a redzone to a global's `value`, which is a type and a constant. The redzone of an array
+/// holds one more element.
 fn with_redzone(value: &str) -> String {
     let marker = |bytes: &[u8]| {
         let escaped: String = bytes.iter().map(|byte| format!("\\{byte:02X}")).collect();

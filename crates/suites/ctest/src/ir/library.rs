@@ -81,6 +81,7 @@ pub(crate) fn narrow_long_double(sources: &mut [String]) {
     }
 }
 
+/// Sends the calls of [`CHECKED_FUNCTIONS`] to `library.c`.
 pub(crate) fn check_calls(sources: &mut [String]) {
     let imported = imported(sources);
     for name in CHECKED_FUNCTIONS.into_iter().filter(|name| imported.contains(*name)) {

@@ -40,13 +40,16 @@ enum Local<'a> {
     Temporary,
     /// The function's result, which a path without `return` leaves unset.
     Result(&'a str),
-    /// It has this flag.
+    /// A variable that can live in a register, with the name of the flag that says whether it was
+    /// set.
     Register(String),
+    /// A variable of fixed size between redzones.
     Memory(Padded<'a>),
     /// From `alloca` or a variable-length array: its type, and its count with that one's type.
     Dynamic(Padded<'a>, &'a str),
 }
 
+/// A variable with its redzones.
 #[derive(Clone)]
 struct Padded<'a> {
     ty: &'a str,
@@ -95,7 +98,7 @@ fn poison(start: &str, size: &str) -> String {
 pub(super) struct Locals<'a> {
     all: BTreeMap<&'a str, Local<'a>>,
     uses: &'a Uses<'a>,
-    /// How many names have been made up.
+    /// How many new names have been generated.
     count: usize,
 }
 
@@ -146,13 +149,15 @@ impl<'a> Locals<'a> {
         format!("%warpguard.value{}", self.count)
     }
 
+    /// Writes the code for the start of the function.
     pub fn enter(&self, out: &mut Vec<String>) {
         out.extend(
             self.has_dynamic().then(|| "  %warpguard.top = call ptr @llvm.stacksave.p0()".into()),
         );
     }
 
-    /// Writes the code for an instruction that concerns a local, and says whether that is all of it.
+    /// Writes the code for an instruction that concerns a local. Returns `true` if that replaces
+    /// the instruction, and `false` if the caller must still write it.
     pub fn rewrite(
         &mut self,
         instruction: &Instruction,
@@ -244,7 +249,8 @@ impl<'a> Locals<'a> {
         true
     }
 
-    /// The markers of padded variables go, so that no two of them share memory.
+    /// Handles the start or end of a variable's lifetime. The markers of padded variables are
+    /// dropped, so that LLVM lets no two of them share memory.
     fn scope(&self, marker: &Instruction, out: &mut Vec<String>) {
         let (name, starts) =
             (marker.first_local().unwrap_or_default(), marker.calls("@llvm.lifetime.start"));

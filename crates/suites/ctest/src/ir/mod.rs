@@ -17,7 +17,8 @@ use crate::checks::{self, Checks};
 use regex::{Captures, Regex};
 use warpguard_wasm::abi::Stop;
 
-/// `places` gains the source lines that the checks name.
+/// Applies all changes to one source's LLVM code. The source lines that its checks name are added
+/// to `places`.
 pub(crate) fn amend(ir: &str, checks: Checks, places: &mut Places) -> String {
     let mut ir = globals::rewrite(ir, checks);
     if checks == Checks::On {
@@ -35,7 +36,8 @@ fn helpers() -> String {
         .replace("OVERLAPPING_COPY", &checks::OVERLAPPING_COPY.to_string())
 }
 
-/// A failed check of clang's sanitizer stops the case where it stands, so it needs no library.
+/// Replaces the calls of clang's sanitizer handlers by code that stops the case, so that no
+/// sanitizer library is needed.
 fn stop_at_handlers(ir: &str) -> String {
     let call = Regex::new(r"call void @__ubsan_handle_(\w+?)_minimal(?:_abort)?\(\)")
         .expect("it is valid");

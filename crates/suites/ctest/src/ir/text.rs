@@ -87,7 +87,7 @@ impl<'a> Instruction<'a> {
         Some((split_type(operands).0, operands.rsplit_once(", align ")?.0.rsplit_once(", ptr ")?.1))
     }
 
-    /// Whether it calls a function whose name starts so.
+    /// Whether this instruction calls a function whose name begins with `start`.
     pub fn calls(&self, start: &str) -> bool {
         self.opcode == "call"
             && names(self.operands, '@').next().is_some_and(|name| name.starts_with(start))
@@ -107,7 +107,7 @@ impl<'a> Instruction<'a> {
         is_usual.then_some([to, from, size])
     }
 
-    /// For a call through a pointer: the name of that.
+    /// The name of the pointer, if this is a call through one.
     pub fn indirect_callee(&self) -> Option<&'a str> {
         let is_called = |name: &&str| self.operands.contains(&format!(" {name}("));
         (self.opcode == "call").then(|| names(self.operands, '%').find(is_called))?

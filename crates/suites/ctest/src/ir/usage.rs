@@ -12,7 +12,8 @@ const ALL: u64 = u64::MAX;
 /// Stands for the bits that matter where they can't be known.
 const FIRST_BYTE: u64 = 0xff;
 
-/// A bit for each byte of `value`, which was loaded as `ty`.
+/// The bytes of `value` that the program depends on, as a mask with a bit for each. `value` was
+/// loaded as `ty`.
 pub(super) fn needed_bytes(value: &str, ty: &str, uses: &Uses) -> u8 {
     let bits = needed_bits(value, Some(ty), ty, uses, DEPTH);
     match ty {
@@ -30,7 +31,9 @@ fn bits_of(ty: &str) -> u64 {
     ALL >> 64u32.saturating_sub(width)
 }
 
-/// `value` has the type `ty`. It is still a copy if that is `loaded`, which a shift takes away.
+/// The bits of `value`, of type `ty`, that its users depend on. `loaded` is the type that it was
+/// loaded as, or `None` after a shift. If the two types are equal, storing the value only copies
+/// it.
 fn needed_bits(value: &str, loaded: Option<&str>, ty: &str, uses: &Uses, depth: u32) -> u64 {
     let follow = |user: &Instruction, loaded: Option<&str>, ty: &str| match user
         .result

@@ -3,7 +3,7 @@
 mod generate;
 
 use warpguard_cpu::CpuDevice;
-use warpguard_ctest::{Batch, Ending, Limits, Machine, Settings};
+use warpguard_ctest::{Batch, DeviceEngine, Ending, Limits, Settings};
 use warpguard_cuda::CudaDevice;
 use warpguard_device::Device;
 use warpguard_wasm::{Build, Program};
@@ -80,9 +80,10 @@ fn agrees(open: impl Fn() -> Box<dyn Device>, seeds: std::ops::Range<u64>) {
         let limits =
             Limits { steps: if seed % 4 == 3 { 1 << 32 } else { 1 << 28 }, ..Limits::default() };
         let device = open();
-        let mut machine =
-            Machine::new(&*device, &program, Settings { limits, ..Settings::default() }).unwrap();
-        for (case, outcome) in machine.outcomes(batch).unwrap().into_iter().enumerate() {
+        let mut engine =
+            DeviceEngine::new(&*device, &program, Settings { limits, ..Settings::default() })
+                .unwrap();
+        for (case, outcome) in engine.outcomes(batch).unwrap().into_iter().enumerate() {
             let (stdout, reason) = interpret(&module, &inputs[case]);
             let place =
                 format!("seed {seed}, case {case}: {:?} against {reason:?}", outcome.ending);
@@ -142,10 +143,11 @@ fn a_damaged_module_is_refused_or_runs_within_its_limits() {
         let (device, mut batch) = (CpuDevice::new(1).unwrap(), Batch::default());
         batch.push(String::new(), &[], &generate::input(0));
         let limits = Limits { steps: 100_000, ..Limits::default() };
-        let mut machine =
-            Machine::new(&device, &program, Settings { limits, ..Settings::default() }).unwrap();
+        let mut engine =
+            DeviceEngine::new(&device, &program, Settings { limits, ..Settings::default() })
+                .unwrap();
         assert_eq!(
-            machine.outcomes(batch).unwrap_or_else(|error| panic!("byte {at}: {error}")).len(),
+            engine.outcomes(batch).unwrap_or_else(|error| panic!("byte {at}: {error}")).len(),
             1
         );
         loaded += 1;

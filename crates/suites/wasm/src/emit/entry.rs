@@ -2,7 +2,7 @@
 
 use super::memory::PREFETCH_DISTANCE;
 use super::{BASE, Emitter};
-use crate::abi::{Header, INPUT_ALIGN, Launch, REGISTERS, Ticket};
+use crate::abi::{Header, INPUT_ALIGN, KernelArguments, REGISTERS, Ticket};
 use crate::{KERNEL, Room};
 use std::ops::Range;
 use warpguard_ir::Coordinates::{BlockIndex, BlockSize, ThreadIndex};
@@ -11,7 +11,7 @@ use warpguard_ir::{Address, Directive, DirectiveKind, Function, FunctionId, Oper
 use warpguard_ir::{ToOperand, Type, Var, Variable, at, op, when};
 use warpguard_ptx as ptx;
 
-/// The kernel's parameter of this name, which is one of [`Launch::NAMES`].
+/// The kernel's parameter of this name, which is one of [`KernelArguments::NAMES`].
 fn parameter(name: &'static str) -> Var {
     Var::reserved(name, Space::Param)
 }
@@ -21,8 +21,9 @@ pub(super) fn declare_kernel() -> Function {
     let mut kernel = Function::new(FunctionId::added(KERNEL));
     kernel.is_kernel = true;
     kernel.linkage = Some("visible".into());
-    kernel.params =
-        Launch::NAMES.map(|name| Variable::reserved_scalar(parameter(name), Type::U64)).into();
+    kernel.params = KernelArguments::NAMES
+        .map(|name| Variable::reserved_scalar(parameter(name), Type::U64))
+        .into();
     kernel.directives = vec![Directive::new(DirectiveKind::Maxnreg, &[REGISTERS])];
     kernel
 }
