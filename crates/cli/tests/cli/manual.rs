@@ -39,9 +39,13 @@ int main(int argc, char **argv) {
 "#;
 
 fn pages() -> Vec<PathBuf> {
-    let in_folder = |folder| root().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let in_folder =
+        |folder| root().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
     let all = ["", "docs", "docs/guide"].into_iter().flat_map(in_folder);
-    all.filter(|path| path.extension().is_some_and(|end| end == "md") && !path.ends_with("CHANGELOG.md")).collect()
+    all.filter(|path| {
+        path.extension().is_some_and(|end| end == "md") && !path.ends_with("CHANGELOG.md")
+    })
+    .collect()
 }
 
 fn blocks(page: &Path, language: &str) -> Vec<String> {
@@ -110,10 +114,7 @@ fn names_what_exists(line: &str) -> bool {
         assert!(after("--").is_none_or(|part| source.contains(&format!("(\"{part}\","))), "{line}");
     }
     let paths = [after("--path"), words.iter().copied().find(|own| own.starts_with("scripts/"))];
-    assert!(
-        paths.iter().flatten().all(|own| root().join(own).exists()),
-        "{line}"
-    );
+    assert!(paths.iter().flatten().all(|own| root().join(own).exists()), "{line}");
     words.iter().any(|own| {
         ["cargo", "apt-get", "tar", "sqlite3"].contains(own) || own.starts_with("scripts/")
     })

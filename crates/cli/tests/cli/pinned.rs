@@ -13,7 +13,10 @@ fn digest(results: &Results) -> String {
     let mut counts = BTreeMap::<&str, u32>::new();
     results.rows.iter().for_each(|row| *counts.entry(&row.outcome).or_default() += 1);
     let rows = results.rows.iter().map(|row| {
-        format!("{:?}\n", (&row.id, &row.outcome, &row.instruction, row.before, row.after, row.elements))
+        format!(
+            "{:?}\n",
+            (&row.id, &row.outcome, &row.instruction, row.before, row.after, row.elements)
+        )
     });
     let hash = hash(rows.collect::<String>().as_bytes());
     format!("{counts:?}\n  {} ... {hash:016x}", results.rows[0].id)
@@ -22,7 +25,9 @@ fn digest(results: &Results) -> String {
 #[track_caller]
 fn check(name: &str, target: &[&str], campaigns: &[&str]) {
     let desk = Desk::new("cpu");
-    let describe = |flags: &&str| format!("{flags}\n  {}\n", digest(&desk.inject(&format!("--seed 7 {flags}"), target)));
+    let describe = |flags: &&str| {
+        format!("{flags}\n  {}\n", digest(&desk.inject(&format!("--seed 7 {flags}"), target)))
+    };
     let text: String = campaigns.iter().map(describe).collect();
     insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
         insta::assert_snapshot!(name, text);
@@ -31,9 +36,14 @@ fn check(name: &str, target: &[&str], campaigns: &[&str]) {
 
 #[test]
 fn each_example() {
-    for (name, size) in
-        [("bfs", "256"), ("conv2d", "24"), ("matmul", "24"), ("maxpool", "32"), ("relu", "500"), ("wavelet", "300")]
-    {
+    for (name, size) in [
+        ("bfs", "256"),
+        ("conv2d", "24"),
+        ("matmul", "24"),
+        ("maxpool", "32"),
+        ("relu", "500"),
+        ("wavelet", "300"),
+    ] {
         let program = portable(&format!("examples/{name}.cu"));
         check(name, &["--", &program, size], &["-n 200", "-n 50 --protect dmr"]);
     }

@@ -14,7 +14,8 @@ const REGISTER: &str = r"%(?:p|rs?|rd|fd?)\d+\b";
 fn rename(text: &str, names: &BTreeSet<String>, seed: u64) -> String {
     let regex = |pattern| Regex::new(pattern).unwrap();
     let declare_each = |found: &Captures| {
-        let names = (0..found[2].parse().unwrap()).map(|index: u32| format!("{}{index}", &found[1]));
+        let names =
+            (0..found[2].parse().unwrap()).map(|index: u32| format!("{}{index}", &found[1]));
         names.collect::<Vec<_>>().join(", ")
     };
     let text = regex(r"(%\w+)<(\d+)>").replace_all(text, declare_each);
@@ -36,8 +37,12 @@ fn renamed_registers_give_the_same_faults_and_outcomes() {
     desk.copy_in(&root().join("examples/cifar10"), "");
     let original = fs::read_to_string(desk.path("cifar10.ptx")).unwrap();
     // The new names are those that the passes give to the registers that they add.
-    let rewritten = desk.ask(&words("ptx cifar10.ptx --pass jobs --protect tmr --scheme half")).success().stdout;
-    let (declaration, ours) = (Regex::new(r"\.reg \.\w+\s+(%\w+);").unwrap(), Regex::new(REGISTER).unwrap());
+    let rewritten = desk
+        .ask(&words("ptx cifar10.ptx --pass jobs --protect tmr --scheme half"))
+        .success()
+        .stdout;
+    let (declaration, ours) =
+        (Regex::new(r"\.reg \.\w+\s+(%\w+);").unwrap(), Regex::new(REGISTER).unwrap());
     let added = declaration.captures_iter(&rewritten).map(|found| found[1].to_owned());
     let names: BTreeSet<String> = added.filter(|name| !ours.is_match(name)).collect();
     assert!(names.len() > 20, "{names:?}");

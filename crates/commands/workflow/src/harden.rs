@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_harden::{
-    Candidates, CurvePoint, Goal, Evaluator, Model, Plan, Summary, Trials, Verified,
+    Candidates, CurvePoint, Evaluator, Goal, Model, Plan, Summary, Trials, Verified,
 };
 use warpguard_protect::Policy;
 use warpguard_replay::{Script, Uncovered};

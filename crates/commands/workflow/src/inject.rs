@@ -7,7 +7,7 @@ use crate::{Session, Target, devices, protection};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 use warpguard_campaign::process::Program;
-use warpguard_campaign::{RunRequest, Campaign};
+use warpguard_campaign::{Campaign, RunRequest};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 use warpguard_replay::{Script, Uncovered};

@@ -69,10 +69,5 @@ pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
 /// or complete, however many commands write it at once.
 pub fn replace(path: &Path, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
     require_ours(path)?;
-    let replace = || {
-        let draft = warpguard_input::draft_for(path)?;
-        write(draft.path())?;
-        draft.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    replace().map_err(Error::input(path))
+    warpguard_input::write_atomically(path, write).map_err(Error::input(path))
 }

@@ -47,9 +47,9 @@ pub fn record(
     }
     out.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::input(out))?;
     // The shim creates the file anew.
-    let draft = warpguard_input::draft_for(out).map_err(Error::input(out))?.into_temp_path();
-    std::fs::remove_file(&draft).map_err(Error::input(out))?;
-    session.record_to(&program, &draft, Output::Shown)?;
+    let (draft, _) = warpguard_input::Draft::create(out).map_err(Error::input(out))?;
+    std::fs::remove_file(draft.path()).map_err(Error::input(out))?;
+    session.record_to(&program, draft.path(), Output::Shown)?;
     // The program has handled a signal, and may have left its work undone.
     if relayed_signal().is_some() {
         if is_taken {
@@ -65,14 +65,14 @@ pub fn record(
             .note("the program ended after a signal, so the recording may lack its later launches");
     }
 
-    let recording = Recording::open(&draft)?;
+    let recording = Recording::open(draft.path())?;
     let script = Script::new(&recording)?;
     // A kernel that uses `wgmma` is not covered, but its accumulators take faults.
     if !recording.ops().any(|op| matches!(op, Op::Opaque(launch) if launch.repeat.is_some())) {
         script.require_covered_launch()?;
     }
     session.require_coverage(&script.uncovered())?;
-    draft.persist(out).map_err(|failure| Error::input(out)(failure.error))?;
+    draft.commit().map_err(Error::input(out))?;
     Ok(RecordSummary {
         device: session.device.kind,
         launches: script.launch_count(),

@@ -6,7 +6,7 @@ use crate::{CheckpointSummary, Session, Target, checkpoint, devices, protection}
 use serde::Serialize;
 use std::path::Path;
 use warpguard_campaign::Campaign;
-use warpguard_campaign::process::{ProgramExit, Output};
+use warpguard_campaign::process::{Output, ProgramExit};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Fault, Outcome};

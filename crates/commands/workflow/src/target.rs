@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use warpguard_campaign::process::{ProgramExit, Output, Program};
+use warpguard_campaign::process::{Output, Program, ProgramExit};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_launcher::{CudaRuntime, Mode};

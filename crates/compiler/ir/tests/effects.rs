@@ -1,6 +1,8 @@
 //! What instructions do, held against the PTX manual, and what the verifier finds.
 
-use warpguard_ir::{AccessKind, Effects, Knowledge, Module, Operand, Space, Statement, Wait, lower, verify};
+use warpguard_ir::{
+    AccessKind, Effects, Knowledge, Module, Operand, Space, Statement, Wait, lower, verify,
+};
 
 fn kernel(body: &str) -> Module {
     let text = format!(
@@ -25,10 +27,14 @@ fn accesses_have_a_kind_a_space_and_a_size() {
         ("atom.shared.add.u32 %x, [%y], 1;", &[(Update, Some(Shared), 4)]),
         ("red.global.add.u64 [%at], %at;", &[(Update, Some(Global), 8)]),
         ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%x}, [%y];", &[(Read, Some(Shared), 16)]),
-        ("cp.async.ca.shared.global [%x], [%at], 8;", &[(Write, Some(Shared), 8), (Read, Some(Global), 8)]),
+        (
+            "cp.async.ca.shared.global [%x], [%at], 8;",
+            &[(Write, Some(Shared), 8), (Read, Some(Global), 8)],
+        ),
     ] {
         let found = effects(instruction);
-        let accesses = found.accesses().map(|access| (access.kind, access.space, access.bytes.unwrap()));
+        let accesses =
+            found.accesses().map(|access| (access.kind, access.space, access.bytes.unwrap()));
         assert_eq!(accesses.collect::<Vec<_>>(), expected, "{instruction}");
         assert_eq!(found.knowledge, Knowledge::Complete, "{instruction}");
     }
@@ -45,7 +51,11 @@ fn waits_say_for_whom() {
         ("barrier.cluster.wait;", Some(Wait::Other), false),
     ] {
         let found = effects(instruction);
-        assert_eq!((found.wait, found.shares_with_lanes), (wait, shares_with_lanes), "{instruction}");
+        assert_eq!(
+            (found.wait, found.shares_with_lanes),
+            (wait, shares_with_lanes),
+            "{instruction}"
+        );
     }
 }
 
@@ -60,7 +70,11 @@ fn the_verifier_finds_what_a_pass_has_broken() {
 
     let mut with_wrong_predicate = whole.clone();
     let function = &mut with_wrong_predicate.functions[0];
-    let Operand::Reg(number) = function.instructions().next().unwrap().operands[0] else { panic!() };
-    function.instructions_mut().for_each(|instruction| instruction.predicate = Some(warpguard_ir::when(number)));
+    let Operand::Reg(number) = function.instructions().next().unwrap().operands[0] else {
+        panic!()
+    };
+    function
+        .instructions_mut()
+        .for_each(|instruction| instruction.predicate = Some(warpguard_ir::when(number)));
     assert!(verify(&with_wrong_predicate).is_err());
 }

@@ -14,7 +14,7 @@ use std::time::Instant;
 use warpguard_device::layout::{PAGE, SNAPSHOT_OFFSET, dirty_byte};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{
-    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, Relay, Resources, Result,
+    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, NextLaunch, Resources, Result,
 };
 use warpguard_ptx::Module;
 
@@ -261,9 +261,9 @@ impl Device for CudaDevice {
         })
     }
 
-    fn relay(&self, lanes: usize, next: &mut Relay) -> Result<()> {
+    fn launch_pipelined(&self, lanes: usize, next: &mut NextLaunch) -> Result<()> {
         self.with_lock(|LockedDevice { driver, info, session, kernels, .. }| {
-            session.relay(driver, lanes.max(1), |running, stream| {
+            session.launch_pipelined(driver, lanes.max(1), |running, stream| {
                 let Some((kernel, shape, params)) = next(running) else { return Ok(false) };
                 find(kernels, kernel)?.start(driver, info, stream, &shape, &params).map(|()| true)
             })

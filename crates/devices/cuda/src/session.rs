@@ -119,7 +119,7 @@ impl Session {
     /// idle one, and returns whether it has put work on that. If it hasn't, or if no stream is
     /// idle, this waits for the stream that has been busy longest. All work has ended on return,
     /// even if a call fails.
-    pub fn relay<E: From<Failure>>(
+    pub fn launch_pipelined<E: From<Failure>>(
         &mut self,
         driver: &Driver,
         lanes: usize,

@@ -142,9 +142,9 @@ pub enum Backing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KernelId(pub u32);
 
-/// The source of launches for [`Device::relay`]. It is told how many launches are still running,
+/// The source of launches for [`Device::launch_pipelined`]. It is told how many launches are still running,
 /// and returns the next one, or `None` if it has none for now.
-pub type Relay<'a> = dyn FnMut(usize) -> Option<(KernelId, LaunchShape, Vec<u8>)> + 'a;
+pub type NextLaunch<'a> = dyn FnMut(usize) -> Option<(KernelId, LaunchShape, Vec<u8>)> + 'a;
 
 /// Something that runs PTX in the address space of [`layout`].
 ///
@@ -190,7 +190,7 @@ pub trait Device: Send + Sync {
     /// Each launch that `next` returns starts at once. When `next` returns `None`, or `lanes`
     /// launches are running, this waits for the oldest one and asks again. It returns once `next`
     /// has no launch and nothing runs. `next` must not call the device.
-    fn relay(&self, _lanes: usize, next: &mut Relay) -> Result<()> {
+    fn launch_pipelined(&self, _lanes: usize, next: &mut NextLaunch) -> Result<()> {
         while let Some((kernel, shape, params)) = next(0) {
             self.launch(kernel, &shape, &params)?;
             self.synchronize()?;

@@ -4,11 +4,11 @@ mod run;
 mod sites;
 mod verdict;
 
-pub use run::{RunRequest, Progress};
+pub use run::{Progress, RunRequest};
 
 use crate::baseline::{self, Baseline};
 use crate::launch_replay;
-use crate::process::{ProgramExit, Program, Rerun};
+use crate::process::{Program, ProgramExit, Rerun};
 use crate::runner::TrialRunner;
 use crate::targets::targets;
 use crate::workers::Worker;
@@ -140,7 +140,11 @@ impl<'s> Campaign<'s> {
 
     /// Replays a script once in the sandbox, and prints nothing. If that succeeds, the script is
     /// safe to run outside the sandbox.
-    pub fn check_in_sandbox(script: &'s Script<'s>, device: Box<dyn Device>, max_steps: u64) -> Result<()> {
+    pub fn check_in_sandbox(
+        script: &'s Script<'s>,
+        device: Box<dyn Device>,
+        max_steps: u64,
+    ) -> Result<()> {
         let mut machine = Machine::new(device, script, vec![None; script.kernels.len()], false)?;
         baseline::replay_and_compare(
             &mut machine,
@@ -190,7 +194,8 @@ impl<'s> Campaign<'s> {
 
     /// The causes that make the experiment invalid, as far as the runs without a fault show them.
     pub fn invalid(&self) -> Vec<Invalid> {
-        let is_blind = self.strata().sites(LaunchScope::Read) == 0.0 || self.unread_launches() == 1.0;
+        let is_blind =
+            self.strata().sites(LaunchScope::Read) == 0.0 || self.unread_launches() == 1.0;
         let nan = Invalid::of_reference(&self.runner.baseline.contents);
         let causes =
             [self.runner.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];

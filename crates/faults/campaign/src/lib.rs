@@ -18,6 +18,6 @@ mod validity;
 mod variation;
 mod workers;
 
-pub use campaign::{RunRequest, Campaign, Devices, Progress, Replayed};
+pub use campaign::{Campaign, Devices, Progress, Replayed, RunRequest};
 pub use targets::{script_for_faults, settings_for, sites_hash, targets};
 pub use validity::invalid_causes;

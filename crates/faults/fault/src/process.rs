@@ -109,11 +109,11 @@ impl ProcessTrial {
     /// Saves the evidence, and ends the program if that decides the trial.
     fn save_evidence(&mut self) -> Result<(), Stop> {
         if self.started && self.saved.as_ref() != Some(&self.evidence) {
-            let draft = self.request.evidence.with_extension("new");
             let json = serde_json::to_vec(&self.evidence).map_err(failed)?;
-            std::fs::write(&draft, json)
-                .and_then(|()| std::fs::rename(&draft, &self.request.evidence))
-                .map_err(failed)?;
+            warpguard_input::write_atomically(&self.request.evidence, |draft| {
+                std::fs::write(draft, json)
+            })
+            .map_err(failed)?;
             self.saved = Some(self.evidence.clone());
         }
         let wrong = self.evidence.difference.intolerable > 0 && !self.config.to_the_end;

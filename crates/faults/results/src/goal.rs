@@ -130,7 +130,8 @@ impl Goal {
             let scale = if self.margin_per_run { strata.exposure(over) } else { 1.0 };
             strata.corruptions(over).rate(tail).margin() * scale
         };
-        let differs = (1.0..strata.sites(LaunchScope::All)).contains(&strata.sites(LaunchScope::Read));
+        let differs =
+            (1.0..strata.sites(LaunchScope::All)).contains(&strata.sites(LaunchScope::Read));
         width(LaunchScope::All).max(if differs { width(LaunchScope::Read) } else { 0.0 }) / margin
     }
 

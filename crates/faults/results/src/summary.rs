@@ -102,8 +102,8 @@ impl Summary {
             true => strata.corruptions(LaunchScope::All).rate(tail),
             false => self.outcomes.sdc_rate(),
         };
-        [self.sdc_rate_per_run, self.sdc_rate_read] =
-            [LaunchScope::All, LaunchScope::Read].map(|over| is_stratified.then(|| strata.per_run(over, tail)));
+        [self.sdc_rate_per_run, self.sdc_rate_read] = [LaunchScope::All, LaunchScope::Read]
+            .map(|over| is_stratified.then(|| strata.per_run(over, tail)));
         for row in &mut self.kernels {
             row.trials = row.outcomes.total();
             row.sdc_rate = match is_stratified && self.duration.is_transient() {

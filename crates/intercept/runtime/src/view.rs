@@ -13,7 +13,7 @@ use warpguard_device::layout::{
 };
 use warpguard_device::pages::{self, Reconcile};
 use warpguard_device::{
-    Alias, Backing, Device, DeviceInfo, KernelId, LaunchShape, Relay, Resources, Result,
+    Alias, Backing, Device, DeviceInfo, KernelId, LaunchShape, NextLaunch, Resources, Result,
 };
 use warpguard_passes::{Watch, watch};
 use warpguard_ptx::Module;
@@ -278,11 +278,11 @@ impl Device for View {
 
     /// The real device is locked while it asks for launches. So the first launch is fetched, and
     /// its kernel compiled, beforehand.
-    fn relay(&self, lanes: usize, next: &mut Relay) -> Result<()> {
+    fn launch_pipelined(&self, lanes: usize, next: &mut NextLaunch) -> Result<()> {
         let mut first = next(0);
         let Some((kernel, ..)) = first else { return Ok(()) };
         let build = self.current(kernel)?;
-        self.real().relay(lanes, &mut |running| {
+        self.real().launch_pipelined(lanes, &mut |running| {
             let (same, shape, params) = first.take().or_else(|| next(running))?;
             assert_eq!(same, kernel, "a supervisor relays the slices of one kernel");
             Some((build, shape, params))

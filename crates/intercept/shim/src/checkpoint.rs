@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 use warpguard_protocol::{Board, Checkpointing, Mode, Note, Word};
-use warpguard_restart::{Checkpointer, Surroundings};
+use warpguard_restart::{Checkpointer, ProcessContext};
 use warpguard_runtime::Supervisor;
 
 static BOARD: OnceLock<Board> = OnceLock::new();
@@ -36,7 +36,7 @@ pub fn supervisor(
     let checkpointer = Checkpointer::new(
         settings,
         protection,
-        Surroundings { exchange, board, threads, note, obstacle },
+        ProcessContext { exchange, board, threads, note, obstacle },
     )?;
     let watch = move || {
         loop {

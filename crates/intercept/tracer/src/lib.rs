@@ -26,7 +26,7 @@ mod tracee;
 mod tracer;
 mod view;
 
-pub use isolation::{Limits, Run, FileIsolation};
+pub use isolation::{FileIsolation, Limits, Run};
 pub use observe::{Accesses, observe};
 pub use tracer::Root;
 pub use view::{Change, Shared};

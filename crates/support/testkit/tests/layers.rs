@@ -37,14 +37,16 @@ const FORBIDDEN: [(&str, &str); 6] = [
 /// Each crate's dependencies within the workspace, without those that only its tests have.
 fn dependencies() -> BTreeMap<String, Vec<String>> {
     let mut cargo = Command::new(env!("CARGO"));
-    let output = cargo.args(["metadata", "--no-deps", "--format-version=1"]).current_dir(root()).output();
+    let output =
+        cargo.args(["metadata", "--no-deps", "--format-version=1"]).current_dir(root()).output();
     let metadata: serde_json::Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
     let short_name = |package: &serde_json::Value| match package["name"].as_str()? {
         "warpguard" => Some("cli".to_owned()),
         name => name.strip_prefix("warpguard-").map(str::to_owned),
     };
     let entry = |package: &serde_json::Value| {
-        let used = package["dependencies"].as_array().unwrap().iter().filter(|used| used["kind"] != "dev");
+        let used =
+            package["dependencies"].as_array().unwrap().iter().filter(|used| used["kind"] != "dev");
         (short_name(package).unwrap(), used.filter_map(short_name).collect())
     };
     metadata["packages"].as_array().unwrap().iter().map(entry).collect()
@@ -68,7 +70,9 @@ fn crates_keep_clear_of_what_they_must_not_know() {
     for (name, forbidden) in FORBIDDEN {
         let (mut reached, mut pending) = (BTreeSet::new(), vec![name]);
         while let Some(next) = pending.pop() {
-            pending.extend(dependencies[next].iter().map(String::as_str).filter(|used| reached.insert(*used)));
+            pending.extend(
+                dependencies[next].iter().map(String::as_str).filter(|used| reached.insert(*used)),
+            );
         }
         for other in forbidden.split(' ') {
             assert!(!reached.contains(other), "`{name}` depends on `{other}`");

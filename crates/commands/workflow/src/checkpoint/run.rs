@@ -6,7 +6,7 @@ use crate::Session;
 use serde::Serialize;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use warpguard_campaign::process::{ProgramExit, Program};
+use warpguard_campaign::process::{Program, ProgramExit};
 use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Checkpointing, Mode, Word};
 use warpguard_protect::kernel_filter;

@@ -122,8 +122,12 @@ impl Evaluator for PlanEvaluator<'_, '_> {
             let [plain] = median_times(|| Ok([bench.replay(None, Granularity::Run)?]))?;
             return Ok(Timing::unchanged(&plain));
         }
-        let measure =
-            || Ok([bench.replay(None, Granularity::Run)?, bench.replay(Some(&kernels), Granularity::Run)?]);
+        let measure = || {
+            Ok([
+                bench.replay(None, Granularity::Run)?,
+                bench.replay(Some(&kernels), Granularity::Run)?,
+            ])
+        };
         let both = median_times_until(measure, |both| Timing::of(both.each_ref()).settles(budget))?;
         Ok(Timing::of(both.each_ref()))
     }

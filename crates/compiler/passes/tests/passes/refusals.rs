@@ -23,14 +23,16 @@ fn the_sandbox_takes_only_instructions_whose_effects_are_all_known() {
         "mbarrier.init.shared.b64 [%x], 1;",
         "cp.async.bulk.prefetch.L2.global [%at], 64;",
     ] {
-        let refusal = prepare(&kernel(body)).and_then(|kernel| check_sandboxable(&kernel)).expect_err(body);
+        let refusal =
+            prepare(&kernel(body)).and_then(|kernel| check_sandboxable(&kernel)).expect_err(body);
         assert_eq!(refusal.line, Some(6), "{body}: {refusal}");
     }
 }
 
 #[test]
 fn blocks_that_may_wait_for_each_other_are_not_sliced() {
-    let waiting = |load| kernel(&format!("AGAIN: {load} %x, [%at]; setp.eq.u32 %p, %x, 0; @%p bra AGAIN;"));
+    let waiting =
+        |load| kernel(&format!("AGAIN: {load} %x, [%at]; setp.eq.u32 %p, %x, 0; @%p bra AGAIN;"));
     assert!(slice(&prepare(&waiting("ld.global.u32")).unwrap()).is_ok());
     let refusal = slice(&prepare(&waiting("ld.volatile.global.u32")).unwrap()).unwrap_err();
     assert!(refusal.reason.contains("wait for each other"));

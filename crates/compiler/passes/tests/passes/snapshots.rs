@@ -35,7 +35,8 @@ fn tile() -> Prepared {
 
 fn replica(kernel: &Prepared, arrangement: Arrangement) -> Replica {
     let pointers = (1 << replicate::roots(kernel.kernel()).len()) - 1;
-    let options = replicate::Options { arrangement, copies: 2, cooperative: false, pointers, outputs: None };
+    let options =
+        replicate::Options { arrangement, copies: 2, cooperative: false, pointers, outputs: None };
     replicate::replicate(kernel, &options).unwrap()
 }
 
@@ -52,7 +53,8 @@ fn builds_that_measure() {
     let module = parse(SUM).unwrap();
     check("count", counted(&module, "sum", &place(&module), COUNTS).unwrap().to_ptx());
     check("watch", watch(&sum().to_ptx(), "sum", Watch::Pages).unwrap());
-    let layout = Layout { memory: 1 << 40..1 << 41, map_offset: 1 << 42, table: 1 << 44, loads: true };
+    let layout =
+        Layout { memory: 1 << 40..1 << 41, map_offset: 1 << 42, table: 1 << 44, loads: true };
     check("writers", trace_writers(sum(), &layout).to_ptx());
     check("silence", silence(tile()).to_ptx());
 }
@@ -65,11 +67,17 @@ fn the_sandbox_injection_and_block_replay() {
         ("sandbox", sum(), None, BuildKind::WholeLaunch),
         ("inject", sum(), transient, BuildKind::WholeLaunch),
         ("inject_lasting", sum(), lasting, BuildKind::WholeLaunch),
-        ("inject_terms", silence(tile()), Some(SiteSelection::of(Group::Mma)), BuildKind::WholeLaunch),
+        (
+            "inject_terms",
+            silence(tile()),
+            Some(SiteSelection::of(Group::Mma)),
+            BuildKind::WholeLaunch,
+        ),
         ("access_trace", sum(), None, BuildKind::AccessTrace),
         ("block_jobs", sum(), transient, BuildKind::BlockJobs),
     ] {
-        let (module, _) = instrument(&kernel, None, &Options { sites, kind, ..Options::default() }).unwrap();
+        let (module, _) =
+            instrument(&kernel, None, &Options { sites, kind, ..Options::default() }).unwrap();
         check(name, module.to_ptx());
     }
 }

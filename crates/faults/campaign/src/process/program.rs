@@ -17,7 +17,7 @@ use warpguard_error::{Error, Result};
 use warpguard_launcher::{Board, Job, Mode, Report};
 use warpguard_results::Inputs;
 use warpguard_tracer::journal::{self, Journal, Unjournaled};
-use warpguard_tracer::{self as tracer, Accesses, Limits, Root, FileIsolation};
+use warpguard_tracer::{self as tracer, Accesses, FileIsolation, Limits, Root};
 
 /// A folder that can't take this many bytes more counts as full.
 const LEAST_ROOM: usize = 128 << 10;

@@ -3,7 +3,7 @@
 use super::first_run::Stamps;
 use super::judge::{Outputs, ProgramJudge, require_steady};
 use super::private::{PrivateRun, failed};
-use super::{ProgramExit, Output, Program};
+use super::{Output, Program, ProgramExit};
 use crate::baseline::Baseline;
 use serde::Serialize;
 use std::collections::BTreeSet;

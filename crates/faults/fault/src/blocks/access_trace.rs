@@ -158,7 +158,8 @@ impl AccessTrace<'_> {
     /// For each of these logical blocks, which are in ascending order, the block of the real grid
     /// that ran it; `None` if none did.
     pub fn physical_blocks(&self, logical: impl Iterator<Item = u64>) -> Result<Vec<Option<u32>>> {
-        let entries = gather(self.device, logical.map(|block| layout::BLOCK_POSITIONS + 4 * block))?;
+        let entries =
+            gather(self.device, logical.map(|block| layout::BLOCK_POSITIONS + 4 * block))?;
         Ok(entries.into_iter().map(|entry| u32::from_le_bytes(entry).checked_sub(1)).collect())
     }
 

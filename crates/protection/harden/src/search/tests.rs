@@ -33,7 +33,12 @@ impl FakeEvaluator {
         SITES * self.truth.len() as u64
     }
 
-    fn campaign(&mut self, round: u64, plan: &Plan, CampaignSize { trials, tail }: CampaignSize) -> Measured {
+    fn campaign(
+        &mut self,
+        round: u64,
+        plan: &Plan,
+        CampaignSize { trials, tail }: CampaignSize,
+    ) -> Measured {
         let protected = |index: usize| plan.0.get(index).is_some_and(Option::is_some);
         let stratum = |index: usize| Stratum {
             kernel: index.to_string(),
@@ -115,7 +120,13 @@ impl Evaluator for FakeEvaluator {
         Ok(Timing { device_ns, spread: Some(spread), ..Timing::default() })
     }
 
-    fn inject(&mut self, _: &Model, plan: &Plan, round: u64, effort: CampaignSize) -> Result<Measured> {
+    fn inject(
+        &mut self,
+        _: &Model,
+        plan: &Plan,
+        round: u64,
+        effort: CampaignSize,
+    ) -> Result<Measured> {
         Ok(self.campaign(round, plan, effort))
     }
 
@@ -156,7 +167,8 @@ fn a_budget_goes_by_the_upper_end_of_what_is_measured() {
         (2.0, 0.0, [true, false, false]),
         (1.0, 0.5, [true, false, false]),
     ] {
-        let (plan, found) = FakeEvaluator { noise, ..evaluator(scale) }.search(&KERNELS, Some(0.35), None);
+        let (plan, found) =
+            FakeEvaluator { noise, ..evaluator(scale) }.search(&KERNELS, Some(0.35), None);
         assert_eq!((&plan[..], found.miss), (&expected[..], None));
     }
     let (plan, found) = evaluator(1.0).search(&KERNELS, Some(0.15), Some(0.85));
@@ -176,7 +188,8 @@ fn impossible_times_meet_no_budget() {
 fn a_kernel_that_the_first_campaign_underrated_is_added() {
     let (plan, found) = evaluator(1.0).search(&KERNELS, None, Some(0.8));
     assert_eq!((plan, found.rounds, found.miss), (vec![true, true, false], 1, None));
-    let (plan, found) = evaluator(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
+    let (plan, found) =
+        evaluator(1.0).search(&[(600, 100), (300, 200), (0, 400)], None, Some(0.95));
     assert_eq!((plan, found.rounds, found.miss), (vec![true; 3], 2, None));
 }
 
