@@ -85,7 +85,7 @@ impl Board {
     /// the process already handles is left alone.
     pub fn install_signal_handlers(&'static self) {
         static SIGNAL_BOARD: AtomicPtr<Board> = AtomicPtr::new(std::ptr::null_mut());
-        extern "C" fn post_signal(signal: libc::c_int) {
+        extern "C" fn handle(signal: libc::c_int) {
             // SAFETY: it was set before this handler was, to a board that lives for ever.
             unsafe { &*SIGNAL_BOARD.load(SeqCst) }.post_signal(signal);
         }
@@ -96,7 +96,7 @@ impl Board {
                 let mut old: libc::sigaction = std::mem::zeroed();
                 libc::sigaction(signal, std::ptr::null(), &mut old);
                 if [libc::SIG_IGN, libc::SIG_DFL].contains(&old.sa_sigaction) {
-                    libc::signal(signal, hear as extern "C" fn(_) as _);
+                    libc::signal(signal, handle as extern "C" fn(_) as _);
                 }
             }
         }
