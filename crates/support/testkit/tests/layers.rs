@@ -1,4 +1,4 @@
-//! The crates form layers, as `ARCHITECTURE.md` draws them.
+//! The layers of the crates.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -56,7 +56,7 @@ fn dependencies() -> BTreeMap<String, Vec<String>> {
 fn crates_depend_only_on_lower_layers() {
     let layer = |name: &str| {
         let found = LAYERS.iter().position(|layer| layer.split(' ').any(|member| member == name));
-        found.unwrap_or_else(|| panic!("give `{name}` a layer, here and in ARCHITECTURE.md"))
+        found.unwrap_or_else(|| panic!("give `{name}` a layer here, and a row in ARCHITECTURE.md"))
     };
     for (name, used) in dependencies() {
         let above: Vec<_> = used.iter().filter(|used| layer(used) >= layer(&name)).collect();
