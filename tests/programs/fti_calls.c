@@ -51,9 +51,9 @@ int main(int argc, char **argv) {
             fprintf(stderr, "saved step %d\n", at.step);
         }
     }
-    unsigned own = 0, all;
-    for (int i = 0; i < at.count; ++i) own = own * 31 + values[i];
-    MPI_Allreduce(&own, &all, 1, MPI_UNSIGNED, MPI_SUM, FTI_COMM_WORLD);
+    unsigned checksum = 0, all;
+    for (int i = 0; i < at.count; ++i) checksum = checksum * 31 + values[i];
+    MPI_Allreduce(&checksum, &all, 1, MPI_UNSIGNED, MPI_SUM, FTI_COMM_WORLD);
     if (rank == 0) printf("%d ranks: %u\n", ranks, all);
     FTI_Finalize();
     return MPI_Finalize();

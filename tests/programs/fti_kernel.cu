@@ -13,9 +13,9 @@ __global__ void FTI_KERNEL_DEF(count, int *counters) {
 }
 
 __global__ void late(int *counters, unsigned steps) {
-    unsigned own = counters[1];
-    while (steps > 0) own = own * own + steps--;
-    counters[0] = 7 + (own == 12345);
+    unsigned noise = counters[1];
+    while (steps > 0) noise = noise * noise + steps--;
+    counters[0] = 7 + (noise == 12345);
 }
 
 int main(int argc, char **argv) {
@@ -41,7 +41,7 @@ int main(int argc, char **argv) {
     }
     int seen[BLOCKS], sum = 0;
     CHECK(cudaMemcpy(seen, counters, sizeof seen, cudaMemcpyDeviceToHost));
-    for (int own : seen) sum += own;
+    for (int counter : seen) sum += counter;
     std::printf("%d\n", sum);
     FTI_Finalize();
     return MPI_Finalize();

@@ -68,10 +68,10 @@ __constant__ int primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
 __device__ __noinline__ void bump(int *anywhere, int by) { *anywhere += by; }
 
 __device__ __noinline__ int descend(int depth, int *total) {
-    int own[2] = {depth, 1};
-    if (depth > 0) own[1] = descend(depth - 1, &own[0]);
-    *total += own[0];
-    return own[1] * 3;
+    int frame[2] = {depth, 1};
+    if (depth > 0) frame[1] = descend(depth - 1, &frame[0]);
+    *total += frame[0];
+    return frame[1] * 3;
 }
 
 __device__ int twice(int x) { return 2 * x; }

@@ -57,26 +57,26 @@ int main() {
     CHECK(cudaDeviceSynchronize());
     expect_twice(hidden, 300);
 
-    int *own = static_cast<int *>(aligned_alloc(4096, 4096)) + 3, *mapped;
-    CHECK(cudaHostRegister(own, BYTES, cudaHostRegisterMapped));
-    CHECK(cudaHostGetDevicePointer(&mapped, own, 0));
-    fill(own, 400);
+    int *registered = static_cast<int *>(aligned_alloc(4096, 4096)) + 3, *mapped;
+    CHECK(cudaHostRegister(registered, BYTES, cudaHostRegisterMapped));
+    CHECK(cudaHostGetDevicePointer(&mapped, registered, 0));
+    fill(registered, 400);
     twice<<<1, N>>>(mapped);
     CHECK(cudaDeviceSynchronize());
-    expect_twice(own, 400);
+    expect_twice(registered, 400);
 
     // Copies between them, and a memset, are seen by the host.
-    CHECK(cudaMemcpy(managed, own, BYTES, cudaMemcpyDefault));
+    CHECK(cudaMemcpy(managed, registered, BYTES, cudaMemcpyDefault));
     expect_twice(managed, 400);
     CHECK(cudaMemset(managed, 0, 8));
     CHECK(cudaDeviceSynchronize());
     EXPECT(managed[1] == 0 && managed[2] == 804);
 
     EXPECT(type_of(managed) == cudaMemoryTypeManaged && type_of(pinned) == cudaMemoryTypeHost);
-    EXPECT(type_of(pointer) == cudaMemoryTypeDevice && type_of(own) == cudaMemoryTypeHost);
+    EXPECT(type_of(pointer) == cudaMemoryTypeDevice && type_of(registered) == cudaMemoryTypeHost);
     EXPECT(type_of(&gpu) == cudaMemoryTypeUnregistered);
 
-    CHECK(cudaHostUnregister(own));
+    CHECK(cudaHostUnregister(registered));
     CHECK(cudaFreeHost(pinned));
     CHECK(cudaFreeHost(hidden));
     CHECK(cudaFree(managed));

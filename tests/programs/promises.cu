@@ -47,15 +47,15 @@ static void only_mapped_memory_has_a_handle() {
 }
 
 static void registered_memory_is_found_by_its_device_pointer() {
-    static int own[64];
+    static int registered[64];
     int *seen;
     cudaPointerAttributes found;
-    CHECK(cudaHostRegister(own, sizeof own, cudaHostRegisterMapped));
-    CHECK(cudaHostGetDevicePointer(&seen, own, 0));
+    CHECK(cudaHostRegister(registered, sizeof registered, cudaHostRegisterMapped));
+    CHECK(cudaHostGetDevicePointer(&seen, registered, 0));
     CHECK(cudaPointerGetAttributes(&found, seen + 3));
-    EXPECT(found.hostPointer == own + 3 && found.devicePointer == seen + 3);
-    EXPECT(id_of(seen) == id_of(own));
-    CHECK(cudaHostUnregister(own));
+    EXPECT(found.hostPointer == registered + 3 && found.devicePointer == seen + 3);
+    EXPECT(id_of(seen) == id_of(registered));
+    CHECK(cudaHostUnregister(registered));
 }
 
 static void a_pitch_may_be_left_out() {

@@ -7,7 +7,7 @@
 __global__ void fill(int *values, int rank) { values[threadIdx.x] = rank + 1; }
 
 int main(int argc, char **argv) {
-    int rank, size, *device, host[1024], own = 0, all = 0, expected = 0;
+    int rank, size, *device, host[1024], rank_sum = 0, all = 0, expected = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -15,8 +15,8 @@ int main(int argc, char **argv) {
     CHECK(cudaMalloc(&device, count * sizeof(int)));
     fill<<<1, count>>>(device, rank);
     CHECK(cudaMemcpy(host, device, count * sizeof(int), cudaMemcpyDeviceToHost));
-    for (int i = 0; i < count; ++i) own += host[i];
-    MPI_Allreduce(&own, &all, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    for (int i = 0; i < count; ++i) rank_sum += host[i];
+    MPI_Allreduce(&rank_sum, &all, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     for (int other = 1; other <= size; ++other) expected += 32 * other * other;
     EXPECT(all == expected);
     MPI_Finalize();

@@ -84,13 +84,13 @@ void abrupt() {
 }
 
 __global__ void histogram(const int *values, int *bins) {
-    __shared__ int own[8];
-    if (threadIdx.x < 8) own[threadIdx.x] = 0;
+    __shared__ int block_bins[8];
+    if (threadIdx.x < 8) block_bins[threadIdx.x] = 0;
     __syncthreads();
-    atomicAdd(&own[values[thread_index()] % 8], 1);
+    atomicAdd(&block_bins[values[thread_index()] % 8], 1);
     atomicMax(&bins[8], values[thread_index()]);
     __syncthreads();
-    if (threadIdx.x < 8) atomicAdd(&bins[threadIdx.x], own[threadIdx.x]);
+    if (threadIdx.x < 8) atomicAdd(&bins[threadIdx.x], block_bins[threadIdx.x]);
 }
 
 void atomics() {
@@ -178,11 +178,11 @@ __device__ __noinline__ int depth(int n) { return n < 2 ? n : depth(n - 1) + dep
 
 __global__ void anywhere(int *values) {
     __shared__ int shared[48];
-    int local[2] = {1, 2}, *own = values + thread_index();
+    int local[2] = {1, 2}, *element = values + thread_index();
     shared[threadIdx.x] = 3;
-    int *places[3] = {own, shared + threadIdx.x, local + 1};
+    int *places[3] = {element, shared + threadIdx.x, local + 1};
     for (int k = 0; k < 4; ++k) bump(places[(threadIdx.x + k) % 3]);
-    *own += 10 * shared[threadIdx.x] + 100 * local[1] + depth(threadIdx.x % 7);
+    *element += 10 * shared[threadIdx.x] + 100 * local[1] + depth(threadIdx.x % 7);
 }
 
 // Generic addresses of every space, in functions that ask where their thread is.

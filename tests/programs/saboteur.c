@@ -17,11 +17,11 @@
 // Gives whether the disk is full.
 static int step(const char *path) {
     static int steps, manifests;
-    const char *order = getenv("SABOTAGE"), *own = getenv("OMPI_COMM_WORLD_RANK");
+    const char *order = getenv("SABOTAGE"), *rank_text = getenv("OMPI_COMM_WORLD_RANK");
     char kind[8];
     int at, rank;
     if (!strstr(path, "checkpoint-") && !strstr(path, "config.fti") && !strstr(path, "calls.log")) return 0;
-    if (!order || sscanf(order, "%7s %d %d", kind, &at, &rank) != 3 || rank != (own ? atoi(own) : 0)) return 0;
+    if (!order || sscanf(order, "%7s %d %d", kind, &at, &rank) != 3 || rank != (rank_text ? atoi(rank_text) : 0)) return 0;
     if (!strcmp(program_invocation_short_name, "warpguard")) return 0;
     if (!strcmp(kind, "kill") ? steps == at : !strcmp(kind, "after") && manifests == at) raise(SIGKILL);
     if (!strcmp(kind, "term") && steps == at) raise(SIGTERM);

@@ -14,12 +14,12 @@ struct Padded {
 
 __device__ __noinline__ unsigned place() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
 
-__global__ void rotate(Padded own) {
+__global__ void rotate(Padded padded) {
     __shared__ unsigned near[32];
-    unsigned *values = own.values + place() * 32;
+    unsigned *values = padded.values + place() * 32;
     near[threadIdx.x] = values[threadIdx.x];
     __syncthreads();
-    values[threadIdx.x] = near[(threadIdx.x + 1) % 32] * 3 + blockIdx.y * 5 + blockIdx.z * gridDim.z + own.small;
+    values[threadIdx.x] = near[(threadIdx.x + 1) % 32] * 3 + blockIdx.y * 5 + blockIdx.z * gridDim.z + padded.small;
     atomicAdd(&total, values[threadIdx.x]);
 }
 
@@ -36,19 +36,19 @@ __global__ void swap(unsigned *values) {
 int main(int argc, char **argv) {
     std::vector<unsigned> seen(3 * 2 * 4 * 32, argc > 1 ? std::atoi(argv[1]) : 1);
     const DeviceArray<unsigned> values(seen);
-    unsigned *shared, *own = values.data();
+    unsigned *shared, *device_values = values.data();
     CHECK(cudaMallocManaged(&shared, 6 * 4096));
     cudaStream_t streams[2];
     for (auto &stream : streams) CHECK(cudaStreamCreate(&stream));
     for (int round = 0; round < 2; ++round) {
-        rotate<<<dim3(3, 2, 4), 32, 0, streams[round]>>>({char(seen[7]), own, &seen});
+        rotate<<<dim3(3, 2, 4), 32, 0, streams[round]>>>({char(seen[7]), device_values, &seen});
         CHECK(cudaStreamSynchronize(streams[round]));
-        share<<<6, 4, 0, streams[1 - round]>>>(shared, own);
+        share<<<6, 4, 0, streams[1 - round]>>>(shared, device_values);
         CHECK(cudaDeviceSynchronize());
         shared[1024] += shared[5 * 1024] >> 3;
-        void *arguments[] = {&own};
+        void *arguments[] = {&device_values};
         CHECK(cudaLaunchCooperativeKernel(swap, 4, 1, arguments));
-        CHECK(cudaMemcpy(shared + 9, own, 8, cudaMemcpyDefault));
+        CHECK(cudaMemcpy(shared + 9, device_values, 8, cudaMemcpyDefault));
         seen = values.download();
         unsigned hash = shared[9] + shared[1024];
         for (unsigned value : seen) hash = hash * 31 + value;

@@ -83,7 +83,7 @@ static void check_tile(layout_t layout) {
     absorb(c, SIZE);
     printf("%dx%dx%d of %zu into %zu bytes: order %016llx, sums %016llx\n", M, N, K, sizeof(T), sizeof(Sum), of_order, hash);
     hash = 0;
-    for (void *own : {(void *)a, (void *)b, (void *)c, (void *)order}) CHECK(cudaFree(own));
+    for (void *buffer : {(void *)a, (void *)b, (void *)c, (void *)order}) CHECK(cudaFree(buffer));
 }
 
 template <int M, int N, int K, typename Format, typename T, typename Sum> static void check_layouts() {
@@ -124,10 +124,10 @@ static void check_moves() {
     };
     for (int lane = 0; lane < 32; ++lane) {
         const int g = lane / 4, t = 2 * (lane % 4);
-        const unsigned *own = out + 7 * lane;
-        for (int m = 0; m < 4; ++m) EXPECT(own[m] == (element(8 * m + g, t) | element(8 * m + g, t + 1) << 16));
-        for (int m = 0; m < 2; ++m) EXPECT(own[4 + m] == (element(8 * m + t, g) | element(8 * m + t + 1, g) << 16));
-        EXPECT(own[6] == own[0]);
+        const unsigned *lane_out = out + 7 * lane;
+        for (int m = 0; m < 4; ++m) EXPECT(lane_out[m] == (element(8 * m + g, t) | element(8 * m + g, t + 1) << 16));
+        for (int m = 0; m < 2; ++m) EXPECT(lane_out[4 + m] == (element(8 * m + t, g) | element(8 * m + t + 1, g) << 16));
+        EXPECT(lane_out[6] == lane_out[0]);
     }
 }
 

@@ -6,9 +6,9 @@ constexpr unsigned WIDTH = 7, HEIGHT = 5, THREADS = 256;
 __global__ void count(unsigned *runs, unsigned steps) {
     __shared__ unsigned noise[THREADS];
     const unsigned block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-    unsigned own = threadIdx.x;
-    for (unsigned step = steps * (1 + block % 3); step > 0; --step) own = own * own + step;
-    noise[threadIdx.x] = own;
+    unsigned value = threadIdx.x;
+    for (unsigned step = steps * (1 + block % 3); step > 0; --step) value = value * value + step;
+    noise[threadIdx.x] = value;
     __syncthreads();
     if (threadIdx.x == 0) {
         // The second launch must not begin before the first has ended.
