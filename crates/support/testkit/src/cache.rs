@@ -53,6 +53,7 @@ fn run(command: &mut Command) {
     );
 }
 
+/// A hash of the flags and of the contents of the sources and their headers.
 fn key(root: &Path, sources: &[&Path], flags: &[&str]) -> u64 {
     let mut hasher = XxHash3_64::new();
     let mut add = |bytes: &[u8]| {

@@ -113,8 +113,8 @@ fn compiler(source: &Path, flags: &[&str], output: &Path) -> Command {
     command
 }
 
-/// Builds C files (relative to [`root`]) with the first of `compilers`. Only the first is compiled:
-/// the others are those that it includes by a macro.
+/// Builds C files (relative to [`root`]) with the first of `compilers`. Only the first source is
+/// compiled. The others are files that it includes by a macro, so they count for the cache's key.
 pub fn host_program(compilers: &[&str], sources: &[&str], flags: &[&str]) -> PathBuf {
     let paths: Vec<&Path> = sources.iter().map(Path::new).collect();
     let name = paths[0].file_stem().unwrap_or_default().to_string_lossy();
@@ -125,7 +125,8 @@ pub fn host_program(compilers: &[&str], sources: &[&str], flags: &[&str]) -> Pat
     })
 }
 
-/// The module that `warpguard` makes of C files, kept for a machine that has no clang.
+/// The WebAssembly module that `warpguard test` makes of C files. It is cached, so that a machine
+/// without clang can use it.
 pub fn module(warpguard: impl AsRef<Path>, sources: &[&str], flags: &[&str]) -> PathBuf {
     let all: Vec<&Path> = sources
         .iter()
@@ -139,7 +140,8 @@ pub fn module(warpguard: impl AsRef<Path>, sources: &[&str], flags: &[&str]) -> 
     })
 }
 
-/// The name and the record size of each example in `examples/embedded`, and their generator.
+/// The name and the record size of each example in `examples/embedded`, and the program that
+/// generates their cases.
 pub fn embedded_examples() -> (Vec<(String, String)>, PathBuf) {
     let generator = host_program(&["cc"], &["examples/embedded/generate.c"], &["-O2"]);
     let list = Command::new(&generator).output().expect("the generator starts").stdout;

@@ -1,3 +1,5 @@
+//! The helpers that build programs and PTX for other tests.
+
 use std::process::Command;
 use std::thread;
 

@@ -22,7 +22,7 @@ const LAYERS: [&str; 14] = [
     "cli",
 ];
 
-/// What a crate must not depend on, even through others, although that lies below it.
+/// Each crate, and the crates of lower layers that it must not depend on, even through others.
 const FORBIDDEN: [(&str, &str); 6] = [
     // The compiler knows no real device and no file.
     ("passes", "input"),
