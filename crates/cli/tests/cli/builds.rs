@@ -1,50 +1,54 @@
-//! The code that runs is the code that the driver would run, and the program's names are its own.
+//! warpguard runs the code that the driver would run, whatever the build's flags and the names in
+//! its PTX.
 
-use crate::support::{Answer, Desk, in_place_of, on_both_devices, side_by_side, text, words};
+use crate::support::{
+    CommandOutput, TestFolder, command_like, in_parallel, on_both_devices, path_string, words,
+};
 use std::process::Command;
 use warpguard_passes::AssemblerOptions;
 use warpguard_testkit::{program, ptx, ptxas};
 
 on_both_devices!(
     a_program_prints_what_its_machine_code_would,
-    the_programs_names_change_nothing,
+    names_in_the_ptx_change_no_result,
     a_debug_build_in_a_workload_fuses_nothing,
     redux_is_in_no_typed_group_but_earlier_ids_still_hit_it,
 );
 
 /// The expected lines are for a device of compute capability 9.0.
-fn a_program_prints_what_its_machine_code_would(desk: &Desk) {
+fn a_program_prints_what_its_machine_code_would(folder: &TestFolder) {
     let build = |flags| {
-        text(program("tests/programs/builds.cu", &words(&format!("-cudart shared {flags}"))))
+        path_string(program("tests/programs/builds.cu", &words(&format!("-cudart shared {flags}"))))
     };
     let builds = [
         ("-arch=sm_90a", "901 fused fused\n"),
         ("-arch=compute_80 --fmad=false", "800 rounded rounded\n"),
         ("-arch=sm_90 --Ofast-compile=max", "900 rounded rounded\n"),
     ];
-    side_by_side(builds.into_iter(), |(flags, expected)| {
+    in_parallel(builds.into_iter(), |(flags, expected)| {
         let app = build(flags);
-        if desk.device == "cuda" {
-            let native = Answer::of(&mut in_place_of(&desk.command(&["run"]), &app));
+        if folder.device == "cuda" {
+            let native = CommandOutput::of(&mut command_like(&folder.command(&["run"]), &app));
             assert_eq!(native.success().stdout, expected, "{flags}");
         }
         assert_eq!(
-            desk.run("--protect dmr", &["--", &app]).0.success().stdout,
+            folder.run("--protect dmr", &["--", &app]).0.success().stdout,
             expected,
             "{flags}"
         );
         // A campaign fails unless its replay gives what was recorded.
-        assert_eq!(desk.inject("-n 5", &["--", &app]).summary["covered"], 1.0);
+        assert_eq!(folder.inject("-n 5", &["--", &app]).summary["covered"], 1.0);
     });
 }
 
-/// Without the sections that name the assembler's arguments.
-fn machine_code(desk: &Desk, text: &str, options: &str) -> Vec<u8> {
-    desk.write("k.ptx", text);
+/// Assembles `text`, and returns only the code of kernel `k`. Other sections would differ, since
+/// they record the assembler's arguments.
+fn machine_code(folder: &TestFolder, text: &str, options: &str) -> Vec<u8> {
+    folder.write("k.ptx", text);
     let mut command = Command::new(ptxas());
     command.args(words(&format!("-arch=sm_90 k.ptx -o k.cubin {options}")));
-    Answer::of(command.current_dir(desk.path(""))).success();
-    let cubin = std::fs::read(desk.path("k.cubin")).unwrap();
+    CommandOutput::of(command.current_dir(folder.path(""))).success();
+    let cubin = std::fs::read(folder.path("k.cubin")).unwrap();
     let sections = warpguard_runtime::image::elf::sections(&cubin).unwrap();
     sections.iter().find(|section| section.name == ".text.k").unwrap().data.to_vec()
 }
@@ -62,8 +66,8 @@ fn options_that_are_written_out_give_the_same_machine_code() {
         st.global.f32 [%at], %f8; st.f32 [%at+64], %f3; st.global.cs.f32 [%at+128], %f4;
         st.volatile.global.f32 [%at+192], %f5; st.global.f32 [%at+256], %f6;
         st.global.b16 [%at+384], %h3; ret; }";
-    let desk = Desk::new("cpu");
-    let usual = machine_code(&desk, original, "");
+    let folder = TestFolder::new("cpu");
+    let usual = machine_code(&folder, original, "");
     for options in [
         "--fmad=false",
         "-fmad false -dlcm=cg",
@@ -72,9 +76,9 @@ fn options_that_are_written_out_give_the_same_machine_code() {
     ] {
         let mut text = original.to_owned();
         AssemblerOptions::parse(options).apply(&mut text).unwrap();
-        let expected = machine_code(&desk, original, options);
+        let expected = machine_code(&folder, original, options);
         assert!(
-            expected != usual && machine_code(&desk, &text, "") == expected,
+            expected != usual && machine_code(&folder, &text, "") == expected,
             "{options}: {text}"
         );
     }
@@ -85,19 +89,20 @@ fn options_that_are_written_out_give_the_same_machine_code() {
     }
 }
 
-fn a_debug_build_in_a_workload_fuses_nothing(desk: &Desk) {
-    desk.write("k.ptx", ptx("tests/programs/builds.cu", &["-G"]));
+fn a_debug_build_in_a_workload_fuses_nothing(folder: &TestFolder) {
+    folder.write("k.ptx", ptx("tests/programs/builds.cu", &["-G"]));
     // 1 + 2⁻²⁰, and -(1 + 2⁻¹⁹).
     let workload = "ptx = 'k.ptx'\noutputs = ['v']\n[buffers]
         v = { dtype = 'u32', values = [0x3f800008, 0xbf800010, 1] }
         [[launch]]\nkernel = 'residue<float>'\ngrid = 1\nblock = 1\nargs = ['v']";
-    desk.write("w.toml", workload);
-    desk.ask(&words("run --out out w.toml")).success();
-    assert!(std::fs::read(desk.path("out/v.bin")).unwrap().ends_with(&[0; 4]));
+    folder.write("w.toml", workload);
+    folder.warpguard(&words("run --out out w.toml")).success();
+    assert!(std::fs::read(folder.path("out/v.bin")).unwrap().ends_with(&[0; 4]));
 }
 
-/// The words in capitals stand for names. Each row has a harmless name, and then names that passes
-/// use, special registers, and names that another part of the module has.
+/// Each row starts with a placeholder of `kernels/names.ptx`. Then comes a harmless name for it, and
+/// two that could clash: with the names that passes use, with special registers, or with another
+/// part of the module.
 const NAMES: [[&str; 4]; 11] = [
     ["VALUE", "%value", "%wg_target", "%tid"],
     ["INDEX", "%index", "%rep_offset", "%lanemask_eq"],
@@ -112,11 +117,11 @@ const NAMES: [[&str; 4]; 11] = [
     ["ARGUMENT", "argument", "wg$state", "vprintf"],
 ];
 
-fn the_programs_names_change_nothing(desk: &Desk) {
+fn names_in_the_ptx_change_no_result(folder: &TestFolder) {
     let workload =
         "ptx = 'k.ptx'\noutputs = ['out']\n[buffers]\nout = { dtype = 'u32', shape = 64 }
         [[launch]]\nkernel = 'k'\ngrid = 2\nblock = 32\nargs = ['out']";
-    desk.write("w.toml", workload);
+    folder.write("w.toml", workload);
     // Thread t of block b gives 2 * (31 - t + 5) + t * t + b.
     let expected =
         (0..64u32).flat_map(|at| (2 * (36 - at % 32) + (at % 32).pow(2) + at / 32).to_le_bytes());
@@ -125,33 +130,36 @@ fn the_programs_names_change_nothing(desk: &Desk) {
         let source = include_str!("../kernels/names.ptx").to_owned();
         let text = NAMES.iter().fold(source, |text, row| text.replace(row[0], row[column]));
         warpguard_testkit::assemble(&text, "sm_90").unwrap();
-        desk.write("k.ptx", text);
+        folder.write("k.ptx", text);
         for (number, scheme) in ["half", "reshape", "rmt-thread-x"].into_iter().enumerate() {
             let flags = format!("--protect tmr --scheme {scheme}");
-            desk.ask(&words(&format!("run {flags} --out run{column}{number} w.toml"))).success();
-            let found = std::fs::read(desk.path(&format!("run{column}{number}/out.bin"))).unwrap();
+            folder
+                .warpguard(&words(&format!("run {flags} --out run{column}{number} w.toml")))
+                .success();
+            let found =
+                std::fs::read(folder.path(&format!("run{column}{number}/out.bin"))).unwrap();
             assert!(found.ends_with(&expected), "{column} {scheme}");
         }
         let passes = words("ptx k.ptx --pass slice --pass inject --protect dmr --scheme half");
-        warpguard_testkit::assemble(&desk.ask(&passes).success().stdout, "sm_90").unwrap();
-        desk.inject("-n 200", &["w.toml"])
+        warpguard_testkit::assemble(&folder.warpguard(&passes).success().stdout, "sm_90").unwrap();
+        folder.inject("-n 200", &["w.toml"])
     });
-    campaigns[1..].iter().for_each(|other| other.agrees_with(&campaigns[0]));
+    campaigns[1..].iter().for_each(|other| other.assert_same_outcomes(&campaigns[0]));
 }
 
-fn redux_is_in_no_typed_group_but_earlier_ids_still_hit_it(desk: &Desk) {
+fn redux_is_in_no_typed_group_but_earlier_ids_still_hit_it(folder: &TestFolder) {
     let kernel = ".version 8.0\n.target sm_80\n.address_size 64
         .visible .entry k(.param .u64 out) { .reg .b64 %at; .reg .b32 %n; ld.param.u64 %at, [out];
         mov.u32 %n, %tid.x; redux.sync.add.u32 %n, %n, -1; shfl.sync.idx.b32 %n, %n, 0, 31, -1;
         xor.b32 %n, %n, 1; st.global.u32 [%at], %n; ret; }";
-    desk.write("k.ptx", kernel);
+    folder.write("k.ptx", kernel);
     let workload = "ptx = 'k.ptx'\n[buffers]\nout = { dtype = 'u32', shape = 1 }
         [[launch]]\nkernel = 'k'\ngrid = 1\nblock = 32\nargs = ['out']";
-    desk.write("w.toml", workload);
-    let results = desk.inject("-n 20 --group int", &["w.toml"]);
+    folder.write("w.toml", workload);
+    let results = folder.inject("-n 20 --group int", &["w.toml"]);
     assert_eq!(results.summary["sites"], 32);
     let hit = |id: &str| {
-        desk.run(&format!("--fault {id}"), &["w.toml"]).1["fault"]["instruction"].clone()
+        folder.run(&format!("--fault {id}"), &["w.toml"]).1["fault"]["instruction"].clone()
     };
     assert_eq!(hit(&results.rows[0].id), "xor.b32");
     // IDs from a campaign in which `redux` counted as `int`.

@@ -1,10 +1,10 @@
 //! Seeded workloads of a few kernels that pass data on. None has a race without a fault.
 
-use crate::support::Desk;
+use crate::support::TestFolder;
 use warpguard_device::pages::mix;
 
 const BUFFERS: [&str; 4] = ["a", "b", "c", "d"];
-/// Each has at most 1024 threads, and a buffer has 16 bytes for each.
+/// Grids and blocks. Each launch has at most 1024 threads, and a buffer has 16 bytes for each thread.
 const SHAPES: [([u32; 3], [u32; 3]); 7] = [
     ([16, 1, 1], [64, 1, 1]),
     ([4, 4, 1], [8, 4, 2]),
@@ -25,36 +25,41 @@ const HEAD: &str = ".version 7.0\n.target sm_75\n.address_size 64
     st.param.b32 [result], %x; ret;
 }\n";
 
-/// `%own` is the thread's number in its block, `%id` that in the grid, and `%v` its value.
+/// `%thread` is the thread's number in its block, `%id` that in the grid, and `%v` its value.
 const START: &str = "(.param .u64 first, .param .u64 second, .param .u64 out, .param .u64 cells) {
-    .reg .pred %p; .reg .b32 %own, %size, %block, %id, %v, %i, %n, %t<4>;
+    .reg .pred %p; .reg .b32 %thread, %size, %block, %id, %v, %i, %n, %t<4>;
     .reg .b64 %first, %second, %out, %cells, %at, %wide;
     .shared .align 4 .b8 tile[1024];
     ld.param.u64 %first, [first]; ld.param.u64 %second, [second];
     ld.param.u64 %out, [out]; ld.param.u64 %cells, [cells];
-    mov.u32 %t0, %tid.z; mov.u32 %t1, %ntid.y; mov.u32 %t2, %tid.y; mad.lo.u32 %own, %t0, %t1, %t2;
-    mov.u32 %t1, %ntid.x; mov.u32 %t2, %tid.x; mad.lo.u32 %own, %own, %t1, %t2;
+    mov.u32 %t0, %tid.z; mov.u32 %t1, %ntid.y; mov.u32 %t2, %tid.y; mad.lo.u32 %thread, %t0, %t1, %t2;
+    mov.u32 %t1, %ntid.x; mov.u32 %t2, %tid.x; mad.lo.u32 %thread, %thread, %t1, %t2;
     mov.u32 %t0, %ctaid.z; mov.u32 %t1, %nctaid.y; mov.u32 %t2, %ctaid.y; mad.lo.u32 %block, %t0, %t1, %t2;
     mov.u32 %t1, %nctaid.x; mov.u32 %t2, %ctaid.x; mad.lo.u32 %block, %block, %t1, %t2;\n";
 
-struct Dice(u64, u64);
+/// A seeded source of random choices, and of the PTX statements that are built from them.
+struct Random {
+    seed: u64,
+    draws: u64,
+}
 
-impl Dice {
+impl Random {
     fn below(&mut self, end: usize) -> usize {
-        self.1 += 1;
-        (mix(self.1, self.0) % end as u64) as usize
+        self.draws += 1;
+        (mix(self.draws, self.seed) % end as u64) as usize
     }
 
     fn pick<T: Copy>(&mut self, all: &[T]) -> T {
         all[self.below(all.len())]
     }
 
-    /// A different element for each thread, if `of` is its `%id`.
-    fn address(&mut self, buffer: &str, of: &str, bytes: u32) -> String {
+    /// PTX that puts the address of an element of `buffer` in `%at`. If `index_register` is `%id`,
+    /// each thread gets a different element.
+    fn address(&mut self, buffer: &str, index_register: &str, bytes: u32) -> String {
         let (factor, shift) =
             (self.pick(&[1, 1, 1, 1, 3, 33, 1023]), self.pick(&[0, 0, 1, 17, 64]));
         format!(
-            "mad.lo.u32 %i, {of}, {factor}, {shift}; and.b32 %i, %i, 1023;
+            "mad.lo.u32 %i, {index_register}, {factor}, {shift}; and.b32 %i, %i, 1023;
             mul.wide.u32 %at, %i, {bytes}; add.s64 %at, %at, {buffer};"
         )
     }
@@ -70,15 +75,18 @@ impl Dice {
             (8, ".u64 %wide, [%at]; mov.b64 {%t0, %t1}, %wide; add.u32 %t0, %t0, %t1;"),
             (16, ".v4.u32 {%t0, %t1, %t2, %t3}, [%at]; xor.b32 %t0, %t0, %t3;"),
         ]);
-        let of = self.pick(&["%id", "%id", "%id", "%own", "%block", "%v"]);
-        format!("{} ld{space}{load} add.u32 %v, %v, %t0;", self.address(buffer, of, bytes))
+        let index_register = self.pick(&["%id", "%id", "%id", "%thread", "%block", "%v"]);
+        format!(
+            "{} ld{space}{load} add.u32 %v, %v, %t0;",
+            self.address(buffer, index_register, bytes)
+        )
     }
 
     fn statement(&mut self, label: usize, threads: u32) -> String {
         match self.below(10) {
             0 => self.pick(&["and.b32 %v, %v, 0xff0f;", "shr.u32 %v, %v, 9;", "min.u32 %v, %v, 0x7fffffff;"]).into(),
-            1 => "mov.u32 %t0, tile; mad.lo.u32 %t1, %own, 4, %t0; st.shared.u32 [%t1], %v; bar.sync 0;
-                add.u32 %t1, %own, 7; rem.u32 %t1, %t1, %size; mad.lo.u32 %t1, %t1, 4, %t0;
+            1 => "mov.u32 %t0, tile; mad.lo.u32 %t1, %thread, 4, %t0; st.shared.u32 [%t1], %v; bar.sync 0;
+                add.u32 %t1, %thread, 7; rem.u32 %t1, %t1, %size; mad.lo.u32 %t1, %t1, 4, %t0;
                 ld.shared.u32 %t2, [%t1]; xor.b32 %v, %v, %t2; bar.sync 0;"
                 .into(),
             2 if threads.is_multiple_of(32) => "shfl.sync.bfly.b32 %t0, %v, 5, 31, -1; add.u32 %v, %v, %t0;".into(),
@@ -111,7 +119,7 @@ impl Dice {
             (4, "ld.global.u32 %t0, [%at]; add.u32 %v, %v, %t0; @%p st.u32 [%at], %v;"),
             (4, "cvt.rn.f32.u32 %t0, %v; @%p st.global.f32 [%at], %t0;"),
             (8, "mul.wide.u32 %wide, %v, %v; @%p red.global.add.u64 [%at], %wide;"),
-            (16, "@%p st.global.v4.u32 [%at], {%v, %id, %v, %own};"),
+            (16, "@%p st.global.v4.u32 [%at], {%v, %id, %v, %thread};"),
         ]);
         let skip = self.pick(&[8, 8, 1]);
         format!(
@@ -121,9 +129,9 @@ impl Dice {
     }
 }
 
-/// Writes the workload of this seed, and gives its name.
-pub fn workload(desk: &Desk, seed: u64) -> String {
-    let (dice, mut ptx) = (&mut Dice(seed, 0), HEAD.to_owned());
+/// Writes the workload of this seed, and returns its file's name.
+pub fn workload(folder: &TestFolder, seed: u64) -> String {
+    let (random, mut ptx) = (&mut Random { seed, draws: 0 }, HEAD.to_owned());
     let mut text = "[buffers]\ncells = { dtype = 'u32', shape = 32 }\n".to_owned();
     for name in BUFFERS {
         text += &format!(
@@ -131,22 +139,22 @@ pub fn workload(desk: &Desk, seed: u64) -> String {
         );
     }
     let mut latest = 0;
-    for kernel in 0..1 + dice.below(4) {
-        let (grid, block) = dice.pick(&SHAPES);
+    for kernel in 0..1 + random.below(4) {
+        let (grid, block) = random.pick(&SHAPES);
         let threads = block.iter().product();
         ptx += &format!(".entry k{kernel}{START} mov.u32 %size, {threads};\n");
-        ptx += "mad.lo.u32 %id, %block, %size, %own; mov.u32 %v, %id;\n";
-        ptx.extend((0..2 + dice.below(4)).map(|label| dice.statement(label, threads) + "\n"));
-        ptx += &format!("{}\nret;\n}}\n", dice.store());
-        let out = (latest + 1 + dice.below(3)) % 4;
+        ptx += "mad.lo.u32 %id, %block, %size, %thread; mov.u32 %v, %id;\n";
+        ptx.extend((0..2 + random.below(4)).map(|label| random.statement(label, threads) + "\n"));
+        ptx += &format!("{}\nret;\n}}\n", random.store());
+        let out = (latest + 1 + random.below(3)) % 4;
         let [first, second, written] =
-            [latest, (out + 1 + dice.below(3)) % 4, out].map(|own| BUFFERS[own]);
+            [latest, (out + 1 + random.below(3)) % 4, out].map(|index| BUFFERS[index]);
         text += &format!("[[launch]]\nkernel = 'k{kernel}'\ngrid = {grid:?}\nblock = {block:?}\n");
         text += &format!("args = ['{first}', '{second}', '{written}', 'cells']\n");
         latest = out;
     }
-    desk.write(&format!("{seed}.ptx"), ptx);
+    folder.write(&format!("{seed}.ptx"), ptx);
     let (name, last) = (format!("{seed}.toml"), BUFFERS[latest]);
-    desk.write(&name, format!("ptx = '{seed}.ptx'\noutputs = ['cells', '{last}']\n{text}"));
+    folder.write(&name, format!("ptx = '{seed}.ptx'\noutputs = ['cells', '{last}']\n{text}"));
     name
 }

@@ -1,22 +1,24 @@
 //! `harden`, from a program to a plan that `run` and `inject` take. No test depends on a time.
 
-use crate::support::{Answer, Desk, on_both_devices, portable, text, words};
+use crate::support::{
+    CommandOutput, TestFolder, on_both_devices, path_string, portable_program, words,
+};
 use serde_json::{Value, json};
 use std::fs;
 use warpguard_testkit::root;
 
 on_both_devices!(
-    the_network_s_plan_is_the_best_and_holds,
-    a_goal_that_can_t_be_met_still_gives_a_plan,
+    the_plan_for_the_network_is_optimal_and_meets_its_target,
+    a_goal_that_cannot_be_met_still_gives_a_plan,
     a_plan_keeps_the_options_that_it_was_verified_with
 );
 
-fn harden(desk: &Desk, flags: &str, target: &[&str]) -> Answer {
-    desk.ask(&[&["harden", "--json", "--out", "out"], &words(flags)[..], target].concat())
+fn harden(folder: &TestFolder, flags: &str, target: &[&str]) -> CommandOutput {
+    folder.warpguard(&[&["harden", "--json", "--out", "out"], &words(flags)[..], target].concat())
 }
 
-fn stored(desk: &Desk, campaign: &Value) -> Value {
-    let path = desk.path("out").join(campaign.as_str().unwrap()).join("summary.json");
+fn campaign_summary(folder: &TestFolder, campaign: &Value) -> Value {
+    let path = folder.path("out").join(campaign.as_str().unwrap()).join("summary.json");
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
@@ -24,26 +26,35 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
-/// For each kernel, no offer or one of them.
+/// The time that a plan adds, and the SDC rate that it removes. `taken` has the offer that the plan
+/// takes for each kernel, or `None` if it leaves that kernel unprotected.
 fn cost_and_gain(model: &Value, taken: &[Option<&Value>]) -> (f64, f64) {
-    let inside =
-        |kernel: &Value| taken[number(kernel) as usize].is_some_and(|own| own["sphere"] == "all");
-    let borders = model["borders"].as_array().unwrap().iter().map(|own| {
-        match (inside(&own["from"]), inside(&own["to"])) {
-            (true, false) => number(&own["leave_ns"]),
-            (false, true) => number(&own["enter_ns"]),
+    let inside = |kernel: &Value| {
+        taken[number(kernel) as usize].is_some_and(|offer| offer["sphere"] == "all")
+    };
+    let borders = model["borders"].as_array().unwrap().iter().map(|border| {
+        match (inside(&border["from"]), inside(&border["to"])) {
+            (true, false) => number(&border["leave_ns"]),
+            (false, true) => number(&border["enter_ns"]),
             _ => 0.0,
         }
     });
-    let cost = taken.iter().flatten().map(|own| number(&own["added_ns"])).chain(borders).sum();
+    let cost = taken.iter().flatten().map(|offer| number(&offer["added_ns"])).chain(borders).sum();
     let kernels = model["kernels"].as_array().unwrap().iter().zip(taken);
-    (cost, kernels.filter(|own| own.1.is_some()).map(|own| number(&own.0["sdc"])).sum())
+    (
+        cost,
+        kernels
+            .filter(|(_, offer)| offer.is_some())
+            .map(|(kernel, _)| number(&kernel["sdc"]))
+            .sum(),
+    )
 }
 
-fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
-    let network = text(root().join("examples/cifar10/workload.toml"));
-    let summary = harden(desk, "--target 45% -n 2000 --cheapest", &[&network]).success().json();
-    let (before, after) = (stored(desk, &summary["before"]), stored(desk, &summary["after"]));
+fn the_plan_for_the_network_is_optimal_and_meets_its_target(folder: &TestFolder) {
+    let network = path_string(root().join("examples/cifar10/workload.toml"));
+    let summary = harden(folder, "--target 45% -n 2000 --cheapest", &[&network]).success().json();
+    let (before, after) =
+        (campaign_summary(folder, &summary["before"]), campaign_summary(folder, &summary["after"]));
     let rounds = number(&summary["verifications"]);
     assert_eq!([number(&before["seed"]), number(&after["seed"])], [1.0, 1.0 + rounds]);
     assert_eq!(summary["sdc_before"], before["sdc_rate"]);
@@ -61,101 +72,112 @@ fn the_network_s_plan_is_the_best_and_holds(desk: &Desk) {
         let choices = || offers(kernel).map(Some).chain([None]);
         plans = plans
             .iter()
-            .flat_map(|plan| choices().map(|own| [&plan[..], &[own]].concat()))
+            .flat_map(|plan| choices().map(|offer| [&plan[..], &[offer]].concat()))
             .collect();
     }
     let taken = |kernel: usize| {
         let choice = &summary["plan"][kernel]["choice"];
-        offers(kernel).find(|own| ["scheme", "sphere"].iter().all(|key| own[key] == choice[key]))
+        offers(kernel)
+            .find(|offer| ["scheme", "sphere"].iter().all(|key| offer[key] == choice[key]))
     };
     let (cost, gain) = cost_and_gain(model, &(0..kernels.len()).map(taken).collect::<Vec<_>>());
-    let as_good = plans.iter().map(|plan| cost_and_gain(model, plan)).filter(|own| own.1 >= gain);
-    assert_eq!(cost, as_good.map(|own| own.0).fold(f64::MAX, f64::min));
-    let all: f64 = kernels.iter().map(|own| number(&own["sdc"])).sum();
+    let as_good = plans
+        .iter()
+        .map(|plan| cost_and_gain(model, plan))
+        .filter(|&(_, other_gain)| other_gain >= gain);
+    assert_eq!(cost, as_good.map(|(other_cost, _)| other_cost).fold(f64::MAX, f64::min));
+    let all: f64 = kernels.iter().map(|kernel| number(&kernel["sdc"])).sum();
     assert!(gain >= 0.45 * all, "{gain} of {all}");
 
-    let (answer, run) = desk.run("--plan out/plan.toml --strict", &[&network]);
-    answer.success();
+    let (output, run) = folder.run("--plan out/plan.toml --strict", &[&network]);
+    output.success();
     let rows = run["protection"].as_array().unwrap().iter().filter(|row| row["protect"] == "dmr");
     assert_eq!(json!(rows.map(|row| &row["name"]).collect::<Vec<_>>()), summary["protected"]);
     assert!(summary["audit"]["pairs"].as_u64() > Some(0));
-    let report = fs::read_to_string(desk.path("out/report.html")).unwrap();
+    let report = fs::read_to_string(folder.path("out/report.html")).unwrap();
     assert!(report.contains("of silent corruptions") && report.contains("sum += weights["));
 }
 
-fn a_goal_that_can_t_be_met_still_gives_a_plan(desk: &Desk) {
+fn a_goal_that_cannot_be_met_still_gives_a_plan(folder: &TestFolder) {
     // Without a tolerance the second kernel can't be protected, though its sum is the same in any order.
-    let target = ["--", &portable("tests/programs/hardened.cu")];
-    let answer = harden(desk, "--target 99% -n 400 --scheme serial", &target);
-    answer.fails(1, &["The goal is not met", "the target is 99.0%", "doesn't guarantee"]);
-    let uncovered = &answer.json()["uncovered"][0];
+    let target = ["--", &portable_program("tests/programs/hardened.cu")];
+    let output = harden(folder, "--target 99% -n 400 --scheme serial", &target);
+    output.assert_exit(1, &["The goal is not met", "the target is 99.0%", "doesn't guarantee"]);
+    let uncovered = &output.json()["uncovered"][0];
     assert!(uncovered["name"] == "total" && uncovered["reason"].to_string().contains("--rtol"));
-    assert!(!fs::read_to_string(desk.path("out/report.html")).unwrap().contains("Every launch"));
-    harden(desk, "--strict -n 400 --scheme serial", &target).fails(3, &["total"]);
-    desk.ask(&["report", "out"]).success();
+    assert!(!fs::read_to_string(folder.path("out/report.html")).unwrap().contains("Every launch"));
+    harden(folder, "--strict -n 400 --scheme serial", &target).assert_exit(3, &["total"]);
+    folder.warpguard(&["report", "out"]).success();
     assert_eq!(
-        [&answer.json()["protected"], &answer.json()["met"]],
+        [&output.json()["protected"], &output.json()["met"]],
         [&json!(["scale"]), &json!(false)]
     );
 
-    let edited = fs::read_to_string(desk.path("out/plan.toml")).unwrap() + "# mine\n";
-    desk.write("out/plan.toml", &edited);
-    let answer = harden(desk, "--budget 0 -n 400 --scheme srrs", &target);
-    answer.fails(1, &["no protection fits within the budget", "plan.1.toml"]);
-    let summary = answer.json();
+    let edited = fs::read_to_string(folder.path("out/plan.toml")).unwrap() + "# mine\n";
+    folder.write("out/plan.toml", &edited);
+    let output = harden(folder, "--budget 0 -n 400 --scheme srrs", &target);
+    output.assert_exit(1, &["no protection fits within the budget", "plan.1.toml"]);
+    let summary = output.json();
     assert_eq!([&summary["protected"], &summary["overhead"]], [&json!([]), &json!(0.0)]);
-    assert_eq!(stored(desk, &summary["before"])["resumed_trials"], 400);
-    assert_eq!(fs::read_to_string(desk.path("out/plan.1.toml")).unwrap(), edited);
-    desk.run("--plan out/plan.toml", &target).0.success();
+    assert_eq!(campaign_summary(folder, &summary["before"])["resumed_trials"], 400);
+    assert_eq!(fs::read_to_string(folder.path("out/plan.1.toml")).unwrap(), edited);
+    folder.run("--plan out/plan.toml", &target).0.success();
 }
 
-fn a_plan_keeps_the_options_that_it_was_verified_with(desk: &Desk) {
-    let target = ["--", &portable("tests/programs/hardened.cu")];
+fn a_plan_keeps_the_options_that_it_was_verified_with(folder: &TestFolder) {
+    let target = ["--", &portable_program("tests/programs/hardened.cu")];
     let flags = "--budget 1e9 -n 400 --protect tmr --scheme half --sphere all --rtol 1e-6 --guard --vote host";
     assert_eq!(
-        harden(desk, flags, &target).success().json()["protected"],
+        harden(folder, flags, &target).success().json()["protected"],
         json!(["scale", "total"])
     );
-    let (answer, run) = desk.run("--plan out/plan.toml --strict", &target);
-    assert!(answer.success().stderr.contains("The longest launch"));
+    let (output, run) = folder.run("--plan out/plan.toml --strict", &target);
+    assert!(output.success().stderr.contains("The longest launch"));
     assert_eq!(
         [&run["protected_launches"], &run["protection"][1]["protect"]],
         [&json!(2), &json!("tmr")]
     );
 
-    let other = text(warpguard_testkit::program(
+    let other = path_string(warpguard_testkit::program(
         "tests/programs/hardened.cu",
         &["-cudart", "shared", "-DSHIFT"],
     ));
-    let (answer, run) = desk.run("--plan out/plan.toml", &["--", &other]);
-    assert!(answer.success().stderr.contains("the plan was made for other code of `scale`;"));
+    let (output, run) = folder.run("--plan out/plan.toml", &["--", &other]);
+    assert!(output.success().stderr.contains("the plan was made for other code of `scale`;"));
     assert_eq!([&run["protection"][0]["changed"], &run["protection"][1]["changed"]], [true, false]);
-    desk.run("--plan out/plan.toml --strict", &["--", &other]).0.fails(3, &["`scale`", "harden"]);
+    folder
+        .run("--plan out/plan.toml --strict", &["--", &other])
+        .0
+        .assert_exit(3, &["`scale`", "harden"]);
 }
 
 #[test]
 fn by_default_the_plan_is_diverse_and_its_verdict_is_complete() {
-    let desk = Desk::new("cpu");
-    let answer = harden(&desk, "-n 100 --target 90%", &[desk.known(&["low_byte"], "1")]);
-    answer.fails(0, &["Crashes and hangs per run are", "transient faults of group gp"]);
-    let summary = answer.json();
+    let folder = TestFolder::new("cpu");
+    let output =
+        harden(&folder, "-n 100 --target 90%", &[folder.known_workload(&["low_byte"], "1")]);
+    output.assert_exit(0, &["Crashes and hangs per run are", "transient faults of group gp"]);
+    let summary = output.json();
     let offers = summary["model"]["kernels"][0]["offers"].as_array().unwrap();
     assert!(
-        offers.iter().all(|own| own["scheme"] == "half" || own["scheme"] == "srrs"),
+        offers.iter().all(|offer| offer["scheme"] == "half" || offer["scheme"] == "srrs"),
         "{offers:?}"
     );
     assert_eq!(summary["gate"], json!({"limit": 0.9, "passed": true}));
     assert_eq!((&summary["invalid"], &summary["judge"]), (&json!([]), &json!("device")));
 
     // 100 trials can't prove that much, so more were added.
-    let (before, after) = (stored(&desk, &summary["before"]), stored(&desk, &summary["after"]));
+    let (before, after) = (
+        campaign_summary(&folder, &summary["before"]),
+        campaign_summary(&folder, &summary["after"]),
+    );
     assert!(number(&summary["removed"]["low"]) >= 0.9 && number(&after["trials"]) > 100.0);
     for (key, campaign) in [("crashes_before", &before), ("crashes_after", &after)] {
-        let fatal = |own: &Value| {
-            let counts = own["outcomes"].as_object().unwrap();
+        let fatal = |stratum: &Value| {
+            let counts = stratum["outcomes"].as_object().unwrap();
             let rate = (number(&counts["crash"]) + number(&counts["hang"]))
                 / counts.values().map(number).sum::<f64>();
-            rate * number(&own["sites"]) / number(&before["sites"])
+            rate * number(&stratum["sites"]) / number(&before["sites"])
         };
         let counted: f64 = campaign["strata"].as_array().unwrap().iter().map(fatal).sum();
         assert!(
@@ -173,8 +195,8 @@ fn by_default_the_plan_is_diverse_and_its_verdict_is_complete() {
 
 #[test]
 fn wrong_flags_and_folders_are_refused() {
-    let desk = Desk::new("cpu");
-    let known = desk.known(&["low_byte"], "1");
+    let folder = TestFolder::new("cpu");
+    let known = folder.known_workload(&["low_byte"], "1");
     for (flags, part) in [
         ("--budget=-1", "--budget"),
         ("--target 95", "fraction"),
@@ -183,40 +205,42 @@ fn wrong_flags_and_folders_are_refused() {
         ("--deadline 5ms", "run --plan"),
         ("--kernel none", "low_byte"),
     ] {
-        harden(&desk, flags, &[known]).fails(2, &[part]);
+        harden(&folder, flags, &[known]).assert_exit(2, &[part]);
     }
-    desk.ask(&["inject", "-n", "5", "--out", "out", known]).success();
-    harden(&desk, "", &[known]).fails(2, &["results of `inject`"]);
-    desk.ask(&[
-        "harden",
-        "-n",
-        "50",
-        "--max-sdc",
-        "1e-9",
-        "--scheme",
-        "serial",
-        "--out",
-        "h",
-        known,
-    ])
-    .fails(1, &[]);
-    assert!(fs::read_to_string(desk.path("h/plan.toml")).unwrap().contains("--max-sdc failed"));
-    for own in ["h/plan.toml", "h/before/results.sqlite"] {
-        desk.ask(&["report", "h", "--csv", own]).fails(2, &["would overwrite"]);
+    folder.warpguard(&["inject", "-n", "5", "--out", "out", known]).success();
+    harden(&folder, "", &[known]).assert_exit(2, &["results of `inject`"]);
+    folder
+        .warpguard(&[
+            "harden",
+            "-n",
+            "50",
+            "--max-sdc",
+            "1e-9",
+            "--scheme",
+            "serial",
+            "--out",
+            "h",
+            known,
+        ])
+        .assert_exit(1, &[]);
+    assert!(fs::read_to_string(folder.path("h/plan.toml")).unwrap().contains("--max-sdc failed"));
+    for file in ["h/plan.toml", "h/before/results.sqlite"] {
+        folder.warpguard(&["report", "h", "--csv", file]).assert_exit(2, &["would overwrite"]);
     }
-    desk.write("h/plan.toml", "[[kernel]]\nname = \"low_byte\"\nprotect = \"none\"\n");
-    desk.ask(&["report", "h"]).success();
-    assert!(fs::read_to_string(desk.path("h/report.html")).unwrap().contains("has been edited"));
-    desk.ask(&["inject", "--out", "h", known]).fails(2, &["results of `harden`"]);
+    folder.write("h/plan.toml", "[[kernel]]\nname = \"low_byte\"\nprotect = \"none\"\n");
+    folder.warpguard(&["report", "h"]).success();
+    assert!(fs::read_to_string(folder.path("h/report.html")).unwrap().contains("has been edited"));
+    folder.warpguard(&["inject", "--out", "h", known]).assert_exit(2, &["results of `harden`"]);
 }
 
 #[test]
 fn a_verdict_says_what_was_left_out_and_a_margin_holds_for_the_scaled_rate() {
-    let (desk, program) = (Desk::new("cpu"), portable("tests/programs/hardened.cu"));
+    let (folder, program) =
+        (TestFolder::new("cpu"), portable_program("tests/programs/hardened.cu"));
     let flags = "--kernel scale --allow-uncovered total --margin 3% --scheme serial --sphere outputs --target 50%";
-    let answer = harden(&desk, flags, &["--", &program]);
-    assert!(answer.stderr.contains("nothing of the 1 launch that --kernel"), "{}", answer.stderr);
-    let summary = answer.json();
+    let output = harden(&folder, flags, &["--", &program]);
+    assert!(output.stderr.contains("nothing of the 1 launch that --kernel"), "{}", output.stderr);
+    let summary = output.json();
     assert_eq!(summary["model"]["kernels"][1]["left_out"], true);
     assert!(number(&summary["sdc_after"]["high"]) - number(&summary["sdc_after"]["low"]) <= 0.06);
 }

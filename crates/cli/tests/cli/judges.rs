@@ -1,6 +1,9 @@
-//! What counts as wrong; see `habits.cu`.
+//! How the device judge and the program judge decide that a result is wrong. Most tests run a mode
+//! of `tests/programs/habits.cu`.
 
-use crate::support::{Answer, Desk, Results, on_both_devices, portable, words};
+use crate::support::{
+    CommandOutput, Results, TestFolder, on_both_devices, portable_program, words,
+};
 use std::fs;
 
 on_both_devices!(
@@ -8,44 +11,44 @@ on_both_devices!(
     results_that_vary_get_a_tolerance,
     a_tolerable_read_is_followed_into_the_program,
     a_program_that_reads_nothing_is_judged_by_its_buffers,
-    a_crash_is_the_programs_to_handle
+    the_outcome_of_a_kernel_crash_depends_on_how_the_program_handles_it
 );
 
 fn habits() -> String {
-    portable("tests/programs/habits.cu")
+    portable_program("tests/programs/habits.cu")
 }
 
-fn only_what_was_stored_as_a_float_is_compared_as_one(desk: &Desk) {
+fn only_what_was_stored_as_a_float_is_compared_as_one(folder: &TestFolder) {
     let target = ["--", &habits(), "records"];
     // As floats, the IDs are NaN or tiny. Only the values, all 3, are floats.
     for (flags, float) in [("", "sdc"), ("--atol 1e-3", "tolerable")] {
-        for row in desk.inject(&format!("-n 200 --group memory --bit 3 {flags}"), &target).rows {
+        for row in folder.inject(&format!("-n 200 --group memory --bit 3 {flags}"), &target).rows {
             let is_float = row.before == Some(3f32.to_bits().into());
             assert_eq!(row.outcome, if is_float { float } else { "sdc" }, "{row:?}");
         }
     }
-    desk.inject("-n 50 --group fp32 --bit 0 --rtol 1e-6", &target).has_rate("tolerable", 1.0);
+    folder.inject("-n 50 --group fp32 --bit 0 --rtol 1e-6", &target).assert_rate("tolerable", 1.0);
 }
 
-fn results_that_vary_get_a_tolerance(desk: &Desk) {
-    let refused = desk.ask(&["inject", "--", &habits(), "atomics"]);
-    refused.fails(3, &["results vary without any fault", "`sum`", "atomically", "--rtol"]);
+fn results_that_vary_get_a_tolerance(folder: &TestFolder) {
+    let refused = folder.warpguard(&["inject", "--", &habits(), "atomics"]);
+    refused.assert_exit(3, &["results vary without any fault", "`sum`", "atomically", "--rtol"]);
     let tolerance = &refused.stderr[refused.stderr.rfind("--rtol").unwrap()..];
     let results =
-        desk.inject(&format!("-n 300 --group load {tolerance}"), &["--", &habits(), "atomics"]);
+        folder.inject(&format!("-n 300 --group load {tolerance}"), &["--", &habits(), "atomics"]);
     assert!(results.summary["kernels"][0]["depends_on_scheduling"].is_string());
     assert!((1..150).contains(&results.count("sdc")));
 }
 
-fn a_tolerable_read_is_followed_into_the_program(desk: &Desk) {
+fn a_tolerable_read_is_followed_into_the_program(folder: &TestFolder) {
     // An error of one unit in the last place is within the tolerance until the host scales it up.
     let flags = "-n 6 --group fp32 --bit 0 --launch 0";
     let target = ["--", &habits(), "feedback"];
-    let grows = desk.inject(&format!("{flags} --atol 2e-7"), &target);
+    let grows = folder.inject(&format!("{flags} --atol 2e-7"), &target);
     assert_eq!((grows.count("sdc"), &grows.summary["process_trials"]), (6, &6.into()));
-    assert_eq!(desk.inject(&format!("{flags} --atol 1e-4"), &target).count("tolerable"), 6);
+    assert_eq!(folder.inject(&format!("{flags} --atol 1e-4"), &target).count("tolerable"), 6);
 
-    let recorded = desk.inject(
+    let recorded = folder.inject(
         &format!("{flags} --atol 2e-7"),
         &[grows.folder.join("recording.wgr").to_str().unwrap()],
     );
@@ -55,12 +58,13 @@ fn a_tolerable_read_is_followed_into_the_program(desk: &Desk) {
     );
 }
 
-fn a_program_that_reads_nothing_is_judged_by_its_buffers(desk: &Desk) {
-    desk.inject("-n 50 --group fp32", &["--", &habits(), "silent"]).has_rate("sdc", 1.0);
+fn a_program_that_reads_nothing_is_judged_by_its_buffers(folder: &TestFolder) {
+    folder.inject("-n 50 --group fp32", &["--", &habits(), "silent"]).assert_rate("sdc", 1.0);
 }
 
-/// The program puts out the results of its first two blocks.
-fn only_the_first_half_matters(results: &Results, otherwise: &str) {
+/// The program prints only the results of its first two blocks, so faults there are silent
+/// corruptions. Faults in the other blocks must have the outcome `otherwise`.
+fn assert_only_the_first_half_matters(results: &Results, otherwise: &str) {
     assert!(
         results
             .rows
@@ -69,103 +73,110 @@ fn only_the_first_half_matters(results: &Results, otherwise: &str) {
         "{:?}",
         results.rows
     );
-    results.has_rate("sdc", 0.5);
+    results.assert_rate("sdc", 0.5);
 }
 
 #[test]
-fn the_program_judge_sees_only_what_is_put_out() {
-    let desk = Desk::new("cpu");
+fn the_program_judge_sees_only_the_output() {
+    let folder = TestFolder::new("cpu");
     let target = ["--", &habits(), "plain"];
-    only_the_first_half_matters(
-        &desk.inject("-n 60 --group fp32 --judge program", &target),
+    assert_only_the_first_half_matters(
+        &folder.inject("-n 60 --group fp32 --judge program", &target),
         "masked",
     );
-    let replayed = desk.inject("-n 120 --judge program", &target);
-    replayed.agrees_with(&desk.inject("-n 120 --judge program --isolate process", &target));
+    let replayed = folder.inject("-n 120 --judge program", &target);
+    replayed
+        .assert_same_outcomes(&folder.inject("-n 120 --judge program --isolate process", &target));
     assert!(replayed.summary["process_trials"].as_u64() < Some(120));
 }
 
 #[test]
 fn a_program_that_notices_has_detected_the_fault() {
-    let results = Desk::new("cpu").inject(
+    let results = TestFolder::new("cpu").inject(
         "-n 20 --group fp32 --bit 30 --judge program",
-        &["--", &portable("examples/relu.cu")],
+        &["--", &portable_program("examples/relu.cu")],
     );
     assert_eq!(results.count("detected"), 20);
 }
 
-fn a_crash_is_the_programs_to_handle(desk: &Desk) {
-    let program = portable("tests/programs/errors.cu");
+fn the_outcome_of_a_kernel_crash_depends_on_how_the_program_handles_it(folder: &TestFolder) {
+    let program = portable_program("tests/programs/errors.cu");
     // This bit sends a pointer or an index out of bounds. The second launch mends a wrong value.
     let flags = "-n 2 --group load --bit 30 --launch 0";
-    let by_device = desk.inject(flags, &["--", &program, "ignores"]);
+    let by_device = folder.inject(flags, &["--", &program, "ignores"]);
     assert!(by_device.count("crash") > 0);
-    for (habit, outcome) in [
+    for (mode, outcome) in [
         ("ignores", "sdc"),
         ("launch", "sdc"),
         ("exits", "detected"),
         ("aborts", "crash"),
         ("repairs", "masked"),
     ] {
-        let results = desk.inject(&format!("{flags} --judge program"), &["--", &program, habit]);
+        let results = folder.inject(&format!("{flags} --judge program"), &["--", &program, mode]);
         for (row, plain) in results.rows.iter().zip(&by_device.rows) {
             let expected = if plain.outcome == "crash" { outcome } else { "masked" };
-            assert_eq!((&*row.outcome, &row.reason), (expected, &plain.reason), "{habit}");
+            assert_eq!((&*row.outcome, &row.reason), (expected, &plain.reason), "{mode}");
         }
     }
 }
 
 #[test]
 fn trials_have_private_folders() {
-    let desk = Desk::new("cpu");
-    desk.write("../input.txt", "3");
-    fs::create_dir(desk.path("results")).unwrap();
+    let folder = TestFolder::new("cpu");
+    folder.write("../input.txt", "3");
+    fs::create_dir(folder.path("results")).unwrap();
     let target = ["--", &habits(), "files"];
-    desk.ask(&[&["run"], &target[..]].concat()).success();
-    let right = fs::read(desk.path("results/output.txt")).unwrap();
+    folder.warpguard(&[&["run"], &target[..]].concat()).success();
+    let correct = fs::read(folder.path("results/output.txt")).unwrap();
 
     let judge = "-n 60 --group fp32 --judge program";
-    let ask =
-        |flags: &str| desk.ask(&[&["inject"], &words(judge)[..], &words(flags), &target].concat());
-    ask("--file results/*.txt").fails(3, &["standard output varies", "--ignore-lines", "took"]);
-    ask("--file output.txt").fails(2, &["output.txt matches no file"]);
-    ask("--check cat<nowhere").fails(3, &["--check fails without any fault", "nowhere"]);
-    only_the_first_half_matters(
-        &desk.inject(&format!("{judge} --ignore-lines ^took"), &target),
+    let inject = |flags: &str| {
+        folder.warpguard(&[&["inject"], &words(judge)[..], &words(flags), &target].concat())
+    };
+    inject("--file results/*.txt")
+        .assert_exit(3, &["standard output varies", "--ignore-lines", "took"]);
+    inject("--file output.txt").assert_exit(2, &["output.txt matches no file"]);
+    inject("--check cat<nowhere").assert_exit(3, &["--check fails without any fault", "nowhere"]);
+    assert_only_the_first_half_matters(
+        &folder.inject(&format!("{judge} --ignore-lines ^took"), &target),
         "masked",
     );
     assert!(
-        desk.inject(&format!("{judge} --ignore-lines ."), &target).summary["notes"]
+        folder.inject(&format!("{judge} --ignore-lines ."), &target).summary["notes"]
             .to_string()
             .contains("only its exit code")
     );
-    ask("--check ./missing").fails(2, &["can't run"]);
-    only_the_first_half_matters(
-        &desk.inject(&format!("{judge} --file results/*.txt --ignore-lines ^took"), &target),
+    inject("--check ./missing").assert_exit(2, &["can't run"]);
+    assert_only_the_first_half_matters(
+        &folder.inject(&format!("{judge} --file results/*.txt --ignore-lines ^took"), &target),
         "masked",
     );
 
-    desk.write("right.txt", &right);
+    folder.write("right.txt", &correct);
     let check =
         ["--check", "grep -q took && cmp right.txt results/output.txt && echo spoilt >right.txt"];
-    only_the_first_half_matters(&desk.inject(judge, &[&check[..], &target].concat()), "tolerable");
+    assert_only_the_first_half_matters(
+        &folder.inject(judge, &[&check[..], &target].concat()),
+        "tolerable",
+    );
     assert!(
         ["results/output.txt", "right.txt"]
             .iter()
-            .all(|name| fs::read(desk.path(name)).unwrap() == right)
+            .all(|name| fs::read(folder.path(name)).unwrap() == correct)
     );
 }
 
 #[test]
 fn every_run_gets_the_same_standard_input() {
-    let desk = Desk::new("cpu");
-    desk.write("input.txt", "5\n");
+    let folder = TestFolder::new("cpu");
+    folder.write("input.txt", "5\n");
     let (reader, mut writer) = std::io::pipe().unwrap();
     std::io::Write::write_all(&mut writer, b"5\n").unwrap();
-    for input in
-        [std::process::Stdio::from(fs::File::open(desk.path("input.txt")).unwrap()), reader.into()]
-    {
-        let mut command = desk.command(&[
+    for input in [
+        std::process::Stdio::from(fs::File::open(folder.path("input.txt")).unwrap()),
+        reader.into(),
+    ] {
+        let mut command = folder.command(&[
             "inject",
             "--json",
             "-n",
@@ -178,15 +189,16 @@ fn every_run_gets_the_same_standard_input() {
             &habits(),
             "stdin",
         ]);
-        assert_eq!(Answer::of(command.stdin(input)).success().json()["outcomes"]["sdc"], 5);
-        fs::remove_dir_all(desk.path("warpguard-out")).unwrap();
+        assert_eq!(CommandOutput::of(command.stdin(input)).success().json()["outcomes"]["sdc"], 5);
+        fs::remove_dir_all(folder.path("warpguard-out")).unwrap();
     }
 }
 
 #[test]
 fn a_program_with_no_fixed_seed_replays_but_cannot_be_rerun() {
-    let desk = Desk::new("cpu");
-    desk.inject("-n 20 --group fp32", &["--", &habits(), "unseeded"]).has_rate("sdc", 1.0);
-    desk.ask(&["inject", "--isolate", "process", "--", &habits(), "unseeded"])
-        .fails(3, &["does not repeat itself", "seed"]);
+    let folder = TestFolder::new("cpu");
+    folder.inject("-n 20 --group fp32", &["--", &habits(), "unseeded"]).assert_rate("sdc", 1.0);
+    folder
+        .warpguard(&["inject", "--isolate", "process", "--", &habits(), "unseeded"])
+        .assert_exit(3, &["does not repeat itself", "seed"]);
 }

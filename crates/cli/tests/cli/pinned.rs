@@ -1,9 +1,9 @@
 //! Seeded campaigns on the examples, whose fault IDs and outcomes users have stored.
 //!
-//! A snapshot here changes only if the meaning of an ID or of an outcome does. They are made with the
-//! nvcc that `scripts/toolchain.sh` installs.
+//! A snapshot here changes only if the meaning of an ID or of an outcome does. The snapshots are made
+//! with the nvcc that `scripts/toolchain.sh` installs.
 
-use crate::support::{Desk, Results, for_ampere, portable};
+use crate::support::{Results, TestFolder, ampere_program, portable_program};
 use std::collections::BTreeMap;
 use warpguard_device::pages::hash;
 use warpguard_testkit::root;
@@ -24,9 +24,9 @@ fn digest(results: &Results) -> String {
 
 #[track_caller]
 fn check(name: &str, target: &[&str], campaigns: &[&str]) {
-    let desk = Desk::new("cpu");
+    let folder = TestFolder::new("cpu");
     let describe = |flags: &&str| {
-        format!("{flags}\n  {}\n", digest(&desk.inject(&format!("--seed 7 {flags}"), target)))
+        format!("{flags}\n  {}\n", digest(&folder.inject(&format!("--seed 7 {flags}"), target)))
     };
     let text: String = campaigns.iter().map(describe).collect();
     insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
@@ -35,7 +35,7 @@ fn check(name: &str, target: &[&str], campaigns: &[&str]) {
 }
 
 #[test]
-fn each_example() {
+fn each_example_keeps_its_outcomes() {
     for (name, size) in [
         ("bfs", "256"),
         ("conv2d", "24"),
@@ -44,13 +44,13 @@ fn each_example() {
         ("relu", "500"),
         ("wavelet", "300"),
     ] {
-        let program = portable(&format!("examples/{name}.cu"));
+        let program = portable_program(&format!("examples/{name}.cu"));
         check(name, &["--", &program, size], &["-n 200", "-n 50 --protect dmr"]);
     }
 }
 
 #[test]
-fn each_kind_of_fault_and_of_protection() {
+fn each_kind_of_fault_and_of_protection_keeps_its_outcomes() {
     let workload = root().join("examples/cifar10/workload.toml");
     let campaigns = [
         "-n 100 --isolate launch",
@@ -68,7 +68,7 @@ fn each_kind_of_fault_and_of_protection() {
 }
 
 #[test]
-fn tensor_cores() {
+fn tensor_core_faults_keep_their_outcomes() {
     let campaigns = ["-n 30 --group mma", "-n 30 --group accumulator --protect range"];
-    check("gemm", &["--", &for_ampere("examples/gemm.cu"), "f16"], &campaigns);
+    check("gemm", &["--", &ampere_program("examples/gemm.cu"), "f16"], &campaigns);
 }

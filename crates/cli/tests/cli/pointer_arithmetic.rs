@@ -1,6 +1,6 @@
 //! Replicas compute what the program computes, in seeded kernels that treat pointers as numbers.
 
-use crate::support::{Desk, on_both_devices, side_by_side, words};
+use crate::support::{TestFolder, in_parallel, on_both_devices, words};
 use warpguard_device::pages::mix;
 
 on_both_devices!(replicas_agree_with_the_plain_run);
@@ -29,18 +29,19 @@ const START: &str = "(.param .u64 table, .param .u64 data, .param .u64 other, .p
     mad.wide.u32 %at, %i, 8, %table; ld.global.u64 %kept, [%at];
     mad.wide.u32 %out, %i, 16, %out;\n";
 
-struct Writer {
+/// Generates kernels from a seed.
+struct KernelGenerator {
     seed: u64,
-    throws: u64,
+    draws: u64,
     /// The latest registers, and how many have been made.
     values: Vec<String>,
     made: usize,
 }
 
-impl Writer {
+impl KernelGenerator {
     fn below(&mut self, end: usize) -> usize {
-        self.throws += 1;
-        (mix(self.throws, self.seed) % end as u64) as usize
+        self.draws += 1;
+        (mix(self.draws, self.seed) % end as u64) as usize
     }
 
     fn pick<T: Clone>(&mut self, all: &[T]) -> T {
@@ -98,9 +99,9 @@ impl Writer {
     }
 }
 
-/// Writes the workload of this seed, and gives its name.
-fn workload(desk: &Desk, seed: u64) -> String {
-    let mut writer = Writer { seed, throws: 0, values: Vec::new(), made: 0 };
+/// Writes the workload of this seed, and returns its file's name.
+fn workload(folder: &TestFolder, seed: u64) -> String {
+    let mut generator = KernelGenerator { seed, draws: 0, values: Vec::new(), made: 0 };
     let launch = |kernel: &str, args: &str| {
         format!("[[launch]]\nkernel = '{kernel}'\ngrid = 1\nblock = {THREADS}\nargs = [{args}]\n")
     };
@@ -112,27 +113,27 @@ fn workload(desk: &Desk, seed: u64) -> String {
     );
     let names: Vec<String> = (0..KERNELS).map(|index| format!("k{index}")).collect();
     for name in &names {
-        ptx += &writer.kernel(name);
+        ptx += &generator.kernel(name);
         buffers += &format!("{name} = {{ dtype = 'u64', shape = {} }}\n", 2 * THREADS);
         launches += &launch(name, &format!("'table', 'data', 'other', '{name}'"));
     }
-    desk.write(&format!("{seed}.ptx"), ptx);
+    folder.write(&format!("{seed}.ptx"), ptx);
     let file = format!("{seed}.toml");
-    desk.write(&file, format!("ptx = '{seed}.ptx'\noutputs = {names:?}\n{buffers}{launches}"));
+    folder.write(&file, format!("ptx = '{seed}.ptx'\noutputs = {names:?}\n{buffers}{launches}"));
     file
 }
 
-fn replicas_agree_with_the_plain_run(desk: &Desk) {
-    let usual = if desk.device == "cpu" { 12 } else { 2 };
+fn replicas_agree_with_the_plain_run(folder: &TestFolder) {
+    let usual = if folder.device == "cpu" { 12 } else { 2 };
     let seeds = std::env::var("WARPGUARD_SEEDS").map_or(usual, |text| text.parse().unwrap());
-    side_by_side(0..seeds, |seed| {
-        let file = workload(desk, seed);
+    in_parallel(0..seeds, |seed| {
+        let file = workload(folder, seed);
         let results = |flags: &str| {
-            let folder = format!("{seed}{}", flags.replace(' ', ""));
-            let (answer, summary) = desk.run(&format!("--out {folder} {flags}"), &words(&file));
-            answer.success();
+            let out = format!("{seed}{}", flags.replace(' ', ""));
+            let (output, summary) = folder.run(&format!("--out {out} {flags}"), &words(&file));
+            output.success();
             assert_eq!(summary["detected"], 0, "seed {seed}, {flags}");
-            let read = |index| std::fs::read(desk.path(&format!("{folder}/k{index}.bin"))).unwrap();
+            let read = |index| std::fs::read(folder.path(&format!("{out}/k{index}.bin"))).unwrap();
             (0..KERNELS).map(read).collect::<Vec<_>>()
         };
         let plain = results("");

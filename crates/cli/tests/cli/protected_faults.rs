@@ -2,7 +2,7 @@
 
 use crate::protection::FEATURES;
 use crate::support::{
-    Desk, Results, every_protection, on_both_devices, portable, side_by_side, words,
+    Results, TestFolder, every_protection, in_parallel, on_both_devices, portable_program, words,
 };
 
 on_both_devices!(
@@ -15,13 +15,14 @@ on_both_devices!(
     a_replica_that_always_hangs_is_reported
 );
 
-/// The trials that weren't in the voter and had this outcome.
+/// Counts the trials that weren't in the voter and had this outcome.
 fn in_replicas(results: &Results, outcome: &str) -> u64 {
     results.count(outcome) - results.summary["voter"]["outcomes"][outcome].as_u64().unwrap()
 }
 
+/// Asserts that no fault corrupted a result silently, and that some were corrected.
 #[track_caller]
-fn holds(results: &Results, flags: &str) {
+fn assert_protection_holds(results: &Results, flags: &str) {
     let mut wrong =
         results.rows.iter().filter(|row| ["sdc", "unresolved"].contains(&&*row.outcome));
     assert_eq!(wrong.next(), None, "{flags}");
@@ -29,21 +30,22 @@ fn holds(results: &Results, flags: &str) {
     if flags.contains("--guard") {
         assert_eq!([results.count("crash"), results.count("hang")], [0; 2], "{flags}");
         // Copies in one block can spoil each other, and `tmr` has no retry.
-        let cohabit = flags.contains("tmr --scheme rmt-thread");
-        assert!(cohabit || results.count("detected") == 0, "{flags}");
+        let share_a_block = flags.contains("tmr --scheme rmt-thread");
+        assert!(share_a_block || results.count("detected") == 0, "{flags}");
     }
 }
 
-fn no_fault_in_a_replica_is_silent(desk: &Desk) {
+fn no_fault_in_a_replica_is_silent(folder: &TestFolder) {
     for (name, size) in
         [("conv2d", "20"), ("matmul", "17"), ("relu", "300"), ("wavelet", "300"), ("maxpool", "36")]
     {
-        let target = ["--", &portable(&format!("examples/{name}.cu")), size];
-        assert!(desk.inject("-n 200", &target).count("sdc") > 10);
-        let trials = if desk.device == "cpu" { 10_000 } else { 500 };
-        for flags in &["dmr", "tmr"].map(|own| format!("-n {trials} --protect {own}")) {
-            let results = desk.inject(flags, &target);
-            holds(&results, flags);
+        let target = ["--", &portable_program(&format!("examples/{name}.cu")), size];
+        assert!(folder.inject("-n 200", &target).count("sdc") > 10);
+        let trials = if folder.device == "cpu" { 10_000 } else { 500 };
+        for flags in &["dmr", "tmr"].map(|redundancy| format!("-n {trials} --protect {redundancy}"))
+        {
+            let results = folder.inject(flags, &target);
+            assert_protection_holds(&results, flags);
             assert_eq!(results.count("not_activated"), 0);
             assert!(results.summary["voter"]["trials"].as_u64() > Some(0));
             println!(
@@ -54,8 +56,8 @@ fn no_fault_in_a_replica_is_silent(desk: &Desk) {
     }
 }
 
-fn no_scheme_lets_a_fault_through(desk: &Desk) {
-    let program = portable("tests/programs/replicated.cu");
+fn no_scheme_lets_a_fault_through(folder: &TestFolder) {
+    let program = portable_program("tests/programs/replicated.cu");
     let features = FEATURES.replace("shared", "");
     let target = [&["--", &program], &words(&features)[..]].concat();
     let kinds = [
@@ -65,74 +67,75 @@ fn no_scheme_lets_a_fault_through(desk: &Desk) {
         "--group pred --vote host",
         "--model zero --guard --sphere outputs",
     ];
-    side_by_side(every_protection().zip(kinds.iter().cycle()), |(flags, kind)| {
-        let flags = format!("-n {} {flags} {kind}", if desk.device == "cpu" { 200 } else { 60 });
-        holds(&desk.inject(&flags, &target), &flags);
+    in_parallel(every_protection().zip(kinds.iter().cycle()), |(flags, kind)| {
+        let flags = format!("-n {} {flags} {kind}", if folder.device == "cpu" { 200 } else { 60 });
+        assert_protection_holds(&folder.inject(&flags, &target), &flags);
     });
     for flags in ["-n 300 --protect dmr --group memory", "-n 300 --protect tmr --group memory"] {
-        holds(&desk.inject(flags, &["--", &program, "in_place"]), flags);
+        assert_protection_holds(&folder.inject(flags, &["--", &program, "in_place"]), flags);
     }
 }
 
-fn no_thread_strays_into_another_mirror(desk: &Desk) {
-    let target = ["--", &portable("tests/programs/replicated.cu"), "involution"];
-    let trials = if desk.device == "cpu" { 1000 } else { 100 };
+fn no_thread_strays_into_another_mirror(folder: &TestFolder) {
+    let target = ["--", &portable_program("tests/programs/replicated.cu"), "involution"];
+    let trials = if folder.device == "cpu" { 1000 } else { 100 };
     for scheme in ["half", "srrs", "reshape", "rmt-block-x --guard", "rmt-thread-x --guard"] {
         for faults in ["--model bit", "--model zero", "--group pred"] {
             let flags = format!("-n {trials} --protect tmr --scheme {scheme} {faults}");
-            holds(&desk.inject(&flags, &target), &flags);
+            assert_protection_holds(&folder.inject(&flags, &target), &flags);
         }
     }
 }
 
-fn replay_agrees_with_the_protected_program(desk: &Desk) {
-    let target = ["--", &portable("examples/wavelet.cu"), "300"];
-    let trials = desk.in_processes(120);
+fn replay_agrees_with_the_protected_program(folder: &TestFolder) {
+    let target = ["--", &portable_program("examples/wavelet.cu"), "300"];
+    let trials = folder.process_trials(120);
     for flags in
         ["--protect dmr", "--protect tmr --scheme rmt-block-x --guard", "--protect dmr --retries 0"]
     {
         let flags = format!("-n {trials} {flags}");
-        let real = desk.inject(&format!("{flags} --isolate process"), &target);
-        desk.inject(&flags, &target).agrees_with(&real);
+        let real = folder.inject(&format!("{flags} --isolate process"), &target);
+        folder.inject(&flags, &target).assert_same_outcomes(&real);
     }
 }
 
-fn a_fault_is_corrected_or_exits_86(desk: &Desk) {
-    let target = ["--", &portable("examples/wavelet.cu"), "300"];
-    let right = desk.run("", &target).0.success().stdout;
-    let again = |flags: &str, outcome: &str| {
-        let results = desk.inject(&format!("-n 60 {flags}"), &target);
+fn a_fault_is_corrected_or_exits_86(folder: &TestFolder) {
+    let target = ["--", &portable_program("examples/wavelet.cu"), "300"];
+    let expected = folder.run("", &target).0.success().stdout;
+    let rerun_fault = |flags: &str, outcome: &str| {
+        let results = folder.inject(&format!("-n 60 {flags}"), &target);
         let row = results.rows.iter().find(|row| row.outcome == outcome).unwrap();
-        let (answer, summary) = desk.run(&format!("{flags} --fault {}", row.id), &target);
+        let (output, summary) = folder.run(&format!("{flags} --fault {}", row.id), &target);
         assert_eq!(
             [&summary["fault"]["outcome"], &summary["detected"]],
             [&outcome.into(), &serde_json::json!(1)]
         );
-        answer
+        output
     };
     for flags in ["--protect dmr", "--protect tmr --vote host"] {
-        assert_eq!(again(flags, "corrected").success().stdout, right);
+        assert_eq!(rerun_fault(flags, "corrected").success().stdout, expected);
     }
-    let answer = again("--protect dmr --retries 0", "detected");
-    answer.fails(86, &["of the 1200-byte buffer at 0x", "launches 0 to 2, of `wavelet`"]);
-    assert_eq!(answer.stdout, "");
+    let output = rerun_fault("--protect dmr --retries 0", "detected");
+    output.assert_exit(86, &["of the 1200-byte buffer at 0x", "launches 0 to 2, of `wavelet`"]);
+    assert_eq!(output.stdout, "");
 }
 
-fn unprotected_kernels_still_corrupt(desk: &Desk) {
+fn unprotected_kernels_still_corrupt(folder: &TestFolder) {
     let kernel = |name, protect| format!("[[kernel]]\nname = '{name}'\nprotect = '{protect}'\n");
-    desk.write("plan.toml", kernel("advance", "dmr") + &kernel("twice", "none"));
-    let target = ["--", &portable("tests/programs/replicated.cu"), "in_place"];
-    let results = desk.inject("-n 1000 --plan plan.toml", &target);
+    folder.write("plan.toml", kernel("advance", "dmr") + &kernel("twice", "none"));
+    let target = ["--", &portable_program("tests/programs/replicated.cu"), "in_place"];
+    let results = folder.inject("-n 1000 --plan plan.toml", &target);
     let silent = |launch| {
         results.rows.iter().filter(|row| row.launch % 2 == launch && row.outcome == "sdc").count()
     };
     assert!(silent(0) == 0 && silent(1) > 0, "{} and {}", silent(0), silent(1));
 }
 
-fn a_replica_that_always_hangs_is_reported(desk: &Desk) {
-    let endless = desk.known(&["endless"], "2");
-    let (answer, _) = desk.run("--protect dmr --guard --max-steps 100000", &[endless]);
-    answer.fails(86, &["replica 0 was stopped", "`endless`", "run 3 times", "--max-steps"]);
-    let (answer, _) = desk.run("--protect tmr --guard", &[desk.known(&["low_byte", "wild"], "1")]);
-    answer.fails(86, &["replica 2 was stopped", "launch 1 of `wild`", "PTX line"]);
+fn a_replica_that_always_hangs_is_reported(folder: &TestFolder) {
+    let endless = folder.known_workload(&["endless"], "2");
+    let (output, _) = folder.run("--protect dmr --guard --max-steps 100000", &[endless]);
+    output.assert_exit(86, &["replica 0 was stopped", "`endless`", "run 3 times", "--max-steps"]);
+    let (output, _) =
+        folder.run("--protect tmr --guard", &[folder.known_workload(&["low_byte", "wild"], "1")]);
+    output.assert_exit(86, &["replica 2 was stopped", "launch 1 of `wild`", "PTX line"]);
 }

@@ -1,11 +1,11 @@
 //! Flags and plans that are wrong, or that would protect less than the user thinks.
 
-use crate::protection::features;
-use crate::support::{Desk, words};
+use crate::protection::run_features;
+use crate::support::{TestFolder, words};
 
 #[test]
 fn flags_that_would_protect_nothing_are_errors() {
-    let desk = Desk::new("cpu");
+    let folder = TestFolder::new("cpu");
     for (flags, parts) in [
         ("--scheme half", &["--protect"][..]),
         ("--guard", &["--protect", "--plan"]),
@@ -19,13 +19,13 @@ fn flags_that_would_protect_nothing_are_errors() {
         ("--protect dmr --audit-log nowhere/starts.csv", &["nowhere/starts.csv"]),
         ("--plan absent.toml", &["absent.toml"]),
     ] {
-        features(&desk, flags, "in_place").0.fails(2, parts);
+        run_features(&folder, flags, "in_place").0.assert_exit(2, parts);
     }
 }
 
 #[test]
-fn a_plan_s_mistakes_are_named() {
-    let desk = Desk::new("cpu");
+fn mistakes_in_a_plan_are_named() {
+    let folder = TestFolder::new("cpu");
     let twice = "[[kernel]]\nname = 'twice'\nprotect = 'dmr'\n";
     for (plan, code, parts) in [
         (String::new(), 2, &["plan.toml", "[[kernel]]"][..]),
@@ -42,85 +42,88 @@ fn a_plan_s_mistakes_are_named() {
             &["`thrice`", "advance, twice"],
         ),
     ] {
-        desk.write("plan.toml", plan);
-        features(&desk, "--plan plan.toml", "in_place").0.fails(code, parts);
+        folder.write("plan.toml", plan);
+        run_features(&folder, "--plan plan.toml", "in_place").0.assert_exit(code, parts);
     }
-    desk.write(
+    folder.write(
         "plan.toml",
         format!(
             "\u{feff}allow_uncovered = 'advance'\r\n{}",
             twice.replace('\n', "\r\n").replace("dmr", "DMR")
         ),
     );
-    assert_eq!(features(&desk, "--plan plan.toml", "in_place").1["protected_launches"], 3);
+    assert_eq!(run_features(&folder, "--plan plan.toml", "in_place").1["protected_launches"], 3);
 }
 
 #[test]
 fn copies_that_could_starve_each_other_are_refused() {
-    let desk = Desk::new("cpu");
-    desk.write("gather.ptx", include_str!("../kernels/gather.ptx"));
+    let folder = TestFolder::new("cpu");
+    folder.write("gather.ptx", include_str!("../kernels/gather.ptx"));
     // The device holds 264 such blocks.
     let launch = "[[launch]]\nkernel = 'gather'\ngrid = 140\nblock = 1024\nargs = ['flags']";
-    desk.write(
+    folder.write(
         "w.toml",
         format!("ptx = 'gather.ptx'\nbuffers.flags = {{ dtype = 'u32', shape = 140 }}\n{launch}"),
     );
     for scheme in ["half", "streams", "reshape", "rmt-block-x"] {
-        let (answer, _) = desk.run(&format!("--protect dmr --scheme {scheme}"), &["w.toml"]);
-        answer.fails(3, &["wait for each other", "`--scheme auto` can"]);
+        let (output, _) = folder.run(&format!("--protect dmr --scheme {scheme}"), &["w.toml"]);
+        output.assert_exit(3, &["wait for each other", "`--scheme auto` can"]);
     }
-    let (answer, summary) = desk.run("--protect dmr --sample 1", &["w.toml"]);
+    let (output, summary) = folder.run("--protect dmr --sample 1", &["w.toml"]);
     assert_eq!(
-        (answer.code, &summary["protection"][0]["scheme"]),
+        (output.code, &summary["protection"][0]["scheme"]),
         (0, &"srrs".into()),
         "{}",
-        answer.stderr
+        output.stderr
     );
 }
 
 #[test]
 fn a_gate_notices_an_edited_constant_and_says_how_protection_dilutes() {
-    let desk = Desk::new("cpu");
-    desk.known(&["low_byte"], "2");
-    desk.ask(&words("harden -n 500 --scheme serial --out h known.toml")).success();
+    let folder = TestFolder::new("cpu");
+    folder.known_workload(&["low_byte"], "2");
+    folder.warpguard(&words("harden -n 500 --scheme serial --out h known.toml")).success();
     let gate = words("inject --plan h/plan.toml --strict -n 20 known.toml");
-    desk.ask(&gate).fails(0, &["times as many places to hit"]);
-    let text = std::fs::read_to_string(desk.path("known.ptx")).unwrap();
+    folder.warpguard(&gate).assert_exit(0, &["times as many places to hit"]);
+    let text = std::fs::read_to_string(folder.path("known.ptx")).unwrap();
     assert!(text.contains(", 0xff;"));
-    desk.write("known.ptx", text.replace(", 0xff;", ", 0x7f;"));
-    desk.ask(&gate).fails(3, &["made for other code of `low_byte`"]);
-    desk.ask(&words("inject --plan h/plan.toml -n 20 --out stale known.toml")).success();
-    let report = std::fs::read_to_string(desk.path("stale/report.html")).unwrap();
+    folder.write("known.ptx", text.replace(", 0xff;", ", 0x7f;"));
+    folder.warpguard(&gate).assert_exit(3, &["made for other code of `low_byte`"]);
+    folder.warpguard(&words("inject --plan h/plan.toml -n 20 --out stale known.toml")).success();
+    let report = std::fs::read_to_string(folder.path("stale/report.html")).unwrap();
     assert!(report.contains("The plan was made for other code of"));
 }
 
 #[test]
 fn a_plan_fails_if_none_of_its_protection_can_be_given() {
-    let desk = Desk::new("cpu");
-    let target = desk.known(&["low_byte"], "2");
+    let folder = TestFolder::new("cpu");
+    let target = folder.known_workload(&["low_byte"], "2");
     let plan = |protect: &str| {
         format!("version = 1\n[[kernel]]\nname = 'low_byte'\nprotect = '{protect}'\n")
     };
-    desk.write("plan.toml", plan("range"));
-    desk.ask(&["run", "--plan", "plan.toml", target]).fails(3, &["`low_byte` can't be protected"]);
+    folder.write("plan.toml", plan("range"));
+    folder
+        .warpguard(&["run", "--plan", "plan.toml", target])
+        .assert_exit(3, &["`low_byte` can't be protected"]);
     for command in ["run --allow-uncovered low", "inject -n 20"] {
         let line = format!("{command} --plan plan.toml {target}");
-        desk.ask(&words(&line)).fails(3, &["no launch was protected", "`low_byte`"]);
+        folder.warpguard(&words(&line)).assert_exit(3, &["no launch was protected", "`low_byte`"]);
     }
-    desk.write("plan.toml", plan("none"));
-    desk.ask(&["run", "--plan", "plan.toml", target]).success();
+    folder.write("plan.toml", plan("none"));
+    folder.warpguard(&["run", "--plan", "plan.toml", target]).success();
 }
 
 #[test]
 fn doctor_names_a_kernel_that_protection_would_leave_out() {
-    let desk = Desk::new("cpu");
-    let target = desk.known(&["low_byte"], "2");
-    assert!(!desk.ask(&["doctor", target]).success().stdout.contains("unprotected"));
-    let text = std::fs::read_to_string(desk.path("known.ptx")).unwrap();
-    desk.write("known.ptx", text.replacen("ret;", "{ .reg .b32 %t; mov.u32 %t, %clock; } ret;", 1));
-    let said = desk.ask(&["doctor", target]).success().stdout;
+    let folder = TestFolder::new("cpu");
+    let target = folder.known_workload(&["low_byte"], "2");
+    assert!(!folder.warpguard(&["doctor", target]).success().stdout.contains("unprotected"));
+    let text = std::fs::read_to_string(folder.path("known.ptx")).unwrap();
+    folder
+        .write("known.ptx", text.replacen("ret;", "{ .reg .b32 %t; mov.u32 %t, %clock; } ret;", 1));
+    let printed = folder.warpguard(&["doctor", target]).success().stdout;
     assert!(
-        said.contains("`low_byte` takes faults, but --protect leaves it unprotected"),
-        "{said}"
+        printed.contains("`low_byte` takes faults, but --protect leaves it unprotected"),
+        "{printed}"
     );
 }

@@ -1,6 +1,6 @@
 //! The names of a kernel's registers and labels change no outcome, even where they are those of warpguard's own code.
 
-use crate::support::{Desk, words};
+use crate::support::{TestFolder, words};
 use regex::{Captures, Regex};
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -10,7 +10,8 @@ use warpguard_testkit::root;
 /// nvcc's names for registers.
 const REGISTER: &str = r"%(?:p|rs?|rd|fd?)\d+\b";
 
-/// Gives each register of `text` a seeded choice among `names`, and labels names that look like ours.
+/// Gives each register of `text` a seeded choice among `names`, and gives its labels names that look like
+/// those that warpguard adds.
 fn rename(text: &str, names: &BTreeSet<String>, seed: u64) -> String {
     let regex = |pattern| Regex::new(pattern).unwrap();
     let declare_each = |found: &Captures| {
@@ -33,25 +34,28 @@ fn rename(text: &str, names: &BTreeSet<String>, seed: u64) -> String {
 
 #[test]
 fn renamed_registers_give_the_same_faults_and_outcomes() {
-    let desk = Desk::new("cpu");
-    desk.copy_in(&root().join("examples/cifar10"), "");
-    let original = fs::read_to_string(desk.path("cifar10.ptx")).unwrap();
+    let folder = TestFolder::new("cpu");
+    folder.copy_in(&root().join("examples/cifar10"), "");
+    let original = fs::read_to_string(folder.path("cifar10.ptx")).unwrap();
     // The new names are those that the passes give to the registers that they add.
-    let rewritten = desk
-        .ask(&words("ptx cifar10.ptx --pass jobs --protect tmr --scheme half"))
+    let rewritten = folder
+        .warpguard(&words("ptx cifar10.ptx --pass jobs --protect tmr --scheme half"))
         .success()
         .stdout;
-    let (declaration, ours) =
+    let (declaration, nvcc_register) =
         (Regex::new(r"\.reg \.\w+\s+(%\w+);").unwrap(), Regex::new(REGISTER).unwrap());
     let added = declaration.captures_iter(&rewritten).map(|found| found[1].to_owned());
-    let names: BTreeSet<String> = added.filter(|name| !ours.is_match(name)).collect();
+    let names: BTreeSet<String> = added.filter(|name| !nvcc_register.is_match(name)).collect();
     assert!(names.len() > 20, "{names:?}");
 
     let campaigns = ["-n 150", "-n 40 --group address --protect dmr --scheme half --guard"];
-    let run = || campaigns.map(|flags| desk.inject(flags, &["workload.toml"]));
+    let run = || campaigns.map(|flags| folder.inject(flags, &["workload.toml"]));
     let expected = run();
     for seed in 0..2 {
-        desk.write("cifar10.ptx", rename(&original, &names, seed));
-        run().iter().zip(&expected).for_each(|(found, expected)| found.agrees_with(expected));
+        folder.write("cifar10.ptx", rename(&original, &names, seed));
+        run()
+            .iter()
+            .zip(&expected)
+            .for_each(|(found, expected)| found.assert_same_outcomes(expected));
     }
 }

@@ -1,13 +1,14 @@
 //! Reports, as a browser shows them, and the export of trials.
 
-use crate::support::{Desk, portable, rows};
+use crate::support::{TestFolder, portable_program, rows};
 use serde_json::{Value, json};
 use std::fs;
 use std::process::Command;
 
 const ARGUMENT: &str = "<img src=x onerror=\"document.title='run'\">";
 
-fn browser(desk: &Desk, page: &str, flags: &[&str]) -> String {
+/// Opens `page` in a headless browser, and returns what the browser prints.
+fn browser(folder: &TestFolder, page: &str, flags: &[&str]) -> String {
     let mut command =
         Command::new(warpguard_testkit::tool(&["chromium", "chromium-browser", "google-chrome"]));
     command.args([
@@ -18,39 +19,42 @@ fn browser(desk: &Desk, page: &str, flags: &[&str]) -> String {
         "--window-size=1700,900",
     ]);
     command
-        .arg(format!("--user-data-dir={}", desk.path("browser").display()))
+        .arg(format!("--user-data-dir={}", folder.path("browser").display()))
         .args(flags)
-        .arg(desk.path(page));
-    let output = command.current_dir(desk.path("")).output().unwrap();
+        .arg(folder.path(page));
+    let output = command.current_dir(folder.path("")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// What `report.js` finds in a report.
-fn look(desk: &Desk, report: &str, dark: bool) -> Value {
-    let page = fs::read_to_string(desk.path(report)).unwrap();
-    desk.write("probe.html", format!("{page}<script>{{{}}}</script>", include_str!("report.js")));
+fn inspect(folder: &TestFolder, report: &str, dark: bool) -> Value {
+    let page = fs::read_to_string(folder.path(report)).unwrap();
+    folder.write("probe.html", format!("{page}<script>{{{}}}</script>", include_str!("report.js")));
     let scheme = format!("--blink-settings=preferredColorScheme={}", u8::from(!dark));
-    let shown = browser(desk, "probe.html", &["--dump-dom", &scheme]);
+    let shown = browser(folder, "probe.html", &["--dump-dom", &scheme]);
     let hex = shown.split_once("FOUND ").unwrap().1.split_once(" END").unwrap().0;
     let bytes =
         (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
     serde_json::from_slice(&bytes.collect::<Vec<_>>()).unwrap()
 }
 
-fn has(list: &Value, part: &str) -> bool {
-    list.as_array().unwrap().iter().any(|own| own.as_str().unwrap().contains(part))
+fn any_contains(list: &Value, part: &str) -> bool {
+    list.as_array().unwrap().iter().any(|item| item.as_str().unwrap().contains(part))
 }
 
 #[test]
 fn a_browser_shows_markup_as_text_and_sorts() {
-    let (desk, program) = (Desk::new("cpu"), portable("tests/programs/markup.cu"));
+    let (folder, program) = (TestFolder::new("cpu"), portable_program("tests/programs/markup.cu"));
     let target = ["--", &program, ARGUMENT];
-    let results = desk.inject("-n 400", &target);
-    desk.ask(&[&["harden", "-n", "400", "--scheme", "auto", "--out", "<b>"], &target[..]].concat())
+    let results = folder.inject("-n 400", &target);
+    folder
+        .warpguard(
+            &[&["harden", "-n", "400", "--scheme", "auto", "--out", "<b>"], &target[..]].concat(),
+        )
         .success();
 
-    let alone = look(&desk, "out0/report.html", false);
+    let alone = inspect(&folder, "out0/report.html", false);
     let rate = 100.0 * results.summary["sdc_rate"]["estimate"].as_f64().unwrap();
     assert!(
         alone["verdicts"][0]
@@ -64,8 +68,8 @@ fn a_browser_shows_markup_as_text_and_sorts() {
         json!([["busy", "tagged<script>"], ["tagged<script>", "busy"], [many, few], [few, many]]);
     assert_eq!(alone["sorts"], sorts);
 
-    desk.ask(&["report", "out0", "<b>"]).success();
-    let both = look(&desk, "report.html", true);
+    folder.warpguard(&["report", "out0", "<b>"]).success();
+    let both = inspect(&folder, "report.html", true);
     assert!(
         both["verdicts"][1]
             .as_str()
@@ -74,7 +78,7 @@ fn a_browser_shows_markup_as_text_and_sorts() {
     );
     assert!(both["lefts"][1].as_f64().unwrap() > both["lefts"][0].as_f64().unwrap() + 500.0);
     for chart in ["by bit", "relative error", "Corruptions removed", "each copy of a block"] {
-        assert!(has(&both["charts"], chart), "{chart}");
+        assert!(any_contains(&both["charts"], chart), "{chart}");
     }
     for page in [&alone, &both] {
         assert_eq!(
@@ -82,47 +86,58 @@ fn a_browser_shows_markup_as_text_and_sorts() {
             [&json!(2), &json!(0), &json!(false)]
         );
         assert!(page["title"].as_str().unwrap().contains("<img src=x"));
-        assert!(has(
+        assert!(any_contains(
             &page["lines"],
             "// </code></td><script>document.title = \"run\"</script> &amp;"
         ));
-        assert!(page["shades"].as_u64() > Some(2) && has(&page["sections"], "Not covered"));
+        assert!(
+            page["shades"].as_u64() > Some(2) && any_contains(&page["sections"], "Not covered")
+        );
         // A shell gives the program's argument back whole.
         let script = format!(
             "warpguard() {{ for last; do :; done; printf %s \"$last\"; }}; {}",
             page["commands"][0].as_str().unwrap()
         );
         let echoed =
-            Command::new("sh").args(["-c", &script]).current_dir(desk.path("")).output().unwrap();
+            Command::new("sh").args(["-c", &script]).current_dir(folder.path("")).output().unwrap();
         assert_eq!(echoed.stdout, ARGUMENT.as_bytes());
     }
-    let ink_is_lighter = |page: &Value| page["colours"][0].as_u64() > page["colours"][1].as_u64();
-    assert_eq!([ink_is_lighter(&alone), ink_is_lighter(&both)], [false, true]);
-    browser(&desk, "report.html", &["--print-to-pdf=report.pdf"]);
-    assert!(fs::read(desk.path("report.pdf")).unwrap().starts_with(b"%PDF"));
+    let text_is_lighter = |page: &Value| page["colours"][0].as_u64() > page["colours"][1].as_u64();
+    assert_eq!([text_is_lighter(&alone), text_is_lighter(&both)], [false, true]);
+    browser(&folder, "report.html", &["--print-to-pdf=report.pdf"]);
+    assert!(fs::read(folder.path("report.pdf")).unwrap().starts_with(b"%PDF"));
 }
 
 #[test]
 fn the_export_has_every_trial_and_no_formula() {
-    let desk = Desk::new("cpu");
-    desk.ask(&["inject", "-n", "200", "--out", "=a,\"b", desk.known(&["low_byte"], "1")]).success();
-    let answer = desk
-        .ask(&["report", "=a,\"b", "--csv", "trials.csv", "--out", "deep/er", "--json"])
+    let folder = TestFolder::new("cpu");
+    folder
+        .warpguard(&[
+            "inject",
+            "-n",
+            "200",
+            "--out",
+            "=a,\"b",
+            folder.known_workload(&["low_byte"], "1"),
+        ])
         .success();
-    assert_eq!(answer.json(), json!({"report": "deep/er/report.html", "csv": "trials.csv"}));
+    let output = folder
+        .warpguard(&["report", "=a,\"b", "--csv", "trials.csv", "--out", "deep/er", "--json"])
+        .success();
+    assert_eq!(output.json(), json!({"report": "deep/er/report.html", "csv": "trials.csv"}));
     assert!(
-        fs::read_to_string(desk.path("deep/er/report.html")).unwrap().contains("PTX of low_byte")
+        fs::read_to_string(folder.path("deep/er/report.html")).unwrap().contains("PTX of low_byte")
     );
-    let mut reader = csv::Reader::from_path(desk.path("trials.csv")).unwrap();
+    let mut reader = csv::Reader::from_path(folder.path("trials.csv")).unwrap();
     assert_eq!(
         reader.headers().unwrap().iter().take(4).collect::<Vec<_>>(),
         ["campaign", "trial", "id", "outcome"]
     );
     let found: Vec<_> = reader
         .records()
-        .map(|own| own.map(|own| [0, 2, 3].map(|at| own[at].to_owned())).unwrap())
+        .map(|record| record.map(|record| [0, 2, 3].map(|at| record[at].to_owned())).unwrap())
         .collect();
-    let stored = rows(&desk.path("=a,\"b")).unwrap().into_iter();
+    let stored = rows(&folder.path("=a,\"b")).unwrap().into_iter();
     assert_eq!(
         found,
         stored.map(|row| ["'=a,\"b".into(), row.id, row.outcome]).collect::<Vec<_>>()
@@ -138,8 +153,8 @@ fn without_checksums(results: &crate::support::Results) -> rusqlite::Connection 
 
 #[test]
 fn a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
-    let desk = Desk::new("cpu");
-    let results = desk.inject("-n 1000", &[desk.known(&["low_byte"], "1")]);
+    let folder = TestFolder::new("cpu");
+    let results = folder.inject("-n 1000", &[folder.known_workload(&["low_byte"], "1")]);
     let database = without_checksums(&results);
     database
         .execute_batch(
@@ -147,13 +162,13 @@ fn a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
              UPDATE more SET trial = rowid + 999, ptx_line = rowid % 50000, kernel = 'k' || (rowid % 997);
              INSERT INTO trials SELECT * FROM more;
              UPDATE campaign SET value = json_set(value, '$.trials', 1000000, '$.outcomes',
-                 (SELECT json_group_object(own.key, 1000 * own.value) FROM json_each(campaign.value, '$.outcomes') own)
+                 (SELECT json_group_object(entry.key, 1000 * entry.value) FROM json_each(campaign.value, '$.outcomes') entry)
              ) WHERE key = 'summary';
              UPDATE campaign SET value = '1000000' WHERE key = 'end';",
         )
         .unwrap();
-    desk.ask(&["report", "out0"]).success();
-    let page = fs::read_to_string(desk.path("out0/report.html")).unwrap();
+    folder.warpguard(&["report", "out0"]).success();
+    let page = fs::read_to_string(folder.path("out0/report.html")).unwrap();
     assert!(page.len() < 5_000_000 && page.contains("PTX of k"), "{}", page.len());
     // Several threads read the trials, and each trial counts once.
     let lowest = "SELECT sum(outcome = 'sdc'), count(*) FROM trials WHERE width = 32
@@ -165,16 +180,16 @@ fn a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
 
 #[test]
 fn folders_that_hold_no_verdict_are_refused() {
-    let desk = Desk::new("cpu");
-    desk.ask(&["report", "nowhere"]).fails(2, &["nowhere", "`inject` or `harden`"]);
-    let results = desk.inject("-n 10", &[desk.known(&["low_byte"], "1")]);
-    desk.ask(&["report", "out0", "--csv", "no/such.csv"]).fails(2, &["no/such.csv"]);
+    let folder = TestFolder::new("cpu");
+    folder.warpguard(&["report", "nowhere"]).assert_exit(2, &["nowhere", "`inject` or `harden`"]);
+    let results = folder.inject("-n 10", &[folder.known_workload(&["low_byte"], "1")]);
+    folder.warpguard(&["report", "out0", "--csv", "no/such.csv"]).assert_exit(2, &["no/such.csv"]);
     for (text, part) in [("{", "harden.json"), ("{\"version\": 2}", "upgrade")] {
-        desk.write("out0/harden.json", text);
-        desk.ask(&["report", "out0"]).fails(2, &[part]);
+        folder.write("out0/harden.json", text);
+        folder.warpguard(&["report", "out0"]).assert_exit(2, &[part]);
     }
-    fs::remove_file(desk.path("out0/harden.json")).unwrap();
+    fs::remove_file(folder.path("out0/harden.json")).unwrap();
     let database = without_checksums(&results);
     database.execute("UPDATE campaign SET value = 'null' WHERE key = 'summary'", []).unwrap();
-    desk.ask(&["report", "out0"]).fails(2, &["unfinished"]);
+    folder.warpguard(&["report", "out0"]).assert_exit(2, &["unfinished"]);
 }

@@ -1,7 +1,7 @@
 //! `warpguard test`: the files that it reads and writes.
 
-use crate::suites::{lines, test};
-use crate::support::{Answer, Desk, words};
+use crate::suites::{lines, run_suite};
+use crate::support::{CommandOutput, TestFolder, words};
 use serde_json::json;
 use std::fs;
 use std::process::Command;
@@ -12,28 +12,28 @@ const ECHO: &str = "#include <stdio.h>\nint main(int argc, char **argv) {
     for (int byte; (byte = getchar()) != EOF;) putchar(byte);
     return argc - 1; }";
 
-fn echo() -> Desk {
-    let desk = Desk::new("cpu");
-    desk.write("echo.c", ECHO);
-    desk
+fn echo_folder() -> TestFolder {
+    let folder = TestFolder::new("cpu");
+    folder.write("echo.c", ECHO);
+    folder
 }
 
-fn shapes(device: &'static str) -> Desk {
-    let desk = Desk::new(device);
-    desk.copy_in(&root().join("tests/suites"), "");
-    desk
+fn shapes_folder(device: &'static str) -> TestFolder {
+    let folder = TestFolder::new(device);
+    folder.copy_in(&root().join("tests/suites"), "");
+    folder
 }
 
 #[test]
 fn every_format_gives_the_same_cases() {
-    let desk = echo();
+    let folder = echo_folder();
     let rows = "ID,args,stdin,stdout,exit\na,3 '#4 5',\"x\ny\",\"[3][#4 5]x\ny\",2\n\nb,#,,[#],1\n";
     let utf16: Vec<u8> = format!("\u{feff}{}", rows.replace(',', "\t"))
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
     let json = "{\"id\": \"a\", \"args\": [3, \"#4 5\"], \"stdin_hex\": \"780a79\", \"exit\": 2}\n\n{\"id\": \"b\", \"args\": [\"#\"], \"exit\": 1}";
-    desk.write("config", "stdin: char* text\ninput: int a 1\ninput: char* b 2");
+    folder.write("config", "stdin: char* text\ninput: int a 1\ninput: char* b 2");
     for (name, contents, flags) in [
         ("plain.csv", rows.into(), ""),
         (
@@ -47,9 +47,9 @@ fn every_format_gives_the_same_cases() {
         ("columns", "arg2,id,arg1,stdin,exit\n#4 5,a,3,\"x\ny\",2\n,b,#,,1".into(), "--format csv"),
         ("cases.jsonl", format!("\u{feff}{}", json.replace('\n', "\r\n")).into(), ""),
     ] {
-        desk.write(name, contents);
-        let (answer, results) = test(&desk, &["echo.c"], &format!("--cases {name} {flags}"));
-        answer.success();
+        folder.write(name, contents);
+        let (output, results) = run_suite(&folder, &["echo.c"], &format!("--cases {name} {flags}"));
+        output.success();
         let expected = [("a", "[3][#4 5]x\ny", 2), ("b", "[#]", 1)];
         assert_eq!(
             results,
@@ -59,12 +59,12 @@ fn every_format_gives_the_same_cases() {
             "{name}"
         );
     }
-    desk.write("piece", "y");
-    desk.write("tests.txt", "# two cases\r\na 3 \"#4 \\\"5\" <\"x\" < piece\r\n\r\nb # \r\n");
-    let (_, results) = test(&desk, &["echo.c"], "--cases tests.txt --config config");
+    folder.write("piece", "y");
+    folder.write("tests.txt", "# two cases\r\na 3 \"#4 \\\"5\" <\"x\" < piece\r\n\r\nb # \r\n");
+    let (_, results) = run_suite(&folder, &["echo.c"], "--cases tests.txt --config config");
     assert_eq!([&results[0]["stdout"], &results[1]["stdout"]], ["[3][#4 \"5]x\ny", "[#]"]);
-    desk.write("cases.bin", b"ab\xff\0");
-    let (_, results) = test(&desk, &["echo.c"], "--cases cases.bin --record-size 2");
+    folder.write("cases.bin", b"ab\xff\0");
+    let (_, results) = run_suite(&folder, &["echo.c"], "--cases cases.bin --record-size 2");
     assert_eq!(
         [&results[0]["stdout"], &results[1]["stdout_hex"], &results[1]["id"]],
         ["ab", "ff00", "2"]
@@ -73,7 +73,7 @@ fn every_format_gives_the_same_cases() {
 
 #[test]
 fn a_malformed_case_names_its_line_and_nothing_is_lost() {
-    let desk = echo();
+    let folder = echo_folder();
     let late = "{}\n".repeat(3000) + "{\"args\": \"a\"}";
     for (name, contents, parts) in [
         ("a.jsonl", "{}\n\n{\"stdot\": \"\"}", &["a.jsonl:3", "`stdout`"][..]),
@@ -100,20 +100,22 @@ fn a_malformed_case_names_its_line_and_nothing_is_lost() {
         ("a.bin", "abc", &["--record-size"]),
         ("a.bin --record-size 2", "abc", &["a.bin:2", "1 bytes"]),
     ] {
-        desk.write(words(name)[0], contents);
-        desk.write("kept", "old");
-        desk.ask(&words(&format!("test echo.c --results kept --cases {name}"))).fails(2, parts);
-        assert_eq!(fs::read(desk.path("kept")).unwrap(), b"old");
+        folder.write(words(name)[0], contents);
+        folder.write("kept", "old");
+        folder
+            .warpguard(&words(&format!("test echo.c --results kept --cases {name}")))
+            .assert_exit(2, parts);
+        assert_eq!(fs::read(folder.path("kept")).unwrap(), b"old");
     }
 }
 
 #[test]
 fn bad_programs_and_flags_get_their_remedy() {
-    let desk = echo();
-    desk.write("cases", r#"{"exit": 0}"#);
-    desk.write("broken.c", "int main(void) {\n return missing; }");
-    desk.write("broken.wasm", b"\0asm\x01\0\0\0\x01");
-    desk.write("empty.wasm", b"\0asm\x01\0\0\0");
+    let folder = echo_folder();
+    folder.write("cases", r#"{"exit": 0}"#);
+    folder.write("broken.c", "int main(void) {\n return missing; }");
+    folder.write("broken.wasm", b"\0asm\x01\0\0\0\x01");
+    folder.write("empty.wasm", b"\0asm\x01\0\0\0");
     for (flags, part) in [
         ("broken.c", "broken.c:2"),
         ("absent.c", "absent.c"),
@@ -127,33 +129,34 @@ fn bad_programs_and_flags_get_their_remedy() {
         ("echo.c --bless --expected broken.c", "won't replace"),
         ("echo.c --max-memory 1000M --max-stack 100M", "1 GiB"),
     ] {
-        desk.ask(&words(&format!("test --cases cases {flags}"))).fails(2, &[part]);
+        folder.warpguard(&words(&format!("test --cases cases {flags}"))).assert_exit(2, &[part]);
     }
-    let without = |args| Answer::of(desk.command(&words(args)).env("WARPGUARD_CLANG", "no-clang"));
-    without("test echo.c --cases cases").fails(3, &["apt-get install"]);
+    let without =
+        |args| CommandOutput::of(folder.command(&words(args)).env("WARPGUARD_CLANG", "no-clang"));
+    without("test echo.c --cases cases").assert_exit(3, &["apt-get install"]);
     assert!(without("doctor").success().stdout.contains("wasi-libc"));
 }
 
 #[test]
 fn a_failure_shows_its_diff_and_a_command_that_runs_it_again() {
-    let (desk, id) = (echo(), "<b> & \"$(it's)\"\u{1b}");
+    let (folder, id) = (echo_folder(), "<b> & \"$(it's)\"\u{1b}");
     let failing = json!({"id": id, "stdin": "a\nb]]>\n", "stdout": "a\nc\n", "exit": 1});
-    desk.write("my cases", lines([json!({"id": "fine", "stdout": ""}), failing]));
+    folder.write("my cases", lines([json!({"id": "fine", "stdout": ""}), failing]));
     let args = ["test", "echo.c", "--cases", "my cases", "--junit", "out.xml"];
-    let answer = desk.ask(&args);
-    assert_eq!(answer.code, 1);
+    let output = folder.warpguard(&args);
+    assert_eq!(output.code, 1);
     for part in [
         "(my cases:2): the output differs; the exit code is 0, not 1",
         "- \"c\\n\"\n    + \"b]]>\\n\"",
         "1 passed, 1 failed",
     ] {
         assert!(
-            answer.stdout.contains(part) && !answer.stdout.contains('\u{1b}'),
+            output.stdout.contains(part) && !output.stdout.contains('\u{1b}'),
             "{}",
-            answer.stdout
+            output.stdout
         );
     }
-    let xml = fs::read_to_string(desk.path("out.xml")).unwrap();
+    let xml = fs::read_to_string(folder.path("out.xml")).unwrap();
     let document = roxmltree::Document::parse(&xml).unwrap();
     let find = |tag| document.descendants().find(|node| node.has_tag_name(tag)).unwrap();
     assert_eq!(
@@ -166,26 +169,27 @@ fn a_failure_shows_its_diff_and_a_command_that_runs_it_again() {
     );
     assert!(find("failure").text().unwrap().contains("b]]>"));
 
-    let summary = desk.ask(&[&args[..], &["--json"]].concat()).json();
+    let summary = folder.warpguard(&[&args[..], &["--json"]].concat()).json();
     let rerun = summary["failures"][0]["rerun"].as_str().unwrap();
-    let again = Answer::of(Command::new("sh").args(["-c", rerun]).current_dir(desk.path("")));
+    let again =
+        CommandOutput::of(Command::new("sh").args(["-c", rerun]).current_dir(folder.path("")));
     assert!(again.stdout.contains("1 case: 0 passed, 1 failed"), "{rerun}: {}", again.stderr);
 }
 
 #[test]
 fn a_blessed_run_is_expected_until_the_cases_change() {
-    let desk = echo();
+    let folder = echo_folder();
     let cases = |stdin: &[&str]| {
-        desk.write("cases", lines(stdin.iter().map(|digits| json!({"stdin_hex": digits}))))
+        folder.write("cases", lines(stdin.iter().map(|digits| json!({"stdin_hex": digits}))))
     };
     cases(&["41", "ff"]);
-    test(&desk, &["echo.c"], "--cases cases --bless").0.success();
+    run_suite(&folder, &["echo.c"], "--cases cases --bless").0.success();
     assert_eq!(
-        test(&desk, &["echo.c"], "--cases cases --case 2").0.success().json()["unchecked"],
+        run_suite(&folder, &["echo.c"], "--cases cases --case 2").0.success().json()["unchecked"],
         0
     );
-    desk.write("changed.c", ECHO.replace("putchar(byte)", "putchar(byte & 127)"));
-    let (_, results) = test(&desk, &["changed.c"], "--cases cases");
+    folder.write("changed.c", ECHO.replace("putchar(byte)", "putchar(byte & 127)"));
+    let (_, results) = run_suite(&folder, &["changed.c"], "--cases cases");
     assert_eq!([&results[0]["status"], &results[1]["status"]], ["passed", "failed"]);
     for (changed, part) in [
         (&["41", "fe"][..], "another input"),
@@ -193,7 +197,7 @@ fn a_blessed_run_is_expected_until_the_cases_change() {
         (&["41", "ff", ""], "ends before"),
     ] {
         cases(changed);
-        test(&desk, &["echo.c"], "--cases cases").0.fails(2, &[part, "--bless"]);
+        run_suite(&folder, &["echo.c"], "--cases cases").0.assert_exit(2, &[part, "--bless"]);
     }
 }
 
@@ -208,12 +212,12 @@ fn a_configuration_reaches_variables_calls_and_custom_types() {
                "box": {"corners": corners([0, 9], [7, 7]), "weight": 3.0, "flags": [1, 200]}}),
     ];
     for device in ["cpu", "native"] {
-        let (answer, results) = test(
-            &shapes(device),
+        let (output, results) = run_suite(
+            &shapes_folder(device),
             &["shapes.c"],
             "--config shapes.config --cases shapes.tests --bless",
         );
-        answer.success();
+        output.success();
         assert_eq!(
             [&results[0]["results"], &results[1]["results"]],
             expected.each_ref(),
@@ -224,8 +228,8 @@ fn a_configuration_reaches_variables_calls_and_custom_types() {
 
 #[test]
 fn a_wrong_configuration_or_test_file_names_its_line() {
-    let desk = shapes("cpu");
-    let whole = fs::read_to_string(desk.path("shapes.config")).unwrap();
+    let folder = shapes_folder("cpu");
+    let whole = fs::read_to_string(folder.path("shapes.config")).unwrap();
     for (config, tests, parts) in [
         ("\nreslt: int a variable: a", "1", &["config:2", "`result`"][..]),
         ("result: int a", "1", &["config:1", "variable: V"]),
@@ -245,32 +249,36 @@ fn a_wrong_configuration_or_test_file_names_its_line() {
         (&whole, "1 1 1 1 1 1 a 1 extra", &["tests:1", "`extra`"]),
         (&whole, "1 1 1 1 1 1 a <absent", &["tests:1", "absent"]),
     ] {
-        desk.write("config", config);
-        desk.write("tests", tests);
-        test(&desk, &["shapes.c"], "--config config --cases tests").0.fails(2, parts);
+        folder.write("config", config);
+        folder.write("tests", tests);
+        run_suite(&folder, &["shapes.c"], "--config config --cases tests").0.assert_exit(2, parts);
     }
-    desk.write("tests", format!("1 5 {} 1 a", "1 ".repeat(15)));
-    let (_, results) = test(&desk, &["shapes.c"], "--config shapes.config --cases tests");
+    folder.write("tests", format!("1 5 {} 1 a", "1 ".repeat(15)));
+    let (_, results) = run_suite(&folder, &["shapes.c"], "--config shapes.config --cases tests");
     assert!(results[0]["stderr"].as_str().unwrap().contains("points: the case has more values"));
 }
 
 #[test]
 fn a_configuration_never_takes_the_wrong_variable_or_value() {
-    let desk = Desk::new("cpu");
-    desk.write("other.c", "static int twin; int get(void) { return twin; }");
-    desk.write(
+    let folder = TestFolder::new("cpu");
+    folder.write("other.c", "static int twin; int get(void) { return twin; }");
+    folder.write(
         "main.c",
         "unsigned char small; static int twin; void fill(int *to) { if (to) *to = 4; }
          void main(int argc, char **argv, char **environment) { int first = 1, second = first, filled;
          { int small = twin; } fill(&filled); fill(0); small += !*environment; }",
     );
     let run = |config: &str, tests: &str, flags: &str| {
-        desk.write("config", config);
-        desk.write("tests", tests);
-        test(&desk, &["main.c", "other.c"], &format!("--config config --cases tests {flags}"))
+        folder.write("config", config);
+        folder.write("tests", tests);
+        run_suite(
+            &folder,
+            &["main.c", "other.c"],
+            &format!("--config config --cases tests {flags}"),
+        )
     };
-    run("input: int twin", "1 1", "").0.fails(2, &["several variables"]);
-    run("input: int first", "1 1", "").0.fails(2, &["declare it alone"]);
+    run("input: int twin", "1 1", "").0.assert_exit(2, &["several variables"]);
+    run("input: int first", "1 1", "").0.assert_exit(2, &["declare it alone"]);
     let config = "input: int small\nresult: int small variable: small\nresult: int filled function: fill ARG 1";
     let results = run(config, "1 0X1E\n2 300\n3 -0x1", "--bless").1;
     assert_eq!(
@@ -280,25 +288,28 @@ fn a_configuration_never_takes_the_wrong_variable_or_value() {
     assert!(
         results[1..].iter().all(|result| result["reason"].as_str().unwrap().contains("can't hold"))
     );
-    desk.write("unset.c", "int main(void) { int some[2]; some[1] = 5; }");
-    desk.write("unset", "result: int some[2] variable: some");
-    desk.write("one", "1");
-    let unset = test(&desk, &["unset.c"], "--config unset --cases one").1;
+    folder.write("unset.c", "int main(void) { int some[2]; some[1] = 5; }");
+    folder.write("unset", "result: int some[2] variable: some");
+    folder.write("one", "1");
+    let unset = run_suite(&folder, &["unset.c"], "--config unset --cases one").1;
     assert_eq!(unset[0]["results"], json!({"some": [null, 5]}));
     run(&format!("{config}\nresult: int more variable: second"), "1 0X1E", "")
         .0
-        .fails(2, &["other results", "--bless"]);
+        .assert_exit(2, &["other results", "--bless"]);
 }
 
 #[test]
 fn the_saved_run_of_version_1_still_counts() {
-    let desk = shapes("cpu");
-    desk.copy_in(&root().join("tests/samples/v1/shapes.expected"), "saved");
+    let folder = shapes_folder("cpu");
+    folder.copy_in(&root().join("tests/samples/v1/shapes.expected"), "saved");
     let flags = "--config shapes.config --cases shapes.tests --expected saved";
-    assert_eq!(test(&desk, &["shapes.c"], flags).0.success().json()["unchecked"], 0);
-    desk.write(
+    assert_eq!(run_suite(&folder, &["shapes.c"], flags).0.success().json()["unchecked"], 0);
+    folder.write(
         "shapes.c",
-        fs::read_to_string(desk.path("shapes.c")).unwrap().replace("{1, 200}", "{1, 201}"),
+        fs::read_to_string(folder.path("shapes.c")).unwrap().replace("{1, 200}", "{1, 201}"),
     );
-    assert_eq!(test(&desk, &["shapes.c"], flags).1[1]["reason"], "`box.flags[1]` is 201, not 200");
+    assert_eq!(
+        run_suite(&folder, &["shapes.c"], flags).1[1]["reason"],
+        "`box.flags[1]` is 201, not 200"
+    );
 }

@@ -1,4 +1,4 @@
-//! A folder to work in, and the program's answers as values.
+//! Helpers that run `warpguard` in a temporary folder, and read its output and stored results.
 
 use serde_json::Value;
 use std::fs;
@@ -10,45 +10,50 @@ use tempfile::TempDir;
 use warpguard_protect::{Redundancy, Scheme};
 use warpguard_testkit::{cached, cuda_libraries, program, root, tool};
 
-/// Makes two tests of each function that takes a [`Desk`]: one on the CPU device, one on a GPU.
-/// `+ scattered` after a name adds one on [`Desk::scattered`].
+/// Makes two tests of each function that takes a [`TestFolder`]: one on the CPU device, one on a GPU.
+/// `+ scattered` after a name adds a third, with [`TestFolder::scattered`].
 macro_rules! on_both_devices {
-    ($($test:ident $(+ $desk:ident)?),* $(,)?) => {$(
+    ($($test:ident $(+ $constructor:ident)?),* $(,)?) => {$(
         mod $test {
             $(#[test]
-            fn $desk() {
-                super::$test(&$crate::support::Desk::$desk());
+            fn $constructor() {
+                super::$test(&$crate::support::TestFolder::$constructor());
             })?
 
             #[test]
             fn cpu() {
-                super::$test(&$crate::support::Desk::new("cpu"));
+                super::$test(&$crate::support::TestFolder::new("cpu"));
             }
 
             #[test]
             #[ignore = "needs a GPU"]
             fn cuda() {
-                super::$test(&$crate::support::Desk::new("cuda"));
+                super::$test(&$crate::support::TestFolder::new("cuda"));
             }
         }
     )*};
 }
 pub(crate) use on_both_devices;
 
-pub struct Desk {
+/// A test's temporary folder, and the device that its commands use.
+pub struct TestFolder {
     pub device: &'static str,
-    folder: TempDir,
-    campaigns: AtomicU32,
-    scatter: Option<u64>,
+    /// Commands run in its subfolder `here`, so a test may use `..` too.
+    temp_dir: TempDir,
+    /// Numbers the outputs of `run` and `inject` together: `out0`, `run1.json` and so on.
+    next_output: AtomicU32,
+    scatter_seed: Option<u64>,
 }
 
-pub struct Answer {
+/// How a command ended, and what it printed.
+pub struct CommandOutput {
+    /// The exit code, or -1 if a signal ended the command.
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
-/// A row of the results.
+/// One trial, as `results.sqlite` stores it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Row {
     pub id: String,
@@ -60,39 +65,42 @@ pub struct Row {
     pub before: Option<u64>,
     pub after: Option<u64>,
     pub elements: u64,
+    /// The largest absolute error, and the largest relative one.
     pub errors: [Option<f64>; 2],
     pub reason: Option<String>,
 }
 
+/// A finished campaign: its summary, its trials, and the folder that holds them.
 pub struct Results {
     pub summary: Value,
     pub rows: Vec<Row>,
     pub folder: PathBuf,
 }
 
-pub fn text(path: PathBuf) -> String {
+pub fn path_string(path: PathBuf) -> String {
     path.into_os_string().into_string().unwrap()
 }
 
-/// A build that runs on both devices.
-pub fn portable(source: &str) -> String {
-    text(program(source, &["-cudart", "shared", "-lineinfo"]))
+/// Builds `source` so that it runs on both devices, and returns the program's path.
+pub fn portable_program(source: &str) -> String {
+    path_string(program(source, &["-cudart", "shared", "-lineinfo"]))
 }
 
-/// The same, for a program that uses tensor cores.
-pub fn for_ampere(source: &str) -> String {
-    text(program(source, &["-cudart", "shared", "-arch=sm_80"]))
+/// Like [`portable_program`], for a program that uses tensor cores.
+pub fn ampere_program(source: &str) -> String {
+    path_string(program(source, &["-cudart", "shared", "-arch=sm_80"]))
 }
 
 /// The flags for two and for three copies in every scheme.
 pub fn every_protection() -> impl Iterator<Item = String> {
-    let of =
-        |own| Scheme::ALL.iter().map(move |scheme| format!("--protect {own} --scheme {scheme}"));
-    Redundancy::REPLICATED.iter().flat_map(of)
+    let flags_for = |redundancy| {
+        Scheme::ALL.iter().map(move |scheme| format!("--protect {redundancy} --scheme {scheme}"))
+    };
+    Redundancy::REPLICATED.iter().flat_map(flags_for)
 }
 
-/// Does `work` for each item, on all cores.
-pub fn side_by_side<T: Send>(items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+/// Does `work` for each item, on up to four threads.
+pub fn in_parallel<T: Send>(items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
     let items = std::sync::Mutex::new(items);
     let next = || items.lock().unwrap().next();
     std::thread::scope(|scope| {
@@ -102,8 +110,9 @@ pub fn side_by_side<T: Send>(items: impl Iterator<Item = T> + Send, work: impl F
     });
 }
 
+/// Polls until `condition` holds, and panics after two minutes.
 #[track_caller]
-pub fn await_that(condition: impl Fn() -> bool) {
+pub fn wait_until(condition: impl Fn() -> bool) {
     let started = Instant::now();
     while !condition() {
         assert!(started.elapsed() < Duration::from_secs(120), "it never happens");
@@ -111,8 +120,8 @@ pub fn await_that(condition: impl Fn() -> bool) {
     }
 }
 
-/// The library made of `tests/programs/NAME.c`.
-pub fn preloadable(name: &str) -> PathBuf {
+/// Builds `tests/programs/NAME.c` as a library for `LD_PRELOAD`.
+pub fn preload_library(name: &str) -> PathBuf {
     let source = PathBuf::from(format!("tests/programs/{name}.c"));
     cached(&format!("{name}.so"), &[&source], &[], |output| {
         let mut command = Command::new(tool(&["cc"]));
@@ -121,38 +130,42 @@ pub fn preloadable(name: &str) -> PathBuf {
     })
 }
 
-/// Makes `command` and its children suffer as `tests/programs/saboteur.c` says.
-pub fn sabotage<'a>(command: &'a mut Command, order: &str) -> &'a mut Command {
-    command.env("LD_PRELOAD", preloadable("saboteur")).env("SABOTAGE", order)
+/// Makes `command` and its children fail at one step of writing a checkpoint.
+///
+/// `failure` is `KIND STEP RANK`, as `tests/programs/saboteur.c` explains. If it is empty, nothing fails.
+pub fn with_checkpoint_failure<'a>(command: &'a mut Command, failure: &str) -> &'a mut Command {
+    command.env("LD_PRELOAD", preload_library("saboteur")).env("SABOTAGE", failure)
 }
 
-/// These save a second of waiting after each kill, and each rank's search for networks and cards.
-pub const QUICK_MPI: [(&str, &str); 4] = [
+/// Settings that speed up Open MPI. They save a second of waiting after each kill, and each rank's
+/// search for networks and cards.
+pub const FAST_MPI_ENV: [(&str, &str); 4] = [
     ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
     ("OMPI_MCA_pml", "ob1"),
     ("OMPI_MCA_btl", "^openib,ofi,tcp,uct"),
     ("HWLOC_COMPONENTS", "-pci,-linux:pci,-linux:io,-opencl,-gl"),
 ];
 
-/// A command for `program` with the variables and the folder of `own`.
-pub fn in_place_of(own: &Command, program: impl AsRef<Path>) -> Command {
+/// A command for `program` with the environment and the working folder of `original`.
+pub fn command_like(original: &Command, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
-    command.envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    own.get_current_dir().inspect(|own| _ = command.current_dir(own));
+    command.envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    original.get_current_dir().inspect(|folder| _ = command.current_dir(folder));
     command
 }
 
-/// Starts `own` as this many ranks.
-pub fn mpirun(ranks: &str, own: &Command) -> Command {
-    let mut command = in_place_of(own, tool(&["mpirun"]));
+/// A command that runs `original` under `mpirun`, with this many ranks.
+pub fn mpirun(ranks: &str, original: &Command) -> Command {
+    let mut command = command_like(original, tool(&["mpirun"]));
     command
         .args(["--allow-run-as-root", "--oversubscribe", "-n", ranks])
-        .arg(own.get_program())
-        .args(own.get_args());
-    command.envs(QUICK_MPI);
+        .arg(original.get_program())
+        .args(original.get_args());
+    command.envs(FAST_MPI_ENV);
     // Jobs that start at once would race for one temporary folder.
-    own.get_current_dir()
-        .inspect(|own| _ = command.env("OMPI_MCA_orte_tmpdir_base", own.join("..")));
+    original
+        .get_current_dir()
+        .inspect(|folder| _ = command.env("OMPI_MCA_orte_tmpdir_base", folder.join("..")));
     command.stdin(Stdio::null());
     command
 }
@@ -161,33 +174,35 @@ pub fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }
 
-impl Desk {
-    pub fn new(device: &'static str) -> Desk {
-        let folder = tempfile::Builder::new().prefix("wörk desk ").tempdir().unwrap();
-        fs::create_dir(folder.path().join("here")).unwrap();
-        Desk { device, folder, campaigns: AtomicU32::new(0), scatter: None }
+impl TestFolder {
+    pub fn new(device: &'static str) -> TestFolder {
+        // The name tests paths with spaces and with letters beyond ASCII.
+        let temp_dir = tempfile::Builder::new().prefix("wörk desk ").tempdir().unwrap();
+        fs::create_dir(temp_dir.path().join("here")).unwrap();
+        TestFolder { device, temp_dir, next_output: AtomicU32::new(0), scatter_seed: None }
     }
 
-    /// On a CPU device that places and interleaves blocks at random.
-    pub fn scattered() -> Desk {
-        Desk { scatter: Some(1), ..Desk::new("cpu") }
+    /// A folder whose commands use a CPU device that places and interleaves blocks at random.
+    pub fn scattered() -> TestFolder {
+        TestFolder { scatter_seed: Some(1), ..TestFolder::new("cpu") }
     }
 
-    /// How many of these trials are to run in a process each. A GPU starts only a few a second, on any
-    /// number of cores.
-    pub fn in_processes(&self, trials: u64) -> u64 {
+    /// How many trials a test should run if each needs a process: `trials` on the CPU device, and
+    /// five on a GPU. Only a few processes a second can start on a GPU, on any number of cores.
+    pub fn process_trials(&self, trials: u64) -> u64 {
         if self.device == "cpu" { trials } else { 5 }
     }
 
-    /// In the folder in which commands run.
+    /// The path of `name` in the folder in which commands run.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join("here").join(name)
+        self.temp_dir.path().join("here").join(name)
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Copies a file or a whole folder to `name`.
     pub fn copy_in(&self, from: &Path, name: &str) {
         assert!(
             Command::new("cp")
@@ -200,8 +215,9 @@ impl Desk {
         );
     }
 
-    /// Writes `known.toml`, which launches these kernels of `known.ptx` on 64 threads.
-    pub fn known(&self, kernels: &[&str], grid: &str) -> &'static str {
+    /// Writes `known.toml`, which launches these kernels of `known.ptx` in blocks of 64 threads.
+    /// Returns the file's name.
+    pub fn known_workload(&self, kernels: &[&str], grid: &str) -> &'static str {
         fs::copy(root().join("crates/cli/tests/kernels/known.ptx"), self.path("known.ptx"))
             .unwrap();
         let launch = |name| {
@@ -220,6 +236,7 @@ impl Desk {
         "known.toml"
     }
 
+    /// A `warpguard` command that runs in this folder. It gets `--device` if its subcommand takes that.
     pub fn command(&self, args: &[&str]) -> Command {
         let binary =
             std::env::var_os("WARPGUARD_BIN").unwrap_or(env!("CARGO_BIN_EXE_warpguard").into());
@@ -234,55 +251,60 @@ impl Desk {
         let libraries = [cuda_libraries()]
             .into_iter()
             .chain(std::env::var_os("LD_LIBRARY_PATH").map(PathBuf::from));
-        let libraries: Vec<String> = libraries.map(text).collect();
+        let libraries: Vec<String> = libraries.map(path_string).collect();
         command
             .args(&args[1..])
             .current_dir(self.path(""))
             .env("LD_LIBRARY_PATH", libraries.join(":"))
-            .envs(self.scatter.map(|seed| ("WARPGUARD_SCATTER", seed.to_string())))
+            .envs(self.scatter_seed.map(|seed| ("WARPGUARD_SCATTER", seed.to_string())))
             .stdin(Stdio::null());
         command
     }
 
-    pub fn ask(&self, args: &[&str]) -> Answer {
-        Answer::of(&mut self.command(args))
+    /// Runs `warpguard` with `args`, and waits for it to end.
+    pub fn warpguard(&self, args: &[&str]) -> CommandOutput {
+        CommandOutput::of(&mut self.command(args))
     }
 
-    /// A run whose summary goes to a file, so that standard output is the program's own.
-    pub fn run(&self, flags: &str, target: &[&str]) -> (Answer, Value) {
-        let name = format!("run{}.json", self.campaigns.fetch_add(1, Ordering::Relaxed));
-        let answer = self.ask(&[&["run", "--summary", &name], &words(flags)[..], target].concat());
+    /// Runs `warpguard run`, and returns its output and its summary (null if it wrote none).
+    /// The summary goes to a file, so that standard output holds only what the program printed.
+    pub fn run(&self, flags: &str, target: &[&str]) -> (CommandOutput, Value) {
+        let name = format!("run{}.json", self.next_output.fetch_add(1, Ordering::Relaxed));
+        let output =
+            self.warpguard(&[&["run", "--summary", &name], &words(flags)[..], target].concat());
         let summary = fs::read(self.path(&name)).unwrap_or_default();
-        (answer, serde_json::from_slice(&summary).unwrap_or_default())
+        (output, serde_json::from_slice(&summary).unwrap_or_default())
     }
 
-    /// A campaign that must succeed, in a folder of its own.
+    /// Runs a campaign in a new subfolder. It must succeed.
     pub fn inject(&self, flags: &str, target: &[&str]) -> Results {
-        let out = format!("out{}", self.campaigns.fetch_add(1, Ordering::Relaxed));
-        let answer =
-            self.ask(&[&["inject", "--json", "--out", &out], &words(flags)[..], target].concat());
-        Results::read(&answer.success().stdout, &self.path(&out))
+        let out = format!("out{}", self.next_output.fetch_add(1, Ordering::Relaxed));
+        let output = self
+            .warpguard(&[&["inject", "--json", "--out", &out], &words(flags)[..], target].concat());
+        Results::read(&output.success().stdout, &self.path(&out))
     }
 }
 
-impl Answer {
-    pub fn of(command: &mut Command) -> Answer {
+impl CommandOutput {
+    /// Runs `command` to its end, and checks that nothing in it panicked.
+    pub fn of(command: &mut Command) -> CommandOutput {
         let output = command.output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr]
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         assert!(!stderr.contains("panicked"), "{stderr}");
-        Answer { code: output.status.code().unwrap_or(-1), stdout, stderr }
+        CommandOutput { code: output.status.code().unwrap_or(-1), stdout, stderr }
     }
 
+    /// Asserts that the command exited with 0.
     #[track_caller]
-    pub fn success(self) -> Answer {
+    pub fn success(self) -> CommandOutput {
         assert_eq!(self.code, 0, "{}", self.stderr);
         self
     }
 
-    /// It ended with `code`, and its message has all of `parts`.
+    /// Asserts that the command exited with `code`, and that its standard error has all of `parts`.
     #[track_caller]
-    pub fn fails(&self, code: i32, parts: &[&str]) {
+    pub fn assert_exit(&self, code: i32, parts: &[&str]) {
         assert_eq!(self.code, code, "{}", self.stderr);
         parts.iter().for_each(|part| {
             assert!(self.stderr.contains(part), "no `{part}` in: {}", self.stderr)
@@ -294,6 +316,7 @@ impl Answer {
     }
 }
 
+/// Reads the trials that are stored in a campaign's folder, in order.
 pub fn rows(folder: &Path) -> rusqlite::Result<Vec<Row>> {
     let flags = rusqlite::OpenFlags::SQLITE_OPEN_READ_WRITE;
     let database = rusqlite::Connection::open_with_flags(folder.join("results.sqlite"), flags)?;
@@ -318,6 +341,7 @@ pub fn rows(folder: &Path) -> rusqlite::Result<Vec<Row>> {
 }
 
 impl Results {
+    /// `json` is the campaign's summary.
     pub fn read(json: &str, folder: &Path) -> Results {
         Results {
             summary: serde_json::from_str(json).unwrap(),
@@ -326,15 +350,16 @@ impl Results {
         }
     }
 
+    /// Counts the trials with this outcome, and checks that the summary has the same number.
     pub fn count(&self, outcome: &str) -> u64 {
         let stored = self.rows.iter().filter(|row| row.outcome == outcome).count() as u64;
         assert_eq!(self.summary["outcomes"][outcome], stored);
         stored
     }
 
-    /// The share of `outcome` is within four standard errors of `rate`.
+    /// Asserts that the share of `outcome` is within four standard errors of `rate`.
     #[track_caller]
-    pub fn has_rate(&self, outcome: &str, rate: f64) {
+    pub fn assert_rate(&self, outcome: &str, rate: f64) {
         let trials = self.rows.len() as f64;
         let found = self.count(outcome) as f64 / trials;
         assert!(
@@ -343,9 +368,9 @@ impl Results {
         );
     }
 
-    /// The same faults had the same outcomes.
+    /// Asserts that both campaigns injected the same faults, with the same outcomes.
     #[track_caller]
-    pub fn agrees_with(&self, other: &Results) {
+    pub fn assert_same_outcomes(&self, other: &Results) {
         assert_eq!(self.rows.len(), other.rows.len());
         let pairs = self.rows.iter().zip(&other.rows);
         let differing: Vec<_> =
@@ -359,8 +384,9 @@ impl Results {
         );
     }
 
+    /// Asserts that the confidence intervals of the two SDC rates overlap.
     #[track_caller]
-    pub fn overlaps(&self, other: &Results) {
+    pub fn assert_intervals_overlap(&self, other: &Results) {
         let ends = |results: &Results| {
             ["low", "high"].map(|end| results.summary["sdc_rate"][end].as_f64().unwrap())
         };

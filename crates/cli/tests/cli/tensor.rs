@@ -1,39 +1,40 @@
-//! Tensor cores: their programs, their guards, and faults in the terms of their dot products.
+//! Tensor cores: programs that use them, their sandbox, and faults in the terms of their dot products.
 
-use crate::support::{Answer, Desk, for_ampere, on_both_devices, words};
+use crate::support::{CommandOutput, TestFolder, ampere_program, on_both_devices, words};
 use warpguard_fault::{Fault, Place};
 use warpguard_testkit::{assemble, cuda_libraries, root};
 
 on_both_devices!(
-    their_guards_hold,
-    their_programs_run_plain_and_protected,
+    the_sandbox_contains_faults_in_tensor_core_kernels,
+    tensor_core_programs_run_plain_and_protected,
     a_term_fault_changes_one_result_by_the_error_of_its_product
 );
 
 const FORMATS: [&str; 3] = ["f16", "bf16", "tf32"];
 
-fn their_guards_hold(desk: &Desk) {
-    std::fs::copy(root().join("crates/cli/tests/kernels/tensor.ptx"), desk.path("tensor.ptx"))
+fn the_sandbox_contains_faults_in_tensor_core_kernels(folder: &TestFolder) {
+    std::fs::copy(root().join("crates/cli/tests/kernels/tensor.ptx"), folder.path("tensor.ptx"))
         .unwrap();
-    desk.write(
+    folder.write(
         "tensor.toml",
         "ptx = 'tensor.ptx'\noutputs = ['out']\n[buffers]\nin = { dtype = 'f16', shape = 256, fill = 'uniform' }
         out = { dtype = 'f32', shape = 128 }\n[[launch]]\nkernel = 'tile'\ngrid = 1\nblock = 32\nargs = ['in', 'out']",
     );
     for (flags, stop) in [("", "hang"), ("--model zero", "crash"), ("--group address", "crash")] {
-        let results = desk.inject(&format!("-n 600 {flags}"), &["tensor.toml"]);
+        let results = folder.inject(&format!("-n 600 {flags}"), &["tensor.toml"]);
         assert!(results.count(stop) > 0 && results.count("sdc") > 10, "{flags}");
     }
 }
 
-fn their_programs_run_plain_and_protected(desk: &Desk) {
-    let (tiles, gemm) = (for_ampere("tests/programs/tiles.cu"), for_ampere("examples/gemm.cu"));
+fn tensor_core_programs_run_plain_and_protected(folder: &TestFolder) {
+    let (tiles, gemm) =
+        (ampere_program("tests/programs/tiles.cu"), ampere_program("examples/gemm.cu"));
     for target in
         [&["--", &tiles][..], &["--", &gemm, "f16"], &["--", &gemm, "bf16"], &["--", &gemm, "tf32"]]
     {
-        let plain = desk.run("--strict", target).0.success().stdout;
+        let plain = folder.run("--strict", target).0.success().stdout;
         assert!(plain.ends_with("ok\n"));
-        assert_eq!(desk.run("--strict --protect dmr", target).0.success().stdout, plain);
+        assert_eq!(folder.run("--strict --protect dmr", target).0.success().stdout, plain);
     }
 }
 
@@ -47,7 +48,7 @@ fn decode(format: &str, bits: u64) -> f64 {
 }
 
 /// One warp of `wmma` on small whole numbers, so that every product and sum is exact.
-fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
+fn a_term_fault_changes_one_result_by_the_error_of_its_product(folder: &TestFolder) {
     let (a, b) = (|at: u32| at * 7 % 13 + 1, |at: u32| at * 5 % 11 + 1);
     for (format, sum) in [("f16", "f32"), ("f16", "f16"), ("bf16", "f32"), ("tf32", "f32")] {
         let (k, dtype, types) = match format {
@@ -56,7 +57,7 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
             _ => (16, format, format!("{sum}.{sum}")),
         };
         let list = |name: &str, count: u32| {
-            (0..count).map(|own| format!("%{name}{own}")).collect::<Vec<_>>().join(", ")
+            (0..count).map(|index| format!("%{name}{index}")).collect::<Vec<_>>().join(", ")
         };
         let inputs = if format == "f16" { 8 } else { 4 };
         let [x, y, z] =
@@ -70,9 +71,9 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
             wmma.mma.sync.aligned.row.col.m16n16k{k}.{types} {{{z}}}, {{{x}}}, {{{y}}}, {{{z}}};
             wmma.store.d.sync.aligned.row.m16n16k{k}.{sum} [%at], {{{z}}};\nret;\n}}"
         );
-        desk.write("k.ptx", ptx);
-        let [left, right] = [a, b].map(|own| (0..16 * k).map(own).collect::<Vec<_>>());
-        desk.write(
+        folder.write("k.ptx", ptx);
+        let [left, right] = [a, b].map(|element| (0..16 * k).map(element).collect::<Vec<_>>());
+        folder.write(
             "k.toml",
             format!(
                 "ptx = 'k.ptx'\noutputs = ['c']\n[buffers]\na = {{ dtype = '{dtype}', values = {left:?} }}
@@ -82,12 +83,13 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
         );
         let sign = if format == "tf32" { 18 } else { 15 };
         for group in ["mma", "mma-subtract"] {
-            let ptx = desk
-                .ask(&words(&format!("ptx k.ptx --pass jobs --group {group}")))
+            let ptx = folder
+                .warpguard(&words(&format!("ptx k.ptx --pass jobs --group {group}")))
                 .success()
                 .stdout;
             assemble(&ptx, "sm_90").unwrap();
-            let results = desk.inject(&format!("-n 300 --group {group} --bit {sign}"), &["k.toml"]);
+            let results =
+                folder.inject(&format!("-n 300 --group {group} --bit {sign}"), &["k.toml"]);
             for row in &results.rows {
                 let fault: Fault = row.id.parse().unwrap();
                 let Place::Thread { thread, occurrence, .. } = fault.place else { panic!() };
@@ -98,12 +100,12 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
                 let (i, j) = (thread / 4 + pick / 2 % 2 * 8, 8 * tile + thread % 4 * 2 + pick % 2);
                 let product = f64::from(a(i * k + term) * b(j * k + term));
                 assert_eq!(
-                    [row.before, row.after].map(|own| decode(format, own.unwrap())),
+                    [row.before, row.after].map(|bits| decode(format, bits.unwrap())),
                     [product, -product],
                     "{row:?}"
                 );
                 let right =
-                    f64::from((0..k).map(|own| a(i * k + own) * b(j * k + own)).sum::<u32>());
+                    f64::from((0..k).map(|index| a(i * k + index) * b(j * k + index)).sum::<u32>());
                 assert_eq!(
                     (row.elements, row.errors),
                     (1, [Some(2.0 * product), Some(2.0 * product / right)]),
@@ -121,55 +123,65 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(desk: &Desk) {
 
 #[test]
 fn term_faults_agree_on_every_path() {
-    let (desk, gemm) = (Desk::new("cpu"), for_ampere("examples/gemm.cu"));
+    let (folder, gemm) = (TestFolder::new("cpu"), ampere_program("examples/gemm.cu"));
     for format in FORMATS {
         let target = ["--", &gemm, format];
-        let [blocks, launches, processes] = ["auto", "launch", "process"]
-            .map(|own| desk.inject(&format!("-n 20 --group mma --isolate {own}"), &target));
+        let [blocks, launches, processes] = ["auto", "launch", "process"].map(|isolation| {
+            folder.inject(&format!("-n 20 --group mma --isolate {isolation}"), &target)
+        });
         assert_eq!((&blocks.rows, &blocks.summary["block_trials"]), (&launches.rows, &20.into()));
-        blocks.agrees_with(&processes);
+        blocks.assert_same_outcomes(&processes);
     }
-    let protected = desk.inject("-n 40 --group mma --protect dmr", &["--", &gemm, "f16"]);
+    let protected = folder.inject("-n 40 --group mma --protect dmr", &["--", &gemm, "f16"]);
     assert!(protected.count("sdc") == 0 && protected.count("corrected") > 20);
 }
 
 #[test]
 fn ampere_rounds_differently_and_is_another_campaign() {
-    let (desk, gemm) = (Desk::new("cpu"), for_ampere("examples/gemm.cu"));
+    let (folder, gemm) = (TestFolder::new("cpu"), ampere_program("examples/gemm.cu"));
     let target = ["--", &gemm, "f16"];
     let [hopper, ampere] =
-        ["", "--tensor-cores ampere"].map(|own| desk.run(own, &target).0.success().stdout);
+        ["", "--tensor-cores ampere"].map(|flags| folder.run(flags, &target).0.success().stdout);
     assert_ne!(hopper, ampere);
-    desk.inject("-n 2 --tensor-cores ampere", &target);
-    desk.ask(&[&words("inject --out out2"), &target[..]].concat())
-        .fails(2, &["--tensor-cores ampere"]);
+    folder.inject("-n 2 --tensor-cores ampere", &target);
+    folder
+        .warpguard(&[&words("inject --out out2"), &target[..]].concat())
+        .assert_exit(2, &["--tensor-cores ampere"]);
 }
 
 /// `print` must give for `tiles.cu` and each GEMM what they printed on an H100, without warpguard.
-fn prints_the_recorded_bits(print: impl Fn(&[&str]) -> String) {
-    let (tiles, gemm) = (for_ampere("tests/programs/tiles.cu"), for_ampere("examples/gemm.cu"));
+fn assert_prints_the_recorded_bits(print: impl Fn(&[&str]) -> String) {
+    let (tiles, gemm) =
+        (ampere_program("tests/programs/tiles.cu"), ampere_program("examples/gemm.cu"));
     let commands = [&[&*tiles][..], &[&gemm, "f16"], &[&gemm, "bf16"], &[&gemm, "tf32"]];
     assert_eq!(commands.map(print).concat(), include_str!("../kernels/tensor-h100.txt"));
 }
 
 #[test]
 fn the_cpu_device_has_the_recorded_bits() {
-    let desk = Desk::new("cpu");
-    prints_the_recorded_bits(|own| desk.run("", &[&["--"], own].concat()).0.success().stdout);
+    let folder = TestFolder::new("cpu");
+    assert_prints_the_recorded_bits(|command| {
+        folder.run("", &[&["--"], command].concat()).0.success().stdout
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_cpu_device_has_the_bits_of_an_h100() {
-    prints_the_recorded_bits(|own| {
-        let mut native = std::process::Command::new(own[0]);
-        Answer::of(native.args(&own[1..]).env("LD_LIBRARY_PATH", library_path())).success().stdout
+    assert_prints_the_recorded_bits(|command| {
+        let mut native = std::process::Command::new(command[0]);
+        CommandOutput::of(native.args(&command[1..]).env("LD_LIBRARY_PATH", library_path()))
+            .success()
+            .stdout
     });
-    let (cpu, gpu, gemm) = (Desk::new("cpu"), Desk::new("cuda"), for_ampere("examples/gemm.cu"));
-    for (format, group) in FORMATS.into_iter().flat_map(|own| [(own, "mma"), (own, "mma-subtract")])
+    let (cpu, gpu, gemm) =
+        (TestFolder::new("cpu"), TestFolder::new("cuda"), ampere_program("examples/gemm.cu"));
+    for (format, group) in
+        FORMATS.into_iter().flat_map(|format| [(format, "mma"), (format, "mma-subtract")])
     {
-        let [first, second] = [&cpu, &gpu]
-            .map(|own| own.inject(&format!("-n 500 --group {group}"), &["--", &gemm, format]));
+        let [first, second] = [&cpu, &gpu].map(|folder| {
+            folder.inject(&format!("-n 500 --group {group}"), &["--", &gemm, format])
+        });
         assert_eq!(first.rows, second.rows);
     }
 }

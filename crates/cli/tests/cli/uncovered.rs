@@ -1,16 +1,16 @@
-//! Launches that can't be guarded, as a recording from a GPU holds them.
+//! Launches that can't be sandboxed, as a recording from a GPU holds them.
 
-use crate::support::{Desk, on_both_devices, text};
+use crate::support::{TestFolder, on_both_devices, path_string};
 use warpguard_recording::{Op, Opaque, Recording, Writer};
 use warpguard_testkit::program;
 
-on_both_devices!(corrupted_data_never_reaches_them);
+on_both_devices!(corrupted_data_never_reaches_an_uncovered_launch);
 
 /// Adds an opaque launch, three times as long as the others together, before the last launch.
-fn with_a_library_call(desk: &Desk) -> &'static str {
-    let first = desk.inject("-n 1", &[desk.known(&["low_byte", "low_byte"], "1")]);
+fn with_a_library_call(folder: &TestFolder) -> &'static str {
+    let first = folder.inject("-n 1", &[folder.known_workload(&["low_byte", "low_byte"], "1")]);
     let original = Recording::open(&first.folder.join("recording.wgr")).unwrap();
-    let mut writer = Writer::create(&desk.path("mixed.wgr"), original.header()).unwrap();
+    let mut writer = Writer::create(&folder.path("mixed.wgr"), original.header()).unwrap();
     let mut launches = 0;
     for mut op in original.ops() {
         if let Op::Launch(launch) = &mut op {
@@ -34,9 +34,9 @@ fn with_a_library_call(desk: &Desk) -> &'static str {
     "mixed.wgr"
 }
 
-fn corrupted_data_never_reaches_them(desk: &Desk) {
-    let recording = with_a_library_call(desk);
-    let results = desk.inject("-n 400 --group load", &[recording]);
+fn corrupted_data_never_reaches_an_uncovered_launch(folder: &TestFolder) {
+    let recording = with_a_library_call(folder);
+    let results = folder.inject("-n 400 --group load", &[recording]);
     for row in &results.rows {
         let harm = if row.launch == 0 { "unresolved" } else { "sdc" };
         assert_eq!(row.outcome, if row.flipped() < 256 { harm } else { "masked" });
@@ -49,24 +49,32 @@ fn corrupted_data_never_reaches_them(desk: &Desk) {
     );
     assert_eq!(results.summary["uncovered"][0]["reason"], "it has no PTX");
     assert!(
-        desk.ask(&["inject", "-n", "9", recording])
+        folder
+            .warpguard(&["inject", "-n", "9", recording])
             .success()
             .stdout
             .contains("25.0% of device time covered")
     );
-    desk.ask(&["inject", "--strict", recording]).fails(3, &["library: it has no PTX"]);
+    folder
+        .warpguard(&["inject", "--strict", recording])
+        .assert_exit(3, &["library: it has no PTX"]);
     let gate = |flags: &[&str]| {
-        desk.ask(&[&["inject", "--max-sdc", "90%", "--group", "load", recording], flags].concat())
+        folder.warpguard(
+            &[&["inject", "--max-sdc", "90%", "--group", "load", recording], flags].concat(),
+        )
     };
-    gate(&[]).fails(3, &["uncovered", "1 launch of `library`"]);
+    gate(&[]).assert_exit(3, &["uncovered", "1 launch of `library`"]);
     gate(&["--strict", "--allow-uncovered", "library"]).success();
-    desk.ask(&["inject", "--kernel", "library", recording]).fails(3, &["not covered"]);
+    folder
+        .warpguard(&["inject", "--kernel", "library", recording])
+        .assert_exit(3, &["not covered"]);
 }
 
 #[test]
 fn a_verdict_on_chosen_launches_claims_no_cover_of_the_rest() {
-    let desk = Desk::new("cpu");
-    let (partly, wholly) = (with_a_library_call(&desk), desk.known(&["low_byte", "low_byte"], "2"));
+    let folder = TestFolder::new("cpu");
+    let (partly, wholly) =
+        (with_a_library_call(&folder), folder.known_workload(&["low_byte", "low_byte"], "2"));
     for (target, scope) in [
         (
             partly,
@@ -74,19 +82,21 @@ fn a_verdict_on_chosen_launches_claims_no_cover_of_the_rest() {
         ),
         (wholly, "in the chosen launches.\nThat says nothing of the 1 launch"),
     ] {
-        let said = desk.ask(&["inject", "-n", "9", "--launch", "0", target]).success().stdout;
-        assert!(said.contains(scope), "{said}");
+        let printed =
+            folder.warpguard(&["inject", "-n", "9", "--launch", "0", target]).success().stdout;
+        assert!(printed.contains(scope), "{printed}");
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_real_program_stops_before_them_too_unless_asked() {
-    let (desk, habits) = (Desk::new("cuda"), text(program("tests/programs/habits.cu", &[])));
-    // The values that are hit never become addresses, so the unguarded kernel can't fault.
+fn the_real_program_stops_before_an_uncovered_launch_by_default() {
+    let (folder, habits) =
+        (TestFolder::new("cuda"), path_string(program("tests/programs/habits.cu", &[])));
+    // The values that are hit never become addresses, so the kernel can't crash without a sandbox.
     let (flags, target) = ("-n 4 --group fp32 --bit 22", ["--", &habits, "graph"]);
-    let replayed = desk.inject(flags, &target);
+    let replayed = folder.inject(flags, &target);
     assert_eq!(replayed.count("unresolved"), 4);
-    replayed.agrees_with(&desk.inject(&format!("{flags} --isolate process"), &target));
-    assert_eq!(desk.inject(&format!("{flags} --unguarded"), &target).count("sdc"), 4);
+    replayed.assert_same_outcomes(&folder.inject(&format!("{flags} --isolate process"), &target));
+    assert_eq!(folder.inject(&format!("{flags} --unguarded"), &target).count("sdc"), 4);
 }

@@ -1,6 +1,7 @@
-//! Experiments that show nothing, which every command names and a gate refuses.
+//! Invalid experiments, whose rates would mean nothing. Every command names the cause, and a gate
+//! refuses them.
 
-use crate::support::{Desk, on_both_devices, portable, words};
+use crate::support::{TestFolder, on_both_devices, portable_program, words};
 use serde_json::{Value, json};
 use warpguard_recording::{Op, Recording, Writer};
 
@@ -11,32 +12,32 @@ fn causes(summary: &Value) -> Vec<&str> {
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| own["cause"].as_str().unwrap())
+        .map(|entry| entry["cause"].as_str().unwrap())
         .collect()
 }
 
-fn each_cause_is_named_and_refused(desk: &Desk) {
-    let program = portable("tests/programs/experiments.cu");
+fn each_cause_is_named_and_refused(folder: &TestFolder) {
+    let program = portable_program("tests/programs/experiments.cu");
     for (mode, cause) in [
         ("nan", "nan_reference"),
         ("no_blocks", "refused_launches"),
         ("too_much_shared", "refused_launches"),
         ("unread", "blind_judge"),
     ] {
-        let results = desk.inject("-n 5", &["--", &program, mode]);
+        let results = folder.inject("-n 5", &["--", &program, mode]);
         assert_eq!(causes(&results.summary), [cause], "{mode}");
-        // The recording alone tells it too.
+        // The cause shows in the recording alone too.
         let recording = results.folder.join("recording.wgr");
-        let ask = |command: &str| {
-            desk.ask(&[&words(command)[..], &[recording.to_str().unwrap()]].concat())
+        let run_on_recording = |command: &str| {
+            folder.warpguard(&[&words(command)[..], &[recording.to_str().unwrap()]].concat())
         };
-        assert_eq!(causes(&ask("doctor --json").success().json()), [cause]);
+        assert_eq!(causes(&run_on_recording("doctor --json").success().json()), [cause]);
         for command in ["inject --max-sdc 99%", "inject --strict", "harden"] {
-            ask(command).fails(3, &[cause]);
+            run_on_recording(command).assert_exit(3, &[cause]);
         }
     }
     for (mode, unread) in [("sound", 0.0), ("cleared", 0.5)] {
-        let summary = desk.inject("-n 5 --strict", &["--", &program, mode]).summary;
+        let summary = folder.inject("-n 5 --strict", &["--", &program, mode]).summary;
         assert_eq!(
             [&summary["invalid"], &summary["unread_launches"]],
             [&json!([]), &json!(unread)]
@@ -44,39 +45,41 @@ fn each_cause_is_named_and_refused(desk: &Desk) {
     }
 }
 
-fn integers_that_pass_through_floats_are_not_nans(desk: &Desk) {
-    let target = ["--", &portable("tests/programs/experiments.cu"), "integers"];
-    let results = desk.inject("-n 200 --group load --bit 1 --atol 1e-3", &target);
+fn integers_that_pass_through_floats_are_not_nans(folder: &TestFolder) {
+    let target = ["--", &portable_program("tests/programs/experiments.cu"), "integers"];
+    let results = folder.inject("-n 200 --group load --bit 1 --atol 1e-3", &target);
     assert_eq!(results.count("sdc"), 200);
     assert!(causes(&results.summary).is_empty());
 }
 
 #[test]
 fn a_recording_that_lacks_a_write_passes_no_gate() {
-    let desk = Desk::new("cpu");
-    let first = desk.inject("-n 1", &["--", &portable("tests/programs/experiments.cu"), "sound"]);
+    let folder = TestFolder::new("cpu");
+    let first =
+        folder.inject("-n 1", &["--", &portable_program("tests/programs/experiments.cu"), "sound"]);
     let original = Recording::open(&first.folder.join("recording.wgr")).unwrap();
-    let mut writer = Writer::create(&desk.path("short.wgr"), original.header()).unwrap();
+    let mut writer = Writer::create(&folder.path("short.wgr"), original.header()).unwrap();
     original
         .ops()
         .filter(|op| !matches!(op, Op::Write { .. }))
         .for_each(|op| writer.append(&op).unwrap());
     writer.finish().unwrap();
-    desk.ask(&words("inject --max-sdc 99% short.wgr")).fails(3, &["replay_differs"]);
-    assert!(causes(&desk.inject("-n 1", &["out0/recording.wgr"]).summary).is_empty());
+    folder.warpguard(&words("inject --max-sdc 99% short.wgr")).assert_exit(3, &["replay_differs"]);
+    assert!(causes(&folder.inject("-n 1", &["out0/recording.wgr"]).summary).is_empty());
 }
 
 #[test]
 fn a_judge_that_never_sees_wrong_data_passes_no_gate() {
-    let (desk, program) = (Desk::new("cpu"), portable("tests/programs/experiments.cu"));
-    let ask = |flags: &str, mode| {
+    let (folder, program) =
+        (TestFolder::new("cpu"), portable_program("tests/programs/experiments.cu"));
+    let inject = |flags: &str, mode| {
         let command = format!("inject --json --judge program --group load --bit 30 {flags} --");
-        desk.ask(&[&words(&command)[..], &[&program, mode]].concat())
+        folder.warpguard(&[&words(&command)[..], &[&program, mode]].concat())
     };
-    ask("-n 8 --max-sdc 50%", "sound").fails(1, &["--max-sdc failed"]);
+    inject("-n 8 --max-sdc 50%", "sound").assert_exit(1, &["--max-sdc failed"]);
     // Too few trials to call the judge blind, but the gate would pass only because of it.
-    assert!(causes(&ask("-n 8", "silent").success().json()).is_empty());
-    ask("-n 8 --max-sdc 50%", "silent").fails(3, &["blind_judge"]);
-    assert_eq!(causes(&ask("-n 24", "silent").success().json()), ["blind_judge"]);
-    ask("-n 8 --max-sdc 50% --check true", "sound").fails(3, &["blind_judge"]);
+    assert!(causes(&inject("-n 8", "silent").success().json()).is_empty());
+    inject("-n 8 --max-sdc 50%", "silent").assert_exit(3, &["blind_judge"]);
+    assert_eq!(causes(&inject("-n 24", "silent").success().json()), ["blind_judge"]);
+    inject("-n 8 --max-sdc 50% --check true", "sound").assert_exit(3, &["blind_judge"]);
 }
