@@ -1,5 +1,9 @@
-//! Sums up a campaign's trials by line, bit, instruction group and error size, in one pass. The
-//! sums take memory by the size of the code, and not by the number of trials.
+//! Sums up a campaign's trials for the report's charts: by line of code, by flipped bit, by
+//! [`Family`] of instruction (such as loads), and by the size of the error.
+//!
+//! Each trial is read once and not kept. So memory use grows with the number of different
+//! instructions that were hit, and not with the number of trials. A trial counts with its *weight*,
+//! which is 1 in a uniform sample, and otherwise makes up for its stratum's share of the trials.
 
 use crate::campaign::Campaign;
 use crate::hits::{Hit, Hits, Weights};
@@ -13,7 +17,8 @@ use warpguard_fault::{Model, Outcome};
 use warpguard_ir::{Family, Instruction};
 use warpguard_results::{Row, Store, Summary};
 
-/// The powers of ten between which errors are told apart.
+/// The powers of ten into which relative errors are sorted. Smaller and larger errors count with
+/// the first and the last.
 pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;
 /// The threads that read the trials. Each has a cache of its own, so more would cost memory.
 const READERS: u64 = 4;
@@ -43,6 +48,7 @@ pub struct ValueKind {
     pub format: Option<(&'static str, u32)>,
 }
 
+/// By a part of a tensor-core mnemonic: the name of its input format, and the bits of its fraction.
 const FORMATS: [(&str, (&str, u32)); 3] =
     [(".tf32", ("TF32", 10)), (".bf16", ("BF16", 7)), (".f16", ("FP16", 10))];
 
@@ -76,40 +82,42 @@ impl Breakdown {
             };
             readers.into_iter().map(finish).collect::<Result<Vec<_>>>()
         })?;
-        let (mut all, mut sites) = (Breakdown::default(), Sites::new());
-        for (values, part_sites) in parts {
+        let (mut all, mut instructions) = (Breakdown::default(), HitInstructions::new());
+        for (values, part_instructions) in parts {
             all.join_values(values);
-            for (line, on_line) in part_sites {
-                sites.entry(line).or_default().extend(on_line);
+            for (line, on_line) in part_instructions {
+                instructions.entry(line).or_default().extend(on_line);
             }
         }
-        for (line, sites) in sites {
-            sites
-                .into_iter()
-                .for_each(|site| all.add_site(line, site, &campaign.provenance.sources));
+        for (line, instructions) in instructions {
+            instructions.into_iter().for_each(|instruction| {
+                all.add_instruction(line, instruction, &campaign.provenance.sources)
+            });
         }
         Ok(all)
     }
 
-    /// Sums up one range of trials. The sums by line and instruction group are left empty, and are
-    /// made later from the returned sites.
+    /// Sums up one range of trials. The sums by line and by family are left empty, and are made
+    /// later from the returned instructions.
     fn part(
         store: &Store,
         summary: &Summary,
         weights: &Weights,
         trials: &Range<u64>,
-    ) -> Result<(Breakdown, Sites)> {
+    ) -> Result<(Breakdown, HitInstructions)> {
         let by_bit = matches!(summary.model, Model::Bit | Model::TwoBits);
-        let (mut values, mut sites) = (Breakdown::default(), Sites::new());
+        let (mut values, mut instructions) = (Breakdown::default(), HitInstructions::new());
         store.rows_of(trials, |row| {
             let hit = weights.hit(&row);
             values.add_value(&row, hit, by_bit, summary.group.hits_terms());
             if let Some((mnemonic, line)) = row.instruction.as_deref().zip(row.ptx_line) {
-                Site::find_or_add(sites.entry(line).or_default(), &row, mnemonic).hits.add(hit);
+                HitInstruction::find_or_add(instructions.entry(line).or_default(), &row, mnemonic)
+                    .hits
+                    .add(hit);
             }
             Ok(())
         })?;
-        Ok((values, sites))
+        Ok((values, instructions))
     }
 
     fn join_values(&mut self, Breakdown { bits, sizes, spreads, .. }: Breakdown) {
@@ -123,9 +131,9 @@ impl Breakdown {
             .for_each(|(power, count)| *self.spreads.entry(power).or_default() += count);
     }
 
-    /// Adds a trial to the sums by error size and, if `by_bit`, by bit. `terms` says that the
-    /// faults hit the products inside tensor cores.
-    fn add_value(&mut self, row: &Row, hit: Hit, by_bit: bool, terms: bool) {
+    /// Adds a trial to the sums by error size and, if `by_bit`, by bit. `hits_products` says that
+    /// the faults hit the products inside tensor cores.
+    fn add_value(&mut self, row: &Row, hit: Hit, by_bit: bool, hits_products: bool) {
         if row.outcome == Outcome::Sdc {
             let size = match row.max_rel_error {
                 Some(f64::INFINITY) => ErrorSize::Infinite,
@@ -144,7 +152,7 @@ impl Breakdown {
         };
         let changed = value(&row.value_before).zip(value(&row.value_after)).map(|(a, b)| a ^ b);
         if let Some((width, changed)) = row.width.zip(changed.filter(|bits| by_bit && *bits != 0)) {
-            let mnemonic = row.instruction.as_deref().filter(|_| terms).unwrap_or_default();
+            let mnemonic = row.instruction.as_deref().filter(|_| hits_products).unwrap_or_default();
             let format = FORMATS
                 .into_iter()
                 .find_map(|(suffix, format)| mnemonic.contains(suffix).then_some(format));
@@ -157,8 +165,15 @@ impl Breakdown {
         }
     }
 
-    fn add_site<T>(&mut self, ptx_line: u32, site: Site, sources: &BTreeMap<String, T>) {
-        let Site { kernel, mnemonic, source, hits } = site;
+    /// Adds an instruction's trials to its family and its line. That is its source line if the file
+    /// is among `sources`, and otherwise its line of PTX.
+    fn add_instruction<T>(
+        &mut self,
+        ptx_line: u32,
+        instruction: HitInstruction,
+        sources: &BTreeMap<String, T>,
+    ) {
+        let HitInstruction { kernel, mnemonic, source, hits } = instruction;
         let family = Instruction::from_mnemonic(&mnemonic).effects().family;
         self.families.entry(family).or_default().join(&hits);
         let (text, line) = match source {
@@ -173,29 +188,39 @@ impl Breakdown {
 }
 
 /// The instructions that were hit, by line of PTX.
-type Sites = BTreeMap<u32, Vec<Site>>;
+type HitInstructions = BTreeMap<u32, Vec<HitInstruction>>;
 
-/// An instruction on some line of PTX.
-struct Site {
+/// An instruction, and the trials that hit it. Different modules have the same line numbers, so one
+/// line can have several.
+struct HitInstruction {
     kernel: String,
     mnemonic: String,
     source: Option<(String, u32)>,
     hits: Hits,
 }
 
-impl Site {
-    fn find_or_add<'a>(sites: &'a mut Vec<Site>, row: &Row, mnemonic: &str) -> &'a mut Site {
+impl HitInstruction {
+    fn find_or_add<'a>(
+        instructions: &'a mut Vec<HitInstruction>,
+        row: &Row,
+        mnemonic: &str,
+    ) -> &'a mut HitInstruction {
         let source = row.source_file.as_deref().zip(row.source_line);
-        let same = |site: &Site| {
-            (&*site.mnemonic, &*site.kernel) == (mnemonic, &*row.kernel)
-                && site.source.as_ref().map(|(file, line)| (&**file, *line)) == source
+        let same = |instruction: &HitInstruction| {
+            (&*instruction.mnemonic, &*instruction.kernel) == (mnemonic, &*row.kernel)
+                && instruction.source.as_ref().map(|(file, line)| (&**file, *line)) == source
         };
-        let at = sites.iter().position(same).unwrap_or_else(|| {
+        let at = instructions.iter().position(same).unwrap_or_else(|| {
             let (kernel, source) =
                 (row.kernel.to_string(), source.map(|(file, line)| (file.into(), line)));
-            sites.push(Site { kernel, mnemonic: mnemonic.into(), source, hits: Hits::default() });
-            sites.len() - 1
+            instructions.push(HitInstruction {
+                kernel,
+                mnemonic: mnemonic.into(),
+                source,
+                hits: Hits::default(),
+            });
+            instructions.len() - 1
         });
-        &mut sites[at]
+        &mut instructions[at]
     }
 }

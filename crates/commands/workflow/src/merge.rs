@@ -72,15 +72,16 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<ShardRes
             first.get_or_insert_with(|| (folder.clone(), identity.clone()));
         let [shard, reference_shard] =
             [&identity, reference].map(|identity| identity.shard.unwrap_or(Shard::WHOLE));
-        let split = (shard.count != reference_shard.count)
+        let other_shard_count = (shard.count != reference_shard.count)
             .then(|| format!("{} shards, not {}", shard.count, reference_shard.count));
-        if let Some(what) = mismatch(&identity, reference, reference_folder).or(split) {
-            let ranks = (identity.code_hash, identity.data_hash)
+        if let Some(what) = mismatch(&identity, reference, reference_folder).or(other_shard_count) {
+            // Other code or data suggests that the folders are those of different MPI ranks.
+            let may_be_other_rank = (identity.code_hash, identity.data_hash)
                 != (reference.code_hash, reference.data_hash);
             return Err(Error::Input(format!(
                 "{} and {shown} are not shards of one campaign: the second has {what}{}",
                 reference_folder.display(),
-                if ranks {
+                if may_be_other_rank {
                     ". The ranks of an MPI program are campaigns of their own; `report` shows them side by side"
                 } else {
                     ""
@@ -116,33 +117,35 @@ fn choose(folders: Vec<PathBuf>, observer: &dyn Observer) -> Result<Vec<ShardRes
     Ok(chosen.into_values().collect())
 }
 
-/// Fails if `out` holds results that must not be replaced. Only an earlier merge of the same
-/// campaign with no more trials may be.
+/// Fails if `out` holds results that must not be replaced. The only results that a merge may
+/// replace are an earlier merge of the same campaign, with no more trials than the new one.
 fn require_free(out: &Path, parts: &[ShardResults]) -> Result<()> {
-    let taken = |what: String| {
+    let refuse = |what: String| {
         Err(Error::Input(format!("{} holds {what}; choose another --out", out.display())))
     };
     let earlier = holds_results(out).then(|| Store::open(&out.join(Store::FILE))).transpose()?;
     if out.join(warpguard_harden::Summary::FILE).exists()
         || earlier.as_ref().is_some_and(|store| store.is_merged() != Ok(true))
     {
-        return taken("results of its own".into());
+        return refuse("results of its own".into());
     }
     let Some(earlier) = earlier else { return Ok(()) };
     if let Some(what) =
         earlier.identity()?.and_then(|identity| mismatch(&identity, &parts[0].identity, out))
     {
-        return taken(format!("the merge of a campaign with {what}"));
+        return refuse(format!("the merge of a campaign with {what}"));
     }
-    let (had, has) = (earlier.len()?, parts.iter().map(|part| part.trials).sum::<u64>());
-    if had > has {
-        taken(format!("a merge of {had} trials, and these shards have {has}"))
+    let (earlier_trials, new_trials) =
+        (earlier.len()?, parts.iter().map(|part| part.trials).sum::<u64>());
+    if earlier_trials > new_trials {
+        refuse(format!("a merge of {earlier_trials} trials, and these shards have {new_trials}"))
     } else {
         Ok(())
     }
 }
 
-/// Weights and a gate need the same strata in every shard, and the results of version 1 have none.
+/// Fails unless all shards have the same strata, which weighted rates and a gate need. Results in
+/// version 1 of the format have none, and can be merged only with each other and without a gate.
 fn require_strata(parts: &[ShardResults], limit: Option<f64>) -> Result<()> {
     let are_needed = limit.is_some() || parts.iter().any(|part| !part.strata.0.is_empty());
     if let Some(old) = parts.iter().find(|part| are_needed && part.strata.0.is_empty()) {
@@ -161,9 +164,10 @@ fn require_strata(parts: &[ShardResults], limit: Option<f64>) -> Result<()> {
     }
 }
 
-/// Merges the shards in `folders` into `out`. `limit` is `--max-sdc`. With `strict`, missing or
-/// short shards and an invalid experiment set the result's `refusal`; the merge is written all the
-/// same.
+/// Merges the shards in `folders` into `out`. `limit` is `--max-sdc`.
+///
+/// With `strict`, the result has a `refusal` if a shard is missing or has run with a smaller `-n`,
+/// a kernel is not covered, or the experiment is invalid. The merge is written all the same.
 pub fn merge(
     folders: &[PathBuf],
     out: &Path,
@@ -178,7 +182,7 @@ pub fn merge(
     };
     require_strata(&parts, limit)?;
     require_free(out, &parts)?;
-    let short = parts.iter().find(|part| part.end < longest).map(|part| {
+    let short_shard_note = parts.iter().find(|part| part.end < longest).map(|part| {
         format!(
             "{} has run with -n {}, and another shard with {longest}; run it again with that",
             part.folder.display(),
@@ -191,11 +195,12 @@ pub fn merge(
     if let Some(recording) = recording.as_ref().filter(|_| !file.exists()) {
         out_folder::require_no_other_recording(out, recording)?;
     }
+    // The merge is built under another name, so that a failure leaves an earlier one whole.
     let draft = file.with_added_extension("draft");
     _ = std::fs::remove_file(&draft);
     let store = Store::open(&draft)?;
     let shards = parts.iter().map(|part| Store::read(&part.folder.join(Store::FILE)));
-    let mut summary = store.merge(shards, short.clone())?;
+    let mut summary = store.merge(shards, short_shard_note.clone())?;
     summary.conclude(limit);
     store.set_summary(&summary)?;
     store.take_population(&Store::read(&parts[0].folder.join(Store::FILE))?, &summary.strata)?;
@@ -214,7 +219,7 @@ pub fn merge(
     let allowed = requirements.allowed()?;
     let uncovered = summary.uncovered.iter().find(|kernel| !allowed(&kernel.name));
     let uncovered = uncovered.map(|kernel| format!("`{}` is not covered", kernel.name));
-    let refusal = missing.or(short).or(uncovered).filter(|_| strict);
+    let refusal = missing.or(short_shard_note).or(uncovered).filter(|_| strict);
     let refusal = refusal.map(|reason| Error::Target(format!("--strict: {reason}")));
     let refusal = refusal.or(requirements.require(&summary.invalid, strict).err());
     Ok(CampaignResult { summary, folder: out.to_owned(), example, refusal })

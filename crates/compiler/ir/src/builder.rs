@@ -1,4 +1,8 @@
-//! Emits the code of a function.
+//! Emits the code of a function. Every pass writes its output with a [`Builder`] and
+//! [`op!`](crate::op).
+//!
+//! A pass usually makes a builder for a function, goes through the old body, [keeps](Builder::keep)
+//! or replaces each statement, and then [finishes](Builder::finish).
 
 use crate::module::new_id;
 use crate::{Base, Function, FunctionId, Instruction, Label, Modifier, Opcode, Operand, Origin};
@@ -212,12 +216,13 @@ impl Builder {
         result
     }
 
-    /// A copy of the function whose body can be emitted beside the original's. It has registers, labels and
-    /// call parameters of its own, and shares the signature, the preset registers and the variables in memory.
+    /// A copy of the function whose body can be emitted beside the original's. It has registers,
+    /// labels and call parameters of its own. It shares the signature, the variables in memory, and
+    /// the registers that a prologue sets.
     pub fn separate_copy(&mut self, function: &Function) -> Function {
         let signature = function.signature().map(|variable| variable.var.id);
         let shared: HashSet<_> =
-            signature.chain(function.preset.iter().map(|reg| reg.id)).collect();
+            signature.chain(function.set_by_prologue.iter().map(|reg| reg.id)).collect();
         let mut fresh = HashMap::new();
         let mut rename = |id: &mut _| {
             if !shared.contains(id) {

@@ -3,7 +3,8 @@
 use strum::{Display, EnumString};
 use warpguard_ptx as ptx;
 
-/// The directives that passes ask about have PTX's names.
+/// A directive's name. Those that passes ask about are spelled as in PTX, and all others are
+/// `Other`.
 #[derive(Debug, Clone, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum DirectiveKind {

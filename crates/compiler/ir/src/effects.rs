@@ -24,6 +24,7 @@ pub struct Effects {
     /// It orders this thread's accesses, as the threads in this scope see them.
     pub fence: Option<Scope>,
     pub sleeps: bool,
+    /// Which of its operands could make it fault or hang, if they were corrupted.
     pub steering: Steering,
 }
 
@@ -34,7 +35,8 @@ pub enum Knowledge {
     /// [`Effects::steering`] is right, but hardware does more than the other fields say: it copies
     /// in the background, reaches other blocks, or waits in a way that can't be checked.
     Partial,
-    /// The instruction does nothing else, and each access has a size. Only these can be sandboxed.
+    /// The other fields describe all that it does, and each access has a size. Only such
+    /// instructions can be sandboxed.
     Complete,
 }
 
@@ -45,7 +47,7 @@ pub struct Access {
     pub operand: usize,
     pub address: Address,
     pub kind: AccessKind,
-    /// `None` for a generic address.
+    /// `None` for a generic address, which may point to global, shared or local memory.
     pub space: Option<Space>,
     pub may_be_global: bool,
     /// The bytes that one thread accesses, if the instruction states them.
@@ -164,10 +166,12 @@ impl Effects {
         Effects { flow, ..Effects::command(Family::Control) }
     }
 
+    /// These effects, for an instruction that lanes execute together.
     fn collective(self, wait: Wait, steering: Steering) -> Effects {
         Effects { wait: Some(wait), shares_with_lanes: true, steering, ..self }
     }
 
+    /// These effects, with their knowledge lowered to `knowledge`.
     fn at_most(self, knowledge: Knowledge) -> Effects {
         Effects { knowledge: self.knowledge.min(knowledge), ..self }
     }

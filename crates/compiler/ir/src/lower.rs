@@ -1,4 +1,7 @@
 //! Turns a syntax tree into the IR, by resolving each name to what it declares.
+//!
+//! This step is called *lowering*. It also flattens nested blocks, and refuses code that uses a
+//! name which is not declared.
 
 use crate::ids::Id;
 use crate::module::new_id;

@@ -1,4 +1,7 @@
-//! Modules, functions and variables.
+//! The IR's modules, functions, statements and variables.
+//!
+//! A *reserved* register or variable is one that a pass names with a constant: see
+//! [`Reg::reserved`].
 
 use crate::ids::Id;
 use crate::{Directive, FunctionId, Instruction, Label, Origin, Reg, Space, Type, Var};
@@ -35,7 +38,7 @@ pub struct Function {
     /// Registers need no declarations here: printing adds them.
     pub body: Vec<Statement>,
     /// Reserved registers that the body only reads, since a later pass puts code in front that sets them.
-    pub preset: Vec<Reg>,
+    pub set_by_prologue: Vec<Reg>,
     pub origin: Origin,
     /// The name of each local ID. Two may have the same.
     pub(crate) names: Vec<Arc<str>>,
@@ -183,7 +186,7 @@ impl Function {
             params: Vec::new(),
             directives: Vec::new(),
             body: Vec::new(),
-            preset: Vec::new(),
+            set_by_prologue: Vec::new(),
             origin: Origin::Added,
             names: Vec::new(),
         }

@@ -1,4 +1,6 @@
 //! The operands of an instruction.
+//!
+//! Some operands hold others, as the vector `{a, b}` does. One that holds none is a *leaf*.
 
 use crate::{FunctionId, Label, Predicate, Reg, Special, Var};
 

@@ -49,19 +49,20 @@ impl Symbols {
             symbols.functions.insert(function.id.clone(), function.name().into());
         }
         for function in module.functions.iter().filter(|function| !function.is_kernel) {
-            let name = symbols.claim(function.name());
+            let name = symbols.take_name(function.name());
             symbols.functions.insert(function.id.clone(), name);
         }
         let is_static = |variable: &&Variable| matches!(variable.var.id, Id::Static(_));
         let inner = module.functions.iter().flat_map(Function::variables).filter(is_static);
         for variable in module.variables.iter().chain(inner) {
-            let name = symbols.claim(&variable.name);
+            let name = symbols.take_name(&variable.name);
             symbols.variables.insert(variable.var, name);
         }
         symbols
     }
 
-    fn claim(&mut self, wanted: &str) -> String {
+    /// Takes a free name that is as close to `wanted` as can be.
+    fn take_name(&mut self, wanted: &str) -> String {
         let name = free_name(wanted, |name| self.taken.contains(name));
         self.taken.insert(name.clone());
         name

@@ -1,4 +1,7 @@
 //! The error of a pass that can't handle a kernel safely.
+//!
+//! A refusal is no bug: the kernel then counts as not covered, or the command tells the user why it
+//! can't go on.
 
 use crate::{Instruction, Origin};
 

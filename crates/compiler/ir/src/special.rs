@@ -61,7 +61,7 @@ impl Coordinates {
     }
 }
 
-/// The variants without data have PTX's names.
+/// A special register. The variants without data are spelled as in PTX.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Special {

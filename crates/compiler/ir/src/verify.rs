@@ -72,7 +72,8 @@ impl<'a> Scope<'a> {
             return Err(refuse(function, "has a jump table with a label that is never placed"));
         }
         let results = function.instructions().flat_map(Instruction::writes);
-        let written = results.chain(function.preset.iter().copied()).filter(is_reserved).collect();
+        let written =
+            results.chain(function.set_by_prologue.iter().copied()).filter(is_reserved).collect();
         Ok(Scope { function, functions, module_variables, variables, labels, written })
     }
 

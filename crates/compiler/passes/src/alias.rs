@@ -2,6 +2,9 @@
 //!
 //! Only the address of an access changes. So the kernel sees the host's own pointers, as it does
 //! in CUDA, wherever they are kept.
+//!
+//! Registered memory is the program's own host memory, which it has made visible to kernels with
+//! `cudaHostRegister`. It lies outside the arena. An [`Alias`] pairs one such range with its copy.
 
 use crate::Prepared;
 use crate::global_accesses::{self, AccessPass};

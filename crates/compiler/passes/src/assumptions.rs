@@ -1,4 +1,6 @@
 //! Removes what a program has told `ptxas` to assume, where a pass makes it untrue.
+//!
+//! It also raises the version and the target of the PTX, where added code needs that.
 
 use warpguard_ir::{Flow, Instruction, Module, Opcode, Qualifier, Statement};
 use warpguard_ptx::analysis::Layout;
@@ -6,7 +8,8 @@ use warpguard_ptx::analysis::Layout;
 /// The most bytes of parameters that a kernel may have before PTX 8.1.
 const FEW_PARAMETERS: u64 = 4352;
 
-/// After a branch or a load that is marked as uniform, `ptxas` may keep one value for all lanes.
+/// Removes the promise that a branch or a load is the same in all lanes. With it, `ptxas` may keep
+/// one value for the whole warp.
 pub fn allow_divergence(instruction: &mut Instruction) {
     if instruction.opcode == Opcode::Ldu {
         instruction.opcode = Opcode::Ld;
@@ -15,7 +18,8 @@ pub fn allow_divergence(instruction: &mut Instruction) {
     }
 }
 
-/// `ptxas` refuses dynamic shared memory in a kernel that asks to spill registers there.
+/// Removes a request to spill registers to shared memory. `ptxas` refuses dynamic shared memory in
+/// a kernel that has one.
 pub fn allow_dynamic_shared(module: &mut Module) {
     let asks_to_spill = |statement: &Statement| match statement {
         Statement::Directive(pragma) => pragma.text.contains("enable_smem_spilling"),

@@ -1,13 +1,15 @@
-//! Checks the accumulators of tensor cores against a bound.
+//! The kernel's side of the protection `range`: checks the accumulators of tensor cores against a
+//! bound.
 //!
-//! A NaN, an infinity or a huge term stays in a sum. So an accumulator is only looked at where it leaves
-//! the chain of multiplications. Those that aren't finite are counted apart, so that a program's own
-//! infinity hides no other sum.
+//! A NaN, an infinity or a huge term stays in a sum. So an accumulator is checked only where
+//! something other than the next multiplication reads it. Those that aren't finite are counted
+//! apart, so that a program's own infinity hides no other sum.
 //!
-//! A second run needs the memory that the first has read. The host saves only what it expects to be
-//! overwritten, so each access is also checked against that expectation. A tuned kernel has neither registers
-//! nor instructions to spare, so a thread only keeps the lowest of its loads and the highest of its
-//! stores, in units that fit 32 bits.
+//! If a sum is above the bound, the host runs the launch again, which needs the memory that the
+//! first run has read. The host saves only what it expects to be overwritten. So each access is
+//! also checked against that expectation, and one that breaks it has *strayed*. A tuned kernel has
+//! neither registers nor instructions to spare, so a thread keeps only its lowest load address and
+//! its highest store address, in *units* of 256 bytes, which fit 32 bits.
 
 use crate::Prepared;
 use crate::word_struct::word_struct;
@@ -20,15 +22,17 @@ use warpguard_ir::{Qualifier, Reg, Statement, ToOperand, Type, op, unless, when}
 word_struct! {
     /// What lies at `layout::RANGE_REPORT`. The kernel writes the first three.
     RangeReport, Field {
-        /// The bits of the largest finite size, if that is above the bound.
+        /// The largest finite magnitude of an accumulator, as the bits of an `f32`, if that is
+        /// above the bound.
         peak Peak,
         /// How often it met a NaN or an infinity.
         unbounded Unbounded,
         /// Not 0 if an access broke the expectation.
         strayed Strayed,
-        /// The bits of an `f32`.
+        /// The bound, as the bits of an `f32`.
         bound Bound,
-        /// All stores go to the first `written` bytes from `start`, and no load to the first `unread`.
+        /// The host's expectation: all stores go to the first `written` bytes from `start`, and no
+        /// load to the first `unread`.
         start Start,
         written Written,
         unread Unread,
@@ -156,6 +160,8 @@ fn check(code: &mut Builder, user: &Instruction, accumulator: Reg, ty: Type, cla
     }
 }
 
+/// Updates the thread's lowest load and highest store. An address below the start wraps round to a
+/// high unit, which is right for both.
 fn note_access(code: &mut Builder, instruction: &Instruction) {
     let Some(access) = instruction.global_access() else { return };
     let address = match access.address.base {
@@ -195,7 +201,7 @@ fn report(code: &mut Builder) {
     ] {
         let bytes = code.compute(op!(Mul.Wide.U32, place, 1 << UNIT_BITS));
         let len = code.compute(op!(Ld.Global.B64, len.at(REPORT)));
-        let astray = code.compute(op!(Setp[relation].U64, bytes, len));
-        code.push_if(when(astray), op!(Red.Global.Or.B32, Field::Strayed.at(REPORT), 1));
+        let has_strayed = code.compute(op!(Setp[relation].U64, bytes, len));
+        code.push_if(when(has_strayed), op!(Red.Global.Or.B32, Field::Strayed.at(REPORT), 1));
     }
 }

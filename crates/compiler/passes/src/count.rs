@@ -1,4 +1,10 @@
-//! Makes a kernel count what hardware counters would: instructions, lanes, sectors and bank conflicts.
+//! Makes a kernel count what hardware counters would: instructions, lanes, sectors and bank
+//! conflicts.
+//!
+//! A *sector* is the 32 bytes in which global memory is fetched. Shared memory serves a warp in
+//! *passes*, and needs more of them when lanes want different words of one bank: a *bank conflict*.
+//! A *run* is a series of instructions with no label or branch inside, which can be counted at
+//! once.
 //!
 //! Each function counts in registers, and adds them to memory when it ends. What belongs to a warp
 //! is counted by the lowest of the lanes that it concerns.
@@ -27,7 +33,7 @@ word_struct! {
         /// Instructions that warps issued, and the lanes that were with them.
         issued Issued,
         lanes Lanes,
-        /// Those of the first that aren't moves, which `ptxas` mostly folds away.
+        /// The issued instructions other than moves, which `ptxas` mostly folds away.
         working Working,
         /// In global memory: the distinct bytes that warps asked for, and the sectors that hold them.
         load_bytes LoadBytes,
@@ -146,23 +152,25 @@ impl Counter {
 
     /// Counts the instructions of a straight run that have no predicate, and all of them as issued.
     fn count_run(&mut self, run: &[Statement]) {
-        let (mut all, mut working, mut certain) = (0, 0, BTreeMap::new());
+        let (mut all, mut working, mut unconditional) = (0, 0, BTreeMap::new());
         for statement in run {
             let Statement::Instruction(instruction) = statement else { continue };
             let family = instruction.effects().family;
             (all, working) = (all + 1, working + u64::from(family != Family::Move));
-            *certain.entry(family).or_insert(0) += u64::from(instruction.predicate.is_none());
+            *unconditional.entry(family).or_insert(0) += u64::from(instruction.predicate.is_none());
         }
         if all == 0 {
             return;
         }
-        certain.into_iter().for_each(|(family, count)| self.add(of_family(family), None, count));
+        unconditional
+            .into_iter()
+            .for_each(|(family, count)| self.add(of_family(family), None, count));
         let present = self.code.compute(op!(Activemask.B32));
         let rank = self.rank(present);
-        let leads = self.code.compute(op!(Setp.Eq.U32, rank, 0));
+        let is_lowest_lane = self.code.compute(op!(Setp.Eq.U32, rank, 0));
         self.add(Event::Lanes.offset(), None, all);
-        self.add(Event::Issued.offset(), when(leads), all);
-        self.add(Event::Working.offset(), when(leads), working);
+        self.add(Event::Issued.offset(), when(is_lowest_lane), all);
+        self.add(Event::Working.offset(), when(is_lowest_lane), working);
     }
 
     /// Among the lanes for which `takes_part` holds: how many lower ones have the same 64-bit key,
@@ -226,6 +234,8 @@ impl Counter {
         self.code.compute(op!(Shr.U64, value, divisor.ilog2()))
     }
 
+    /// Counts the distinct sectors of a warp's access to global memory, and the distinct bytes of a
+    /// load.
     fn global(&mut self, address: Reg, size: u32, loads: bool, takes_part: Reg) {
         let sector = self.shifted(address, SECTOR);
         let (_, first) = self.first_with(sector, takes_part);
@@ -237,8 +247,9 @@ impl Counter {
         }
     }
 
-    /// A warp is served in phases, each of as many lanes as fill a row. A phase takes as many passes
-    /// as its busiest bank has distinct elements.
+    /// Counts the passes of an access to shared memory. A warp is served in phases, each of as many
+    /// lanes as fill a row of banks. A phase takes as many passes as its busiest bank has distinct
+    /// elements.
     fn shared(&mut self, address: Reg, size: u32, takes_part: Reg) {
         let per_row = u64::from(BANK_ROW / size);
         let lane = self.code.compute(op!(Mov.U32, Special::Laneid));

@@ -1,7 +1,9 @@
-//! A barrier that counts, for the lanes of a warp that reach it from different places.
+//! A barrier that counts threads, as `__syncthreads_count` does, and that is safe when the lanes of
+//! a warp reach it from different places in the code.
 //!
-//! For Hopper, `ptxas` 13 runs such lanes through the code of one of those places, so the count goes
-//! to the wrong register for the others. A function has only one place, and `ptxas` inlines none.
+//! For Hopper, `ptxas` 13 runs such lanes through the code of one of those places, so the count
+//! goes to the wrong register for the others. The barrier is therefore put into a function, which
+//! has only one place, and which `ptxas` doesn't inline.
 
 use warpguard_ir::{Builder, Function, FunctionId, Predicate, Reg, ToOperand, Type};
 use warpguard_ir::{at, lower_library, op};

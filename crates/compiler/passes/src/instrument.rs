@@ -20,6 +20,7 @@ pub struct Options {
     /// it needs more registers than the original.
     pub threads: u32,
     pub resident_blocks: u32,
+    /// The bytes of stack that the program has asked CUDA for, for each thread.
     pub stack_limit: u32,
     /// The number of mirrors that accesses may reach, the arena among them.
     pub mirrors: u32,
@@ -88,7 +89,8 @@ impl Interface {
     }
 }
 
-/// If the kernel is a replica's body, `prologue` is that replica's. It goes in front of all other code.
+/// Makes one build of a kernel. If the kernel is a replica's body, `prologue` is that replica's,
+/// and goes in front of all other code.
 pub fn instrument(
     prepared: &Prepared,
     prologue: Option<&Prologue>,

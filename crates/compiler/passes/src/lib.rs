@@ -1,17 +1,30 @@
 //! The passes that rewrite kernels. None knows a device or a file.
 //!
-//! [`prepare`] makes a kernel self-contained and gives it one meaning on every device. Every other pass
-//! takes a [`Prepared`] kernel. They are applied in this order, and each is optional:
+//! [`prepare`] makes a kernel self-contained and gives it one meaning on every device. The passes
+//! below then take that [`Prepared`] kernel. They are applied in this order, and each is optional:
 //!
 //! | Pass | Makes the kernel |
 //! | --- | --- |
 //! | [`alias`] | reach registered host memory through its copy in the arena |
 //! | [`slice`](fn@slice) | run any range of its blocks, for checkpoints |
-//! | [`replicate`] or [`check_ranges`] | run as one of several copies, or check its tensor cores |
+//! | [`replicate`] or [`check_ranges`] | run as one of several replicas, or check its tensor cores |
 //! | [`instrument`] | safe with faults ([`sandbox`]), able to take one ([`injection`]), and replayable by [block](block_replay) |
-//! | [`watch`] | note its accesses to host-visible memory |
 //!
-//! [`counted`], [`writers`] and [`silence`] make builds for measuring.
+//! [`watch`] makes a kernel note its accesses to host-visible memory. It comes after all of these,
+//! and takes the finished PTX that is on its way to the device.
+//!
+//! Three more passes make kernels for measuring: [`counted`], which takes the place of [`prepare`],
+//! [`writers`] and [`silence`].
+//!
+//! # Conventions
+//!
+//! - A *build* is one rewritten form of a kernel. A kernel can have many.
+//! - Most functions here emit code, and don't run it. Where one "returns whether" or "returns the
+//!   address" as a `Reg`, that register will hold the answer when the kernel runs. "Where `p`
+//!   holds" means in the threads whose predicate `p` is true.
+//! - Faults hit only instructions whose [`Origin`](warpguard_ir::Origin) is the program. A pass
+//!   chooses the origin of what it adds, and so whether that has fault sites.
+//! - Names such as `layout::CONTROL` are fixed device addresses, from [`warpguard_device::layout`].
 
 mod alias;
 mod assembler_options;

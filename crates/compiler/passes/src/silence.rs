@@ -1,4 +1,4 @@
-//! Keeps a kernel from printing.
+//! Keeps a kernel from printing, for runs that only measure it and must not repeat its output.
 
 use crate::Prepared;
 use warpguard_ir::{Module, Var, lower_library};

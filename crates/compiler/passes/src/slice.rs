@@ -13,7 +13,8 @@ use warpguard_ir::{
 };
 use warpguard_ir::{Scope, Statement, Type, at, op, unless};
 
-/// Launch the result with [`slice_of`].
+/// Makes the build that runs a slice, which [`slice_of`] launches. It refuses a kernel whose blocks
+/// may wait for each other, since those of later slices aren't running yet.
 pub fn slice(prepared: &Prepared) -> Result<Prepared, Refusal> {
     let traits = KernelTraits::of(prepared);
     let is_wide_fence = |found: &Instruction| found.effects().fence == Some(Scope::BeyondBlock);
@@ -48,7 +49,7 @@ fn rewrite(function: &mut Function) -> Result<(), Refusal> {
     };
     let registers: [Reg; 6] = std::array::from_fn(receive);
     if function.is_kernel {
-        add_own_index(&mut code, registers);
+        add_index_in_slice(&mut code, registers);
     }
     for mut statement in std::mem::take(&mut function.body) {
         if let Statement::Instruction(instruction) = &mut statement {
@@ -71,7 +72,7 @@ fn rewrite(function: &mut Function) -> Result<(), Refusal> {
 }
 
 /// Adds the block's index in the slice to the coordinates of the slice's first block.
-fn add_own_index(code: &mut Builder, [x, y, z, width, height, _]: [Reg; 6]) {
+fn add_index_in_slice(code: &mut Builder, [x, y, z, width, height, _]: [Reg; 6]) {
     let index_in_slice = code.compute(op!(Mov.U32, Coordinates::BlockIndex.x()));
     code.push(op!(Add.U32, x, x, index_in_slice));
     let is_in_row = code.compute(op!(Setp.Lt.U32, x, width));

@@ -1,4 +1,6 @@
 //! Replaces special registers, for passes that launch a kernel in another shape than the program's.
+//!
+//! Special registers are those that PTX predefines, such as the block's index `%ctaid`.
 
 use warpguard_device::layout::GRID_WORKSPACE;
 use warpguard_ir::{Coordinates, Instruction, Opcode, Operand, Refusal, Special, ToOperand, op};
@@ -47,7 +49,8 @@ pub fn check_single_axes(
 /// The two registers that hold the address of a cooperative launch's barrier.
 pub const GRID_BARRIER: [Special; 2] = [Special::Envreg(1), Special::Envreg(2)];
 
-/// The value of one of those that moves the barrier from the driver's memory into the arena.
+/// If `special` is one of [`GRID_BARRIER`], the value for it that moves the barrier from the
+/// driver's memory into the arena.
 pub fn grid_barrier_in_arena(special: Special) -> Option<Operand> {
     let halves = [GRID_WORKSPACE >> 32, GRID_WORKSPACE & u64::from(u32::MAX)];
     GRID_BARRIER.iter().position(|half| *half == special).map(|half| halves[half].to_operand())

@@ -1,6 +1,8 @@
-//! Makes a kernel note its accesses to host-visible memory.
+//! Makes a kernel note its accesses to host-visible memory: managed, pinned and registered buffers.
 //!
-//! It comes after all other passes, and sees the addresses that really are accessed.
+//! No CUDA call tells which of those a kernel uses, and the runtime needs to know which to keep
+//! track of. They lie in the arena below `layout::ORIGIN`. The pass comes after all others, so it
+//! sees the addresses that really are accessed.
 
 use crate::global_accesses::{self, AccessPass};
 use crate::silence::silence_module;
@@ -60,6 +62,7 @@ impl AccessPass for Watch {
         }
         let on_host = code.compute(op!(Setp.Lt.U64, above, ORIGIN - BASE));
         let page = code.compute(op!(Shr.U64, above, PAGE_BITS));
+        // Each page has two bytes: the first marks a read, and the second a write.
         let marks = code.compute(op!(Mad.Lo.U64, page, 2, HOST_PAGES_ACCESSED));
         let made = code.both(instruction.predicate, when(on_host));
         let mark = at(marks, access.writes().into());

@@ -1,4 +1,7 @@
 //! Structures that the host and a kernel both read.
+//!
+//! The macro declares the Rust structure and the offsets that emitted code uses from one list, so
+//! the two can't disagree. Each entry is a field's name and then its variant's, as in `fuel Fuel`.
 
 /// Declares a structure of 64-bit words, and an enum that names them for the code generator.
 macro_rules! word_struct {

@@ -1,7 +1,10 @@
-//! Makes a kernel note which launch last wrote each word of memory, and whose words it reads.
+//! Makes a kernel note which launch last wrote each word of memory, and whose words it reads. From
+//! this, a campaign finds the unread launches.
 //!
-//! Launches are numbered from 1. A map beside the memory has the number of each word's writer, or 0. A
-//! table has a [`Record`] for each launch; in place of one for 0, it has the number of the running launch.
+//! Launches are numbered from 1. A map beside the memory has the number of each word's writer, or 0
+//! if no launch wrote it. A table has a [`Record`] for each launch, with an *entry* for each later
+//! launch that used its words. In place of a record for 0, the table has the number of the running
+//! launch.
 
 use crate::Prepared;
 use crate::global_accesses::{self, AccessPass};
@@ -13,8 +16,8 @@ use warpguard_ir::{
 /// The bytes that have one writer, and the size of that writer's number.
 pub const WORD: u64 = 4;
 
-/// The offsets in a record, after the latest launch of each [`Use`]: whether the launch stored anything,
-/// how many entries were made, and the entries.
+/// A record starts with the latest launch of each [`Use`], 4 bytes each. These are the offsets of
+/// the rest: whether the launch stored anything, how many entries were made, and the entries.
 const WROTE: i64 = 8;
 const COUNT: i64 = 12;
 const ENTRIES: i64 = 16;
@@ -22,8 +25,9 @@ const MOST_ENTRIES: u32 = (Record::SIZE as u32 - ENTRIES as u32) / 4;
 
 /// The number of the running launch, and the address of its record.
 const RUNNING: Reg = Reg::reserved("writer_running", Type::B32);
-const OWN_RECORD: Reg = Reg::reserved("writer_record", Type::B64);
+const RUNNING_RECORD: Reg = Reg::reserved("writer_record", Type::B64);
 
+/// Where the traced memory, the map and the table lie.
 pub struct Layout {
     /// Accesses outside it are left alone.
     pub memory: Range<u64>,
@@ -71,7 +75,8 @@ impl Record {
     }
 }
 
-/// The sandbox must accept the kernel, so that it has no other ways to reach memory.
+/// Adds the tracing. The kernel must be one that the sandbox accepts, so that all its accesses are
+/// known.
 pub fn trace_writers(prepared: Prepared, layout: &Layout) -> Prepared {
     Prepared::new(global_accesses::apply(layout, prepared.into_module()))
 }
@@ -82,7 +87,7 @@ impl AccessPass for Layout {
     fn enter(&self, code: &mut Builder) {
         let table = code.compute(op!(Mov.U64, self.table));
         code.push(op!(Ld.Global.U32, RUNNING, at(table, 0)));
-        code.push(op!(Mad.Wide.U32, OWN_RECORD, RUNNING, Record::SIZE, self.table));
+        code.push(op!(Mad.Wide.U32, RUNNING_RECORD, RUNNING, Record::SIZE, self.table));
     }
 
     fn access(
@@ -117,29 +122,30 @@ fn trace(code: &mut Builder, access: &Access, bytes: u64, layout: &Layout, done:
     let first = code.compute(op!(And.B64, within, -(bytes.max(WORD) as i64)));
     code.push(op!(Add.S64, first, first, layout.memory.start + layout.map_offset));
     for offset in (0..bytes as i64).step_by(WORD as usize) {
-        let cell = at(first, offset);
+        let writer_address = at(first, offset);
         if access.reads() {
-            note_use(code, cell, Use::Reads, layout);
+            note_use(code, writer_address, Use::Reads, layout);
         } else if bytes < WORD {
-            note_use(code, cell, Use::WritesPart, layout);
+            note_use(code, writer_address, Use::WritesPart, layout);
         }
         if access.writes() {
-            code.push(op!(St.Global.U32, cell, RUNNING));
+            code.push(op!(St.Global.U32, writer_address, RUNNING));
         }
     }
     if access.writes() {
-        code.push(op!(St.Global.U32, at(OWN_RECORD, WROTE), 1));
+        code.push(op!(St.Global.U32, at(RUNNING_RECORD, WROTE), 1));
     }
 }
 
 /// Enters the running launch in the record of the word's writer, once.
-fn note_use(code: &mut Builder, cell: Address, kind: Use, layout: &Layout) {
+fn note_use(code: &mut Builder, writer_address: Address, kind: Use, layout: &Layout) {
     let done = code.label();
     let skip_if_running = |code: &mut Builder, launch: Reg| {
         let same = code.compute(op!(Setp.Eq.U32, launch, RUNNING));
         code.push_if(when(same), op!(Bra, done));
     };
-    let writer = code.compute(op!(Ld.Global.U32, cell));
+    let writer = code.compute(op!(Ld.Global.U32, writer_address));
+    // A word that no launch has written needs no entry, like one that this launch wrote.
     let by_host = code.compute(op!(Setp.Eq.U32, writer, 0));
     code.push(op!(Selp.B32, writer, RUNNING, writer, by_host));
     skip_if_running(code, writer);

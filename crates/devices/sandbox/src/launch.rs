@@ -1,4 +1,7 @@
-//! What the sandbox must know of one launch.
+//! Describes one launch for the sandbox: the memory that it may access, how long its threads may
+//! run, and its part in a protected program.
+//!
+//! From these follow the [`Options`] with which its kernel is rewritten.
 
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -94,6 +97,7 @@ impl<'a> SandboxedLaunch<'a> {
     pub(crate) fn options(&self, device: &dyn Device) -> Options {
         let LaunchShape { grid, block, cooperative, .. } = self.launch.shape;
         let threads = block.count() as u32;
+        // All blocks of a cooperative launch must fit on the device at once.
         let resident = grid.count().div_ceil(device.info().sm_count.into());
         Options {
             sites: self.sites.filter(|sites| sites.group != Group::Memory),

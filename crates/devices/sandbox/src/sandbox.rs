@@ -1,4 +1,8 @@
-//! The sandboxed builds of one device, and the memory that they report to.
+//! Compiles and keeps the sandboxed *builds* of one device's kernels, and maps the memory that they
+//! report to. A kernel has a build for each set of [`Options`].
+//!
+//! That memory has two parts. The *control block* says whether the sandbox has stopped a thread,
+//! and why. The *dirty map* has a byte for each page, which kernels set when they write to it.
 
 use crate::SandboxedLaunch;
 use serde::{Deserialize, Serialize};
@@ -20,11 +24,11 @@ pub type BuildKey = (u32, Options);
 /// What [`Device::launch`] takes.
 pub type PendingLaunch = (KernelId, LaunchShape, Vec<u8>);
 
-/// The guard stopped a thread.
+/// The sandbox has stopped a thread.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Halted {
     pub halt: Halt,
-    /// The PTX line, where the guard knows it.
+    /// The PTX line, where the sandbox knows it.
     pub line: Option<u32>,
 }
 
@@ -109,7 +113,7 @@ impl Sandbox {
         thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
     }
 
-    /// Does all but the launch itself.
+    /// Compiles the build if need be, and maps its memory. Returns what the caller must launch.
     pub fn prepare(
         &mut self,
         device: &dyn Device,
@@ -183,6 +187,7 @@ impl Sandbox {
         main.write(range.start, kept.as_flattened())
     }
 
+    /// Why and where a thread was stopped, if one was.
     pub fn halted(control: &ControlBlock) -> Option<Halted> {
         Some(Halted {
             halt: Halt::from_code(control.halt)?,

@@ -1,4 +1,10 @@
-//! What the host reads in a run without a fault, kept in a file.
+//! Keeps what the host reads in the baseline, and compares a trial's reads with it.
+//!
+//! The data can be larger than the host's memory, so it is kept in a file, the [`Reference`].
+//!
+//! A read is only bytes, but a tolerance applies to numbers. Their types come from the *type map*:
+//! device memory with a one-byte *tag* for each two bytes of the arena, in which the baseline's
+//! kernels note the type that they last stored there. Data that no kernel has stored has the tag 0.
 
 use crate::{Contents, Delta, Difference, Tolerance};
 use memmap2::Mmap;
@@ -15,11 +21,11 @@ use warpguard_device::{Device, ElementType, Error, Result, pages};
 /// Data moves between the device and the file in pieces of at most this size.
 const PIECE: u64 = 4 << 20;
 /// Up to this size, fetching the data is as quick as fetching its hashes.
-const SMALL: u64 = 32 << 10;
+const SMALL_READ: u64 = 32 << 10;
 /// The size of the largest element.
-const WIDEST: u64 = 8;
-/// The most pages of one read that are searched for NaNs.
-const SEARCHED: u64 = 256;
+const WIDEST_ELEMENT: u64 = 8;
+/// About the most pages of one read that are searched for NaNs and infinities.
+const SEARCHED_PAGES: u64 = 256;
 
 /// One read of the host, and where the [`Reference`] keeps its fault-free data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,13 +34,14 @@ pub struct Expected {
     pub len: u64,
     /// The element type, if all of the data has the same.
     dtype: Option<ElementType>,
-    /// Where the file has its part of the type map, if it has several types.
-    tags: Option<u64>,
+    /// The offset in the file of this read's tags. They are kept only if they are not all equal.
+    #[serde(rename = "tags")]
+    tags_offset: Option<u64>,
     /// Kernels may only have copied the data, so that `dtype` is uncertain.
     copied: bool,
     /// A kernel stored some of it with a type that isn't clear.
     pub unclear: bool,
-    /// Where the file has its bytes, and after them the hash of each page.
+    /// The offset in the file of this read's bytes. The hash of each page follows them.
     offset: u64,
 }
 
@@ -42,7 +49,8 @@ pub struct Expected {
 pub struct Reference {
     file: File,
     len: u64,
-    /// The offset of data that is in the file, by its length and hash.
+    /// The offset of the data that is already in the file, by its length and hash. Equal reads
+    /// share one copy.
     known: HashMap<(u64, u64), u64>,
     /// The file as a memory map, for the many small reads of block replay.
     mapped: OnceLock<Option<Mmap>>,
@@ -54,11 +62,12 @@ fn failed(error: std::io::Error) -> Error {
     ))
 }
 
+/// Splits a range into pieces of at most [`PIECE`] bytes, and gives the start and size of each.
 fn pieces(start: u64, end: u64) -> impl Iterator<Item = (u64, usize)> {
     (start..end).step_by(PIECE as usize).map(move |at| (at, (end - at).min(PIECE) as usize))
 }
 
-/// The bytes of the type map that describe a range. `len` is not 0.
+/// The number of tags that describe a range. `len` must not be 0.
 fn tag_count(address: u64, len: u64) -> usize {
     (type_byte(address + len - 1) - type_byte(address) + 1) as usize
 }
@@ -97,8 +106,15 @@ impl Reference {
             self.file.write_all_at(&hashes, offset + len).map_err(failed)?;
             self.len += len + hashes.len() as u64;
         }
-        let mut expected =
-            Expected { address, len, dtype, tags: None, copied: false, unclear: false, offset };
+        let mut expected = Expected {
+            address,
+            len,
+            dtype,
+            tags_offset: None,
+            copied: false,
+            unclear: false,
+            offset,
+        };
         if dtype.is_none() && len > 0 {
             let mut tags = vec![0; tag_count(address, len)];
             device.read(type_byte(address), &mut tags)?;
@@ -109,23 +125,27 @@ impl Reference {
                 expected.copied = tags[0] & ElementType::COPIED != 0;
             } else {
                 self.file.write_all_at(&tags, self.len).map_err(failed)?;
-                expected.tags = Some(self.len);
+                expected.tags_offset = Some(self.len);
                 self.len += tags.len() as u64;
             }
         }
         Ok(expected)
     }
 
-    /// Adds what the device now holds at `address` to `total`, by the type map. A large range is estimated
-    /// from pages that are spread over it.
+    /// Counts the bytes of a read that kernels have stored, and those of them that are NaNs or
+    /// infinities, and adds the counts to `total`. A gate refuses a baseline whose results are
+    /// mostly such values, since they would hide faults.
+    ///
+    /// The counts of a large read are estimated from pages that are spread over it.
     pub fn add_contents(
         total: &mut Contents,
         device: &dyn Device,
         (address, len, dtype): (u64, u64, Option<ElementType>),
         tolerance: &Tolerance,
     ) -> Result<()> {
-        // An odd step doesn't stay in the same columns of a matrix.
-        let step = len.div_ceil(SEARCHED * PAGE) | 1;
+        // Every `step`-th page is searched. An odd step doesn't stay in the same columns of a
+        // matrix.
+        let step = len.div_ceil(SEARCHED_PAGES * PAGE) | 1;
         let piece = if step == 1 { len.max(1) } else { PAGE };
         for at in (address..address + len).step_by((step * piece) as usize) {
             let size = piece.min(address + len - at);
@@ -167,17 +187,17 @@ impl Reference {
         expected: &Expected,
         tolerance: &Tolerance,
     ) -> Result<Difference> {
-        let Some(tags) = expected.tags.filter(|_| found != right) else {
+        let Some(tags_offset) = expected.tags_offset.filter(|_| found != right) else {
             return Ok(tolerance.compare_stored(found, right, expected.dtype, expected.copied));
         };
         let address = expected.address + at;
-        let tags = self.bytes(tags + at / 2, tag_count(address, found.len() as u64))?;
+        let tags = self.bytes(tags_offset + at / 2, tag_count(address, found.len() as u64))?;
         Ok(tolerance.compare_tagged(found, right, address, &tags))
     }
 
-    /// Compares memory that differs from the expected data by `delta`. Returns `None` if it can't
-    /// tell, because the data has several types and an element may cross the end of a corrupted
-    /// range.
+    /// Compares memory that differs from the expected data by `delta`, the corrupted bytes that
+    /// block replay keeps for a trial. Returns `None` if it can't tell, because the data has
+    /// several types and an element may cross the end of a corrupted range.
     pub fn compare_delta(
         &self,
         delta: &Delta,
@@ -186,11 +206,12 @@ impl Reference {
     ) -> Result<Option<Difference>> {
         let (&Expected { address, len, .. }, mut total) = (expected, Difference::default());
         for run in delta.runs(&(address..address + len)) {
-            if expected.tags.is_some() && !address.is_multiple_of(WIDEST) {
+            if expected.tags_offset.is_some() && !address.is_multiple_of(WIDEST_ELEMENT) {
                 return Ok(None);
             }
-            let start = run.start.saturating_sub(address) / WIDEST * WIDEST;
-            let end = (run.end - address).next_multiple_of(WIDEST).min(len);
+            // Widen the corrupted range to whole elements.
+            let start = run.start.saturating_sub(address) / WIDEST_ELEMENT * WIDEST_ELEMENT;
+            let end = (run.end - address).next_multiple_of(WIDEST_ELEMENT).min(len);
             let right = self.bytes(expected.offset + start, (end - start) as usize)?;
             let mut found = right.to_vec();
             delta.apply(address + start, &mut found);
@@ -199,6 +220,7 @@ impl Reference {
         Ok(Some(total))
     }
 
+    /// Reads from the file, through the memory map if the read is small.
     fn bytes(&self, offset: u64, size: usize) -> Result<Cow<'_, [u8]>> {
         // SAFETY: the file is in a private folder, and what is in it never changes.
         let map = || unsafe { Mmap::map(&self.file) }.ok();
@@ -251,7 +273,7 @@ impl Reference {
 
     /// The parts of a read that may differ on the device, as offsets from its start.
     fn suspect_ranges(&self, device: &dyn Device, expected: &Expected) -> Result<Vec<(u64, u64)>> {
-        if expected.len <= SMALL {
+        if expected.len <= SMALL_READ {
             return Ok(vec![(0, expected.len)]);
         }
         let found = device.hash_pages(expected.address, expected.len)?;
@@ -263,7 +285,8 @@ impl Reference {
             let end = expected.len.min(start + PAGE);
             match ranges.last_mut() {
                 _ if *found == u64::from_le_bytes(*right) => {}
-                Some(last) if start - last.1 <= SMALL => last.1 = end,
+                // Fetching a small gap too is quicker than another transfer.
+                Some(last) if start - last.1 <= SMALL_READ => last.1 = end,
                 _ => ranges.push((start, end)),
             }
         }

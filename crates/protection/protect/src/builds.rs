@@ -1,4 +1,7 @@
 //! Numbers the kernels that protection makes, and finds what they need of the device.
+//!
+//! A *build* is a kernel as protection has rewritten it. Its *resources* are its registers, and how
+//! many of its blocks an SM can hold.
 
 use crate::{Build, PlainLauncher, Result};
 use std::collections::HashMap;

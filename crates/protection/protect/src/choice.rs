@@ -4,7 +4,7 @@ use crate::Redundancy;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-/// Where and when the copies run.
+/// Where and when the replicas of a launch run.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
 )]
@@ -23,7 +23,8 @@ pub enum Scheme {
     Srrs,
     /// On a stream each, made small enough to run side by side.
     Reshape,
-    /// In one launch, whose grid is longer.
+    /// In one launch, whose grid is longer on the x or y axis. RMT stands for redundant
+    /// multithreading.
     RmtBlockX,
     RmtBlockY,
     /// In one launch, whose blocks are longer.
@@ -68,7 +69,7 @@ impl Vote {
     pub const ALL: &[Vote] = Self::VARIANTS;
 }
 
-/// The copies that [`Scheme::Cpu`] moves.
+/// The replicas that [`Scheme::Cpu`] runs on the CPU device.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
 )]
@@ -83,7 +84,8 @@ impl CpuCopies {
     pub const ALL: &[CpuCopies] = Self::VARIANTS;
 }
 
-/// The largest size of an accumulator that raises no suspicion. It is finite, and not negative.
+/// For `range`, the largest magnitude of an accumulator that is accepted without a second run. It
+/// is a finite `f32` that is not negative, kept as its bits so that it can be ordered.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "f32", into = "f32")]
 pub struct Bound(u32);

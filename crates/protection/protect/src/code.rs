@@ -1,4 +1,9 @@
-//! Tells versions of a kernel apart. Plans store the hash, so it must never change.
+//! Hashes a kernel's code, to tell whether a plan was made for another version of it.
+//!
+//! Users' plan files store these hashes. So the way in which they are computed must never change,
+//! or every existing plan would seem out of date. The hash covers opcodes, constants and which
+//! operands are the same. It leaves out what changes when only the rest of the program does: names
+//! and addresses.
 
 use std::collections::HashMap;
 use std::hash::Hasher;
@@ -6,7 +11,8 @@ use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_ir::{Address, Base, Function, Module, Operand, Reg, Statement, Var};
 
-/// The numbers of functions and the addresses of variables, which depend on what was loaded before.
+/// The numbers that `prepare` gives to functions, and the addresses of module variables. They
+/// depend on what was loaded before, so all values in this range hash alike.
 const PLACED: Range<i64> = 0x1000_0000_0000..0x3000_0000_0000;
 
 /// The low 32 bits are a hash of a prepared kernel's opcodes, and the next 20 of their operands.
@@ -22,17 +28,23 @@ pub fn code_hash(prepared: &Module) -> u64 {
     high << 32 | u64::from(XxHash3_64::oneshot(opcodes.as_bytes()) as u32)
 }
 
-/// A stored hash of only 32 bits says nothing of the operands.
+/// Whether the kernel differs from the one whose hash is `known`.
+///
+/// Plans from older versions of warpguard have only the low 32 bits, so only opcodes are compared
+/// with those. A newer hash always has some higher bit set.
 pub fn has_changed(prepared: &Module, known: u64) -> bool {
     let mask = if known >> 32 == 0 { u32::MAX.into() } else { u64::MAX };
     code_hash(prepared) & mask != known
 }
 
+/// Something that an operand names, and that is hashed by its number.
 #[derive(PartialEq, Eq, Hash)]
 enum Symbol {
-    /// The same name in two functions counts as one symbol.
+    /// A register, label, function or local variable. The same name in two functions counts as one
+    /// symbol.
     Named(String),
-    Static(Var),
+    /// A variable that doesn't belong to one function. In a prepared kernel, that is a shared one.
+    NonLocal(Var),
 }
 
 #[derive(Default)]
@@ -107,11 +119,12 @@ impl OperandHasher {
     fn variable(&mut self, function: &Function, var: Var) {
         match function.variable_name(var) {
             Some(name) => self.name(name),
-            None => self.symbol(Symbol::Static(var)),
+            None => self.symbol(Symbol::NonLocal(var)),
         }
     }
 
-    /// A register without a number, such as a special one, is hashed by its name.
+    /// Hashes a name. One that starts with `%` and has no digit, such as `%tid.x` or `%SP`, is
+    /// hashed as text. Any other, such as `%r12` or a label, is hashed as the number of its symbol.
     fn name(&mut self, name: &str) {
         if name.starts_with('%') && !name.contains(|letter: char| letter.is_ascii_digit()) {
             self.hasher.write(name.as_bytes());

@@ -1,4 +1,8 @@
-//! What the methods of protection share, and their way to the device's memory.
+//! The [`Context`] that a protector hands to each call of a *method*, the code that carries out one
+//! kind of protection.
+//!
+//! It holds the state that all methods share, and has the functions through which they read and
+//! write device memory.
 
 use crate::builds::Builds;
 use crate::memory::{Layout, Mirrors};
@@ -29,7 +33,7 @@ pub struct Host {
     pub expects_outside_writes: bool,
 }
 
-/// What protection has to tell.
+/// The results that protection has gathered for its caller.
 #[derive(Default)]
 pub struct Report {
     pub summary: Summary,
@@ -61,7 +65,7 @@ pub struct Context<'a> {
     pub report: &'a mut Report,
 }
 
-/// Writes go through these functions, so that the launcher hears of them.
+/// Writes go through these functions, so that the launcher is told of them.
 impl Context<'_> {
     pub fn write(&mut self, address: u64, data: &[u8]) -> Result<()> {
         self.device.write(address, data)?;

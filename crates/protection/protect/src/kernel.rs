@@ -1,4 +1,8 @@
 //! What is known about one of the program's kernels: the policy's choice for it, and the buffers that it uses.
+//!
+//! The buffers are found through the kernel's *roots*: its 64-bit arguments and constants that may
+//! be pointers. [`Pointers`] says which roots each access comes from, and a launch's arguments say
+//! which buffer each root points into.
 
 use crate::code::has_changed;
 use crate::memory::Layout;
@@ -23,7 +27,7 @@ pub struct Kernel {
     pub changed: bool,
     /// The words of its parameters that may be pointers.
     pub(crate) roots: Vec<Root>,
-    /// For each set of roots that a launch has had pointers in.
+    /// The kernel's accesses, for each set of roots that have been pointers in some launch.
     pub(crate) accesses: HashMap<RootSet, Accesses>,
 }
 
@@ -174,7 +178,7 @@ impl Accesses {
             // What `printf` reads is not among the accesses.
             self.has_untraced |= instruction.calls_printf();
             let Some(access) = instruction.global_access() else { continue };
-            let roots = pointers.origin(&instruction.operands[access.operand]);
+            let roots = pointers.roots_of(&instruction.operands[access.operand]);
             self.has_untraced |= roots == 0;
             if access.reads() {
                 self.loads |= roots;

@@ -1,4 +1,9 @@
-//! How the kernels of a protector are started on a device.
+//! The [`Launcher`] trait, through which a protector starts all its kernels, and its plain
+//! implementation.
+//!
+//! Other launchers add the sandbox or a fault, so a campaign tests the very code that protects real
+//! runs. A launcher is given a [`Batch`]: launches of one [`Build`], which is a kernel as
+//! protection has rewritten it.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -37,19 +42,22 @@ pub struct Batch<'a> {
     pub threads: u64,
     /// The CPU device, if they run there and not on the program's own.
     pub cpu: Option<&'a dyn Device>,
-    /// The addresses of the arena that each of so many mirrors has.
+    /// The range of the arena that the program uses, and the number of mirrors that have it.
     pub extent: Range<u64>,
     pub mirrors: u32,
     pub stack_limit: u32,
 }
 
-/// Why kernels were stopped without harm to the others.
+/// The kernels that the sandbox has stopped while the others went on: the reason for each replica,
+/// and whether the voter was stopped.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Stopped {
     pub replicas: [Option<String>; 3],
     pub voter: bool,
 }
 
+/// Starts a protector's kernels. It is also told of the protector's own writes and reads, which
+/// block replay has to follow.
 pub trait Launcher {
     /// Compiles what `run` would, so that this doesn't count toward a deadline.
     fn compile(&mut self, device: &dyn Device, batch: &Batch) -> Result<()>;
@@ -71,6 +79,7 @@ pub trait Launcher {
         Ok(())
     }
 
+    /// The protector itself has copied memory.
     fn copied(&mut self, device: &dyn Device, to: u64, _from: u64, len: u64) -> Result<()> {
         self.wrote(device, to, len)
     }

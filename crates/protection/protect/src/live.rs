@@ -1,4 +1,8 @@
 //! Feeds the device calls of a running program to a protector.
+//!
+//! [`LiveProtection`] is the supervisor of a protected run. It tells warpguard what it has done in
+//! two ways. A *report* is the whole summary, and is sent only now and then. A *tally* is one row's
+//! number of launches, which is cheap enough to give after every launch.
 
 use crate::uncovered_message;
 use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector, Slice, Summary};
@@ -9,7 +13,8 @@ use warpguard_runtime::{
     HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
 };
 
-/// A tally keeps at least so many rows.
+/// The number of the summary's rows that a tally surely has room for. Launches of later rows need a
+/// report.
 const TALLIED_ROWS: usize = 1024;
 
 /// The supervisor of a protected run.
@@ -19,7 +24,7 @@ pub struct LiveProtection {
     report: Box<dyn FnMut(&Summary) + Send>,
     tally: Box<dyn FnMut(usize, u64) + Send>,
     tallied_rows: usize,
-    /// What was last reported, but for the numbers of launches.
+    /// The parts of the summary whose change calls for a new report, as they were last reported.
     reported: ([u64; 4], usize, Option<u64>, Option<Audit>),
     /// Some launch is neither reported nor tallied.
     has_unreported_launch: bool,
@@ -158,10 +163,11 @@ impl Supervisor for LiveProtection {
     fn reach(&self) -> Reach {
         let policy = self.policy();
         if policy.cpu_copies == CpuCopies::All {
-            // No copy runs where it could be watched.
+            // No replica runs on the GPU, where its accesses to host buffers could be watched.
             Reach::Everything
         } else if policy.guard || policy.deadline.is_some() {
-            // A dry run that hangs or crashes would be outside both.
+            // A dry run, which finds the host buffers that a kernel uses, has no sandbox or
+            // deadline, so it could hang or crash.
             Reach::Pointers
         } else {
             Reach::DryRun

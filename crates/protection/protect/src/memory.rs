@@ -1,4 +1,8 @@
 //! The program's memory as a protector sees it, and the mirrors of it.
+//!
+//! A *vector* is the 16 bytes that the voter compares at a time, and a *granule* is the 2 MiB in
+//! which devices map memory. A *shared* buffer here is host memory that kernels can reach, such as
+//! managed or pinned memory. It has nothing to do with a block's shared memory.
 
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +15,7 @@ use warpguard_recording::Op;
 /// The device's voter compares this many bytes at a time.
 pub const VECTOR: u64 = 16;
 
-/// What is allocated.
+/// The program's allocations at one point of its run.
 #[derive(Clone, Default)]
 pub struct Layout {
     /// A replay keeps a layout for each launch, and few launches change it.
@@ -21,7 +25,7 @@ pub struct Layout {
     /// Start and end of each host buffer that kernels can reach, and the lowest there ever was.
     shared: BTreeMap<u64, u64>,
     low: Option<u64>,
-    /// Those buffers count to the end of their last page.
+    /// Whether those host buffers count to the end of their last page.
     pub whole_pages: bool,
 }
 
@@ -31,6 +35,8 @@ pub fn vectors(address: u64, len: u64) -> Range<u64> {
 }
 
 impl Layout {
+    /// Updates the layout for one of the program's calls. `Expose` makes a host buffer reachable
+    /// for kernels.
     pub fn follow(&mut self, op: &Op<&[u8]>) {
         match *op {
             Op::Alloc { address, size } => {
@@ -147,6 +153,7 @@ impl Mirrors {
         device.map(range, Backing::Device)
     }
 
+    /// Turns a lack of memory for `more` granules into a refusal that names the remedies.
     fn explain(&self, device: &dyn Device, more: usize, error: warpguard_device::Error) -> Error {
         if !matches!(error, warpguard_device::Error::OutOfMemory(_)) {
             return error.into();

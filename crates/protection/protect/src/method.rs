@@ -1,4 +1,7 @@
-//! What a kind of protection has to provide.
+//! What a kind of protection has to provide: a [`Kind`] with its fixed properties, and a
+//! [`Method`], the object that carries it out during a run.
+//!
+//! An *obstacle* is a reason, in words for the user, why a kernel or a launch can't be protected.
 
 use crate::context::Context;
 use crate::kernel::Kernel;
@@ -14,11 +17,13 @@ pub struct Kind {
     pub copies: u32,
     /// The copies of the program's memory that it needs, counting the program's own.
     pub mirrors: fn(&Policy) -> u32,
+    /// Whether a plan may give it a bound, as for `range`.
     pub takes_bound: bool,
     /// Why it can protect no launch of a kernel.
     pub obstacle: fn(&Kernel, &Policy) -> Option<String>,
     /// Kinds that give the same name share one [`Method`].
     pub method: &'static str,
+    /// Makes the method for one run.
     pub start: fn(&Policy) -> Box<dyn Method>,
 }
 

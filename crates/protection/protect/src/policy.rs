@@ -1,4 +1,5 @@
-//! What the user asks of protection. A campaign's results store it.
+//! The [`Policy`]: all that the user asks of protection, from flags or a plan. A campaign's results
+//! store it.
 
 use crate::{Choice, CpuCopies, Sphere, Vote};
 use serde::{Deserialize, Serialize};
@@ -38,11 +39,12 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Fault IDs depend on the formula.
+    /// The random number of a launch. Fault IDs depend on the formula.
     pub(crate) fn random(&self, launch: u64) -> u64 {
         mix(mix(3, self.seed), launch)
     }
 
+    /// Whether the sample has the launch with this number.
     pub(crate) fn takes(&self, launch: u64) -> bool {
         ((self.random(launch) >> 11) as f64) < self.share * (1u64 << 53) as f64
     }
@@ -177,7 +179,8 @@ impl Policy {
         self.choices().iter().any(|choice| choice.sphere == Sphere::All)
     }
 
-    /// The same protection, without what only watches the clock or the scheduler.
+    /// The same protection, without the deadline, the audit, the self-test and `strict`, which only
+    /// check a run. A deadline makes each launch be voted on, and that is kept.
     pub fn unobserved(&self) -> Policy {
         let eager = self.eager || self.deadline.is_some();
         Policy {

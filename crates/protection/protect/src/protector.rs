@@ -1,4 +1,8 @@
 //! Takes a program's device calls, and hands each launch to the method that the policy chooses.
+//!
+//! A [`Method`] carries out one kind of protection, such as replication. Only one is active at a
+//! time: before a launch, all others are *suspended*, which makes them check what their own
+//! launches have written.
 
 use crate::builds::Builds;
 use crate::context::{Context, Host, Program, Report};

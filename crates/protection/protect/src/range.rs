@@ -1,7 +1,13 @@
-//! The kind of protection `range`: a launch runs once, and checks the sums that its tensor cores make.
+//! The kind of protection `range`: a launch runs once, and checks the sums that its tensor cores
+//! make.
 //!
-//! If a sum is above the kernel's bound, the launch runs again. The same result twice means that the
-//! sum is right, and raises the bound. Different results mean a fault.
+//! Each kernel has a *bound*, the largest magnitude that is expected of a sum. If a sum is above
+//! it, the launch runs again. The same result twice means that the sum is right, and raises the
+//! bound. Different results mean a fault. With `--clamp`, the kernel instead cuts such a sum down
+//! to the bound, and nothing runs again.
+//!
+//! There are no replicas. Two mirrors only serve to save memory for the second run. The kernel's
+//! side is the pass [`check_ranges`], which reports in a [`RangeReport`].
 
 use crate::context::Context;
 use crate::method::{Kind, Method, MethodState, Request};
@@ -143,6 +149,7 @@ impl Method for RangeChecks {
         save_in_mirror(context, saved, BEFORE)?;
 
         let (mut findings, mut strays) = (Vec::new(), known.is_some_and(|learned| learned.strays));
+        // Run until nothing is above the bound, or two runs in a row find the same.
         let last = loop {
             let [peak, unbounded, strayed] =
                 self.run_once(context, &request, &build, limits, !findings.is_empty())?;

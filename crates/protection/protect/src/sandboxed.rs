@@ -1,4 +1,7 @@
 //! Launches a protector's kernels in the sandbox, as `--guard` asks.
+//!
+//! The sandbox *halts* a thread that makes a bad access or runs too long. A replica is *contained*
+//! if its halt doesn't stop the others, so that it can be outvoted or run again.
 
 use crate::{Batch, BatchRole, Launcher, PlainLauncher, Policy, Stopped};
 use std::ops::Range;
@@ -46,6 +49,7 @@ impl Containment {
         Containment { contains: policy.guard, time, limits: (Arc::default(), limits) }
     }
 
+    /// The batch's launches, each with its role and limits in the sandbox.
     pub fn launches<'a>(&self, batch: &Batch<'a>) -> impl Iterator<Item = SandboxedLaunch<'a>> {
         let (role, limits) = self.role_and_limits(batch);
         let code = Ptx { id: PROTECTED | batch.build.id, prepared: &batch.build.body };

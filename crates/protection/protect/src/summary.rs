@@ -1,4 +1,7 @@
 //! What protection did in a run. The field names are its JSON.
+//!
+//! The summary has a *row*, a [`KernelProtection`], for each kernel and each way in which it was
+//! protected.
 
 use crate::{Bound, Choice, Redundancy, Scheme, Sphere};
 use serde::{Deserialize, Serialize};
@@ -104,6 +107,7 @@ pub enum Class {
     Short,
     /// The device holds all copies at once.
     Friendly,
+    /// The device can't hold all copies at once.
     Heavy,
 }
 
@@ -111,7 +115,7 @@ impl Class {
     pub const ALL: &[Class] = Self::VARIANTS;
 }
 
-/// The factors of the heavy-to-friendly protocol.
+/// How the scheme `reshape` has made a launch small enough for all its replicas to run at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reshaping {
     /// How many of the program's threads each one stands for.
@@ -169,7 +173,8 @@ impl Summary {
         }
     }
 
-    /// With one launch for each of the skipped rows, to tell what an unbroken run would have protected.
+    /// The summary as a run without a restart would have it, with one launch for each of the
+    /// skipped rows.
     pub fn unbroken(&self) -> Summary {
         let mut whole = self.clone();
         for row in std::mem::take(&mut whole.skipped) {
@@ -201,6 +206,7 @@ impl Summary {
         if let Some(known) = self.kernels.iter().position(same) {
             return known;
         }
+        // Kernels with the same plain name are told apart by their whole signatures.
         let (plain, mangled) = (plain_name(&row.mangled), row.mangled.clone());
         self.kernels.push(row);
         let namesake = |other: &&mut KernelProtection| {

@@ -40,6 +40,7 @@ fn with_basic(lines: &str) -> Result<Config> {
 
 #[test]
 fn values_are_read_as_fti_reads_them() {
+    // A switch as it is written, and whether that turns it on.
     for (value, is_on) in [
         ("true", true),
         ("Yes", true),
@@ -58,6 +59,10 @@ fn values_are_read_as_fti_reads_them() {
             "{value}"
         );
     }
+    // An interval as it is written, the seconds that it means (0 for never), and the number of
+    // warnings. The number is always in minutes, and may be hexadecimal or octal as in C: `0x10` is
+    // 16, and `010` is 8. A backslash continues the line, which gives 12. Any unit other than
+    // minutes is ignored with a warning.
     for (value, seconds, warnings) in [
         ("5 min", 300, 0),
         ("5// often", 300, 0),
@@ -91,6 +96,7 @@ fn the_application_s_sections_are_neither_read_nor_rewritten() {
 
 #[test]
 fn what_is_wrong_is_named_with_its_line() {
+    // A wrong line, and a part of its error message. `with_basic` puts it on line 10.
     for (line, part) in [
         ("ckpt_io = 5", "HDF5"),
         ("keep_heads_alive = true", "heads that return"),

@@ -1,4 +1,6 @@
 //! Control flow, and the registers that may be read before they are written.
+//!
+//! Passes clear such registers, so that a kernel does the same in every run and in every replica.
 
 use crate::{Flow, Function, Instruction, Label, Operand, Reg, Statement, Variable};
 use std::collections::{HashMap, HashSet};
@@ -85,7 +87,7 @@ pub fn maybe_undefined(function: &Function) -> Vec<Reg> {
         false
     };
     let parameters = function.params.iter().filter_map(Variable::as_register);
-    let given: HashSet<Reg> = parameters.chain(function.preset.iter().copied()).collect();
+    let given: HashSet<Reg> = parameters.chain(function.set_by_prologue.iter().copied()).collect();
     in_order.retain(|reg| !given.contains(reg) && reaches_entry(reg));
     in_order
 }

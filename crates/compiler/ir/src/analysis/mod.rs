@@ -1,4 +1,5 @@
-//! What passes need to know about a whole function or module.
+//! Analyses of a whole function or module. They change nothing, and passes and protection decide by
+//! their results.
 
 mod flow;
 mod parameters;

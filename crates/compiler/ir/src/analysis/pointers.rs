@@ -1,8 +1,14 @@
-//! Which argument each of a kernel's addresses comes from.
+//! Finds which kernel argument each address comes from.
 //!
-//! A root is followed only while adding a multiple of 2³² to it would change nothing but the
-//! addresses that the kernel accesses, and [comparisons](Pointers::needs_true_values). One that is
-//! stored, passed on, or used as a number is dropped, and what comes from it counts as any other value.
+//! A *root* is a 64-bit kernel argument or constant that may be a pointer. The analysis *follows* a
+//! root from its load, through moves and address arithmetic, to the accesses that use it.
+//! Replication can then add a mirror's offset once, to the root, and protection can tell which
+//! buffers a kernel writes.
+//!
+//! That offset is a multiple of 2³². So a root is followed only if adding such a number to it would
+//! change nothing but the addresses that the kernel accesses, and
+//! [comparisons](Pointers::needs_true_values). A root that is stored, passed to a function or used
+//! as a number is *lost*, and what comes from it counts as any other value.
 //!
 //! What comes from a root need not be a pointer: a root minus a pointer from memory is a length.
 
@@ -10,11 +16,12 @@ use crate::{Address, Base, Function, Instruction, Opcode, Operand, Qualifier, Re
 use std::collections::{BTreeSet, HashMap};
 use warpguard_ptx::analysis::Layout;
 
-/// A 64-bit value that may be a pointer.
+/// A 64-bit kernel argument or constant that may be a pointer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Root {
     /// The word at this offset in the packed parameters.
     Param(u64),
+    /// A literal in the code, such as the address of a module variable.
     Constant(u64),
 }
 
@@ -25,13 +32,15 @@ impl Root {
     /// The first 64 roots of a kernel. A constant counts only if `is_address` accepts it.
     pub fn all(kernel: &Function, is_address: impl Fn(u64) -> bool) -> Vec<Root> {
         let layout = Layout::of(&kernel.params);
-        let found =
-            kernel.instructions().flat_map(|instruction| defined(kernel, &layout, instruction));
+        let found = kernel
+            .instructions()
+            .flat_map(|instruction| loaded_roots(kernel, &layout, instruction));
         let roots: BTreeSet<Root> = found.map(|(_, root)| root).collect();
         let wanted = |root: &Root| !matches!(*root, Root::Constant(value) if !is_address(value));
         roots.into_iter().filter(wanted).take(RootSet::BITS as usize).collect()
     }
 
+    /// The root's value in a launch with these parameters.
     pub fn value(self, params: &[u8]) -> u64 {
         match self {
             Root::Constant(value) => value,
@@ -42,7 +51,7 @@ impl Root {
 }
 
 /// The registers that an instruction sets to a root.
-fn defined(kernel: &Function, layout: &Layout, instruction: &Instruction) -> Vec<(Reg, Root)> {
+fn loaded_roots(kernel: &Function, layout: &Layout, instruction: &Instruction) -> Vec<(Reg, Root)> {
     let found = || match (instruction.opcode, instruction.operands.as_slice()) {
         _ if !is_wide(instruction) => None,
         (Opcode::Mov, [Operand::Reg(to), Operand::Int(value)]) => {
@@ -63,13 +72,14 @@ fn is_wide(instruction: &Instruction) -> bool {
     instruction.ty().is_some_and(|ty| ty.bits() == 64 && !ty.is_float())
 }
 
+/// The result of the analysis: the roots that each register of a kernel comes from.
 pub struct Pointers<'a> {
     kernel: &'a Function,
     layout: Layout,
     roots: &'a [Root],
     /// The roots that could be followed everywhere.
     pub followed: RootSet,
-    origins: HashMap<Reg, RootSet>,
+    roots_by_register: HashMap<Reg, RootSet>,
 }
 
 /// What an instruction does with the roots in its operands.
@@ -84,29 +94,35 @@ struct Propagation {
 impl<'a> Pointers<'a> {
     /// Follows the `chosen` ones of a kernel's `roots`.
     pub fn trace(kernel: &'a Function, roots: &'a [Root], chosen: RootSet) -> Self {
-        let (layout, origins) = (Layout::of(&kernel.params), HashMap::new());
-        let mut pointers = Pointers { kernel, layout, roots, followed: chosen, origins };
+        let (layout, roots_by_register) = (Layout::of(&kernel.params), HashMap::new());
+        let mut pointers = Pointers { kernel, layout, roots, followed: chosen, roots_by_register };
+        // Losing one root can lose others, such as one that is compared with it. So start again
+        // until none is lost.
         loop {
             while pointers.spread() {}
-            let lost = pointers.check();
+            let lost = pointers.lost_roots();
             if lost == 0 {
                 return pointers;
             }
             pointers.followed &= !lost;
-            pointers.origins.clear();
+            pointers.roots_by_register.clear();
         }
     }
 
     /// The roots that a register, or the base of an address, comes from; 0 if from none.
-    pub fn origin(&self, operand: &Operand) -> RootSet {
-        operand.registers().iter().filter_map(|reg| self.origins.get(reg)).fold(0, |a, b| a | b)
+    pub fn roots_of(&self, operand: &Operand) -> RootSet {
+        operand
+            .registers()
+            .iter()
+            .filter_map(|reg| self.roots_by_register.get(reg))
+            .fold(0, |a, b| a | b)
     }
 
     /// Whether an instruction's result could change if a multiple of 2³² were added to the followed
     /// roots. Such an instruction must be given its operands as the program has them.
     pub fn needs_true_values(&self, instruction: &Instruction) -> bool {
         let sources = instruction.operands.iter().skip(1);
-        let followed = sources.filter(|operand| self.origin(operand) != 0).count();
+        let followed = sources.filter(|operand| self.roots_of(operand) != 0).count();
         let equality = instruction.has_any(&[Qualifier::Eq, Qualifier::Ne]);
         match instruction.opcode {
             Opcode::Setp => followed == 1 || followed == 2 && !equality,
@@ -116,15 +132,15 @@ impl<'a> Pointers<'a> {
     }
 
     /// The registers that an instruction sets to a followed root, each with that root.
-    pub fn sources_in(&self, instruction: &Instruction) -> Vec<(Reg, RootSet)> {
+    pub fn roots_loaded_by(&self, instruction: &Instruction) -> Vec<(Reg, RootSet)> {
         let bit = |root| self.roots.iter().position(|known| *known == root).map_or(0, |at| 1 << at);
-        let all = defined(self.kernel, &self.layout, instruction).into_iter();
+        let all = loaded_roots(self.kernel, &self.layout, instruction).into_iter();
         let sets = all.map(|(reg, root)| (reg, bit(root) & self.followed));
         sets.filter(|(_, set)| *set != 0).collect()
     }
 
     fn results(&self, instruction: &Instruction, propagation: &Propagation) -> Vec<(Reg, RootSet)> {
-        let sources = self.sources_in(instruction);
+        let sources = self.roots_loaded_by(instruction);
         let roots_of = |reg| {
             let loaded = sources.iter().find(|(target, _)| *target == reg);
             loaded.map_or(propagation.result, |(_, roots)| *roots)
@@ -138,7 +154,7 @@ impl<'a> Pointers<'a> {
         for instruction in self.kernel.instructions() {
             for (reg, set) in self.results(instruction, &self.propagate(instruction)) {
                 if set != 0 {
-                    let known = self.origins.entry(reg).or_default();
+                    let known = self.roots_by_register.entry(reg).or_default();
                     changed |= set & !*known != 0;
                     *known |= set;
                 }
@@ -148,14 +164,18 @@ impl<'a> Pointers<'a> {
     }
 
     /// Returns the roots that can't be followed.
-    fn check(&self) -> RootSet {
+    fn lost_roots(&self) -> RootSet {
         let mut lost = 0;
         for instruction in self.kernel.instructions() {
             let propagation = self.propagate(instruction);
             lost |= propagation.lost;
             for (reg, set) in self.results(instruction, &propagation) {
                 // A register must hold a pointer always, or never.
-                lost |= if set == 0 { self.origins.get(&reg).copied().unwrap_or(0) } else { 0 };
+                lost |= if set == 0 {
+                    self.roots_by_register.get(&reg).copied().unwrap_or(0)
+                } else {
+                    0
+                };
             }
         }
         lost
@@ -164,7 +184,7 @@ impl<'a> Pointers<'a> {
     fn propagate(&self, instruction: &Instruction) -> Propagation {
         use Opcode::*;
         let sources = instruction.inputs();
-        let sets: Vec<RootSet> = sources.iter().map(|operand| self.origin(operand)).collect();
+        let sets: Vec<RootSet> = sources.iter().map(|operand| self.roots_of(operand)).collect();
         let all = sets.iter().fold(0, |a, b| a | b);
         if all == 0 {
             return Propagation::default();
@@ -184,8 +204,11 @@ impl<'a> Pointers<'a> {
                 gives(all)
             }
             (Selp, [a, b, _], _) if wide && *a != 0 && *b != 0 => gives(all),
+            // The offset cancels out of a difference, and a comparison can be given the true
+            // values.
             (Sub | Setp, [a, b, ..], _) if wide && *a != 0 && *b != 0 => gives(0),
             (Setp, _, [_, Operand::Int(0), ..]) if equality => gives(0),
+            // The offset changes only the upper half, which a mask may drop or keep as a whole.
             (And, _, [_, Operand::Int(mask)]) if wide && mask >> 32 == 0 => gives(0),
             (And, _, [_, Operand::Int(mask)]) if wide && mask >> 32 == -1 => gives(all),
             (Cvt, _, _) if plain && is_narrowing(instruction) => gives(0),

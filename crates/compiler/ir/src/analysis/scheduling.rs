@@ -1,4 +1,6 @@
 //! Signs that a kernel's result or its path depends on the order in which threads run.
+//!
+//! Replicas and replays of such a kernel may differ without any fault.
 
 use crate::{AccessKind, Instruction, Module, Qualifier, Reg, Special, Type, Variable};
 use std::collections::HashSet;

@@ -1,8 +1,12 @@
-//! The maps of block replay, as both the host and the kernels read them.
+//! The data of block replay that both the host and the kernels read. The [parent module](super)
+//! defines the terms.
 //!
-//! An access trace leaves a [`Cell`] for each word that its launch touches. Where several blocks touch a
-//! word, the bounds of its line take in all but the first. Each trace numbers its blocks from a new
-//! epoch on, so no map needs clearing: whatever is lower is out of date.
+//! An access trace leaves a [`Cell`] for each word that its launch touches, which names the first
+//! block to do so. Any further blocks are noted more coarsely, in the *bounds* of the word's
+//! 64-byte line: a rectangle of the grid that holds them all.
+//!
+//! Each trace numbers its blocks from a higher number on, its *epoch*. So no map needs clearing: an
+//! entry with a lower number is out of date.
 
 use crate::sandbox::Param;
 use crate::word_struct::word_struct;
@@ -20,6 +24,7 @@ const _: () = assert!(WINDOWS_APART << WINDOW_BITS == mirror(1));
 /// Numbers the bytes of all mirrors without the gaps between them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AccessMap {
+    /// The address that has the number 0.
     pub origin: u64,
     /// How far the numbers move on for each window.
     pub stride: u64,
@@ -86,10 +91,12 @@ impl Cell {
         (self.0 >> Self::FLAG_BITS).checked_sub(epoch)
     }
 
+    /// Whether more than one block has touched the word.
     pub fn is_shared(self) -> bool {
         self.0 & Self::SHARED != 0
     }
 
+    /// The block that has written the word, if no other has touched it.
     pub fn owner(self, epoch: u32) -> Option<u32> {
         self.first(epoch).filter(|&first| self == Cell::owned_by(epoch, first))
     }
@@ -106,7 +113,8 @@ word_struct! {
         line Line,
         site Site,
         before Before,
-        /// Not 0 once it has tried an access that only a replay of the whole launch gets right.
+        /// Not 0 once the job has tried an access that only a replay of the whole launch gets
+        /// right.
         strayed Strayed,
         /// Its coordinates, and the grid.
         x X,
@@ -119,6 +127,8 @@ word_struct! {
         owned Owned,
         /// Not 0 if the blocks before it count as finished, and those after it as not begun.
         in_turn InTurn,
+        /// The address of the hash table of the job's private lines, and the shift that turns a
+        /// hash into an index: see [`MULTIPLIERS`].
         table Table,
         shift Shift,
         /// All that is private, or that the launch writes, lies in this range of each mirror.

@@ -1,4 +1,7 @@
-//! Code that finds the [cells](Cell) of an access, as [`AccessMap`](super::AccessMap) does on the host.
+//! Emits the code that finds the [cells](Cell) of an access: the entries of the access map that say
+//! which block first touched each of its words.
+//!
+//! It computes on the device what [`AccessMap`](super::AccessMap) does on the host.
 
 use super::access_map::{Cell, WINDOW_BITS};
 use crate::sandbox::{Emitter, Param, ReplicaRole};

@@ -1,10 +1,14 @@
-//! Runs each block of a launch as a [`BlockJob`]: some block of another launch, with private memory.
+//! Runs each block of a launch as a *job*: one block of an earlier, traced launch, replayed for one
+//! trial with private copies of the memory that it writes. A [`BlockJob`] describes it, and the
+//! [parent module](super) defines the other terms.
 //!
-//! The arena, which holds what the traced launch has left, and the snapshot, which holds what it
-//! found, are only read. A job that writes what it doesn't own stops and says so.
+//! A job only reads the arena, which holds what the traced launch has left, and the snapshot, which
+//! holds memory from before that launch. A job that writes a word which its block doesn't own has
+//! *strayed*: it stops and says so.
 //!
 //! A load of what another block writes is a race that the fault has made. It gets the value that it
-//! would if blocks ran [in turn](BlockJob::in_turn), as they do on the CPU device and may on any GPU.
+//! would if blocks ran [one after another](BlockJob::in_turn), as they do on the CPU device and may
+//! on any GPU.
 
 use super::access_map::{BlockJob, Cell, JobField, LINE, LINE_BITS, MULTIPLIERS};
 use super::cells::{HELD_ORIGIN, cells, first_word, lowest_current, offsets};
@@ -91,6 +95,7 @@ impl Extension for BlockJobs {
         let mut needs_look_up = access.is_made(&mut emitter.code);
         let (offsets, code) = (offsets(emitter, access.address), &mut emitter.code);
         let target = code.compute(op!(Mov.B64, access.real_address));
+        // Most loads lie outside the range of all that is private or written, and need no look-up.
         if !access.writes {
             let above = code.compute(op!(Sub.S64, offsets.in_mirror, HOT_LOW));
             needs_look_up = code.compute(op!(Setp.Lt.And.U64, above, HOT_SIZE, needs_look_up));
@@ -100,12 +105,13 @@ impl Extension for BlockJobs {
         let (private, is_private) = look_up(code, index, access.address);
         code.push_if(when(is_private), op!(Mov.B64, target, private));
         let cells = cells(code, index, access.bytes).into_iter();
-        let states: Vec<Reg> = cells.map(|cell| code.compute(op!(Ld.Global.U32, cell))).collect();
+        let cell_values: Vec<Reg> =
+            cells.map(|cell| code.compute(op!(Ld.Global.U32, cell))).collect();
         let strays = if access.writes {
-            check_store(code, &states, is_private)
+            check_store(code, &cell_values, is_private)
         } else {
-            leave_unless_foreign(emitter, &states, done);
-            check_load(emitter, &states, is_private, target)
+            leave_unless_foreign(emitter, &cell_values, done);
+            check_load(emitter, &cell_values, is_private, target)
         };
         let code = &mut emitter.code;
         code.push_if(when(strays), op!(St.Global.U32, JobField::Strayed.at(RECORD), 1));
@@ -116,20 +122,22 @@ impl Extension for BlockJobs {
 }
 
 /// Returns whether a store strays: it may go only to private memory, and to words that the block owns.
-fn check_store(code: &mut Builder, states: &[Reg], is_private: Reg) -> Reg {
+fn check_store(code: &mut Builder, cell_values: &[Reg], is_private: Reg) -> Reg {
     let strays = code.compute(op!(Not.Pred, is_private));
-    states.iter().for_each(|state| code.push(op!(Setp.Ne.Or.U32, strays, state, OWNED, strays)));
+    cell_values
+        .iter()
+        .for_each(|cell_value| code.push(op!(Setp.Ne.Or.U32, strays, cell_value, OWNED, strays)));
     strays
 }
 
-/// Goes to `done` unless another block writes one of these words. That is so for nearly all loads.
-fn leave_unless_foreign(emitter: &mut Emitter, states: &[Reg], done: Label) {
-    let (fresh, code, mut any) = (lowest_current(emitter), &mut emitter.code, None);
-    for state in states {
-        let written = code.compute(op!(And.B32, state, Cell::WRITTEN));
+/// Goes to `done` unless another block writes one of these words. Nearly all loads go there.
+fn leave_unless_foreign(emitter: &mut Emitter, cell_values: &[Reg], done: Label) {
+    let (lowest_valid, code, mut any) = (lowest_current(emitter), &mut emitter.code, None);
+    for cell_value in cell_values {
+        let written = code.compute(op!(And.B32, cell_value, Cell::WRITTEN));
         let foreign = code.compute(op!(Setp.Ne.U32, written, 0));
-        code.push(op!(Setp.Ge.And.U32, foreign, state, fresh, foreign));
-        code.push(op!(Setp.Ne.And.U32, foreign, state, OWNED, foreign));
+        code.push(op!(Setp.Ge.And.U32, foreign, cell_value, lowest_valid, foreign));
+        code.push(op!(Setp.Ne.And.U32, foreign, cell_value, OWNED, foreign));
         if let Some(earlier) = any.replace(foreign) {
             code.push(op!(Or.Pred, foreign, foreign, earlier));
         }
@@ -138,22 +146,23 @@ fn leave_unless_foreign(emitter: &mut Emitter, states: &[Reg], done: Label) {
 }
 
 /// Returns whether a load of another block's words strays. If a later block writes them, `address` moves to the snapshot.
-fn check_load(emitter: &mut Emitter, states: &[Reg], found: Reg, address: Reg) -> Reg {
-    let (fresh, code) = (lowest_current(emitter), &mut emitter.code);
+fn check_load(emitter: &mut Emitter, cell_values: &[Reg], found: Reg, address: Reg) -> Reg {
+    let (lowest_valid, code) = (lowest_current(emitter), &mut emitter.code);
     let in_turn = load(code, JobField::InTurn, B32);
     let [earlier, later, contested] = [(); 3].map(|()| code.compute(op!(Mov.Pred, 0)));
-    for state in states {
-        let flags = code.compute(op!(And.B32, state, Cell::WRITTEN | Cell::SHARED));
-        let touched = code.compute(op!(Setp.Ge.U32, state, fresh));
+    for cell_value in cell_values {
+        let flags = code.compute(op!(And.B32, cell_value, Cell::WRITTEN | Cell::SHARED));
+        let touched = code.compute(op!(Setp.Ge.U32, cell_value, lowest_valid));
         let [alone, shared] = [Cell::WRITTEN, Cell::WRITTEN | Cell::SHARED]
             .map(|wanted| code.compute(op!(Setp.Eq.And.U32, flags, wanted, touched)));
         code.push(op!(Or.Pred, contested, contested, shared));
         for (any, order) in [(earlier, Qualifier::Lt), (later, Qualifier::Gt)] {
-            let this_word = code.compute(op!(Setp[order].And.U32, state, OWNED, alone));
+            let this_word = code.compute(op!(Setp[order].And.U32, cell_value, OWNED, alone));
             code.push(op!(Or.Pred, any, any, this_word));
         }
     }
-    // A private line may be another job's of the same trial.
+    // The value is unknown if blocks have no order, or if the line is private: another job of the
+    // same trial may be writing it.
     let unknown = code.compute(op!(Setp.Eq.Or.U32, in_turn, 0, found));
     let strays = code.compute(op!(Or.Pred, earlier, later));
     code.push(op!(And.Pred, strays, strays, unknown));

@@ -1,4 +1,9 @@
-//! Counts fault sites, and corrupts a value at the chosen one.
+//! Emits *hooks*: the code at an instruction that counts a fault site, and corrupts a value if this
+//! is the chosen one.
+//!
+//! Each thread counts the sites that it passes, and the fault hits when the count reaches the
+//! target in the kernel's parameters. Every fault model is a pair of masks: a value becomes `value
+//! & keep ^ flip`.
 
 use super::{COUNT, Injection, Site, TARGET, lasting};
 use crate::sandbox::{ControlField, Emitter, Param, control};

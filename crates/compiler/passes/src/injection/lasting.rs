@@ -37,14 +37,15 @@ pub fn identify_lane(code: &mut Builder) -> Identity {
     Identity { block, thread, threads }
 }
 
-/// Notes that the opcode runs where `predicate` holds, and returns it in a register.
+/// Notes that the opcode runs where `predicate` holds, and returns it in a register. [`COUNT`]
+/// holds the thread's bits for the census.
 pub fn note_opcode(code: &mut Builder, opcode: u32, predicate: Option<Predicate>) -> Reg {
     code.push_if(predicate, op!(Or.B64, COUNT, COUNT, Site::census_bit(opcode)));
     code.compute(op!(Mov.B64, u64::from(opcode)))
 }
 
-/// Returns the instruction that reports a hit at `site`. Many threads are hit in many launches, and the
-/// report with the greatest [`Param::Epoch`] stays.
+/// Returns the instruction that reports a hit at `site`. Many threads are hit in many launches. The
+/// host ranks launches through [`Param::Epoch`], and the report with the greatest stays.
 pub fn report_site(emitter: &mut Emitter, site: Reg) -> Instruction {
     let epoch = emitter.parameter(Param::Epoch, Type::B32);
     let both = emitter.code.compute(op!(Mov.B64, Operand::vector([site, epoch])));

@@ -8,6 +8,9 @@
 //! - [`terms`] corrupts one product inside a tensor core's dot product,
 //! - [`lasting`] is what changes for faults that stay, such as a broken lane,
 //! - [`wgmma`] injects into kernels that can't be sandboxed, where [`steering`] shows that to be safe.
+//!
+//! A *hook* is the code at one instruction that counts a fault site, and corrupts a value if this
+//! is the chosen one. The *victim* is the thread that the fault hits.
 
 mod hook;
 mod lasting;
@@ -62,7 +65,8 @@ impl Injection {
         self.selection.is_some_and(|selection| selection.lasting)
     }
 
-    /// Adds the thread's sites and fuel to the tallies, and stores its count, where the predicates say so.
+    /// Where `tallies` holds, adds the thread's sites and used fuel to the launch's totals. Where
+    /// `stores_count` holds, also stores its own number of sites.
     fn report_counts(&self, emitter: &mut Emitter, tallies: Reg, stores_count: Reg) {
         if self.is_lasting() {
             lasting::report_opcodes(&mut emitter.code, tallies);

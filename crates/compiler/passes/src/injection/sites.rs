@@ -1,4 +1,7 @@
-//! Which instructions a fault can hit.
+//! Decides which instructions and results a fault can hit, for each `--group`.
+//!
+//! A [`Site`] here is an instruction in the code. Each execution of it by a thread is one of the
+//! fault sites that a campaign draws from.
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
@@ -34,6 +37,7 @@ pub enum Group {
 impl Group {
     pub const ALL: &[Group] = Group::VARIANTS;
 
+    /// Whether its faults hit single products inside a tensor core.
     pub fn hits_terms(self) -> bool {
         matches!(self, Group::Mma | Group::MmaSubtract)
     }
@@ -48,7 +52,8 @@ pub struct SiteSelection {
     /// A fault is tied to an SM, a lane and an opcode: see [`lasting`](super::lasting).
     #[serde(default)]
     pub lasting: bool,
-    /// `redux` belongs to the group of its type, as it did when the first fault IDs were made.
+    /// Counts the warp reduction `redux` as arithmetic of its type. It is needed to read older
+    /// fault IDs, which number the sites in that way.
     #[serde(default)]
     pub typed_redux: bool,
 }

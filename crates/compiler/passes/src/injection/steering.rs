@@ -1,9 +1,10 @@
-//! Finds the loads whose values steer a kernel.
+//! Finds the loads whose values *steer* a kernel, to show that faults are safe in a kernel that
+//! can't be sandboxed.
 //!
 //! A value steers if it can reach a branch, an address, a barrier, a descriptor or any other
-//! operand that is not plain data. A launch in which no such load is executed does the same whatever
-//! memory and accumulators hold: it touches the same addresses and waits in the same places. If it
-//! has run well once, no fault in those can make it fault or hang.
+//! operand that is not plain data. A launch in which no such load is executed does the same
+//! whatever memory and accumulators hold: it touches the same addresses and waits in the same
+//! places. If it has run well once, no fault in those can make it fault or hang.
 
 use std::collections::{HashMap, HashSet};
 use warpguard_ir::{Family, Flow, Function, FunctionId, Instruction, Knowledge, Opcode, Operand};
@@ -37,7 +38,7 @@ impl<'a> Dataflow<'a> {
     }
 
     /// The indices of the instructions whose results can reach these registers. The search ends at loads.
-    fn origins(&self, registers: Vec<Reg>) -> HashSet<usize> {
+    fn producers(&self, registers: Vec<Reg>) -> HashSet<usize> {
         let mut pending: Vec<_> = registers.into_iter().map(Carrier::Register).collect();
         let mut found = HashSet::new();
         while let Some(carrier) = pending.pop() {
@@ -52,19 +53,20 @@ impl<'a> Dataflow<'a> {
         found
     }
 
-    /// The hardware reads a tensor map for itself, so that must be a parameter, which no fault can corrupt.
+    /// Refuses a bulk copy unless its tensor map, the descriptor of its addresses, is a kernel
+    /// parameter. Hardware reads the map by itself, and no fault can corrupt a parameter.
     fn check_tensor_map(&self, copy: &Instruction) -> Result<(), Refusal> {
         let maps = copy.operands.iter().filter_map(|operand| match operand {
             Operand::Bracket(parts) => parts.first(),
             _ => None,
         });
-        let origins = self.origins(maps.flat_map(Operand::registers).collect());
-        let origins = || origins.iter().map(|index| self.code[*index]);
-        let keeps_address = |origin: &Instruction| {
-            matches!(origin.opcode, Opcode::Mov | Opcode::Add | Opcode::Cvta)
+        let producers = self.producers(maps.flat_map(Operand::registers).collect());
+        let producers = || producers.iter().map(|index| self.code[*index]);
+        let keeps_address = |producer: &Instruction| {
+            matches!(producer.opcode, Opcode::Mov | Opcode::Add | Opcode::Cvta)
         };
-        let is_parameter = |origin: &Instruction| origin.space() == Some(Space::Param);
-        match origins().all(keeps_address) && origins().any(is_parameter) {
+        let is_parameter = |producer: &Instruction| producer.space() == Some(Space::Param);
+        match producers().all(keeps_address) && producers().any(is_parameter) {
             true => Ok(()),
             false => Err(Refusal::of(copy, "has a tensor map that is not a parameter")),
         }
@@ -114,7 +116,7 @@ pub fn steering_loads(kernel: &Function) -> Result<HashSet<usize>, Refusal> {
     for copy in code.iter().filter(|instruction| instruction.has(Qualifier::Tensor)) {
         dataflow.check_tensor_map(copy)?;
     }
-    let mut steering = dataflow.origins(registers);
+    let mut steering = dataflow.producers(registers);
     let is_product = |index: &&usize| {
         let effects = code[**index].effects();
         effects.family == Family::Tensor && effects.steering == Steering::AllButFragments

@@ -4,6 +4,10 @@
 //! rounds their product to the input format, and corrupts that. To accumulate it exactly as the device
 //! would, it multiplies once more, with the faulty product and 1 in place of the factors. Only the one
 //! result is taken from there.
+//!
+//! A *term* is one product of a dot product. The method above is that of [`Group::Mma`].
+//! [`Group::MmaSubtract`] instead subtracts the right term from the finished result, and adds the
+//! faulty one. [`Mma`] has the table of which lane holds which element.
 
 use super::hook::BEFORE_32;
 use super::{Group, Injection};
@@ -101,6 +105,7 @@ fn corrupt_term(
     let [pick, keep, flip] =
         [Param::Pick, Param::Keep, flip].map(|param| emitter.parameter(param, Type::B32));
     let (code, width) = (&mut emitter.code, form.width());
+    // The two lowest bits of `pick` choose the result, and the next ones the term.
     let element = code.compute(op!(And.B32, pick, 3));
     let term = code.compute(op!(Bfe.U32, pick, 2, form.k.ilog2()));
     let (places, start) = factor_places(code, form, victims, element, term);
@@ -116,6 +121,7 @@ fn corrupt_term(
     let faulty = code.compute(op!(And.B32, product, keep));
     code.push(op!(Xor.B32, faulty, faulty, flip));
 
+    // The result's register, and its first bit and width there. Two `f16` share a register.
     let (index, position, size) = match form.accumulator {
         Type::F16 => {
             let part = code.compute(op!(And.B32, element, 1));

@@ -110,10 +110,10 @@ fn report_count(code: &mut Builder) {
     let ([_, place, counts], flags) = (identify(code), parameter(code, Param::Flags, Type::B32));
     let count = code.compute(op!(Cvt.U64.U32, COUNT));
     let tally = code.compute(op!(Mov.B64, CONTROL + TALLY_OFFSET));
-    let own_count = code.compute(op!(Mad.Lo.U64, place, 8, COUNTS));
+    let count_address = code.compute(op!(Mad.Lo.U64, place, 8, COUNTS));
     for (flag, write) in [
         (KernelParams::TALLY, op!(Red.Global.Add.U64, at(tally, 0), count)),
-        (KernelParams::COUNT_THREADS, op!(St.Global.U64, at(own_count, 0), count)),
+        (KernelParams::COUNT_THREADS, op!(St.Global.U64, at(count_address, 0), count)),
     ] {
         let set = code.compute(op!(And.B32, flags, flag));
         let set = code.compute(op!(Setp.Ne.And.U32, set, 0, counts));
@@ -121,8 +121,12 @@ fn report_count(code: &mut Builder) {
     }
 }
 
-/// An accumulator may be touched only once its product is complete. Every warp waits for that, and has
-/// no branch, so that the four of a group stay in step. Later waits of the program then find less to do.
+/// Emits the code that counts a `wgmma` as a fault site, and corrupts one of its results if it is
+/// the chosen one.
+///
+/// An accumulator may be touched only once its product is complete. Every warp waits for that,
+/// without a branch, so that the four warps that share the instruction stay in step. Later waits of
+/// the program then find less to do.
 fn hook(code: &mut Builder, product: &Instruction, site: usize) {
     let results = product.writes();
     code.push(op!(Wgmma.CommitGroup.Sync.Aligned));

@@ -35,7 +35,7 @@ fn open_type(instruction: &Instruction) -> Option<Type> {
     instruction.ty().filter(|ty| is_open && ty.is_float())
 }
 
-/// The same, for an instruction that also has the three operands that it should have.
+/// As [`open_type`], but only for an instruction with its three operands.
 fn fusable_type(instruction: &Instruction) -> Option<Type> {
     open_type(instruction).filter(|_| instruction.operands.len() == 3)
 }
@@ -93,6 +93,8 @@ fn find_fusions(body: &[Statement]) -> HashMap<usize, Fusion> {
     candidates.iter().filter_map(choose).collect()
 }
 
+/// Writes out the fusions, and gives every other open instruction a rounding modifier, which
+/// forbids fusing it.
 fn apply(function: &mut Function, fusions: &HashMap<usize, Fusion>) {
     let (mut code, body) = (Builder::new("fuse", function), std::mem::take(&mut function.body));
     // A factor's register may change before the addition, so the multiplication saves both.

@@ -1,4 +1,7 @@
 //! Evaluates the initialisers of a module's variables.
+//!
+//! Those variables have moved to the arena, so warpguard has to write their first contents in place
+//! of the driver.
 
 use super::Placement;
 use super::number_functions::function_addresses;

@@ -3,11 +3,14 @@
 //! Fragments then have one layout on both devices, and every later pass knows the instructions. An
 //! 8 × 32 tile is the transpose of a 32 × 8 one. Only what `ptxas` keeps as an instruction counts as the
 //! program's, and so takes faults. A kernel with any other form of `wmma` stays as it is.
+//!
+//! A *fragment* is the part of a matrix that one lane holds in its registers. PTX documents its
+//! layout for `mma.sync`, and not for `wmma`.
 
 use warpguard_ir::{Address, Base, Builder, Function, Instruction, Modifier, Module, Opcode};
 use warpguard_ir::{Operand, Qualifier, Reg, Space, Special, Statement, ToOperand, Type, at, op};
 
-/// What a fragment is to `mma.sync`.
+/// Which matrix of `left × right + sum` a fragment belongs to.
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
     Left,

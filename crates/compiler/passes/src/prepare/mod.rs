@@ -1,4 +1,9 @@
 //! Takes one kernel out of its module, and makes it self-contained.
+//!
+//! The result is a [`Prepared`] kernel, which computes the same bits at the same addresses on both
+//! devices and in every run. That is what lets a replay, a replica or a trial be compared with
+//! another. *Contraction* is the fusing of a multiplication and an addition into one `fma`, which
+//! rounds once.
 
 mod contract;
 mod fold_parameters;
@@ -67,6 +72,7 @@ impl Prepared {
     }
 }
 
+/// Prepares the kernel with this mangled name. `placement` says where its module's variables lie.
 pub fn prepare(
     module: &ptx::Module,
     kernel: &str,

@@ -1,4 +1,8 @@
 //! Moves a module's global and constant variables into the arena.
+//!
+//! Each use of such a variable becomes its fixed address. The driver would put it elsewhere in each
+//! run, and once more for each kernel that is compiled alone. Loads of constants become read-only
+//! global loads.
 
 use std::collections::{BTreeMap, HashMap};
 use warpguard_ir::{Address, Base, Builder, Instruction, Modifier, Module, Opcode, Operand};

@@ -1,4 +1,8 @@
-//! What the host tells a replica.
+//! The parameters that the host passes to a replica, and the layout of the memory in which blocks
+//! claim their work.
+//!
+//! The [parent module](super) defines pieces and outputs, and [`claim`](super::claim) defines sets,
+//! tickets and stamps.
 
 use crate::word_struct::word_struct;
 use std::ops::Range;
@@ -8,7 +12,8 @@ use warpguard_ir::{Builder, Reg, Space, Type, Var, at, op};
 pub const PARAM: Var = Var::reserved("rep$params", Space::Param);
 /// The size of the record of a block's start: the time, and its SM plus 1.
 pub const AUDIT_RECORD: u64 = 16;
-/// Blocks whose numbers are this far apart share a stamp, which only makes them wait more.
+/// The number of stamps. Blocks whose numbers are this far apart share one, which only makes them
+/// wait more.
 pub const STAMPS: u64 = 1 << 16;
 
 /// The parts of `layout::PLACEMENT`.
@@ -35,10 +40,11 @@ word_struct! {
         /// For a launch of one replica: its number, and how far its mirror lies above the arena.
         replica Replica,
         offset Offset,
-        /// The offset again; or, where replicas lie along an axis, the length of one. A compiler can't
-        /// know that, and so keeps the check that is made with it.
+        /// A second source for the mirror's offset, against which the kernel checks the first. It
+        /// is the offset again, or the length of one replica where they lie along an axis. A
+        /// compiler can't know that the two agree, and so keeps the check.
         witness Witness,
-        /// Where each start is recorded, by replica and block; or 0.
+        /// The address of the audit's records, by replica and block; 0 without an audit.
         audit Audit,
         /// The launch as the program made it.
         grid_x GridX,
@@ -52,8 +58,8 @@ word_struct! {
         blocks Blocks,
         /// For replicas in one block, the shared memory of each.
         shared_stride SharedStride,
-        /// For a reshaped launch: the parts that a block is divided into, the part that its first
-        /// block begins with, and the number of all parts.
+        /// For a reshaped launch: the pieces that a block is divided into, the piece that the first
+        /// real block begins with, and the number of all pieces.
         pieces Pieces,
         first First,
         end End,
@@ -72,10 +78,12 @@ word_struct! {
         set_replica SetReplica,
         /// The sets that have a block to claim.
         busy_sets BusySets,
+        /// The address of this launch's [counters](placement::COUNTERS).
         counters Counters,
         /// The least time between the starts of two copies of a block, in nanoseconds.
         stagger Stagger,
-        /// So many of the launch's first blocks draw a ticket at once.
+        /// This many of the launch's first blocks draw a ticket at once. The others wait a little
+        /// first.
         eager Eager,
     }
 }
@@ -88,7 +96,8 @@ impl ReplicaParams {
         sms.iter().fold(0, |packed, sm| packed << 16 | u64::from(sm + 1))
     }
 
-    /// Turns a kernel's parameters into a replica's. `bounds` has its outputs, if it shares its inputs.
+    /// Turns a kernel's parameters into a replica's. `bounds` are the addresses of the outputs if
+    /// replicas share their inputs, and otherwise empty.
     pub fn append(&self, params: &mut Vec<u8>, bounds: &[Range<u64>]) {
         params.resize(params.len().next_multiple_of(8), 0);
         self.write(params);

@@ -1,19 +1,26 @@
 //! Ties each block of a replica to a set of SMs, and keeps the starts of its copies apart.
 //!
-//! Hardware runs a block wherever it likes. So a block takes the next ticket of the set that it
-//! finds itself in, and does the work that the ticket stands for. It does one ticket and exits, as
-//! the program's own would, so barriers and warp operations need no change.
+//! Hardware runs a block wherever it likes. So a real block doesn't do the work of its own index,
+//! but *claims* work that is meant for the SM on which it finds itself:
+//!
+//! - The SMs are divided into *sets*: one for each replica under `half`, and one for each SM under
+//!   `srrs`.
+//! - Each set has a counter. A block increments it, and the old value is its *ticket*, which stands
+//!   for one block of one replica. It does that block's work and exits, as the program's own would,
+//!   so barriers and warp operations need no change.
+//! - Each of the program's blocks has a *stamp*: the time at which its latest copy started. The
+//!   next copy waits until the stagger has passed since then.
 //!
 //! A block whose set has no ticket left stays until all sets are finished. Otherwise its SM would
 //! take one block after another, and none would be left for the sets that still have work. A launch
 //! therefore has as many blocks to spare as the device can hold.
 //!
 //! Hardware spreads a launch's first blocks over all SMs, but tickets go to whichever come first,
-//! and those tend to be of one SM. So where the work leaves room, spare blocks draw only what the
-//! first have left for a while.
+//! and those tend to be of one SM. So where the work doesn't fill the device, the spare blocks wait
+//! a little before they draw a ticket.
 //!
-//! Preemption may move a block to another SM. One that stays must then draw again, or it could keep
-//! the blocks with work off their own SM for ever.
+//! Preemption may move a block to another SM. A waiting block must then draw again, or it could
+//! keep the blocks with work off their own SM for ever.
 
 use super::abi::{Field, ReplicaParams, STAMPS, placement};
 use super::identity::coordinates;
@@ -31,9 +38,9 @@ const IDLE: i32 = -1;
 /// In place of a stamp, while one copy of its block is about to start.
 const LOCKED: i64 = -1;
 /// How long idle blocks wait for a set in which no block has run at all.
-const PATIENCE_NS: u64 = 2_000_000_000;
+const SET_TIMEOUT_NS: u64 = 2_000_000_000;
 /// How long a spare block leaves the tickets to the others.
-const DEFERENCE_NS: u64 = 10_000;
+const SPARE_DELAY_NS: u64 = 10_000;
 /// A stamp up to this far in the future is waited out. A later one can only be damaged.
 const SKEW_NS: u64 = 1_000_000;
 /// The offsets of two words in a launch's counters: how many sets have begun, and how many have finished.
@@ -50,15 +57,15 @@ pub fn emit(code: &mut Builder) -> Reg {
     let end = code.compute(op!(Add.U32, array, size));
     let slot = at(end, -i64::from(SHARED_SIZE));
     let (thread, _) = code.linear_index(ThreadIndex.axes(), BlockSize.axes());
-    let follows = code.compute(op!(Setp.Ne.U64, thread, 0));
-    code.push_if(when(follows), op!(Bra, joined));
+    let is_not_first = code.compute(op!(Setp.Ne.U64, thread, 0));
+    code.push_if(when(is_not_first), op!(Bra, joined));
 
     let counters = Field::Counters.wide(code);
     let sm = code.compute(op!(Mov.U32, Special::Smid));
-    defer(code, counters, [arrived, idle]);
+    delay_spare_block(code, counters, [arrived, idle]);
     code.place(arrived);
     code.push(op!(Mov.U32, sm, Special::Smid));
-    let (replica, block) = draw(code, sm, counters, idle);
+    let (replica, block) = draw_ticket(code, sm, counters, idle);
     let narrow = code.compute(op!(Cvt.U32.U64, block));
     let [x, y, z] = coordinates(code, narrow, Field::GRID);
     let claim = Operand::vector([replica, x, y, z]);
@@ -84,8 +91,9 @@ pub fn emit(code: &mut Builder) -> Reg {
     replica
 }
 
-/// Goes to `draws`; or, for a spare block that sees all sets finish meanwhile, to `idle`.
-fn defer(code: &mut Builder, counters: Reg, [draws, idle]: [Label; 2]) {
+/// Delays a spare block, and then goes on to `draws`. One that sees all sets finish meanwhile goes
+/// to `idle`.
+fn delay_spare_block(code: &mut Builder, counters: Reg, [draws, idle]: [Label; 2]) {
     let (launched, eager) = (code.compute(op!(Mov.U32, BlockIndex.x())), Field::Eager.word(code));
     let is_eager = code.compute(op!(Setp.Lt.U32, launched, eager));
     code.push_if(when(is_eager), op!(Bra, draws));
@@ -98,11 +106,12 @@ fn defer(code: &mut Builder, counters: Reg, [draws, idle]: [Label; 2]) {
     code.push(op!(Nanosleep.U32, 256));
     let now = code.compute(op!(Mov.U64, Special::Globaltimer));
     let waited = code.compute(op!(Sub.S64, now, start));
-    let early = code.compute(op!(Setp.Lt.U64, waited, DEFERENCE_NS));
+    let early = code.compute(op!(Setp.Lt.U64, waited, SPARE_DELAY_NS));
     code.push_if(when(early), op!(Bra, again));
 }
 
-/// Returns the SM's number among those that aren't avoided; or goes to `idle`.
+/// Returns the SM's number among those that aren't avoided as suspects. On an avoided SM, it goes
+/// to `idle`.
 fn number_among_trusted_sms(code: &mut Builder, sm: Reg, idle: Label) -> Reg {
     let (avoided, numbered) = (Field::Avoided.wide(code), code.label());
     let number = code.compute(op!(Mov.U32, sm));
@@ -124,7 +133,7 @@ fn number_among_trusted_sms(code: &mut Builder, sm: Reg, idle: Label) -> Reg {
 }
 
 /// Takes a ticket, and returns its replica and block; or goes to `idle`.
-fn draw(code: &mut Builder, sm: Reg, counters: Reg, idle: Label) -> (Reg, Reg) {
+fn draw_ticket(code: &mut Builder, sm: Reg, counters: Reg, idle: Label) -> (Reg, Reg) {
     use Field::*;
     let [rotation, sms, set_size, last_set, set_block, step, first, set_replica] =
         [Rotation, Sms, SetSize, LastSet, SetBlock, Step, Replica, SetReplica]
@@ -157,8 +166,8 @@ fn draw(code: &mut Builder, sm: Reg, counters: Reg, idle: Label) -> (Reg, Reg) {
     (code.compute(op!(Mad.Lo.U32, set, set_replica, first)), block)
 }
 
-/// Waits until the block's latest copy has had its lead, and returns the time. It waits only for
-/// copies that are running, never for one that is yet to start.
+/// Waits until the stagger has passed since the block's latest copy started, and returns the time.
+/// It waits only for copies that are running, never for one that is yet to start.
 fn stagger(code: &mut Builder, block: Reg) -> Reg {
     let (lock, wait) = (code.label(), code.label());
     let index = code.compute(op!(And.B64, block, STAMPS - 1));
@@ -186,16 +195,16 @@ fn wait_for_all_sets(code: &mut Builder, sm: Reg, counters: Reg, [moved, done]: 
     let (again, busy) = (code.label(), Field::BusySets.word(code));
     let start = code.compute(op!(Mov.U64, Special::Globaltimer));
     let stuck = at(code.compute(op!(Mov.B64, placement::STUCK)), 0);
-    let nap = code.compute(op!(Mov.B32, 128));
+    let sleep_ns = code.compute(op!(Mov.B32, 128));
     code.place(again);
     let [begun, finished] = [(); 2].map(|()| code.register(Type::B32));
     let both = Operand::vector([begun, finished]);
     code.push(op!(Ld.Volatile.Global.V2.U32, both, at(counters, BEGUN)));
     let over = code.compute(op!(Setp.Ge.U32, finished, busy));
     code.push_if(when(over), op!(Bra, done));
-    code.push(op!(Nanosleep.U32, nap));
-    code.push(op!(Shl.B32, nap, nap, 1));
-    code.push(op!(Min.U32, nap, nap, 4096));
+    code.push(op!(Nanosleep.U32, sleep_ns));
+    code.push(op!(Shl.B32, sleep_ns, sleep_ns, 1));
+    code.push(op!(Min.U32, sleep_ns, sleep_ns, 4096));
     let here = code.compute(op!(Mov.U32, Special::Smid));
     let elsewhere = code.compute(op!(Setp.Ne.U32, here, sm));
     code.push_if(when(elsewhere), op!(Bra, moved));
@@ -203,7 +212,7 @@ fn wait_for_all_sets(code: &mut Builder, sm: Reg, counters: Reg, [moved, done]: 
     let waited = code.compute(op!(Sub.S64, now, start));
     let others = code.compute(op!(Ld.Volatile.Global.U32, stuck));
     let gives_up = code.compute(op!(Setp.Lt.U32, begun, busy));
-    code.push(op!(Setp.Gt.And.S64, gives_up, waited, PATIENCE_NS, gives_up));
+    code.push(op!(Setp.Gt.And.S64, gives_up, waited, SET_TIMEOUT_NS, gives_up));
     code.push(op!(Setp.Ne.Or.U32, gives_up, others, 0, gives_up));
     code.push_if(unless(gives_up), op!(Bra, again));
     code.push(op!(St.Volatile.Global.U32, stuck, 1));

@@ -1,4 +1,9 @@
 //! Gives each thread of a replica the place in the launch that the program expects.
+//!
+//! The kernel's first instructions find the thread's replica, and from that the offset of its
+//! mirror. They also set the *stand-ins*: registers that replace `%ctaid`, `%tid` and the like
+//! where the real launch has another shape than the program's. The [parent module](super) defines
+//! pieces and turns.
 
 use super::abi::Field;
 use super::rewriter::{OFFSET, Rewriter, Turns};
@@ -8,7 +13,8 @@ use warpguard_device::layout::mirror;
 use warpguard_ir::Coordinates::{self, BlockIndex, BlockSize, GridSize, ThreadIndex};
 use warpguard_ir::{Builder, Instruction, Operand, Refusal, Reg, Special, ToOperand, op, when};
 
-/// An index along an axis on which the replicas lie one after another.
+/// A block or thread index on an axis along which the replicas lie one after another, split into
+/// the replica and the index within it.
 pub struct Split {
     /// The index within the replica.
     pub index: Reg,
@@ -67,14 +73,16 @@ impl Rewriter<'_, '_> {
         vector.axes().into_iter().zip(values).for_each(|(axis, value)| self.set(axis, |_| value));
     }
 
-    /// Sets the offset, and ends the thread unless `witness`, which was found on its own, is the same.
+    /// Sets the mirror's offset, and ends the thread unless `witness` is the same. That is the
+    /// offset computed a second time, so that one fault can't send a thread to another mirror.
     ///
-    /// A thread in another mirror would leave an update out of one copy and do it twice in the other,
-    /// and for a negation in place these two agree. One in the last mirror would spoil a retry.
+    /// A vote could miss such a thread. It would leave an update out of one mirror and do it twice
+    /// in the other, and for a negation in place these two agree. A thread in the mirror from which
+    /// `dmr` retries would spoil the retry.
     fn enter_mirror(&mut self, offset: Reg, witness: Reg) {
         self.code.push(op!(Mov.B64, OFFSET, offset));
-        let astray = self.code.compute(op!(Setp.Ne.U64, OFFSET, witness));
-        self.code.push_if(when(astray), op!(Exit));
+        let offsets_differ = self.code.compute(op!(Setp.Ne.U64, OFFSET, witness));
+        self.code.push_if(when(offsets_differ), op!(Exit));
     }
 
     fn offset_of(&mut self, replica: Reg) -> Reg {
@@ -106,7 +114,8 @@ impl Rewriter<'_, '_> {
                 return self.enter_mirror(offset, witness);
             }
         };
-        // `ptxas` would merge two reads of the special register, so there is only one to hit.
+        // The special register is read only once. `ptxas` would merge two reads, so a second one
+        // would seem to protect against a fault that it doesn't.
         let special = special.axes()[axis];
         let index = self.code.compute(op!(Mov.U32, special));
         let [(split, offset), (_, witness)] = [fields[axis], Field::Witness].map(|size| {
@@ -117,6 +126,7 @@ impl Rewriter<'_, '_> {
         });
         self.enter_mirror(offset, witness);
         let size = fields[axis].word(&mut self.code);
+        // Only a fault can give an index beyond the last replica.
         let beyond = self.code.compute(op!(Setp.Ge.U32, split.index, size));
         self.code.push_if(when(beyond), op!(Exit));
         self.find_part_of_block(&split);
@@ -144,6 +154,7 @@ impl Rewriter<'_, '_> {
             let thread = code.compute(op!(Mad.Lo.U32, part, size, launched));
             let (thread, depth) =
                 (coordinates(code, thread, Field::BLOCK), Field::BlockZ.word(code));
+            // The last piece of a block may have more threads than the block has left.
             let spare = code.compute(op!(Setp.Ge.U32, thread[2], depth));
             code.push_if(when(spare), if looped { op!(Bra, turns.next) } else { op!(Exit) });
             self.set_all(ThreadIndex, thread);

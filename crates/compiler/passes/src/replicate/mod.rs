@@ -1,15 +1,32 @@
 //! Makes a kernel run as one of several replicas, each on a mirror of its own.
 //!
-//! The result has two parts. The [`Prologue`] finds out which replica and block a thread belongs
-//! to, and for [`Arrangement::Claimed`] makes it so. The body is the kernel, in which
+//! The real launch often has another shape than the program's: its grid may hold the blocks of all
+//! replicas, for example. The [`Arrangement`] says how the one maps to the other.
 //!
-//! - [`identity`] gives `%ctaid` and its kin the values that the program expects,
+//! The result has two parts. The [`Prologue`] finds out which replica and block a thread belongs
+//! to. The *body* is the kernel, in which
+//!
+//! - [`identity`] gives special registers such as `%ctaid` the values that the program expects,
 //! - [`translate`] sends each access to the replica's mirror,
-//! - [`shared_block`] lets replicas share a block, and blocks follow each other in one,
+//! - [`shared_block`] keeps shared memory and barriers apart where one real block does the work of
+//!   several,
 //! - `printf` leaves a record for the host to vote on (`capture.ptx`).
 //!
-//! The sandbox takes the body as it takes any kernel, so faults hit all that is added there. The
-//! prologue is put in front afterwards, since a fault can't be named before its block is known.
+//! The sandbox takes the body as it takes any kernel, so faults can hit the code that this pass
+//! adds there. The prologue is put in front afterwards, since a fault ID names a block, and the
+//! block isn't known before the prologue has run.
+//!
+//! # Terms
+//!
+//! - A *root* is a 64-bit kernel argument or constant that may be a pointer: see [`Root`].
+//! - A block *claims* its work if it chooses at run time, by its SM, which block of which replica
+//!   it will be: see [`claim`].
+//! - A *reshaped* launch has fewer or smaller blocks than the program's, so that all replicas fit
+//!   on the device at once. Its work is cut into *pieces*: a piece is one of the program's blocks,
+//!   or a part of that block's threads. A real block may do several pieces, one in each *turn* of a
+//!   loop around the kernel's code.
+//! - Replicas *share their inputs* under the sphere `outputs`. They then read from the arena, and
+//!   their mirrors hold only the *outputs*, the buffers that the kernel writes.
 
 mod abi;
 mod claim;
@@ -45,14 +62,15 @@ pub enum Axis {
 pub enum Arrangement {
     /// A launch is one replica, in the program's own shape.
     Whole,
-    /// The grid is as many times as long as there are replicas.
+    /// One launch holds all replicas. Its grid is two or three times as long on this axis.
     Blocks(Axis),
-    /// Each block is.
+    /// One launch holds all replicas. Each of its blocks is two or three times as long on this
+    /// axis.
     Threads(Axis),
-    /// A block does the next piece of work that is meant for its SM.
+    /// Each real block claims the next of the replicas' blocks that is meant for its SM.
     Claimed,
-    /// A launch is one replica on a grid of one dimension. With `looped`, each block does several
-    /// of the program's in turn; with `divided`, only a part of each.
+    /// A launch is one replica on a grid of one dimension. With `divided`, a piece of work is only
+    /// a part of one of the program's blocks. With `looped`, each real block does several pieces.
     Reshaped { looped: bool, divided: bool },
 }
 
@@ -64,8 +82,9 @@ pub struct Options {
     pub cooperative: bool,
     /// The kernel's [`roots`] that point into the arena.
     pub pointers: RootSet,
-    /// If inputs are shared, the number of buffers that it writes. Only the kernel itself may then make
-    /// accesses, and none through a generic address that isn't global.
+    /// If the replicas share their inputs, the number of buffers that the kernel writes. Global
+    /// accesses must then all be in the kernel itself and not in its callees, and each generic
+    /// address must be a global one.
     pub outputs: Option<u32>,
 }
 
@@ -80,12 +99,13 @@ pub fn is_address(value: u64) -> bool {
     (BASE..PROGRAM_END).contains(&value)
 }
 
-/// The values from which a kernel's addresses may come.
+/// The kernel's roots: the arguments and constants from which its addresses may come.
 pub fn roots(kernel: &Function) -> Vec<Root> {
     Root::all(kernel, is_address)
 }
 
-/// Whether each of a prepared kernel's accesses comes from an argument or a variable in the arena.
+/// Whether each global access of a prepared kernel comes from an argument or a module variable that
+/// points into the arena. It is false for a kernel that follows a pointer from memory.
 pub fn keeps_to_roots(prepared: &Module, params: &[u8]) -> bool {
     prepared.functions.iter().all(|function| {
         let roots = if function.is_kernel { roots(function) } else { Vec::new() };
@@ -95,7 +115,7 @@ pub fn keeps_to_roots(prepared: &Module, params: &[u8]) -> bool {
         function.instructions().all(|instruction| {
             let address =
                 instruction.global_access().map(|access| &instruction.operands[access.operand]);
-            address.is_none_or(|address| pointers.origin(address) != 0)
+            address.is_none_or(|address| pointers.roots_of(address) != 0)
         })
     })
 }

@@ -1,4 +1,8 @@
-//! The code that runs before a replica's body, and that no fault hits.
+//! The code that runs before a replica's body, and finds which replica, block and thread it is.
+//!
+//! It leaves the answer in the [`position`] registers, where the body and the sandbox read it. It
+//! is added after the sandbox pass, so no fault hits it. Under the schemes `half` and `srrs` it
+//! [claims](claim) a block; otherwise the answer follows from the real indices and the parameters.
 
 use super::abi::{AUDIT_RECORD, Field, ReplicaParams};
 use super::identity::Split;
@@ -68,7 +72,7 @@ impl Prologue {
                 code.push(op!(Bar.Sync, 0));
             }
             code.prepend_to(kernel);
-            kernel.preset.clear();
+            kernel.set_by_prologue.clear();
         }
         if let Some(align) = self.shared_align.filter(|_| claims) {
             module.variables.insert(0, Variable::reserved_bytes(claim::SHARED_ARRAY, align, None));
@@ -88,7 +92,7 @@ impl Prologue {
         code.push(op!(Mov.B64, position::THREAD, thread));
         code.push(op!(Mov.B64, position::THREADS, threads));
         code.push(op!(Mov.B64, position::UNIT, unit));
-        // A claim records its own start.
+        // The code of a claim has already recorded the block's start for the audit.
         if !is_claimed {
             let audit = Field::Audit.wide(code);
             let is_off = code.compute(op!(Setp.Eq.U64, audit, 0));
@@ -97,13 +101,15 @@ impl Prologue {
             // would work them out before the branch, but can't move them past the read of the clock.
             let now = code.compute(op!(Mov.U64, Special::Globaltimer));
             let [block, thread, _] = place.linear_indices(code);
-            let follows = code.compute(op!(Setp.Ne.U64, thread, 0));
-            code.push_if(when(follows), op!(Bra, done));
+            let is_not_first = code.compute(op!(Setp.Ne.U64, thread, 0));
+            code.push_if(when(is_not_first), op!(Bra, done));
             record_start(code, block, now);
             code.place(done);
         }
     }
 
+    /// Without `claims`, a kernel of [`Arrangement::Claimed`] takes its replica from the grid's z
+    /// axis, as block replay needs.
     fn find_place(&self, code: &mut Builder, claims: bool) -> Place {
         let special = |vector: Coordinates| vector.axes().map(Operand::Special);
         let grid = Field::GRID.map(|field| field.word(code).to_operand());
@@ -182,6 +188,7 @@ pub(super) fn record_start(code: &mut Builder, index: Reg, now: Reg) {
     let wanted = code.compute(op!(Setp.Ne.U64, audit, 0));
     let place = code.compute(op!(Mad.Lo.U64, index, AUDIT_RECORD, audit));
     let sm = code.compute(op!(Mov.U32, Special::Smid));
+    // The record holds the SM plus 1, so that 0 means that the block never started.
     let sm = code.compute(op!(Mad.Wide.U32, sm, 1, 1));
     let both = Operand::vector([now, sm]);
     code.push_if(when(wanted), op!(St.Global.V2.U64, at(place, 0), both));

@@ -1,4 +1,13 @@
-//! Walks one function of a replica, and carries the replica's state into those that it calls.
+//! Rewrites one function of a replica, instruction by instruction.
+//!
+//! [`Rewriter`] has further methods in `identity.rs`, `translate.rs` and `shared_block.rs`. The
+//! kernel works out the replica's *state* once: its mirror's offset, and a *stand-in* register for
+//! each special register, such as `%ctaid.x`, whose real value the program must not see. Every
+//! other function gets that state through added parameters.
+//!
+//! In a reshaped launch, a *piece* of work is one of the program's blocks or a part of one. A real
+//! block may do several pieces, one in each *turn* of a loop around the kernel's code. The [parent
+//! module](super) defines the other terms.
 
 use super::abi::{self, ReplicaParams};
 use super::{Arrangement, KernelTraits, Options, position, shared_block};
@@ -33,10 +42,12 @@ pub struct ModuleContext<'a> {
     pub shared: &'a SharedLayout,
     /// The special registers that the module reads, and whose real values the arrangement makes wrong.
     replaced: Vec<Special>,
+    /// Which of the kernel's registers come from roots that are moved into the mirror when loaded.
     pointers: Pointers<'a>,
 }
 
 impl<'a> ModuleContext<'a> {
+    /// `roots` are the kernel's arguments and constants that may be pointers.
     pub fn new(
         module: &Module,
         kernel: &'a Function,
@@ -45,13 +56,15 @@ impl<'a> ModuleContext<'a> {
         options: &'a Options,
     ) -> Self {
         let (traits, replaced) = (KernelTraits::of(module), replaced_specials(module, options));
-        let followed = if options.outputs.is_some() { 0 } else { options.pointers };
+        // With shared inputs, each access decides whether it goes to the mirror, so no root is
+        // moved.
+        let roots_to_move = if options.outputs.is_some() { 0 } else { options.pointers };
         ModuleContext {
             options,
             traits,
             shared,
             replaced,
-            pointers: Pointers::trace(kernel, roots, followed),
+            pointers: Pointers::trace(kernel, roots, roots_to_move),
         }
     }
 
@@ -73,6 +86,7 @@ impl<'a> ModuleContext<'a> {
     }
 }
 
+/// The special registers that need stand-ins under this arrangement.
 fn replaced_specials(module: &Module, options: &Options) -> Vec<Special> {
     let along = |vectors: [Coordinates; 2], axis| vectors.map(|vector| vector.axes()[axis]).into();
     let mut replaced: Vec<Special> = match options.arrangement {
@@ -124,7 +138,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         self.stand_ins.iter().find(|(replaced, _)| *replaced == special).map(|(_, reg)| *reg)
     }
 
-    /// Only a kernel's own pointers are followed.
+    /// The pointer analysis, if this function is the kernel. It doesn't follow roots into callees.
     pub fn pointers(&self) -> Option<&'b Pointers<'a>> {
         self.function.is_kernel.then_some(&self.context.pointers)
     }
@@ -140,11 +154,14 @@ impl<'a, 'b> Rewriter<'a, 'b> {
 
     pub fn emit(mut self) -> Result<Function, Refusal> {
         let function = self.function;
-        // The code that makes a thread a replica's takes faults like the program's own.
+        // The code that finds the thread's replica and mirror can be corrupted on real hardware
+        // too. With the function's origin it counts as the program's, so campaigns inject faults
+        // into it.
         self.code.origin = function.origin;
         let added_params = self.enter();
         self.code.origin = Origin::Added;
-        // Compilers store undefined registers as padding, which would differ between replicas.
+        // Compilers store undefined registers as padding, which would differ between replicas, so
+        // they are cleared. 8-bit registers, for which PTX has no `mov`, are left undefined.
         for reg in maybe_undefined(function).into_iter().filter(|reg| reg.bits() != 8) {
             self.code.clear_if(None, reg);
         }
@@ -163,8 +180,11 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         self.code.finish(&mut rewritten);
         rewritten.params.extend(added_params);
         if function.is_kernel {
-            rewritten.preset.extend(position::READ_BY_BODY);
+            // Without this, the verifier and the sandbox would take these registers for undefined.
+            rewritten.set_by_prologue.extend(position::READ_BY_BODY);
         }
+        // These arrangements change the size of a block. The kernel's launch bounds were written
+        // for the program's size, and could forbid the new one.
         if let Arrangement::Threads(_) | Arrangement::Reshaped { divided: true, .. } =
             self.context.options.arrangement
         {
@@ -181,6 +201,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             self.identify();
             self.begin_turn();
             let outputs = self.context.options.outputs.unwrap_or(0);
+            // The start and size of each output follow the fixed parameters.
             let size = ReplicaParams::SIZE as u64 + 16 * u64::from(outputs);
             return vec![Variable::reserved_bytes(abi::PARAM, 8, Some(size))];
         }
@@ -222,7 +243,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             (.., Some(CapturePrimitive::End)) => {
                 self.code.push(op!(Mov.B64, original.operands[0], PRINTED.end))
             }
-            // It would fetch from the wrong mirror, and changes no result.
+            // A prefetch is dropped: it would fetch from the wrong mirror, and changes no result.
             _ if effects.accesses().any(|access| access.kind == AccessKind::Prefetch) => {}
             _ if effects.wait == Some(Wait::Block) => self.emit_barrier(instruction),
             _ => {
@@ -235,6 +256,8 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         Ok(())
     }
 
+    /// Passes the replica's state to the callee, and sends `printf` to the function that captures
+    /// it.
     fn emit_call(&mut self, mut call: Instruction) {
         let callee = match call.callee() {
             Some(callee) if callee.is_printf() => FunctionId::added(CAPTURE),

@@ -1,5 +1,9 @@
-//! Shared memory and barriers, where one block of a launch stands for several of the program's:
-//! side by side as its replicas, or one after another in a reshaped kernel.
+//! Keeps shared memory and barriers right where one real block stands for several of the program's.
+//!
+//! - If the replicas lie side by side in one block, each gets its own part of one shared array, and
+//!   its own result from a barrier that counts threads.
+//! - If a reshaped block does several *pieces* of work (the program's blocks) one after another, no
+//!   thread starts the next piece until all have finished this one.
 
 use super::Arrangement;
 use super::abi::Field;
@@ -68,7 +72,8 @@ impl Rewriter<'_, '_> {
         let predicate = barrier.predicate;
         match (self.context.options.arrangement, barrier.operands.as_slice()) {
             (Arrangement::Threads(_), [result, _, input]) => {
-                // Each replica gets a count of its own. "All" is "none that doesn't".
+                // Each replica gets a count of its own. A barrier that asks whether the predicate
+                // holds in all threads counts those in which it doesn't.
                 let mut counted = self
                     .code
                     .compute(op!(Mov.Pred, input.register().map_or(input.clone(), Operand::Reg)));

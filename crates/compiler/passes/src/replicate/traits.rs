@@ -1,4 +1,7 @@
-//! What in a kernel decides how it can be replicated.
+//! Finds the properties of a kernel that decide which schemes can replicate it, such as its
+//! barriers and its use of warps.
+//!
+//! Where a property can rule a scheme out, it is kept as a [`Refusal`] that names the instruction.
 
 use crate::shared_layout::SharedLayout;
 use crate::specials::GRID_BARRIER;
@@ -9,7 +12,8 @@ use warpguard_ir::{Refusal, Reg, Space, Special, Statement, Type, Wait};
 
 #[derive(Debug, Clone, Default)]
 pub struct KernelTraits {
-    /// This leaves out the barrier of a cooperative launch, whose order changes no result.
+    /// How it depends on the order of threads. The barrier of a cooperative launch is left out,
+    /// since the order of arrivals there changes no result.
     pub scheduling: Scheduling,
     pub adds_floats: bool,
     pub prints: bool,
@@ -18,7 +22,7 @@ pub struct KernelTraits {
     /// The size of its static shared memory and the alignment of all, if it has any shared memory.
     pub shared: Option<(u32, u32)>,
     pub barriers: bool,
-    /// A barrier reduces a predicate.
+    /// A barrier combines a predicate over the block, as `__syncthreads_count` does.
     pub counting_barriers: bool,
     /// The first instruction that waits for only a part of the block.
     pub partial_barrier: Option<Refusal>,
@@ -94,15 +98,17 @@ impl KernelTraits {
         self.addresses_parameters |= opcode == Opcode::Cvta && space == Some(Space::Param);
     }
 
-    /// Whether a thread can do another block's work once it has done its own. Threads that wait for
-    /// a part of their block rely on the others' exit, and blocks that poll rely on their order.
+    /// Whether a reshaped launch may let a thread do another block's work once it has done its own.
+    /// Threads that wait for a part of their block rely on the others' exit, and blocks that poll
+    /// memory rely on their order.
     pub fn can_loop(&self) -> bool {
         let waits =
             self.warps.is_some() || self.partial_barrier.is_some() || self.counting_barriers;
         !waits && !self.exits_in_call && !self.scheduling.polls
     }
 
-    /// Whether the threads of a block have nothing to do with each other.
+    /// Whether a block may be divided into smaller ones, because its threads have nothing to do
+    /// with each other.
     pub fn can_divide(&self) -> bool {
         self.can_loop() && !self.barriers && self.shared.is_none()
     }

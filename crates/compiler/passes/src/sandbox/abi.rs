@@ -1,4 +1,8 @@
-//! What the host and a sandboxed kernel tell each other.
+//! The parameters that the host passes to a sandboxed kernel, and the report that the kernel
+//! leaves.
+//!
+//! The [parent module](super) defines fuel and halts. The *tallies* are sums of the fault sites
+//! that threads have passed, and maxima of the fuel that they have used.
 
 use crate::word_struct::word_struct;
 use serde::{Deserialize, Serialize};
@@ -21,7 +25,8 @@ word_struct! {
         /// These blocks, by linear index, count fault sites. The rest run faster code.
         first_block FirstBlock,
         blocks Blocks,
-        /// In them, this thread is hit at its `target`-th site, counted from 1; 0 hits none.
+        /// In those blocks, the fault hits this thread at its `target`-th site, counted from 1. A
+        /// target of 0 injects no fault.
         thread Thread,
         target Target,
         /// Of an instruction's `n` results, number `pick % n` is hit.
@@ -40,8 +45,9 @@ word_struct! {
         halts Halts,
         /// A sum of the flags below.
         flags Flags,
-        /// For block replay: the [`AccessMap`](crate::block_replay::AccessMap), the number that stands for block 0 in it,
-        /// and the grid, with its planes one below the other.
+        /// For block replay: the origin and stride of the
+        /// [`AccessMap`](crate::block_replay::AccessMap), the number that stands for block 0 in it,
+        /// and the size of the grid, with its z planes laid one below the other.
         origin Origin,
         stride Stride,
         epoch Epoch,
@@ -57,7 +63,7 @@ impl KernelParams {
     pub const COUNT_THREADS: u64 = 2;
     /// Let `printf` print.
     pub const ECHO: u64 = 4;
-    /// Note the type of each store in `layout::TYPE_MAP`. Only counting blocks do.
+    /// Note the type of each store in `layout::TYPE_MAP`. Only the blocks that count sites do so.
     pub const TYPES: u64 = 8;
 }
 
@@ -74,13 +80,15 @@ word_struct! {
         before Before,
         /// A sum of hashes of what `printf` was given.
         printed Printed,
-        /// Left to the host, for the sums of reconciling the arena and the other mirrors.
+        /// No kernel of the program writes these. They receive the digests of the arena and of the
+        /// other mirrors, when the host has those updated.
         digest Digest,
         mirrors Mirrors,
     }
 }
 
-/// Further pairs of a halt and its line, for kernels whose halt doesn't stop all others.
+/// The offsets in `layout::CONTROL` of further pairs of a halt and its line. Replicas and the voter
+/// report there when the halt of one must not stop the others.
 pub const HALT_SLOTS: [u64; 4] = [64, 80, 96, 112];
 
 /// The tallies lie at this offset in `layout::CONTROL`: so many sums of sites, then as many maxima of fuel used.
@@ -100,7 +108,8 @@ pub enum Halt {
     BadOperand = 5,
     OutOfFuel = 6,
     Deadlock = 7,
-    /// Only a kernel that uses `wgmma` reports this, and it goes on.
+    /// A kernel that uses `wgmma` has loaded a value that decides a branch or an address, or has
+    /// called `printf`, so it can't safely take faults. The thread reports this and goes on.
     Steered = 8,
 }
 

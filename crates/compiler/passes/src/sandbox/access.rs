@@ -1,4 +1,9 @@
-//! Checks each access to memory.
+//! Checks each access to memory, so that a corrupted address can't fault the device.
+//!
+//! An access must be aligned, and lie in the program's part of the arena, of shared memory or of
+//! the stack. One that fails sets [`BAD`], which suppresses it and all later accesses until the
+//! thread can stop. The check also turns the [address that the program sees](super::symbols) into
+//! the device's *real* one.
 
 use super::state::*;
 use super::symbols::{LOCAL_WINDOW, SHARED_WINDOW, STACK_START};
@@ -95,7 +100,8 @@ impl Emitter<'_> {
         located
     }
 
-    /// The results are cleared first. Then they are written on every path, and `ptxas` need not keep their old values.
+    /// Makes the instruction run only where `is_made` holds. Its results are cleared first. They
+    /// are then written on every path, so `ptxas` need not keep their old values.
     fn suppress_if_bad(&mut self, instruction: &mut Instruction, is_made: Predicate) {
         let read = instruction.reads();
         for result in instruction.writes().into_iter().filter(|result| !read.contains(result)) {
@@ -104,7 +110,8 @@ impl Emitter<'_> {
         instruction.predicate = Some(is_made);
     }
 
-    /// No fault can change an address that names its parameter, but hand-written PTX may reach past that.
+    /// Checks an access that names its parameter, at compile time. No fault can change such an
+    /// address, but hand-written PTX may reach past the parameter.
     fn check_parameter(&self, instruction: &Instruction, access: Access) -> Result<(), Refusal> {
         let fits = || {
             let size = self.body.parameter_sizes.get(&access.address.to_operand().variable()?)?;
@@ -151,13 +158,15 @@ impl Emitter<'_> {
         Located { real, outside, outside_arena: outside }
     }
 
-    /// Sizes are multiples of any access's alignment, so the first byte decides.
+    /// Returns whether an address lies outside the program's memory, in all the mirrors that the
+    /// thread may reach. Sizes are multiples of any access's alignment, so the first byte decides.
     fn outside_arena(&mut self, address: Reg, writes: bool) -> Reg {
         let Config { mirrors, role, .. } = *self.config;
         let mut offset = self.code.compute(op!(Sub.S64, address, ARENA_START));
         if role == ReplicaRole::Contained && (writes || mirrors == 1) {
             offset = self.code.compute(op!(Sub.S64, offset, MIRROR));
         } else {
+            // Subtracting too much wraps round, so the minimum is the offset within the mirror.
             for _ in 1..mirrors {
                 let lower = self.code.compute(op!(Sub.S64, offset, layout::mirror(1)));
                 offset = self.code.compute(op!(Min.U64, offset, lower));
@@ -179,6 +188,7 @@ impl Emitter<'_> {
         (self.code.compute(op!(Add.U64, STACK, offset)), outside)
     }
 
+    /// Locates a generic address, which may point to global, shared or local memory.
     pub(super) fn locate_generic(
         &mut self,
         address: Reg,

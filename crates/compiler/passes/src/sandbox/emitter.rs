@@ -1,4 +1,7 @@
 //! Walks one function, and sends each instruction to the part of the sandbox that handles it.
+//!
+//! [`Emitter`] has further methods in most other files of this folder. The [parent module](super)
+//! defines the terms.
 
 use super::plan::{Frame, Plan};
 use super::state::BAD;
@@ -25,7 +28,7 @@ pub struct Emitter<'a> {
     pub(super) frame: &'a Frame,
     pub(super) extensions: &'a [&'a dyn Extension],
     pub(super) stored_types: StoredTypes<'a>,
-    /// See [`runs::runs`].
+    /// The warp-wide instructions before which lanes must wait for each other: see [`runs::runs`].
     pub(super) runs: HashMap<u32, String>,
     /// A number for each kind of warp-wide instruction in the module. Only lanes with equal numbers meet.
     pub(super) meeting_keys: &'a mut HashMap<String, u32>,
@@ -93,6 +96,7 @@ impl<'a> Emitter<'a> {
 
     fn emit_body(&mut self, function: &Function) -> Result<(), Refusal> {
         self.body = BodyState::of(function);
+        // A read of an undefined register must give the same value in every run.
         maybe_undefined(function).into_iter().for_each(|reg| self.code.clear_if(None, reg));
         for statement in &function.body {
             match statement {
@@ -127,7 +131,7 @@ impl<'a> Emitter<'a> {
         } else if effects.sleeps {
             self.emit_sleep(instruction);
         } else if effects.accesses().any(|access| access.kind == AccessKind::Prefetch) {
-            // It changes no result, and is left out.
+            // A prefetch changes no result, so it is left out and needs no check.
         } else if matches!(original.opcode, Opcode::Cvta | Opcode::Isspacep) {
             self.convert_address(instruction)?;
         } else if !self.emit_printf_primitive(&instruction) {

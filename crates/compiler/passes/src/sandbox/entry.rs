@@ -1,4 +1,10 @@
-//! How a thread sets up the sandbox's state, carries it into the functions that it calls, and ends.
+//! Emits the code with which a thread sets up the sandbox's [state](super::state), passes it to the
+//! functions that it calls, and ends.
+//!
+//! Registers belong to one function. So a caller writes the state to an array in local memory, the
+//! *saved state*, and each callee gets that array's address as an added parameter. The registers
+//! that pass in this way are *carried*. Parameters that are needed often are *held*: each function
+//! loads them into registers once.
 
 use super::state::*;
 use super::{
@@ -18,7 +24,8 @@ const SAVED_ARRAY: Var = Var::reserved("wg$saved", Space::Local);
 const STACK_ARRAY: Var = Var::reserved("wg$stack", Space::Local);
 
 impl Emitter<'_> {
-    /// Reads one of the kernel's added parameters into a new register.
+    /// Reads one of the kernel's added parameters into a new register. It comes from the block's
+    /// own record if that has it, and in a callee from the saved state.
     pub fn parameter(&mut self, param: Param, ty: Type) -> Reg {
         let in_record = (self.config.isolation)
             .and_then(|isolation| Some(at(isolation.record, (isolation.offset_of)(param)? as i64)));
@@ -68,6 +75,7 @@ impl Emitter<'_> {
         let fuel = self.parameter(Param::Fuel, Type::B64);
         self.code.push(op!(Mov.B64, FUEL, fuel));
         self.set_up_memory();
+        // Once any thread has halted the outcome is known, so later threads do nothing.
         let halt = self.code.compute(op!(Ld.Global.U32, control(ControlField::Halt)));
         let has_halted = self.code.compute(op!(Setp.Ne.U32, halt, 0));
         self.code.push_if(when(has_halted), op!(Bra, EXIT_LABEL));
@@ -191,7 +199,7 @@ impl Emitter<'_> {
         self.extensions.iter().for_each(|extension| extension.leave_function(self));
     }
 
-    /// A callee also needs [`TOP`], where its frame starts.
+    /// Saves the state before a call. A callee also needs [`TOP`], where its frame starts.
     pub(super) fn save_for_callee(&mut self) {
         self.leave_function();
         self.save(self.updated_by_callees().len() + 1);
@@ -202,7 +210,8 @@ impl Emitter<'_> {
         self.save(self.updated_by_callees().len());
     }
 
-    /// Loads all the state. Doing so after a call keeps it out of the real stack frame.
+    /// Loads all the state. A caller does so after each call, so that `ptxas` need not keep these
+    /// registers in the real stack frame.
     pub(super) fn reload(&mut self) {
         for (offset, reg) in (0..).step_by(8).zip(self.carried()) {
             self.code.push(op!(Ld.Local[reg.ty], reg, at(SAVED, offset)));

@@ -1,4 +1,7 @@
 //! The points at which other passes add their code to a sandboxed kernel.
+//!
+//! Fault injection and block replay are such extensions. The sandbox calls each method at its
+//! place, as it emits a function.
 
 use super::state::BAD;
 use super::{Emitter, Param};
@@ -9,7 +12,8 @@ use warpguard_ir::{Builder, Instruction, Predicate, Refusal, Reg, op};
 /// The methods are in the order in which their code runs. Each does nothing by default.
 #[allow(unused_variables)]
 pub trait Extension {
-    /// The parameters that it reads so often that every function holds them in these registers.
+    /// The parameters that the extension reads so often that every function holds them in these
+    /// registers.
     fn held_parameters(&self) -> &[(Param, Reg)] {
         &[]
     }
@@ -19,7 +23,8 @@ pub trait Extension {
         &[]
     }
 
-    /// The same, where a caller must also see what its callees change.
+    /// Registers that every function must see, and whose changes a callee also passes back to its
+    /// caller.
     fn updated_registers(&self) -> &[Reg] {
         &[]
     }

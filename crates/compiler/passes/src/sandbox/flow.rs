@@ -1,4 +1,8 @@
-//! Branches, calls and frames: fuel, the stack, and the ways in which a thread ends.
+//! Rewrites branches, calls and returns, so that no thread runs for ever or overflows its stack.
+//!
+//! A thread has *fuel*: about how many more instructions it may run. Only loops and calls can
+//! repeat code, so fuel is taken at each backward branch and at the start of each callee. A call
+//! also opens a *frame* for the callee's local variables, in the [sandbox's stack](super::plan).
 
 use super::state::*;
 use super::{ControlField, Emitter, Halt, KernelParams};
@@ -12,10 +16,11 @@ use warpguard_ir::{Special, ToOperand, Type, Var, Variable, at, op, unless, when
 const PRINTF: &str = "wg$printf";
 /// A local variable whose address tells how much of the real stack is in use.
 const STACK_MARKER: Var = Var::reserved("wg$marker", Space::Local);
-/// A sleep may be shorter than asked, and a loop of long ones would outlast any fuel.
+/// Sleeps are cut to this length, which PTX allows. A loop of long ones would take too long to use
+/// up its fuel.
 const LONGEST_SLEEP_NS: u32 = 1000;
 /// A thread reads the clock, or looks for another's halt, once in this much fuel.
-const LOOK_EVERY: i64 = 1 << 10;
+const CHECK_INTERVAL: i64 = 1 << 10;
 
 /// The instructions that `printf.ptx` has beyond PTX. Its head says what they do.
 #[derive(EnumString)]
@@ -70,26 +75,28 @@ impl Emitter<'_> {
         let timed = self.config.timed;
         let polls = self.plan.polls && self.config.isolation.is_none();
         if timed || polls {
-            let within = self.code.compute(op!(And.B64, FUEL, LOOK_EVERY - 1));
-            let looks = op!(Setp.Ge.S64, within, LOOK_EVERY - i64::from(instructions.max(1)));
-            let looks = self.code.compute(looks);
+            // The check is due if the fuel has just crossed a multiple of the interval.
+            let within = self.code.compute(op!(And.B64, FUEL, CHECK_INTERVAL - 1));
+            let is_due = op!(Setp.Ge.S64, within, CHECK_INTERVAL - i64::from(instructions.max(1)));
+            let is_due = self.code.compute(is_due);
             if timed {
-                self.spend_fuel_if_above(looks, op!(Mov.U64, Special::Globaltimer), DEADLINE);
+                self.spend_fuel_if_above(is_due, op!(Mov.U64, Special::Globaltimer), DEADLINE);
             }
             if polls {
                 let read_halt = op!(Ld.Volatile.Global.U32, control(ControlField::Halt));
-                self.spend_fuel_if_above(looks, read_halt, 0);
+                self.spend_fuel_if_above(is_due, read_halt, 0);
             }
         }
         let stop = self.code.compute(op!(Setp.Lt.Or.S64, FUEL, 0, BAD));
         self.code.push_if(when(stop), op!(Bra, STOP_LABEL));
     }
 
-    /// Where `looks` holds, runs `read`, which lacks its result, and takes all the fuel if that is above `limit`.
-    fn spend_fuel_if_above(&mut self, looks: Reg, mut read: Instruction, limit: impl ToOperand) {
+    /// Where `is_due` holds, runs `read`, and takes all the fuel if its result is above `limit`.
+    /// `read` is given without its result operand.
+    fn spend_fuel_if_above(&mut self, is_due: Reg, mut read: Instruction, limit: impl ToOperand) {
         let value = self.code.compute(op!(Mov.B64, 0));
         read.operands.insert(0, value.to_operand());
-        self.code.push_if(when(looks), read);
+        self.code.push_if(when(is_due), read);
         let above = self.code.compute(op!(Setp.Gt.U64, value, limit));
         self.code.push_if(when(above), op!(Mov.B64, FUEL, -1));
     }
@@ -120,7 +127,8 @@ impl Emitter<'_> {
             self.save_for_caller();
             self.code.push(op!(Ret));
         } else {
-            // Lanes may be held back on their way to the common exit, so say it here already.
+            // Hardware may hold this lane back on its way to the common exit, so the lanes that
+            // wait for it are told here already.
             self.mark_exited();
             self.code.push(op!(Bra, EXIT_LABEL));
         }
@@ -194,7 +202,8 @@ impl Emitter<'_> {
         }
     }
 
-    /// Both stacks must hold: ours, whose limit is the same on every device, and the real one.
+    /// Halts the thread if either stack overflows: the sandbox's, whose limit is the same on every
+    /// device, or the real one.
     fn check_stack(&mut self) {
         self.code.declare(Variable::reserved_bytes(STACK_MARKER, 4, Some(4)));
         let here = self.code.compute(op!(Mov.U64, STACK_MARKER));

@@ -1,4 +1,10 @@
-//! Tells the host about each store to the arena: its page is marked as dirty, and its type is noted.
+//! Makes each store to the arena leave two marks for the host.
+//!
+//! - The *dirty map* has a byte for each page, which a store sets. The host then needs to hash or
+//!   restore only those pages.
+//! - The *type map* has a one-byte *tag* for each two bytes of memory, which says what type was
+//!   last stored there. The host needs it to compare results as numbers. It is written only under
+//!   [`KernelParams::TYPES`].
 
 use super::{Emitter, KernelParams};
 use warpguard_device::ElementType;
@@ -6,8 +12,8 @@ use warpguard_device::layout::{BASE, DIRTY_MAP, PAGE_BITS, TYPE_MAP};
 use warpguard_ir::{Instruction, Predicate, Reg, Type, at, op, unless, when};
 
 impl Emitter<'_> {
-    /// `is_made` holds where the store is made. A generic store also has a register that says whether it
-    /// is `outside_arena`.
+    /// Emits the marks of one store. `is_made` holds where the store is really made. A store to a
+    /// generic address also has a register that says whether it is `outside_arena`.
     pub(super) fn mark_store(
         &mut self,
         store: &Instruction,

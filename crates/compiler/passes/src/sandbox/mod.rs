@@ -11,6 +11,14 @@
 //! registers start as zeros, so a stray read gives the same value in every run.
 //!
 //! The sandbox knows nothing of faults. They are added by an [`Extension`].
+//!
+//! # Terms
+//!
+//! - *Fuel* is about how many more instructions a thread may run. A thread that has none left
+//!   counts as hung.
+//! - To *halt* is to stop a thread and report why in the [`ControlBlock`], which the host reads.
+//! - A kernel's body may be emitted twice. The *traced* copy keeps track of its PTX line, and has
+//!   the slow code of extensions. Blocks that need neither run the other, faster copy.
 
 mod abi;
 mod access;
@@ -62,8 +70,9 @@ pub(crate) struct Config {
     pub isolation: Option<Isolation>,
 }
 
-/// For a launch whose blocks have nothing to do with each other. Each has a record in global memory that takes
-/// the place of the [`ControlBlock`] and of some [`KernelParams`]. None waits for another or writes to the arena.
+/// Makes the blocks of a launch independent of each other, as block replay needs. Each has a record
+/// in global memory that takes the place of the [`ControlBlock`] and of some [`KernelParams`]. None
+/// waits for another or writes to the arena.
 #[derive(Clone, Copy)]
 pub(crate) struct Isolation {
     /// It holds the address of the block's record. Code in front of the sandbox's must set it.
@@ -75,6 +84,7 @@ pub(crate) struct Isolation {
 /// The part that a kernel plays in a protected program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ReplicaRole {
+    /// The kernel is not a replica.
     Unreplicated,
     /// The body of a [replica](crate::replicate), whose prologue says which block and thread it is.
     Replica,
@@ -110,6 +120,7 @@ impl KernelParams {
     }
 }
 
+/// Rewrites a kernel and its callees, with the code of the `extensions` added.
 pub(crate) fn sandbox(
     prepared: &Prepared,
     config: &Config,

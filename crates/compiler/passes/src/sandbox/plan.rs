@@ -2,6 +2,10 @@
 //!
 //! `ptxas` lays these out as it likes. We do it instead, so that an address, and so the effect of
 //! flipping one of its bits, is the same in every build and on both devices.
+//!
+//! The local variables of one function form its *frame*. All frames lie in one local array, the
+//! sandbox's stack. The *real* stack is the one that the device keeps for calls and spilled
+//! registers.
 
 use crate::shared_layout::{SharedLayout, offsets};
 use std::collections::{HashMap, HashSet};
@@ -16,7 +20,8 @@ use warpguard_ptx::analysis::Layout;
 const MAX_STACK: u64 = 512 << 10;
 /// What a call takes from the stack besides its variables, so that endless recursion overflows.
 const CALL_COST: u64 = 16;
-/// A longer chain of calls counts as a recursion, which spares our own stack.
+/// A longer chain of calls counts as a recursion, so that [`deepest`] can't overflow the host's
+/// stack.
 const MAX_CHAIN: u32 = 500;
 
 pub struct Plan {
@@ -30,7 +35,7 @@ pub struct Plan {
     pub recursion_budget: u32,
     /// Threads wait for each other in ways that need the sandbox's own shared memory.
     pub waits: bool,
-    /// Some barrier reduces a predicate.
+    /// Some barrier combines a predicate over the block, as `__syncthreads_count` does.
     pub reduces: bool,
     /// Its loops may wait for what another block writes.
     pub polls: bool,
@@ -115,7 +120,8 @@ impl Plan {
     }
 }
 
-/// A loop can also wait with plain loads, if it has a fence, sleeps, or has loads that bypass the SM's cache.
+/// Whether this instruction suggests that a loop waits for other blocks with plain loads: it is a
+/// fence beyond the block, a sleep, or a load that bypasses the SM's cache.
 fn suggests_waiting(instruction: &Instruction) -> bool {
     let effects = instruction.effects();
     effects.fence == Some(Scope::BeyondBlock)
@@ -147,6 +153,7 @@ fn deepest<'a>(
     } else if callers == MAX_CHAIN {
         return None;
     }
+    // A call that comes back to this function finds `None`, which means recursion.
     known.insert(&function.id, None);
     let mut below = 0;
     for callee in function.instructions().filter_map(|call| module.function(call.callee()?)) {

@@ -1,8 +1,12 @@
-//! Finds the warp-wide instructions that need no meeting of their own.
+//! Finds the warp-wide instructions before which lanes need not wait for each other.
 //!
-//! Lanes that have met can't part again before the next branch. So of a straight run of
-//! instructions with one mask, only the first needs the check, provided that all lanes start the
-//! same run. Library kernels have hundreds of these, and a check for each is slow to compile and to run.
+//! Before such an instruction, the sandbox [makes sure](super::sync) that all lanes of its mask are
+//! coming. Lanes that are together can't part again before the next branch. A *run* is a series of
+//! these instructions with one mask and no branch or label between them. Only its first needs the
+//! check, provided that all lanes start the same run.
+//!
+//! Library kernels have hundreds of these instructions, and a check for each is slow to compile and
+//! to run.
 
 use std::collections::HashMap;
 use warpguard_ir::{Flow, Function, Operand, Statement, Wait};
@@ -10,6 +14,7 @@ use warpguard_ir::{Flow, Function, Operand, Statement, Wait};
 /// For each first instruction of a run, by its position from 1, the mnemonics of the run.
 pub fn runs(function: &Function) -> HashMap<u32, String> {
     let mut runs: HashMap<u32, String> = HashMap::new();
+    // The position and mask of the run that the next instruction could join.
     let mut open: Option<(u32, &Operand)> = None;
     let mut position = 0;
     for statement in &function.body {
@@ -24,11 +29,11 @@ pub fn runs(function: &Function) -> HashMap<u32, String> {
         position += 1;
         let effects = instruction.effects();
         if let (Some(Wait::Lanes), Some(mask)) = (effects.wait, instruction.operands.last()) {
-            let certain = instruction.predicate.is_none();
-            let first = (open.filter(|(_, open_mask)| certain && *open_mask == mask))
+            let is_unconditional = instruction.predicate.is_none();
+            let first = (open.filter(|(_, open_mask)| is_unconditional && *open_mask == mask))
                 .map_or(position, |(first, _)| first);
             *runs.entry(first).or_default() += &(instruction.mnemonic() + " ");
-            open = certain.then_some((first, mask));
+            open = is_unconditional.then_some((first, mask));
         } else if effects.wait.is_some() || effects.flow != Flow::Next {
             open = None;
         }

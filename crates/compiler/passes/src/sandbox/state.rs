@@ -1,4 +1,7 @@
 //! The registers and labels that every sandboxed function has.
+//!
+//! The [parent module](super) defines fuel and halts. An address is *real* if it is the device's
+//! own, and not the one that the sandbox [shows the program](super::symbols).
 
 use super::{ControlField, Param};
 use warpguard_ir::Type::{B32, B64, Pred};
@@ -16,9 +19,9 @@ pub const FUEL: Reg = Reg::reserved("wg_fuel", B64);
 pub const CONTROL: Reg = Reg::reserved("wg_control", B64);
 /// The address at which this thread reports a halt and its line.
 pub const HALTS: Reg = Reg::reserved("wg_halts", B64);
-/// How far a contained replica's mirror lies above the arena.
+/// How far the mirror of a [contained](super::ReplicaRole::Contained) replica lies above the arena.
 pub const MIRROR: Reg = Reg::reserved("wg_mirror", B64);
-/// The time at which a timed thread stops.
+/// The time at which the thread stops, in a build with a time limit.
 pub const DEADLINE: Reg = Reg::reserved("wg_deadline", B64);
 /// The thread's linear index in the block that is really launched, and that block's size.
 pub const THREAD: Reg = Reg::reserved("wg_thread", B32);
@@ -36,6 +39,7 @@ pub const SAVED: Reg = Reg::reserved("wg_saved", B64);
 pub const ARENA_START: Reg = Reg::reserved("wg_arena_start", B64);
 pub const ARENA_SIZE: Reg = Reg::reserved("wg_arena_size", B64);
 pub const SHARED_SIZE: Reg = Reg::reserved("wg_shared_size", B32);
+/// The parameters that every function loads into registers at its start.
 pub const HELD_PARAMETERS: [(Param, Reg); 3] =
     [(Param::Low, ARENA_START), (Param::Size, ARENA_SIZE), (Param::Shared, SHARED_SIZE)];
 
@@ -43,10 +47,11 @@ pub const HELD_PARAMETERS: [(Param, Reg); 3] =
 pub const STOP_LABEL: Label = Label::reserved("$wg_stop");
 /// The code here reports the halt in [`HALT`].
 pub const HALT_LABEL: Label = Label::reserved("$wg_halt");
-/// Every thread ends here, also after those two.
+/// Every thread ends here, whether it has finished or halted.
 pub const EXIT_LABEL: Label = Label::reserved("$wg_exit");
 
-/// The address of a field of the control block. Halts may have a place of their own.
+/// The address of a field of the control block. A halt and its line go to [`HALTS`] instead, so
+/// that each replica can report its own.
 pub fn control(field: ControlField) -> Address {
     field.at(if matches!(field, ControlField::Halt | ControlField::Line) { HALTS } else { CONTROL })
 }

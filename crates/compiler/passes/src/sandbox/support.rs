@@ -1,4 +1,8 @@
 //! Refuses what the sandbox can't make safe.
+//!
+//! That is any instruction whose effects aren't completely known, any call of code outside the
+//! kernel's PTX other than `printf` and a failed `assert`, clusters of blocks, and vector or
+//! 128-bit registers.
 
 use warpguard_ir::{Function, FunctionId, Instruction, Knowledge, Module, Operand, Refusal};
 use warpguard_ir::{Special, Variable};

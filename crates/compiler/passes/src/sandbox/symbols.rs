@@ -1,9 +1,9 @@
 //! The addresses that a sandboxed program sees for shared and local memory.
 //!
-//! Generic addresses of both, and all local addresses, are ours and not the device's. [`access`]
-//! turns them into real ones at each use.
-//!
-//! [`access`]: super::access
+//! A *generic* address is one that can point to any kind of memory. Its upper half, the *window*,
+//! says to which. The sandbox makes up its own windows and its own local addresses, so that a
+//! flipped bit has the same effect on every device. [`access`](super::access) turns them into the
+//! device's real addresses at each use.
 
 use super::state::{FRAME, SHARED};
 use super::{Emitter, Param};
@@ -13,7 +13,8 @@ use warpguard_ir::{
 };
 use warpguard_ir::{Special, ToOperand, Type, Var, at, op};
 
-/// The upper halves of generic addresses. They are more than two bits apart.
+/// The upper halves of generic addresses. They differ in more than two bits, so that a flip of one
+/// or two can't turn one into the other.
 pub const SHARED_WINDOW: u32 = 0x7E00;
 pub const LOCAL_WINDOW: u32 = 0x7E0F;
 /// The local address of the stack's first byte.

@@ -1,10 +1,15 @@
 //! Lets threads wait for each other without any risk of waiting for ever.
 //!
 //! After a fault, one thread may go to a barrier while its neighbours wait for it in a shuffle.
-//! Hardware would hang, and no fuel burns there. So a thread enters a warp-wide instruction only
-//! once all its partners are known to be on their way in: at once if they are running together,
-//! else by meeting them in shared memory (`wait.ptx`), where it can give up. Named barriers are done
-//! in software altogether. That leaves barrier 0, which is safe: every thread reaches it or exits.
+//! Hardware would hang, and a thread uses no fuel while it waits there. So a thread enters a
+//! warp-wide instruction only once all its partners are known to be on their way in.
+//!
+//! If they are running together, that is known at once. Otherwise they *meet*: each leaves a note
+//! in shared memory and polls for the others' (`wait.ptx`), in a loop that can give up. The note
+//! has a *key* for the kind of instruction, so that lanes at different instructions don't meet.
+//!
+//! Named barriers, which are all but barrier 0, are done in software altogether. Barrier 0 is safe
+//! as it is: every thread reaches it or exits.
 
 use super::state::{HALT, HALT_LABEL, HALTS, SHARED, SHARED_SIZE, THREAD, THREADS};
 use super::{Emitter, Halt, Param};
@@ -40,12 +45,14 @@ impl Emitter<'_> {
         }
     }
 
+    /// Emits an instruction that waits for other threads, in a form that can't hang.
     pub(super) fn emit_wait(
         &mut self,
         instruction: Instruction,
         wait: Wait,
     ) -> Result<(), Refusal> {
         let run = self.runs.get(&self.body.position).cloned();
+        // The lanes have already met at the first instruction of this run (see `runs.rs`).
         if wait == Wait::Lanes && run.is_none() {
             self.code.push(instruction);
             return Ok(());
@@ -89,8 +96,9 @@ impl Emitter<'_> {
         *self.meeting_keys.entry(name).or_insert(next)
     }
 
-    /// Uses the form of the barrier that threads may reach at different places. Reducing and plain
-    /// barriers must not meet, so where a kernel has both, all of them count.
+    /// Emits barrier 0, in the form that threads may reach at different places in the code. A
+    /// barrier that reduces a predicate must not be paired with a plain one, so where a kernel has
+    /// the first kind, all its barriers become counting ones.
     fn block_barrier(&mut self, barrier: &Instruction) {
         let [result, _, input] = barrier.operands.as_slice() else {
             if self.plan.reduces {
@@ -126,8 +134,8 @@ impl Emitter<'_> {
             peers = self.code.compute(op!(Match.Any.Sync.B32, mask, peers));
         }
         let lane = self.code.compute(op!(Mov.U32, Special::LanemaskEq));
-        let own_bit = self.code.compute(op!(And.B32, mask, lane));
-        let member = self.code.compute(op!(Setp.Ne.U32, own_bit, 0));
+        let lane_in_mask = self.code.compute(op!(And.B32, mask, lane));
+        let member = self.code.compute(op!(Setp.Ne.U32, lane_in_mask, 0));
         let present = self.code.compute(op!(And.B32, mask, peers));
         let together = self.code.compute(op!(Setp.Eq.And.U32, present, mask, member));
         self.code.push_if(when(together), op!(Bra, ready));

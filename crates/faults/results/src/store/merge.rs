@@ -12,13 +12,18 @@ impl Store {
     }
 
     /// Fills an empty store from finished shards of one campaign, no two of which are the same.
+    /// Returns their joint summary, with `note` added to its notes.
     pub fn merge(
         &self,
         shards: impl Iterator<Item = Result<Store>>,
         note: Option<String>,
     ) -> Result<Summary> {
         let (mut merged, mut provenance) = (None::<Summary>, Provenance::default());
-        let (mut first, mut last, mut end, mut given) = (f64::MAX, 0f64, 0, BTreeSet::new());
+        // Shards may run at the same time, so the merge's duration spans these two times.
+        let (mut earliest_start, mut latest_finish) = (f64::MAX, 0f64);
+        // Every merged trial has a number below this.
+        let mut trial_limit = 0;
+        let mut merged_shards = BTreeSet::new();
         for shard in shards {
             let shard = shard?;
             let unfinished = || {
@@ -38,10 +43,11 @@ impl Store {
             if let Some((ended, seconds)) =
                 shard.get::<f64>("ended")?.zip(shard.get::<f64>("seconds")?)
             {
-                (first, last) = (first.min(ended - seconds), last.max(ended));
+                (earliest_start, latest_finish) =
+                    (earliest_start.min(ended - seconds), latest_finish.max(ended));
             }
-            end = end.max(shard.end()?);
-            given.insert(identity.shard.map_or(0, |shard| shard.index));
+            trial_limit = trial_limit.max(shard.end()?);
+            merged_shards.insert(identity.shard.map_or(0, |shard| shard.index));
             provenance.add(shard.provenance()?.unwrap_or_default());
             let count = identity.shard.map_or(1, |shard| shard.count);
             match &mut merged {
@@ -57,15 +63,15 @@ impl Store {
         }
         let mut summary =
             merged.ok_or(Error::Input("there is no finished shard to merge".into()))?;
-        summary.missing_shards.retain(|index| !given.contains(index));
+        summary.missing_shards.retain(|index| !merged_shards.contains(index));
         summary.notes.extend(note);
         summary.resumed_trials = 0;
-        let seconds = (last - first).max(0.0);
+        let seconds = (latest_finish - earliest_start).max(0.0);
         summary.trials_per_second =
             if seconds > 0.0 { summary.trials as f64 / seconds } else { 0.0 };
         self.set_provenance(&provenance)?;
         self.set("seconds", &seconds)?;
-        self.set("end", &end)?;
+        self.set("end", &trial_limit)?;
         self.set("merged", &true)?;
         self.set("summary", &summary).map(|()| summary)
     }

@@ -1,4 +1,7 @@
 //! The calls that manage streams and events on the CPU device.
+//!
+//! Work there is done by the time that its call returns. So a stream is only a handle with flags,
+//! and an event only holds the time at which it was recorded.
 
 use crate::args::Out;
 use crate::constants::*;
@@ -24,9 +27,12 @@ entries! {
     fn cuStreamGetFlags(_, stream: Handle, out: Out<u32>) {
         out.set(flags(stream)?)
     }
+    /// All three answers are 0: the default priority, the only device, and "not capturing".
     fn cuStreamGetPriority | cuStreamGetDevice | cuStreamIsCapturing(_, on: Handle, out: Out<i32>) {
         check_stream(on).and_then(|()| out.set(0))
     }
+    /// No stream is ever captured. The status for that is 0, which is what the function above
+    /// writes once it has checked the stream.
     fn cuStreamGetCaptureInfo | cuStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v3(
         call, stream: Handle, status: Out<i32>
     ) {
@@ -69,6 +75,8 @@ entries! {
             _ => Err(BAD_HANDLE),
         };
         let (start, end) = (time(start)?, time(end)?);
+        // The result is negative if `end` was recorded first. A difference of `Instant`s saturates
+        // at zero, so one of these two terms is always zero.
         let seconds = (end - start).as_secs_f32() - (start - end).as_secs_f32();
         out.set(crate::checkpoint::repeatable_time(seconds * 1e3))
     }

@@ -1,4 +1,8 @@
-//! Graphs, and other work that only the driver can do. It runs, and is never covered.
+//! The calls for CUDA graphs, and for other work that only NVIDIA's driver can do. Such work is
+//! forwarded to the driver, and counts as an opaque launch.
+//!
+//! A program can build a graph by *capturing* a stream: the work that it then gives the stream goes
+//! into the graph, and doesn't run until the graph is launched.
 
 use crate::args::In;
 use crate::constants::*;
@@ -10,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::GRAPH_LAUNCH;
 
+/// The reasons that users are given for why such work is not covered.
 const GRAPH: &str = "it launches a CUDA graph; launch the kernels one by one, as most frameworks \
                      do when their graphs are switched off";
 const OLD_LAUNCH: &str = "it is launched by a deprecated call; use cuLaunchKernel";
@@ -39,9 +44,12 @@ pub fn may_be_capturing() -> bool {
     CAPTURED.load(Relaxed)
 }
 
-/// Forwards work that only the real driver can do, and reports it as not covered for this reason.
+/// Forwards work that only the real driver can do, and reports it as not covered. `name` is what
+/// the report calls the work, and `reason` tells the user why it is not covered.
 fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
     let stream = call.stream(stream);
+    // `serves` is false in a plain run on a GPU. warpguard's runtime then has no part in the work,
+    // so the launch is only counted, unless it has gone into a graph and has not run.
     if !process().serves {
         call.forward()?;
         if gpu::is_capturing(stream) != Ok(true) {
@@ -49,10 +57,12 @@ fn opaque(call: &Call, stream: Handle, name: &str, reason: &str) -> Status {
         }
         return Ok(());
     }
+    // Captured work doesn't run now. The runtime is told of it when its graph is launched.
     if !gpu::wait_unless_capturing(stream)? {
         return call.forward();
     }
     serve(|runtime| {
+        // The supervisor may refuse the work, as protection does without `--allow-uncovered`.
         runtime.admit_opaque(name, reason)?;
         runtime.opaque(name, reason, || gpu::timed(stream, || call.forward()))
     })
@@ -67,6 +77,7 @@ fn runs_unchanged(handle: Handle) -> Status {
     serve(|runtime| runtime.runs_unchanged(&function.kernel))
 }
 
+/// Forwards a launch by one of CUDA's deprecated calls, such as `cuLaunchGrid`.
 fn old_launch(call: &Call, handle: Handle, stream: Handle) -> Status {
     runs_unchanged(handle)?;
     opaque(call, stream, &handles::function(handle)?.kernel.name, OLD_LAUNCH)

@@ -1,4 +1,11 @@
 //! Brings the replicas to agree: by a vote, or by running the epoch again.
+//!
+//! An epoch is logged as *steps*: its launches, and the host's changes to memory. Its *scope* is
+//! the memory that the replicas have copies of, which is all of it, or only a kernel's outputs.
+//!
+//! A write from outside CUDA, such as MPI's, reaches only the first replica and looks like a fault
+//! there. Where such writes are expected, correcting that replica could undo one, so the run ends
+//! instead.
 
 use super::launch::ReplicatedLaunch;
 use super::mismatches::Mismatches;
@@ -32,7 +39,7 @@ pub struct Epoch {
     pub is_stale: bool,
     /// Nothing has been voted on since the latest protected launch.
     pub is_unvoted: bool,
-    /// It outlasts the epoch.
+    /// The evidence against each SM, which is kept from one epoch to the next.
     pub suspicion: Suspicion,
 }
 
@@ -76,6 +83,7 @@ impl Epoch {
         };
         let scope = self.scope(context);
         self.agree(context, runner, &scope, &mut |_, _| {})?;
+        // The mirror from which a retry starts gets the newly agreed memory.
         if !shares_inputs {
             context.copy_mirror(&scope, 1, self.copies..context.mirrors.count())?;
         }
@@ -131,7 +139,8 @@ impl Epoch {
         }
     }
 
-    /// `None` unless it matters whether a retry changes the first replica's memory.
+    /// The hashes of the first replica's pages, to tell whether a retry changes them. `None` unless
+    /// writes from outside CUDA are expected.
     fn hash_first_replica(&self, context: &Context) -> Result<Option<Vec<Vec<u64>>>> {
         let hash =
             |range: &Range<u64>| context.device.hash_pages(range.start, range.end - range.start);
@@ -139,6 +148,7 @@ impl Epoch {
         context.host.expects_outside_writes.then(hashes).transpose().map_err(Error::Device)
     }
 
+    /// Votes once, on the replicas that have finished: on what they print, and then on `ranges`.
     fn attempt(
         &self,
         context: &mut Context,

@@ -1,4 +1,8 @@
 //! Reads where and when the blocks of a launch started, and holds a scheme to its guarantee.
+//!
+//! Each block of each replica leaves a record of its SM and its start time. The guarantee of `half`
+//! and `srrs` is diversity: the copies of a block start on different SMs, and at least the stagger
+//! apart.
 
 use super::launch::ReplicatedLaunch;
 use crate::context::Context;
@@ -10,7 +14,7 @@ use warpguard_device::layout::{AUDIT, GRANULE};
 use warpguard_device::{Backing, Device};
 use warpguard_passes::replicate::AUDIT_RECORD;
 
-/// The launches in a sample, and the blocks of each.
+/// With `audit_sample`, the most launches that the log has, and the most blocks of each.
 const SAMPLE: (usize, usize) = (12, 64);
 
 #[derive(Default)]
@@ -30,11 +34,12 @@ fn size(launch: &ReplicatedLaunch) -> u64 {
     launch.blocks.saturating_mul(u64::from(launch.copies) * AUDIT_RECORD)
 }
 
+/// Whether there is room for the records of all the launch's blocks.
 pub fn fits(launch: &ReplicatedLaunch) -> bool {
     size(launch) <= AUDIT.end - AUDIT.start
 }
 
-/// Of the latest launch, by replica and block.
+/// The starts of the latest launch, by replica and block. A block that left no record has `None`.
 pub fn starts(context: &Context, launch: &ReplicatedLaunch) -> Result<Vec<Option<Start>>> {
     let bytes = context.read(&(AUDIT.start..AUDIT.start + size(launch)))?;
     let words: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
@@ -134,7 +139,8 @@ pub fn breach(found: &Audit, missing: u64, policy: &Policy) -> Option<String> {
     })
 }
 
-/// Also gives the pairs in which a copy has no record, as one on the CPU device hasn't.
+/// Compares the starts of each pair of copies of a block. Also returns the number of pairs in which
+/// a copy has no record, as one on the CPU device hasn't.
 pub fn compare(replicas: &[&[Option<Start>]]) -> (Audit, u64) {
     let (mut found, mut missing) = (Audit::default(), 0);
     for (index, first) in replicas.iter().enumerate() {

@@ -1,4 +1,7 @@
 //! The CPU device on which the scheme `cpu` runs its copies.
+//!
+//! That device has memory of its own. A replica's mirror is copied there before a launch and back
+//! afterwards, so that votes find all mirrors on the program's device.
 
 use crate::context::Context;
 use crate::memory::Mirrors;
@@ -8,7 +11,7 @@ use warpguard_device::Device;
 use warpguard_device::layout::{PAGE, mirror};
 
 /// The most pages that move at once.
-const RUN: usize = 1024;
+const MOST_PAGES: usize = 1024;
 
 pub struct CpuReplicas {
     pub device: Box<dyn Device>,
@@ -38,7 +41,8 @@ impl CpuReplicas {
         Ok(())
     }
 
-    /// The runs of pages that differ. Only hashes cross the bus for pages that are the same on both devices.
+    /// The ranges of pages that differ between the two devices. Only hashes cross the bus for the
+    /// other pages.
     fn differing(
         &self,
         other: &dyn Device,
@@ -54,7 +58,7 @@ impl CpuReplicas {
             );
             let pages = (start..).step_by(PAGE as usize).zip(ours.iter().zip(theirs));
             let pages: Vec<u64> = pages.filter(|(_, (a, b))| *a != b).map(|(at, _)| at).collect();
-            let runs = pages.chunk_by(|a, b| a + PAGE == *b).flat_map(|run| run.chunks(RUN));
+            let runs = pages.chunk_by(|a, b| a + PAGE == *b).flat_map(|run| run.chunks(MOST_PAGES));
             found.extend(runs.map(|run| run[0]..end.min(run[run.len() - 1] + PAGE)));
         }
         Ok(found)

@@ -1,4 +1,7 @@
 //! One protected launch, as it has been planned.
+//!
+//! It is kept until its epoch ends, so that a retry can run it again. Replicas *share their inputs*
+//! under the sphere `outputs`.
 
 use super::tolerance::BufferTolerance;
 use crate::memory::Layout;
@@ -48,7 +51,8 @@ impl ReplicatedLaunch {
         self.outputs.clone().unwrap_or_else(|| memory.all())
     }
 
-    /// The round's launches. They reuse the memory of the `spare` ones.
+    /// The shape and parameter bytes of each of the round's launches. `complete` fills in the
+    /// parameters that are known only now. The result reuses the allocations of `spare`.
     pub fn launches(
         &self,
         round: &Round,

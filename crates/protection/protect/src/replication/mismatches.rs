@@ -1,4 +1,7 @@
 //! Finds which replica was wrong in a mismatch, and the SMs that it ran on.
+//!
+//! That is the evidence from which [`Suspicion`] names a broken SM. The wrong replica is known only
+//! after a majority or a retry has given the right value.
 
 use super::audit;
 use super::launch::ReplicatedLaunch;
@@ -20,7 +23,8 @@ struct Mismatch {
 }
 
 impl Mismatches {
-    /// Comes before a retry overwrites the records of where the launch's blocks ran.
+    /// Notes a disputed element and each replica's SMs, before a retry overwrites the audit's
+    /// records.
     pub fn note(
         &mut self,
         context: &Context,
@@ -41,7 +45,8 @@ impl Mismatches {
         Ok(())
     }
 
-    /// Comes once the replicas agree, so that memory holds the right values.
+    /// Counts each mismatch against the SMs of its wrong replica. The replicas must agree by now,
+    /// so that memory holds the right values.
     pub fn blame_sms(self, context: &mut Context, suspicion: &mut Suspicion) -> Result<()> {
         let (sm_count, launch) =
             (context.device.info().sm_count, context.program.launches.saturating_sub(1));

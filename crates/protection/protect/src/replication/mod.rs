@@ -4,6 +4,13 @@
 //! *vote* when data leaves them. All that has happened since they last agreed as a whole is an
 //! *epoch*, which `dmr` runs again after a mismatch. An epoch's length is bounded, so that its log stays
 //! small and no error stays in a replica for long.
+//!
+//! `tmr` outvotes a wrong replica with its third. `dmr` uses a third mirror to keep the memory from
+//! the epoch's start, and logs the epoch's *steps*: its launches, and the host's changes to memory.
+//! The mirrors are *stale* when only mirror 0, the program's own memory, is up to date.
+//!
+//! A launch is planned (`planning.rs`, `schemes.rs`), run (`runner.rs`), and later voted on
+//! (`agree.rs`, `vote.rs`).
 
 mod agree;
 mod audit;
@@ -120,7 +127,7 @@ impl Method for Replication {
         let mut launch = self.plans.plan(context, &mut request, &self.epoch.suspicion)?;
         let Request { number, first_block, .. } = request;
         if first_block > 0 && context.policy.audit_log.is_some() {
-            // A scheme may divide blocks.
+            // The log counts the scheme's blocks, which may be parts of the program's.
             Arc::make_mut(&mut launch).first_block =
                 first_block.saturating_mul(launch.blocks) / request.launch.shape.grid.count();
         }
@@ -133,6 +140,8 @@ impl Method for Replication {
         }
         let Policy { eager, guard, deadline, .. } = *context.policy;
         let is_timed = eager || guard || deadline.is_some();
+        // A vote normally waits until the host reads data. These launches can't wait: the vote is
+        // timed, needs to know its launch, or guards memory that the host can read at any time.
         let votes_at_once = is_timed
             || launch.records_sms
             || shares_inputs
@@ -200,7 +209,8 @@ impl Method for Replication {
         len: u64,
         mut data: Option<&mut [u8]>,
     ) -> Result<bool> {
-        // Memory below the origin is shared with the host. It has been voted on, and is the host's to change.
+        // Memory below `ORIGIN` is host-visible. It was voted on after its launch, and the host may
+        // have changed it since.
         if self.epoch.is_stale || self.epoch.copies == 0 || len == 0 || address < ORIGIN {
             return Ok(false);
         }

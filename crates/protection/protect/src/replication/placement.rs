@@ -1,5 +1,10 @@
-//! The host's side of [claims](warpguard_passes::replicate::Arrangement::Claimed): their counters, and the
-//! proof that every block was claimed.
+//! The host's side of the schemes `half` and `srrs`: it provides their counters, and checks that
+//! every block has run.
+//!
+//! Under these schemes the SMs are divided into *sets*, and each real block
+//! [*claims*](warpguard_passes::replicate::Arrangement::Claimed) the next of the program's blocks
+//! that is meant for its set, by incrementing a counter. If no block ever runs on some set, its
+//! work stays undone.
 
 use crate::context::Context;
 use crate::{Error, Result};
@@ -31,7 +36,8 @@ impl Placement {
         Ok(counters)
     }
 
-    /// Blocks that no replica ran would pass any vote, so this comes before data is let out.
+    /// Fails unless every set has claimed all its blocks. Blocks that no replica ran would pass any
+    /// vote, so this comes before the host gets any data.
     pub fn require_all_claimed(&mut self, context: &Context) -> Result<()> {
         if self.checked == self.sets {
             return Ok(());

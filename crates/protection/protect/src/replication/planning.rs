@@ -1,4 +1,7 @@
 //! Plans the replicas of each launch, notes the plan in the summary, and keeps plans for later launches.
+//!
+//! A *plan* here is a [`ReplicatedLaunch`]: the real launches that make up one protected launch. It
+//! is not the user's plan file.
 
 use super::launch::ReplicatedLaunch;
 use super::schemes::{Decision, Planner, ReplicaBuilds};
@@ -37,7 +40,8 @@ impl Plans {
         self.rows.clear();
     }
 
-    /// Also counts the launch in the summary.
+    /// Plans a launch, or reuses a recent plan with the new arguments. Also counts the launch in
+    /// the summary.
     pub fn plan(
         &mut self,
         context: &mut Context,
@@ -103,6 +107,7 @@ impl Plans {
     }
 }
 
+/// The summary's row for launches that were planned in this way.
 fn describe(request: &Request, decision: Decision, shares_inputs: bool) -> KernelProtection {
     let Decision { scheme, class, reshaping, note } = decision;
     let why_not_shared =

@@ -1,4 +1,8 @@
-//! What replicas give to `printf`. The pass that captures `printf` describes the records.
+//! Votes on what the replicas give to `printf`, and formats it on the host.
+//!
+//! A replica doesn't print. Each call leaves a *record* in its mirror, with the format and the
+//! values, as `capture.ptx` of the `replicate` pass describes. So a line is printed once, and only
+//! if two replicas agree.
 
 use crate::context::Context;
 use crate::{Error, Result};
@@ -10,6 +14,7 @@ use warpguard_device::printf;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Records {
     Whole(Vec<Vec<u8>>),
+    /// They didn't fit into their buffer.
     TooMany,
 }
 

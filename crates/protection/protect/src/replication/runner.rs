@@ -1,4 +1,7 @@
-//! Puts the replicas of a planned launch on their devices.
+//! Starts the replicas of a planned launch on their devices, after it has mapped their memory.
+//!
+//! A launch is made in *rounds*. The real launches of one round may run at the same time, and the
+//! rounds run one after another.
 
 use super::audit::{self, Auditor};
 use super::cpu_replicas::CpuReplicas;
@@ -115,6 +118,7 @@ impl Runner {
         records_starts: bool,
     ) -> Result<()> {
         let audit = if records_starts { self.auditor.begin(context.device, launch)? } else { 0 };
+        // Each replica has its own barrier for the grid, which must start at zero.
         if launch.rounds[0].launches[0].0.cooperative {
             (0..launch.copies)
                 .try_for_each(|replica| context.fill(GRID_WORKSPACE + mirror(replica), 8, 0))?;

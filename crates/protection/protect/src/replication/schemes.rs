@@ -1,4 +1,12 @@
-//! The launches that each scheme makes of one of the program's.
+//! Turns one of the program's launches into the real launches of its replicas, for each [`Scheme`].
+//!
+//! The result is a list of *rounds*, which run one after another, and an [`Arrangement`], which
+//! tells the `replicate` pass how the real blocks map to the program's. A scheme that can't protect
+//! a launch refuses it, and names one that can.
+//!
+//! Under `half` and `srrs`, the SMs are divided into *sets*, and each real block *claims* work that
+//! is meant for its set. Under `reshape`, the program's blocks are cut into *pieces*, of which a
+//! real block may do several. [`warpguard_passes::replicate`] describes both.
 
 use super::launch::{ReplicatedLaunch, Round};
 use super::suspicion::set_size;
@@ -183,6 +191,7 @@ impl Planner<'_> {
         )))
     }
 
+    /// Resolves `auto` to a scheme, and refuses a scheme under which the launch could hang.
     fn decide(&mut self) -> Result<Decision> {
         let plain = |scheme| Decision { scheme, class: None, reshaping: None, note: None };
         let (shape, scheme) = (self.launch.shape, self.choice.scheme);
@@ -216,8 +225,9 @@ impl Planner<'_> {
         Ok(Decision { class: Some(class), ..plain(scheme) })
     }
 
-    /// Whether it may count on all its blocks running at once, as a barrier of its own making does,
-    /// while its copies together don't fit. A grid that no build could fit counts on no such thing.
+    /// Whether running the replicas at once could deadlock. That is so if the kernel may rely on
+    /// all its blocks running together, as a barrier of its own making does, and its replicas don't
+    /// all fit on the device. A grid that would never fit can't rely on that.
     fn may_starve(&mut self) -> Result<bool> {
         let (info, shape, traits) = (self.device.info(), self.launch.shape, &self.kernel.traits);
         let fits_alone = shape.grid.count() <= u64::from(info.sm_count) * most_resident(&shape);
@@ -229,6 +239,7 @@ impl Planner<'_> {
         Ok(Class::of(info, &shape, resident, self.copies(), traits) == Class::Heavy)
     }
 
+    /// Why the blocks of this launch can't claim their work, if they can't.
     fn why_no_claims(&self) -> Option<&'static str> {
         let (info, shape) = (self.device.info(), self.launch.shape);
         let shared =
@@ -289,7 +300,7 @@ impl Planner<'_> {
     fn one_by_one(&self, on_cpu: impl Fn(u64) -> bool) -> Vec<Round> {
         let round = |replica: ReplicaParams| Round {
             on_cpu: on_cpu(replica.replica),
-            ..alone(self.launch.shape, replica)
+            ..single_launch(self.launch.shape, replica)
         };
         self.each_replica(self.base_params()).map(round).collect()
     }
@@ -315,8 +326,8 @@ impl Planner<'_> {
         let set_size = set_size(self.trusted(), sets);
         // This many blocks give each SM its share, if the device assigns them round-robin.
         let even = (copies * blocks).div_ceil(sets * set_size) * sms;
-        let held = sms * most_resident(&shape);
-        let launched = if info.round_robin { even } else { copies * blocks + held };
+        let device_capacity = sms * most_resident(&shape);
+        let launched = if info.round_robin { even } else { copies * blocks + device_capacity };
         // Two readings of the clock can be up to a tick further apart than the moments were.
         let tick = if info.architecture >= 90 { 32 } else { 1024 };
         let stagger = self.policy.stagger.as_nanos() as u64 + tick;
@@ -326,20 +337,22 @@ impl Planner<'_> {
             set_size,
             last_set: sets - 1,
             stagger,
-            eager: if even < held { even } else { launched },
+            eager: if even < device_capacity { even } else { launched },
             ..self.base_params()
         };
         Ok((LaunchShape { grid: Dim3::new(launched as u32, 1, 1), ..shape }, params))
     }
 
+    /// The number of SMs that are not avoided as suspects.
     fn trusted(&self) -> u64 {
         u64::from(self.device.info().sm_count) - self.avoided.len() as u64
     }
 
+    /// One launch for all replicas, with a set of SMs for each.
     fn half(&self) -> Result<Vec<Round>> {
         let sets = u64::from(self.copies());
         let (shape, common) = self.claimed(sets, sets)?;
-        Ok(vec![alone(
+        Ok(vec![single_launch(
             shape,
             ReplicaParams {
                 step: 1,
@@ -351,6 +364,8 @@ impl Planner<'_> {
         )])
     }
 
+    /// A launch for each replica, in which each SM is a set. Each replica deals its blocks out from
+    /// another SM on, so no block meets the same SM twice.
     fn srrs(&self) -> Result<Vec<Round>> {
         let sms = self.trusted();
         let (shape, common) = self.claimed(sms, 1)?;
@@ -358,7 +373,10 @@ impl Planner<'_> {
             ReplicaParams { step: sms, set_block: 1, busy_sets: sms.min(common.blocks), ..common };
         let apart = sms / u64::from(self.copies());
         let round = |replica: ReplicaParams| {
-            alone(shape, ReplicaParams { rotation: sms - replica.replica * apart, ..replica })
+            single_launch(
+                shape,
+                ReplicaParams { rotation: sms - replica.replica * apart, ..replica },
+            )
         };
         Ok(self.each_replica(common).map(round).collect())
     }
@@ -375,14 +393,16 @@ impl Planner<'_> {
         }
         Ok((
             Arrangement::Blocks(axis),
-            vec![alone(shape, self.along(self.launch.shape.grid, axis))],
+            vec![single_launch(shape, self.along(self.launch.shape.grid, axis))],
         ))
     }
 
+    /// The parameters for replicas that lie along `axis`, each with this `size`.
     fn along(&self, size: Dim3, axis: Axis) -> ReplicaParams {
         ReplicaParams { witness: [size.x, size.y][axis as usize].into(), ..self.base_params() }
     }
 
+    /// `size`, made long enough on `axis` for all replicas.
     fn stretch(&self, size: Dim3, axis: Axis) -> Dim3 {
         match axis {
             Axis::X => Dim3 { x: size.x.saturating_mul(self.copies()), ..size },
@@ -397,9 +417,11 @@ impl Planner<'_> {
             .shared
             .map_or(0, |(fixed, align)| (fixed + original.shared).next_multiple_of(align));
         let (shared, most) = (stride * self.copies(), self.device.info().max_shared);
-        let run =
+        // A replica has this many consecutive threads. Its warps stay whole only if that is a
+        // multiple of the warp size.
+        let consecutive =
             u64::from(original.block.x) * if axis == Axis::Y { original.block.y.into() } else { 1 };
-        let of_warps = traits.warps.as_ref().filter(|_| !run.is_multiple_of(WARP));
+        let of_warps = traits.warps.as_ref().filter(|_| !consecutive.is_multiple_of(WARP));
         let reason = match of_warps.or(traits.partial_barrier.as_ref()) {
             _ if block.count() > MAX_THREADS => format!(
                 "its blocks would have {} threads, and {MAX_THREADS} is the most",
@@ -416,15 +438,16 @@ impl Planner<'_> {
                 };
                 return Ok((
                     Arrangement::Threads(axis),
-                    vec![alone(LaunchShape { block, shared, ..original }, params)],
+                    vec![single_launch(LaunchShape { block, shared, ..original }, params)],
                 ));
             }
         };
         self.refuse(reason, Scheme::RmtBlockX)
     }
 
-    /// Divides blocks until an SM can hold one of each copy, and then coarsens threads until each
-    /// copy takes only its share of the blocks that the device holds.
+    /// Makes the replicas small enough to run side by side. It divides blocks until an SM can hold
+    /// one of each replica. It then gives each real block several pieces of work (*coarsening*),
+    /// until each replica takes only its share of the blocks that the device holds.
     fn reshape(&mut self) -> Result<(Arrangement, Vec<Round>, Reshaping)> {
         let (mut shape, copies) = (self.launch.shape, u64::from(self.copies()));
         let (looped, threads) = (self.kernel.traits.can_loop(), shape.block.count());
@@ -468,6 +491,6 @@ fn most_resident(shape: &LaunchShape) -> u64 {
     (THREADS_PER_SM / shape.block.count().next_multiple_of(WARP)).min(BLOCKS_PER_SM)
 }
 
-fn alone(shape: LaunchShape, params: ReplicaParams) -> Round {
+fn single_launch(shape: LaunchShape, params: ReplicaParams) -> Round {
     Round { launches: vec![(shape, params)], on_cpu: false }
 }

@@ -2,6 +2,9 @@
 //!
 //! A fault in the scheduler harms nothing by itself, so it would stay hidden until a second fault
 //! met both copies of a block.
+//!
+//! The test runs a small kernel whose results are known, with a block for each SM, and audits where
+//! its copies ran.
 
 use super::audit;
 use super::runner::Runner;
@@ -15,7 +18,8 @@ use warpguard_runtime::{Launch, Ptx};
 
 const THREADS: usize = 128;
 const ROUNDS: u32 = 16;
-/// No launch that prints is under way between two of the program's, so its room is free.
+/// Where the test's kernel writes. It borrows the buffer for `printf`, which is free between the
+/// program's launches.
 const RESULTS: u64 = PRINTED.start + PAGE;
 
 /// What the threads of any block of `self_test.ptx` store.

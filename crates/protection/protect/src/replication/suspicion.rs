@@ -5,13 +5,17 @@
 //! score: the logarithm of how much better "it is broken" explains the mismatches than chance does.
 //! Scores don't fall below 0, so that a long clean past can't hide an SM that breaks later. The
 //! next launch splits the SMs that are still in doubt between the replicas.
+//!
+//! To vary which SMs run which replica, `half` shifts their numbers by a *rotation* before it
+//! divides them into one *set* for each replica. An SM whose score is high enough is *named* as a
+//! suspect, and later launches avoid it.
 
 use crate::Suspect;
 use std::collections::BTreeSet;
 use warpguard_passes::replicate::ReplicaParams;
 
 /// The share of mismatches that may have other causes, although an SM is broken.
-const STRAY: f64 = 0.05;
+const OTHER_CAUSES: f64 = 0.05;
 /// Mismatches that are spread by chance name an SM at most about once in so many of them.
 const AGAINST_CHANCE: f64 = 1e6;
 /// How much likelier the suspect is than all other SMs together.
@@ -43,8 +47,9 @@ impl Suspicion {
         self.suspects.len() < ReplicaParams::MOST_AVOIDED && sms - self.suspects.len() as u32 > 3
     }
 
-    /// For the next launch of `half`. In a small grid, the best rotation may be one in which the
-    /// broken SM gets no block. So it takes turns with any, and with those near one that has hit it.
+    /// The rotation for the next launch of `half`. The best one divides the doubtful SMs most
+    /// evenly, but in a small grid it may give the broken SM no block. So a quarter of the launches
+    /// take a random rotation, and another quarter one near that of the latest mismatch.
     pub fn rotation(&self, sms: u32, copies: u32, random: u64) -> u64 {
         let avoided = self.avoided();
         let count = u64::from(sms) - avoided.len() as u64;
@@ -76,9 +81,10 @@ impl Suspicion {
         self.scores.resize(sms as usize, (0.0, 0));
         self.mismatches += 1;
         for (sm, (score, implicated)) in (0..).zip(&mut self.scores) {
-            let share = if ran.contains(&sm) { (1.0 - STRAY) * f64::from(copies) } else { 0.0 };
+            let share =
+                if ran.contains(&sm) { (1.0 - OTHER_CAUSES) * f64::from(copies) } else { 0.0 };
             // The cap keeps the exponentials finite where two SMs can't be told apart.
-            *score = (*score + (share + STRAY).ln()).clamp(0.0, 600.0);
+            *score = (*score + (share + OTHER_CAUSES).ln()).clamp(0.0, 600.0);
             *implicated += u64::from(ran.contains(&sm));
         }
         let all = || (0..).zip(&self.scores);

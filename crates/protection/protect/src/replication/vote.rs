@@ -2,6 +2,9 @@
 //!
 //! The device only finds where the copies differ. The host then reads that part of each, and decides
 //! it element by element, so that the device's voter needs no right to write.
+//!
+//! A *vector* is the 16 bytes that the voter compares at a time. A *dispute* is an element on which
+//! the copies don't all agree, and a *split* is one on which no two do.
 
 use super::tolerance::BufferTolerance;
 use crate::context::Context;
@@ -80,7 +83,8 @@ impl Voter {
         Ok(context.launcher.compile(context.device, &batch)?)
     }
 
-    /// Makes the mirrors equal in these ranges, as far as there is a majority.
+    /// Makes the mirrors equal in these ranges, as far as there is a majority. Unless it
+    /// `trusts_device`, the host compares all of them itself.
     pub fn vote(
         &mut self,
         context: &mut Context,
@@ -152,6 +156,7 @@ fn take_difference(context: &mut Context) -> Result<Range<u64>> {
     if [low, high] != [0; 2] {
         context.fill(VOTE_REPORT, 16, 0)?;
     }
+    // The voter stores the complement of the lowest address, so that zeros mean no difference.
     Ok(!low / VECTOR * VECTOR..(high / VECTOR * VECTOR))
 }
 
@@ -210,6 +215,7 @@ fn decide(
         let agrees =
             |a: usize, b: usize| value(a) == value(b) || tolerance.allows(value(b), value(a), ty);
         let support = |a: usize| (0..copies.len()).filter(|&b| agrees(a, b)).count();
+        // Among equals the first copy wins, since `max_by_key` takes the last.
         let winner = (0..copies.len()).rev().max_by_key(|&a| support(a)).unwrap_or(0);
         if support(winner) < copies.len() && finding.dispute.is_none() {
             let (address, len, mut values) =
