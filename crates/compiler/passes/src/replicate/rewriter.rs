@@ -161,8 +161,8 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         let added_params = self.enter();
         self.code.origin = Origin::Added;
         // Compilers store undefined registers as padding, which would differ between replicas, so
-        // they are cleared. 8-bit registers, for which PTX has no `mov`, are left undefined.
-        for reg in maybe_undefined(function).into_iter().filter(|reg| reg.bits() != 8) {
+        // they are cleared.
+        for reg in maybe_undefined(function) {
             self.code.clear_if(None, reg);
         }
         for statement in &function.body {
