@@ -1,6 +1,11 @@
 //! The speed of campaigns on each path, and their memory. It fails if a target is missed.
 //!
 //! The arguments `speed`, `scale` and `memory` choose parts. It uses a GPU if there is one.
+//!
+//! On `matmul 1024`, the host is the bottleneck: it prepares and compares 1 KiB for each trial, on
+//! one core. A program with many launches is slow for two other reasons. A trial that falls back to
+//! launch replay runs all launches after its own, and many launches get too few trials for block
+//! replay.
 
 mod support;
 

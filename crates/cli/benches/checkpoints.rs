@@ -1,6 +1,9 @@
 //! What checkpoints cost. It fails if a target is missed.
 //!
 //! The arguments `levels`, `slices` and `host` choose parts. `TMPDIR` chooses the disk; `slices` needs a GPU.
+//!
+//! A faster disk needs more cores to meet the targets. At level 2, the copy for the next node must
+//! be read, sent and hashed, and the plain write does none of that.
 
 mod support;
 

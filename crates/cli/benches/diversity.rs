@@ -1,6 +1,11 @@
 //! Permanent faults against each scheme; and on a GPU, the cost of `--sample` and the errors of the
 //! scheduler model. It fails if a target is missed. The arguments `table`, `sample` and `model` choose
 //! its parts; all run by default.
+//!
+//! The model has two known errors. It leaves out the instructions that protection adds: a replica
+//! of `conv2d` reads its filter from global memory, and has one more barrier under `reshape`. It
+//! also assumes that `maxpool` moves 151 MB where the GPU moves 84 MB, so that waiting for tickets
+//! seems to cost nothing.
 
 mod support;
 

@@ -1,6 +1,11 @@
 //! Faults in tensor cores, and what `range` removes and costs. It fails if a target is missed.
 //!
 //! The arguments `bits`, `classifier` and `cost` choose parts. It uses a GPU if there is one.
+//!
+//! The top exponent bit is the worst to flip, because that makes a product below 2 huge, and a zero
+//! into 2. A 16-bit output rounds small errors away, and data with more zeros hides more faults.
+//! Clamping removes few corruptions, because a sum at the bound is still large enough to change a
+//! class.
 
 mod support;
 

@@ -235,6 +235,8 @@ impl<'s> Campaign<'s> {
     /// Whether another order of blocks and warps gives the trial another outcome, as it may when
     /// the fault sends one thread to another's data. `None` if that can't be told: it takes a
     /// transient fault that was replayed by launches on the CPU device.
+    ///
+    /// It misses some races, because the other orders neither interleave warps nor reorder lanes.
     pub fn is_race(&mut self, trial: &Trial) -> Result<Option<bool>> {
         let machine = &mut self.workers[0].machine;
         // Another order also puts blocks on other SMs, which would make a lasting fault look like a

@@ -5,6 +5,10 @@
 //! it: a pointer into it in a launch's parameters or in data for the device, or an access in a dry
 //! run. If a kernel reaches a buffer without any hint, the [view](crate::view) detects that and
 //! ends the program.
+//!
+//! A kernel gets a dry run for each new pointer into or between pinned buffers, and at its first
+//! launch if the snapshot is small. Where no dry run is possible, a pointer between buffers makes
+//! all pinned buffers join the log.
 
 use crate::view::Accessed;
 use crate::{Kernel, Kind, Reach, Result, Runtime};

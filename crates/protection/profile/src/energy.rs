@@ -1,4 +1,7 @@
 //! Power and energy, from NVML or from a Jetson's rails. Both measure more than one program.
+//!
+//! The first available source is used: NVML's energy counter, then a Jetson's INA3221 rail, then
+//! NVML's power reading. The code for the rails is tested on a mock of sysfs.
 
 use nvml_wrapper::Nvml;
 use serde::{Deserialize, Serialize};
