@@ -3,7 +3,7 @@
 # It needs nvcc on PATH, and for one test a python3 with PyTorch and Triton.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")" || exit 2
-export WARPGUARD_ROOT=$PWD WARPGUARD_BIN=$PWD/bin/warpguard
+export WARPGUARD_ALL=1 WARPGUARD_ROOT=$PWD WARPGUARD_BIN=$PWD/bin/warpguard
 
 usage() {
     echo "usage: $0 [tests [FILTER...] | benchmarks [NAME [PART...]]]" >&2

@@ -1,13 +1,19 @@
 #!/usr/bin/env bash
 # Installs what the tests need (see toolchain.sh), then runs them. Arguments go to `cargo test`.
+# With --all first, it also runs the tests named slow_*, and every case of those that otherwise take a sample.
 # The tests marked "needs a GPU" run only where there is one.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 scripts/toolchain.sh
 
+if [[ ${1-} == --all ]]; then
+    shift
+    export WARPGUARD_ALL=1
+fi
 harness=()
 [[ " $* " == *" -- "* ]] || harness=(--)
+[[ ${WARPGUARD_ALL-} ]] || harness+=(--skip slow_)
 if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
     harness+=(--include-ignored)
     # PyTorch is gigabytes, and only a GPU test uses it.

@@ -4,7 +4,7 @@
 use crate::support::{
     CommandOutput, Row, TestFolder, on_both_devices, path_string, portable_program,
 };
-use warpguard_testkit::{program, root};
+use warpguard_testkit::{program, root, sample, scaled};
 
 const EXAMPLES: [&str; 7] =
     ["conv2d", "matmul", "relu", "wavelet", "maxpool", "bfs", "cifar10/cifar10"];
@@ -21,7 +21,7 @@ fn example(name: &str) -> String {
 }
 
 fn check_replay_agrees(folder: &TestFolder, flags: &str, target: &[&str]) {
-    let flags = format!("-n {} {flags}", folder.process_trials(100));
+    let flags = format!("-n {} {flags}", folder.process_trials(scaled(50, 100)));
     let (replayed, real) = (
         folder.inject(&flags, target),
         folder.inject(&format!("{flags} --isolate process"), target),
@@ -39,18 +39,21 @@ fn check_replay_agrees(folder: &TestFolder, flags: &str, target: &[&str]) {
 }
 
 fn replay_agrees_with_the_program_on_the_examples(folder: &TestFolder) {
-    EXAMPLES.iter().for_each(|name| check_replay_agrees(folder, "", &["--", &example(name)]));
+    sample(2, EXAMPLES).for_each(|name| check_replay_agrees(folder, "", &["--", &example(name)]));
 }
 
 fn replay_agrees_with_the_program_in_every_group(folder: &TestFolder) {
-    for flags in [
-        "fp32 --rtol 1e-3",
-        "int --model two-bits",
-        "load --model random",
-        "pred",
-        "address",
-        "memory --model zero",
-    ] {
+    for flags in sample(
+        2,
+        [
+            "fp32 --rtol 1e-3",
+            "int --model two-bits",
+            "load --model random",
+            "pred",
+            "address",
+            "memory --model zero",
+        ],
+    ) {
         check_replay_agrees(
             folder,
             &format!("--group {flags}"),
@@ -60,7 +63,7 @@ fn replay_agrees_with_the_program_in_every_group(folder: &TestFolder) {
 }
 
 fn replay_agrees_with_the_program_on_other_memory_and_calls(folder: &TestFolder) {
-    for name in ["host_memory", "variables", "calls", "printing", "streams"] {
+    for name in sample(1, ["host_memory", "variables", "calls", "printing", "streams"]) {
         check_replay_agrees(
             folder,
             "",

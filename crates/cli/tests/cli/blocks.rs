@@ -5,7 +5,7 @@ use crate::support::{
     Results, Row, TestFolder, every_protection, in_parallel, on_both_devices, portable_program,
     words,
 };
-use warpguard_testkit::assemble;
+use warpguard_testkit::{assemble, sample, scaled};
 
 on_both_devices!(
     the_examples_agree,
@@ -56,7 +56,9 @@ fn assert_same_trials(folder: &TestFolder, first: &Results, second: &Results, wh
 }
 
 fn the_examples_agree(folder: &TestFolder) {
-    for name in ["conv2d", "matmul", "relu", "wavelet", "maxpool", "cifar10/cifar10", "bfs"] {
+    for name in
+        sample(3, ["conv2d", "matmul", "relu", "wavelet", "maxpool", "cifar10/cifar10", "bfs"])
+    {
         let program = portable_program(&format!("examples/{name}.cu"));
         let images = name.contains("cifar").then_some("8");
         let (_, share) = compare_replays(
@@ -72,7 +74,7 @@ fn the_examples_agree(folder: &TestFolder) {
 
 fn other_memory_calls_and_judges_agree(folder: &TestFolder) {
     let relay = portable_program("tests/programs/relay.cu");
-    for faults in FAULTS.iter().filter(|faults| **faults != "pred") {
+    for faults in sample(2, FAULTS.iter().filter(|faults| **faults != "pred")) {
         let (_, share) =
             compare_replays(folder, &format!("-n 600 --group {faults}"), &["--", &relay]);
         assert!(share > 0.5, "{faults}: {share}");
@@ -84,7 +86,7 @@ fn other_memory_calls_and_judges_agree(folder: &TestFolder) {
     let shared = portable_program("tests/programs/host_memory.cu");
     folder.warpguard(&["record", "--out", "shared.wgr", "--", &shared]).success();
     compare_replays(folder, "-n 400", &["shared.wgr"]);
-    for name in ["variables", "calls", "printing", "streams"] {
+    for name in sample(1, ["variables", "calls", "printing", "streams"]) {
         compare_replays(
             folder,
             "-n 400",
@@ -95,7 +97,9 @@ fn other_memory_calls_and_judges_agree(folder: &TestFolder) {
 
 fn generated_kernels_agree_in_blocks_launches_and_shards(folder: &TestFolder) {
     let seeds = std::env::var("WARPGUARD_SEEDS")
-        .map_or(if folder.device == "cpu" { 48 } else { 6 }, |seeds| seeds.parse().unwrap());
+        .map_or(if folder.device == "cpu" { scaled(12, 48) } else { 6 }, |seeds| {
+            seeds.parse().unwrap()
+        });
     let shares = std::sync::Mutex::new(Vec::new());
     in_parallel(0..seeds, |seed| {
         let name = workload(folder, seed);
@@ -144,7 +148,7 @@ fn protected_programs_agree(folder: &TestFolder) {
     let all = each
         .chain(others.map(|option| format!("--protect dmr {option}")))
         .chain(["--plan plan.toml".into()]);
-    in_parallel(all, |flags| {
+    in_parallel(sample(8, all), |flags| {
         let (results, share) = compare_replays(folder, &format!("-n 400 {flags}"), &["--", &relay]);
         assert!(share > 0.1 || flags.contains("cpu"), "{flags}: {share}");
         let found = results.count("corrected") + results.count("detected");
@@ -166,12 +170,15 @@ fn ptxas_accepts_the_builds_for_block_replay() {
     let folder = TestFolder::new("cpu");
     workload(&folder, 5);
     folder.write("relay.ptx", warpguard_testkit::ptx("tests/programs/relay.cu", &["-G"]));
-    for flags in [
-        "5.ptx",
-        "relay.ptx",
-        "5.ptx --protect tmr --scheme half",
-        "5.ptx --protect dmr --scheme reshape",
-    ] {
+    for flags in sample(
+        2,
+        [
+            "5.ptx",
+            "relay.ptx",
+            "5.ptx --protect tmr --scheme half",
+            "5.ptx --protect dmr --scheme reshape",
+        ],
+    ) {
         for pass in ["survey", "jobs"] {
             let output =
                 folder.warpguard(&words(&format!("ptx {flags} --pass {pass}"))).success().stdout;

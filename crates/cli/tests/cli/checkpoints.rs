@@ -9,7 +9,7 @@ use std::fs;
 use std::io::{Read, Seek, SeekFrom};
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use warpguard_testkit::{assemble, program, ptx, root};
+use warpguard_testkit::{assemble, program, ptx, root, sample};
 
 on_both_devices!(
     a_run_that_is_stopped_repeatedly_gives_the_uninterrupted_result,
@@ -201,8 +201,10 @@ fn slices_change_no_result(folder: &TestFolder) {
         "thrust",
         "variables",
     ];
-    for source in examples.into_iter().chain(others.map(|name| format!("tests/programs/{name}.cu")))
-    {
+    for source in sample(
+        4,
+        examples.into_iter().chain(others.map(|name| format!("tests/programs/{name}.cu"))),
+    ) {
         let program = portable_program(&source);
         let plain = run(folder, "", "", &[&program]).0.success().stdout;
         assert_eq!(

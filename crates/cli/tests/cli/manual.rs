@@ -8,7 +8,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use warpguard_testkit::{cuda_libraries, nvcc, ptx, root};
+use warpguard_testkit::{cuda_libraries, nvcc, ptx, root, sample};
 
 /// Parts of the manual's commands that take too long or can't work here, and what replaces them.
 const SUBSTITUTIONS: [(&str, &str); 7] = [
@@ -129,7 +129,8 @@ fn check_build_command(line: &str) -> bool {
 /// Runs each list of commands in a fresh copy of the example folder.
 fn run_all(lists: Vec<Vec<String>>) {
     let (template, fault) = example_folder();
-    in_parallel(lists.into_iter(), |lines| {
+    let lists = lists.into_iter().filter(|lines| !lines.is_empty());
+    in_parallel(sample(7, lists), |lines| {
         let folder = TestFolder::new("cpu");
         folder.copy_in(&template.path(""), "");
         let warpguard = folder.command(&["ptx"]);

@@ -2,6 +2,7 @@
 
 use crate::support::{TestFolder, words};
 use std::fs;
+use warpguard_testkit::sample;
 
 type Encoder = fn(&str) -> Vec<u8>;
 
@@ -113,7 +114,7 @@ fn cases_in_csv_may_be_saved_in_any_style() {
     );
     folder.write("c.csv", "id,arg1,stdout\na,x,[x]\nb, y,[ y]\n");
     let command = "test echo.c --json --cases c.csv";
-    for separator in [";", "\t", ", "] {
+    for separator in sample(1, [";", "\t", ", "]) {
         assert_same_meaning(
             &folder,
             "c.csv",

@@ -2,7 +2,7 @@
 
 use crate::support::{TestFolder, words};
 use std::process::Command;
-use warpguard_testkit::{assemble, ptx, tool};
+use warpguard_testkit::{assemble, ptx, sample, tool};
 
 #[test]
 fn ptxas_takes_prepared_and_sandboxed_kernels() {
@@ -40,7 +40,7 @@ fn ptxas_takes_every_form_of_replica() {
         [("-lineinfo", &["place", "inject", "inject --lasting"][..]), ("-G", &["place"])]
     {
         folder.write("k.ptx", ptx("tests/programs/replicated.cu", &[build]));
-        for scheme in ["serial", "half", "reshape", "rmt-block-y", "rmt-thread-x"] {
+        for scheme in sample(1, ["serial", "half", "reshape", "rmt-block-y", "rmt-thread-x"]) {
             for pass in passes {
                 let flags = format!("ptx k.ptx --protect tmr --scheme {scheme} --pass {pass}");
                 let output = folder.warpguard(&words(&flags)).success().stdout;

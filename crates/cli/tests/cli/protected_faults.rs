@@ -4,6 +4,7 @@ use crate::protection::FEATURES;
 use crate::support::{
     Results, TestFolder, every_protection, in_parallel, on_both_devices, portable_program, words,
 };
+use warpguard_testkit::{sample, scaled};
 
 on_both_devices!(
     no_fault_in_a_replica_is_silent,
@@ -36,12 +37,19 @@ fn assert_protection_holds(results: &Results, flags: &str) {
 }
 
 fn no_fault_in_a_replica_is_silent(folder: &TestFolder) {
-    for (name, size) in
-        [("conv2d", "20"), ("matmul", "17"), ("relu", "300"), ("wavelet", "300"), ("maxpool", "36")]
-    {
+    for (name, size) in sample(
+        2,
+        [
+            ("conv2d", "20"),
+            ("matmul", "17"),
+            ("relu", "300"),
+            ("wavelet", "300"),
+            ("maxpool", "36"),
+        ],
+    ) {
         let target = ["--", &portable_program(&format!("examples/{name}.cu")), size];
         assert!(folder.inject("-n 200", &target).count("sdc") > 10);
-        let trials = if folder.device == "cpu" { 10_000 } else { 500 };
+        let trials = if folder.device == "cpu" { scaled(2000, 10_000) } else { 500 };
         for flags in &["dmr", "tmr"].map(|redundancy| format!("-n {trials} --protect {redundancy}"))
         {
             let results = folder.inject(flags, &target);
@@ -67,7 +75,7 @@ fn no_scheme_lets_a_fault_through(folder: &TestFolder) {
         "--group pred --vote host",
         "--model zero --guard --sphere outputs",
     ];
-    in_parallel(every_protection().zip(kinds.iter().cycle()), |(flags, kind)| {
+    in_parallel(sample(7, every_protection().zip(kinds.iter().cycle())), |(flags, kind)| {
         let flags = format!("-n {} {flags} {kind}", if folder.device == "cpu" { 200 } else { 60 });
         assert_protection_holds(&folder.inject(&flags, &target), &flags);
     });
@@ -79,7 +87,9 @@ fn no_scheme_lets_a_fault_through(folder: &TestFolder) {
 fn no_thread_strays_into_another_mirror(folder: &TestFolder) {
     let target = ["--", &portable_program("tests/programs/replicated.cu"), "involution"];
     let trials = if folder.device == "cpu" { 1000 } else { 100 };
-    for scheme in ["half", "srrs", "reshape", "rmt-block-x --guard", "rmt-thread-x --guard"] {
+    for scheme in
+        sample(2, ["half", "srrs", "reshape", "rmt-block-x --guard", "rmt-thread-x --guard"])
+    {
         for faults in ["--model bit", "--model zero", "--group pred"] {
             let flags = format!("-n {trials} --protect tmr --scheme {scheme} {faults}");
             assert_protection_holds(&folder.inject(&flags, &target), &flags);
@@ -90,9 +100,14 @@ fn no_thread_strays_into_another_mirror(folder: &TestFolder) {
 fn replay_agrees_with_the_protected_program(folder: &TestFolder) {
     let target = ["--", &portable_program("examples/wavelet.cu"), "300"];
     let trials = folder.process_trials(120);
-    for flags in
-        ["--protect dmr", "--protect tmr --scheme rmt-block-x --guard", "--protect dmr --retries 0"]
-    {
+    for flags in sample(
+        1,
+        [
+            "--protect dmr",
+            "--protect tmr --scheme rmt-block-x --guard",
+            "--protect dmr --retries 0",
+        ],
+    ) {
         let flags = format!("-n {trials} {flags}");
         let real = folder.inject(&format!("{flags} --isolate process"), &target);
         folder.inject(&flags, &target).assert_same_outcomes(&real);

@@ -2,7 +2,7 @@
 
 use crate::support::{TestFolder, ampere_program, on_both_devices, path_string, words};
 use serde_json::json;
-use warpguard_testkit::{assemble, ptx, root};
+use warpguard_testkit::{assemble, ptx, root, sample};
 
 on_both_devices!(
     values_that_no_fault_hit_are_never_changed,
@@ -89,7 +89,7 @@ fn range_checks_remove_misclassifications(folder: &TestFolder) {
     let before = folder.inject("-n 3000 --group mma", &target);
     // Without a bound a trial takes far longer, so that campaign has the first of the same faults.
     for (trials, flags, share) in
-        [(1000, "", 0.2), (3000, "--bound 50", 0.2), (3000, "--bound 50 --clamp", 0.9)]
+        sample(1, [(1000, "", 0.2), (3000, "--bound 50", 0.2), (3000, "--bound 50 --clamp", 0.9)])
     {
         let after =
             folder.inject(&format!("-n {trials} --group mma --protect range {flags}"), &target);

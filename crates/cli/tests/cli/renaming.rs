@@ -29,7 +29,7 @@ fn rename(text: &str, names: &BTreeSet<String>, seed: u64) -> String {
         };
         chosen.entry(found[0].to_owned()).or_insert_with(next).clone()
     };
-    regex(REGISTER).replace_all(&text, choose).replace("$L__BB", "$wg_")
+    regex(REGISTER).replace_all(&text, choose).replace("$L__BB", "$L_")
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn without_checksums(results: &crate::support::Results) -> rusqlite::Connection 
 }
 
 #[test]
-fn a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
+fn slow_a_million_trials_on_thousands_of_lines_stay_under_five_megabytes() {
     let folder = TestFolder::new("cpu");
     let results = folder.inject("-n 1000", &[folder.known_workload(&["low_byte"], "1")]);
     let database = without_checksums(&results);

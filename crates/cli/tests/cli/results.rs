@@ -146,7 +146,7 @@ fn a_long_recording_takes_faults_throughout(folder: &TestFolder) {
 }
 
 #[test]
-fn memory_use_stays_within_four_times_the_buffers_plus_a_gibibyte() {
+fn slow_memory_use_stays_within_four_times_the_buffers_plus_a_gibibyte() {
     let folder = TestFolder::new("cpu");
     let workload =
         fs::read_to_string(folder.path(folder.known_workload(&["low_byte", "clear"], "1")))

@@ -4,7 +4,7 @@ use crate::support::{CommandOutput, TestFolder, on_both_devices, path_string, wo
 use serde_json::{Value, json};
 use std::fs::{self, File};
 use std::process::Command;
-use warpguard_testkit::{assemble, embedded_examples, module, root, tool};
+use warpguard_testkit::{assemble, embedded_examples, module, root, sample, tool};
 
 on_both_devices!(
     the_examples_match_the_host_compiler,
@@ -68,7 +68,7 @@ fn the_examples_match_the_host_compiler(folder: &TestFolder) {
         (embedded_examples(), if folder.device == "cuda" { 131_072 } else { 1100 });
     let sizes: Vec<&str> = examples.iter().map(|(_, size)| size.as_str()).collect();
     assert_eq!(sizes, words("2000 4849 2000 1856 1024 512 604 1024 688"));
-    for (index, (name, size)) in examples.iter().enumerate() {
+    for (index, (name, size)) in sample(3, examples.iter().enumerate()) {
         let cases = File::create(folder.path("cases.bin")).unwrap();
         assert!(
             Command::new(&generator)
@@ -288,7 +288,7 @@ fn a_module_that_clang_alone_has_linked_runs_too() {
         ("heap", 90_000_000),
     ];
     folder.write("cases", lines(kinds.map(|(kind, number)| json!({"args": [kind, number]}))));
-    for flags in ["-O2 -mbulk-memory", "-O0 -Wl,--stack-first"] {
+    for flags in sample(1, ["-O2 -mbulk-memory", "-O0 -Wl,--stack-first"]) {
         let mut clang = Command::new(tool(&["clang-19", "clang"]));
         clang
             .arg("--target=wasm32-wasi")

@@ -2,7 +2,7 @@
 
 use crate::support::{CommandOutput, TestFolder, ampere_program, on_both_devices, words};
 use warpguard_fault::{Fault, Place};
-use warpguard_testkit::{assemble, cuda_libraries, root};
+use warpguard_testkit::{assemble, cuda_libraries, root, sample};
 
 on_both_devices!(
     the_sandbox_contains_faults_in_tensor_core_kernels,
@@ -124,7 +124,7 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(folder: &TestFold
 #[test]
 fn term_faults_agree_on_every_path() {
     let (folder, gemm) = (TestFolder::new("cpu"), ampere_program("examples/gemm.cu"));
-    for format in FORMATS {
+    for format in sample(1, FORMATS) {
         let target = ["--", &gemm, format];
         let [blocks, launches, processes] = ["auto", "launch", "process"].map(|isolation| {
             folder.inject(&format!("-n 20 --group mma --isolate {isolation}"), &target)

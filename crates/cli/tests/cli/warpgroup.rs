@@ -89,7 +89,7 @@ fn unsupported_faults_are_refused_with_the_reason(folder: &TestFolder) {
 }
 
 #[test]
-fn ptxas_takes_the_hooks_in_cutlass() {
+fn slow_ptxas_takes_the_hooks_in_cutlass() {
     let folder = TestFolder::new("cpu");
     let dump = CommandOutput::of(Command::new(tool(&["cuobjdump"])).arg("-ptx").arg(cutlass()))
         .success()
@@ -98,7 +98,7 @@ fn ptxas_takes_the_hooks_in_cutlass() {
     let hooked =
         folder.warpguard(&words("ptx k.ptx --pass inject --group accumulator")).success().stdout;
     assert!(
-        ["cp.async.bulk.tensor", "setmaxnreg", "%wg_count"]
+        ["cp.async.bulk.tensor", "setmaxnreg", "%fault_count"]
             .iter()
             .all(|part| hooked.contains(part))
     );

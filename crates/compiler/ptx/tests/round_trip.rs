@@ -94,7 +94,7 @@ fn nvcc_for_hopper() {
 }
 
 #[test]
-fn thrust_and_cub() {
+fn slow_thrust_and_cub() {
     check(&ptx("tests/programs/thrust.cu", &[]), &["DeviceRadixSort", "DeviceScan", "shfl.sync"]);
 }
 

@@ -9,6 +9,7 @@
 //! pass.
 
 mod cache;
+mod sampling;
 
 use std::env;
 use std::fs;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use cache::cached;
+pub use sampling::{sample, scaled};
 
 /// The repository's root. `WARPGUARD_ROOT` overrides it, for test binaries run on another machine.
 pub fn root() -> PathBuf {

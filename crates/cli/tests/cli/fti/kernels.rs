@@ -6,7 +6,7 @@ use crate::support::{
 };
 use std::fs;
 use std::process::Command;
-use warpguard_testkit::root;
+use warpguard_testkit::{root, sample};
 
 on_both_devices!(
     a_kill_inside_a_kernel_gives_the_uninterrupted_result,
@@ -71,7 +71,7 @@ fn a_kill_inside_a_kernel_gives_the_uninterrupted_result(folder: &TestFolder) {
     };
     fs::copy(root().join("examples/heat/config.fti"), folder.path("config.fti")).unwrap();
     let expected = run("", "").success().stdout;
-    for protect in ["", "--protect dmr"] {
+    for protect in sample(1, ["", "--protect dmr"]) {
         folder.write("config.fti", format!("{CONFIG}[Basic]\nckpt_l2 = 1e-9\n"));
         let mut places = Vec::new();
         let last = loop {

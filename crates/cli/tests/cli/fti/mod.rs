@@ -11,7 +11,7 @@ use crate::support::{
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use warpguard_testkit::{cached, program, root, tool};
+use warpguard_testkit::{cached, program, root, sample, tool};
 
 /// `saved/local` has a folder for each node.
 const CONFIG: &str = "[Basic]\nckpt_dir = saved/local\nglbl_dir = saved/global\nmeta_dir = saved/meta\nenable_dcp = 1
@@ -106,7 +106,7 @@ fn lose_nodes(folder: &TestFolder, nodes: &[u32]) {
 #[test]
 fn a_kill_at_every_step_of_every_level_leaves_the_old_checkpoint_or_the_new() {
     let expected = uninterrupted_output("3", 2);
-    in_parallel(["1", "2", "3", "4", "8"].into_iter(), |level| {
+    in_parallel(sample(1, ["1", "2", "3", "4", "8"]), |level| {
         let (first, steps, mut seen) = (folder_with(""), level.repeat(2), Vec::new());
         run_ring(&first, "3", &format!("{steps} 1"), "").assert_exit(7, &["saved step 1"]);
         for step in 0.. {

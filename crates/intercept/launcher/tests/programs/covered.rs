@@ -42,7 +42,7 @@ on_both_devices!(
     driver_with_fat_binary,
     driver_with_cubin,
     cuda12,
-    thrust
+    slow_thrust
 );
 
 fn streams_with(device: DeviceKind, flags: &[&str]) {
@@ -188,7 +188,7 @@ fn cuda12(device: DeviceKind) {
     assert_eq!(run.summary(), "write 4, write 1, scale, read 4");
 }
 
-fn thrust(device: DeviceKind) {
+fn slow_thrust(device: DeviceKind) {
     let (plain, recorded) = Program::new(device, "thrust.cu", &[]).check();
     assert!(plain.launches >= 3);
     assert_eq!((plain.uncovered, recorded.report.uncovered), (vec![], vec![]));
