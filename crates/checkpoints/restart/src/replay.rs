@@ -61,8 +61,8 @@ impl Checkpointer {
         self.board.add(Word::Calls, 1);
         self.load_if_log_ended(state)?;
         let Some(replay) = &mut self.replay else {
-            // The fingerprint identifies registered memory by its place in the arena, so pointers
-            // to that don't show as a difference between its two hashes.
+            // Log the host pointers in the call's data. The fingerprint's two hashes differ if it has any, except
+            // for pointers to registered memory, which are hashed as arena addresses. So with aliases, always look.
             if call.exact != call.movable || !state.aliases().is_empty() {
                 self.log
                     .attach(Attachment::Pointers, &moved::given_in(input.data))
@@ -77,6 +77,8 @@ impl Checkpointer {
         let pointers = std::mem::take(&mut replay.pointers);
         replay.moves.learn(&pointers, input.data);
         if let Some(address) =
+            // The data may hold host pointers that have moved, whose earlier values a log of version 1 lacks.
+            // Note where they go, so that reading them back is refused.
             input.address.filter(|_| earlier.exact != call.exact && pointers.is_empty())
         {
             let pointer = |index: usize| u64::from_le_bytes(input.data.as_chunks().0[index]);
@@ -94,6 +96,7 @@ impl Checkpointer {
         else {
             return Ok(());
         };
+        // Each buffer is stored as a variable whose ID is its address.
         for variable in image.variables() {
             let load = |at, data: &[u8]| {
                 let (address, mut data) = (variable.id as u64 + at, data.to_vec());
@@ -164,6 +167,7 @@ impl Checkpointer {
         let is_lost = |(place, pointer): (&u64, &u64)| {
             let word =
                 data[(place - address) as usize..].first_chunk().copied().map(u64::from_le_bytes);
+            // A word from 2^46 up to 2^47 looks like a host address on x86-64.
             word.is_some_and(|word| word != *pointer && word >> 46 == 1)
         };
         if self.lost_pointers.range(address..address + data.len() as u64).any(is_lost) {

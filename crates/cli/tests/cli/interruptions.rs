@@ -1,6 +1,8 @@
 //! Ctrl-C and other signals, and commands that meet in one folder.
 
-use crate::support::{CommandOutput, TestFolder, portable_program, rows, wait_until, words};
+use crate::support::{
+    CommandOutput, TestFolder, path_string, portable_program, rows, wait_until, words,
+};
 use std::fs;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Stdio};
@@ -73,7 +75,13 @@ fn ctrl_c_leaves_a_suites_earlier_results_and_says_so() {
     let files = || folder.path("out").read_dir().unwrap().count();
     let line = "test endless.c --cases cases.jsonl --max-steps 1e10 --results out/results";
     let child = start(&folder, &words(line));
-    wait_until(|| files() == 2);
+    // The draft of the results is removed by a shell, which starts just after the draft is made.
+    let drafts = path_string(folder.path("out"));
+    let names_draft = |process: fs::DirEntry| {
+        let command = fs::read(process.path().join("cmdline")).unwrap_or_default();
+        String::from_utf8_lossy(&command).contains(&drafts)
+    };
+    wait_until(|| files() == 2 && fs::read_dir("/proc").unwrap().flatten().any(names_draft));
     assert!(interrupt(child).contains("The suite has no verdict"));
     wait_until(|| files() == 1);
     assert_eq!(fs::read(folder.path("out/results")).unwrap(), b"earlier");

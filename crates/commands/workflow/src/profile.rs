@@ -19,6 +19,7 @@ pub fn profile(
     settings: &Settings,
     out: Option<&Path>,
 ) -> Result<Profile> {
+    // No trial runs, so settings that need the real program are no obstacle.
     settings.validate(true)?;
     out.map_or(Ok(()), make_folder)?;
     let LoadedTarget { recording, .. } = session.load(target)?;

@@ -41,7 +41,7 @@ impl Mma {
         32 / self.input.bits()
     }
 
-    /// The significant bits of an input element.
+    /// The bits of an input element's sign, exponent and mantissa. `TF32` uses 19 of its 32.
     pub fn width(self) -> u32 {
         if self.input == Type::TF32 { 19 } else { 16 }
     }

@@ -1,4 +1,4 @@
-//! Sends a kernel's accesses to registered host memory to the copy of it in the arena.
+//! Makes a kernel access the arena's copy of registered host memory, in place of the original.
 //!
 //! Only the address of an access changes. So the kernel sees the host's own pointers, as it does
 //! in CUDA, wherever they are kept.

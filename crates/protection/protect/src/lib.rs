@@ -1,8 +1,8 @@
-//! Protects a program's kernels, so that no data that a fault has changed reaches the host.
+//! Protects a program's kernels: detects faults while they run, and corrects them where it can.
 //!
 //! A [`Protector`] is fed the program's device calls as [`Event`]s, in order. Live runs, replays and
 //! profiles all use it in that way. For each launch, its [`Policy`] names a kind of protection, and a
-//! *method* carries that out: replication for `dmr` and `tmr`, and a check of sums for `range`.
+//! *method* carries that out: replication for `dmr` and `tmr`, and a bound on sums for `range`.
 //!
 //! Kernels reach the device through a [`Launcher`]. So a campaign runs this same code, with a launcher
 //! that injects faults.

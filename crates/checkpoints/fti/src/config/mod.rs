@@ -15,7 +15,7 @@ use warpguard_store::{Error, Result};
 
 pub const MAX_SIZE: u64 = 1 << 20;
 
-/// FTI's sections and their keys, with those that only tune its own files and messages. Any other section is the
+/// FTI's sections and their keys, including those that only tune its own files and messages. Any other section is the
 /// application's.
 const SECTIONS: [(&str, &str); 4] = [
     (
@@ -116,7 +116,7 @@ impl<'a> Values<'a> {
                     }
                     all.insert(key, (number, value));
                 }
-                // It goes with `local_test`, and FTI accepts no file whose [Basic] lacks it.
+                // `node_size` belongs in [Basic], but is also accepted beside `local_test` in [Advanced].
                 Some(_) if key == "node_size" => _ = all.entry(key).or_insert((number, value)),
                 Some(right_section) => warn(format!(
                     "`{key}` is ignored here; move it to the section [{right_section}]"
@@ -210,7 +210,7 @@ impl<'a> Values<'a> {
     }
 
     fn folder(&self, key: &str) -> Result<PathBuf> {
-        // The program may change its folder.
+        // The path becomes absolute, since the program may change its working folder.
         let path = self.text(key).and_then(|text| std::path::absolute(text).ok());
         path.filter(|path| !path.to_string_lossy().contains('\u{fffd}'))
             .ok_or_else(|| self.invalid(key, "name a folder, in UTF-8"))
