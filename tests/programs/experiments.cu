@@ -10,6 +10,8 @@ __global__ void divide(float *x, float by) { x[threadIdx.x] = x[threadIdx.x] * b
 
 __global__ void reverse(const float *from, float *to) { to[threadIdx.x] = from[N - 1 - threadIdx.x]; }
 
+__global__ void add_one(float *sum) { atomicAdd(sum, 1.0f); }
+
 int main(int, char **argv) {
     std::string mode = argv[1];
     int host[N];
@@ -22,6 +24,8 @@ int main(int, char **argv) {
     if (mode == "no_blocks") divide<<<0, N>>>(x, 2);
     if (mode == "too_much_shared") divide<<<1, N, 1 << 20>>>(x, 2);
     if (mode == "cleared") cudaMemset(x, 0, sizeof host);
+    if (mode == "atomics_in_results") add_one<<<1, N>>>(x);
+    if (mode == "atomics_elsewhere") add_one<<<1, N>>>(z);
     reverse<<<1, N>>>(x, y);
     // The results reach the host only by way of a copy on the device, if at all.
     if (mode != "unread") cudaMemcpy(z, y, sizeof host, cudaMemcpyDeviceToDevice);

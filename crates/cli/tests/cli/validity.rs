@@ -54,18 +54,28 @@ fn integers_that_pass_through_floats_are_not_nans(folder: &TestFolder) {
 
 #[test]
 fn a_recording_that_lacks_a_write_passes_no_gate() {
-    let folder = TestFolder::new("cpu");
-    let first =
-        folder.inject("-n 1", &["--", &portable_program("tests/programs/experiments.cu"), "sound"]);
-    let original = Recording::open(&first.folder.join("recording.wgr")).unwrap();
-    let mut writer = Writer::create(&folder.path("short.wgr"), original.header()).unwrap();
-    original
-        .ops()
-        .filter(|op| !matches!(op, Op::Write { .. }))
-        .for_each(|op| writer.append(&op).unwrap());
-    writer.finish().unwrap();
-    folder.warpguard(&words("inject --max-sdc 99% short.wgr")).assert_exit(3, &["replay_differs"]);
-    assert!(causes(&folder.inject("-n 1", &["out0/recording.wgr"]).summary).is_empty());
+    let program = portable_program("tests/programs/experiments.cu");
+    // Float atomics may explain a difference, but only in the data that depends on them.
+    for (mode, is_refused) in
+        [("sound", true), ("atomics_elsewhere", true), ("atomics_in_results", false)]
+    {
+        let folder = TestFolder::new("cpu");
+        let first = folder.inject("-n 1", &["--", &program, mode]);
+        let original = Recording::open(&first.folder.join("recording.wgr")).unwrap();
+        let mut writer = Writer::create(&folder.path("short.wgr"), original.header()).unwrap();
+        original
+            .ops()
+            .filter(|op| !matches!(op, Op::Write { .. }))
+            .for_each(|op| writer.append(&op).unwrap());
+        writer.finish().unwrap();
+        let gate = folder.warpguard(&words("inject -n 20 --max-sdc 99% short.wgr"));
+        if is_refused {
+            gate.assert_exit(3, &["replay_differs"]);
+        } else {
+            gate.assert_exit(0, &["differ from those recorded"]);
+        }
+        assert!(causes(&folder.inject("-n 1", &["out0/recording.wgr"]).summary).is_empty());
+    }
 }
 
 #[test]

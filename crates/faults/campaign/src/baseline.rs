@@ -1,11 +1,12 @@
 //! The runs without a fault, from which a campaign learns what is right.
 
+mod data_flow;
 mod replay;
-mod unread;
 
 pub use replay::{KeepRead, replay_and_compare};
 
 use crate::variation::Variation;
+use data_flow::DataFlow;
 use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use warpguard_fault::{
 };
 use warpguard_ir::{Instruction, Opcode, Qualifier};
 use warpguard_ptx::plain_name;
-use warpguard_replay::{Digest, Machine, Protected, Script, Step};
+use warpguard_replay::{Digest, Kernel, Machine, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
 
 /// The number of runs without a fault: usually, and where a kernel shows signs of depending on
@@ -103,6 +104,7 @@ impl Baseline {
         };
 
         let mut variation = Variation::default();
+        let mut read_varies = vec![false; script.reads.len()];
         for run in 1..if suspect { RUNS_IF_SUSPECT } else { RUNS } {
             machine.device.reorder(run);
             let again = replay(machine, limits, false, |machine, index, _| {
@@ -112,13 +114,14 @@ impl Baseline {
                     &settings.tolerance,
                 )?;
                 variation.add(index, &found);
+                read_varies[index] |= !found.is_none();
                 Ok(())
             })?;
             baseline.compare_run(script, &again);
         }
         machine.device.reorder(0);
 
-        let recorded = baseline.against_recording(script, &settings.tolerance)?;
+        let recorded = baseline.against_recording(script, &settings.tolerance, |_| true)?;
         if fresh && suspect {
             variation.merge(&recorded);
         } else {
@@ -129,10 +132,6 @@ impl Baseline {
                 machine.device.info().kind,
             )?);
         }
-        let is_explained = baseline.scheduling.iter().any(Option::is_some)
-            || may_round_otherwise(script, machine.device.info().kind);
-        baseline.differs = (recorded.total.intolerable > 0 && !is_explained)
-            .then(|| Invalid::replay_differs(&recorded.describe(script)));
         let culprits = script.kernels.iter().zip(&baseline.scheduling);
         let culprits = culprits.filter_map(|(kernel, why)| {
             Some(format!("`{}`: {}", plain_name(&kernel.name), (*why)?))
@@ -149,8 +148,20 @@ impl Baseline {
             }
         }
         baseline.note_untyped(script, &settings.tolerance);
-        baseline.unread = unread::unread(machine, &baseline)
+        let flow = DataFlow::trace(machine, &baseline)
             .map_err(|error| error.within("the search for launches that nothing reads"))?;
+        baseline.unread = flow.unread(script, &baseline);
+
+        // A kernel whose results may vary excuses a difference only in data that depends on it.
+        let device = machine.device.info().kind;
+        let kernel_varies = script.kernels.iter().zip(&baseline.scheduling).map(|(kernel, why)| {
+            why.is_some() || !fresh && may_round_otherwise(script, kernel, device)
+        });
+        let may_differ = flow.reads_depending_on(script, &Vec::from_iter(kernel_varies));
+        let must_match = |read: usize| !may_differ[read] && !read_varies[read];
+        let unexplained = baseline.against_recording(script, &settings.tolerance, must_match)?;
+        baseline.differs = (unexplained.total.intolerable > 0)
+            .then(|| Invalid::replay_differs(&unexplained.describe(script)));
         Ok(baseline)
     }
 
@@ -241,11 +252,16 @@ impl Baseline {
         self.unsteady |= !same_so_far;
     }
 
-    /// How the recorded results differ from those of the replay.
-    fn against_recording(&self, script: &Script, tolerance: &Tolerance) -> Result<Variation> {
+    /// How the recorded results differ from those of the replay, in the chosen reads.
+    fn against_recording(
+        &self,
+        script: &Script,
+        tolerance: &Tolerance,
+        is_chosen: impl Fn(usize) -> bool,
+    ) -> Result<Variation> {
         let mut variation = Variation::default();
         for (index, (read, expected)) in script.reads.iter().zip(&self.reads).enumerate() {
-            if let Some(recorded) = read.recorded {
+            if let Some(recorded) = read.recorded.filter(|_| is_chosen(index)) {
                 variation.add(index, &self.reference.compare(recorded, expected, tolerance)?);
             }
         }
@@ -330,15 +346,15 @@ impl Baseline {
     }
 }
 
-/// Whether a kernel may round on this `device` as it didn't where it was recorded. Tensor cores and
+/// Whether `kernel` may round on this `device` as it didn't where it was recorded. Tensor cores and
 /// approximate instructions differ between the CPU device and a GPU, and between generations of GPUs.
-fn may_round_otherwise(script: &Script, device: DeviceKind) -> bool {
+fn may_round_otherwise(script: &Script, kernel: &Kernel, device: DeviceKind) -> bool {
     let both_cpu = device == DeviceKind::Cpu && script.recording.header().device == Some(device);
     let varies = |instruction: &Instruction| {
         matches!(instruction.opcode, Opcode::Mma | Opcode::Wgmma)
             || !both_cpu && instruction.has_any(&[Qualifier::Approx, Qualifier::Full])
     };
-    script.kernels.iter().flat_map(|kernel| kernel.prepared.instructions()).any(varies)
+    kernel.prepared.instructions().any(varies)
 }
 
 /// Whether the launch's kernel waits in a loop for memory to change.

@@ -73,7 +73,7 @@ impl Invalid {
     /// `how` says where the replay of a recording first differs from the recorded results.
     pub fn replay_differs(how: &str) -> Invalid {
         let detail = format!(
-            "a replay doesn't give the recorded results, {how}, and no kernel's rounding or scheduling explains that, so faults would hit another computation; give the program itself as the target, which names the likely causes"
+            "a replay doesn't give the recorded results, {how}, and no kernel's rounding or scheduling explains that, so faults would hit another computation; if the target is a saved recording, give the program itself, and otherwise look for reads of uninitialised shared or local memory with compute-sanitizer"
         );
         Invalid { cause: Cause::ReplayDiffers, detail }
     }

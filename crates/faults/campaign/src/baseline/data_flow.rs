@@ -1,0 +1,242 @@
+//! Which launches read the results of which, and which of them the host's reads depend on.
+//!
+//! One replay runs kernels that [note](warpguard_passes::writers) which launch last wrote each
+//! word, and whose words each launch loads. Where that leaves a dependence unknown, it is assumed.
+
+use super::Baseline;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use warpguard_device::layout::{COUNTS, SNAPSHOT_OFFSET};
+use warpguard_device::{Device, Error, KernelId};
+use warpguard_error::Result;
+use warpguard_fault::LaunchMode;
+use warpguard_passes::writers::{self, Record, WORD};
+use warpguard_recording::Op;
+use warpguard_replay::{Call, Kernel, Machine, Script, Step};
+
+/// The most bytes that are fetched at once.
+const PIECE: u64 = 4 << 20;
+/// A launch that can't be traced may read anything. Searching all memory for the writers that it
+/// can still see is worth its cost only after a kernel has run this often.
+const WORTH_A_SEARCH: u32 = 4;
+
+/// The flow of data in one replay without a fault.
+pub(super) struct DataFlow {
+    /// For each launch, the later launches that used its words.
+    records: Vec<Record>,
+    trace: Trace,
+}
+
+impl DataFlow {
+    /// Uses the machine's snapshot as the map of writers, and leaves the machine rewound.
+    pub fn trace(machine: &mut Machine, baseline: &Baseline) -> Result<DataFlow> {
+        let script = machine.script;
+        let builds = compile(&*machine.device, script);
+        let table = Record::SIZE * (script.launch_count() + 1);
+        machine.rewind()?;
+        machine.clear()?;
+        machine.injector.clear_counts(&*machine.device, table)?;
+        let mut trace = Trace { read: vec![false; script.launches.len()], ..Trace::default() };
+        for step in &script.steps {
+            let device = &*machine.device;
+            match *step {
+                Step::Change(ref op) => trace.change(device, op)?,
+                Step::Read(index) => {
+                    let read = &script.reads[index];
+                    let writers = trace.mark_read(device, read.address..read.address + read.len)?;
+                    trace.writers_of_reads.push(writers);
+                }
+                Step::Launch(index) => {
+                    let call = script.launches[index].call();
+                    if call.map_or(Ok(false), |call| launch(device, &builds, call, index))? {
+                        trace.traced.end = index + 1;
+                        continue;
+                    }
+                    trace.untraced_launch(device, script, index)?;
+                    if let Some(call) = call {
+                        trace.untraced_calls.insert(index);
+                        machine.launch(call, baseline.limits(script, index), LaunchMode::Plain)?;
+                    }
+                }
+            }
+        }
+        let mut bytes = vec![0; table as usize];
+        machine.device.read(COUNTS, &mut bytes)?;
+        machine.rewind()?;
+        let records = bytes.chunks(Record::SIZE as usize).skip(1).map(Record::from_bytes).collect();
+        Ok(DataFlow { records, trace })
+    }
+
+    /// For each launch, whether nothing reads its results, as with all but the last launch of a
+    /// timing loop. A launch counts as read if the host reads a word that it wrote, or a launch
+    /// that is itself read does.
+    pub fn unread(&self, script: &Script, baseline: &Baseline) -> Vec<bool> {
+        let kernel = |launch: usize| kernel_of(script, launch);
+        let state = |launch: usize| (kernel(launch), baseline.launches[launch].digest);
+        let mut read = self.trace.read.clone();
+        for (launch, record) in self.records.iter().enumerate().rev() {
+            // A launch that stores nothing may be a check, which stores only when it finds something.
+            let is_live = !record.wrote
+                || record.incomplete
+                || kernel(launch).is_some_and(|kernel| script.kernels[kernel].prints)
+                || record.readers.iter().any(|reader| read[*reader])
+                // A launch that writes part of a word passes the rest of it on to its own readers,
+                // unless it merely repeats this launch.
+                || record.partial_writers.iter().any(|writer| read[*writer] && state(*writer) != state(launch));
+            read[launch] |= is_live;
+        }
+        read.into_iter().map(|read| !read).collect()
+    }
+
+    /// For each of the host's reads, whether its data may depend on a kernel for which `is_source`
+    /// is true, directly or through later launches.
+    pub fn reads_depending_on(&self, script: &Script, is_source: &[bool]) -> Vec<bool> {
+        let mut depends = vec![false; self.records.len()];
+        let mut any_so_far = false;
+        // The launch after which the data of a source may be anywhere.
+        let mut lost_at = usize::MAX;
+        for (launch, record) in self.records.iter().enumerate() {
+            depends[launch] |= kernel_of(script, launch).is_some_and(|kernel| is_source[kernel]);
+            any_so_far |= depends[launch];
+            let has_unknown_readers = record.incomplete || self.trace.copied.contains(&launch);
+            if depends[launch] && has_unknown_readers
+                || any_so_far && self.trace.untraced_calls.contains(&launch)
+            {
+                lost_at = launch;
+                break;
+            }
+            for user in record.readers.iter().chain(&record.partial_writers) {
+                depends[*user] |= depends[launch];
+            }
+        }
+        let reads = script.reads.iter().zip(&self.trace.writers_of_reads);
+        reads
+            .map(|(read, writers)| {
+                read.after > lost_at || writers.iter().any(|writer| depends[*writer])
+            })
+            .collect()
+    }
+}
+
+/// The index of a launch's kernel; `None` if the launch is opaque.
+fn kernel_of(script: &Script, launch: usize) -> Option<usize> {
+    script.launches[launch].call().map(|call| call.kernel as usize)
+}
+
+/// Compiles each kernel's tracing build, on all cores. A kernel that can't be traced gets `None`.
+fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
+    let layout = writers::Layout {
+        memory: script.extent.clone(),
+        map_offset: SNAPSHOT_OFFSET,
+        table: COUNTS,
+        loads: script.launches.len() > 1,
+    };
+    let build = |kernel: &Kernel| {
+        let silent =
+            warpguard_passes::silence((!kernel.uses_wgmma).then(|| kernel.prepared.clone())?);
+        device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let chunks = script.kernels.chunks(script.kernels.len().div_ceil(cores).max(1));
+        let threads: Vec<_> = chunks
+            .map(|kernels| scope.spawn(|| kernels.iter().map(build).collect::<Vec<_>>()))
+            .collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .flat_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
+
+/// Launches the tracing build, and returns whether that was possible. It may need more registers
+/// than the launch's shape allows.
+fn launch(
+    device: &dyn Device,
+    builds: &[Option<KernelId>],
+    call: &Call,
+    index: usize,
+) -> Result<bool> {
+    let Some(build) = builds[call.kernel as usize] else { return Ok(false) };
+    device.fill(COUNTS, WORD, index as u32 + 1)?;
+    device.reserve_stack(call.stack_limit)?;
+    match device.launch(build, &call.shape, &call.params) {
+        Err(Error::InvalidLaunch(_) | Error::Unsupported(_)) => Ok(false),
+        launched => Ok(launched.map(|()| true)?),
+    }
+}
+
+/// The host's side of the replay that traces writers.
+#[derive(Default)]
+struct Trace {
+    /// For each launch, whether the host or a launch that isn't traced reads it.
+    read: Vec<bool>,
+    /// The launches since the latest that wasn't traced.
+    traced: Range<usize>,
+    /// For each of the host's reads, the launches that last wrote its words.
+    writers_of_reads: Vec<BTreeSet<usize>>,
+    /// The launches that ran, but with a build that notes neither loads nor stores.
+    untraced_calls: BTreeSet<usize>,
+    /// The launches whose words were moved by an unaligned copy, which the map can't follow.
+    copied: BTreeSet<usize>,
+}
+
+impl Trace {
+    /// Applies the host's change to memory and to the map of writers.
+    fn change(&mut self, device: &dyn Device, op: &Op<&[u8]>) -> Result<()> {
+        op.store(device)?;
+        let Some((address, len)) = op.written().filter(|_| self.traced.end > 0) else {
+            return Ok(());
+        };
+        match *op {
+            Op::Copy { to, from, len } if (to | from | len) % WORD == 0 => {
+                return Ok(device.copy(to + SNAPSHOT_OFFSET, from + SNAPSHOT_OFFSET, len)?);
+            }
+            Op::Copy { from, len, .. } => {
+                let writers = self.mark_read(device, from..from + len)?;
+                self.copied.extend(writers);
+            }
+            _ => {}
+        }
+        let (start, end) = (address.next_multiple_of(WORD), (address + len) / WORD * WORD);
+        if start < end {
+            device.fill(start + SNAPSHOT_OFFSET, end - start, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Marks the last writer of each word in `range` as read, and returns those launches.
+    fn mark_read(&mut self, device: &dyn Device, range: Range<u64>) -> Result<BTreeSet<usize>> {
+        let (start, end) = (range.start / WORD * WORD, range.end.next_multiple_of(WORD));
+        let (mut writers, mut launches) = (Vec::new(), BTreeSet::new());
+        for at in (start..end).step_by(PIECE as usize) {
+            writers.resize(((end - at).min(PIECE) / WORD) as usize, [0; WORD as usize]);
+            device.read(at + SNAPSHOT_OFFSET, writers.as_flattened_mut())?;
+            for same in writers.chunk_by(|a, b| a == b) {
+                let launch = (u32::from_le_bytes(same[0]) as usize).checked_sub(1);
+                launches.extend(launch.filter(|launch| *launch < self.read.len()));
+            }
+        }
+        launches.iter().for_each(|launch| self.read[*launch] = true);
+        Ok(launches)
+    }
+
+    /// Marks a launch that isn't traced as read, with all launches whose results it may see.
+    fn untraced_launch(
+        &mut self,
+        device: &dyn Device,
+        script: &Script,
+        index: usize,
+    ) -> Result<()> {
+        let since = std::mem::replace(&mut self.traced, index + 1..index + 1);
+        let mut runs = HashMap::<u32, u32>::new();
+        let calls = script.launches[since.clone()].iter().filter_map(|launch| launch.call());
+        calls.for_each(|call| *runs.entry(call.kernel).or_default() += 1);
+        self.read[index] = true;
+        if runs.values().any(|count| *count >= WORTH_A_SEARCH) {
+            return self.mark_read(device, script.extent.clone()).map(drop);
+        }
+        self.read[since].fill(true);
+        Ok(())
+    }
+}
