@@ -82,6 +82,13 @@ int main(int argc, char **argv) {
         return printf("%.1e\n", total), 0;
     }
 
+    if (has("one_buffer")) {
+        CHECK(cudaMemset(data + N, 0, sizeof host));
+        tick<<<1, 32>>>((int *)data + 1, (int *)data, 1);
+        sum<<<1, 32>>>(data + N, data + N + 32);
+        return cudaMemcpy(host, data, 33 * sizeof(int), cudaMemcpyDeviceToHost);
+    }
+
     halve<<<N / 64, 64>>>(data);
     if (has("graph")) {
         cudaGraph_t graph;
@@ -94,7 +101,10 @@ int main(int argc, char **argv) {
     }
     if (has("silent")) return cudaFree(data);
     CHECK(cudaMemcpy(host, data, sizeof host, cudaMemcpyDeviceToHost));
-    if (has("feedback")) {
+    // These two react to the smallest error: one runs a launch more, and the other a launch less.
+    bool is_exact = true;
+    for (int i = 0; i < N; i++) is_exact &= host[i] == (seed + 1.0f / (i + 1)) * 0.5f;
+    if (has("feedback") || has(is_exact ? "gives_up" : "tries_again")) {
         for (float &value : host) value *= 64;
         CHECK(cudaMemcpy(data, host, sizeof host, cudaMemcpyHostToDevice));
         halve<<<N / 64, 64>>>(data);

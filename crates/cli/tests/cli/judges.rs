@@ -58,6 +58,15 @@ fn a_tolerable_read_is_followed_into_the_program(folder: &TestFolder) {
     );
 }
 
+#[test]
+fn other_output_is_not_tolerable_once_the_program_has_left_its_recorded_calls() {
+    let flags = "-n 3 --group fp32 --bit 0 --launch 0 --atol 1e-4 --judge program";
+    for habit in ["tries_again", "gives_up"] {
+        let results = TestFolder::new("cpu").inject(flags, &["--", &habits(), habit]);
+        assert_eq!(results.count("sdc"), 3, "{habit}");
+    }
+}
+
 fn a_program_that_reads_nothing_is_judged_by_its_buffers(folder: &TestFolder) {
     folder.inject("-n 50 --group fp32", &["--", &habits(), "silent"]).assert_rate("sdc", 1.0);
 }

@@ -64,6 +64,16 @@ fn no_fault_in_a_replica_is_silent(folder: &TestFolder) {
     }
 }
 
+#[test]
+fn the_tolerance_of_a_float_sum_excuses_no_error_of_an_earlier_launch() {
+    // The first launch writes small integers, which as floats are all within the tolerance.
+    let target = ["--", &portable_program("tests/programs/habits.cu"), "one_buffer"];
+    for redundancy in ["dmr", "tmr"] {
+        let flags = format!("-n 300 --launch 0 --protect {redundancy} --atol 1e-3");
+        assert_protection_holds(&TestFolder::new("cpu").inject(&flags, &target), &flags);
+    }
+}
+
 fn no_scheme_lets_a_fault_through(folder: &TestFolder) {
     let program = portable_program("tests/programs/replicated.cu");
     let features = FEATURES.replace("shared", "");

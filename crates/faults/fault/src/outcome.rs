@@ -75,6 +75,10 @@ pub struct Evidence {
     pub difference: Difference,
     /// Why the trial couldn't be followed to its end.
     pub unresolved: Option<String>,
+    /// Whether the program made other device calls than the recorded ones, or ended before them.
+    /// What it read from then on has not been compared.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub left_recorded_calls: bool,
     /// Whether protection found the fault and repaired it.
     pub corrected: bool,
     /// The message with which protection stopped the program, if it did.

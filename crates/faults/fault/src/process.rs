@@ -85,12 +85,20 @@ impl ProcessTrial {
                 self.launches
             )));
         }
-        if found.is_none() && !self.config.to_the_end {
-            self.evidence.unresolved =
-                Some("the program took another path after a tolerable error".into());
+        if found.is_none() {
+            self.leave_recorded_calls("the program took another path after a tolerable error");
             self.save_evidence()?;
         }
         Ok(found)
+    }
+
+    /// Notes that no later read can be compared. Unless the program's output is to judge the trial,
+    /// that leaves it unresolved, for this `reason`.
+    fn leave_recorded_calls(&mut self, reason: &str) {
+        self.evidence.left_recorded_calls = true;
+        if !self.config.to_the_end {
+            self.evidence.unresolved = Some(reason.into());
+        }
     }
 
     /// Adds the errors of one read to the evidence.
@@ -323,9 +331,8 @@ impl Supervisor for ProcessTrial {
             self.feed(state, Event::End)?;
         }
         let unread = self.next.is_some_and(|next| next < self.config.events.len());
-        if unread && !self.config.to_the_end && !self.evidence.difference.is_none() {
-            self.evidence.unresolved =
-                Some("the program ended early after a tolerable error".into());
+        if unread && !self.evidence.difference.is_none() {
+            self.leave_recorded_calls("the program ended early after a tolerable error");
         }
         self.save_evidence()
     }

@@ -312,6 +312,8 @@ impl<'s> Rerun<'s> {
         let by_data = match (Evidence { corrected: false, ..evidence.clone() }).outcome() {
             Outcome::Crash if self.gives_crashes => Outcome::Sdc,
             _ if unguarded_crash => Outcome::Sdc,
+            // Its later reads weren't compared, so nothing shows that they were tolerable too.
+            Outcome::Tolerable | Outcome::Masked if evidence.left_recorded_calls => Outcome::Sdc,
             other => other,
         };
         if !matches!(by_data, Outcome::Masked | Outcome::Tolerable | Outcome::Sdc)

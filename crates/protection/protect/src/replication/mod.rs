@@ -132,8 +132,10 @@ impl Method for Replication {
                 first_block.saturating_mul(launch.blocks) / request.launch.shape.grid.count();
         }
         let shares_inputs = launch.outputs.is_some();
+        // A vote with a tolerance would also excuse the errors of earlier launches.
         if launch.copies != self.epoch.copies
             || shares_inputs
+            || launch.tolerance.is_some()
             || self.epoch.steps.len() >= EPOCH_STEPS
         {
             self.check_all(context)?;
