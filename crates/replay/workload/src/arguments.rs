@@ -12,6 +12,8 @@ use warpguard_ptx::{Function, Type, Variable, demangle, plain_name};
 
 /// CUDA's limit on a kernel's parameters, in bytes.
 const MAX_SIZE: u64 = 32_764;
+/// CUDA aligns a vector of two or four elements to its size, up to this many bytes.
+const MAX_VECTOR_ALIGN: usize = 16;
 
 /// Checks the `args` of a `[[launch]]` entry against the kernel, and returns its parameter bytes.
 pub fn pack(launch: Node, kernel: &Function, buffers: &[Buffer]) -> Result<Vec<u8>> {
@@ -36,7 +38,8 @@ pub fn pack(launch: Node, kernel: &Function, buffers: &[Buffer]) -> Result<Vec<u
         let wrong = |problem: String| {
             node.error(format!("argument {} of {}: {problem}", index + 1, signature(kernel)))
         };
-        let mut fields = Fields { buffers, bytes: Vec::new(), align: 1 };
+        let most_align = param.align.unwrap_or(1) as usize;
+        let mut fields = Fields { buffers, most_align, align: 1, ..Fields::default() };
         if node.is_array() || node.is_table() || node.as_string().is_some() {
             fields.push(node)?;
         } else {
@@ -53,6 +56,16 @@ pub fn pack(launch: Node, kernel: &Function, buffers: &[Buffer]) -> Result<Vec<u
             return Err(wrong(format!(
                 "the parameter has {} bytes, and {hint} has {size}; check the order and the types",
                 param.size()
+            )));
+        }
+        // A vector would lie further on than an array. That changes the struct's size, unless padding
+        // follows.
+        if let Some(offset) =
+            fields.maybe_vector.filter(|at| fields.padded_at > *at || size != param.size())
+        {
+            return Err(wrong(format!(
+                "the list at byte {offset} may be an array, or a vector such as `float2`, which is aligned to its whole size; \
+                 write an array's elements as separate fields, or write the padding before a vector as a field, such as {{ i32 = 0 }}"
             )));
         }
         if node.as_string().is_some() && param.ty.is_float() {
@@ -112,11 +125,18 @@ fn scalar_type(param: &Variable, number: Number) -> std::result::Result<ElementT
 }
 
 /// Values laid out as C lays out a struct: each at its natural alignment.
+#[derive(Default)]
 struct Fields<'a> {
     buffers: &'a [Buffer],
     bytes: Vec<u8>,
     /// The alignment of the widest field.
     align: usize,
+    /// The alignment of the parameter, which no field exceeds.
+    most_align: usize,
+    /// The offset of the first list that would be misplaced if it were one of CUDA's vector types.
+    maybe_vector: Option<usize>,
+    /// The offset of the last field that has padding before it; 0 if none has.
+    padded_at: usize,
 }
 
 impl Fields<'_> {
@@ -138,8 +158,17 @@ impl Fields<'_> {
                 node.error("a field is a buffer's name or one typed value, as in { i32 = 7 }")
             );
         };
-        let ty = typed.key.parse().map_err(|problem: String| typed.error(problem))?;
-        for value in leaves(typed) {
+        let ty: ElementType = typed.key.parse().map_err(|problem: String| typed.error(problem))?;
+        let values = leaves(typed);
+        let offset = self.bytes.len().next_multiple_of(ty.size());
+        let vector_align = (values.len() * ty.size()).min(MAX_VECTOR_ALIGN);
+        if matches!(values.len(), 2 | 4)
+            && vector_align <= self.most_align
+            && !offset.is_multiple_of(vector_align)
+        {
+            self.maybe_vector.get_or_insert(offset);
+        }
+        for value in values {
             self.store(ty, element(value, ty)?);
         }
         Ok(())
@@ -147,7 +176,11 @@ impl Fields<'_> {
 
     fn store(&mut self, ty: ElementType, number: Number) {
         self.align = self.align.max(ty.size());
-        self.bytes.resize(self.bytes.len().next_multiple_of(ty.size()), 0);
+        let offset = self.bytes.len().next_multiple_of(ty.size());
+        if offset > self.bytes.len() {
+            self.padded_at = offset;
+        }
+        self.bytes.resize(offset, 0);
         number.store(ty, &mut self.bytes);
     }
 

@@ -167,3 +167,30 @@ fn no_value_in_any_place_causes_a_panic() {
         }
     }
 }
+
+#[test]
+fn a_list_that_could_be_an_array_or_a_vector_is_refused() {
+    let folder = Folder::new();
+    let record = |align: u32, size: u32, fields: &str| {
+        let entry =
+            format!(".visible .entry scale(.param .align {align} .b8 p[{size}]) {{ ret; }}");
+        folder
+            .add("kernels.ptx", format!(".version 8.0\n.target sm_75\n.address_size 64\n{entry}"));
+        folder.record(GOOD.replace(r#"["a", 1.0, 8]"#, &format!("[[{fields}]]")))
+    };
+    // `struct { float *; int; float4; }` and `struct { int; float2; float *; }`.
+    for (align, size, fields) in [
+        (16, 32, r#""a", { i32 = 7 }, { f32 = [1, 2, 3, 4] }"#),
+        (8, 24, r#"{ i32 = 7 }, { f32 = [1, 2] }, "a""#),
+    ] {
+        assert_says(record(align, size, fields), "w.toml:8", "may be an array, or a vector");
+    }
+    // The two remedies, and a struct whose size leaves no room for a vector.
+    for (align, size, fields) in [
+        (8, 24, r#"{ i32 = 7 }, { i32 = 0 }, { f32 = [1, 2] }, "a""#),
+        (8, 24, r#"{ i32 = 7 }, { f32 = 1 }, { f32 = 2 }, "a""#),
+        (8, 24, r#"{ i32 = 7 }, { f32 = [1, 2] }, { i32 = 0 }, "a""#),
+    ] {
+        assert!(record(align, size, fields).is_ok(), "{fields}");
+    }
+}
