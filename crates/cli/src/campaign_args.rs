@@ -104,11 +104,11 @@ pub struct OutcomeFlags {
     /// What counts as wrong: the data that the host reads, or the program's output [default: device]
     #[arg(long)]
     judge: Option<JudgeChoice>,
-    /// A shell command that exits 0 for a right result. It runs in the trial's folder, with the
+    /// A shell command that exits 0 for a right result. It runs in the current folder, with the
     /// program's output on its standard input
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
-    /// The files to compare besides standard output [default: all that the program writes]
+    /// The files to compare besides standard output and error [default: all that the program writes]
     #[arg(long = "file", value_name = "GLOB")]
     files: Vec<String>,
     /// Lines to leave out of that comparison, such as timings

@@ -122,8 +122,5 @@ fn doctor_names_a_kernel_that_protection_would_leave_out() {
     folder
         .write("known.ptx", text.replacen("ret;", "{ .reg .b32 %t; mov.u32 %t, %clock; } ret;", 1));
     let printed = folder.warpguard(&["doctor", target]).success().stdout;
-    assert!(
-        printed.contains("`low_byte` takes faults, but --protect leaves it unprotected"),
-        "{printed}"
-    );
+    assert!(printed.contains("`low_byte` takes faults, but --protect refuses it"), "{printed}");
 }

@@ -168,8 +168,7 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
     found.notes = campaign.notes().to_vec();
     for kernel in &script.kernels {
         let name = plain_name(&kernel.name);
-        let note =
-            |why| format!("`{name}` takes faults, but --protect leaves it unprotected: {why}");
+        let note = |why| format!("`{name}` takes faults, but --protect refuses it: {why}");
         found.notes.extend(protect::obstacle(&kernel.prepared).map(note));
     }
     session.require_coverage(&found.uncovered)?;

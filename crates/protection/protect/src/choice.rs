@@ -120,9 +120,10 @@ pub struct Choice {
 }
 
 impl Scheme {
-    /// Whether the copies of a block always differ in SM and in time.
+    /// Whether the copies of a block always differ in SM and in time. `auto` doesn't guarantee that,
+    /// since it runs some launches as `serial`.
     pub fn guarantees_diversity(self) -> bool {
-        matches!(self, Scheme::Auto | Scheme::Half | Scheme::Srrs)
+        matches!(self, Scheme::Half | Scheme::Srrs)
     }
 }
 

@@ -100,7 +100,7 @@ fn table(
             if scheme.guarantees_diversity() {
                 ""
             } else {
-                " # \"auto\" would guarantee diversity"
+                " # only \"half\" and \"srrs\" guarantee diversity"
             }
         );
         text.extend((*sphere != Sphere::All).then(|| format!("sphere = {}\n", quoted(sphere))));
