@@ -14,8 +14,8 @@ pub struct Transfer {
     pub sum: Checksum,
 }
 
-/// Does the transfers, which all members must give alike. The result covers only this member's
-/// files.
+/// Does the transfers. Every member must call this with the same list. The result covers only this
+/// member's files, and an error is returned at the end, so that no member is left waiting.
 pub fn copy_files(team: &dyn Team, transfers: &[Transfer]) -> Result<()> {
     let mut load = vec![0; team.size()];
     transfers

@@ -3,7 +3,7 @@
 
 use crate::driver::{Driver, Handle, STACK_LIMIT};
 use crate::kernel::{self, Kernel};
-use crate::locked::LockedDevice;
+use crate::locked_device::LockedDevice;
 use crate::pages;
 use crate::probe;
 use crate::session::{CurrentContext, STAGING, Session};

@@ -4,7 +4,7 @@ mod device;
 pub mod driver;
 mod jit;
 mod kernel;
-mod locked;
+mod locked_device;
 mod pages;
 mod probe;
 mod session;

@@ -37,27 +37,30 @@ fn shape(warps: u64) -> LaunchShape {
     LaunchShape::new(Dim3::new(blocks, 1, 1), Dim3::new(32 * WARPS_PER_BLOCK as u32, 1, 1))
 }
 
+/// The most warps that an SM of any GPU holds.
+const WARPS_PER_SM: u64 = 64;
+
 /// The launch that stores a hash for each page at `hashes`. `len` must not be 0.
 pub fn hash(address: u64, len: u64, hashes: u64) -> BuiltinLaunch {
     let params = [address, len, hashes].map(u64::to_le_bytes).concat();
     BuiltinLaunch { kernel: Builtin::HashPages, shape: shape(len.div_ceil(PAGE)), params }
 }
 
-/// The launch that does `action` to the dirty pages of `range`, which must be one or more whole
-/// pages.
+/// The launch that compares the dirty pages of `range` with the snapshot, or copies them to or from
+/// it, as the [`Reconcile`] says. `range` must be one or more whole pages.
 pub fn reconcile(range: &Range<u64>, action: Reconcile, sm_count: u32) -> BuiltinLaunch {
-    let (action, sum) = match action {
+    let (action, sum_address) = match action {
         Reconcile::Measure { sum } => (0u32, sum),
         Reconcile::Commit { sum } => (1, sum),
         Reconcile::Restore => (2, 0),
     };
     let pages = (range.end - range.start) / PAGE;
-    let words = [range.start, pages, dirty_byte(range.start), SNAPSHOT_OFFSET, sum];
+    let words = [range.start, pages, dirty_byte(range.start), SNAPSHOT_OFFSET, sum_address];
     let mut params = words.map(u64::to_le_bytes).concat();
     params.extend(action.to_le_bytes());
     BuiltinLaunch {
         kernel: Builtin::Reconcile,
-        shape: shape(pages.min(64 * u64::from(sm_count))),
+        shape: shape(pages.min(WARPS_PER_SM * u64::from(sm_count))),
         params,
     }
 }

@@ -1,4 +1,5 @@
-//! Turns draws into faults: a block, a thread and an occurrence, or a word of memory.
+//! Turns draws into faults. A draw is a trial's randomly chosen launch and site number; a fault has
+//! a block, a thread and an occurrence, or a word of memory.
 
 use crate::targets::id_hash;
 use std::collections::HashSet;
@@ -77,11 +78,14 @@ fn in_code(
         fuel: 0,
     }];
     let (tallies, copies) = if tallies.is_empty() { (&whole[..], 1) } else { (tallies, MIRRORS) };
-    // The sites of all replicas are numbered consecutively, and so are those of all votes.
+    // The sites of all replicas are numbered consecutively, and so are those of all votes. In
+    // `totals` and `before`, index 0 is for the replicas and 1 for the votes.
     let mut totals = [0; 2];
     tallies.iter().for_each(|tally| totals[usize::from(tally.vote.is_some())] += tally.sites);
-    let nowhere = Place::Thread { group, block: 0, thread: 0, occurrence: 0 };
-    let (mut places, mut before) = (vec![(Unit::Replica(0), nowhere); draws.len()], [0; 2]);
+    // A draw keeps this place only if its kernel depends on scheduling, and has no site at all in
+    // the run that counts them.
+    let first_site = Place::Thread { group, block: 0, thread: 0, occurrence: 0 };
+    let (mut places, mut before) = (vec![(Unit::Replica(0), first_site); draws.len()], [0; 2]);
     for &SiteTally { vote, blocks, threads, sites, .. } in tallies {
         let side = usize::from(vote.is_some());
         let site_in_tally = |(draw, at): (&Draw, usize)| {

@@ -11,6 +11,8 @@ use warpguard_results::{Rate, percent};
 const TIMINGS: usize = 6;
 /// The most plans that are verified.
 const VERIFICATIONS: u64 = PLAN_SHARES.len() as u64;
+/// The round of the campaign that measures `range`. No verification has its faults.
+const RANGE_ROUND: u64 = VERIFICATIONS + 1;
 
 /// Times plans, and runs campaigns on them.
 pub trait Evaluator {
@@ -101,9 +103,10 @@ impl Search<'_> {
         if plan.is_empty() || self.model.sdc() == 0.0 {
             return Ok(());
         }
-        // Its results choose a plan and prove nothing, so it takes no share of the tail.
+        // This campaign only guides the choice. So it uses none of the probability of a wrong
+        // verdict, which the verifications divide among them.
         let effort = Sizes { base: self.trials.base, share: 1.0 }.first();
-        let after = self.evaluator.inject(self.model, &plan, VERIFICATIONS + 1, effort)?;
+        let after = self.evaluator.inject(self.model, &plan, RANGE_ROUND, effort)?;
         for kernel in &mut self.model.kernels {
             let leaves =
                 corruptions(&after.strata, self.before.over, &kernel.mangled, self.counted_in);
@@ -162,7 +165,8 @@ impl Search<'_> {
             let is_worth_trials = self.time_miss(&timing).is_none();
             let after = self.inject(&plan, round, is_worth_trials)?;
             let Rate { estimate, low, high } = evidence::removed(self.before.rate(), after.rate());
-            // What starts in the other kernels stays, however lucky the verification was.
+            // A plan can't remove SDCs that start in unprotected kernels, so the model's prediction
+            // caps the result.
             let most = self.model.removed(&plan);
             (after, Rate { estimate: estimate.min(most), low: low.min(most), high })
         };
@@ -177,9 +181,11 @@ impl Search<'_> {
     /// as long as that would prove the goal.
     fn inject(&mut self, plan: &Plan, round: u64, grows: bool) -> Result<Measured> {
         let sizes = Sizes { base: self.trials.base, share: PLAN_SHARES[round as usize - 1] };
+        // All rates are taken over the same launches as the first campaign's.
         let over = self.before.over;
-        let alike = |measured| Measured { over, ..measured };
-        let mut after = alike(self.evaluator.inject(self.model, plan, round, sizes.first())?);
+        let over_same_launches = |measured| Measured { over, ..measured };
+        let mut after =
+            over_same_launches(self.evaluator.inject(self.model, plan, round, sizes.first())?);
         let can_serve = self.goal.target.is_none_or(|target| self.serves(plan, target));
         let strongest = self.model.frontier().plans.pop().unwrap_or_default();
         let has_fallback =
@@ -194,9 +200,12 @@ impl Search<'_> {
                 self.goal.next_growth((&self.before, plain), (&after, sizes), at_most)
         {
             match growth {
-                Growth::Before(effort) => self.before = alike(self.evaluator.inject_plain(effort)?),
+                Growth::Before(effort) => {
+                    self.before = over_same_launches(self.evaluator.inject_plain(effort)?)
+                }
                 Growth::After(effort) => {
-                    after = alike(self.evaluator.inject(self.model, plan, round, effort)?)
+                    after =
+                        over_same_launches(self.evaluator.inject(self.model, plan, round, effort)?)
                 }
             }
         }
@@ -255,7 +264,8 @@ impl Search<'_> {
         &self,
         Verified { plan, after: Measured { strata, tail, .. }, .. }: &Verified,
     ) -> Option<String> {
-        // Where there is a plan, the first campaign has shown that the judge sees wrong data.
+        // A judge that has never noticed wrong data may be blind, so the wrong data that it missed
+        // counts as SDC. A plan that isn't empty was chosen because the judge did report SDCs.
         let rate =
             if plan.is_empty() { strata.gated_with_unseen(*tail) } else { strata.gated(*tail) };
         let limit = self.goal.max_sdc.filter(|limit| rate.high > *limit)?;
@@ -274,13 +284,13 @@ impl Search<'_> {
     }
 
     /// Whether the model expects a plan to meet the target, and no verification has contradicted
-    /// that. Shares are compared as they were typed, whatever their last bits.
+    /// that. The 1e-12 allows for rounding.
     fn serves(&self, plan: &Plan, target: f64) -> bool {
         self.model.removed(plan) + 1e-12 >= target && !self.weak.contains(plan)
     }
 
-    /// Whether a plan exceeds the target by enough for trials to prove it. After each plan that
-    /// turned out too weak, the next must leave half as much, and the last is the strongest.
+    /// Whether a plan exceeds the target by enough for trials to prove it. Each plan that turned
+    /// out too weak halves the SDCs that the next may leave. The last round takes the strongest plan.
     fn has_room(&self, plan: &Plan, target: f64) -> bool {
         let failures = self.weak.len() as u64;
         let room = if failures + 1 < VERIFICATIONS { 0.5f64.powi(failures as i32) } else { 0.0 };

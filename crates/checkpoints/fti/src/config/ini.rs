@@ -11,7 +11,8 @@ pub enum Content {
     Other(String),
 }
 
-/// A line that is not empty, a comment or a section's name. A backslash at its end joins the next one to it.
+/// A line with content: blank lines, comments and section headers are skipped. A backslash at its
+/// end joins the next one to it.
 pub struct Line {
     pub number: usize,
     /// The name of the line's section, in lower case. Empty before the first section.
@@ -60,12 +61,12 @@ pub fn lines(text: &[u8]) -> Vec<Line> {
     lines
 }
 
-/// The integer at the start of a value, as C's `strtol` reads it in any base, and the rest.
+/// The integer at the start of a value, and the rest. It is read as by C's `strtol` with base 0,
+/// except that 08 and 09 are decimal.
 pub fn integer(text: &str) -> Option<(i64, &str)> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (radix, digits) = match unsigned.as_bytes() {
         [b'0', b'x' | b'X', digit, ..] if digit.is_ascii_hexdigit() => (16, &unsigned[2..]),
-        // `strtol` would read 08 as 0.
         [b'0', b'0'..=b'7', ..] => (8, unsigned),
         _ => (10, unsigned),
     };
@@ -92,7 +93,8 @@ pub fn number(text: &str) -> Option<(f64, &str)> {
     }
 }
 
-/// Reads a boolean: 0, 1, `on`, `off`, or any word that starts like yes, no, true or false.
+/// Reads a boolean: 0, or text that starts with 1, `on`, `off`, or the first letter of yes, no, true
+/// or false.
 pub fn truth(text: &str) -> Option<bool> {
     match (integer(text), text.to_lowercase().as_bytes()) {
         (Some((value @ 0..=1, _)), _) => Some(value == 1),

@@ -1,4 +1,4 @@
-//! Finds the warp-wide instructions before which lanes need not wait for each other.
+//! Finds the warp-wide instructions before which lanes must wait for each other.
 //!
 //! Before such an instruction, the sandbox [makes sure](super::sync) that all lanes of its mask are
 //! coming. Lanes that are together can't part again before the next branch. A *run* is a series of
@@ -11,7 +11,8 @@
 use std::collections::HashMap;
 use warpguard_ir::{Flow, Function, Operand, Statement, Wait};
 
-/// For each first instruction of a run, by its position from 1, the mnemonics of the run.
+/// For each first instruction of a run, by its position from 1, the mnemonics of the run. Lanes
+/// meet under these as their key, so only lanes that start equal runs meet.
 pub fn runs(function: &Function) -> HashMap<u32, String> {
     let mut runs: HashMap<u32, String> = HashMap::new();
     // The position and mask of the run that the next instruction could join.
