@@ -93,6 +93,19 @@ int main(int argc, char **argv) {
         CHECK(cudaMemcpy(table, &inside, sizeof inside, cudaMemcpyHostToDevice));
         FTI_Protect_Kernel(3, 0, writes_through, BLOCKS, 1, 0, 0, table);
     }
+    if (way.find("repointed") == 0) {
+        // Only the last launch gets a pointer to other memory than `a`.
+        long **table, *last;
+        const size_t size = way == "repointed" ? sizeof last : 1 << 17;
+        CHECK(cudaMalloc(&table, size));
+        CHECK(cudaMemset(table, 0, size));
+        CHECK(cudaMalloc(&last, 40));
+        if (way == "repointed-to-protected") FTI_Protect(4, last, 5, FTI_LONG);
+        for (; step < 3; ++step) {
+            CHECK(cudaMemcpy(table, step < 2 ? &a : &last, sizeof last, cudaMemcpyHostToDevice));
+            FTI_Protect_Kernel(3, 0, writes_through, BLOCKS, 1, 0, 0, (long *const *)table);
+        }
+    }
     if (way.find("surface") == 0) {
         // The CPU device makes no surfaces, so only the library hears of this one.
         const cudaSurfaceObject_t surface = 1;

@@ -15,6 +15,7 @@ mod launch_lock;
 mod memory;
 mod module_variables;
 mod mpi;
+mod pointers;
 mod reach;
 mod rotation;
 mod schedule;

@@ -9,6 +9,7 @@ use crate::memory::{
 };
 use crate::{build_hash, module_variables, textures};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::hash::Hasher;
 use twox_hash::XxHash3_64;
@@ -21,7 +22,7 @@ const HOST_ADDRESSES_START: usize = 1 << 40;
 /// A word in memory is looked up only if it is this near to an allocation that is known already.
 const NEAR: usize = 1 << 40;
 /// In a larger buffer only a pointer to the start of an allocation counts, since bulk data would often pass for others.
-const SMALL: u64 = 64 << 10;
+pub const SMALL: u64 = 64 << 10;
 const ALLOCATION_ALIGNMENT: usize = 256;
 
 /// Where an address points: into a saved variable by its ID, or into a buffer by its index, at an offset.
@@ -137,40 +138,31 @@ impl Reach {
     /// Adds the buffer in which `address` lies, and returns the address's place. `None` if it is
     /// neither in a buffer nor in a saved variable.
     fn follow(&mut self, address: usize, is_const: bool) -> Option<Place> {
+        let in_buffer = (self.add_buffer(address, is_const))
+            .map(|index| Place::Buffer(index, address - self.buffers[index].region.address));
+        let saved = self.saved.iter().find(|(_, region)| region.contains(address));
+        saved.map(|(id, region)| Place::Saved(*id, address - region.address)).or(in_buffer)
+    }
+
+    /// Adds the buffer in which `address` lies, unless it is known, and returns its index.
+    pub fn add_buffer(&mut self, address: usize, is_const: bool) -> Option<usize> {
         let known = self.buffers.iter().position(|buffer| buffer.region.contains(address));
         let index = known.or_else(|| {
             let region = allocation_at(address)?;
             let label = format!("an allocation of {} bytes", region.len);
             self.buffers.push(Buffer { region, label, is_const });
             Some(self.buffers.len() - 1)
-        });
-        let in_buffer = index.map(|index| {
-            self.buffers[index].is_const &= is_const;
-            Place::Buffer(index, address - self.buffers[index].region.address)
-        });
-        let saved = self.saved.iter().find(|(_, region)| region.contains(address));
-        saved.map(|(id, region)| Place::Saved(*id, address - region.address)).or(in_buffer)
+        })?;
+        self.buffers[index].is_const &= is_const;
+        Some(index)
     }
 
     /// Hashes each buffer, and adds those that pointers in it lead to.
-    pub fn read(self) -> Result<Reach> {
-        self.read_with(SMALL)
-    }
-
-    /// Like [`read`](Self::read), but follows all pointers in large buffers too. The fingerprint
-    /// may then differ between runs.
-    pub fn read_every_pointer(self) -> Result<Reach> {
-        self.read_with(u64::MAX)
-    }
-
-    /// In a buffer of up to `small` bytes, every address counts as a pointer.
-    fn read_with(mut self, small: u64) -> Result<Reach> {
+    pub fn read(mut self) -> Result<Reach> {
         let handles = textures::handles();
         while let Some(Buffer { region, .. }) = self.buffers.get(self.fingerprint.buffers.len()) {
             let (region, mut hasher) = (*region, XxHash3_64::new());
-            let starts = || self.buffers.iter().map(|buffer| buffer.region.address);
-            let near = starts().min().unwrap_or(0).saturating_sub(NEAR).max(ADDRESSES.start)
-                ..starts().max().unwrap_or(0) + NEAR;
+            let near = self.near(region);
             region.for_each_chunk(|chunk| {
                 for bytes in chunk.as_chunks_mut().0 {
                     let word = usize::from_ne_bytes(*bytes);
@@ -179,7 +171,7 @@ impl Reach {
                     }
                     if near.start <= word
                         && word < near.end
-                        && (region.len <= small || starts_allocation(word))
+                        && (region.len <= SMALL || starts_allocation(word))
                         && let Some(place) = self.follow(word, false)
                     {
                         *bytes = code(&place).to_ne_bytes();
@@ -190,6 +182,30 @@ impl Reach {
             self.fingerprint.buffers.push(hasher.finish());
         }
         Ok(self)
+    }
+
+    /// The numbers that may be pointers, if `region` holds them.
+    fn near(&self, region: Region) -> std::ops::Range<usize> {
+        let starts = || self.buffers.iter().map(|buffer| buffer.region.address);
+        starts().fold(region.address, usize::min).saturating_sub(NEAR).max(ADDRESSES.start)
+            ..starts().fold(region.address, usize::max) + NEAR
+    }
+
+    /// Adds every buffer that a word of `region` points into, however large that region is. Returns
+    /// the hash of its contents, and those buffers.
+    pub fn scan(&mut self, region: Region) -> Result<(u64, BTreeSet<Region>)> {
+        let (near, mut hasher, mut targets) =
+            (self.near(region), XxHash3_64::new(), BTreeSet::new());
+        region.for_each_chunk(|chunk| {
+            hasher.write(chunk);
+            let words = chunk.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
+            for word in words.filter(|word| near.contains(word)) {
+                if let Some(index) = self.add_buffer(word, false) {
+                    targets.insert(self.buffers[index].region);
+                }
+            }
+        })?;
+        Ok((hasher.finish(), targets))
     }
 
     /// The parts of a region that no checkpoint holds.

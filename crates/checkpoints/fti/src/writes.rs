@@ -4,7 +4,8 @@
 //! stays the same over a site's first launches is then hashed only at each checkpoint.
 
 use crate::arguments::Arguments;
-use crate::memory::{Buffer, Region, allocation_id, hash_of};
+use crate::memory::{Region, allocation_id, hash_of};
+use crate::pointers::Pointers;
 use crate::reach::Reach;
 use std::collections::{BTreeMap, HashMap};
 use warpguard_store::{Error, Result};
@@ -27,18 +28,12 @@ struct Watched {
     unchecked_launch: Option<String>,
 }
 
-#[derive(Default)]
-struct Site {
-    launches: u64,
-    /// The buffers that the site's first launch reached through pointers in memory, with the
-    /// driver's IDs for them.
-    indirect: Vec<(Option<u64>, Buffer)>,
-}
-
 /// Watches the unprotected memory that launches can write.
 #[derive(Default)]
 pub struct Writes {
-    sites: HashMap<usize, Site>,
+    /// The number of launches from each site.
+    launches: HashMap<usize, u64>,
+    pointers: Pointers,
     /// Indexed by the buffer's address.
     watched: BTreeMap<usize, Watched>,
     /// What was hashed before the present launch: its label, its parts and their hash.
@@ -69,18 +64,12 @@ impl Writes {
     ) -> Result<()> {
         let mut reach = Reach::of(arguments, protected)?;
         reach.require_bounds(arguments)?;
-        let (site, direct) = (self.sites.entry(arguments.site).or_default(), reach.buffers.len());
-        if site.launches == 0 {
-            reach = reach.read_every_pointer()?;
-            let with_id = |buffer: Buffer| (allocation_id(buffer.region.address), buffer);
-            site.indirect = reach.buffers.drain(direct..).map(with_id).collect();
-        }
-        site.launches += 1;
-        site.indirect.retain(|(id, buffer)| allocation_id(buffer.region.address) == *id);
-        let is_early = site.launches <= FIRST_LAUNCHES;
+        let launches = self.launches.entry(arguments.site).or_default();
+        *launches += 1;
+        let is_early = *launches <= FIRST_LAUNCHES;
+        self.pointers.follow(&mut reach, arguments, is_early)?;
         self.before_launch.clear();
-        let indirect = site.indirect.iter().map(|(_, buffer)| buffer);
-        for buffer in reach.buffers.iter().chain(indirect).filter(|buffer| !buffer.is_const) {
+        for buffer in reach.buffers.iter().filter(|buffer| !buffer.is_const) {
             let (address, parts) = (buffer.region.address, reach.unsaved(buffer.region));
             let earlier = self.watched.remove(&address);
             if parts.is_empty() {
@@ -119,7 +108,10 @@ impl Writes {
             }
             self.watched.insert(address, watched);
         }
-        for neighbour in reach.neighbours.iter().filter(|_| is_early) {
+        for neighbour in &reach.neighbours {
+            if !is_early && neighbour.region.len > SMALL {
+                continue;
+            }
             let parts = reach.unsaved(neighbour.region);
             let hash = hash_of(parts.iter().copied())?;
             self.before_launch.push((neighbour.label.clone(), parts, hash));
@@ -140,7 +132,12 @@ impl Writes {
     }
 
     /// Before a checkpoint: fails if an earlier launch may have written unprotected memory.
-    pub fn check_earlier_launches(&mut self) -> Result<()> {
+    pub fn check_earlier_launches(
+        &mut self,
+        arguments: &Arguments,
+        protected: Vec<(i64, Region)>,
+    ) -> Result<()> {
+        self.pointers.check_unscanned(&mut Reach::of(arguments, protected)?)?;
         self.watched.retain(|address, watched| allocation_id(*address) == watched.driver_id);
         self.watched
             .values_mut()

@@ -176,7 +176,7 @@ impl Session {
     /// A failure to write the files is only printed.
     fn checkpoint_launch(&mut self, arguments: &Arguments, due: u64) -> Result<()> {
         self.kernels.writes.check_launch(arguments)?;
-        self.kernels.writes.check_earlier_launches()?;
+        self.kernels.writes.check_earlier_launches(arguments, self.variables.regions())?;
         let reach = self.reach(arguments)?;
         reach.require_all_state(arguments)?;
         let callers = self.kernels.callers.get(&self.kernels.slices.progress().kernel);

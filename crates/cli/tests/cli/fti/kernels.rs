@@ -143,6 +143,8 @@ fn a_launch_that_could_not_be_resumed_ends_the_first_run(folder: &TestFolder) {
         ("surface", "gets a texture or a surface"),
         ("surface-in-memory", "whose handle is in an allocation of 32 bytes"),
         ("large-table", "unprotected memory in an allocation of 24 bytes"),
+        ("repointed", "writes to unprotected memory in an allocation of 40 bytes"),
+        ("repointed-large", "has come to point to an allocation of 40 bytes"),
         ("counter", "protect the counter"),
         ("output", "writes to unprotected memory in an allocation of 32 bytes"),
         ("variable", "writes to unprotected memory in the module variable `tally`"),
@@ -150,6 +152,8 @@ fn a_launch_that_could_not_be_resumed_ends_the_first_run(folder: &TestFolder) {
         start_afresh(folder);
         run_rules(folder, way, &[]).assert_exit(3, &[cause]);
     }
+    start_afresh(folder);
+    run_rules(folder, "repointed-to-protected", &[]).success();
 }
 
 #[test]
