@@ -141,6 +141,23 @@ static void registered_again() {
     }
 }
 
+// With so many registrations, no launch is covered. THREADS and OFFSET change the launch, and nothing else.
+static void many_registered() {
+    int **table;
+    CHECK(cudaMalloc(&table, BYTES));
+    for (int i = 0; i < 65; i++) {
+        int *data = registered();
+        CHECK(cudaMemcpy(table + i, &data, sizeof data, cudaMemcpyHostToDevice));
+    }
+    const char *threads = getenv("THREADS"), *offset = getenv("OFFSET");
+    through<<<1, threads ? 2 : 1>>>(table, offset ? 1 : 0);
+    int *last = registered();
+    at_offset<<<1, N>>>(last, 0);
+    expect_times(3, last);
+    at_offset<<<1, 1>>>(uploaded(0), 0);
+    CHECK(cudaDeviceSynchronize());
+}
+
 static void kept_pointer() {
     int *data = registered(), *seen, **kept = uploaded((int *)nullptr);
     keep<<<1, 1>>>(data, kept);
@@ -216,7 +233,7 @@ int main(int argc, char **argv) {
                 {"same_pointer", same_pointer}, {"concurrent", concurrent}, {"device_write", device_write},
                 {"kept_pointer", kept_pointer}, {"registered_code", registered_code},
                 {"registered_pieces", registered_pieces}, {"registered_again", registered_again}, {"heap", heap},
-                {"poll_pinned", poll_pinned}, {"poll_managed", poll_managed}};
+                {"poll_pinned", poll_pinned}, {"poll_managed", poll_managed}, {"many_registered", many_registered}};
     for (int i = 1; i < argc; i++) {
         int found = 0;
         for (auto way : ways) {

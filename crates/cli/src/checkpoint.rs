@@ -37,6 +37,7 @@ impl CheckpointFlags {
             quantum,
             stateless: self.stateless.clone(),
             is_rehearsal: false,
+            command: Vec::new(),
         })
     }
 }

@@ -74,6 +74,8 @@ pub struct Checkpointer {
     /// Matches the names of opaque kernels that the user has declared to keep no hidden state.
     pub(crate) stateless: Option<Filter>,
     pub(crate) is_rehearsal: bool,
+    /// The command line that warpguard was given for the program.
+    pub(crate) command: Vec<String>,
     pub(crate) last_save: LastSave,
     /// The host buffers that kernels can reach, by address. Each has its length, and the hashes of
     /// its pages before the running launch if that is opaque.
@@ -117,6 +119,7 @@ impl Checkpointer {
             every: settings.every,
             stateless: stateless.map(|filter| Box::new(filter) as Filter),
             is_rehearsal: settings.is_rehearsal,
+            command: settings.command.clone(),
             noted: HashSet::new(),
             fingerprints: Fingerprints::default(),
             host_inputs: HostInputs::new(exchange),

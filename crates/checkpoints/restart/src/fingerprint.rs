@@ -6,6 +6,7 @@ use std::hash::Hasher;
 use twox_hash::XxHash3_64;
 use warpguard_device::{Alias, LaunchShape};
 use warpguard_recording::Op;
+use warpguard_runtime::{NativeLaunch, OpaqueDetails};
 
 /// Two hashes of a call. Calls match if either hash does.
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +34,22 @@ impl Fingerprint {
             movable.write(&data[start..]);
         }
         Fingerprint { exact, movable: if start > 0 { movable.finish() } else { exact } }
+    }
+
+    /// Some of an opaque launch's arguments can't be compared, so the `command` that they may come
+    /// from counts too. A restart can always be given the same one.
+    pub fn of_opaque(
+        launch: &NativeLaunch,
+        details: &OpaqueDetails,
+        command: &[String],
+    ) -> Fingerprint {
+        let LaunchShape { grid, block, shared, .. } = launch.shape;
+        let sizes = [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared];
+        let sizes = sizes.into_iter().chain(details.cluster.unwrap_or([1; 3])).map(u64::from);
+        let command = command.join("\0");
+        let texts = [launch.code.name.as_bytes(), command.as_bytes(), &details.stable_params];
+        let numbers: Vec<u64> = sizes.chain(texts.map(XxHash3_64::oneshot)).collect();
+        Fingerprint::of("opaque", &numbers, &[])
     }
 
     pub fn matches(self, other: Fingerprint) -> bool {

@@ -22,10 +22,14 @@ pub struct Conventions {
     /// See [`Supervisor::takes_whole_words`].
     #[serde(default)]
     pub whole_words: bool,
+    /// Whether the fingerprint of an opaque launch has more than its name.
+    #[serde(default)]
+    pub opaque_details: bool,
 }
 
 impl Conventions {
-    pub const CURRENT: Conventions = Conventions { alignment: None, whole_words: true };
+    pub const CURRENT: Conventions =
+        Conventions { alignment: None, whole_words: true, opaque_details: true };
 }
 
 fn alignment_of_version_1() -> Option<u64> {

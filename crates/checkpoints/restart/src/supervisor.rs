@@ -12,7 +12,8 @@ use warpguard_protocol::{Note, Word};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 use warpguard_runtime::{
-    HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
+    HostAccess, Launch, Launched, NativeLaunch, OpaqueDetails, PtxLaunch, Reach, State, Stop,
+    Supervisor,
 };
 
 impl Checkpointer {
@@ -187,7 +188,13 @@ impl Supervisor for Checkpointer {
         Ok(unprotected.map_or(Launched::BySupervisor, Launched::Unprotected))
     }
 
-    fn replaces_opaque(&mut self, state: State, name: &str, contained: bool) -> Result<bool> {
+    fn replaces_opaque(
+        &mut self,
+        state: State,
+        launch: &NativeLaunch,
+        details: &OpaqueDetails,
+    ) -> Result<bool> {
+        let (name, contained) = (launch.code.name, details.is_contained);
         if !contained && !self.stateless.as_ref().is_some_and(|matches| matches(name)) {
             return Err(Stop::Refused(format!(
                 "`{}` may keep state where a checkpoint can't see it, in an array, the device's heap, variables of a \
@@ -196,8 +203,13 @@ impl Supervisor for Checkpointer {
             )));
         }
         self.prints |= !contained;
-        let call = Fingerprint::of("opaque", &[], name.as_bytes());
-        let logged = self.replay_or_log(state, call, CallInput::default(), "a launch")?;
+        let (call, what) = if self.conventions.opaque_details {
+            let what = "a launch that isn't covered, which also needs the same command line";
+            (Fingerprint::of_opaque(launch, details, &self.command), what)
+        } else {
+            (Fingerprint::of("opaque", &[], name.as_bytes()), "a launch")
+        };
+        let logged = self.replay_or_log(state, call, CallInput::default(), what)?;
         if logged {
             self.repeat_effects(state)?;
             self.skip_launch(state, NativeLaunch::named(name).into())?;

@@ -26,6 +26,7 @@ fn run(folder: &Path, stateless: &str, launches: u8) -> Result<(u8, Vec<u8>)> {
         quantum: Duration::ZERO,
         stateless: Some(stateless.into()),
         is_rehearsal: false,
+        command: Vec::new(),
     };
     let board = Box::leak(Box::new(Board::open(folder).unwrap()));
     prepare_run(folder, folder).unwrap();

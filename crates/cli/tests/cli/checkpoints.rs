@@ -86,6 +86,23 @@ fn what_kernels_wrote_to_host_memory_is_restored() {
     }
 }
 
+#[test]
+fn a_restart_compares_launches_that_are_not_covered() {
+    let (folder, program) = (TestFolder::new("cpu"), portable_program("tests/programs/reach.cu"));
+    // The script's exit code keeps the checkpoint.
+    let job = |variable: &str, extra: &[&str]| {
+        let script = ["--", "sh", "-c", "\"$0\" many_registered && exit ${CODE:-0}", &program];
+        let flags = format!("run {SAVE_ALWAYS}");
+        let mut command = folder.command(&[&words(&flags)[..], &script, extra].concat());
+        CommandOutput::of(command.env(variable, "9"))
+    };
+    job("CODE", &[]).assert_exit(9, &[]);
+    for (variable, extra) in [("THREADS", &[][..]), ("OFFSET", &[]), ("SAME", &["other"])] {
+        job(variable, extra).assert_exit(3, &["a launch that isn't covered", "is kept"]);
+    }
+    job("SAME", &[]).assert_exit(0, &["Resumed"]);
+}
+
 fn kills_lose_only_the_work_since_the_last_checkpoint(folder: &TestFolder) {
     let program = portable_program("tests/programs/stages.cu");
     let uninterrupted = run(folder, "", "", &[&program]).0.success().stdout;

@@ -72,6 +72,8 @@ pub struct Checkpointing {
     pub stateless: Option<String>,
     /// The run only shows whether the program repeats itself. It saves its log when it exits, and no memory.
     pub is_rehearsal: bool,
+    /// The program and its arguments, as warpguard was given them. The run fills this in.
+    pub command: Vec<String>,
 }
 
 /// Everything that warpguard tells the shim.

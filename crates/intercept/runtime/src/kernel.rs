@@ -1,12 +1,17 @@
 //! A kernel of the program: its parameters, and whether warpguard can cover it.
 
+use crate::Runtime;
 use crate::image::{Image, NO_PTX};
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use warpguard_ir::analysis::Root;
+use warpguard_ir::analysis::{Root, loaded_parameters};
 use warpguard_passes::instrument::{check_sandboxable, check_wgmma_injection};
 use warpguard_passes::{Placement, Prepared, Refusal};
 use warpguard_ptx::analysis::Layout;
 use warpguard_ptx::{Function, Module};
+
+/// A number outside this range is no address of the host's or of the driver's.
+const ADDRESSES: Range<u64> = 1 << 32..1 << 57;
 
 pub struct Kernel {
     pub image: Arc<Image>,
@@ -16,6 +21,8 @@ pub struct Kernel {
     /// The places in its parameters from which it may load addresses; `None` if it can't be
     /// analysed.
     roots: OnceLock<Option<Vec<Root>>>,
+    /// The bytes of its parameters that it loads directly.
+    loaded: OnceLock<Option<Vec<Range<usize>>>>,
 }
 
 /// Where each parameter lies in a launch's packed parameters.
@@ -55,7 +62,13 @@ impl Signature {
 
 impl Kernel {
     pub fn new(image: Arc<Image>, name: String) -> Kernel {
-        Kernel { image, name, signature: OnceLock::new(), roots: OnceLock::new() }
+        Kernel {
+            image,
+            name,
+            signature: OnceLock::new(),
+            roots: OnceLock::new(),
+            loaded: OnceLock::new(),
+        }
     }
 
     /// Its module and its definition, or why there is no PTX of it.
@@ -77,6 +90,33 @@ impl Kernel {
             Some(Root::all(lowered.kernels().next()?, |_| false))
         });
         roots.as_ref().is_none_or(|roots| roots.iter().any(|root| root.value(params) == word))
+    }
+
+    /// The parameters, with zeros for all that may differ between two runs of one program: bytes
+    /// that may be padding, and words that may be addresses outside the arena. Empty without PTX,
+    /// since nothing then tells a value from padding.
+    pub(crate) fn stable_params(&self, params: &[u8]) -> Vec<u8> {
+        let loaded = self.loaded.get_or_init(|| {
+            let lowered = warpguard_ir::lower(self.definition().ok()?.0, &self.name).ok()?;
+            Some(loaded_parameters(lowered.kernels().next()?))
+        });
+        let Some((loaded, signature)) = loaded.as_ref().zip(self.signature()) else {
+            return Vec::new();
+        };
+        let mut stable = vec![0; params.len()];
+        for range in loaded.iter().filter(|range| range.end <= params.len()) {
+            stable[range.clone()].copy_from_slice(&params[range.clone()]);
+        }
+        for &(offset, size) in &signature.params {
+            let param = stable.get_mut(offset..offset + size).unwrap_or_default();
+            for bytes in param.as_chunks_mut().0 {
+                let word = u64::from_le_bytes(*bytes);
+                if ADDRESSES.contains(&word) && !Runtime::is_ours(word) {
+                    *bytes = [0; 8];
+                }
+            }
+        }
+        stable
     }
 
     /// Why no launch of this kernel can be covered, or `None` if launches can be. This needs no

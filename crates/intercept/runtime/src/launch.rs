@@ -4,7 +4,7 @@ use crate::reach::words;
 use crate::shadows::Written;
 use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Obstacle, Result, Runtime, Stop};
-use crate::{Launch, Native, NativeLaunch, Ptx, Stream};
+use crate::{Launch, Native, NativeLaunch, OpaqueDetails, Ptx, Stream};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
 use warpguard_ir::Instruction;
@@ -61,6 +61,11 @@ impl Runtime {
         self.admit_opaque(&kernel.name, &reason)?;
         let repeat = self.repeat(request);
         let record = &self.record(request, Native { name: &kernel.name });
+        let details = |is_contained| OpaqueDetails {
+            is_contained,
+            cluster: request.cluster,
+            stable_params: kernel.stable_params(params),
+        };
         let Some(native) = native else {
             let cannot = || {
                 Error::unsupported(format!("`{}` can't run on this device: {reason}", kernel.name))
@@ -69,9 +74,14 @@ impl Runtime {
             let runs = obstacle.is_none_or(|obstacle| obstacle == Obstacle::ManyRegistrations);
             let compiled = self.compile(kernel, None)?.filter(|_| runs).ok_or_else(cannot)?;
             let platform = self.journal.platform.clone();
-            return self.run_opaque(record, &reason, true, repeat, Written::Arena, || {
-                Ok(platform.timed_launch(compiled, &shape, params)?)
-            });
+            return self.run_opaque(
+                record,
+                &reason,
+                &details(true),
+                repeat,
+                Written::Arena,
+                || Ok(platform.timed_launch(compiled, &shape, params)?),
+            );
         };
         let replacement = self.replacement(kernel, obstacle)?;
         let prepared = self.modules.prepared(kernel);
@@ -84,7 +94,9 @@ impl Runtime {
         let contained = is_prepared
             && !keeps_state_outside
             && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
-        self.run_opaque(record, &reason, contained, repeat, Written::Host, || native(replacement))
+        self.run_opaque(record, &reason, &details(contained), repeat, Written::Host, || {
+            native(replacement)
+        })
     }
 
     fn record<'a, C>(&self, request: &LaunchRequest<'a>, code: C) -> Launch<'a, C> {
@@ -139,16 +151,22 @@ impl Runtime {
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
         self.review_registrations()?;
-        self.run_opaque(&NativeLaunch::named(name), reason, false, None, Written::Host, run)
+        self.run_opaque(
+            &NativeLaunch::named(name),
+            reason,
+            &OpaqueDetails::default(),
+            None,
+            Written::Host,
+            run,
+        )
     }
 
-    /// Runs and logs an opaque launch. It is `contained` if it keeps no state outside the arena.
-    /// `written` says which copy of shared host memory it writes.
+    /// Runs and logs an opaque launch. `written` says which copy of shared host memory it writes.
     fn run_opaque(
         &mut self,
         launch: &NativeLaunch,
         reason: &str,
-        contained: bool,
+        details: &OpaqueDetails,
         repeat: Option<Box<Repeat>>,
         written: Written,
         run: impl FnOnce() -> Result<u64>,
@@ -156,7 +174,7 @@ impl Runtime {
         let name = launch.code.name;
         self.log_host_writes()?;
         if self.journal.with_supervisor(|supervisor, state| {
-            supervisor.replaces_opaque(state, name, contained)
+            supervisor.replaces_opaque(state, launch, details)
         })? {
             self.count(name, Some(reason), Ok(0))?;
             self.journal.device().synchronize()?;

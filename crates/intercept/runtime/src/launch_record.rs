@@ -43,6 +43,17 @@ pub struct Native<'a> {
     pub name: &'a str,
 }
 
+/// What more the runtime knows of a launch that isn't covered. The default knows nothing.
+#[derive(Default)]
+pub struct OpaqueDetails {
+    /// The launch keeps no state outside the arena.
+    pub is_contained: bool,
+    /// The blocks of a cluster, if the launch gives them.
+    pub cluster: Option<[u32; 3]>,
+    /// As much of the parameters as is the same in each run of a deterministic program.
+    pub stable_params: Vec<u8>,
+}
+
 /// The program's handle for a stream. The runtime runs all launches in the order of their calls,
 /// so recordings don't store it, and a replay has only the default stream.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

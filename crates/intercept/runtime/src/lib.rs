@@ -32,7 +32,9 @@ pub use error::{Error, Result};
 pub use host_memory::Mapping;
 pub use kernel::{Kernel, Signature};
 pub use launch::{GRAPH_LAUNCH, LaunchRequest, RunNatively};
-pub use launch_record::{Code, Launch, Native, NativeLaunch, Ptx, PtxLaunch, Stream};
+pub use launch_record::{
+    Code, Launch, Native, NativeLaunch, OpaqueDetails, Ptx, PtxLaunch, Stream,
+};
 pub use obstacle::Obstacle;
 pub use platform::Platform;
 pub use pointer::{Kind, Pointer};

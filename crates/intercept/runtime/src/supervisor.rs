@@ -2,7 +2,7 @@
 //! into a program.
 
 use crate::view::View;
-use crate::{NativeLaunch, PtxLaunch};
+use crate::{NativeLaunch, OpaqueDetails, PtxLaunch};
 use std::ops::Range;
 use warpguard_device::{Alias, Device};
 use warpguard_recording::{Memory, Op};
@@ -90,12 +90,12 @@ pub trait Supervisor: Send {
     fn after_opaque(&mut self) {}
 
     /// Returns true if the supervisor has stood in for a launch that isn't covered, which then
-    /// doesn't run. A launch is `contained` if it keeps no state outside the arena.
+    /// doesn't run.
     fn replaces_opaque(
         &mut self,
         _state: State,
-        _name: &str,
-        _contained: bool,
+        _launch: &NativeLaunch,
+        _details: &OpaqueDetails,
     ) -> Result<bool, Stop> {
         Ok(false)
     }

@@ -45,6 +45,7 @@ fn run(program: &Program, folder: &Path) -> Result<(bool, bool)> {
         quantum: Duration::from_secs(1),
         stateless: None,
         is_rehearsal: true,
+        command: program.words(),
     };
     let finish = program.run_privately(
         Mode::Checkpoint { asked: options, policy: None },

@@ -74,7 +74,11 @@ pub(crate) fn run(
     board.install_signal_handlers();
     Board::release_signals();
     let mut job = Job::begin(session, program, &options.folder, (&exchange, board))?;
-    let options = Checkpointing { folder: job.folder.path.clone(), ..options.clone() };
+    let options = Checkpointing {
+        folder: job.folder.path.clone(),
+        command: program.words(),
+        ..options.clone()
+    };
     let result = job.run(program, Mode::Checkpoint { asked: options, policy }, &exchange);
     job.end(result)
 }

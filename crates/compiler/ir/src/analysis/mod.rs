@@ -8,7 +8,7 @@ mod scheduling;
 mod stores;
 
 pub use flow::maybe_undefined;
-pub use parameters::used_parameters;
+pub use parameters::{loaded_parameters, used_parameters};
 pub use pointers::{Pointers, Root, RootSet};
 pub use scheduling::Scheduling;
 pub use stores::StoredTypes;
