@@ -373,6 +373,9 @@ fn kernels_whose_blocks_wait_are_saved_at_their_end_and_named() {
 #[test]
 fn a_folder_serves_one_run_and_a_program_without_device_work_stops_too() {
     let folder = TestFolder::new("cpu");
+    run(&folder, "--checkpoint saved", "", &["sh", "-c", "exit 75"])
+        .0
+        .assert_exit(3, &["exited with 75 by itself"]);
     let script = "kill -TERM $PPID; exec sleep 60";
     run(&folder, "--checkpoint saved", "", &["sh", "-c", script])
         .0

@@ -326,6 +326,13 @@ fn summarise_program_run(
     let is_head = finish.report.head && finish.report.launches == 0;
     let launched = if code == 0 && !is_head { launched.and(checked) } else { Ok(()) };
     let uncovered = protection::not_allowed(policy, &summary.uncovered);
+    if code == SUSPENDED && !suspended && summary.checkpointed.checkpointing.is_some() {
+        let why = format!(
+            "the program exited with {SUSPENDED} by itself. That code is not passed on, since under --checkpoint it \
+             means that a checkpoint was saved on request"
+        );
+        return Ok(RunResult::new(summary, code, Some(Error::Target(why))));
+    }
     let refusal = launched.and(session.require_coverage(&uncovered)).err();
     let refusal = refusal.filter(|_| summary.stopped.is_none());
     Ok(RunResult::new(summary, code, refusal))
