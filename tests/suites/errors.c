@@ -12,7 +12,7 @@ struct wide { char gap[90], last; };
 static struct wide rows[2];
 static char global[5], initialised[3] = {1, 2, 3};
 static char placed[3] __attribute__((section(".noinit")));
-static const char tiny[] = "a";
+static const char tiny[] = "a", unterminated[4] = "abcd";
 static const short table[3] = {1, 2, 3};
 
 static void put(char *to, int at) { to[at] = 1; /* [stack] [before] [global] [initialised] [heap] [heap before] [aligned] [grown] [vla] [alloca] [by value] [section] [returned and reused] */ }
@@ -45,6 +45,8 @@ int main(int argc, char **argv) {
     if IS("initialised") put(initialised, 2 + wrong);
     if IS("table") get(table, 2 + wrong);
     if IS("memcmp") result = memcmp("ab\0\0", "ab", 3 + wrong);
+    if IS("unterminated") { if (wrong) puts(unterminated); }
+    if IS("after literal") { if (wrong) puts(&"xyz"[4]); }
     if IS("member") record.name[3 + wrong] = 1;
     if IS("vla") { char array[argc + 4]; put(array, 6 + wrong); }
     if IS("alloca") put(alloca(7), 6 + wrong);

@@ -19,7 +19,9 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
         Checks::Off => r"call .*@(f?printf|\w*scanf|f?puts|\w+cmp|strlen|__assert_fail)\(",
     });
     // Text that only the C library reads stays, so that a plain `printf` can still become `puts`.
-    let others = ir.lines().filter(|line| !reader.is_match(line));
+    // With an offset, the reading may start after the text's end.
+    let has_offset = |line: &str| checks == Checks::On && line.contains("getelementptr");
+    let others = ir.lines().filter(|line| !reader.is_match(line) || has_offset(line));
     let used: HashSet<&str> =
         others.flat_map(|line| names(line.strip_prefix('@').unwrap_or(line), '@')).collect();
 
@@ -37,8 +39,12 @@ pub(super) fn rewrite(ir: &str, checks: Checks) -> String {
         if is_defined_elsewhere || name.starts_with("@llvm.") || value.contains(", section \"") {
             return None;
         }
-        let is_only_read =
-            name.starts_with("@__const.") || !used.contains(name) && !linkage.contains("hidden");
+        let may_stay = match checks {
+            // Only a string literal, which is private, is sure to end with a zero.
+            Checks::On => linkage.contains("private"),
+            Checks::Off => !linkage.contains("hidden"),
+        };
+        let is_only_read = name.starts_with("@__const.") || may_stay && !used.contains(name);
         let section = match kind {
             "constant" if is_only_read => return None,
             "constant" => format!(", section \".rodata.{}\"", name.trim_matches(['@', '"'])),
