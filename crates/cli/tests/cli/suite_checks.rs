@@ -147,6 +147,9 @@ fn ptxas_takes_a_kernel_with_checks() {
     let folder = TestFolder::new("cpu");
     folder.write("main.c", "#include <stdlib.h>\nint main(int count, char **words) { char line[count]; short *all = malloc(count); line[0] = all[1] = 1; return all[count] + line[1]; }");
     folder.write("large.c", "__attribute__((used)) char large[1 << 16];");
+    // A saved module replaces the earlier file, and is not written into it.
+    folder.write("earlier", "kept");
+    fs::hard_link(folder.path("earlier"), folder.path("main.wasm")).unwrap();
     // With the large array, a case no longer fits into local memory.
     for (sources, is_local) in [("main.c", true), ("main.c large.c", false)] {
         folder.warpguard(&words(&format!("test {sources} --save-module main.wasm"))).success();
@@ -154,6 +157,7 @@ fn ptxas_takes_a_kernel_with_checks() {
         assert_eq!(ptx.contains("ld.local"), is_local);
         assemble(&ptx, "sm_90").unwrap();
     }
+    assert_eq!(fs::read(folder.path("earlier")).unwrap(), b"kept");
     folder.write("cases", r#"{"exit": 0}"#);
     folder
         .warpguard(&words("test main.wasm --no-checks --cases cases"))

@@ -1,6 +1,7 @@
 //! `warpguard test`: a C program's suite, on a device or natively.
 
 use crate::Session;
+use crate::output::replace;
 use std::path::Path;
 use warpguard_cpu::CpuDevice;
 use warpguard_ctest::{Event, Runner, Sources, Suite, Summary};
@@ -39,7 +40,7 @@ pub fn save_module(session: &Session, sources: &Sources, path: &Path) -> Result<
         return Err(Error::Input(format!("{}: a module's name ends in .wasm", path.display())));
     }
     let module = sources.build(session.scratch()).map_err(convert)?;
-    std::fs::write(path, module.bytes).map_err(Error::input(path))?;
+    replace(path, |draft| std::fs::write(draft, &module.bytes))?;
     Ok(module.warnings)
 }
 
