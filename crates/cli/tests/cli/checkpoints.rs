@@ -86,6 +86,23 @@ fn what_kernels_wrote_to_host_memory_is_restored() {
     }
 }
 
+#[test]
+fn a_restart_compares_launches_that_are_not_covered() {
+    let (folder, program) = (TestFolder::new("cpu"), portable_program("tests/programs/reach.cu"));
+    // The script's exit code keeps the checkpoint.
+    let job = |variable: &str, extra: &[&str]| {
+        let script = ["--", "sh", "-c", "\"$0\" many_registered && exit ${CODE:-0}", &program];
+        let flags = format!("run {SAVE_ALWAYS}");
+        let mut command = folder.command(&[&words(&flags)[..], &script, extra].concat());
+        CommandOutput::of(command.env(variable, "9"))
+    };
+    job("CODE", &[]).assert_exit(9, &[]);
+    for (variable, extra) in [("THREADS", &[][..]), ("OFFSET", &[]), ("SAME", &["other"])] {
+        job(variable, extra).assert_exit(3, &["a launch that isn't covered", "is kept"]);
+    }
+    job("SAME", &[]).assert_exit(0, &["Resumed"]);
+}
+
 fn kills_lose_only_the_work_since_the_last_checkpoint(folder: &TestFolder) {
     let program = portable_program("tests/programs/stages.cu");
     let uninterrupted = run(folder, "", "", &[&program]).0.success().stdout;
@@ -356,6 +373,9 @@ fn kernels_whose_blocks_wait_are_saved_at_their_end_and_named() {
 #[test]
 fn a_folder_serves_one_run_and_a_program_without_device_work_stops_too() {
     let folder = TestFolder::new("cpu");
+    run(&folder, "--checkpoint saved", "", &["sh", "-c", "exit 75"])
+        .0
+        .assert_exit(3, &["exited with 75 by itself"]);
     let script = "kill -TERM $PPID; exec sleep 60";
     run(&folder, "--checkpoint saved", "", &["sh", "-c", script])
         .0
