@@ -18,7 +18,7 @@ pub struct Protection {
     /// Run kernels twice and again on a mismatch, or three times with a vote; or check the range of tensor cores' sums
     #[arg(long, value_parser = values::one_of(Redundancy::ALL))]
     protect: Option<Redundancy>,
-    /// Where and when the copies run; auto, half and srrs guarantee diversity [default: auto]
+    /// Where and when the copies run; half and srrs guarantee diversity, and auto uses them where it can [default: auto]
     #[arg(long, conflicts_with = "plan", value_parser = values::one_of(Scheme::ALL))]
     scheme: Option<Scheme>,
     /// What each replica has a copy of [default: all]
