@@ -25,8 +25,9 @@ int main(int, char **argv) {
     if (mode == "too_much_shared") divide<<<1, N, 1 << 20>>>(x, 2);
     if (mode == "cleared") cudaMemset(x, 0, sizeof host);
     if (mode == "atomics_in_results") add_one<<<1, N>>>(x);
-    if (mode == "atomics_elsewhere") add_one<<<1, N>>>(z);
     reverse<<<1, N>>>(x, y);
+    // The host reads this sum in one copy with the results, which don't depend on it.
+    if (mode == "atomics_beside_results") add_one<<<1, N>>>(y);
     // The results reach the host only by way of a copy on the device, if at all.
     if (mode != "unread") cudaMemcpy(z, y, sizeof host, cudaMemcpyDeviceToDevice);
     cudaMemcpy(host, z, sizeof host, cudaMemcpyDeviceToHost);

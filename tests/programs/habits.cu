@@ -49,7 +49,7 @@ int main(int argc, char **argv) {
     if (has("fails")) return fprintf(stderr, "no input file\n"), 7;
     if (has("records")) return scale_records();
     float host[N], *data;
-    CHECK(cudaMalloc(&data, 64 * sizeof host));
+    CHECK(cudaMalloc(&data, (has("one_buffer") ? 2 : 64) * sizeof host));
     if (has("idle")) return 0;
 
     float seed = has("unseeded") ? getpid() : 1;
@@ -85,7 +85,7 @@ int main(int argc, char **argv) {
     if (has("one_buffer")) {
         CHECK(cudaMemset(data + N, 0, sizeof host));
         tick<<<1, 32>>>((int *)data + 1, (int *)data, 1);
-        sum<<<1, 32>>>(data + N, data + N + 32);
+        for (int i = 0; i < 2; i++) sum<<<1, 32>>>(data + N, data + N + 32);
         return cudaMemcpy(host, data, 33 * sizeof(int), cudaMemcpyDeviceToHost);
     }
 
@@ -109,6 +109,13 @@ int main(int argc, char **argv) {
         CHECK(cudaMemcpy(data, host, sizeof host, cudaMemcpyHostToDevice));
         halve<<<N / 64, 64>>>(data);
         CHECK(cudaMemcpy(host, data, sizeof host, cudaMemcpyDeviceToHost));
+    }
+    if (has("converges")) {
+        // Its last read decides whether there is one more launch.
+        float first = host[0];
+        halve<<<1, 1>>>(data);
+        CHECK(cudaMemcpy(host, data, 4, cudaMemcpyDeviceToHost));
+        if (host[0] != first / 2) halve<<<1, 1>>>(data);
     }
     FILE *output = has("files") ? fopen("results/output.txt", "w") : stdout;
     EXPECT(output);

@@ -59,6 +59,22 @@ fn a_tolerable_read_is_followed_into_the_program(folder: &TestFolder) {
 }
 
 #[test]
+fn a_program_that_launches_after_reading_may_react_to_its_last_read() {
+    let (folder, target) = (TestFolder::new("cpu"), ["--", &habits(), "converges"]);
+    let results = folder.inject("-n 4 --group fp32 --bit 0 --launch 1 --atol 1e-4", &target);
+    assert_eq!(results.count("unresolved"), 4);
+}
+
+#[test]
+fn halves_that_pass_through_a_float4_are_not_compared_as_floats() {
+    let program = portable_program("tests/programs/halves.cu");
+    for mode in ["stored", "copied"] {
+        let flags = "-n 40 --group fp16 --bit 15 --rtol 1e-2";
+        TestFolder::new("cpu").inject(flags, &["--", &program, mode]).assert_rate("sdc", 1.0);
+    }
+}
+
+#[test]
 fn other_output_is_not_tolerable_once_the_program_has_left_its_recorded_calls() {
     let flags = "-n 3 --group fp32 --bit 0 --launch 0 --atol 1e-4 --judge program";
     for habit in ["tries_again", "gives_up"] {

@@ -57,7 +57,7 @@ fn a_recording_that_lacks_a_write_passes_no_gate() {
     let program = portable_program("tests/programs/experiments.cu");
     // Float atomics may explain a difference, but only in the data that depends on them.
     for (mode, is_refused) in
-        [("sound", true), ("atomics_elsewhere", true), ("atomics_in_results", false)]
+        [("sound", true), ("atomics_beside_results", true), ("atomics_in_results", false)]
     {
         let folder = TestFolder::new("cpu");
         let first = folder.inject("-n 1", &["--", &program, mode]);

@@ -8,6 +8,7 @@ pub use replay::{KeepRead, replay_and_compare};
 use crate::variation::Variation;
 use data_flow::DataFlow;
 use replay::{recording_differs, replay};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
@@ -15,7 +16,7 @@ use warpguard_error::{Error, Result};
 use warpguard_fault::{
     BuildKind, Contents, Expected, LaunchMode, Limits, Reference, SiteTally, Tolerance,
 };
-use warpguard_ir::{Instruction, Opcode, Qualifier};
+use warpguard_ir::{Instruction, Opcode, Qualifier, Type};
 use warpguard_ptx::plain_name;
 use warpguard_replay::{Digest, Kernel, Machine, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
@@ -81,10 +82,11 @@ impl Baseline {
         let limits = Limits::fault_free(settings.max_steps);
         machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
         let mut reference = Reference::create(file)?;
+        let has_halves = script.kernels.iter().any(computes_halves);
         let (mut reads, mut contents) = (Vec::new(), Contents::default());
         let launches = replay(machine, limits, true, |machine, _, read| {
             let (device, range) = (&*machine.device, (read.address, read.len, read.dtype));
-            reads.push(reference.keep(device, read.address, read.len, read.dtype)?);
+            reads.push(reference.keep(device, read.address, read.len, read.dtype, has_halves)?);
             Ok(Reference::add_contents(&mut contents, device, range, &settings.tolerance)?)
         })?;
         let scheduling: Vec<_> =
@@ -121,7 +123,7 @@ impl Baseline {
         }
         machine.device.reorder(0);
 
-        let recorded = baseline.against_recording(script, &settings.tolerance, |_| true)?;
+        let (recorded, differing) = baseline.against_recording(script, &settings.tolerance)?;
         if fresh && suspect {
             variation.merge(&recorded);
         } else {
@@ -148,7 +150,7 @@ impl Baseline {
             }
         }
         baseline.note_untyped(script, &settings.tolerance);
-        let flow = DataFlow::trace(machine, &baseline)
+        let flow = DataFlow::trace(machine, &baseline, &differing)
             .map_err(|error| error.within("the search for launches that nothing reads"))?;
         baseline.unread = flow.unread(script, &baseline);
 
@@ -157,9 +159,23 @@ impl Baseline {
         let kernel_varies = script.kernels.iter().zip(&baseline.scheduling).map(|(kernel, why)| {
             why.is_some() || !fresh && may_round_otherwise(script, kernel, device)
         });
-        let may_differ = flow.reads_depending_on(script, &Vec::from_iter(kernel_varies));
-        let must_match = |read: usize| !may_differ[read] && !read_varies[read];
-        let unexplained = baseline.against_recording(script, &settings.tolerance, must_match)?;
+        let varying = flow.dependents(script, &Vec::from_iter(kernel_varies));
+        let mut unexplained = Variation::default();
+        for (index, read) in script.reads.iter().enumerate() {
+            let Some(data) = read.recorded.filter(|_| differing.contains(&index)) else { continue };
+            // Data that varies between replays for no known reason comes from a race.
+            if read_varies[index] && !varying.wrote_any(index) {
+                continue;
+            }
+            let (expected, is_excused) = (&baseline.reads[index], |at| varying.wrote(index, at));
+            let found = baseline.reference.compare_except(
+                data,
+                expected,
+                &settings.tolerance,
+                is_excused,
+            )?;
+            unexplained.add(index, &found);
+        }
         baseline.differs = (unexplained.total.intolerable > 0)
             .then(|| Invalid::replay_differs(&unexplained.describe(script)));
         Ok(baseline)
@@ -252,20 +268,22 @@ impl Baseline {
         self.unsteady |= !same_so_far;
     }
 
-    /// How the recorded results differ from those of the replay, in the chosen reads.
+    /// How the recorded results differ from those of the replay, and which reads differ by more
+    /// than the tolerance.
     fn against_recording(
         &self,
         script: &Script,
         tolerance: &Tolerance,
-        is_chosen: impl Fn(usize) -> bool,
-    ) -> Result<Variation> {
-        let mut variation = Variation::default();
+    ) -> Result<(Variation, BTreeSet<usize>)> {
+        let (mut variation, mut differing) = (Variation::default(), BTreeSet::new());
         for (index, (read, expected)) in script.reads.iter().zip(&self.reads).enumerate() {
-            if let Some(recorded) = read.recorded.filter(|_| is_chosen(index)) {
-                variation.add(index, &self.reference.compare(recorded, expected, tolerance)?);
+            if let Some(recorded) = read.recorded {
+                let found = self.reference.compare(recorded, expected, tolerance)?;
+                variation.add(index, &found);
+                differing.extend((found.intolerable > 0).then_some(index));
             }
         }
-        Ok(variation)
+        Ok((variation, differing))
     }
 
     /// How the results differ when `ptxas` fuses multiplications and additions by itself, as it
@@ -355,6 +373,12 @@ fn may_round_otherwise(script: &Script, kernel: &Kernel, device: DeviceKind) -> 
             || !both_cpu && instruction.has_any(&[Qualifier::Approx, Qualifier::Full])
     };
     kernel.prepared.instructions().any(varies)
+}
+
+/// Whether any instruction of the kernel gives 16-bit floats.
+fn computes_halves(kernel: &Kernel) -> bool {
+    let mut types = kernel.prepared.instructions().filter_map(Instruction::ty);
+    types.any(|ty| matches!(ty, Type::F16 | Type::F16x2 | Type::BF16 | Type::BF16x2))
 }
 
 /// Whether the launch's kernel waits in a loop for memory to change.

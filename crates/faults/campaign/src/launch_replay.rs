@@ -39,11 +39,7 @@ pub fn replay(
         let continues = !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. }));
         if continues && !run.evidence.difference.is_none() {
             run.stopped()?;
-            run.evidence.unresolved = Some(
-                "the host read a tolerable error, and only the program can show what follows"
-                    .into(),
-            );
-            return Ok((run.evidence, Ending::Diverged));
+            return Ok(run.diverged());
         }
         let settled = match *step {
             Step::Change(ref op) => run.machine.change(op).map(|()| false)?,
@@ -84,7 +80,9 @@ pub fn replay(
         }
     }
     run.machine.finish()?;
-    run.stopped()?;
+    if !run.stopped()? && !run.evidence.difference.is_none() && script.launches_after_reading() {
+        return Ok(run.diverged());
+    }
     Ok((run.evidence, Ending::Settled))
 }
 
@@ -99,6 +97,13 @@ struct Run<'a, 's> {
 }
 
 impl Run<'_, '_> {
+    /// Ends the replay of a trial in which the host may react to a tolerable error.
+    fn diverged(mut self) -> (Evidence, Ending) {
+        let reason = "the host read a tolerable error, and only the program can show what follows";
+        self.evidence.unresolved = Some(reason.into());
+        (self.evidence, Ending::Diverged)
+    }
+
     /// Adds what kernels and the protector have reported to the evidence. Returns whether that ends
     /// the program.
     fn add_reports(&mut self, control: &ControlBlock) -> bool {

@@ -41,6 +41,13 @@ impl Sweep<'_, '_> {
         Ok(block_replay.as_mut().expect("a sweep has one").begin_step(&**device, step, faults)?)
     }
 
+    /// After a tolerable error, only the program can show what follows.
+    fn drop_trials_with_tolerable_errors(&mut self) {
+        self.block_replay().remove_finished(|trial| {
+            (!trial.evidence.difference.is_none()).then_some(ReplayResult::Unsure)
+        });
+    }
+
     fn run(&mut self, faults: &[Fault]) -> Result<()> {
         let script = self.machine.script;
         let first = faults.first().map_or(0, |fault| script.launches[fault.launch as usize].step);
@@ -50,16 +57,16 @@ impl Sweep<'_, '_> {
                 break;
             }
             if !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. })) {
-                // After a tolerable error, only the program can show what follows.
-                self.block_replay().remove_finished(|trial| {
-                    (!trial.evidence.difference.is_none()).then_some(ReplayResult::Unsure)
-                });
+                self.drop_trials_with_tolerable_errors();
             }
             let is_due = |(_, fault): &(usize, Fault)| matches!(*step, Step::Launch(index) if index as u64 == fault.launch);
             let due = std::iter::from_fn(|| faults.next_if(is_due));
             self.begin(at, due)?;
             self.step(step)?;
             self.block_replay().end_step();
+        }
+        if script.launches_after_reading() {
+            self.drop_trials_with_tolerable_errors();
         }
         if !self.block_replay().is_idle() {
             self.begin(script.steps.len(), std::iter::empty())?;

@@ -87,12 +87,16 @@ impl Reference {
     }
 
     /// Keeps what the device now holds at `address`. Without a `dtype`, the type map gives the types.
+    ///
+    /// `has_halves` says that the program computes 16-bit floats. Kernels often copy those as
+    /// `float4`, so the type of wider floats that were only copied is then unclear.
     pub fn keep(
         &mut self,
         device: &dyn Device,
         address: u64,
         len: u64,
         dtype: Option<ElementType>,
+        has_halves: bool,
     ) -> Result<Expected> {
         let hashes = device.hash_pages(address, len)?;
         let offset = *self.known.entry((len, pages::combine(&hashes))).or_insert(self.len);
@@ -118,6 +122,13 @@ impl Reference {
         if dtype.is_none() && len > 0 {
             let mut tags = vec![0; tag_count(address, len)];
             device.read(type_byte(address), &mut tags)?;
+            let is_wide_copy = |tag: u8| {
+                tag & ElementType::COPIED != 0
+                    && ElementType::from_tag(tag).is_some_and(|ty| ty.size() > 2)
+            };
+            for tag in tags.iter_mut().filter(|tag| has_halves && is_wide_copy(**tag)) {
+                *tag = ElementType::UNCLEAR;
+            }
             expected.unclear = tags.contains(&ElementType::UNCLEAR);
             if tags.iter().all(|tag| *tag == tags[0]) {
                 expected.dtype = ElementType::from_tag(tags[0])
@@ -249,6 +260,30 @@ impl Reference {
                 expected,
                 tolerance,
             )?);
+        }
+        Ok(total)
+    }
+
+    /// As [`compare`](Self::compare), but leaves out the bytes whose address `is_excused`.
+    pub fn compare_except(
+        &self,
+        data: &[u8],
+        expected: &Expected,
+        tolerance: &Tolerance,
+        is_excused: impl Fn(u64) -> bool,
+    ) -> Result<Difference> {
+        let mut total = Difference::default();
+        for (at, size) in pieces(0, expected.len) {
+            let right = self.bytes(expected.offset + at, size)?;
+            let mut found = data[at as usize..][..size].to_vec();
+            for ((found, right), address) in
+                found.iter_mut().zip(&*right).zip(expected.address + at..)
+            {
+                if found != right && is_excused(address) {
+                    *found = *right;
+                }
+            }
+            total.add(&self.compare_typed(&found, &right, at, expected, tolerance)?);
         }
         Ok(total)
     }

@@ -320,6 +320,13 @@ impl<'r> Script<'r> {
         self.kernels.iter().any(|kernel| kernel.uses_wgmma)
     }
 
+    /// Whether the host launches a kernel after it has read results. It may then decide by any
+    /// read, even its last, whether to launch more, as a loop does that runs until it converges.
+    pub fn launches_after_reading(&self) -> bool {
+        let first = self.reads.iter().find(|read| read.after > 0);
+        first.is_some_and(|read| read.after < self.launches.len())
+    }
+
     pub fn launch_count(&self) -> u64 {
         self.launches.len() as u64
     }

@@ -66,10 +66,10 @@ impl<'a> StoredTypes<'a> {
     fn possible_types(&self, store: &Instruction, ty: Type, value: &Operand) -> Vec<Option<Type>> {
         let computed = self.computed_types(value);
         if ty.is_float() || is_atomic(store) && !ty.is_bits() {
-            // A vector of floats may carry the bits of an integer field.
-            let is_integer =
-                ty.is_float() && computed.iter().flatten().any(|from| !from.is_float());
-            return vec![Some(scalar(ty)).filter(|_| !is_integer)];
+            // A vector of floats may carry the bits of an integer field, or pairs of halves.
+            let is_other = |from: &Type| !from.is_float() || from.bits() != scalar(ty).bits();
+            let carries_other = ty.is_float() && computed.iter().flatten().any(is_other);
+            return vec![Some(scalar(ty)).filter(|_| !carries_other)];
         }
         let as_stored = |computed: Type| match computed.is_float() {
             true => (computed.bits() <= ty.bits()).then_some(computed),

@@ -12,7 +12,7 @@ use warpguard_error::Result;
 use warpguard_fault::LaunchMode;
 use warpguard_passes::writers::{self, Record, WORD};
 use warpguard_recording::Op;
-use warpguard_replay::{Call, Kernel, Machine, Script, Step};
+use warpguard_replay::{Call, Kernel, Machine, Read, Script, Step};
 
 /// The most bytes that are fetched at once.
 const PIECE: u64 = 4 << 20;
@@ -28,8 +28,13 @@ pub(super) struct DataFlow {
 }
 
 impl DataFlow {
-    /// Uses the machine's snapshot as the map of writers, and leaves the machine rewound.
-    pub fn trace(machine: &mut Machine, baseline: &Baseline) -> Result<DataFlow> {
+    /// Uses the machine's snapshot as the map of writers, and leaves the machine rewound. The
+    /// writer of each word is kept only for the reads in `kept`.
+    pub fn trace(
+        machine: &mut Machine,
+        baseline: &Baseline,
+        kept: &BTreeSet<usize>,
+    ) -> Result<DataFlow> {
         let script = machine.script;
         let builds = compile(&*machine.device, script);
         let table = Record::SIZE * (script.launch_count() + 1);
@@ -43,8 +48,12 @@ impl DataFlow {
                 Step::Change(ref op) => trace.change(device, op)?,
                 Step::Read(index) => {
                     let read = &script.reads[index];
-                    let writers = trace.mark_read(device, read.address..read.address + read.len)?;
-                    trace.writers_of_reads.push(writers);
+                    let mut runs = Vec::new();
+                    let is_kept = kept.contains(&index);
+                    trace.mark_read(device, read.address..read.address + read.len, |run| {
+                        runs.extend(is_kept.then_some(run))
+                    })?;
+                    trace.runs_of_reads.push(runs);
                 }
                 Step::Launch(index) => {
                     let call = script.launches[index].call();
@@ -88,9 +97,9 @@ impl DataFlow {
         read.into_iter().map(|read| !read).collect()
     }
 
-    /// For each of the host's reads, whether its data may depend on a kernel for which `is_source`
-    /// is true, directly or through later launches.
-    pub fn reads_depending_on(&self, script: &Script, is_source: &[bool]) -> Vec<bool> {
+    /// The launches of each kernel for which `is_source` is true, and all launches that may depend on
+    /// their results.
+    pub fn dependents<'a>(&'a self, script: &'a Script, is_source: &[bool]) -> Dependents<'a> {
         let mut depends = vec![false; self.records.len()];
         let mut any_so_far = false;
         // The launch after which the data of a source may be anywhere.
@@ -109,13 +118,39 @@ impl DataFlow {
                 depends[*user] |= depends[launch];
             }
         }
-        let reads = script.reads.iter().zip(&self.trace.writers_of_reads);
-        reads
-            .map(|(read, writers)| {
-                read.after > lost_at || writers.iter().any(|writer| depends[*writer])
-            })
-            .collect()
+        Dependents { depends, lost_at, reads: &script.reads, runs: &self.trace.runs_of_reads }
     }
+}
+
+/// A set of launches, which tells which data of the kept reads comes from them.
+pub(super) struct Dependents<'a> {
+    /// For each launch, whether it is in the set.
+    depends: Vec<bool>,
+    /// After this launch, all data counts as coming from the set.
+    lost_at: usize,
+    reads: &'a [Read<'a>],
+    runs: &'a [Vec<Run>],
+}
+
+impl Dependents<'_> {
+    /// Whether one of the launches may have written what this read got at `address`.
+    pub fn wrote(&self, read: usize, address: u64) -> bool {
+        let runs = &self.runs[read];
+        let run = runs.get(runs.partition_point(|run| run.addresses.end <= address));
+        self.reads[read].after > self.lost_at
+            || run.is_some_and(|run| run.addresses.contains(&address) && self.depends[run.writer])
+    }
+
+    /// Whether one of the launches is known to have written any of this read's data.
+    pub fn wrote_any(&self, read: usize) -> bool {
+        self.runs[read].iter().any(|run| self.depends[run.writer])
+    }
+}
+
+/// Neighbouring words that one launch was the last to write.
+struct Run {
+    addresses: Range<u64>,
+    writer: usize,
 }
 
 /// The index of a launch's kernel; `None` if the launch is opaque.
@@ -173,8 +208,8 @@ struct Trace {
     read: Vec<bool>,
     /// The launches since the latest that wasn't traced.
     traced: Range<usize>,
-    /// For each of the host's reads, the launches that last wrote its words.
-    writers_of_reads: Vec<BTreeSet<usize>>,
+    /// For each of the host's reads, the writers of its words; empty unless the read is kept.
+    runs_of_reads: Vec<Vec<Run>>,
     /// The launches that ran, but with a build that notes neither loads nor stores.
     untraced_calls: BTreeSet<usize>,
     /// The launches whose words were moved by an unaligned copy, which the map can't follow.
@@ -193,7 +228,8 @@ impl Trace {
                 return Ok(device.copy(to + SNAPSHOT_OFFSET, from + SNAPSHOT_OFFSET, len)?);
             }
             Op::Copy { from, len, .. } => {
-                let writers = self.mark_read(device, from..from + len)?;
+                let mut writers = BTreeSet::new();
+                self.mark_read(device, from..from + len, |run| _ = writers.insert(run.writer))?;
                 self.copied.extend(writers);
             }
             _ => {}
@@ -205,20 +241,29 @@ impl Trace {
         Ok(())
     }
 
-    /// Marks the last writer of each word in `range` as read, and returns those launches.
-    fn mark_read(&mut self, device: &dyn Device, range: Range<u64>) -> Result<BTreeSet<usize>> {
+    /// Marks the last writer of each word in `range` as read. `visit` gets those words, in order.
+    fn mark_read(
+        &mut self,
+        device: &dyn Device,
+        range: Range<u64>,
+        mut visit: impl FnMut(Run),
+    ) -> Result<()> {
         let (start, end) = (range.start / WORD * WORD, range.end.next_multiple_of(WORD));
-        let (mut writers, mut launches) = (Vec::new(), BTreeSet::new());
-        for at in (start..end).step_by(PIECE as usize) {
-            writers.resize(((end - at).min(PIECE) / WORD) as usize, [0; WORD as usize]);
-            device.read(at + SNAPSHOT_OFFSET, writers.as_flattened_mut())?;
+        let mut writers = Vec::new();
+        for piece in (start..end).step_by(PIECE as usize) {
+            writers.resize(((end - piece).min(PIECE) / WORD) as usize, [0; WORD as usize]);
+            device.read(piece + SNAPSHOT_OFFSET, writers.as_flattened_mut())?;
+            let mut addresses = piece..piece;
             for same in writers.chunk_by(|a, b| a == b) {
-                let launch = (u32::from_le_bytes(same[0]) as usize).checked_sub(1);
-                launches.extend(launch.filter(|launch| *launch < self.read.len()));
+                addresses = addresses.end..addresses.end + WORD * same.len() as u64;
+                let writer = (u32::from_le_bytes(same[0]) as usize).checked_sub(1);
+                if let Some(writer) = writer.filter(|writer| *writer < self.read.len()) {
+                    self.read[writer] = true;
+                    visit(Run { addresses: addresses.clone(), writer });
+                }
             }
         }
-        launches.iter().for_each(|launch| self.read[*launch] = true);
-        Ok(launches)
+        Ok(())
     }
 
     /// Marks a launch that isn't traced as read, with all launches whose results it may see.
@@ -234,7 +279,7 @@ impl Trace {
         calls.for_each(|call| *runs.entry(call.kernel).or_default() += 1);
         self.read[index] = true;
         if runs.values().any(|count| *count >= WORTH_A_SEARCH) {
-            return self.mark_read(device, script.extent.clone()).map(drop);
+            return self.mark_read(device, script.extent.clone(), drop);
         }
         self.read[since].fill(true);
         Ok(())

@@ -131,7 +131,7 @@ pub(super) fn recording_differs(
     if fresh {
         return Err(Error::Target(format!(
             "a replay doesn't give the program's own results: {how}. A kernel may read uninitialised \
-             shared or local memory (try compute-sanitizer), or host memory through a pointer that is not one of its arguments"
+             shared or local memory, such as a struct's padding (try compute-sanitizer), or host memory through a pointer that is not one of its arguments"
         )));
     }
     let made =

@@ -263,7 +263,7 @@ impl Epoch {
         } else if context.policy.sample.is_some() && retries > 0 {
             " a kernel has a race; --protect tmr can outvote a broken SM, and name it"
         } else {
-            " a kernel has a race or reads uninitialised memory; --eager finds out which"
+            " a kernel has a race or reads uninitialised memory, such as a struct's padding; --eager finds out which"
         };
         if context.host.expects_outside_writes && retries == 0 && !was_stopped {
             message += &format!(". {OUTSIDE_WRITE}");

@@ -132,7 +132,13 @@ impl Method for Replication {
                 first_block.saturating_mul(launch.blocks) / request.launch.shape.grid.count();
         }
         let shares_inputs = launch.outputs.is_some();
-        // A vote with a tolerance would also excuse the errors of earlier launches.
+        // A vote with a tolerance would also excuse errors from before its launch, so an exact one
+        // comes first. Without a launch in the epoch, only the buffers' memory can be at fault.
+        if self.epoch.steps.is_empty() {
+            for (buffer, _) in launch.tolerance.iter().flat_map(|tolerance| &tolerance.buffers) {
+                self.before_read(context, buffer.start, buffer.end - buffer.start, None)?;
+            }
+        }
         if launch.copies != self.epoch.copies
             || shares_inputs
             || launch.tolerance.is_some()

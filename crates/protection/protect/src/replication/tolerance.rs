@@ -21,8 +21,12 @@ impl BufferTolerance {
         self.buffers.iter().find(|(buffer, _)| buffer.contains(&address)).map(|(_, ty)| *ty)
     }
 
-    pub fn allows(&self, found: &[u8], right: &[u8], ty: Option<ElementType>) -> bool {
-        ty.is_some() && self.tolerance.compare(found, right, ty).intolerable == 0
+    /// Whether two replicas' values agree. One allocation may also hold integers that the launch
+    /// doesn't write, so the type is as uncertain as that of copied data.
+    pub fn allows(&self, a: &[u8], b: &[u8], ty: Option<ElementType>) -> bool {
+        let is_near =
+            |found, right| self.tolerance.compare_stored(found, right, ty, true).intolerable == 0;
+        ty.is_some() && is_near(a, b) && is_near(b, a)
     }
 }
 
