@@ -147,6 +147,20 @@ fn a_program_that_exits_with_0_on_ctrl_c_replaces_no_recording() {
 }
 
 #[test]
+fn a_hangup_under_nohup_costs_no_recording() {
+    let (folder, relu) = (TestFolder::new("cpu"), portable_program("examples/relu.cu"));
+    folder.warpguard(&["record", "--out", "a.wgr", "--", &relu, "32"]).success();
+    let earlier = fs::read(folder.path("a.wgr")).unwrap();
+    let script = r#"kill -HUP 0; "$0" 64"#;
+    let mut command =
+        folder.command(&["record", "--out", "a.wgr", "--", "sh", "-c", script, &relu]);
+    // SAFETY: `signal` is allowed between `fork` and `exec`.
+    unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGHUP, libc::SIG_IGN))) };
+    CommandOutput::of(command.process_group(0)).success();
+    assert_ne!(fs::read(folder.path("a.wgr")).unwrap(), earlier);
+}
+
+#[test]
 fn campaigns_that_start_together_get_a_folder_each() {
     let folder = TestFolder::new("cpu");
     let target = folder.known_workload(&["low_byte"], "2");

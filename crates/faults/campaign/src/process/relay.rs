@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicI32, AtomicU32};
 static CHILD: AtomicI32 = AtomicI32::new(0);
 /// A bit for each signal that has yet to be passed on.
 static PENDING: AtomicU32 = AtomicU32::new(0);
+/// A bit for each signal that warpguard was started to ignore, as `nohup` does with SIGHUP.
+static IGNORED: AtomicU32 = AtomicU32::new(0);
 /// The latest request to end; 0 if there was none.
 static LATEST: AtomicI32 = AtomicI32::new(0);
 
@@ -28,13 +30,14 @@ pub fn relayed_signal() -> Option<i32> {
 pub(super) struct Relay(Vec<(c_int, sigaction)>);
 
 extern "C" fn pass_on(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
-    if !matches!(signal, SIGUSR1 | SIGUSR2) {
+    if !matches!(signal, SIGUSR1 | SIGUSR2) && IGNORED.load(SeqCst) & 1 << signal == 0 {
         LATEST.store(signal, Relaxed);
     }
     // SAFETY: the kernel gives a valid `info`.
     let is_from_key =
         matches!(signal, SIGINT | SIGQUIT) && unsafe { (*info).si_code } == libc::SI_KERNEL;
-    // A key's signal goes to the whole group, so a child that has started has it already.
+    // The terminal sends Ctrl-C and Ctrl-\ to the whole process group, so a child that has started
+    // has the signal already.
     if !is_from_key || CHILD.load(SeqCst) == 0 {
         PENDING.fetch_or(1 << signal, SeqCst);
         send_pending();
@@ -61,7 +64,9 @@ impl Relay {
                 let [mut new, mut old]: [sigaction; 2] = std::mem::zeroed();
                 new.sa_sigaction = pass_on as *const () as usize;
                 new.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-                sigaction(signal, &new, &mut old);
+                sigaction(signal, std::ptr::null(), &mut old);
+                IGNORED.fetch_or(u32::from(old.sa_sigaction == libc::SIG_IGN) << signal, SeqCst);
+                sigaction(signal, &new, std::ptr::null_mut());
                 (signal, old)
             }
         };
