@@ -158,9 +158,11 @@ fn signals_save_and_stop_inside_a_kernel(folder: &TestFolder) {
         let newest = &found["checkpoints"].as_array().unwrap().last()?["number"];
         let mut image =
             fs::File::open(folder.path(&format!("saved/checkpoint-{newest}/rank-0.data"))).ok()?;
-        let mut end = [0; 64];
-        image.seek(SeekFrom::End(-64)).and_then(|_| image.read_exact(&mut end)).ok()?;
-        Some(!String::from_utf8_lossy(&end).contains("\"blocks\":0"))
+        // The file ends with its index, which says how many of the launch's blocks have run.
+        let mut end = [0; 256];
+        image.seek(SeekFrom::End(-256)).and_then(|_| image.read_exact(&mut end)).ok()?;
+        let end = String::from_utf8_lossy(&end);
+        Some(!end.rsplit_once("\"blocks\":").expect(&end).1.starts_with('0'))
     };
     let interrupt = || {
         _ = fs::remove_dir_all(folder.path("saved"));
