@@ -1,8 +1,9 @@
-//! Follows the pointers that are stored in memory, which may change between launches.
+//! Follows the pointers that are stored in memory, which may change between launches. `writes.rs` uses
+//! this to find all memory that a kernel may write.
 //!
 //! A small buffer is scanned for pointers at every launch. That is too slow for a large one, so a launch follows the
-//! pointers of its last scan, and the next scan shows whether it may have had others. That scan comes at the latest
-//! before a checkpoint.
+//! pointers of its last scan, and the next scan finds those that are new. That scan comes at the latest before a
+//! checkpoint. A pointer that is overwritten or freed before it is missed.
 
 use crate::arguments::Arguments;
 use crate::memory::{Region, allocation_id};
@@ -40,8 +41,8 @@ pub struct Pointers {
 }
 
 impl Pointers {
-    /// Adds to `reach` all buffers that pointers in memory lead to. With `scans_all`, no earlier
-    /// scan is relied on.
+    /// Adds to `reach` all buffers that pointers in memory lead to. With `scans_all`, large buffers are
+    /// scanned too; the caller sets it for the first launches from each place in the source.
     pub fn follow(&mut self, reach: &mut Reach, launch: &Arguments, scans_all: bool) -> Result<()> {
         let mut index = 0;
         while let Some(region) = reach.buffers.get(index).map(|buffer| buffer.region) {
@@ -60,7 +61,8 @@ impl Pointers {
                 number: self.next_launch,
                 label: launch.to_string(),
             });
-            scan.targets.iter().for_each(|target| _ = reach.add_buffer(target.address, false));
+            let is_const = false;
+            scan.targets.iter().for_each(|target| _ = reach.add_buffer(target.address, is_const));
         }
         self.next_launch += 1;
         Ok(())

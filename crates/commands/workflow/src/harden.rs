@@ -7,7 +7,7 @@ use crate::inject::CampaignTarget;
 use crate::out_folder::{BEFORE, OutFolder, Owner, PLAN};
 use crate::output::write_json;
 use crate::target::LoadedTarget;
-use crate::validity::{Requirements, require_limit};
+use crate::validity::{Requirements, validate_max_sdc};
 use crate::{Session, Target, plan};
 use evaluator::PlanEvaluator;
 use std::path::{Path, PathBuf};
@@ -25,15 +25,16 @@ use warpguard_results::{Gate, KernelSummary, Settings};
 const NEW_AUDIT: &str = "audit.draft";
 
 /// To confirm a cheaper plan, the search may spend as many extra trials as the unprotected program
-/// runs in this time. Protected trials take several times as long.
+/// runs in this time, within 1 to 64 times the first campaign's. Protected trials take several times as long.
 const SPARE_SECONDS: f64 = 3.0;
 
 pub struct HardenOptions {
-    /// The settings of the campaigns before and after hardening, without protection.
+    /// The settings of the unprotected campaign. A campaign that verifies a plan adds that plan, and
+    /// has another seed.
     pub settings: Settings,
     /// The trials that each campaign begins with. With `margin`, this is their upper limit.
     pub trials: Option<u64>,
-    /// The margin that each campaign first runs to.
+    /// Each campaign first runs until its interval reaches no further than this from its rate.
     pub margin: Option<f64>,
     pub goal: Goal,
     pub candidates: Candidates,
@@ -74,7 +75,7 @@ pub fn harden(
 ) -> Result<HardenResult> {
     options.settings.validate(matches!(target, Target::Program { .. }))?;
     options.policy.validate().map_err(Error::Input)?;
-    require_limit(options.goal.max_sdc)?;
+    validate_max_sdc(options.goal.max_sdc)?;
     let LoadedTarget { recording, program } = session.load(target)?;
     let script = Script::new(&recording)?;
     session.check_script(&script, &options.settings, options.requirements())?;
@@ -189,10 +190,12 @@ pub fn harden(
     }
     let log = folder.join(Summary::AUDIT);
     _ = std::fs::remove_file(&log);
-    _ = match summary.audit {
-        Some(_) => std::fs::rename(folder.join(NEW_AUDIT), &log),
-        None => std::fs::remove_file(folder.join(NEW_AUDIT)),
-    };
+    // An audit that saw no protected launch has written no log.
+    let new_log = folder.join(NEW_AUDIT);
+    if summary.audit.is_some() && new_log.exists() {
+        std::fs::rename(&new_log, &log).map_err(Error::io(&log))?;
+    }
+    _ = std::fs::remove_file(new_log);
     write_json(&folder.join(Summary::FILE), &summary)?;
     session.observer.stage("writing the report");
     let report = crate::report(std::slice::from_ref(folder), None, None)?.report;

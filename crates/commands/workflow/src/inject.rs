@@ -2,7 +2,7 @@
 
 use crate::out_folder::{OutFolder, Owner};
 use crate::target::LoadedTarget;
-use crate::validity::{Requirements, require_limit};
+use crate::validity::{Requirements, validate_max_sdc};
 use crate::{Session, Target, devices, protection};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -40,7 +40,7 @@ pub fn inject(
     out: Option<&Path>,
 ) -> Result<CampaignResult> {
     settings.validate(matches!(target, Target::Program { .. }))?;
-    require_limit(goal.limit)?;
+    validate_max_sdc(goal.limit)?;
     let settings = &mut protection::for_faults(session, &settings);
     // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
     // be resumed with a different one.

@@ -2,7 +2,7 @@
 
 use crate::out_folder::{self, Owner, RECORDING, difference};
 use crate::output::{replace, write_json};
-use crate::validity::{Requirements, require_limit};
+use crate::validity::{Requirements, validate_max_sdc};
 use crate::{CampaignResult, Observer};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -175,7 +175,7 @@ pub fn merge(
     strict: bool,
     observer: &dyn Observer,
 ) -> Result<CampaignResult> {
-    require_limit(limit)?;
+    validate_max_sdc(limit)?;
     let parts = choose(find(folders, out)?, observer)?;
     let Some(longest) = parts.iter().map(|part| part.end).max() else {
         return Err(Error::Input("there is no finished shard to merge".into()));

@@ -37,7 +37,7 @@ impl Requirements<'_> {
 }
 
 /// Fails for a `--max-sdc` whose answer is known in advance.
-pub(crate) fn require_limit(limit: Option<f64>) -> Result<()> {
+pub(crate) fn validate_max_sdc(limit: Option<f64>) -> Result<()> {
     let problem = match limit {
         Some(1.0) => {
             "--max-sdc 1 is 100%, and would let any program pass; for 1%, write the % sign"

@@ -31,7 +31,7 @@ pub fn allow_dynamic_shared(module: &mut Module) {
 }
 
 /// Raises the target to sm_70. Added code can wait safely only where threads are scheduled independently.
-pub fn require_volta(module: &mut Module) {
+pub fn raise_target_to_volta(module: &mut Module) {
     module.require((6, 3), 70);
 }
 

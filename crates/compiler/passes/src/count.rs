@@ -9,7 +9,7 @@
 //! Each function counts in registers, and adds them to memory when it ends. What belongs to a warp
 //! is counted by the lowest of the lanes that it concerns.
 
-use crate::assumptions::require_volta;
+use crate::assumptions::raise_target_to_volta;
 use crate::prepare::{fix_arithmetic, move_into_arena};
 use crate::word_struct::word_struct;
 use crate::{Placement, Prepared};
@@ -65,7 +65,7 @@ pub fn counted(
 ) -> Result<Prepared, Refusal> {
     let mut lowered = lower(module, kernel)?;
     fix_arithmetic(&mut lowered);
-    require_volta(&mut lowered);
+    raise_target_to_volta(&mut lowered);
     // This comes before constants move to the arena, where they would pass for global memory.
     for function in &mut lowered.functions {
         let code = Builder::new("count", function);
@@ -189,6 +189,7 @@ impl Counter {
         let effects = instruction.effects();
         let mut accesses = effects.accesses();
         match (accesses.next(), accesses.next()) {
+            // `cp.async`, whose second access is its source in global memory.
             (Some(_), Some(Access { address, bytes: Some(size), .. })) => {
                 let address = self.code.compute(op!(Add.S64, address.base, address.offset));
                 let takes_part = self.code.compute(op!(Mov.Pred, 0));

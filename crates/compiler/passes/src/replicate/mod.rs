@@ -43,7 +43,7 @@ pub use prologue::Prologue;
 pub use traits::KernelTraits;
 
 use crate::Prepared;
-use crate::assumptions::{allow_dynamic_shared, allow_parameters, require_volta};
+use crate::assumptions::{allow_dynamic_shared, allow_parameters, raise_target_to_volta};
 use crate::shared_layout::SharedLayout;
 use rewriter::{ModuleContext, Rewriter};
 use warpguard_device::layout::{BASE, PROGRAM_END};
@@ -143,7 +143,7 @@ pub fn replicate(prepared: &Prepared, options: &Options) -> Result<Replica, Refu
         module.variables = vec![array];
     }
     module.functions = functions;
-    require_volta(&mut module);
+    raise_target_to_volta(&mut module);
     allow_parameters(&mut module);
     Ok(Replica { body: Prepared::new(module), prologue: Prologue::new(options, shared.align) })
 }

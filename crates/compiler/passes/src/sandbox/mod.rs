@@ -43,7 +43,7 @@ pub(crate) use extension::{CheckedAccess, Extension, Identity};
 pub(crate) use state::{BAD, CONTROL, FUEL, THREADS, control};
 
 use crate::Prepared;
-use crate::assumptions::{allow_dynamic_shared, allow_parameters, require_volta};
+use crate::assumptions::{allow_dynamic_shared, allow_parameters, raise_target_to_volta};
 use plan::Plan;
 use std::collections::HashMap;
 use warpguard_device::LaunchShape;
@@ -151,7 +151,7 @@ pub(crate) fn sandbox(
         module.functions.push(emitter.emit()?);
     }
     module.kernels_mut().for_each(|kernel| bound_registers(kernel, config));
-    require_volta(&mut module);
+    raise_target_to_volta(&mut module);
     allow_parameters(&mut module);
     let static_shared = plan.uses_shared().then_some(plan.shared.static_size);
     Ok((module, Needs { stack: plan.real_stack(&source), static_shared, waits: plan.waits }))

@@ -2,7 +2,8 @@
 //!
 //! Blocks start in order. A worker runs one block to its end if it can, and takes on more only
 //! while those that it has keep yielding, since they may be waiting for one that hasn't started.
-//! If all of them are deadlocked, it [runs mostly one](Worker::watched_round).
+//! If all of them are deadlocked, it [gives the first most of the time](Worker::watched_round), so
+//! that this one runs out of fuel sooner.
 //! For tests of placement, it can [scatter](Worker::scatter) them instead.
 
 use super::block::{Block, WarpPool};
@@ -23,8 +24,8 @@ const STALLED_ROUNDS: u32 = 4;
 /// After this many rounds of nothing but waiting, blocks count as deadlocked. That is enough for
 /// each lane of a warp to have run.
 const DEADLOCK_ROUNDS: u32 = 80;
-/// The turns that one deadlocked block then gets in each round.
-const DEADLOCKED_TURNS: u32 = 1024;
+/// The time slices that one deadlocked block then gets in each round.
+const DEADLOCK_TIME_SLICES: u32 = 1024;
 /// The least work that is worth a thread of its own.
 const MIN_WORK_PER_THREAD: Duration = Duration::from_micros(250);
 /// Output beyond this much doesn't wait for a synchronisation.
@@ -107,6 +108,8 @@ fn run(launch: &GridContext, queue: &Queue, workers: &mut [Worker]) {
             if idle.len() == 0 || done >= end {
                 return;
             }
+            // The time so far and the remaining work, both in units of `MIN_WORK_PER_THREAD`. An
+            // estimate from less than a tenth of a unit is too rough.
             let elapsed = started.elapsed().div_duration_f64(MIN_WORK_PER_THREAD);
             let shares = (elapsed * (end - done) as f64 / done as f64).min((end - done) as f64);
             while elapsed > 0.1
@@ -271,7 +274,7 @@ impl Worker {
         waits: &mut u32,
     ) -> Option<usize> {
         self.blocks[..resident].iter_mut().for_each(|block| block.state.only_waits = true);
-        for _ in 0..if *waits >= DEADLOCK_ROUNDS { DEADLOCKED_TURNS } else { 0 } {
+        for _ in 0..if *waits >= DEADLOCK_ROUNDS { DEADLOCK_TIME_SLICES } else { 0 } {
             if self.advance(launch, 0)? || !self.blocks[0].state.only_waits {
                 break;
             }

@@ -1,4 +1,5 @@
-//! The runtime API's streams and events, which are the driver's.
+//! Streams and events of the CUDA runtime API, on the CPU device. Each call goes to the shim's
+//! matching driver function.
 
 use crate::args::Out;
 use crate::constants::*;
@@ -28,6 +29,7 @@ entries! {
         | cudaStreamGetCaptureInfo | cudaStreamGetCaptureInfo_v2 | cudaStreamGetCaptureInfo_v3(
         call, stream: Handle, out: Out<i32>
     ) {
+        // All of these answer 0: the default priority, device 0, or not capturing.
         cpu::cuStreamGetPriority(call, stream, out)
     }
     fn cudaStreamGetId(call, stream: Handle, out: Out<Handle>) {

@@ -28,7 +28,7 @@ pub struct ReplicatedLaunch {
     /// Its scheme promises different SMs and staggered starts.
     pub guarantees_diversity: bool,
     /// The SMs of each copy are recorded, so that a mismatch can be traced to them.
-    pub records_sms: bool,
+    pub traces_mismatch_to_sms: bool,
     /// If it shares its inputs, the buffers that it writes.
     pub outputs: Option<Vec<Range<u64>>>,
     pub tolerance: Option<BufferTolerance>,

@@ -31,7 +31,7 @@ impl Mismatches {
         launch: &ReplicatedLaunch,
         dispute: Dispute,
     ) -> Result<()> {
-        if launch.records_sms && audit::fits(launch) {
+        if launch.traces_mismatch_to_sms && audit::fits(launch) {
             let sms = audit::starts(context, launch)?
                 .chunks(launch.blocks as usize)
                 .map(audit::sms)

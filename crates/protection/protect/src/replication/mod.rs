@@ -5,12 +5,14 @@
 //! *epoch*, which `dmr` runs again after a mismatch. An epoch's length is bounded, so that its log stays
 //! small and no error stays in a replica for long.
 //!
-//! `tmr` outvotes a wrong replica with its third. `dmr` uses a third mirror to keep the memory from
-//! the epoch's start, and logs the epoch's *steps*: its launches, and the host's changes to memory.
+//! `tmr` outvotes a wrong replica with its third. With retries, `dmr` uses a third mirror to keep
+//! the memory from the epoch's start, and logs the epoch's *steps*: its launches, and the host's
+//! changes to memory.
 //! The mirrors are *stale* when only mirror 0, the program's own memory, is up to date.
 //!
-//! A launch is planned (`planning.rs`, `schemes.rs`), run (`runner.rs`), and later voted on
-//! (`agree.rs`, `vote.rs`).
+//! For each launch, `planning.rs` and `schemes.rs` decide how its replicas are started. (That decision
+//! is called a plan here; it is not the user's `plan.toml`.) `runner.rs` starts them, and `agree.rs`
+//! and `vote.rs` later vote on them.
 
 mod agree;
 mod audit;
@@ -133,7 +135,8 @@ impl Method for Replication {
         }
         let shares_inputs = launch.outputs.is_some();
         // A vote with a tolerance would also excuse errors from before its launch, so an exact one
-        // comes first. Without a launch in the epoch, only the buffers' memory can be at fault.
+        // comes first. `check_all` does nothing in an empty epoch, but a stored value may still have
+        // been corrupted. So the buffers that have the tolerance are then voted on.
         if self.epoch.steps.is_empty() {
             for (buffer, _) in launch.tolerance.iter().flat_map(|tolerance| &tolerance.buffers) {
                 self.before_read(context, buffer.start, buffer.end - buffer.start, None)?;
@@ -148,13 +151,17 @@ impl Method for Replication {
         }
         let Policy { eager, guard, deadline, .. } = *context.policy;
         let is_timed = eager || guard || deadline.is_some();
-        // A vote normally waits until the host reads data. These launches can't wait: the vote is
-        // timed, needs to know its launch, or guards memory that the host can read at any time.
+        // A vote normally waits until the host reads data. These launches can't wait.
         let votes_at_once = is_timed
-            || launch.records_sms
+            // With `--sample` under `half`, a mismatch is traced to the SMs of this very launch.
+            || launch.traces_mismatch_to_sms
+            // Only the outputs have copies, and the next launch may have other outputs.
             || shares_inputs
+            // What it prints must be agreed on before it is shown.
             || launch.prints
+            // The replicas must be equal again before a launch that is compared exactly.
             || launch.tolerance.is_some()
+            // The host can read such memory at any time.
             || context.program.memory.has_shared();
         self.runner.make_ready(context, &launch, number, is_timed)?;
         match votes_at_once {
@@ -182,6 +189,7 @@ impl Method for Replication {
             return Ok(());
         }
         let memory = &context.program.memory;
+        // A newly exposed buffer starts as zeros, so the other mirrors' copies are cleared.
         if let Op::Expose { address } = *op {
             let Range { start, end } = memory.shared_buffer(address);
             let clear = Op::Fill { address: start, len: end - start, pattern: 0 };
@@ -195,7 +203,8 @@ impl Method for Replication {
         let is_open = !epoch.steps.is_empty();
         let mirrors = 1..if is_open { epoch.copies } else { all_mirrors };
         match op {
-            // Data crosses the bus once, unless the host is to trust nothing on the device.
+            // With `--vote device`, data is uploaded once and copied on the device. With
+            // `--vote host`, it is uploaded to each mirror.
             Op::Write { .. } if address >= ORIGIN && context.policy.vote == Vote::Device => {
                 context.copy_mirror(std::slice::from_ref(&(address..address + len)), 0, mirrors)?
             }

@@ -95,7 +95,8 @@ impl Runner {
         number: u64,
         is_retry: bool,
     ) -> Result<()> {
-        let records_starts = context.policy.audit || launch.records_sms && audit::fits(launch);
+        let records_starts =
+            context.policy.audit || launch.traces_mismatch_to_sms && audit::fits(launch);
         self.run_rounds(
             context,
             launch,

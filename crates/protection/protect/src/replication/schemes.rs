@@ -148,7 +148,7 @@ impl Planner<'_> {
             threads,
             first_block: 0,
             guarantees_diversity: arrangement == Arrangement::Claimed,
-            records_sms: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
+            traces_mismatch_to_sms: decision.scheme == Scheme::Half && self.policy.sample.is_some(),
             outputs: self.outputs,
             tolerance,
             prints: traits.prints,
