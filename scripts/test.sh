@@ -23,7 +23,5 @@ if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
     fi
 else
     echo "No GPU found: leaving out the tests that need one." >&2
-    # Many tests wait for timers and other processes, so one test for each core leaves cores idle.
-    export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))}
 fi
 exec cargo test --workspace --locked "$@" "${harness[@]}"
