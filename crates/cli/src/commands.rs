@@ -8,9 +8,12 @@ use crate::output::{GATE_FAILED, Stdout, clear_output_file, json};
 use crate::terminal::{Terminal, say};
 use crate::{checkpoint, print, print_costs, ptx, shutdown, suite};
 use clap::{CommandFactory, Parser, ValueHint};
+use std::path::Path;
 use warpguard_device::{DeviceKind, TensorCores};
 use warpguard_results::percent;
-use warpguard_workflow::{self as workflow, CampaignResult, DETECTED, Error, Result, Session};
+use warpguard_workflow::{
+    self as workflow, CampaignResult, DETECTED, Error, Result, Session, Target,
+};
 
 /// Runs the command, and returns the process's exit code.
 pub fn execute(command: Command) -> Result<i32> {
@@ -161,7 +164,7 @@ fn simulate(Simulate { gpu, pulse, profile: args }: &Simulate) -> Result<i32> {
 fn report(args: &Report) -> Result<i32> {
     let files = workflow::report(&args.folders, args.out.as_deref(), args.csv.as_deref())?;
     if args.json {
-        let name = |path: &std::path::Path| path.to_string_lossy().into_owned();
+        let name = |path: &Path| path.to_string_lossy().into_owned();
         let names = serde_json::json!({"report": name(&files.report), "csv": files.csv.as_deref().map(name)});
         Stdout::take(false)?.write(&json(&names))?;
     }
@@ -170,13 +173,19 @@ fn report(args: &Report) -> Result<i32> {
 }
 
 fn run(args: &Run) -> Result<i32> {
-    let parsed = args.target.required().and_then(|target| Ok((target, args.settings()?)));
-    // An earlier run's files are removed even if the arguments turn out to be wrong.
-    args.summary
-        .iter()
-        .chain(&args.protection.audit_log)
-        .try_for_each(|path| clear_output_file(path))?;
-    let (target, settings) = parsed?;
+    // Without a target nothing is removed: in `run --summary app.wgr`, the flag has taken it.
+    let target = args.target.required()?;
+    let target_file = match &target {
+        Target::Program { name, .. } => Path::new(name),
+        Target::File(path) => path,
+    };
+    let inputs = [target_file].into_iter().chain(args.protection.plan.as_deref());
+    let outputs =
+        || args.summary.as_deref().into_iter().chain(args.protection.audit_log.as_deref());
+    warpguard_input::require_distinct(inputs, outputs()).map_err(Error::Input)?;
+    // An earlier run's files are removed even if the other arguments turn out to be wrong.
+    outputs().try_for_each(clear_output_file)?;
+    let settings = args.settings()?;
     let (result, stdout) =
         in_session(&args.common, |session| match args.checkpointing.options() {
             Some(options) => {

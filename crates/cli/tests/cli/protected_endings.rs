@@ -52,6 +52,22 @@ fn a_signal_handler_may_exit_in_the_middle_of_a_call() {
 }
 
 #[test]
+fn a_run_removes_none_of_its_own_inputs() {
+    let folder = TestFolder::new("cpu");
+    for (command, problem) in [
+        ("run --summary mine", "no target"),
+        ("run --summary mine mine", "given for two things"),
+        ("run --summary mine -- ./mine", "given for two things"),
+        ("run --plan mine --audit-log mine -- ./app", "given for two things"),
+        ("run --protect dmr --summary mine --audit-log mine -- ./app", "given for two things"),
+    ] {
+        folder.write("mine", "kept");
+        folder.warpguard(&words(command)).assert_exit(2, &[problem]);
+        assert_eq!(std::fs::read(folder.path("mine")).unwrap(), b"kept", "{command}");
+    }
+}
+
+#[test]
 fn a_failed_run_leaves_nothing_of_an_earlier_one() {
     let (folder, program) = (TestFolder::new("cpu"), portable_program("tests/programs/endings.cu"));
     let flags = words("run --summary run.json --audit-log starts.csv");

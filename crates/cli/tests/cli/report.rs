@@ -184,6 +184,9 @@ fn folders_that_hold_no_verdict_are_refused() {
     folder.warpguard(&["report", "nowhere"]).assert_exit(2, &["nowhere", "`inject` or `harden`"]);
     let results = folder.inject("-n 10", &[folder.known_workload(&["low_byte"], "1")]);
     folder.warpguard(&["report", "out0", "--csv", "no/such.csv"]).assert_exit(2, &["no/such.csv"]);
+    folder
+        .warpguard(&["report", "out0", "--out", "a.html", "--csv", "a.html"])
+        .assert_exit(2, &["given for two things"]);
     for (text, part) in [("{", "harden.json"), ("{\"version\": 2}", "upgrade")] {
         folder.write("out0/harden.json", text);
         folder.warpguard(&["report", "out0"]).assert_exit(2, &[part]);

@@ -37,6 +37,7 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
         (None, [only]) => only.join(REPORT),
         (None, _) => REPORT.into(),
     };
+    warpguard_input::require_distinct([report.as_path()], csv).map_err(Error::Input)?;
     write_page(&opened, &report)?;
     if let Some(path) = csv {
         let file = std::fs::File::create(path).map_err(Error::input(path))?;

@@ -139,20 +139,10 @@ impl Suite {
                 "--cross-check compares a device with the native build; choose --device cpu or cuda",
             );
         }
-        let (expected, mut taken) = (self.expected_path(), Vec::new());
-        let place =
-            |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        taken.extend(files.iter().chain(&self.config).chain([&self.cases.path]).map(place));
-        for path in [&expected].into_iter().chain(&self.results).chain(&self.junit) {
-            if taken.contains(&place(path)) && !path.starts_with("/dev") {
-                return refuse(&format!(
-                    "{} is given for two things, and would be overwritten; choose another name",
-                    path.display()
-                ));
-            }
-            taken.push(place(path));
-        }
-        Ok(())
+        let expected = self.expected_path();
+        let inputs = files.iter().chain(&self.config).chain([&self.cases.path]);
+        let outputs = [&expected].into_iter().chain(&self.results).chain(&self.junit);
+        warpguard_input::require_distinct(inputs, outputs).map_err(Error::Input)
     }
 
     /// For a suite that expects nothing. Such a suite can't fail, so this is an error unless its

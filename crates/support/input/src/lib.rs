@@ -48,6 +48,27 @@ pub fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
     }
 }
 
+/// Fails if one of a command's `outputs` is also an input or another output. Devices such as
+/// `/dev/stdout` may be given more than once.
+pub fn require_distinct<P: AsRef<Path>>(
+    inputs: impl IntoIterator<Item = P>,
+    outputs: impl IntoIterator<Item = P>,
+) -> Result<(), String> {
+    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let mut taken: Vec<_> = inputs.into_iter().map(|path| place(path.as_ref())).collect();
+    for path in outputs {
+        let path = path.as_ref();
+        if taken.contains(&place(path)) && !path.starts_with("/dev") {
+            return Err(format!(
+                "{} is given for two things, and would be overwritten; choose another name",
+                path.display()
+            ));
+        }
+        taken.push(place(path));
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
