@@ -85,8 +85,9 @@ int main(int argc, char **argv) {
     if (has("one_buffer")) {
         CHECK(cudaMemset(data + N, 0, sizeof host));
         tick<<<1, 32>>>((int *)data + 1, (int *)data, 1);
+        halve<<<1, 32>>>(data + 64);
         for (int i = 0; i < 2; i++) sum<<<1, 32>>>(data + N, data + N + 32);
-        return cudaMemcpy(host, data, 33 * sizeof(int), cudaMemcpyDeviceToHost);
+        return cudaMemcpy(host, data, sizeof host, cudaMemcpyDeviceToHost);
     }
 
     halve<<<N / 64, 64>>>(data);

@@ -72,11 +72,14 @@ fn the_tolerance_of_a_float_sum_excuses_no_error_of_an_earlier_launch() {
         let flags = format!("-n 300 --launch 0 --protect {redundancy} --atol 1e-3");
         assert_protection_holds(&TestFolder::new("cpu").inject(&flags, &target), &flags);
     }
-    // Nor does it excuse a fault in memory between the two sums, whatever the word holds.
-    let flags = "-n 200 --launch 2 --group memory --protect dmr --atol 1e-3";
-    let results = TestFolder::new("cpu").inject(flags, &target);
-    assert_protection_holds(&results, flags);
-    assert_eq!(results.count("tolerable"), 0);
+    // Nor does it excuse a small error in floats: of the launch before the first sum, or in memory
+    // between the two sums.
+    for faults in ["-n 20 --launch 1 --group fp32 --bit 0", "-n 200 --launch 3 --group memory"] {
+        let flags = format!("{faults} --protect dmr --atol 1e-3");
+        let results = TestFolder::new("cpu").inject(&flags, &target);
+        assert_protection_holds(&results, &flags);
+        assert_eq!(results.count("tolerable"), 0, "{flags}");
+    }
 }
 
 fn no_scheme_lets_a_fault_through(folder: &TestFolder) {

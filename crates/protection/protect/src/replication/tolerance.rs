@@ -95,3 +95,21 @@ pub fn for_launch(
         types.into_iter().filter_map(|(buffer, ty)| Some((buffer, ty.filter(|ty| ty.is_float())?)));
     Ok(Some(BufferTolerance { tolerance, buffers: floats.collect() }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn replicas_may_differ_in_floats_but_not_in_words_that_look_like_integers() {
+        let tolerance = Tolerance { atol: 1e-3, ..Tolerance::default() };
+        let tolerance = BufferTolerance { tolerance, buffers: Vec::new() };
+        let allows = |a: u32, b: u32| {
+            tolerance.allows(&a.to_le_bytes(), &b.to_le_bytes(), Some(ElementType::F32))
+        };
+        assert!(allows(1f32.to_bits(), 1.0001f32.to_bits()) && allows(0, 1e-9f32.to_bits()));
+        for (a, b) in [(125, 127), (0, 152), (152, 0), (i32::MAX as u32 - 1, i32::MAX as u32)] {
+            assert!(!allows(a, b), "{a} and {b}");
+        }
+    }
+}
