@@ -1,14 +1,15 @@
 //! The runs without a fault, from which a campaign learns what is right.
 
 mod data_flow;
+mod recorded;
 mod replay;
 
 pub use replay::{KeepRead, replay_and_compare};
 
 use crate::variation::Variation;
 use data_flow::DataFlow;
+use recorded::RecordedDifference;
 use replay::{recording_differs, replay};
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use warpguard_device::DeviceKind;
@@ -16,7 +17,7 @@ use warpguard_error::{Error, Result};
 use warpguard_fault::{
     BuildKind, Contents, Expected, LaunchMode, Limits, Reference, SiteTally, Tolerance,
 };
-use warpguard_ir::{Instruction, Opcode, Qualifier, Type};
+use warpguard_ir::{Instruction, Type};
 use warpguard_ptx::plain_name;
 use warpguard_replay::{Digest, Kernel, Machine, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
@@ -123,13 +124,13 @@ impl Baseline {
         }
         machine.device.reorder(0);
 
-        let (recorded, differing) = baseline.against_recording(script, &settings.tolerance)?;
+        let recorded = RecordedDifference::find(script, &baseline, &settings.tolerance)?;
         if fresh && suspect {
-            variation.merge(&recorded);
+            variation.merge(&recorded.variation);
         } else {
             baseline.notes.extend(recording_differs(
                 script,
-                &recorded,
+                &recorded.variation,
                 fresh,
                 machine.device.info().kind,
             )?);
@@ -150,32 +151,11 @@ impl Baseline {
             }
         }
         baseline.note_untyped(script, &settings.tolerance);
-        let flow = DataFlow::trace(machine, &baseline, &differing)
+        let flow = DataFlow::trace(machine, &baseline, &recorded.reads)
             .map_err(|error| error.within("the search for launches that nothing reads"))?;
         baseline.unread = flow.unread(script, &baseline);
 
-        // A kernel whose results may vary excuses a difference only in data that depends on it.
-        let device = machine.device.info().kind;
-        let kernel_varies = script.kernels.iter().zip(&baseline.scheduling).map(|(kernel, why)| {
-            why.is_some() || !fresh && may_round_otherwise(script, kernel, device)
-        });
-        let varying = flow.dependents(script, &Vec::from_iter(kernel_varies));
-        let mut unexplained = Variation::default();
-        for (index, read) in script.reads.iter().enumerate() {
-            let Some(data) = read.recorded.filter(|_| differing.contains(&index)) else { continue };
-            // Data that varies between replays for no known reason comes from a race.
-            if read_varies[index] && !varying.wrote_any(index) {
-                continue;
-            }
-            let (expected, is_excused) = (&baseline.reads[index], |at| varying.wrote(index, at));
-            let found = baseline.reference.compare_except(
-                data,
-                expected,
-                &settings.tolerance,
-                is_excused,
-            )?;
-            unexplained.add(index, &found);
-        }
+        let unexplained = recorded.unexplained(machine, &baseline, &flow, &read_varies, fresh)?;
         baseline.differs = (unexplained.total.intolerable > 0)
             .then(|| Invalid::replay_differs(&unexplained.describe(script)));
         Ok(baseline)
@@ -250,7 +230,7 @@ impl Baseline {
     fn compare_run(&mut self, script: &Script, again: &[LaunchBaseline]) {
         let mut same_so_far = true;
         for ((kept, other), launch) in self.launches.iter_mut().zip(again).zip(&script.launches) {
-            let Some(kernel) = launch.call().map(|call| call.kernel as usize) else { continue };
+            let Some(kernel) = launch.kernel() else { continue };
             if same_so_far && (kept.digest, kept.sites) != (other.digest, other.sites) {
                 self.scheduling[kernel]
                     .get_or_insert("its runs without a fault differ, which suggests a race");
@@ -266,24 +246,6 @@ impl Baseline {
             }
         }
         self.unsteady |= !same_so_far;
-    }
-
-    /// How the recorded results differ from those of the replay, and which reads differ by more
-    /// than the tolerance.
-    fn against_recording(
-        &self,
-        script: &Script,
-        tolerance: &Tolerance,
-    ) -> Result<(Variation, BTreeSet<usize>)> {
-        let (mut variation, mut differing) = (Variation::default(), BTreeSet::new());
-        for (index, (read, expected)) in script.reads.iter().zip(&self.reads).enumerate() {
-            if let Some(recorded) = read.recorded {
-                let found = self.reference.compare(recorded, expected, tolerance)?;
-                variation.add(index, &found);
-                differing.extend((found.intolerable > 0).then_some(index));
-            }
-        }
-        Ok((variation, differing))
     }
 
     /// How the results differ when `ptxas` fuses multiplications and additions by itself, as it
@@ -364,17 +326,6 @@ impl Baseline {
     }
 }
 
-/// Whether `kernel` may round on this `device` as it didn't where it was recorded. Tensor cores and
-/// approximate instructions differ between the CPU device and a GPU, and between generations of GPUs.
-fn may_round_otherwise(script: &Script, kernel: &Kernel, device: DeviceKind) -> bool {
-    let both_cpu = device == DeviceKind::Cpu && script.recording.header().device == Some(device);
-    let varies = |instruction: &Instruction| {
-        matches!(instruction.opcode, Opcode::Mma | Opcode::Wgmma)
-            || !both_cpu && instruction.has_any(&[Qualifier::Approx, Qualifier::Full])
-    };
-    kernel.prepared.instructions().any(varies)
-}
-
 /// Whether any instruction of the kernel gives 16-bit floats.
 fn computes_halves(kernel: &Kernel) -> bool {
     let mut types = kernel.prepared.instructions().filter_map(Instruction::ty);
@@ -383,6 +334,5 @@ fn computes_halves(kernel: &Kernel) -> bool {
 
 /// Whether the launch's kernel waits in a loop for memory to change.
 fn polls(script: &Script, launch: usize) -> bool {
-    let call = script.launches[launch].call();
-    call.is_some_and(|call| script.kernels[call.kernel as usize].scheduling.polls)
+    script.launches[launch].kernel().is_some_and(|kernel| script.kernels[kernel].scheduling.polls)
 }

@@ -112,7 +112,7 @@ impl<'a, 's> CostMeasurement<'a, 's> {
         let (mut kernels, mut of_kernel) =
             (Vec::<KernelCosts>::new(), vec![None; script.kernels.len()]);
         let mut place = |launch: &ScriptLaunch| {
-            let index = launch.call().map(|call| call.kernel as usize);
+            let index = launch.kernel();
             let mangled = index.map_or("", |index| &script.kernels[index].name);
             let at =
                 kernels.iter().position(|kernel| kernel.mangled == mangled).unwrap_or_else(|| {

@@ -88,6 +88,11 @@ impl<'r> ScriptLaunch<'r> {
             Work::Opaque(_) => None,
         }
     }
+
+    /// The index of its kernel among the script's; `None` if it is opaque.
+    pub fn kernel(&self) -> Option<usize> {
+        self.call().map(|call| call.kernel as usize)
+    }
 }
 
 impl<'r> Script<'r> {

@@ -80,7 +80,7 @@ impl DataFlow {
     /// timing loop. A launch counts as read if the host reads a word that it wrote, or a launch
     /// that is itself read does.
     pub fn unread(&self, script: &Script, baseline: &Baseline) -> Vec<bool> {
-        let kernel = |launch: usize| kernel_of(script, launch);
+        let kernel = |launch: usize| script.launches[launch].kernel();
         let state = |launch: usize| (kernel(launch), baseline.launches[launch].digest);
         let mut read = self.trace.read.clone();
         for (launch, record) in self.records.iter().enumerate().rev() {
@@ -105,7 +105,8 @@ impl DataFlow {
         // The launch after which the data of a source may be anywhere.
         let mut lost_at = usize::MAX;
         for (launch, record) in self.records.iter().enumerate() {
-            depends[launch] |= kernel_of(script, launch).is_some_and(|kernel| is_source[kernel]);
+            depends[launch] |=
+                script.launches[launch].kernel().is_some_and(|kernel| is_source[kernel]);
             any_so_far |= depends[launch];
             let has_unknown_readers = record.incomplete || self.trace.copied.contains(&launch);
             if depends[launch] && has_unknown_readers
@@ -151,11 +152,6 @@ impl Dependents<'_> {
 struct Run {
     addresses: Range<u64>,
     writer: usize,
-}
-
-/// The index of a launch's kernel; `None` if the launch is opaque.
-fn kernel_of(script: &Script, launch: usize) -> Option<usize> {
-    script.launches[launch].call().map(|call| call.kernel as usize)
 }
 
 /// Compiles each kernel's tracing build, on all cores. A kernel that can't be traced gets `None`.
