@@ -57,12 +57,7 @@ impl Watched {
 
 impl Writes {
     /// Hashes the unprotected memory that this launch may write, where that is needed.
-    pub fn begin_launch(
-        &mut self,
-        arguments: &Arguments,
-        protected: Vec<(i64, Region)>,
-    ) -> Result<()> {
-        let mut reach = Reach::of(arguments, protected)?;
+    pub fn begin_launch(&mut self, arguments: &Arguments, mut reach: Reach) -> Result<()> {
         reach.require_bounds(arguments)?;
         let launches = self.launches.entry(arguments.site).or_default();
         *launches += 1;

@@ -47,7 +47,9 @@ impl Fingerprint {
         let sizes = [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared];
         let sizes = sizes.into_iter().chain(details.cluster.unwrap_or([1; 3])).map(u64::from);
         let command = command.join("\0");
-        let texts = [launch.code.name.as_bytes(), command.as_bytes(), &details.stable_params];
+        let params =
+            details.kernel.map(|kernel| kernel.stable_params(launch.params)).unwrap_or_default();
+        let texts = [launch.code.name.as_bytes(), command.as_bytes(), &params];
         let numbers: Vec<u64> = sizes.chain(texts.map(XxHash3_64::oneshot)).collect();
         Fingerprint::of("opaque", &numbers, &[])
     }

@@ -10,7 +10,7 @@ use crate::baseline::{self, Baseline};
 use crate::launch_replay;
 use crate::process::{Program, ProgramExit, Rerun};
 use crate::runner::TrialRunner;
-use crate::targets::targets;
+use crate::targets::{id_hash, targets};
 use crate::workers::Worker;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -118,6 +118,7 @@ impl<'s> Campaign<'s> {
         let lanes = sites::lanes(&settings, census.as_ref());
         let runner = TrialRunner {
             script,
+            id_hash: id_hash(script, &settings),
             settings,
             device: machines[0].device.info().kind,
             baseline,

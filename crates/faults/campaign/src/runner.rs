@@ -21,6 +21,8 @@ const FEW_BLOCKS: u64 = 8;
 pub struct TrialRunner<'s> {
     pub script: &'s Script<'s>,
     pub settings: Settings,
+    /// The hash that each fault's ID starts with. Computing it takes a pass over all kernels.
+    pub id_hash: u32,
     pub device: DeviceKind,
     pub baseline: Baseline,
     /// For each kernel, its fault sites if it takes faults.
@@ -65,7 +67,7 @@ impl<'s> TrialRunner<'s> {
     /// The faults of draws that are all of one launch.
     pub fn locate(&self, machine: &mut Machine<'s>, draws: &[Draw]) -> Result<Vec<Fault>> {
         if self.settings.duration.lasts() {
-            return Ok(sample::in_lanes(self.script, &self.settings, &self.lanes, draws));
+            return Ok(sample::in_lanes(self.id_hash, &self.settings, &self.lanes, draws));
         }
         self.seek(machine, draws[0].launch)?;
         let tallies = self
@@ -73,7 +75,7 @@ impl<'s> TrialRunner<'s> {
             .protection
             .as_ref()
             .map_or(&[][..], |protection| &protection.tallies[draws[0].launch]);
-        sample::locate(machine, &self.settings, self.fault_free(), tallies, draws)
+        sample::locate(machine, &self.settings, self.id_hash, self.fault_free(), tallies, draws)
     }
 
     fn kernel_suits_blocks(&self, kernel: usize) -> bool {

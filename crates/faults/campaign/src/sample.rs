@@ -1,7 +1,6 @@
 //! Turns draws into faults. A draw is a trial's randomly chosen launch and site number; a fault has
 //! a block, a thread and an occurrence, or a word of memory.
 
-use crate::targets::id_hash;
 use std::collections::HashSet;
 use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
@@ -16,6 +15,7 @@ use warpguard_results::{Draw, Settings};
 pub fn locate(
     machine: &mut Machine,
     settings: &Settings,
+    id_hash: u32,
     limits: Limits,
     tallies: &[SiteTally],
     draws: &[Draw],
@@ -26,27 +26,21 @@ pub fn locate(
         Group::Memory => in_memory(script, settings, launch, draws),
         group => in_code(machine, group, limits, tallies, draws)?,
     };
-    Ok(faults(script, settings, draws, places))
+    Ok(faults(id_hash, settings, draws, places))
 }
 
 /// Turns draws into lasting faults. Their sites are indices into `lanes`.
-pub fn in_lanes(
-    script: &Script,
-    settings: &Settings,
-    lanes: &[Place],
-    draws: &[Draw],
-) -> Vec<Fault> {
+pub fn in_lanes(id_hash: u32, settings: &Settings, lanes: &[Place], draws: &[Draw]) -> Vec<Fault> {
     let places = draws.iter().map(|draw| (Unit::All, lanes[draw.site as usize]));
-    faults(script, settings, draws, places.collect())
+    faults(id_hash, settings, draws, places.collect())
 }
 
 fn faults(
-    script: &Script,
+    recording: u32,
     settings: &Settings,
     draws: &[Draw],
     places: Vec<(Unit, Place)>,
 ) -> Vec<Fault> {
-    let recording = id_hash(script, settings);
     let fault = |(draw, (unit, place)): (&Draw, (Unit, Place))| Fault {
         recording,
         unit,

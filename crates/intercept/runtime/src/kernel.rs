@@ -95,7 +95,7 @@ impl Kernel {
     /// The parameters, with zeros for all that may differ between two runs of one program: bytes
     /// that may be padding, and words that may be addresses outside the arena. Empty without PTX,
     /// since nothing then tells a value from padding.
-    pub(crate) fn stable_params(&self, params: &[u8]) -> Vec<u8> {
+    pub fn stable_params(&self, params: &[u8]) -> Vec<u8> {
         let loaded = self.loaded.get_or_init(|| {
             let lowered = warpguard_ir::lower(self.definition().ok()?.0, &self.name).ok()?;
             Some(loaded_parameters(lowered.kernels().next()?))

@@ -64,7 +64,7 @@ impl Runtime {
         let details = |is_contained| OpaqueDetails {
             is_contained,
             cluster: request.cluster,
-            stable_params: kernel.stable_params(params),
+            kernel: Some(kernel),
         };
         let Some(native) = native else {
             let cannot = || {

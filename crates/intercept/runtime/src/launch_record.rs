@@ -2,6 +2,7 @@
 //!
 //! Live runs, replays and profiles all describe their launches with this record.
 
+use crate::Kernel;
 use warpguard_device::{Dim3, LaunchShape};
 use warpguard_passes::Prepared;
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
@@ -45,13 +46,13 @@ pub struct Native<'a> {
 
 /// What more the runtime knows of a launch that isn't covered. The default knows nothing.
 #[derive(Default)]
-pub struct OpaqueDetails {
+pub struct OpaqueDetails<'a> {
     /// The launch keeps no state outside the arena.
     pub is_contained: bool,
     /// The blocks of a cluster, if the launch gives them.
     pub cluster: Option<[u32; 3]>,
-    /// As much of the parameters as is the same in each run of a deterministic program.
-    pub stable_params: Vec<u8>,
+    /// `None` for other work than a kernel's launch, such as a graph.
+    pub kernel: Option<&'a Kernel>,
 }
 
 /// The program's handle for a stream. The runtime runs all launches in the order of their calls,

@@ -101,7 +101,7 @@ impl ExpectedReader {
     /// itself.
     pub fn complete(&mut self, id: &str, input: u64, expected: &mut Expected) -> Result<()> {
         let mut read = || {
-            let line = self.lines.next()?.ok_or(format!("it ends before case `{id}`"))?;
+            let line = self.lines.next()?.ok_or_else(|| format!("it ends before case `{id}`"))?;
             let entry: Entry =
                 serde_json::from_slice(line).map_err(|cause| format!("it is damaged ({cause})"))?;
             if entry.id != id {

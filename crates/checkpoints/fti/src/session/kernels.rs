@@ -132,8 +132,7 @@ impl Session {
         Ok(())
     }
 
-    fn require_same_rotation(&mut self, arguments: &Arguments) -> Result<()> {
-        let pointers = Reach::of(arguments, self.variables.regions())?.fingerprint.pointers;
+    fn require_same_rotation(&mut self, arguments: &Arguments, pointers: u64) -> Result<()> {
         let kernel = self.kernels.slices.progress().kernel;
         let Some(rotation) = self.kernels.rotations.get_mut(&kernel) else {
             self.kernels.rotations.insert(kernel, Rotation::new(pointers));
@@ -205,18 +204,21 @@ impl Session {
 impl Slicer for Session {
     fn start(&mut self, arguments: &Arguments, step: Step) -> Result<()> {
         self.kernels.slices.failed = step.failed;
+        let is_resumed = self.kernels.resumed.is_some();
         if let Some((Progress { kernel, done, blocks }, launch)) = self.kernels.resumed.take() {
             if let Some(launch) = launch {
                 self.require_same_launch(arguments, &launch)?;
                 self.kernels.rotations = launch.rotations;
             }
             self.inform(format!("kernel {kernel} goes on from block {done} of {blocks}"));
-        } else if self.checks_launch() {
-            self.require_same_rotation(arguments)?;
         }
         if self.checks_launch() {
+            let reach = Reach::of(arguments, self.variables.regions())?;
+            if !is_resumed {
+                self.require_same_rotation(arguments, reach.fingerprint.pointers)?;
+            }
             self.require_new_round(arguments)?;
-            self.kernels.writes.begin_launch(arguments, self.variables.regions())?;
+            self.kernels.writes.begin_launch(arguments, reach)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 use super::Placement;
 use super::number_functions::function_addresses;
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use warpguard_ir::{Origin, Refusal};
 use warpguard_ptx::{self as ptx, Init, Type, Variable};
@@ -23,7 +24,6 @@ pub fn initial_bytes(
     if variable.size() > 1 << 32 {
         return Err(refuse("has an initialiser and is larger than 4 GiB"));
     }
-    let functions = function_addresses(module, placement.module);
     let mut bytes = vec![0; variable.size() as usize];
     let mut shape: Vec<u64> = variable.dims.iter().map(|dim| dim.unwrap_or(0)).collect();
     shape.extend((variable.vector > 1).then_some(u64::from(variable.vector)));
@@ -32,7 +32,8 @@ pub fn initial_bytes(
             "has a short row before another, which PTX pads and `ptxas` doesn't; write out its zeros",
         ));
     }
-    let initialiser = Initialiser { ty: variable.ty, placement, functions };
+    let initialiser =
+        Initialiser { ty: variable.ty, module, placement, functions: OnceCell::new() };
     initialiser
         .write(init, &shape, &mut bytes)
         .ok_or_else(|| refuse("has an initialiser that can't be evaluated"))?;
@@ -50,8 +51,10 @@ fn has_gap(init: &Init, shape: &[u64], is_last: bool) -> bool {
 
 struct Initialiser<'a> {
     ty: Type,
+    module: &'a ptx::Module,
     placement: &'a Placement,
-    functions: HashMap<&'a str, u64>,
+    /// Filled on first use, since it takes a walk through the module and few initialisers name a function.
+    functions: OnceCell<HashMap<&'a str, u64>>,
 }
 
 impl Initialiser<'_> {
@@ -82,8 +85,9 @@ impl Initialiser<'_> {
             }
             (&Init::F64(bits), _) => bits,
             (Init::Address { name, offset, mask, .. }, _) => {
-                let base =
-                    self.placement.variables.get(name).or(self.functions.get(name.as_str()))?;
+                let number = || function_addresses(self.module, self.placement.module);
+                let function = || self.functions.get_or_init(number).get(name.as_str());
+                let base = self.placement.variables.get(name).or_else(function)?;
                 let address = base.wrapping_add_signed(*offset);
                 mask.map_or(Some(address), |mask| {
                     (address & mask).checked_shr(mask.trailing_zeros())

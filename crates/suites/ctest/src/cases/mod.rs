@@ -215,5 +215,5 @@ fn exit_code(code: i64) -> std::result::Result<u8, Problem> {
     (-128..256)
         .contains(&code)
         .then_some(code as u8)
-        .ok_or(format!("no program can exit with {code}; codes go up to 255"))
+        .ok_or_else(|| format!("no program can exit with {code}; codes go up to 255"))
 }

@@ -40,6 +40,8 @@ enum Count {
 struct TypedField {
     field: Field,
     shape: Shape,
+    /// The result of [`Shape::leaves`], which every case needs.
+    leaves: Vec<(String, Number, usize)>,
     count: Count,
 }
 
@@ -121,11 +123,8 @@ impl Config {
                     .or(find(&self.inputs, name).map(Count::ByInput))
                     .ok_or_else(|| at(format!("`{name}` is no integer input or result")))?,
             };
-            Ok(TypedField {
-                field: field.clone(),
-                shape: Shape::of(&field.ty, files).map_err(at)?,
-                count,
-            })
+            let shape = Shape::of(&field.ty, files).map_err(at)?;
+            Ok(TypedField { field: field.clone(), leaves: shape.leaves(""), shape, count })
         };
         Ok(Interface {
             inputs: self
@@ -171,7 +170,7 @@ impl Interface {
         mut columns: &[Vec<u8>],
     ) -> std::result::Result<(Vec<Vec<u8>>, Vec<u8>), String> {
         let (mut arguments, mut values) = (Vec::new(), Vec::<Vec<InputValue>>::new());
-        for (at, TypedField { field: Field { name, origin, .. }, shape, count }) in
+        for (at, TypedField { field: Field { name, origin, .. }, shape, leaves, count }) in
             self.inputs.iter().enumerate()
         {
             let elements = match *count {
@@ -185,17 +184,15 @@ impl Interface {
             // A case may leave out its last arguments.
             let texts =
                 columns.split_off(..if is_plain && columns.is_empty() { 0 } else { wanted });
-            let texts = texts.ok_or(format!(
-                "`{name}` takes {wanted} values, and the line has {} left",
-                columns.len()
-            ))?;
+            let texts = texts.ok_or_else(|| {
+                format!("`{name}` takes {wanted} values, and the line has {} left", columns.len())
+            })?;
             if let Origin::Argv(index) = origin {
                 for (at, text) in (index - 1..).zip(texts) {
                     arguments.resize(arguments.len().max(at + 1), Vec::new());
                     arguments[at] = text.clone();
                 }
             }
-            let leaves = shape.leaves("");
             let numbers = leaves
                 .iter()
                 .flat_map(|(_, number, count)| std::iter::repeat_n(*number, *count))

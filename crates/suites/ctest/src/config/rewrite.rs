@@ -44,7 +44,7 @@ impl Place<'_> {
         let is_pointer = ty
             .trim_end_matches(|letter: char| letter.is_alphabetic() || "_ ".contains(letter))
             .ends_with('*');
-        let leaves = typed.shape.leaves("");
+        let leaves = &typed.leaves;
         let element_dimensions =
             leaves[0].0.split('.').next().unwrap_or_default().matches('[').count();
         let depth =
