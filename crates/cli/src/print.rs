@@ -88,13 +88,7 @@ pub fn campaign(summary: &Summary) -> String {
             counted(summary.outcomes[Unresolved], "unresolved trial", "unresolved trials")
         );
     }
-    if summary.voter.trials > 0 {
-        text += &format!(
-            "The voter took {} of the faults, and {} of those ended as SDC. Each counts for the launch before its vote.\n",
-            summary.voter.trials,
-            summary.voter.outcomes.corruptions().0
-        );
-    }
+    text.extend(summary.voter_remark().map(|remark| remark + "\n"));
     text += &format!(
         "Group {}, model {}, seed {}; {:.0} trials a second on {}.\n",
         summary.group,

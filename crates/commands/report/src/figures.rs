@@ -99,8 +99,7 @@ pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
     let times: u64 = model.kernels.iter().map(|kernel| kernel.time_ns).sum();
     let share = |part: u64, whole: u64| Cell::share(part as f64 / whole.max(1) as f64);
     let row = |(entry, kernel): (&PlanEntry, &KernelCosts)| {
-        let taken = kernel.offers.iter().find(|offer| Some(offer.choice) == entry.choice);
-        let offer = taken.or(kernel.offers.iter().min_by_key(|offer| offer.added_ns));
+        let offer = kernel.offer_or_cheapest(entry.choice);
         let how = entry.choice.map_or("none".into(), |choice| choice.to_string());
         let cost = offer.map_or(Cell::absent(), |offer| share(offer.added_ns, model.device_ns));
         vec![

@@ -146,13 +146,7 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
             .then(|| "* Its results or its path depend on scheduling.".into()),
         (summary.outcomes[Outcome::Unresolved] > 0)
             .then(|| "Unresolved trials count as silent corruptions.".into()),
-        (summary.voter.trials > 0).then(|| {
-            format!(
-                "The voter took {} of the faults, and {} of those ended as SDC. Each counts for the launch before its vote.",
-                summary.voter.trials,
-                summary.voter.outcomes.corruptions().0
-            )
-        }),
+        summary.voter_remark(),
     ];
     [Table(table), Legend(names)]
         .into_iter()

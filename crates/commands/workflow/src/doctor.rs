@@ -112,7 +112,7 @@ fn self_test(session: &Session) -> Result<SelfTest> {
 
 fn machine(session: &Session) -> Machine {
     let probe = warpguard_cuda::probe();
-    let describe = |gpu: &warpguard_cuda::Gpu| {
+    let describe = |gpu: &warpguard_device::DeviceInfo| {
         format!(
             "{}, sm_{}, {} SMs, {} MiB",
             gpu.name,

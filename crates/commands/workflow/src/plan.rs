@@ -45,9 +45,8 @@ pub fn read_plan(path: &Path) -> Result<Policy> {
         )));
     }
     let text = read_text(path).map_err(Error::input(path))?;
-    let policy =
-        Document::parse(path, &text).and_then(|document| policy(document.root("the plan")));
-    policy.map_err(|error| Error::Input(error.to_string()))
+    let document = Document::parse(path, &text)?;
+    Ok(policy(document.root("the plan"))?)
 }
 
 fn policy(root: Node) -> Parsed<Policy> {

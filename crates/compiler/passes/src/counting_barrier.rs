@@ -5,8 +5,8 @@
 //! goes to the wrong register for the others. The barrier is therefore put into a function, which
 //! has only one place, and which `ptxas` doesn't inline.
 
-use warpguard_ir::{Builder, Function, FunctionId, Predicate, Reg, ToOperand, Type};
-use warpguard_ir::{at, lower_library, op};
+use warpguard_ir::{Builder, Function, FunctionId, Instruction, Operand, Predicate, Qualifier};
+use warpguard_ir::{Reg, ToOperand, Type, at, lower_library, op};
 
 /// The function's name. Each pass has its own, since a later pass rewrites the functions of an earlier one.
 #[derive(Clone, Copy)]
@@ -30,5 +30,21 @@ impl CountingBarrier {
         let counted = code.argument(Type::B32, counted);
         let count = code.call_for_word(predicate, FunctionId::added(self.0), &[counted]);
         code.compute(op!(Ld.Param.B32, at(count, 0)))
+    }
+}
+
+/// The predicate in the `input` of a reducing barrier, and whether to count the threads in which it
+/// is false. A barrier that asks whether its input holds in all threads counts those in which it doesn't.
+pub fn counted_predicate(barrier: &Instruction, input: &Operand) -> (Operand, bool) {
+    let negated = matches!(input, Operand::Not(_)) != barrier.has(Qualifier::And);
+    (input.register().map_or(input.clone(), Operand::Reg), negated)
+}
+
+/// The instruction that sets the barrier's `result` from the `count` of [those threads](counted_predicate).
+pub fn result_from_count(barrier: &Instruction, result: &Operand, count: Reg) -> Instruction {
+    match () {
+        () if barrier.has(Qualifier::And) => op!(Setp.Eq.U32, result, count, 0),
+        () if barrier.has(Qualifier::Or) => op!(Setp.Ne.U32, result, count, 0),
+        () => op!(Mov.B32, result, count),
     }
 }

@@ -149,7 +149,8 @@ impl Format {
     }
 }
 
-fn power_of_two(exponent: i32) -> f64 {
+#[inline(always)]
+pub fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 

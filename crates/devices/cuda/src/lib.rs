@@ -13,4 +13,4 @@ mod space;
 mod tests;
 
 pub use device::CudaDevice;
-pub use probe::{Gpu, Probe, describe, probe};
+pub use probe::{Probe, describe, probe};

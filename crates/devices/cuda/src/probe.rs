@@ -6,8 +6,6 @@ use std::ffi::CStr;
 use std::path::PathBuf;
 use warpguard_device::{DeviceInfo, DeviceKind, Error, Result};
 
-pub type Gpu = DeviceInfo;
-
 /// The driver and the GPUs that [`probe`] has found.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Probe {
@@ -15,7 +13,7 @@ pub struct Probe {
     /// The newest CUDA version that the driver serves: 13000 for 13.0.
     pub driver_version: u32,
     /// At least one, in the driver's order.
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<DeviceInfo>,
 }
 
 /// Describes the driver and its GPUs. If either is missing, the error is [`Error::Unavailable`] and
@@ -57,7 +55,7 @@ pub fn devices(driver: &Driver) -> Result<Vec<i32>> {
 }
 
 /// The properties of a `CUdevice`.
-pub fn describe(driver: &Driver, device: i32) -> std::result::Result<Gpu, Failure> {
+pub fn describe(driver: &Driver, device: i32) -> std::result::Result<DeviceInfo, Failure> {
     let (mut name, mut memory) = ([0u8; 256], 0);
     // SAFETY: the name has room for the length given, and one zero more.
     unsafe {

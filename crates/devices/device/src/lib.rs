@@ -4,6 +4,7 @@ mod alias;
 mod arena;
 mod compare;
 mod element;
+mod growing_area;
 mod launch;
 pub mod layout;
 pub mod pages;
@@ -13,6 +14,7 @@ pub use alias::Alias;
 pub use arena::{ALIGN, Allocation, Arena};
 pub use compare::{Contents, Difference, Tolerance};
 pub use element::ElementType;
+pub use growing_area::GrowingArea;
 pub use launch::{Dim3, LaunchShape};
 
 use serde::{Deserialize, Serialize};

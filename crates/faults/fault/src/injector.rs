@@ -3,8 +3,8 @@
 use crate::lasting::ActiveFault;
 use crate::{Census, Fault, Fired, Place, Unit};
 use std::ops::Range;
-use warpguard_device::layout::{self, CONTROL, COUNTS, GRANULE, GRID_WORKSPACE};
-use warpguard_device::{Backing, Device, Result};
+use warpguard_device::layout::{self, CONTROL, COUNTS, GRID_WORKSPACE};
+use warpguard_device::{Device, GrowingArea, Result};
 use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::sandbox::{ControlBlock, KernelParams, TALLY_OFFSET, TALLY_SLOTS};
 use warpguard_sandbox::{BuildKey, PendingLaunch, Sandbox, SandboxedLaunch};
@@ -33,8 +33,7 @@ enum Injected {
 /// A [`Sandbox`], and the fault that its launches take.
 pub struct Injector {
     pub sandbox: Sandbox,
-    /// The mapped bytes at `layout::COUNTS`.
-    mapped_counts: u64,
+    counts: GrowingArea,
     injected: Option<Injected>,
     lasting: Option<ActiveFault<BuildKey>>,
 }
@@ -43,17 +42,12 @@ impl Injector {
     /// Without `prints`, a kernel's `printf` only adds to a hash.
     pub fn new(device: &dyn Device, prints: bool) -> Result<Injector> {
         let sandbox = Sandbox::new(device, prints)?;
-        Ok(Injector { sandbox, mapped_counts: 0, injected: None, lasting: None })
+        Ok(Injector { sandbox, counts: GrowingArea::at(COUNTS), injected: None, lasting: None })
     }
 
     /// Sets the first `len` bytes of the counts to zero.
     pub fn clear_counts(&mut self, device: &dyn Device, len: u64) -> Result<()> {
-        let size = len.next_multiple_of(GRANULE);
-        if size > self.mapped_counts {
-            device.map(COUNTS + self.mapped_counts..COUNTS + size, Backing::Device)?;
-            self.mapped_counts = size;
-        }
-        device.fill(COUNTS, len, 0)
+        self.counts.clear(device, len)
     }
 
     /// Erases what kernels have reported.

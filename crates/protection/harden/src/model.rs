@@ -48,6 +48,12 @@ pub struct Offer {
 }
 
 impl KernelCosts {
+    /// The offer for `choice`. If there is none, as for an unprotected kernel, the cheapest offer.
+    pub fn offer_or_cheapest(&self, choice: Option<Choice>) -> Option<&Offer> {
+        let taken = self.offers.iter().find(|offer| Some(offer.choice) == choice);
+        taken.or(self.offers.iter().min_by_key(|offer| offer.added_ns))
+    }
+
     /// The corruptions that taking this offer removes.
     pub(crate) fn gain(&self, offer: Option<Offer>) -> f64 {
         offer.map_or(0.0, |offer| (self.sdc - offer.leaves).max(0.0))

@@ -15,7 +15,7 @@ use warpguard_ir::analysis::{Pointers, Root, RootSet, StoredTypes};
 use warpguard_passes::Prepared;
 use warpguard_passes::replicate::{self, KernelTraits, is_address};
 use warpguard_passes::sandbox::element_type;
-use warpguard_ptx::{plain_name, spellings};
+use warpguard_ptx::plain_name;
 
 pub struct Kernel {
     pub mangled: String,
@@ -54,30 +54,30 @@ pub fn obstacle(prepared: &Prepared) -> Option<String> {
     Kernel::new(prepared, &Policy::new(Choice::new(Redundancy::Dmr, Scheme::Auto))).choice.err()
 }
 
+/// Whether the policy's plan was made for other code of this kernel.
+pub fn differs_from_plan(prepared: &Prepared, policy: &Policy) -> bool {
+    let planned = policy.plan_entry(prepared.name()).and_then(|entry| entry.code);
+    planned.is_some_and(|hash| has_changed(prepared, hash))
+}
+
 impl Kernel {
     pub fn new(prepared: &Prepared, policy: &Policy) -> Kernel {
-        let (mangled, mut changed) = (prepared.name().to_owned(), false);
+        let mangled = prepared.name().to_owned();
         let choice = match &policy.kernels {
             Kernels::Matching { pattern, choice } => Ok(kernel_filter(pattern.as_deref())
                 .is_ok_and(|matches| matches(&mangled))
                 .then_some(*choice)),
-            Kernels::Plan(entries) => {
-                let names = spellings(&mangled);
-                let entry = entries.iter().find(|entry| names.contains(&entry.name));
-                changed = entry
-                    .and_then(|entry| entry.code)
-                    .is_some_and(|hash| has_changed(prepared, hash));
-                entry
-                    .map(|entry| entry.choice)
-                    .ok_or("the plan doesn't name it; add it to the plan".to_owned())
-            }
+            Kernels::Plan(_) => policy
+                .plan_entry(&mangled)
+                .map(|entry| entry.choice)
+                .ok_or("the plan doesn't name it; add it to the plan".to_owned()),
         };
         let mut kernel = Kernel {
             name: plain_name(&mangled),
             mangled,
             traits: KernelTraits::of(prepared),
             choice,
-            changed,
+            changed: differs_from_plan(prepared, policy),
             roots: replicate::roots(prepared.kernel()),
             accesses: HashMap::new(),
         };

@@ -142,17 +142,20 @@ impl Policy {
         pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(kernel))
     }
 
+    /// The plan's entry for the kernel with this mangled name; `None` if there is no plan or no entry.
+    pub(crate) fn plan_entry(&self, kernel: &str) -> Option<&PlanEntry> {
+        let Kernels::Plan(entries) = &self.kernels else { return None };
+        let names = spellings(kernel);
+        entries.iter().find(|entry| names.contains(&entry.name))
+    }
+
     /// Whether `--kernel`, or a plan's `none`, leaves out the kernel with this mangled name.
     pub fn leaves_out(&self, kernel: &str) -> bool {
         match &self.kernels {
             Kernels::Matching { pattern, .. } => {
                 kernel_filter(pattern.as_deref()).is_ok_and(|matches| !matches(kernel))
             }
-            Kernels::Plan(entries) => {
-                let names = spellings(kernel);
-                let entry = entries.iter().find(|entry| names.contains(&entry.name));
-                entry.is_some_and(|entry| entry.choice.is_none())
-            }
+            Kernels::Plan(_) => self.plan_entry(kernel).is_some_and(|entry| entry.choice.is_none()),
         }
     }
 

@@ -6,7 +6,7 @@
 
 use crate::builds::Builds;
 use crate::context::{Context, Host, Program, Report};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, differs_from_plan};
 use crate::memory::Mirrors;
 use crate::method::{Method, MethodState, Request};
 use crate::{Choice, Error, KernelProtection, Kernels, Launcher, OpenCpu, Policy, Redundancy};
@@ -272,7 +272,7 @@ impl Dispatcher {
             },
             Event::Slice(Slice { launch, original, first_block }) => {
                 self.kernels.entry(launch.code.id).or_insert_with(|| Kernel {
-                    changed: Kernel::new(original, context.policy).changed,
+                    changed: differs_from_plan(original, context.policy),
                     ..Kernel::new(launch.code.prepared, context.policy)
                 });
                 return self.launch(context, launch, first_block);

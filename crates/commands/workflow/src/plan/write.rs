@@ -72,13 +72,11 @@ fn table(
     kernel: &KernelCosts,
 ) -> String {
     let share = |part: u64, whole: u64| percent(part as f64 / whole.max(1) as f64);
-    let taken = kernel.offers.iter().find(|offer| Some(offer.choice) == *choice);
-    let offer = taken.or(kernel.offers.iter().min_by_key(|offer| offer.added_ns));
-    let cost = match (offer, &kernel.obstacle) {
+    let cost = match (kernel.offer_or_cheapest(*choice), &kernel.obstacle) {
         (Some(offer), _) => format!(
             "{} {} about {} of device time",
             offer.choice.bound.map_or(offer.choice.scheme.to_string(), |_| "range".into()),
-            if taken.is_some() { "adds" } else { "would add" },
+            if Some(offer.choice) == *choice { "adds" } else { "would add" },
             share(offer.added_ns, summary.model.device_ns)
         ),
         (None, obstacle) => obstacle.clone().unwrap_or_default(),

@@ -45,8 +45,8 @@ pub fn read_gpu(name: &Path) -> Result<Gpu> {
             ))
         })?,
     };
-    let gpu = Document::parse(name, &text).and_then(|document| gpu(document.root("the GPU"), name));
-    gpu.map_err(|error| Error::Input(error.to_string()))
+    let document = Document::parse(name, &text)?;
+    Ok(gpu(document.root("the GPU"), name)?)
 }
 
 fn gpu(root: Node, file: &Path) -> Parsed<Gpu> {

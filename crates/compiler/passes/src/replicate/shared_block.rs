@@ -9,10 +9,8 @@ use super::Arrangement;
 use super::abi::Field;
 use super::identity::Split;
 use super::rewriter::Rewriter;
-use crate::counting_barrier::CountingBarrier;
-use warpguard_ir::{
-    Address, Base, Instruction, Operand, Qualifier, Reg, Space, ToOperand, Type, Var,
-};
+use crate::counting_barrier::{CountingBarrier, counted_predicate, result_from_count};
+use warpguard_ir::{Address, Base, Instruction, Operand, Reg, Space, ToOperand, Type, Var};
 use warpguard_ir::{at, op, when};
 
 /// The one array that holds the shared memory of all replicas in a block.
@@ -72,12 +70,10 @@ impl Rewriter<'_, '_> {
         let predicate = barrier.predicate;
         match (self.context.options.arrangement, barrier.operands.as_slice()) {
             (Arrangement::Threads(_), [result, _, input]) => {
-                // Each replica gets a count of its own. A barrier that asks whether the predicate
-                // holds in all threads counts those in which it doesn't.
-                let mut counted = self
-                    .code
-                    .compute(op!(Mov.Pred, input.register().map_or(input.clone(), Operand::Reg)));
-                if matches!(input, Operand::Not(_)) != barrier.has(Qualifier::And) {
+                // Each replica gets a count of its own.
+                let (tested, negated) = counted_predicate(&barrier, input);
+                let mut counted = self.code.compute(op!(Mov.Pred, tested));
+                if negated {
                     counted = self.code.compute(op!(Not.Pred, counted));
                 }
                 let count = self.code.compute(op!(Mov.B32, 0));
@@ -88,12 +84,7 @@ impl Rewriter<'_, '_> {
                     self.code.push_if(predicate, op!(Barrier.Red.Popc.U32, found, 0, adds));
                     self.code.push(op!(Selp.B32, count, found, count, is_own));
                 }
-                let answer = match () {
-                    () if barrier.has(Qualifier::And) => op!(Setp.Eq.U32, result, count, 0),
-                    () if barrier.has(Qualifier::Or) => op!(Setp.Ne.U32, result, count, 0),
-                    () => op!(Mov.B32, result, count),
-                };
-                self.code.push_if(predicate, answer);
+                self.code.push_if(predicate, result_from_count(&barrier, result, count));
             }
             (Arrangement::Reshaped { looped: true, .. }, _) => {
                 _ = AT_WORK.emit(&mut self.code, predicate, 1)

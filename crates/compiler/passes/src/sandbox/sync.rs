@@ -13,7 +13,7 @@
 
 use super::state::{HALT, HALT_LABEL, HALTS, SHARED, SHARED_SIZE, THREAD, THREADS};
 use super::{Emitter, Halt, Param};
-use crate::counting_barrier::CountingBarrier;
+use crate::counting_barrier::{CountingBarrier, counted_predicate, result_from_count};
 use warpguard_ir::{Builder, FunctionId, Instruction, Operand, Origin, Qualifier, Refusal, Reg};
 use warpguard_ir::{Special, ToOperand, Type, Wait, at, op, unless, when};
 
@@ -108,20 +108,11 @@ impl Emitter<'_> {
             }
             return;
         };
-        let negated = matches!(input, Operand::Not(_)) != barrier.has(Qualifier::And);
+        let (tested, negated) = counted_predicate(barrier, input);
         let [yes, no] = [!negated, negated].map(u32::from);
-        let counted = self.code.compute(op!(
-            Selp.B32,
-            yes,
-            no,
-            input.register().map_or(input.clone(), Operand::Reg)
-        ));
+        let counted = self.code.compute(op!(Selp.B32, yes, no, tested));
         let count = COUNTING_BARRIER.emit(&mut self.code, None, counted);
-        self.code.push(match () {
-            () if barrier.has(Qualifier::And) => op!(Setp.Eq.U32, result, count, 0),
-            () if barrier.has(Qualifier::Or) => op!(Setp.Ne.U32, result, count, 0),
-            () => op!(Mov.B32, result, count),
-        });
+        self.code.push(result_from_count(barrier, result, count));
     }
 
     /// Emits a warp-wide instruction that runs only once the lanes in `mask` are all on their way into it.

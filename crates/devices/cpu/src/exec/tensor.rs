@@ -10,6 +10,7 @@ use super::extensions::Extensions;
 use super::vector::Handler;
 use crate::machine::{LANES, first_lane};
 use crate::program::Op;
+use crate::softfloat::power_of_two;
 use half::{bf16, f16};
 use warpguard_device::{FaultKind, TensorCores};
 use warpguard_ir::{Mma, Type};
@@ -71,11 +72,6 @@ impl Extensions {
     }
 }
 
-#[inline(always)]
-fn power(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
 /// A value's exponent. Subnormal numbers count as having the `least` one.
 #[inline(always)]
 fn exponent(value: f64, least: i32) -> i32 {
@@ -97,11 +93,13 @@ fn element(register: u32, ty: Type, part: usize) -> f64 {
 /// The nearest value of the accumulator's type, in the direction in which that is rounded.
 #[inline(always)]
 fn round(sum: f64, half: bool) -> f64 {
-    let (least, digits, end) = if half { (-14, 10, 65536.0) } else { (-126, 23, power(128)) };
+    let (least, digits, end) =
+        if half { (-14, 10, 65536.0) } else { (-126, 23, power_of_two(128)) };
     let unit = exponent(sum, least).max(least) - digits;
-    let units = sum * power(-unit);
+    let units = sum * power_of_two(-unit);
     // Adding zero takes the sign off a zero.
-    let near = if half { units.round_ties_even() } else { units.trunc() } * power(unit) + 0.0;
+    let near =
+        if half { units.round_ties_even() } else { units.trunc() } * power_of_two(unit) + 0.0;
     if near.abs() >= end { near * f64::INFINITY } else { near }
 }
 
@@ -179,13 +177,13 @@ fn fuse(
     }
     let (mut scale, mut total) = ([0.0; 8], [0.0; 8]);
     for column in 0..8 {
-        scale[column] = power(fraction - largest[column]);
+        scale[column] = power_of_two(fraction - largest[column]);
         total[column] = (sums[column] * scale[column]).trunc();
     }
     for (a, b) in a.iter().zip(b) {
         (0..8).for_each(|column| total[column] += (a * b[column] * scale[column]).trunc());
     }
     for column in 0..8 {
-        sums[column] = round(total[column] * power(largest[column] - fraction), half);
+        sums[column] = round(total[column] * power_of_two(largest[column] - fraction), half);
     }
 }

@@ -14,12 +14,18 @@ pub fn lanes(settings: &Settings, census: Option<&Census>) -> Vec<Place> {
     census.iter().flat_map(|census| census.places(settings.group, settings.duration)).collect()
 }
 
-/// The sites of each launch for lasting faults: all places count for the first launch, where they
-/// begin.
-fn of_first_launch(script: &Script, places: usize) -> Vec<u64> {
-    let mut sites = vec![0; script.launches.len()];
-    script.first_covered().inspect(|&first| sites[first] = places as u64);
-    sites
+/// The sites of each launch. `lanes` is the number of places that a lasting fault can have. They all
+/// count for the first launch, where such a fault begins.
+fn by_launch(script: &Script, settings: &Settings, baseline: &Baseline, lanes: usize) -> Vec<u64> {
+    if settings.duration.lasts() {
+        let mut sites = vec![0; script.launches.len()];
+        script.first_covered().inspect(|&first| sites[first] = lanes as u64);
+        sites
+    } else if settings.group == Group::Memory {
+        sample::memory_sites(script, settings)
+    } else {
+        baseline.launches.iter().map(|measured| measured.sites).collect()
+    }
 }
 
 /// The sites of each launch in the unprotected program, from its baseline and census.
@@ -29,13 +35,8 @@ pub fn plain(
     baseline: &Baseline,
     census: Option<&Census>,
 ) -> Vec<u64> {
-    match settings.group {
-        _ if census.is_some() => of_first_launch(script, lanes(settings, census).len()),
-        Group::Memory => {
-            sample::memory_sites(script, &Settings { protection: None, ..settings.clone() })
-        }
-        _ => baseline.launches.iter().map(|measured| measured.sites).collect(),
-    }
+    let unprotected = Settings { protection: None, ..settings.clone() };
+    by_launch(script, &unprotected, baseline, lanes(settings, census).len())
 }
 
 /// Divides the sites of the chosen launches into strata. `plain` has those of the unprotected
@@ -48,14 +49,9 @@ pub fn population(
     let TrialRunner { script, settings, baseline, lanes, .. } = runner;
     // A fault in memory, or one that lasts, is there for later launches too.
     let in_one_launch = settings.duration.is_transient() && settings.group != Group::Memory;
-    let sites =
-        stored.filter(|stored| stored.len() == plain.len()).unwrap_or_else(|| {
-            match settings.group {
-                _ if settings.duration.lasts() => of_first_launch(script, lanes.len()),
-                Group::Memory => sample::memory_sites(script, settings),
-                _ => baseline.launches.iter().map(|measured| measured.sites).collect(),
-            }
-        });
+    let sites = stored
+        .filter(|stored| stored.len() == plain.len())
+        .unwrap_or_else(|| by_launch(script, settings, baseline, lanes.len()));
     let describe = |(index, chosen): (usize, bool)| {
         let launch = &script.launches[index];
         let Some(call) = launch.call().filter(|_| chosen) else { return LaunchSites::default() };

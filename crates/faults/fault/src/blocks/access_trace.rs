@@ -1,13 +1,13 @@
 //! Runs a launch without a fault, and reads from the access map which blocks accessed which words.
 
 use super::delta::{Delta, Line};
-use super::memory::{GrowingArea, PIECE, gather, words};
+use super::memory::{PIECE, gather, words};
 use crate::{Injector, LaunchMode, SandboxedLaunch};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{self, CONTROL, PAGE, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
-use warpguard_device::{Device, Dim3, Result};
+use warpguard_device::{Device, Dim3, GrowingArea, Result};
 use warpguard_passes::block_replay::{AccessMap, Cell, LINE};
 use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::replicate::Prologue;

@@ -5,13 +5,13 @@
 
 use super::access_trace::{AccessTrace, Footprint, MOST_PRIVATE};
 use super::delta::{CLEAN, Delta, Line, xor};
-use super::memory::{GrowingArea, gather};
+use super::memory::gather;
 use super::table::{self, Entry};
 use crate::{Fault, Fired, Halted, Injector, LaunchMode, Place, SandboxedLaunch};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
-use warpguard_device::{Dim3, Result};
+use warpguard_device::{Dim3, GrowingArea, Result};
 use warpguard_passes::block_replay::{BlockJob, Cell, LINE};
 use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::sandbox::ControlBlock;

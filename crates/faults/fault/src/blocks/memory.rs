@@ -1,42 +1,12 @@
-//! The device memory of block replay, and how scattered parts of it are fetched.
+//! Fetches scattered parts of device memory for block replay.
 
-use warpguard_device::layout::GRANULE;
-use warpguard_device::{Backing, Device, Result};
+use warpguard_device::{Device, Result};
 
 /// Starting a transfer costs about as much as moving this many bytes, so smaller gaps are read
 /// along.
 const GAP: u64 = 32 << 10;
 /// The most bytes that are read in one transfer.
 pub const PIECE: u64 = 4 << 20;
-
-/// An area of device memory that is mapped only as far as it has been needed.
-pub struct GrowingArea {
-    pub start: u64,
-    mapped: u64,
-}
-
-impl GrowingArea {
-    pub fn at(start: u64) -> GrowingArea {
-        GrowingArea { start, mapped: 0 }
-    }
-
-    pub fn reserve(&mut self, device: &dyn Device, len: u64) -> Result<()> {
-        let size = len.next_multiple_of(GRANULE);
-        if size > self.mapped {
-            device.map(self.start + self.mapped..self.start + size, Backing::Device)?;
-            self.mapped = size;
-        }
-        Ok(())
-    }
-
-    pub fn clear(&mut self, device: &dyn Device, len: u64) -> Result<()> {
-        self.reserve(device, len).and_then(|()| device.fill(self.start, len, 0))
-    }
-
-    pub fn write(&mut self, device: &dyn Device, data: &[u8]) -> Result<()> {
-        self.reserve(device, data.len() as u64).and_then(|()| device.write(self.start, data))
-    }
-}
 
 /// Reads the `N` bytes at each address, in few transfers. The addresses must be in ascending order.
 pub fn gather<const N: usize>(

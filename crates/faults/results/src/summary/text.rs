@@ -120,6 +120,17 @@ impl Summary {
         format!("single {transient}faults of group {}, model {}", self.group, self.manner())
     }
 
+    /// The sentence about the faults that hit the voter, if there were any.
+    pub fn voter_remark(&self) -> Option<String> {
+        (self.voter.trials > 0).then(|| {
+            format!(
+                "The voter took {} of the faults, and {} of those ended as SDC. Each counts for the launch before its vote.",
+                self.voter.trials,
+                self.voter.outcomes.corruptions().0
+            )
+        })
+    }
+
     /// How many trials took each path, for people.
     pub fn paths(&self) -> String {
         let (block, process) = (self.block_trials, self.process_trials);

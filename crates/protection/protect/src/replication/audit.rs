@@ -10,18 +10,23 @@ use crate::{Audit, Error, Policy, Result};
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use warpguard_device::layout::{AUDIT, GRANULE};
-use warpguard_device::{Backing, Device};
+use warpguard_device::layout::AUDIT;
+use warpguard_device::{Device, GrowingArea};
 use warpguard_passes::replicate::AUDIT_RECORD;
 
 /// With `audit_sample`, the most launches that the log has, and the most blocks of each.
 const SAMPLE: (usize, usize) = (12, 64);
 
-#[derive(Default)]
 pub struct Auditor {
     logged: usize,
-    mapped: u64,
+    records: GrowingArea,
     log: Option<BufWriter<File>>,
+}
+
+impl Default for Auditor {
+    fn default() -> Self {
+        Auditor { logged: 0, records: GrowingArea::at(AUDIT.start), log: None }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,12 +66,7 @@ impl Auditor {
                 launch.name, launch.blocks
             )));
         }
-        let needed = size(launch).next_multiple_of(GRANULE);
-        if needed > self.mapped {
-            device.map(AUDIT.start + self.mapped..AUDIT.start + needed, Backing::Device)?;
-            self.mapped = needed;
-        }
-        device.fill(AUDIT.start, size(launch), 0)?;
+        self.records.clear(device, size(launch))?;
         Ok(AUDIT.start)
     }
 
