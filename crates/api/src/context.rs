@@ -183,7 +183,7 @@ impl Context {
             params,
             obstacle: None,
             cluster: None,
-            native: None,
+            own_build: None,
         };
         self.call(|runtime| runtime.launch(&request))
     }

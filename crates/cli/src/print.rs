@@ -159,6 +159,10 @@ fn also_uncovered(list: &[Uncovered], rows: &[KernelProtection]) -> String {
 fn protection(rows: &[KernelProtection]) -> String {
     let line = |row: &KernelProtection| {
         let mut how = row.choice().map_or("NOT PROTECTED".into(), |choice| choice.to_string());
+        if let Some((route, diversity)) = row.route.zip(row.diversity) {
+            let protect = row.protect.map(|protect| protect.to_string()).unwrap_or_default();
+            how = format!("{protect} as a black box, {route}, {diversity}");
+        }
         if row.repeated > 0 {
             how += &format!(" ({} ran again)", row.repeated);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use warpguard_fault::Group;
 use warpguard_harden::Candidates;
 use warpguard_protect::{
-    Choice, CpuCopies, Kernels, Policy, Redundancy, Sample, Scheme, Sphere, Vote,
+    Choice, CpuCopies, Kernels, Plant, Policy, Redundancy, Sample, Scheme, Sphere, Vote,
 };
 use warpguard_results::Settings;
 use warpguard_workflow::{Error, Result, read_plan};
@@ -69,6 +69,9 @@ pub struct Protection {
     /// Protect these kernels although they seem to depend on scheduling
     #[arg(long, value_name = "REGEX")]
     deterministic: Option<String>,
+    /// Flip a bit in what a black box has written in one replica, to see protection at work
+    #[arg(long, value_name = "LAUNCH[:REPLICA]", value_delimiter = ',', value_parser = values::plant)]
+    pub plant: Vec<Plant>,
 }
 
 impl Protection {
@@ -166,6 +169,8 @@ impl Protection {
         }
         policy.tolerance.dtype = settings.tolerance.dtype.or(policy.tolerance.dtype);
         policy.deterministic = self.deterministic.clone().or(policy.deterministic);
+        policy.plant.clone_from(&self.plant);
+        policy.plant.sort_unstable();
         policy.audit = self.audit || self.audit_log.is_some();
         // The path is made absolute, since the program may change its working directory.
         let absolute = |path| std::path::absolute(path).map_err(Error::input(path));

@@ -34,6 +34,16 @@ pub fn share(text: &str) -> Result<f64, String> {
         .ok_or("give a fraction from 0 to 1, such as 0.05, or 5%".into())
 }
 
+/// A launch's number, and after a colon perhaps a replica's. The second replica is the default.
+pub fn plant(text: &str) -> Result<warpguard_protect::Plant, String> {
+    let (launch, replica) = text.split_once(':').unwrap_or((text, "1"));
+    match (launch.parse(), replica.parse()) {
+        (Ok(launch), Ok(replica @ 0..=2)) => Ok(warpguard_protect::Plant { launch, replica }),
+        _ => Err("give a launch's number, and perhaps a replica from 0 to 2, such as 500 or 500:0"
+            .into()),
+    }
+}
+
 pub fn whole_percent(text: &str) -> Result<u8, String> {
     let percent = 100.0 * share(text)?;
     let whole = (percent - percent.round()).abs() < 1e-9 && (0.5..99.5).contains(&percent);

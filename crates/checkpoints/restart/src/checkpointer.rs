@@ -6,12 +6,12 @@ use crate::log::{Attachment, Log};
 use crate::moved::Moves;
 use crate::position::{Conventions, Position};
 use crate::slices::Slicer;
-use crate::{Result, failed, printed};
+use crate::{Result, failed};
 use serde::Deserialize;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use warpguard_device::printf;
+use warpguard_device::{capture_output, printf};
 use warpguard_protect::{LiveProtection, kernel_filter};
 use warpguard_protocol::{Board, Checkpointing, Note};
 use warpguard_runtime::{State, Supervisor};
@@ -74,8 +74,6 @@ pub struct Checkpointer {
     /// Matches the names of opaque kernels that the user has declared to keep no hidden state.
     pub(crate) stateless: Option<Filter>,
     pub(crate) is_rehearsal: bool,
-    /// The command line that warpguard was given for the program.
-    pub(crate) command: Vec<String>,
     pub(crate) last_save: LastSave,
     /// The host buffers that kernels can reach, by address. Each has its length, and the hashes of
     /// its pages before the running launch if that is opaque.
@@ -109,6 +107,11 @@ impl Checkpointer {
         let log = Log::open(&folder, len).map_err(|error| error.0)?;
         let stateless = settings.stateless.as_deref().map(|pattern| kernel_filter(Some(pattern)));
         let stateless = stateless.transpose().map_err(|error| error.to_string())?;
+        let distant_memory = protection.as_ref().is_some_and(Supervisor::wants_distant_memory);
+        let conventions = match &replay {
+            Some(replay) if len > 0 => replay.position.conventions,
+            _ => Conventions { distant_memory, ..Conventions::CURRENT },
+        };
         Ok(Checkpointer {
             last_save: LastSave {
                 time: Instant::now(),
@@ -119,13 +122,10 @@ impl Checkpointer {
             every: settings.every,
             stateless: stateless.map(|filter| Box::new(filter) as Filter),
             is_rehearsal: settings.is_rehearsal,
-            command: settings.command.clone(),
             noted: HashSet::new(),
-            fingerprints: Fingerprints::default(),
+            fingerprints: Fingerprints::new(&settings.command),
             host_inputs: HostInputs::new(exchange),
-            conventions: replay
-                .as_ref()
-                .map_or(Conventions::CURRENT, |replay| replay.position.conventions),
+            conventions,
             lost_pointers: BTreeMap::new(),
             shared: BTreeMap::new(),
             launches: 0,
@@ -148,17 +148,17 @@ impl Checkpointer {
     /// printed at once.
     pub(crate) fn capturing<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.prints {
-            printed::begin_capture();
+            capture_output::begin_capture();
         }
         let result = work(self);
-        self.printed.text.extend(printed::end_capture());
+        self.printed.text.extend(capture_output::end_capture());
         result.or_else(|error| self.release_printed().and(Err(error)))
     }
 
     /// Adds the kernels' text to the log, as far as that doesn't have it yet.
     pub(crate) fn log_printed(&mut self) -> Result<()> {
         let PendingOutput { text, logged } = &mut self.printed;
-        text.extend(printed::end_capture());
+        text.extend(capture_output::end_capture());
         self.log
             .attach(Attachment::Printed, &text[std::mem::replace(logged, text.len())..])
             .map_err(failed)

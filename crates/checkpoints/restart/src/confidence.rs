@@ -31,13 +31,22 @@ impl PaceConfidence {
         self.launches > TIMED_LAUNCHES && (!has_changed || self.changes > TIMED_LAUNCHES)
     }
 
+    /// Whether a launch with the latest one's numbers would be trusted.
+    pub fn is_established(&self) -> bool {
+        self.launches > TIMED_LAUNCHES
+    }
+
     /// Records the time of a slice that should have taken about a quantum. One that took far longer
     /// resets the confidence.
     pub fn note(&mut self, took: Duration, quantum: Duration) {
-        if took > 4 * quantum + NOISE {
+        if is_far_longer(took, quantum) {
             *self = PaceConfidence::default();
         }
     }
+}
+
+pub fn is_far_longer(took: Duration, expected: Duration) -> bool {
+    took > 4 * expected + NOISE
 }
 
 #[cfg(test)]

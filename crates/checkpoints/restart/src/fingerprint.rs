@@ -6,7 +6,7 @@ use std::hash::Hasher;
 use twox_hash::XxHash3_64;
 use warpguard_device::{Alias, LaunchShape};
 use warpguard_recording::Op;
-use warpguard_runtime::{NativeLaunch, OpaqueDetails};
+use warpguard_runtime::NativeLaunch;
 
 /// Two hashes of a call. Calls match if either hash does.
 #[derive(Debug, Clone, Copy)]
@@ -36,24 +36,6 @@ impl Fingerprint {
         Fingerprint { exact, movable: if start > 0 { movable.finish() } else { exact } }
     }
 
-    /// Some of an opaque launch's arguments can't be compared, so the `command` that they may come
-    /// from counts too. A restart can always be given the same one.
-    pub fn of_opaque(
-        launch: &NativeLaunch,
-        details: &OpaqueDetails,
-        command: &[String],
-    ) -> Fingerprint {
-        let LaunchShape { grid, block, shared, .. } = launch.shape;
-        let sizes = [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared];
-        let sizes = sizes.into_iter().chain(details.cluster.unwrap_or([1; 3])).map(u64::from);
-        let command = command.join("\0");
-        let params =
-            details.kernel.map(|kernel| kernel.stable_params(launch.params)).unwrap_or_default();
-        let texts = [launch.code.name.as_bytes(), command.as_bytes(), &params];
-        let numbers: Vec<u64> = sizes.chain(texts.map(XxHash3_64::oneshot)).collect();
-        Fingerprint::of("opaque", &numbers, &[])
-    }
-
     pub fn matches(self, other: Fingerprint) -> bool {
         self.exact == other.exact || self.movable == other.movable
     }
@@ -62,12 +44,46 @@ impl Fingerprint {
 /// Makes the fingerprints of a run's calls. They don't depend on where its registered memory lies.
 #[derive(Default)]
 pub struct Fingerprints {
+    /// The hash of the command line that warpguard was given for the program.
+    command: u64,
+    /// Those of black boxes whose parameters don't count, by the ID, the shape and the clusters.
+    black_boxes: HashMap<(u32, LaunchShape, Option<[u32; 3]>), Fingerprint>,
     /// A number for each kernel, by its module and name. A kernel has an ID for each set of aliases.
     numbers: HashMap<(u32, String), u32>,
     numbers_by_id: Vec<u32>,
 }
 
 impl Fingerprints {
+    pub fn new(command: &[String]) -> Fingerprints {
+        let command = XxHash3_64::oneshot(command.join("\0").as_bytes());
+        Fingerprints { command, ..Fingerprints::default() }
+    }
+
+    /// Some of an opaque launch's arguments can't be compared, so the command that they may come from
+    /// counts too. A restart can always be given the same one. `params` are those that can.
+    pub fn of_opaque(
+        &mut self,
+        launch: &NativeLaunch,
+        cluster: Option<[u32; 3]>,
+        params: &[u8],
+    ) -> Fingerprint {
+        let compute = || {
+            let LaunchShape { grid, block, shared, .. } = launch.shape;
+            let sizes = [grid.x, grid.y, grid.z, block.x, block.y, block.z, shared];
+            let sizes = sizes.into_iter().chain(cluster.unwrap_or([1; 3])).map(u64::from);
+            let [name, params] = [launch.code.name.as_bytes(), params].map(XxHash3_64::oneshot);
+            let numbers: Vec<u64> = sizes.chain([name, self.command, params]).collect();
+            Fingerprint::of("opaque", &numbers, &[])
+        };
+        match launch.code.black_box.filter(|_| params.is_empty()) {
+            Some(usage) => *self
+                .black_boxes
+                .entry((usage.kernel.id, launch.shape, cluster))
+                .or_insert_with(compute),
+            None => compute(),
+        }
+    }
+
     /// An operation's fingerprint, and its description for messages. `None` if it isn't logged
     /// here: reads and launches have their own hooks, and a kernel counts only at its first use.
     pub fn of_operation(

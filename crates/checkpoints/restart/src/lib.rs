@@ -9,12 +9,12 @@
 mod checkpointer;
 mod confidence;
 mod fingerprint;
+mod graph;
 mod host_inputs;
 mod log;
 mod moved;
 mod overlap;
 mod position;
-mod printed;
 mod replay;
 mod save;
 mod slice_run;

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
-use warpguard_device::layout::MIRRORS_END;
+use warpguard_device::layout::ADDRESSES_END;
 use warpguard_runtime::Stop;
 
 /// A range of the process's memory. It includes its end, since a pointer may point just past an
@@ -38,7 +38,7 @@ fn mapping_of(mappings: &[Mapping], word: u64) -> Option<Mapping> {
 pub fn host_pointers(data: &[u8]) -> impl Iterator<Item = (usize, Mapping)> {
     let mut all = None;
     let candidates =
-        words(data).enumerate().filter(|(_, word)| (MIRRORS_END..1 << 48).contains(word));
+        words(data).enumerate().filter(|(_, word)| (ADDRESSES_END..1 << 48).contains(word));
     candidates.filter_map(move |(index, word)| {
         Some((index, mapping_of(all.get_or_insert_with(mappings), word)?))
     })
@@ -129,7 +129,7 @@ impl Moves {
             data.get_mut(address.wrapping_neg() as usize % 8..).filter(|_| self.any_moved);
         for bytes in aligned.unwrap_or_default().as_chunks_mut().0 {
             let word = u64::from_le_bytes(*bytes);
-            if (MIRRORS_END..1 << 48).contains(&word) {
+            if (ADDRESSES_END..1 << 48).contains(&word) {
                 *bytes = word.wrapping_add(self.shift_of(word)?).to_le_bytes();
             }
         }

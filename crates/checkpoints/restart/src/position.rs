@@ -25,11 +25,22 @@ pub struct Conventions {
     /// Whether the fingerprint of an opaque launch has more than its name.
     #[serde(default)]
     pub opaque_details: bool,
+    /// See [`Supervisor::takes_native_state`]. Without it, a graph is one launch.
+    #[serde(default)]
+    pub native_state: bool,
+    /// See [`Supervisor::wants_distant_memory`].
+    #[serde(default)]
+    pub distant_memory: bool,
 }
 
 impl Conventions {
-    pub const CURRENT: Conventions =
-        Conventions { alignment: None, whole_words: true, opaque_details: true };
+    pub const CURRENT: Conventions = Conventions {
+        alignment: None,
+        whole_words: true,
+        opaque_details: true,
+        native_state: true,
+        distant_memory: false,
+    };
 }
 
 fn alignment_of_version_1() -> Option<u64> {

@@ -107,6 +107,7 @@ impl Checkpointer {
             };
             image.read(variable.id, load).map_err(|failure| failure.0)?;
         }
+        state.variables().try_for_each(|variables| variables.distribute(state.device))?;
         self.log.attach(Attachment::Moved, &moves.into_record()).map_err(failed)?;
         self.board.add(Word::Resumed, 1);
         (self.last_save.time, self.last_save.log_len) = (Instant::now(), self.log.position());

@@ -105,6 +105,11 @@ impl Checkpointer {
                 "a checkpoint of this program could not be resumed: {why}"
             )));
         }
+        state.require_no_missed_buffer()?;
+        if state.variables().any(|variables| variables.is_dirty()) {
+            self.with_protection(|protection| protection.settle(state))?;
+            state.variables().try_for_each(|variables| variables.collect(state.device))?;
+        }
         // Protection holds back what kernels have printed until it has voted.
         self.with_protection(|protection| protection.synchronized(state))?;
         self.log_printed()?;

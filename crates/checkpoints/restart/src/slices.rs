@@ -1,6 +1,8 @@
 //! Runs a launch in slices of about a quantum. One that fits into a quantum runs whole, with its own code.
+//!
+//! The host must wait for a slice to learn its time. It needn't for a whole launch whose time is known.
 
-use crate::confidence::PaceConfidence;
+use crate::confidence::{PaceConfidence, is_far_longer};
 use crate::overlap::Overlap;
 use crate::slice_run::{MAX_SLICE_BLOCKS, SliceRun};
 use std::collections::HashMap;
@@ -21,6 +23,9 @@ const SLICED: u32 = 1 << 30;
 const LANES: usize = 4;
 /// A slice that ends with a vote is this many times as long as the shortest such.
 const SLICE_TO_VOTE_RATIO: u32 = 4;
+/// The host waits for the launches that it has left running once they add up to so many quanta. That
+/// bounds the wait for a checkpoint, and shows if they have become slower.
+const QUANTA_AHEAD: u32 = 32;
 
 /// A kernel's compiled builds, and what has been measured of it.
 pub struct Kernel {
@@ -63,6 +68,10 @@ pub struct Slicer {
     quantum: Duration,
     /// The blocks that the CPU device runs at once.
     threads: u64,
+    /// Whether a short launch may still be running when its call returns.
+    pub may_leave_running: bool,
+    /// The expected time of the launches that were left running since the host last waited here.
+    ahead: Duration,
 }
 
 impl Kernel {
@@ -81,13 +90,65 @@ impl Kernel {
 
 impl Slicer {
     pub fn new(quantum: Duration, threads: usize) -> Slicer {
-        Slicer { kernels: HashMap::new(), quantum, threads: threads as u64 }
+        let (kernels, may_leave_running, ahead) = Default::default();
+        Slicer { kernels, quantum, threads: threads as u64, may_leave_running, ahead }
+    }
+
+    /// The kernel with this ID, if its launches in this shape have been timed and need no slices.
+    pub fn known_to_be_short(&self, id: u32, shape: &LaunchShape) -> Option<&Kernel> {
+        let kernel = self.kernels.get(&id)?;
+        let (pace, _, confidence) = kernel.paces.get(shape)?;
+        let is_short = pace.blocks(self.quantum) >= shape.grid.count();
+        (confidence.is_established() && is_short).then_some(kernel)
+    }
+
+    /// Waits for all earlier work, so that the next slice can be timed. If the launches that were left
+    /// running take far longer than expected, all kernels are timed anew.
+    fn catch_up(&mut self, device: &dyn Device) -> device::Result<()> {
+        let (started, expected) = (Instant::now(), std::mem::take(&mut self.ahead));
+        device.synchronize()?;
+        if !expected.is_zero() && is_far_longer(started.elapsed(), expected) {
+            let paces = self.kernels.values_mut().flat_map(|kernel| kernel.paces.values_mut());
+            paces.for_each(|(_, _, confidence)| *confidence = PaceConfidence::default());
+        }
+        Ok(())
+    }
+
+    /// Starts a whole launch without waiting for it, if it is known to be short.
+    fn leave_running(
+        &mut self,
+        state: State,
+        protection: Option<&mut LiveProtection>,
+        launch: &PtxLaunch,
+    ) -> Result<Option<SliceRun>, Stop> {
+        let (quantum, end) = (self.quantum, launch.shape.grid.count());
+        let is_allowed = self.may_leave_running && self.ahead < QUANTA_AHEAD * quantum;
+        let kernel = self.kernel(state.device, launch.code)?;
+        let params = kernel.significant(launch.params);
+        let Some((pace, _, confidence)) = kernel.paces.get_mut(&launch.shape) else {
+            return Ok(None);
+        };
+        if !confidence.trusts_launch(params) {
+            pace.forget();
+        }
+        let Some(time) = pace.time(end).filter(|_| is_allowed && pace.blocks(quantum) >= end)
+        else {
+            return Ok(None);
+        };
+        let launched = protection.map(|protection| protection.launch(state, launch)).transpose()?;
+        if launched != Some(Launched::BySupervisor) {
+            state.device.launch(kernel.whole, &launch.shape, launch.params)?;
+        }
+        self.ahead += time;
+        let unprotected =
+            if let Some(Launched::Uncovered(reason)) = launched { Some(reason) } else { None };
+        Ok(Some(SliceRun { end, slices: 1, unprotected, ..SliceRun::default() }))
     }
 
     pub fn kernel(
         &mut self,
         device: &dyn Device,
-        Ptx { id, prepared }: Ptx,
+        Ptx { id, prepared, .. }: Ptx,
     ) -> device::Result<&mut Kernel> {
         Ok(match self.kernels.entry(id) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -106,8 +167,7 @@ impl Slicer {
         })
     }
 
-    /// Runs blocks from `start` on, and waits for them: one slice, or overlapping ones until a
-    /// checkpoint `is_due`.
+    /// Runs blocks from `start` on: one slice, or overlapping ones until a checkpoint `is_due`.
     pub fn run(
         &mut self,
         state: State,
@@ -118,8 +178,14 @@ impl Slicer {
     ) -> Result<SliceRun, Stop> {
         let (device, shape, quantum, threads) =
             (state.device, launch.shape, self.quantum, self.threads);
+        if start == 0
+            && let Some(run) = self.leave_running(state, protection.as_deref_mut(), launch)?
+        {
+            return Ok(run);
+        }
+        self.catch_up(device)?;
         let kernel = self.kernel(device, launch.code)?;
-        let new_launch_params = (start == 0).then(|| kernel.significant(launch.params));
+        let params = kernel.significant(launch.params);
         let (pace, min_time, confidence) = match kernel.paces.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -129,12 +195,11 @@ impl Slicer {
                         device.resources(kernel.whole, &shape)?.resident * device.info().sm_count,
                     ),
                 };
-                entry.insert((Pace::new(wave), MinSliceTime::default(), PaceConfidence::default()))
+                let mut confidence = PaceConfidence::default();
+                confidence.trusts_launch(params);
+                entry.insert((Pace::new(wave), MinSliceTime::default(), confidence))
             }
         };
-        if new_launch_params.is_some_and(|params| !confidence.trusts_launch(params)) {
-            pace.forget();
-        }
         let total = shape.grid.count();
         let mut blocks =
             start..total.min(start + pace.blocks(min_time.stretch(quantum)).min(MAX_SLICE_BLOCKS));
@@ -183,7 +248,7 @@ impl Slicer {
                 (None, _) => Launched::LeftToRuntime,
                 (Some(protection), None) => protection.launch(state, launch)?,
                 (Some(protection), Some((prepared, _))) => {
-                    let code = Ptx { id: launch.code.id | SLICED, prepared };
+                    let code = Ptx::new(launch.code.id | SLICED, prepared);
                     let part = Launch { code, shape: slice_shape, params: &params[..], ..*launch };
                     protection.launch_slice(
                         state,

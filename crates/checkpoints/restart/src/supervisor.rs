@@ -3,18 +3,25 @@
 use crate::fingerprint::Fingerprint;
 use crate::log::Record;
 use crate::replay::CallInput;
-use crate::{Checkpointer, Result, failed, printed};
+use crate::{Checkpointer, Result, failed};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use warpguard_device::layout::ORIGIN;
-use warpguard_device::{self as device, DeviceKind};
+use warpguard_device::{self as device, DeviceKind, capture_output};
 use warpguard_protect::LiveProtection;
 use warpguard_protocol::{Note, Word};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 use warpguard_runtime::{
-    HostAccess, Launch, Launched, NativeLaunch, OpaqueDetails, PtxLaunch, Reach, State, Stop,
-    Supervisor,
+    Graph, HostAccess, Launch, Launched, NativeLaunch, OpaqueDetails, PtxLaunch, Reach, State,
+    Stop, Supervisor,
 };
+
+const UNKNOWN_WORK: &str = "warpguard can't see what it uses";
+
+fn may_print(launch: &NativeLaunch) -> bool {
+    launch.code.black_box.is_none_or(|usage| usage.kernel.prints)
+}
 
 impl Checkpointer {
     /// Saves and stops now if a stop was requested. A program that gets the signal itself starts to
@@ -56,6 +63,36 @@ impl Supervisor for Checkpointer {
 
     fn takes_whole_words(&self) -> bool {
         self.conventions.whole_words
+    }
+
+    fn wants_distant_memory(&self) -> bool {
+        self.conventions.distant_memory
+    }
+
+    fn takes_native_state(&self) -> bool {
+        self.conventions.native_state
+    }
+
+    fn keeps_graphs_whole(&self) -> bool {
+        !self.conventions.native_state
+    }
+
+    fn lets_launches_run(&self) -> bool {
+        true
+    }
+
+    fn settle(&mut self, state: State) -> Result<()> {
+        self.with_protection(|protection| protection.settle(state))
+    }
+
+    fn set_in_graph(&mut self, is_in_graph: bool) {
+        self.protection.iter_mut().for_each(|protection| protection.set_in_graph(is_in_graph));
+    }
+
+    fn launch_graph(&mut self, state: State, graph: &Arc<Graph>) -> Result<Option<Launched>> {
+        self.before(state)?;
+        self.checkpoint_if_due(state, 0)?;
+        self.launch_whole_graph(state, graph)
     }
 
     fn expect_outside_writes(&mut self) {
@@ -155,6 +192,8 @@ impl Supervisor for Checkpointer {
                 self.protection.iter_mut().for_each(LiveProtection::continue_launch);
             }
             let is_due = self.due();
+            // What a kernel prints or writes to the host's memory is logged with its launch.
+            self.slicer.may_leave_running = !self.prints && !state.shares_host_memory();
             let result = self.capturing(|Checkpointer { slicer, protection, .. }| {
                 slicer.run(state, protection.as_mut(), launch, done, is_due)
             });
@@ -193,45 +232,59 @@ impl Supervisor for Checkpointer {
         state: State,
         launch: &NativeLaunch,
         details: &OpaqueDetails,
-    ) -> Result<bool> {
-        let (name, contained) = (launch.code.name, details.is_contained);
-        if !contained && !self.stateless.as_ref().is_some_and(|matches| matches(name)) {
+    ) -> Result<Option<Launched>> {
+        let (name, usage) = (launch.code.name, launch.code.black_box);
+        let hidden_state = usage.map_or(Some(UNKNOWN_WORK), |usage| usage.unmodelled);
+        if let Some(why) = hidden_state
+            && !self.stateless.as_ref().is_some_and(|matches| matches(name))
+        {
             return Err(Stop::Refused(format!(
-                "`{}` may keep state where a checkpoint can't see it, in an array, the device's heap, variables of a \
-                 module without PTX or other memory that warpguard doesn't model; if it keeps none, say so with --stateless",
+                "`{}` may keep state where a checkpoint can't see it: {why}. If it keeps none, say so with --stateless",
                 plain_name(name)
             )));
         }
-        self.prints |= !contained;
+        self.before(state)?;
+        self.prints |= may_print(launch);
         let (call, what) = if self.conventions.opaque_details {
-            let what = "a launch that isn't covered, which also needs the same command line";
-            (Fingerprint::of_opaque(launch, details, &self.command), what)
+            let params = details.kernel.map(|kernel| kernel.stable_params(launch.params));
+            let call =
+                self.fingerprints.of_opaque(launch, details.cluster, &params.unwrap_or_default());
+            (call, "a launch that isn't covered, which also needs the same command line")
         } else {
             (Fingerprint::of("opaque", &[], name.as_bytes()), "a launch")
         };
-        let logged = self.replay_or_log(state, call, CallInput::default(), what)?;
-        if logged {
-            self.repeat_effects(state)?;
-            self.skip_launch(state, NativeLaunch::named(name).into())?;
+        if !self.replay_or_log(state, call, CallInput::default(), what)? {
+            return Ok(None);
         }
-        Ok(logged)
+        self.repeat_effects(state)?;
+        self.skip_launch(state, (*launch).into())?;
+        // The summary has the rows of the skipped launches, and says which couldn't be protected.
+        let is_left_to_protection = usage.is_some() && self.protection.is_some();
+        Ok(Some(if is_left_to_protection { Launched::LeftOut } else { Launched::LeftToRuntime }))
     }
 
     fn admit_opaque(&mut self, name: &str, reason: &str) -> Result<()> {
         self.with_protection(|protection| protection.admit_opaque(name, reason))
     }
 
-    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<()> {
-        self.with_protection(|protection| protection.before_opaque(state, launch))?;
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<Launched> {
         self.changed_shared_pages(state)?;
-        if self.prints {
-            printed::begin_capture();
+        let launched =
+            self.with_protection(|protection| protection.before_opaque(state, launch))?;
+        if may_print(launch) {
+            capture_output::begin_capture();
         }
-        Ok(())
+        Ok(launched)
     }
 
-    fn after_opaque(&mut self) {
-        self.printed.text.extend(printed::end_capture());
+    fn after_opaque(&mut self, error: Option<&device::Error>) -> Result<()> {
+        self.printed.text.extend(capture_output::end_capture());
+        match error {
+            Some(device::Error::InvalidLaunch(_)) => {
+                self.log.append(Record::Refused).map_err(failed)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn between_calls(&mut self, state: State) -> Result<()> {

@@ -37,6 +37,12 @@ impl Pace {
         self.per_wave.is_finite().then_some(more.saturating_add(1).saturating_mul(self.wave))
     }
 
+    /// The time that so many blocks should take. `None` before the first measurement.
+    pub fn time(&self, blocks: u64) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.per_wave * (blocks as f64 / self.wave as f64).max(1.0))
+            .ok()
+    }
+
     /// Records the time that a slice of `blocks` took.
     pub fn note(&mut self, blocks: u64, took: Duration) {
         self.per_wave = self.implied(blocks, took);

@@ -2,14 +2,17 @@
 
 mod agreement;
 mod bad_input;
+mod black_boxes;
 mod blocks;
 mod builds;
 mod checkpoints;
 mod demo;
 mod formats;
+mod frameworks;
 mod fti;
 mod gates;
 mod generated;
+mod graphs;
 mod guard;
 mod harden;
 mod host_memory;

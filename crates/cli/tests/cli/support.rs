@@ -42,7 +42,8 @@ pub struct TestFolder {
     temp_dir: TempDir,
     /// Numbers the outputs of `run` and `inject` together: `out0`, `run1.json` and so on.
     next_output: AtomicU32,
-    scatter_seed: Option<u64>,
+    /// Variables for the environment of its commands.
+    environment: &'static [(&'static str, &'static str)],
 }
 
 /// How a command ended, and what it printed.
@@ -179,12 +180,21 @@ impl TestFolder {
         // The name tests paths with spaces and with letters beyond ASCII.
         let temp_dir = tempfile::Builder::new().prefix("wörk desk ").tempdir().unwrap();
         fs::create_dir(temp_dir.path().join("here")).unwrap();
-        TestFolder { device, temp_dir, next_output: AtomicU32::new(0), scatter_seed: None }
+        TestFolder { device, temp_dir, next_output: AtomicU32::new(0), environment: &[] }
     }
 
     /// A folder whose commands use a CPU device that places and interleaves blocks at random.
     pub fn scattered() -> TestFolder {
-        TestFolder { scatter_seed: Some(1), ..TestFolder::new("cpu") }
+        TestFolder::new("cpu").with(&[("WARPGUARD_SCATTER", "1")])
+    }
+
+    pub fn with(self, environment: &'static [(&str, &str)]) -> TestFolder {
+        TestFolder { environment, ..self }
+    }
+
+    /// Another folder for the same device, whose commands treat every kernel as a black box.
+    pub fn with_black_boxes(&self) -> TestFolder {
+        TestFolder::new(self.device).with(&[("WARPGUARD_BLACK_BOX", ".")])
     }
 
     /// How many trials a test should run if each needs a process: `trials` on the CPU device, and
@@ -256,7 +266,7 @@ impl TestFolder {
             .args(&args[1..])
             .current_dir(self.path(""))
             .env("LD_LIBRARY_PATH", libraries.join(":"))
-            .envs(self.scatter_seed.map(|seed| ("WARPGUARD_SCATTER", seed.to_string())))
+            .envs(self.environment.iter().copied())
             .stdin(Stdio::null());
         command
     }
@@ -274,6 +284,19 @@ impl TestFolder {
             self.warpguard(&[&["run", "--summary", &name], &words(flags)[..], target].concat());
         let summary = fs::read(self.path(&name)).unwrap_or_default();
         (output, serde_json::from_slice(&summary).unwrap_or_default())
+    }
+
+    /// Runs a program that saves a checkpoint at each chance, is stopped then, and is started again.
+    /// Returns the number of stops, and the output of the last run, which must succeed.
+    pub fn run_with_stops(&self, flags: &str, program: &[&str]) -> (u32, CommandOutput) {
+        let flags = format!("run --checkpoint saved --every 0s {flags} --");
+        let next = || {
+            let mut command = self.command(&[&words(&flags)[..], program].concat());
+            CommandOutput::of(with_checkpoint_failure(&mut command, "term 0 0"))
+        };
+        let (stops, last) =
+            (0..99).map(|stops| (stops, next())).find(|run| run.1.code != 75).unwrap();
+        (stops, last.success())
     }
 
     /// Runs a campaign in a new subfolder. It must succeed.

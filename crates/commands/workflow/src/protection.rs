@@ -78,7 +78,7 @@ pub fn require_any_protected(
             entries.iter().find(|entry| entry.choice.is_some() && !launched.contains(&entry.name));
         if let Some(entry) = absent {
             return Err(Error::Target(format!(
-                "the plan protects `{}`, but no such kernel with PTX was launched; the program's kernels are: {names}",
+                "the plan protects `{}`, but no such kernel was launched; the program's kernels are: {names}",
                 entry.name
             )));
         }

@@ -12,6 +12,7 @@ mod exec;
 mod isa;
 mod machine;
 mod memory;
+mod native;
 mod program;
 mod softfloat;
 
@@ -22,8 +23,8 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{
-    Backing, Device, DeviceInfo, DeviceKind, Error, KernelId, LaunchShape, Resources, Result,
-    TensorCores, layout,
+    Backing, Device, DeviceInfo, DeviceKind, Error, KernelId, LaunchShape, NativeDevice, Resources,
+    Result, TensorCores, layout,
 };
 use warpguard_ptx::Module;
 
@@ -42,6 +43,7 @@ struct State {
     memory: Memory,
     kernels: Vec<Program>,
     executor: Executor,
+    native: native::NativeState,
 }
 
 impl CpuDevice {
@@ -60,7 +62,7 @@ impl CpuDevice {
     /// A device whose memory lies at the layout's own addresses, so that the host can use its
     /// pointers. A process can have one at a time.
     pub fn in_place(threads: usize) -> Result<CpuDevice> {
-        Self::with(threads, Placement::InPlace, layout::MIRRORS_END)
+        Self::with(threads, Placement::InPlace, layout::ADDRESSES_END)
     }
 
     /// Compiles later kernels as for a processor with no vector extensions. Results are the same.
@@ -80,6 +82,7 @@ impl CpuDevice {
             memory: Memory::reserve(placement, end)?,
             kernels: Vec::new(),
             executor: Executor::new(threads, scatter),
+            native: Default::default(),
         };
         let info = DeviceInfo {
             kind: DeviceKind::Cpu,
@@ -120,6 +123,10 @@ impl Device for CpuDevice {
         &self.info
     }
 
+    fn native(&self) -> &dyn NativeDevice {
+        self
+    }
+
     fn map(&self, range: Range<u64>, _: Backing) -> Result<()> {
         self.state().memory.map(range)
     }
@@ -133,11 +140,11 @@ impl Device for CpuDevice {
     }
 
     fn fill(&self, address: u64, len: u64, pattern: u32) -> Result<()> {
-        self.state().memory.fill(address, len, pattern)
+        self.state().submit(native::Work::Fill { address, len, pattern })
     }
 
     fn copy(&self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.state().memory.copy(to, from, len)
+        self.state().submit(native::Work::Copy { to, from, len })
     }
 
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId> {
@@ -148,8 +155,8 @@ impl Device for CpuDevice {
     }
 
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()> {
-        let State { memory, kernels, executor } = &mut *self.state();
-        executor.launch(find(kernels, kernel)?, memory, shape, params)
+        let State { memory, kernels, executor, .. } = &mut *self.state();
+        executor.launch(find(kernels, kernel)?, memory, shape, params, &[]).map(drop)
     }
 
     /// Every kernel is reported to use few enough registers for an SM to be full.

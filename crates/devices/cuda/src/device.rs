@@ -3,6 +3,7 @@
 
 use crate::driver::{Driver, Handle, STACK_LIMIT};
 use crate::kernel::{self, Kernel};
+use crate::kernels::{Entry, Kernels};
 use crate::locked_device::LockedDevice;
 use crate::pages;
 use crate::probe;
@@ -14,7 +15,8 @@ use std::time::Instant;
 use warpguard_device::layout::{PAGE, SNAPSHOT_OFFSET, dirty_byte};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{
-    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, NextLaunch, Resources, Result,
+    Backing, Device, DeviceInfo, Error, KernelId, LaunchShape, NativeDevice, NextLaunch, Resources,
+    Result,
 };
 use warpguard_ptx::Module;
 
@@ -32,9 +34,9 @@ struct Inner {
     /// `None` after [`CudaDevice::leave`], until the device enters another context.
     session: Option<Session>,
     space: AddressSpace,
-    kernels: Vec<Kernel>,
+    kernels: Kernels,
     /// Each [built-in kernel](pages::Builtin), once it has been compiled.
-    builtins: [Option<Kernel>; 2],
+    builtins: [Option<Kernel>; 3],
     /// The largest call stack that was asked for. It is kept here because the driver's limit ends
     /// with its context, and the program can lower it.
     stack: u32,
@@ -97,7 +99,7 @@ impl CudaDevice {
         let Ok(_current) = CurrentContext::push(&self.driver, session.context) else { return };
         session.close(&self.driver);
         inner.space.unregister_host(&self.driver);
-        let kernels = inner.kernels.iter_mut().chain(inner.builtins.iter_mut().flatten());
+        let kernels = inner.kernels.all_compiled().chain(inner.builtins.iter_mut().flatten());
         kernels.for_each(|kernel| kernel.unload(&self.driver));
     }
 
@@ -126,7 +128,7 @@ impl CudaDevice {
         params: &[u8],
     ) -> Result<u64> {
         self.with_lock(|LockedDevice { driver, info, session, kernels, .. }| {
-            let kernel = find(kernels, kernel)?;
+            let kernel = kernels.compiled(kernel)?;
             let (function, stream) = (kernel.fit(driver, info, shape)?, session.stream);
             session.time(driver, || kernel.launch(driver, stream, function, shape, params))
         })
@@ -135,8 +137,23 @@ impl CudaDevice {
     /// The `CUfunction` for a launch in this shape, for a caller that launches it by itself.
     pub fn function(&self, kernel: KernelId, shape: &LaunchShape) -> Result<Handle> {
         self.with_lock(|locked| {
-            find(locked.kernels, kernel)?.fit(locked.driver, locked.info, shape)
+            locked.kernels.compiled(kernel)?.fit(locked.driver, locked.info, shape)
         })
+    }
+
+    /// Gives an ID to a function that the program has loaded, for [`NativeDevice::call`]. `offsets`
+    /// are those of its parameters.
+    ///
+    /// # Safety
+    /// The function must belong to the device's context, and stay loaded while the ID is used.
+    pub unsafe fn adopt(&self, function: Handle, offsets: Vec<u64>) -> KernelId {
+        self.lock().kernels.add(Entry::Adopted(function, offsets))
+    }
+
+    /// Calls `enqueue` with a stream whose work comes after all earlier operations, and before all
+    /// later ones.
+    pub fn with_stream<T>(&self, enqueue: impl FnOnce(Handle) -> T) -> Result<T> {
+        self.with_lock(|locked| Ok(enqueue(locked.session.stream)))
     }
 
     fn add_kernel(&self, module: &Module, kernel: &str, linked: Option<u32>) -> Result<KernelId> {
@@ -144,17 +161,25 @@ impl CudaDevice {
         let _current =
             CurrentContext::push(&self.driver, self.context().ok_or_else(context_destroyed)?)?;
         let compiled = Kernel::compile(&self.driver, module, kernel, linked)?;
-        let kernels = &mut self.lock().kernels;
-        kernels.push(compiled);
-        Ok(KernelId(kernels.len() as u32 - 1))
+        Ok(self.lock().kernels.add(Entry::Compiled(compiled)))
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Locks the device, and calls `work` with its context current.
-    fn with_lock<T>(&self, work: impl FnOnce(LockedDevice) -> Result<T>) -> Result<T> {
+    /// Locks the device, and calls `work` with its context current. What `work` puts on the main
+    /// stream comes after all earlier operations.
+    pub(crate) fn with_lock<T>(&self, work: impl FnOnce(LockedDevice) -> Result<T>) -> Result<T> {
+        self.with_lock_unjoined(|mut locked| locked.main_stream().and_then(|_| work(locked)))
+    }
+
+    /// As [`with_lock`](Self::with_lock), but the streams of the [sets](crate::sets) may be ahead of
+    /// the main one.
+    pub(crate) fn with_lock_unjoined<T>(
+        &self,
+        work: impl FnOnce(LockedDevice) -> Result<T>,
+    ) -> Result<T> {
         let Inner { session, space, kernels, builtins, .. } = &mut *self.lock();
         let session = session.as_mut().ok_or_else(context_destroyed)?;
         let _current = CurrentContext::push(&self.driver, session.context)?;
@@ -201,13 +226,13 @@ fn raise_stack(driver: &Driver, bytes: u32) -> Result<()> {
     Ok(())
 }
 
-fn find(kernels: &mut [Kernel], id: KernelId) -> Result<&mut Kernel> {
-    kernels.get_mut(id.0 as usize).ok_or_else(|| Error::InvalidLaunch(format!("no {id:?}")))
-}
-
 impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn native(&self) -> &dyn NativeDevice {
+        self
     }
 
     fn map(&self, range: Range<u64>, backing: Backing) -> Result<()> {
@@ -217,7 +242,7 @@ impl Device for CudaDevice {
                 Backing::Device => {
                     locked.fill(range.start, range.end.saturating_sub(range.start), 0)
                 }
-                Backing::Host => Ok(()),
+                Backing::Host | Backing::Filler => Ok(()),
             }
         })
     }
@@ -231,11 +256,11 @@ impl Device for CudaDevice {
     }
 
     fn fill(&self, address: u64, len: u64, pattern: u32) -> Result<()> {
-        self.with_lock(|mut locked| locked.fill(address, len, pattern))
+        self.with_lock_unjoined(|mut locked| locked.fill(address, len, pattern))
     }
 
     fn copy(&self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.with_lock(|mut locked| locked.copy(to, from, len))
+        self.with_lock_unjoined(|mut locked| locked.copy(to, from, len))
     }
 
     fn compile(&self, module: &Module, kernel: &str) -> Result<KernelId> {
@@ -248,7 +273,7 @@ impl Device for CudaDevice {
 
     fn launch(&self, kernel: KernelId, shape: &LaunchShape, params: &[u8]) -> Result<()> {
         self.with_lock(|LockedDevice { driver, info, session, kernels, .. }| {
-            find(kernels, kernel)?.start(driver, info, session.stream, shape, params)
+            kernels.compiled(kernel)?.start(driver, info, session.stream, shape, params)
         })
     }
 
@@ -256,7 +281,7 @@ impl Device for CudaDevice {
         self.with_lock(|LockedDevice { driver, info, session, kernels, .. }| {
             session.fork(driver, launches.len(), |index, stream| {
                 let (kernel, shape, params) = &launches[index];
-                find(kernels, *kernel)?.start(driver, info, stream, shape, params)
+                kernels.compiled(*kernel)?.start(driver, info, stream, shape, params)
             })
         })
     }
@@ -265,7 +290,10 @@ impl Device for CudaDevice {
         self.with_lock(|LockedDevice { driver, info, session, kernels, .. }| {
             session.launch_pipelined(driver, lanes.max(1), |running, stream| {
                 let Some((kernel, shape, params)) = next(running) else { return Ok(false) };
-                find(kernels, kernel)?.start(driver, info, stream, &shape, &params).map(|()| true)
+                kernels
+                    .compiled(kernel)?
+                    .start(driver, info, stream, &shape, &params)
+                    .map(|()| true)
             })
         })
     }
@@ -282,13 +310,13 @@ impl Device for CudaDevice {
             session.fork(driver, copies.len() + usize::from(launch.is_some()), |index, stream| {
                 let Some(&[to, from, len]) = copies.get(index) else {
                     let (kernel, shape, params) = launch.expect("it was counted");
-                    return find(kernels, *kernel)?.start(driver, info, stream, shape, params);
+                    return kernels.compiled(*kernel)?.start(driver, info, stream, shape, params);
                 };
                 // SAFETY: both ends are mapped, and host-backed memory is pinned.
                 Ok(unsafe {
                     match (backing(to, len)?, backing(from, len)?) {
                         (None, _) => Ok(()),
-                        (Some(Backing::Device), _) => {
+                        (Some(Backing::Device | Backing::Filler), _) => {
                             driver.cuMemcpyHtoDAsync_v2(to, from, len, stream)
                         }
                         (Some(Backing::Host), _) => {
@@ -302,7 +330,7 @@ impl Device for CudaDevice {
 
     fn resources(&self, kernel: KernelId, shape: &LaunchShape) -> Result<Resources> {
         self.with_lock(|LockedDevice { driver, info, kernels, .. }| {
-            kernel::resources(driver, find(kernels, kernel)?.fit(driver, info, shape)?, shape)
+            kernel::resources(driver, kernels.compiled(kernel)?.fit(driver, info, shape)?, shape)
         })
     }
 

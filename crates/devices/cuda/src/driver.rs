@@ -4,7 +4,9 @@
 //! symbol, and inside the shim they would load the shim itself. Results stay integers, because a
 //! newer driver may return a value that `cudarc`'s enum lacks.
 
-use cudarc::driver::sys::{CUlimit, CUmemAccessDesc, CUmemAllocationProp};
+use cudarc::driver::sys::{
+    CUdevResource, CUlaunchConfig, CUlimit, CUmemAccessDesc, CUmemAllocationProp,
+};
 use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -38,6 +40,7 @@ pub mod code {
     pub const INVALID_PC: i32 = CUDA_ERROR_INVALID_PC as i32;
     pub const LAUNCH_FAILED: i32 = CUDA_ERROR_LAUNCH_FAILED as i32;
     pub const COOPERATIVE_LAUNCH_TOO_LARGE: i32 = CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE as i32;
+    pub const INVALID_CLUSTER_SIZE: i32 = CUDA_ERROR_INVALID_CLUSTER_SIZE as i32;
     pub const NOT_PERMITTED: i32 = CUDA_ERROR_NOT_PERMITTED as i32;
     pub const NOT_SUPPORTED: i32 = CUDA_ERROR_NOT_SUPPORTED as i32;
 }
@@ -49,6 +52,13 @@ pub mod function {
     pub const MAX_THREADS: i32 = CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK as i32;
     pub const STATIC_SHARED: i32 = CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES as i32;
     pub const REGISTERS: i32 = CU_FUNC_ATTRIBUTE_NUM_REGS as i32;
+    /// The width, height and depth of the clusters that a function requires.
+    pub const CLUSTER: [i32; 3] = [
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH as i32,
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT as i32,
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH as i32,
+    ];
+    pub const LARGE_CLUSTERS: i32 = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED as i32;
     pub const PTX_VERSION: i32 = CU_FUNC_ATTRIBUTE_PTX_VERSION as i32;
     pub const MAX_DYNAMIC_SHARED: i32 = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as i32;
 }
@@ -200,6 +210,46 @@ driver! {
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Handle, params: *const *const c_void, extra: *const *const c_void
     );
+    cuLaunchKernelEx(
+        config: &CUlaunchConfig, function: Handle, params: *const *const c_void,
+        extra: *const *const c_void
+    );
+    cuModuleGetGlobal_v2(address: &mut u64, len: &mut u64, module: Handle, name: *const c_char);
+    cuDeviceGetDevResource(device: i32, resource: &mut CUdevResource, kind: i32);
+    cuDevSmResourceSplitByCount(
+        groups: *mut CUdevResource, count: &mut u32, all: &CUdevResource, rest: &mut CUdevResource,
+        flags: u32, size: u32
+    );
+    cuDevResourceGenerateDesc(description: &mut Handle, groups: *mut CUdevResource, count: u32);
+    cuGreenCtxCreate(context: &mut Handle, description: Handle, device: i32, flags: u32);
+    cuGreenCtxDestroy(context: Handle);
+    cuGreenCtxStreamCreate(stream: &mut Handle, context: Handle, flags: u32, priority: i32);
+    cuStreamBeginCapture_v2(stream: Handle, mode: i32);
+    cuStreamEndCapture(stream: Handle, graph: &mut Handle);
+    cuGraphInstantiateWithFlags(executable: &mut Handle, graph: Handle, flags: u64);
+    cuGraphLaunch(executable: Handle, stream: Handle);
+    cuGraphDestroy(graph: Handle);
+    cuGraphExecDestroy(executable: Handle);
+    cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: &mut usize);
+    cuGraphNodeGetType(node: Handle, kind: &mut u32);
+    cuGraphGetEdges_v2(
+        graph: Handle, from: *mut Handle, to: *mut Handle, data: *mut u64, count: &mut usize
+    );
+    cuGraphKernelNodeGetParams_v2(node: Handle, params: *mut c_void);
+    cuGraphKernelNodeGetAttribute(node: Handle, attribute: u32, value: &mut [u64; 8]);
+    cuGraphMemcpyNodeGetParams(node: Handle, params: *mut c_void);
+    cuGraphMemsetNodeGetParams(node: Handle, params: *mut c_void);
+    cuGraphHostNodeGetParams(node: Handle, params: *mut c_void);
+    cuGraphChildGraphNodeGetGraph(node: Handle, graph: &mut Handle);
+    cuGraphEventRecordNodeGetEvent(node: Handle, event: &mut Handle);
+    cuGraphEventWaitNodeGetEvent(node: Handle, event: &mut Handle);
+    cuGraphAddEmptyNode(node: &mut Handle, graph: Handle, after: *const Handle, count: usize);
+    cuStreamGetCaptureInfo_v3(
+        stream: Handle, status: &mut i32, id: usize, graph: &mut Handle, nodes: usize,
+        edges: usize, count: usize
+    );
+    cuEventSynchronize(event: Handle);
+    cuStreamQuery(stream: Handle);
     cuLaunchCooperativeKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: Handle, params: *const *const c_void

@@ -52,6 +52,11 @@ impl Kernel {
         Ok(kernel)
     }
 
+    /// The offsets of its parameters.
+    pub fn offsets(&self) -> &[u64] {
+        &self.layout.offsets
+    }
+
     /// The index of the build with that limit on registers, which is compiled if there is none yet.
     fn build(&mut self, driver: &Driver, registers: Option<u32>) -> Result<usize> {
         if let Some(index) = self.builds.iter().position(|build| build.registers == registers) {

@@ -1,4 +1,4 @@
-//! The kernels behind `hash_pages` and `reconcile`, and their launches.
+//! The device's built-in kernels, and the launches of those behind `hash_pages` and `reconcile`.
 
 use std::ops::Range;
 use warpguard_device::layout::{PAGE, SNAPSHOT_OFFSET, dirty_byte};
@@ -12,6 +12,7 @@ const WARPS_PER_BLOCK: u64 = 8;
 pub enum Builtin {
     HashPages,
     Reconcile,
+    Occupy,
 }
 
 /// One launch of a built-in kernel.
@@ -27,6 +28,7 @@ impl Builtin {
         let (text, name) = match self {
             Builtin::HashPages => (include_str!("hash_pages.ptx"), "hash_pages"),
             Builtin::Reconcile => (include_str!("reconcile.ptx"), "reconcile"),
+            Builtin::Occupy => (include_str!("occupy.ptx"), "occupy"),
         };
         (warpguard_ptx::parse(text).expect("the tests parse it"), name)
     }

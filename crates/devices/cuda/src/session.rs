@@ -1,27 +1,31 @@
 //! What the device owns in one context: streams, events and a staging buffer.
 
 use crate::driver::{Driver, Failure, Handle};
+use crate::sets::Sets;
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUevent_flags, CUstream_flags};
 
 /// The size of the staging buffer.
 pub const STAGING: u64 = 4 << 20;
-const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-const NO_TIMING: u32 = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+pub const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+pub const NO_TIMING: u32 = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
 
 /// Makes a context current until it is dropped.
-pub struct CurrentContext<'a>(&'a Driver);
+pub struct CurrentContext<'a>(Option<&'a Driver>);
 
 impl<'a> CurrentContext<'a> {
     pub fn push(driver: &'a Driver, context: Handle) -> Result<CurrentContext<'a>, Failure> {
+        if driver.current_context() == context {
+            return Ok(CurrentContext(None));
+        }
         // SAFETY: the device's owner keeps the context alive while the device is in it.
-        unsafe { driver.cuCtxPushCurrent_v2(context) }.map(|()| CurrentContext(driver))
+        unsafe { driver.cuCtxPushCurrent_v2(context) }.map(|()| CurrentContext(Some(driver)))
     }
 }
 
 impl Drop for CurrentContext<'_> {
     fn drop(&mut self) {
         // SAFETY: it undoes the push.
-        let _ = unsafe { self.0.cuCtxPopCurrent_v2(&mut 0) };
+        self.0.map(|driver| unsafe { driver.cuCtxPopCurrent_v2(&mut 0) });
     }
 }
 
@@ -41,6 +45,9 @@ pub struct Session {
     staged: u64,
     /// Whether the device's latest call was a wait for all work.
     pub is_idle: bool,
+    pub sets: Sets,
+    /// The executable graphs, by their ID. One that has been freed is null.
+    pub graphs: Vec<Handle>,
 }
 
 impl Session {
@@ -180,7 +187,11 @@ impl Session {
         // SAFETY: the handles are ours or null, and the wait ends all use of them.
         unsafe {
             if self.stream != 0 {
+                let _ = self.sets.join(driver, self.stream);
                 let _ = self.wait(driver);
+                let graphs = self.graphs.drain(..).filter(|graph| *graph != 0);
+                graphs.for_each(|graph| drop(driver.cuGraphExecDestroy(graph)));
+                self.sets.close(driver);
                 let _ = driver.cuStreamDestroy_v2(self.stream);
             }
             for [stream, event] in self.side_streams.drain(..) {

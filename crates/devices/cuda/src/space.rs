@@ -13,12 +13,13 @@ use cudarc::driver::sys::{
 use std::collections::BTreeMap;
 use std::ops::Range;
 use warpguard_device::layout::{
-    BASE, CONTROL, COUNTS, DIRTY_MAP, END, GRANULE, MIRRORS_END, ORIGIN, mirror,
+    ADDRESSES_END, BASE, CONTROL, COUNTS, DIRTY_MAP, END, GRANULE, MIRRORS_END, ORIGIN,
+    RESERVATIONS, mirror,
 };
 use warpguard_device::{Backing, Error, Result};
 
 /// The addresses at which zones start and end.
-const BORDERS: [u64; 10] = [
+const BORDERS: [u64; 14] = [
     BASE,
     ORIGIN,
     CONTROL,
@@ -29,7 +30,14 @@ const BORDERS: [u64; 10] = [
     END + mirror(1),
     BASE + mirror(2),
     MIRRORS_END,
+    RESERVATIONS.start,
+    RESERVATIONS.end,
+    RESERVATIONS.end + mirror(1),
+    ADDRESSES_END,
 ];
+
+/// The bytes that all mappings of one range of [filler](Backing::Filler) share.
+const FILLER: u64 = 256 << 20;
 
 /// The reserved and mapped parts of the layout. All methods need a context of the GPU to be
 /// current.
@@ -134,13 +142,16 @@ impl AddressSpace {
         let aligned = range.start.is_multiple_of(GRANULE) && range.end.is_multiple_of(GRANULE);
         let before = self.joined.range(..range.end).next_back();
         let overlaps = before.is_some_and(|(_, &end)| end > range.start && !range.is_empty());
-        if !aligned || overlaps || range.start < BASE || range.end > MIRRORS_END {
+        if !aligned || overlaps || range.start < BASE || range.end > ADDRESSES_END {
             return Err(Error::Failed(format!("{range:x?} are no free granules of the layout")));
         }
         for part in split(range) {
-            self.reserve(driver, zone_of(part.start), backing)?;
+            let kind = if backing == Backing::Filler { Backing::Device } else { backing };
+            self.reserve(driver, zone_of(part.start), kind)?;
+            let len = part.end - part.start;
             match backing {
-                Backing::Device => self.map_device(driver, &part)?,
+                Backing::Device => self.map_device(driver, &part, len)?,
+                Backing::Filler => self.map_device(driver, &part, len.min(FILLER))?,
                 Backing::Host => map_host(driver, &part)?,
             }
             self.mappings.insert(part.start, part.end);
@@ -152,12 +163,19 @@ impl AddressSpace {
         Ok(())
     }
 
-    fn map_device(&self, driver: &Driver, range: &Range<u64>) -> Result<()> {
+    /// Maps `size` bytes of new memory, as often as it takes to fill the range.
+    fn map_device(&self, driver: &Driver, range: &Range<u64>, size: u64) -> Result<()> {
         let (len, mut memory) = (range.end - range.start, 0);
         // SAFETY: the range is reserved and unmapped. The mapping keeps the released memory alive.
         unsafe {
-            driver.cuMemCreate(&mut memory, len, &memory_of(self.gpus[0]), 0)?;
-            let mapped = driver.cuMemMap(range.start, len, 0, memory, 0);
+            driver.cuMemCreate(&mut memory, size, &memory_of(self.gpus[0]), 0)?;
+            let mapped = range.clone().step_by(size as usize).try_for_each(|start| {
+                match range.end - start {
+                    // The driver maps only whole allocations.
+                    rest if rest < size => self.map_device(driver, &(start..range.end), rest),
+                    _ => Ok(driver.cuMemMap(start, size, 0, memory, 0)?),
+                }
+            });
             driver.cuMemRelease(memory)?;
             mapped?;
             self.grant_access(driver, range)
@@ -202,6 +220,13 @@ impl AddressSpace {
             .filter_map(move |part| Some((part.clone(), zones[zone_of(part.start)]?))))
     }
 
+    /// Whether these bytes lie within one mapping of host memory.
+    pub fn is_one_host_mapping(&self, address: u64, len: u64) -> bool {
+        let mapping = self.mappings.range(..=address).next_back();
+        mapping.is_some_and(|(_, &end)| address + len <= end)
+            && self.zones[zone_of(address)] == Some(Backing::Host)
+    }
+
     /// Registers the host memory again in a new context, since registrations end with their
     /// context.
     pub fn register_host(&self, driver: &Driver) -> Result<()> {
@@ -224,7 +249,7 @@ impl AddressSpace {
             }
             for (zone, backing) in BORDERS.windows(2).zip(std::mem::take(&mut self.zones)) {
                 match backing {
-                    Some(Backing::Device) => {
+                    Some(Backing::Device | Backing::Filler) => {
                         drop(driver.cuMemAddressFree(zone[0], zone[1] - zone[0]))
                     }
                     Some(Backing::Host) => {

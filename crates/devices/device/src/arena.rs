@@ -1,7 +1,9 @@
 //! The allocator. The same requests give the same addresses on every device.
 
-use crate::Backing;
-use crate::layout::{BASE, FIRST_ALLOCATION, GRANULE, ORIGIN, PROGRAM_END};
+use crate::layout::{
+    BASE, DISTANT_ALLOCATION, FIRST_ALLOCATION, GRANULE, ORIGIN, PROGRAM_END, RESERVATIONS,
+};
+use crate::{Backing, RangeSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -23,25 +25,49 @@ pub struct Arena {
     /// Free ranges, as start and end. None crosses the origin.
     free: BTreeMap<u64, u64>,
     extent: Range<u64>,
+    /// The granules of the allocations that lie apart from the extent.
+    areas: RangeSet,
+    /// The lowest address that [`find`](Self::find) gives for device memory.
+    lowest: u64,
 }
 
 impl Default for Arena {
     fn default() -> Self {
-        let free = BTreeMap::from([(BASE, ORIGIN), (FIRST_ALLOCATION, PROGRAM_END)]);
-        Arena { live: BTreeMap::new(), free, extent: ORIGIN..ORIGIN + GRANULE }
+        let reservations = (RESERVATIONS.start, RESERVATIONS.end);
+        Arena {
+            live: BTreeMap::new(),
+            free: BTreeMap::from([(BASE, ORIGIN), (FIRST_ALLOCATION, PROGRAM_END), reservations]),
+            extent: ORIGIN..ORIGIN + GRANULE,
+            areas: RangeSet::default(),
+            lowest: FIRST_ALLOCATION,
+        }
     }
 }
 
 impl Arena {
+    /// Makes device memory start at [`DISTANT_ALLOCATION`]. None may have been allocated yet.
+    pub fn start_distant(&mut self) {
+        self.lowest = DISTANT_ALLOCATION;
+    }
+
     /// The free address nearest the origin that has room: above it for device memory, below it for
     /// host memory. `None` if the address space is full.
     pub fn find(&self, size: u64, backing: Backing) -> Option<u64> {
         let size = padded(size)?;
-        let fits = |(start, end): &(&u64, &u64)| *end - *start >= size;
-        match backing {
-            Backing::Device => self.free.range(ORIGIN..).find(fits).map(|(start, _)| *start),
-            Backing::Host => self.free.range(..ORIGIN).rev().find(fits).map(|(_, end)| end - size),
+        let fits = |&(start, end): &(u64, u64)| end.saturating_sub(start) >= size;
+        if backing == Backing::Host {
+            let below = self.free.range(..ORIGIN).rev().map(|(&start, &end)| (start, end));
+            return below.into_iter().find(fits).map(|(_, end)| end - size);
         }
+        let above = self.free.range(ORIGIN..PROGRAM_END);
+        above.map(|(&start, &end)| (start.max(self.lowest), end)).find(fits).map(|(start, _)| start)
+    }
+
+    /// Whether an allocation at this address lies apart from the [extent](Self::extent), with
+    /// nothing mapped between the two.
+    pub fn is_apart(&self, address: u64) -> bool {
+        let is_distant = address >= DISTANT_ALLOCATION && self.extent.end == ORIGIN + GRANULE;
+        is_distant || address >= RESERVATIONS.start
     }
 
     /// Takes a range that [`find`](Self::find) gave, now or in a recorded run. `None` if it isn't
@@ -56,7 +82,11 @@ impl Arena {
         self.free
             .extend([(free_start, address), (end, free_end)].into_iter().filter(|(a, b)| a < b));
         self.live.insert(address, size);
-        self.extent = Arena::extent_with(self.extent(), address, size);
+        if self.is_apart(address) {
+            self.areas.insert(granules(address, size));
+        } else {
+            self.extent = Arena::extent_with(self.extent(), address, size);
+        }
         Some(())
     }
 
@@ -91,16 +121,27 @@ impl Arena {
         self.live.iter().map(|(&address, &size)| Allocation { address, size })
     }
 
-    /// The whole granules that hold everything allocated so far. It never shrinks.
+    /// The whole granules that hold everything allocated so far, except what lies
+    /// [apart](Self::is_apart). It never shrinks.
     pub fn extent(&self) -> Range<u64> {
         self.extent.clone()
     }
 
+    /// The whole granules that hold what was ever allocated apart from the extent, in order.
+    pub fn areas(&self) -> &[Range<u64>] {
+        self.areas.ranges()
+    }
+
     /// What `extent` becomes with one more allocation.
     pub fn extent_with(extent: Range<u64>, address: u64, size: u64) -> Range<u64> {
-        let end = (address + size.max(1)).next_multiple_of(GRANULE);
-        extent.start.min(address / GRANULE * GRANULE)..extent.end.max(end)
+        let added = granules(address, size);
+        extent.start.min(added.start)..extent.end.max(added.end)
     }
+}
+
+/// The whole granules that hold an allocation.
+pub fn granules(address: u64, size: u64) -> Range<u64> {
+    address / GRANULE * GRANULE..(address + size.max(1)).next_multiple_of(GRANULE)
 }
 
 fn padded(size: u64) -> Option<u64> {
@@ -119,6 +160,18 @@ mod tests {
         assert_eq!(arena.allocate(100, Backing::Host), Some(ORIGIN - 512));
         assert_eq!(arena.extent(), ORIGIN - GRANULE..ORIGIN + 2 * GRANULE);
         assert_eq!(arena.allocate(u64::MAX, Backing::Device), None);
+    }
+
+    #[test]
+    fn distant_memory_and_reservations_leave_the_extent_alone() {
+        let mut arena = Arena::default();
+        arena.start_distant();
+        assert_eq!(arena.allocate(GRANULE, Backing::Device), Some(DISTANT_ALLOCATION));
+        arena.claim(RESERVATIONS.start + GRANULE, GRANULE).unwrap();
+        let distant = granules(DISTANT_ALLOCATION, GRANULE);
+        let mapped = RESERVATIONS.start + GRANULE..RESERVATIONS.start + 2 * GRANULE;
+        assert_eq!(arena.areas(), [distant, mapped]);
+        assert_eq!(arena.extent(), Arena::default().extent());
     }
 
     #[test]

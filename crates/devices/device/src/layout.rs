@@ -6,7 +6,8 @@
 //! ```
 //!
 //! The program's two regions grow away from the origin, so what it has mapped is always one range,
-//! and the sandbox checks an address with one comparison.
+//! and the sandbox checks an address with one comparison. Only a live run can also have memory apart
+//! from that range: see [`DISTANT_ALLOCATION`] and [`RESERVATIONS`].
 //!
 //! A protected program has the same layout again in each [`mirror`].
 
@@ -38,6 +39,16 @@ pub const RANGE_REPORT: u64 = ORIGIN + 768;
 pub const PRINTED: Range<u64> = ORIGIN + PAGE..FIRST_ALLOCATION - (64 << 10);
 /// Allocations start here. Real programs read a little before their first buffer.
 pub const FIRST_ALLOCATION: u64 = ORIGIN + (1 << 20);
+/// Allocations start here in a live run with replicas. Pointers among a black box's parameters are
+/// recognised by their value, and next to the origin their upper half would be 8192, which is a
+/// common size. From here on it is 8209 and the numbers after it.
+pub const DISTANT_ALLOCATION: u64 = FIRST_ALLOCATION + 69 * GIB;
+/// The addresses that a program can reserve for mappings of its own. PyTorch reserves several
+/// times the device's memory.
+pub const RESERVATIONS: Range<u64> = BASE + mirror(MIRRORS)..BASE + mirror(MIRRORS + 1);
+/// On the CPU device: the variables of modules that it treats as having no PTX. As on a GPU, they
+/// lie outside the layout.
+pub const NATIVE_VARIABLES: Range<u64> = END..END + 256 * GIB;
 
 /// One granule in which sandboxed kernels report to the host.
 pub const CONTROL: u64 = PROGRAM_END + GIB;
@@ -45,6 +56,9 @@ pub const CONTROL: u64 = PROGRAM_END + GIB;
 pub const PLACEMENT: u64 = CONTROL + GRANULE;
 /// A log of where and when each block of a launch has started.
 pub const AUDIT: Range<u64> = PLACEMENT + GRANULE..PLACEMENT + 768 * (1 << 20);
+/// For black boxes: the findings of a pass over memory, and then the addresses of the words that it
+/// has listed.
+pub const LISTED_WORDS: Range<u64> = CONTROL + 800 * (1 << 20)..CONTROL + 808 * (1 << 20);
 /// One byte that a kernel sets when it accesses any host-visible memory.
 pub const HOST_ACCESSED: u64 = CONTROL + 896 * (1 << 20);
 /// Two bytes for each host-visible page from [`BASE`] on. Kernels set the first when they read the
@@ -83,6 +97,13 @@ pub const PRIVATE: u64 = TABLES + GIB;
 /// The number of copies of the layout, one for each replica. The arena itself is mirror 0.
 pub const MIRRORS: u32 = 3;
 pub const MIRRORS_END: u64 = END + mirror(MIRRORS - 1);
+/// The end of the last mirror of the [`RESERVATIONS`].
+pub const ADDRESSES_END: u64 = RESERVATIONS.end + mirror(MIRRORS - 1);
+
+/// The mirror in which an address lies.
+pub const fn mirror_of(address: u64) -> u32 {
+    (address.wrapping_sub(BASE) / mirror(1) % MIRRORS as u64) as u32
+}
 
 /// How far a mirror lies above the arena. While a program has less than 128 GiB, no flip of one or
 /// two bits takes an address from one mirror to another.
@@ -121,7 +142,8 @@ mod tests {
     #[test]
     fn the_regions_do_not_overlap() {
         assert!(dirty_byte(MIRRORS_END) <= COUNTS);
-        assert!(AUDIT.end <= HOST_ACCESSED && accessed_bytes(ORIGIN) <= DIRTY_MAP);
+        assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= HOST_ACCESSED);
+        assert!(NATIVE_VARIABLES.end <= BASE + mirror(1) && accessed_bytes(ORIGIN) <= DIRTY_MAP);
         const {
             assert!(PROGRAM_END + SNAPSHOT_OFFSET <= BASE + PRIVATE_HOST_OFFSET);
             assert!(ORIGIN + PRIVATE_HOST_OFFSET <= TYPE_MAP);

@@ -2,20 +2,25 @@
 
 mod alias;
 mod arena;
+pub mod capture_output;
 mod compare;
 mod element;
 mod growing_area;
 mod launch;
 pub mod layout;
+pub mod native;
 pub mod pages;
 pub mod printf;
+mod range_set;
 
 pub use alias::Alias;
-pub use arena::{ALIGN, Allocation, Arena};
+pub use arena::{ALIGN, Allocation, Arena, granules};
 pub use compare::{Contents, Difference, Tolerance};
 pub use element::ElementType;
 pub use growing_area::GrowingArea;
 pub use launch::{Dim3, LaunchShape};
+pub use native::NativeDevice;
+pub use range_set::RangeSet;
 
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -138,6 +143,9 @@ pub enum Backing {
     Device,
     /// Host memory that this process can also use directly, at the same addresses.
     Host,
+    /// Device memory for addresses that must be valid although nothing is kept there. Many of them
+    /// may share the same bytes.
+    Filler,
 }
 
 /// A kernel that one device has compiled.
@@ -154,6 +162,10 @@ pub type NextLaunch<'a> = dyn FnMut(usize) -> Option<(KernelId, LaunchShape, Vec
 /// they are done, so a kernel's fault can surface in a later call. Any thread may call.
 pub trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;
+
+    /// The device itself, for kernels that run as they are. If this is a wrapper around a device,
+    /// the two have separate kernel IDs.
+    fn native(&self) -> &dyn NativeDevice;
 
     /// Backs unmapped addresses with zeros. Both ends are multiples of [`layout::GRANULE`].
     fn map(&self, range: Range<u64>, backing: Backing) -> Result<()>;

@@ -300,15 +300,16 @@ impl Supervisor for ProcessTrial {
         Ok(Launched::BySupervisor)
     }
 
-    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<Launched, Stop> {
         self.report_crash()?;
         let expected = self.expect_call(|_, event| {
             if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None }
         })?;
         self.launches += 1;
-        self.feed(state, Event::Launch((*launch).into()))?;
+        // As in a replay, a black box takes no faults and needs no replicas.
+        self.feed(state, Event::Launch(NativeLaunch::named(launch.code.name).into()))?;
         if !self.started || self.config.unguarded {
-            return Ok(());
+            return Ok(Launched::LeftToRuntime);
         }
         let intact = match expected {
             _ if !self.evidence.difference.is_none() => false,
@@ -319,7 +320,7 @@ impl Supervisor for ProcessTrial {
         if !intact {
             self.evidence.unresolved = Some(Evidence::reached_uncovered(launch.code.name));
         }
-        self.save_evidence()
+        self.save_evidence().map(|()| Launched::LeftToRuntime)
     }
 
     fn context_ends(&mut self, state: State) -> Result<(), Stop> {

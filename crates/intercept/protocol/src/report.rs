@@ -93,9 +93,9 @@ pub enum Note {
     Detected(String),
 }
 
-/// Counts one kind of launch.
+/// Counts one kind of launch. Its number comes from [`Reporter::uncovered`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Counter(usize);
+pub struct Counter(pub usize);
 
 impl Counter {
     pub const COVERED: Counter = Counter(0);

@@ -1,5 +1,6 @@
 //! Does operations on the device, and shows them to the supervisor.
 
+use crate::variables::NativeVariables;
 use crate::view::View;
 use crate::{HostAccess, Platform, Result, State, Stop, Supervisor};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ pub struct Journal {
     pub platform: Arc<dyn Platform>,
     pub memory: Memory,
     pub view: View,
+    pub variables: NativeVariables,
     /// Buffers that kernels can now reach, and of which the supervisor has not yet been told.
     pub exposed: Vec<u64>,
     /// Whether a launch may still be running.
@@ -22,10 +24,14 @@ impl Journal {
         platform: Arc<dyn Platform>,
         supervisor: Option<Box<dyn Supervisor>>,
     ) -> Result<Journal> {
-        let memory = Memory::live(platform.device())?;
+        let mut memory = Memory::live(platform.device())?;
+        if supervisor.as_deref().is_some_and(Supervisor::wants_distant_memory) {
+            memory.start_distant();
+        }
         let access = supervisor.as_deref().map_or(HostAccess::Unwatched, Supervisor::host_access);
         let view = View::new(platform.clone(), access);
-        Ok(Journal { platform, memory, view, exposed: Vec::new(), busy: false, supervisor })
+        let (variables, exposed, busy) = Default::default();
+        Ok(Journal { platform, memory, view, variables, exposed, busy, supervisor })
     }
 
     /// The real device, which the supervisor sees through the [`View`].
@@ -45,7 +51,8 @@ impl Journal {
     ) -> Result<T> {
         let exposed = std::mem::take(&mut self.exposed);
         let Some(supervisor) = &mut self.supervisor else { return Ok(T::default()) };
-        let state = State { device: &self.view, memory: &self.memory, view: &self.view };
+        let (view, variables) = (&self.view, &self.variables);
+        let state = State { device: view, memory: &self.memory, view, variables };
         for address in exposed {
             supervisor.observe(state, &Op::Expose { address })?;
         }
@@ -75,6 +82,7 @@ impl Journal {
 
     /// Reads device memory for the program, and logs the read.
     pub fn read(&mut self, address: u64, data: &mut [u8]) -> Result<()> {
+        self.view.require_no_missed_buffer()?;
         match self.supervisor {
             Some(_) => {
                 self.with_supervisor(|supervisor, state| supervisor.read(state, address, data))?

@@ -3,8 +3,9 @@
 use crate::Runtime;
 use crate::image::{Image, NO_PTX};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use warpguard_ir::analysis::{Root, loaded_parameters};
+use warpguard_ir::analysis::{Root, Scheduling, loaded_parameters};
 use warpguard_passes::instrument::{check_sandboxable, check_wgmma_injection};
 use warpguard_passes::{Placement, Prepared, Refusal};
 use warpguard_ptx::analysis::Layout;
@@ -17,7 +18,12 @@ pub struct Kernel {
     pub image: Arc<Image>,
     /// The mangled name.
     pub name: String,
+    /// A number that no other kernel of this process has.
+    pub(crate) id: u64,
     signature: OnceLock<Option<Signature>>,
+    /// The signature as the driver reports it, for a kernel that has no PTX.
+    reported: OnceLock<Signature>,
+    polls: OnceLock<bool>,
     /// The places in its parameters from which it may load addresses; `None` if it can't be
     /// analysed.
     roots: OnceLock<Option<Vec<Root>>>,
@@ -62,13 +68,10 @@ impl Signature {
 
 impl Kernel {
     pub fn new(image: Arc<Image>, name: String) -> Kernel {
-        Kernel {
-            image,
-            name,
-            signature: OnceLock::new(),
-            roots: OnceLock::new(),
-            loaded: OnceLock::new(),
-        }
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        let (signature, reported, polls, roots, loaded) = Default::default();
+        Kernel { image, name, id, signature, reported, polls, roots, loaded }
     }
 
     /// Its module and its definition, or why there is no PTX of it.
@@ -77,14 +80,38 @@ impl Kernel {
         Ok((module, module.function(&self.name).filter(|f| f.is_kernel).ok_or(NO_PTX)?))
     }
 
-    /// The layout of its parameters, or `None` if it has no PTX.
+    /// As [`definition`](Self::definition), for the CPU device, which also runs hidden PTX.
+    pub fn definition_even_if_hidden(&self) -> Result<(&Module, &Function), &str> {
+        let module = &self.image.ptx_even_if_hidden()?.module;
+        Ok((module, module.function(&self.name).filter(|f| f.is_kernel).ok_or(NO_PTX)?))
+    }
+
+    /// The layout of its parameters, or `None` if it has no PTX and the driver has not been asked.
     pub fn signature(&self) -> Option<&Signature> {
-        self.signature.get_or_init(|| Some(Signature::of(self.definition().ok()?.1))).as_ref()
+        let of_ptx = || Some(Signature::of(self.definition_even_if_hidden().ok()?.1));
+        self.signature.get_or_init(of_ptx).as_ref().or(self.reported.get())
+    }
+
+    /// As [`signature`](Self::signature), but without PTX `ask` is called, once.
+    pub fn signature_or(&self, ask: impl FnOnce() -> Signature) -> &Signature {
+        self.signature().unwrap_or_else(|| self.reported.get_or_init(ask))
+    }
+
+    /// Whether it may wait for a value that something else writes. Without PTX, any kernel may.
+    pub fn may_poll(&self) -> bool {
+        *self.polls.get_or_init(|| {
+            let lower = |(module, _)| warpguard_ir::lower(module, &self.name).ok();
+            self.definition().ok().and_then(lower).is_none_or(|code| Scheduling::of(&code).polls)
+        })
     }
 
     /// Whether its code may load this word from its parameters and use it as an address.
     pub(crate) fn may_use_as_address(&self, params: &[u8], word: u64) -> bool {
-        let Ok((module, _)) = self.definition() else { return false };
+        let Ok((module, _)) = self.definition() else {
+            // Inside a structure it may well be padding.
+            let mut all = self.signature().into_iter().flat_map(|signature| &signature.params);
+            return all.any(|&(at, size)| params[at..at + size] == word.to_le_bytes());
+        };
         let roots = self.roots.get_or_init(|| {
             let lowered = warpguard_ir::lower(module, &self.name).ok()?;
             Some(Root::all(lowered.kernels().next()?, |_| false))
@@ -146,7 +173,7 @@ pub(crate) fn uncovered(prepared: &Prepared) -> Option<String> {
         return Some(refused(&refusal));
     }
     Some(match check_wgmma_injection(prepared) {
-        Ok(()) => "it uses wgmma, so it can't be protected, and term faults don't reach it; \
+        Ok(()) => "it uses wgmma, so it can't be rewritten, and term faults don't reach it; \
                    `inject --group accumulator` puts faults in its accumulators"
             .into(),
         Err(refusal) => format!("it uses wgmma, and {}", refused(&refusal)),

@@ -1,22 +1,16 @@
 //! Launches: covered ones, which a replay can repeat, and opaque ones, which it can't.
 
-use crate::reach::words;
 use crate::shadows::Written;
 use crate::view::SHARE_PINNED;
-use crate::{Error, Kernel, Launched, Obstacle, Result, Runtime, Stop};
+use crate::{Error, Kernel, Launched, Obstacle, OwnBuild, Result, Runtime, Stop};
 use crate::{Launch, Native, NativeLaunch, OpaqueDetails, Ptx, Stream};
 use std::sync::Arc;
 use warpguard_device::{self as device, FaultKind, KernelId, LaunchShape};
-use warpguard_ir::Instruction;
 use warpguard_passes::Prepared;
 use warpguard_passes::Watch;
 use warpguard_recording::{Op, Opaque, RecordedLaunch, Repeat};
 
-/// Launches as the program asked, waits, and returns the device time in nanoseconds. Given a kernel
-/// of the device, it launches that in place of the program's own.
-pub type RunNatively<'a> = &'a dyn Fn(Option<KernelId>) -> Result<u64>;
-
-/// The name under which the launch of a graph is logged.
+/// The name under which a graph is logged that warpguard can't take apart.
 pub const GRAPH_LAUNCH: &str = "cuGraphLaunch";
 
 /// A launch that the program has asked for.
@@ -30,107 +24,62 @@ pub struct LaunchRequest<'a> {
     pub obstacle: Option<Obstacle>,
     /// The blocks of a cluster, if the launch gives them.
     pub cluster: Option<[u32; 3]>,
-    /// Runs the launch through the real driver; `None` on a device that runs nothing but PTX.
-    pub native: Option<RunNatively<'a>>,
+    /// `None` on a device that runs nothing but PTX.
+    pub own_build: Option<&'a dyn OwnBuild>,
 }
 
 impl Runtime {
     /// Runs a launch, as a covered one if possible and otherwise as an opaque one.
     pub fn launch(&mut self, request: &LaunchRequest) -> Result<()> {
-        let LaunchRequest { kernel, shape, params, native, .. } = *request;
+        let LaunchRequest { kernel, shape, params, own_build, .. } = *request;
         shape.validate()?;
         self.prepare(kernel)?;
         let hints = self.follow_parameters(params)?;
         let obstacle = request.obstacle.or_else(|| self.memory_obstacle(kernel, params));
+        if let (Some(Obstacle::OtherContext | Obstacle::OldDriver), Some(own_build)) =
+            (obstacle, own_build)
+        {
+            let reason = &self.reason(kernel, obstacle);
+            self.modules.note_use(kernel, true)?;
+            self.admit_opaque(&kernel.name, reason)?;
+            let launch = &self.record(request, Native { name: &kernel.name, black_box: None });
+            let details = &OpaqueDetails { cluster: request.cluster, kernel: Some(kernel) };
+            return self.run_opaque(launch, reason, details, None, Written::Host, |runtime| {
+                runtime.journal.device().synchronize()?;
+                own_build.run()
+            });
+        }
+        let is_covered = |prepared: &mut crate::modules::LoadedKernel| prepared.uncovered.is_none();
+        if obstacle.is_none() && self.modules.prepared(kernel).is_some_and(is_covered) {
+            match self.launch_covered(request, hints) {
+                // The driver can't compile the prepared build, but it has the program's own.
+                Err(Error::Device(device::Error::Unsupported(_)))
+                    if own_build.is_some()
+                        && self.modules.prepared(kernel).is_some_and(|p| p.module.is_none()) =>
+                {
+                    self.graph_is_not_capturable()
+                }
+                other => return other,
+            }
+        }
+        self.launch_black_box(request, obstacle)
+    }
+
+    /// Why a launch isn't covered.
+    pub(crate) fn reason(&mut self, kernel: &Kernel, obstacle: Option<Obstacle>) -> String {
         let of_kernel = match self.modules.prepared(kernel) {
             Some(prepared) => prepared.uncovered.clone(),
             None => kernel.definition().err().map(str::to_owned),
         };
-        let reason = match of_kernel.or(obstacle.map(|obstacle| obstacle.reason().to_owned())) {
-            Some(reason) => reason,
-            None => match self.launch_covered(request, hints) {
-                Err(Error::Device(device::Error::Unsupported(reason)))
-                    if native.is_some()
-                        && self.modules.prepared(kernel).is_some_and(|p| p.module.is_none()) =>
-                {
-                    reason
-                }
-                other => return other,
-            },
-        };
-        self.admit_opaque(&kernel.name, &reason)?;
-        let repeat = self.repeat(request);
-        let record = &self.record(request, Native { name: &kernel.name });
-        let details = |is_contained| OpaqueDetails {
-            is_contained,
-            cluster: request.cluster,
-            kernel: Some(kernel),
-        };
-        let Some(native) = native else {
-            let cannot = || {
-                Error::unsupported(format!("`{}` can't run on this device: {reason}", kernel.name))
-            };
-            // Without the hardware, neither clusters nor foreign memory exist.
-            let runs = obstacle.is_none_or(|obstacle| obstacle == Obstacle::ManyRegistrations);
-            let compiled = self.compile(kernel, None)?.filter(|_| runs).ok_or_else(cannot)?;
-            let platform = self.journal.platform.clone();
-            return self.run_opaque(
-                record,
-                &reason,
-                &details(true),
-                repeat,
-                Written::Arena,
-                || Ok(platform.timed_launch(compiled, &shape, params)?),
-            );
-        };
-        let replacement = self.replacement(kernel, obstacle)?;
-        let prepared = self.modules.prepared(kernel);
-        let code = prepared.as_ref().and_then(|prepared| prepared.module.as_deref());
-        let allocates = code.is_some_and(calls_malloc);
-        let keeps_state_outside = allocates || code.is_some_and(writes_surface);
-        self.uses_heap |= allocates;
-        let is_prepared = code.is_some()
-            && (replacement.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
-        let contained = is_prepared
-            && !keeps_state_outside
-            && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
-        self.run_opaque(record, &reason, &details(contained), repeat, Written::Host, || {
-            native(replacement)
-        })
+        of_kernel.or(obstacle.map(|obstacle| obstacle.reason().to_owned())).unwrap_or_default()
     }
 
-    fn record<'a, C>(&self, request: &LaunchRequest<'a>, code: C) -> Launch<'a, C> {
+    pub(crate) fn record<'a, C>(&self, request: &LaunchRequest<'a>, code: C) -> Launch<'a, C> {
         let LaunchRequest { shape, params, stream, .. } = *request;
         Launch { code, shape, params, stream, stack_limit: self.stack_limit }
     }
 
-    /// What a replay needs to run this opaque launch again. Only a kernel with `wgmma` that keeps
-    /// to the arena gets it.
-    fn repeat(&mut self, request: &LaunchRequest) -> Option<Box<Repeat>> {
-        let LaunchRequest { kernel, shape, params, obstacle, cluster, .. } = *request;
-        let is_ours = obstacle.is_none_or(|obstacle| obstacle == Obstacle::Cluster)
-            && self.memory_obstacle(kernel, params).is_none()
-            && words(0, params).all(|word| self.host.copy_of(word).is_none());
-        let module = self.modules.id(&kernel.image)?;
-        let code = self.modules.prepared(kernel)?.module.as_ref()?;
-        let repeat = || Box::new(Repeat { module, shape, cluster, params: params.to_vec() });
-        (is_ours && warpguard_passes::injection::uses_wgmma(code)).then(repeat)
-    }
-
-    /// Prepares a launch that is being captured, and so runs when its graph does. Returns the
-    /// kernel to launch in place of the program's own, if that must be replaced.
-    pub fn defer(
-        &mut self,
-        kernel: &Kernel,
-        params: &[u8],
-        obstacle: Option<Obstacle>,
-    ) -> Result<Option<KernelId>> {
-        self.prepare(kernel)?;
-        self.follow_parameters(params)?;
-        self.replacement(kernel, obstacle)
-    }
-
-    /// Notes that the program's own build of a kernel will run, by a route on which it can't be
+    /// Notes that the program's own build of a kernel will run, in a way in which it can't be
     /// replaced.
     pub fn runs_unchanged(&mut self, kernel: &Kernel) -> Result<()> {
         self.prepare(kernel)?;
@@ -151,48 +100,66 @@ impl Runtime {
         run: impl FnOnce() -> Result<u64>,
     ) -> Result<()> {
         self.review_registrations()?;
-        self.run_opaque(
-            &NativeLaunch::named(name),
-            reason,
-            &OpaqueDetails::default(),
-            None,
-            Written::Host,
-            run,
-        )
+        let (launch, details) = (&NativeLaunch::named(name), &OpaqueDetails::default());
+        self.run_opaque(launch, reason, details, None, Written::Host, |runtime| {
+            runtime.journal.device().synchronize()?;
+            run()
+        })
     }
 
-    /// Runs and logs an opaque launch. `written` says which copy of shared host memory it writes.
-    fn run_opaque(
+    /// Logs an opaque launch, and calls `run` unless the supervisor takes it. `written` says which
+    /// copy of shared host memory `run` writes.
+    pub(crate) fn run_opaque(
         &mut self,
         launch: &NativeLaunch,
         reason: &str,
         details: &OpaqueDetails,
         repeat: Option<Box<Repeat>>,
         written: Written,
-        run: impl FnOnce() -> Result<u64>,
+        run: impl FnOnce(&mut Runtime) -> Result<u64>,
     ) -> Result<()> {
-        let name = launch.code.name;
+        let Native { name, black_box } = launch.code;
+        let counter = |runtime: &Runtime, launched: &Launched| match (launched, black_box) {
+            (Launched::Uncovered(reason) | Launched::Unprotected(reason), _) => {
+                runtime.journal.platform.counter(name, Some(reason))
+            }
+            (Launched::LeftToRuntime, Some(usage)) => usage.kernel.counters[1],
+            (_, Some(usage)) => usage.kernel.counters[0],
+            (_, None) => runtime.journal.platform.counter(name, Some(reason)),
+        };
+        if black_box.is_none() {
+            self.graph_is_not_capturable();
+        }
         self.log_host_writes()?;
-        if self.journal.with_supervisor(|supervisor, state| {
+        if let Some(launched) = self.journal.with_supervisor(|supervisor, state| {
             supervisor.replaces_opaque(state, launch, details)
         })? {
-            self.count(name, Some(reason), Ok(0))?;
-            self.journal.device().synchronize()?;
+            self.count(counter(self, &launched), Ok(0))?;
+            self.leave_running()?;
             return self.may_have_written_all(Written::View);
         }
         let is_repeatable = repeat.is_some();
         if is_repeatable {
             self.journal.before()?;
         }
-        self.journal
-            .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch))?;
-        let result = self.journal.device().synchronize().map(|()| run());
-        self.journal.with_supervisor(|supervisor, _| {
-            supervisor.after_opaque();
-            Ok(())
-        })?;
-        let nanos = self.count(name, Some(reason), result?)?;
-        self.may_have_written_all(written)?;
+        let launched = self
+            .journal
+            .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch));
+        let by_supervisor = launched.as_ref().is_ok_and(|how| *how == Launched::BySupervisor);
+        let variables = black_box.map_or(&[][..], |usage| usage.variables);
+        let result = match &launched {
+            Err(error) => Err(error.clone()),
+            Ok(_) if by_supervisor => self.leave_running(),
+            Ok(_) => {
+                variables.iter().for_each(|variables| variables.mark_dirty());
+                run(self)
+            }
+        };
+        let error = if let Err(Error::Device(error)) = &result { Some(error) } else { None };
+        self.journal.with_supervisor(|supervisor, _| supervisor.after_opaque(error))?;
+        let nanos =
+            self.count(counter(self, &launched.unwrap_or(Launched::BySupervisor)), result)?;
+        self.may_have_written_all(if by_supervisor { Written::View } else { written })?;
         let opaque = Opaque {
             name: name.to_owned(),
             reason: reason.to_owned(),
@@ -231,11 +198,14 @@ impl Runtime {
         self.journal.before()?;
         self.modules.note_use(kernel, false)?;
         self.journal.view.begin_launch(self.journal.view.watch())?;
-        let launch = self.record(request, Ptx { id, prepared: &code });
+        let is_stateless =
+            self.modules.prepared(kernel).is_some_and(|found| found.state.is_empty());
+        let launch = self.record(request, Ptx { id, prepared: &code, is_stateless });
+        self.note_graph_launch(launch.into(), Some((kernel, &code)), false);
         let launched =
             self.journal.with_supervisor(|supervisor, state| supervisor.launch(state, &launch));
         let (by_supervisor, uncovered) = match &launched {
-            Ok(Launched::LeftToRuntime) => (false, None),
+            Ok(Launched::LeftToRuntime | Launched::LeftOut) => (false, None),
             Ok(Launched::Uncovered(reason)) => (false, Some(reason.clone())),
             Ok(Launched::Unprotected(reason)) => (true, Some(reason.clone())),
             Ok(Launched::BySupervisor) | Err(_) => (true, None),
@@ -243,7 +213,8 @@ impl Runtime {
         let result = launched.and_then(|_| {
             if by_supervisor { self.leave_running() } else { self.run_plainly(request) }
         });
-        let nanos = self.count(&kernel.name, uncovered.as_deref(), result)?;
+        let counter = self.journal.platform.counter(&kernel.name, uncovered.as_deref());
+        let nanos = self.count(counter, result)?;
         let view = &self.journal.view;
         match (view.is_private(), by_supervisor) {
             (true, false) => self.may_have_written_all(Written::Arena)?,
@@ -284,7 +255,7 @@ impl Runtime {
     ) -> Result<u64> {
         let watch = self.journal.view.watch().filter(|_| !self.journal.view.is_private());
         let compiled = self.compile(kernel, watch)?.ok_or_else(|| not_prepared(kernel))?;
-        if self.journal.with_supervisor(|supervisor, _| Ok(supervisor.lets_launches_run()))? {
+        if self.lets_launches_run()? {
             self.journal.device().launch(compiled, &shape, params)?;
             self.leave_running()
         } else {
@@ -292,9 +263,13 @@ impl Runtime {
         }
     }
 
+    pub(crate) fn lets_launches_run(&mut self) -> Result<bool> {
+        self.journal.with_supervisor(|supervisor, _| Ok(supervisor.lets_launches_run()))
+    }
+
     /// Leaves a launch running, unless it can reach the host's memory. Returns 0 as its time, which
     /// is unknown.
-    fn leave_running(&mut self) -> Result<u64> {
+    pub(crate) fn leave_running(&mut self) -> Result<u64> {
         self.journal.busy = true;
         if self.host.shadows.is_empty() { Ok(0) } else { self.journal.drain().map(|()| 0) }
     }
@@ -314,20 +289,24 @@ impl Runtime {
     }
 
     /// Counts a launch if it has run, even if it faulted, and passes its result on.
-    fn count(&self, name: &str, uncovered: Option<&str>, result: Result<u64>) -> Result<u64> {
+    fn count(&self, counter: usize, result: Result<u64>) -> Result<u64> {
         if matches!(
             result,
             Ok(_)
                 | Err(Error::Device(device::Error::Fault { .. }) | Error::Stop(Stop::Detected(_)))
         ) {
-            self.journal.platform.launched(name, uncovered);
+            self.journal.platform.count(counter);
         }
         result
     }
 
     /// Compiles the kernel's current build, or returns `None` if the kernel isn't prepared. If the
     /// device refuses it, it counts as not prepared from then on.
-    fn compile(&mut self, kernel: &Kernel, watch: Option<Watch>) -> Result<Option<KernelId>> {
+    pub(crate) fn compile(
+        &mut self,
+        kernel: &Kernel,
+        watch: Option<Watch>,
+    ) -> Result<Option<KernelId>> {
         let Some(id) = self.build(kernel).map(|build| build.id) else { return Ok(None) };
         let compiled = self.journal.view.build(id, watch);
         if let Err(device::Error::Unsupported(reason)) = &compiled
@@ -349,7 +328,7 @@ impl Runtime {
 
     /// The prepared build, if an opaque launch must run that because the program's own would miss
     /// variables that have moved to the arena.
-    fn replacement(
+    pub(crate) fn replacement(
         &mut self,
         kernel: &Kernel,
         obstacle: Option<Obstacle>,
@@ -367,16 +346,4 @@ impl Runtime {
 
 fn not_prepared(kernel: &Kernel) -> device::Error {
     device::Error::Failed(format!("`{}` is covered but not prepared", kernel.name))
-}
-
-/// Whether a prepared kernel allocates from the device's heap, as `new` does too.
-fn calls_malloc(prepared: &Prepared) -> bool {
-    let mut callees = prepared.instructions().filter_map(Instruction::callee);
-    callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee.name()))
-}
-
-/// Whether a prepared kernel writes a surface, whose array lies outside the arena.
-fn writes_surface(prepared: &Prepared) -> bool {
-    let mut opcodes = prepared.instructions().filter_map(|found| found.unknown_opcode.as_deref());
-    opcodes.any(|opcode| ["sust", "sured"].contains(&opcode))
 }

@@ -2,7 +2,8 @@
 //!
 //! Live runs, replays and profiles all describe their launches with this record.
 
-use crate::Kernel;
+use crate::{BlackBox, Kernel, Variables};
+use std::sync::Arc;
 use warpguard_device::{Dim3, LaunchShape};
 use warpguard_passes::Prepared;
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
@@ -35,6 +36,14 @@ pub struct Ptx<'a> {
     /// Tells a program's kernels apart. The same ID always comes with the same `prepared`.
     pub id: u32,
     pub prepared: &'a Prepared,
+    /// It is known to use no variable of its module, so it can also run as a black box.
+    pub is_stateless: bool,
+}
+
+impl<'a> Ptx<'a> {
+    pub fn new(id: u32, prepared: &'a Prepared) -> Self {
+        Ptx { id, prepared, is_stateless: false }
+    }
 }
 
 /// Code that can only run as the program has built it.
@@ -42,16 +51,31 @@ pub struct Ptx<'a> {
 pub struct Native<'a> {
     /// The kernel's mangled name, or the name of the call that does the work.
     pub name: &'a str,
+    /// `None` for work that can't be run again, such as a launch in a second context.
+    pub black_box: Option<BlackBoxUse<'a>>,
+}
+
+/// A black box, and what one launch of it may use besides the program's allocations.
+#[derive(Clone, Copy)]
+pub struct BlackBoxUse<'a> {
+    pub kernel: &'a Arc<BlackBox>,
+    /// The blocks of a cluster, if the launch gives them.
+    pub cluster: Option<[u32; 3]>,
+    /// Those of its own module, and of the modules that its pointers lead into.
+    pub variables: &'a [Arc<Variables>],
+    /// Why it may change state that warpguard has no copy of, if it may.
+    pub unmodelled: Option<&'static str>,
+    /// A texture object refers to memory at addresses that are no parameters.
+    pub may_read_textures: bool,
+    pub reaches_registered_memory: bool,
 }
 
 /// What more the runtime knows of a launch that isn't covered. The default knows nothing.
 #[derive(Default)]
 pub struct OpaqueDetails<'a> {
-    /// The launch keeps no state outside the arena.
-    pub is_contained: bool,
     /// The blocks of a cluster, if the launch gives them.
     pub cluster: Option<[u32; 3]>,
-    /// `None` for other work than a kernel's launch, such as a graph.
+    /// `None` for other work than a kernel's launch.
     pub kernel: Option<&'a Kernel>,
 }
 
@@ -73,10 +97,10 @@ impl<'a, C> Launch<'a, C> {
 }
 
 impl<'a> NativeLaunch<'a> {
-    /// Work of which only the name is known, such as a graph. It has one thread and no parameters.
+    /// Work of which only the name is known, such as a copy to an array. It has one thread and no parameters.
     pub fn named(name: &'a str) -> Self {
         let one = Dim3::new(1, 1, 1);
-        Launch::new(Native { name }, LaunchShape::new(one, one), &[])
+        Launch::new(Native { name, black_box: None }, LaunchShape::new(one, one), &[])
     }
 }
 

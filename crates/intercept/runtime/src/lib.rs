@@ -6,15 +6,20 @@
 //! log.
 //!
 //! A launch is covered if warpguard can rewrite its kernel and knows all the memory that it uses,
-//! so that a replay can repeat it. Any other launch is opaque, and only its effects can be logged.
+//! so that a replay can repeat it. Any other launch is opaque: it takes no faults, and its kernel
+//! runs as it is, as a black box.
 
+mod black_box;
+pub mod emulation;
 mod error;
+mod graph;
 mod host_memory;
 pub mod image;
 mod journal;
 mod kernel;
 mod launch;
 mod launch_record;
+mod mappings;
 mod modules;
 mod obstacle;
 mod platform;
@@ -26,14 +31,17 @@ mod runtime;
 mod shadows;
 mod supervisor;
 mod transfer;
+mod variables;
 mod view;
 
+pub use black_box::{BlackBox, OwnBuild};
 pub use error::{Error, Result};
+pub use graph::{Graph, GraphStep, PerGraph};
 pub use host_memory::Mapping;
 pub use kernel::{Kernel, Signature};
-pub use launch::{GRAPH_LAUNCH, LaunchRequest, RunNatively};
+pub use launch::{GRAPH_LAUNCH, LaunchRequest};
 pub use launch_record::{
-    Code, Launch, Native, NativeLaunch, OpaqueDetails, Ptx, PtxLaunch, Stream,
+    BlackBoxUse, Code, Launch, Native, NativeLaunch, OpaqueDetails, Ptx, PtxLaunch, Stream,
 };
 pub use obstacle::Obstacle;
 pub use platform::Platform;
@@ -42,3 +50,4 @@ pub use recorder::Recorder;
 pub use runtime::Runtime;
 pub use supervisor::{HostAccess, Launched, Reach, State, Stop, Supervisor};
 pub use transfer::{Extent, Region, Side};
+pub use variables::{FindVariable, Variable, Variables};

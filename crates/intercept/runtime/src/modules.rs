@@ -110,8 +110,8 @@ impl Loaded {
         users.sort();
         Err(Error::unsupported(format!(
             "warpguard has moved `{name}`, but a kernel that must run unchanged uses it too (one \
-             that can't be rewritten, is a node of a hand-built graph, or runs in a second \
-             context), and would see another copy. Its users are {}. Pass it as a parameter \
+             that can't be rewritten, is in a graph that can't be taken apart, or runs in a \
+             second context), and would see another copy. Its users are {}. Pass it as a parameter \
              instead",
             users.join(", ")
         )))
@@ -132,11 +132,9 @@ fn signals(prepared: &Prepared) -> bool {
     })
 }
 
-/// Whether kernels may write a variable. The compiler's strings and tables are never written, so
-/// two copies of them do no harm.
+/// Whether kernels may write a variable. Two copies of any other do no harm.
 fn is_state(variable: &Variable) -> bool {
-    let prefixes = ["$str", "__unnamed_", "__cudart_", "__const_$"];
-    !prefixes.iter().any(|prefix| variable.name.starts_with(prefix))
+    crate::image::native::is_state(&variable.name, variable.size())
 }
 
 /// The variables that a kernel names, and those that their initialisers point to.

@@ -1,6 +1,7 @@
 //! What the runtime needs from the device and the process that it runs in.
 
 use std::ops::Range;
+use warpguard_device::native::{Call, Place};
 use warpguard_device::{self as device, Device, KernelId, LaunchShape};
 
 /// A device whose host-backed memory lies in this process, and what else the runtime needs to know.
@@ -18,6 +19,18 @@ pub trait Platform: Send + Sync {
         self.device().launch(kernel, shape, params)?;
         self.device().synchronize()?;
         Ok(start.elapsed().as_nanos() as u64)
+    }
+
+    /// As [`timed_launch`](Self::timed_launch), for a kernel that runs as it is.
+    fn timed_call(&self, call: &Call) -> device::Result<u64> {
+        let started = self.device().start_timer()?;
+        self.device().native().call(call, Place::Anywhere)?;
+        self.device().stop_timer(started)
+    }
+
+    /// False if no address is [foreign](Self::is_foreign) or [pageable](Self::is_pageable).
+    fn may_reach_outside(&self) -> bool {
+        false
     }
 
     /// Whether a kernel can reach memory at this address, which lies outside the layout.
@@ -40,6 +53,11 @@ pub trait Platform: Send + Sync {
         u64::MAX
     }
 
-    /// Called for each launch that has run, with the reason if it isn't covered.
-    fn launched(&self, _name: &str, _uncovered: Option<&str>) {}
+    /// The counter for launches of `name`, with the reason if they aren't covered.
+    fn counter(&self, _name: &str, _uncovered: Option<&str>) -> usize {
+        0
+    }
+
+    /// Called for each launch that has run.
+    fn count(&self, _counter: usize) {}
 }

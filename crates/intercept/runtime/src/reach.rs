@@ -14,8 +14,8 @@ use crate::view::Accessed;
 use crate::{Kernel, Kind, Reach, Result, Runtime};
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
-use warpguard_device::layout::{BASE, ORIGIN, SNAPSHOT_OFFSET};
-use warpguard_device::{self as device, Backing, KernelId, LaunchShape};
+use warpguard_device::layout::{BASE, ORIGIN, PROGRAM_END, SNAPSHOT_OFFSET};
+use warpguard_device::{self as device, Backing, KernelId, LaunchShape, RangeSet};
 use warpguard_ir::analysis::Scheduling;
 use warpguard_passes::Watch;
 
@@ -32,7 +32,7 @@ pub struct ReachHints {
     /// The hints from data that the host has given to the device.
     in_memory: BTreeSet<u64>,
     /// The part of the dry runs' snapshot that is mapped, in the arena's addresses.
-    snapshot: Option<Range<u64>>,
+    snapshot: RangeSet,
     /// The user has said that kernels may reach all pinned and registered memory.
     pub everything: bool,
 }
@@ -176,9 +176,9 @@ impl Runtime {
         params: &[u8],
         hints: Vec<u64>,
     ) -> Result<Vec<u64>> {
-        let (extent, in_memory) =
-            (self.journal.memory.arena().extent(), self.hints.in_memory.len());
-        let is_worth_it = extent.end - extent.start <= CHEAP_COPY || hints.len() + in_memory > 0;
+        let (ranges, in_memory) = (self.dry_run_ranges(), self.hints.in_memory.len());
+        let size: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        let is_worth_it = size <= CHEAP_COPY || hints.len() + in_memory > 0;
         let Some(build) = self.build(kernel).filter(|_| is_worth_it) else { return Ok(Vec::new()) };
         let id = build.id;
         if !build.dry_runs.done.insert((hints.clone(), in_memory)) && !build.dry_runs.found_any {
@@ -208,6 +208,13 @@ impl Runtime {
         Ok(reached)
     }
 
+    /// The memory that a covered kernel can reach.
+    fn dry_run_ranges(&self) -> Vec<Range<u64>> {
+        let arena = self.journal.memory.arena();
+        let distant = arena.areas().iter().filter(|area| area.end <= PROGRAM_END).cloned();
+        distant.chain([arena.extent()]).collect()
+    }
+
     /// Runs a launch on a snapshot of all memory, so that it changes nothing, and prints nothing.
     fn dry_run(
         &mut self,
@@ -216,13 +223,14 @@ impl Runtime {
         params: &[u8],
     ) -> device::Result<Vec<Accessed>> {
         let (device, view) = (self.journal.platform.device(), &self.journal.view);
-        let Range { start, end } = self.journal.memory.arena().extent();
-        let map =
-            |from, to| device.map(from + SNAPSHOT_OFFSET..to + SNAPSHOT_OFFSET, Backing::Device);
-        let mapped = self.hints.snapshot.get_or_insert(ORIGIN..ORIGIN);
-        map(start, mapped.start).map(|()| mapped.start = start)?;
-        map(mapped.end, end).map(|()| mapped.end = end)?;
-        device.copy(start + SNAPSHOT_OFFSET, start, end - start)?;
+        for range in self.dry_run_ranges() {
+            for part in self.hints.snapshot.missing(&range) {
+                let moved = part.start + SNAPSHOT_OFFSET..part.end + SNAPSHOT_OFFSET;
+                device.map(moved, Backing::Device)?;
+                self.hints.snapshot.insert(part);
+            }
+            device.copy(range.start + SNAPSHOT_OFFSET, range.start, range.end - range.start)?;
+        }
         let how = Some(Watch::PagesOfSnapshot);
         view.begin_launch(how)?;
         device.launch(view.build(kernel, how)?, shape, params)?;

@@ -1,6 +1,6 @@
 //! The supervisor that writes a recording.
 
-use crate::{HostAccess, Reach, State, Stop, Supervisor};
+use crate::{HostAccess, Launched, NativeLaunch, Reach, State, Stop, Supervisor};
 use std::path::Path;
 use warpguard_device::layout::{GRID_WORKSPACE, PAGE};
 use warpguard_recording::{Header, Op, Opaque, Writer};
@@ -76,12 +76,12 @@ impl Supervisor for Recorder {
         self.write_effects(state)
     }
 
-    fn before_opaque(&mut self, state: State, _launch: &crate::NativeLaunch) -> Result<(), Stop> {
+    fn before_opaque(&mut self, state: State, _launch: &NativeLaunch) -> Result<Launched, Stop> {
         if self.before.is_none() {
             self.digest = Some(state.memory.digest(state.device).map_err(failed)?);
             self.before = Some(hashes(state)?);
         }
-        Ok(())
+        Ok(Launched::LeftToRuntime)
     }
 
     fn finish(&mut self, state: State) -> Result<(), Stop> {

@@ -1,14 +1,17 @@
 //! The runtime's state, and its allocations.
 
+use crate::black_box::BlackBoxes;
+use crate::graph::Graphs;
 use crate::host_memory::HostMemory;
 use crate::journal::Journal;
+use crate::mappings::Reservations;
 use crate::modules::Modules;
 use crate::reach::ReachHints;
 use crate::{Error, Kind, Mapping, Platform, Pointer, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use warpguard_device::layout::{BASE, END, ORIGIN, PAGE};
+use warpguard_device::layout::{BASE, END, ORIGIN, PAGE, RESERVATIONS};
 use warpguard_device::{self as device, Backing};
 use warpguard_recording::Op;
 
@@ -19,6 +22,12 @@ pub struct Runtime {
     pub(crate) host: HostMemory,
     pub(crate) modules: Modules,
     pub(crate) hints: ReachHints,
+    pub(crate) black_boxes: BlackBoxes,
+    pub(crate) graphs: Graphs,
+    pub(crate) reservations: Reservations,
+    /// Goes up with each event after which a launch may be handled in another way than before, such
+    /// as the unloading of a module.
+    pub(crate) generation: u64,
     /// Whether a kernel that calls `malloc` has run. The device's heap lies outside the arena.
     pub(crate) uses_heap: bool,
     /// The bytes of each thread's call stack.
@@ -31,7 +40,7 @@ pub struct Runtime {
     /// The last serial number given out.
     last_serial: u64,
     /// The allocated bytes of device memory, and of host memory.
-    used: [u64; 2],
+    pub(crate) used: [u64; 2],
     /// Where each mapping of host memory starts.
     mapping_starts: BTreeSet<u64>,
 }
@@ -48,6 +57,10 @@ impl Runtime {
             host,
             modules,
             hints: ReachHints::default(),
+            black_boxes: BlackBoxes::default(),
+            graphs: Graphs::default(),
+            reservations: Reservations::default(),
+            generation: 0,
             uses_heap: false,
             stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
             freeable,
@@ -58,9 +71,21 @@ impl Runtime {
         })
     }
 
+    /// See [`Supervisor::takes_native_state`]. If not, that state is left to the driver.
+    pub fn takes_native_state(&mut self) -> Result<bool> {
+        let wanted =
+            self.journal.with_supervisor(|supervisor, _| Ok(supervisor.takes_native_state()))?;
+        Ok(wanted || !self.journal.is_supervised())
+    }
+
+    /// See [`Supervisor::keeps_graphs_whole`].
+    pub fn keeps_graphs_whole(&mut self) -> Result<bool> {
+        self.journal.with_supervisor(|supervisor, _| Ok(supervisor.keeps_graphs_whole()))
+    }
+
     /// Whether an address lies in warpguard's address space, where no call may be forwarded.
     pub fn is_ours(address: u64) -> bool {
-        (BASE..END).contains(&address)
+        (BASE..END).contains(&address) || RESERVATIONS.contains(&address)
     }
 
     /// Allocates zero-filled memory, which lasts until it is freed or the context ends.
@@ -95,6 +120,12 @@ impl Runtime {
         let address =
             if on_host { self.find_host(size) } else { arena.find(size, Backing::Device) };
         let address = address.ok_or_else(full)?;
+        self.claim_at(address, size, kind).map(|()| address)
+    }
+
+    /// As [`claim`](Self::claim), at an address that is free.
+    pub(crate) fn claim_at(&mut self, address: u64, size: u64, kind: Kind) -> Result<()> {
+        let on_host = kind != Kind::Device;
         self.journal.apply(&Op::Alloc { address, size })?;
         self.used[usize::from(on_host)] += size;
         self.assign_serial(address);
@@ -102,7 +133,7 @@ impl Runtime {
             self.journal.device().synchronize()?;
             self.host.add(&mut self.journal, address, size, kind)?;
         }
-        Ok(address)
+        Ok(())
     }
 
     fn assign_serial(&mut self, start: u64) {
@@ -134,9 +165,23 @@ impl Runtime {
         self.release(address)
     }
 
+    /// As [`free`](Self::free), but in the order of the device's work, so the host doesn't wait.
+    pub fn free_in_order(&mut self, address: u64) -> Result<()> {
+        if address < ORIGIN {
+            return self.free(address);
+        }
+        self.freeable.remove(&address).ok_or(Error::InvalidValue)?;
+        self.host.shadows.log_reads(&mut self.journal)?;
+        self.forget(address)
+    }
+
     /// Frees what [`claim`](Self::claim) gave.
     pub(crate) fn release(&mut self, address: u64) -> Result<()> {
         self.synchronize()?;
+        self.forget(address)
+    }
+
+    fn forget(&mut self, address: u64) -> Result<()> {
         self.host.remove(&mut self.journal, address)?;
         let size = self.journal.memory.arena().containing(address).map_or(0, |found| found.size);
         self.used[usize::from(address < ORIGIN)] -= size;
@@ -150,7 +195,7 @@ impl Runtime {
 
     /// The allocation or registration that holds `address`, if there is one.
     pub fn pointer(&self, address: u64) -> Option<Pointer> {
-        if !(ORIGIN..END).contains(&address) {
+        if address < ORIGIN || !Runtime::is_ours(address) {
             return self.host.pointer(address);
         }
         let found = self.journal.memory.arena().containing(address)?;
@@ -194,23 +239,42 @@ impl Runtime {
     /// it.
     pub fn synchronize(&mut self) -> Result<()> {
         self.journal.drain()?;
+        self.waited()
+    }
+
+    /// As [`synchronize`](Self::synchronize), after a wait for only a part of the device's work. The
+    /// launches that are still running share no memory with the host.
+    pub fn waited(&mut self) -> Result<()> {
+        self.journal.view.require_no_missed_buffer()?;
         self.host.shadows.log_reads(&mut self.journal)?;
         self.journal.with_supervisor(|supervisor, state| supervisor.synchronized(state))
     }
 
-    /// Waits for the device, for a call that only the driver sees, such as the timing of an event.
+    /// Whether work may still be running on the device.
+    pub fn is_busy(&self) -> bool {
+        self.journal.busy
+    }
+
+    /// Whether kernels can reach memory that the host uses directly.
+    pub fn shares_host_memory(&self) -> bool {
+        !self.host.shadows.is_empty() || !self.journal.is_supervised() && self.used[1] > 0
+    }
+
+    /// Waits for the device, for a call that only the driver sees.
     pub fn drain(&mut self) -> Result<()> {
         self.journal.drain()
     }
 
     pub fn set_stack_limit(&mut self, bytes: u32) -> Result<()> {
         self.journal.device().reserve_stack(bytes)?;
-        self.stack_limit = bytes;
+        (self.stack_limit, self.generation) = (bytes, self.generation + 1);
         self.journal.observe(&Op::StackLimit { bytes })
     }
 
     /// The program's context ends: all that it allocated there is freed, and variables start afresh.
     pub fn reset(&mut self) -> Result<()> {
+        self.forget_black_boxes()?;
+        self.graphs = Graphs::default();
         let ending = self.freeable.iter().filter(|(_, ends)| **ends);
         let mut freeable: Vec<u64> = ending.map(|(address, _)| *address).collect();
         freeable.sort_unstable();

@@ -1,9 +1,11 @@
 //! The interface between the runtime and whatever records, protects, checkpoints or injects faults
 //! into a program.
 
+use crate::variables::NativeVariables;
 use crate::view::View;
-use crate::{NativeLaunch, OpaqueDetails, PtxLaunch};
+use crate::{Graph, NativeLaunch, OpaqueDetails, PtxLaunch, Variables};
 use std::ops::Range;
+use std::sync::Arc;
 use warpguard_device::{Alias, Device};
 use warpguard_recording::{Memory, Op};
 
@@ -36,6 +38,30 @@ pub trait Supervisor: Send {
         false
     }
 
+    /// Whether device memory should start at
+    /// [`DISTANT_ALLOCATION`](warpguard_device::layout::DISTANT_ALLOCATION). The runtime asks only
+    /// once.
+    fn wants_distant_memory(&self) -> bool {
+        false
+    }
+
+    /// Whether the arena should also hold what lies outside the program's allocations: the memory
+    /// that it maps itself, and copies of the variables of modules that run as they are.
+    fn takes_native_state(&self) -> bool {
+        false
+    }
+
+    /// Whether a graph is to count as one opaque launch, as in a log that an earlier release began.
+    fn keeps_graphs_whole(&self) -> bool {
+        false
+    }
+
+    /// Called before memory changes without an operation, and before a module is unloaded. The
+    /// supervisor must finish all that it has put off, such as a vote.
+    fn settle(&mut self, _state: State) -> Result<(), Stop> {
+        Ok(())
+    }
+
     /// From now on, something may write device memory without a call that the runtime sees.
     fn expect_outside_writes(&mut self) {}
 
@@ -59,7 +85,7 @@ pub trait Supervisor: Send {
         Ok(state.device.read(address, data)?)
     }
 
-    /// Called when the program has waited for the device, which is now idle.
+    /// Called when the program has waited for the device, or for a part of its work.
     fn synchronized(&mut self, _state: State) -> Result<(), Stop> {
         Ok(())
     }
@@ -75,29 +101,44 @@ pub trait Supervisor: Send {
         false
     }
 
-    /// Fails if the supervisor refuses a kernel or a graph that isn't covered. `reason` says why it
-    /// isn't.
+    /// Offers a whole graph to the supervisor. With `None`, the runtime makes a call for each step.
+    fn launch_graph(
+        &mut self,
+        _state: State,
+        _graph: &Arc<Graph>,
+    ) -> Result<Option<Launched>, Stop> {
+        Ok(None)
+    }
+
+    /// Says whether the calls that follow are the steps of a graph.
+    fn set_in_graph(&mut self, _is_in_graph: bool) {}
+
+    /// Fails if the supervisor refuses work that is neither covered nor a black box. `reason` says
+    /// why it isn't covered.
     fn admit_opaque(&mut self, _name: &str, _reason: &str) -> Result<(), Stop> {
         Ok(())
     }
 
-    /// Called before a launch that isn't covered, which runs only if this succeeds.
-    fn before_opaque(&mut self, _state: State, _launch: &NativeLaunch) -> Result<(), Stop> {
+    /// Offers a launch that isn't covered to the supervisor, which may run a black box in the
+    /// runtime's place.
+    fn before_opaque(&mut self, _state: State, _launch: &NativeLaunch) -> Result<Launched, Stop> {
+        Ok(Launched::LeftToRuntime)
+    }
+
+    /// Called once a launch that isn't covered has been started, or has met an `error`.
+    fn after_opaque(&mut self, _error: Option<&warpguard_device::Error>) -> Result<(), Stop> {
         Ok(())
     }
 
-    /// Called once a launch that isn't covered is over, whether or not it has succeeded.
-    fn after_opaque(&mut self) {}
-
-    /// Returns true if the supervisor has stood in for a launch that isn't covered, which then
-    /// doesn't run.
+    /// If the supervisor has stood in for a launch that isn't covered, which then doesn't run, this
+    /// returns how that launch counts.
     fn replaces_opaque(
         &mut self,
         _state: State,
         _launch: &NativeLaunch,
         _details: &OpaqueDetails,
-    ) -> Result<bool, Stop> {
-        Ok(false)
+    ) -> Result<Option<Launched>, Stop> {
+        Ok(None)
     }
 
     /// May be called at any time when the program is in no device call.
@@ -153,6 +194,8 @@ pub enum Launched {
     /// The supervisor has left the launch for the runtime to run.
     #[default]
     LeftToRuntime,
+    /// As `LeftToRuntime`, but on purpose. Even a black box then counts as covered.
+    LeftOut,
     /// As `LeftToRuntime`, and the launch counts as not covered, for this reason.
     Uncovered(String),
     /// The supervisor has started the launch. It may still be running, unless it can reach host
@@ -168,6 +211,7 @@ pub struct State<'a> {
     pub device: &'a dyn Device,
     pub memory: &'a Memory,
     pub(crate) view: &'a View,
+    pub(crate) variables: &'a NativeVariables,
 }
 
 impl<'a> State<'a> {
@@ -175,6 +219,22 @@ impl<'a> State<'a> {
     /// the launch has reached a buffer that the supervisor doesn't know.
     pub fn host_memory_written(&self) -> Result<Vec<Range<u64>>, Stop> {
         self.view.written()
+    }
+
+    /// Fails if a kernel so far has reached a buffer that the supervisor doesn't know. It waits for the
+    /// kernels if that is possible.
+    pub fn require_no_missed_buffer(&self) -> Result<(), Stop> {
+        self.view.require_no_missed_buffer()
+    }
+
+    /// Whether kernels can reach any of the host's buffers.
+    pub fn shares_host_memory(&self) -> bool {
+        !self.view.shared.is_empty()
+    }
+
+    /// The variables of each module that runs as it is.
+    pub fn variables(&self) -> impl Iterator<Item = &'a Arc<Variables>> + use<'a> {
+        self.variables.all()
     }
 
     /// The registered memory that kernels can reach.

@@ -87,13 +87,22 @@ impl Runtime {
     /// Whether the log must know of an access to this address.
     pub fn is_logged(&self, address: u64) -> bool {
         let address = self.host.copy_of(address).unwrap_or(address);
-        Runtime::is_ours(address)
-            && (address >= ORIGIN || self.host.shadows.containing(address).is_some())
+        self.is_variable(address)
+            || Runtime::is_ours(address)
+                && (address >= ORIGIN || self.host.shadows.containing(address).is_some())
     }
 
     fn locate(&self, region: Region, extent: Extent) -> Result<Place> {
         let (address, len) = (region.address, region.span(extent).ok_or(Error::InvalidValue)?);
-        let inside = self.pointer(address).is_some_and(|p| address + len <= p.start + p.len);
+        if let Some((_, variable)) = self.journal.variables.containing(address) {
+            let offset = address - variable.native;
+            let inside = len <= variable.len - offset;
+            return inside
+                .then_some(Place::Arena(variable.copy + offset))
+                .ok_or(Error::InvalidValue);
+        }
+        let inside = self.pointer(address).is_some_and(|p| address + len <= p.start + p.len)
+            || self.is_mapped(address, len);
         if inside && self.is_logged(address) {
             return Ok(Place::Arena(self.host.copy_of(address).unwrap_or(address)));
         }
@@ -116,6 +125,18 @@ impl Runtime {
         }
         let (target, source) = (self.locate(to, extent)?, self.locate(from, extent)?);
         let (len, runs) = extent.runs(&[to, from]);
+        let read_variables = self.open_variables(from.address)?;
+        let written_variables = self.open_variables(to.address)?;
+        if matches!(target, Place::Host(_))
+            || read_variables.is_some()
+            || written_variables.is_some()
+        {
+            self.graph_is_not_capturable();
+        }
+        if let (Place::Host(_), Place::Host(_)) = (target, source) {
+            // An upload may still be reading pinned memory.
+            self.drain()?;
+        }
         for run in runs {
             let (to, from) = (to.offset(run), from.offset(run));
             match (target, source) {
@@ -142,6 +163,8 @@ impl Runtime {
                 },
             }
         }
+        written_variables
+            .map_or(Ok(()), |variables| variables.distribute(self.journal.device()))?;
         if matches!(target, Place::Host(_)) { self.synchronize() } else { Ok(()) }
     }
 
@@ -152,6 +175,11 @@ impl Runtime {
         }
         let target = self.locate(Region { side: Side::Device, ..to }, extent)?;
         let (len, runs) = extent.runs(&[to]);
+        let variables = self.open_variables(to.address)?;
+        if matches!(target, Place::Host(_)) || variables.is_some() {
+            self.graph_is_not_capturable();
+            self.drain()?;
+        }
         for offset in runs.map(|run| to.offset(run)) {
             match target {
                 Place::Arena(start) => {
@@ -168,15 +196,21 @@ impl Runtime {
                 }
             }
         }
-        Ok(())
+        Ok(variables.map_or(Ok(()), |variables| variables.distribute(self.journal.device()))?)
     }
 
-    /// Does a write, a fill or a copy within one allocation.
+    /// Does a write, a fill or a copy within one allocation, or within adjoining mappings.
     pub(crate) fn store(&mut self, op: &Op<&[u8]>) -> Result<()> {
         let Some((address, len)) = op.written() else { return Ok(()) };
         if let Op::Write { data, .. } = op {
             self.follow_data(address, data)?;
+            let known = self.journal.variables.in_memory.len();
+            self.journal.variables.follow_data(address, data);
+            self.generation += u64::from(self.journal.variables.in_memory.len() != known);
+            // The device reads pinned memory only when the copy's turn comes.
+            self.journal.busy |= Runtime::is_ours(data.as_ptr() as u64);
         }
+        self.note_graph_change(op);
         self.log_host_writes_in(address..address + len)?;
         self.journal.apply(op)?;
         if address < ORIGIN {

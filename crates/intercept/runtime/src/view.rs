@@ -7,13 +7,15 @@
 use crate::{HostAccess, Platform, Stop};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use warpguard_device::layout::{
     BASE, GRANULE, HOST_ACCESSED, ORIGIN, PAGE, PRIVATE_HOST_OFFSET, accessed_bytes,
 };
 use warpguard_device::pages::{self, Reconcile};
 use warpguard_device::{
-    Alias, Backing, Device, DeviceInfo, KernelId, LaunchShape, NextLaunch, Resources, Result,
+    Alias, Backing, Device, DeviceInfo, KernelId, LaunchShape, NativeDevice, NextLaunch, Resources,
+    Result,
 };
 use warpguard_passes::{Watch, watch};
 use warpguard_ptx::Module;
@@ -40,6 +42,9 @@ pub struct View {
     kernels: Mutex<Vec<Builds>>,
     /// What has been written to host-visible memory since the launch began, other than by kernels.
     stores: Mutex<Vec<Range<u64>>>,
+    /// A kernel has run that notes only whether it accesses any host-visible memory, and that note
+    /// has not been read since.
+    has_unread_note: AtomicBool,
 }
 
 /// One kernel, and its compiled form for each way of watching it.
@@ -53,6 +58,13 @@ struct Builds {
 pub struct Accessed {
     pub page: u64,
     pub is_written: bool,
+}
+
+fn missed() -> Stop {
+    Stop::Refused(format!(
+        "a kernel has reached pinned memory by a pointer that warpguard didn't foresee; \
+         {SHARE_PINNED}"
+    ))
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -79,6 +91,7 @@ impl View {
             lowest_shared: ORIGIN,
             kernels: Mutex::default(),
             stores: Mutex::default(),
+            has_unread_note: AtomicBool::new(false),
         }
     }
 
@@ -163,6 +176,7 @@ impl View {
     /// Forgets all accesses so far, before a launch that is watched in this way.
     pub fn begin_launch(&self, how: Option<Watch>) -> Result<()> {
         locked(&self.stores).clear();
+        self.has_unread_note.fetch_or(how == Some(Watch::Any), Relaxed);
         let start = accessed_bytes(self.lowest);
         match how {
             None | Some(Watch::Any) => Ok(()),
@@ -189,22 +203,10 @@ impl View {
 
     /// See [`State::host_memory_written`](crate::State::host_memory_written).
     pub fn written(&self) -> std::result::Result<Vec<Range<u64>>, Stop> {
-        let missed = || {
-            Stop::Refused(format!(
-                "a kernel has reached pinned memory by a pointer that warpguard didn't foresee; \
-                 {SHARE_PINNED}"
-            ))
-        };
         let mut ranges = locked(&self.stores).clone();
         match self.watch() {
             None => ranges.push(BASE..ORIGIN),
-            Some(Watch::Any) => {
-                let mut any = [0];
-                self.real().read(HOST_ACCESSED, &mut any)?;
-                if any != [0] {
-                    return Err(missed());
-                }
-            }
+            Some(Watch::Any) => {}
             Some(_) => {
                 let mut accessed = self.accessed()?;
                 if accessed.iter().any(|access| self.hidden_on(access.page).is_some()) {
@@ -216,6 +218,15 @@ impl View {
             }
         }
         Ok(ranges.into_iter().flat_map(|range| overlaps(&self.shared, range)).collect())
+    }
+
+    /// See [`State::require_no_missed_buffer`](crate::State::require_no_missed_buffer).
+    pub fn require_no_missed_buffer(&self) -> std::result::Result<(), Stop> {
+        let mut any = [0];
+        if self.has_unread_note.swap(false, Relaxed) {
+            self.real().read(HOST_ACCESSED, &mut any)?;
+        }
+        if any == [0] { Ok(()) } else { Err(missed()) }
     }
 
     /// Notes a write to `address`, and returns the address on the real device.
@@ -295,6 +306,10 @@ impl Device for View {
 
     fn info(&self) -> &DeviceInfo {
         self.real().info()
+    }
+
+    fn native(&self) -> &dyn NativeDevice {
+        self.real().native()
     }
 
     fn map(&self, range: Range<u64>, backing: Backing) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Launches that aren't covered, with closures in the place of a driver.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 use warpguard_cpu::CpuDevice;
 use warpguard_device::layout::{GRANULE, PAGE};
@@ -7,7 +8,7 @@ use warpguard_device::{Device, Dim3, KernelId, LaunchShape};
 use warpguard_recording::{Header, Memory, Op, Recording};
 use warpguard_runtime::image::{Image, Target};
 use warpguard_runtime::{Error, Extent, Kernel, Kind, Obstacle, Platform, Recorder, Region};
-use warpguard_runtime::{LaunchRequest, Runtime, Side};
+use warpguard_runtime::{LaunchRequest, OwnBuild, Runtime, Side};
 
 const FOREIGN: u64 = 0x7000_0000_0000;
 const PAGEABLE: u64 = 0x5500_0000_0000;
@@ -28,6 +29,9 @@ const MODULE: &str = "
         st.global.u32 [elsewhere], 2;
         ret;
     }";
+
+const IDLE: &str =
+    ".version 8.0 .target sm_75 .address_size 64 .visible .entry idle(.param .u64 p) { ret; }";
 
 struct Cpu(CpuDevice);
 
@@ -131,19 +135,37 @@ fn no_host_buffer_lies_across_two_mappings() {
     });
 }
 
-/// `None` if the launch is covered, and else whether the prepared build stood in for the driver's.
+/// The program's own build of every kernel, which does nothing.
+struct Driver<'a> {
+    device: &'a CpuDevice,
+    was_used: Cell<bool>,
+}
+
+impl OwnBuild for Driver<'_> {
+    fn adopt(&self) -> Result<KernelId, Error> {
+        self.was_used.set(true);
+        let module = warpguard_ptx::parse(IDLE);
+        Ok(self.device.native().compile(&module.unwrap(), "idle")?)
+    }
+
+    fn variable(&self, _name: &str) -> Option<(u64, u64)> {
+        None
+    }
+
+    fn run(&self) -> Result<u64, Error> {
+        unreachable!("there is only one context")
+    }
+}
+
+/// Returns whether the launch has taken the program's own build.
 fn launch(
-    runtime: &mut Runtime,
+    (runtime, device): (&mut Runtime, &CpuDevice),
     image: &Arc<Image>,
     name: &str,
     pointer: u64,
     obstacle: Option<Obstacle>,
-) -> Result<Option<bool>, Error> {
-    let replaced = std::cell::Cell::new(None);
-    let native = |kernel: Option<KernelId>| {
-        replaced.set(Some(kernel.is_some()));
-        Ok(1)
-    };
+) -> Result<bool, Error> {
+    let driver = Driver { device, was_used: Cell::new(false) };
     let (kernel, params) = (&Kernel::new(image.clone(), name.into()), &pointer.to_le_bytes());
     let request = LaunchRequest {
         kernel,
@@ -152,9 +174,9 @@ fn launch(
         params,
         obstacle,
         cluster: None,
-        native: Some(&native),
+        own_build: Some(&driver),
     };
-    runtime.launch(&request).map(|()| replaced.get())
+    runtime.launch(&request).map(|()| driver.was_used.get())
 }
 
 fn image() -> Arc<Image> {
@@ -169,11 +191,12 @@ fn reasons(recording: &Recording) -> Vec<String> {
 #[test]
 fn the_prepared_build_stands_in_only_where_variables_have_moved() {
     let image = image();
-    let recording = record(|runtime, _| {
-        let mut launch = |name, pointer, obstacle| launch(runtime, &image, name, pointer, obstacle);
-        assert_eq!(launch("stateful", 0, None), Ok(None));
-        assert_eq!(launch("stateless", FOREIGN, None), Ok(Some(false)));
-        assert_eq!(launch("stateful", 0, Some(Obstacle::Cluster)), Ok(Some(true)));
+    let recording = record(|runtime, device| {
+        let mut launch =
+            |name, pointer, obstacle| launch((runtime, device), &image, name, pointer, obstacle);
+        assert_eq!(launch("stateful", 0, None), Ok(false));
+        assert_eq!(launch("stateless", FOREIGN, None), Ok(true));
+        assert_eq!(launch("stateful", 0, Some(Obstacle::Cluster)), Ok(false));
         let Err(Error::Device(error)) = launch("refused", 0, None) else { panic!("it ran") };
         assert!(error.to_string().contains("moved `shared_state`"), "{error}");
     });
@@ -182,19 +205,20 @@ fn the_prepared_build_stands_in_only_where_variables_have_moved() {
 
 #[test]
 fn only_the_programs_own_build_has_its_cluster_attribute() {
-    record(|runtime, _| {
-        let result = launch(runtime, &image(), "stateful", 0, Some(Obstacle::ClusterAttribute));
-        assert_eq!(result, Ok(Some(false)));
+    record(|runtime, device| {
+        let result =
+            launch((runtime, device), &image(), "stateful", 0, Some(Obstacle::ClusterAttribute));
+        assert_eq!(result, Ok(true));
     });
 }
 
 #[test]
 fn a_kernel_that_loads_a_pointer_into_the_hosts_heap_is_not_covered() {
     let image = image();
-    let recording = record(|runtime, _| {
-        assert_eq!(launch(runtime, &image, "stateless", PAGEABLE, None), Ok(None));
-        assert_eq!(launch(runtime, &image, "loads", LOW, None), Ok(None));
-        assert_eq!(launch(runtime, &image, "loads", PAGEABLE, None), Ok(Some(false)));
+    let recording = record(|runtime, device| {
+        assert_eq!(launch((runtime, device), &image, "stateless", PAGEABLE, None), Ok(false));
+        assert_eq!(launch((runtime, device), &image, "loads", LOW, None), Ok(false));
+        assert_eq!(launch((runtime, device), &image, "loads", PAGEABLE, None), Ok(true));
     });
     assert_eq!(reasons(&recording), [Obstacle::ForeignMemory.reason()]);
 }

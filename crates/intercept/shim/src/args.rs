@@ -32,6 +32,14 @@ impl<T: Copy> Out<T> {
         call(Out(&raw mut value)).map(|()| value)
     }
 
+    pub const fn null() -> Out<T> {
+        Out(std::ptr::null_mut())
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
     pub fn set(self, value: T) -> Status {
         if self.0.is_null() {
             return Err(INVALID);
@@ -82,6 +90,26 @@ impl<T: Copy> In<T> {
     pub fn at(self, index: usize) -> Status<T> {
         // SAFETY: see the module's comment.
         (!self.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() }).ok_or(INVALID)
+    }
+
+    /// The pointer to element `index` of an array. A null pointer stays null.
+    pub fn element(self, index: usize) -> In<T> {
+        if self.0.is_null() { self } else { In(self.0.wrapping_add(index)) }
+    }
+
+    /// The first `count` elements of an array.
+    pub fn to_vec(self, count: usize) -> Status<Vec<T>> {
+        (0..count).map(|index| self.at(index)).collect()
+    }
+
+    /// A pointer to a value of the shim's own, which must outlive its use.
+    pub fn to(value: &T) -> In<T> {
+        In(value)
+    }
+
+    /// The same pointer, for a structure that the call also writes to.
+    pub fn writable(self) -> Out<T> {
+        Out(self.0.cast_mut())
     }
 
     /// Changes the type, for an input whose type depends on another argument.

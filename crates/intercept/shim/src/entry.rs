@@ -44,6 +44,7 @@ pub enum Scope {
     Gpu,
     Cpu,
     /// As `Cpu`, for a function of the CUDA runtime API. Its error becomes the thread's last error.
+    /// One that has the same arguments as a driver's function can also be an alias of that.
     Cudart,
 }
 
@@ -153,7 +154,8 @@ impl Entry {
                 driver.check(name, code).err().map(|f| f.message).unwrap_or_default()
             });
         }
-        if self.scope == Scope::Cudart && code != CUDA_ERROR_NOT_READY {
+        if (self.scope == Scope::Cudart || name.starts_with("cuda")) && code != CUDA_ERROR_NOT_READY
+        {
             LAST_ERROR.set(code);
         }
         code as usize

@@ -12,6 +12,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 static RANGES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
 static ANY: AtomicBool = AtomicBool::new(false);
 
+static MAY_EXIST: AtomicBool = AtomicBool::new(false);
+
+/// Whether kernels may be able to reach any device memory that warpguard has not allocated, in this
+/// list or not.
+pub fn may_exist() -> bool {
+    any() || MAY_EXIST.load(Relaxed)
+}
+
+/// Notes that the driver has given the program such memory, at addresses that aren't listed here.
+pub fn note_unlisted() {
+    MAY_EXIST.store(true, Relaxed);
+}
+
 /// Whether the program has ever had such memory.
 pub fn any() -> bool {
     ANY.load(Relaxed)

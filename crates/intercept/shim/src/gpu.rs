@@ -1,5 +1,5 @@
-//! The runtime's platform on a GPU: which context it works in, and how it waits for the program's
-//! streams.
+//! The runtime's platform on a GPU: which context it works in, and how it runs work that only the
+//! driver can do.
 
 use crate::constants::*;
 use crate::entry::{Code, Status};
@@ -12,13 +12,17 @@ use warpguard_cuda::driver::{Driver, Failure, Handle, fault_kind};
 use warpguard_device::{self as device, Device, KernelId, LaunchShape};
 use warpguard_runtime::{Error, Platform, Result};
 
-pub struct Gpu(pub CudaDevice);
+pub struct Gpu {
+    device: CudaDevice,
+    /// Whether kernels can reach the ordinary memory of the process.
+    reaches_pageable: bool,
+}
 
 static GPU: OnceLock<Arc<Gpu>> = OnceLock::new();
 
 impl Platform for Gpu {
     fn device(&self) -> &dyn Device {
-        &self.0
+        &self.device
     }
 
     fn timed_launch(
@@ -27,7 +31,7 @@ impl Platform for Gpu {
         shape: &LaunchShape,
         params: &[u8],
     ) -> device::Result<u64> {
-        self.0.timed_launch(kernel, shape, params)
+        self.device.timed_launch(kernel, shape, params)
     }
 
     fn is_foreign(&self, address: u64) -> bool {
@@ -35,11 +39,11 @@ impl Platform for Gpu {
     }
 
     fn is_pageable(&self, address: u64) -> bool {
-        let reaches = |driver: &Driver| {
-            driver.attribute(self.0.gpu(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
-        };
-        real_driver().map(reaches) == Some(Ok(1))
-            && process::is_mapped(address..address.saturating_add(1))
+        self.reaches_pageable && process::is_mapped(address..address.saturating_add(1))
+    }
+
+    fn may_reach_outside(&self) -> bool {
+        self.reaches_pageable || crate::foreign_memory::may_exist()
     }
 
     fn is_mapped(&self, range: Range<u64>) -> bool {
@@ -50,14 +54,18 @@ impl Platform for Gpu {
         crate::cpu::host_limit()
     }
 
-    fn launched(&self, name: &str, uncovered: Option<&str>) {
-        process::count(name, uncovered);
+    fn counter(&self, name: &str, uncovered: Option<&str>) -> usize {
+        process::counter(name, uncovered).0
+    }
+
+    fn count(&self, counter: usize) {
+        process().reporter.count(warpguard_protocol::Counter(counter));
     }
 }
 
 /// The GPU device, or `None` on the CPU device and before the runtime has started.
 pub fn device() -> Option<&'static CudaDevice> {
-    GPU.get().map(|gpu| &gpu.0)
+    GPU.get().map(|gpu| &gpu.device)
 }
 
 /// Whether the device's context has ended, and the program has not yet used another.
@@ -79,7 +87,7 @@ pub fn is_in_other_context() -> bool {
 /// Returns the device, first attaching it to the calling thread's context if it has none. The
 /// runtime's lock must be held.
 pub fn attach() -> Status<Arc<Gpu>> {
-    if let Some(gpu) = GPU.get().filter(|gpu| gpu.0.context().is_some()) {
+    if let Some(gpu) = GPU.get().filter(|gpu| gpu.device.context().is_some()) {
         return Ok(gpu.clone());
     }
     let driver = process().driver.clone().ok_or(Code(CUDA_ERROR_NOT_INITIALIZED))?;
@@ -89,7 +97,7 @@ pub fn attach() -> Status<Arc<Gpu>> {
     keep_if_primary(&driver, ordinal, context)?;
     let failed = |error: device::Error| process::fail(format!("the GPU can't be set up: {error}"));
     if let Some(gpu) = GPU.get() {
-        if gpu.0.gpu() != ordinal {
+        if gpu.device.gpu() != ordinal {
             process::unsupported(
                 "the program ends its context and goes on with another GPU; show it one GPU with \
                  CUDA_VISIBLE_DEVICES"
@@ -97,14 +105,16 @@ pub fn attach() -> Status<Arc<Gpu>> {
             );
         }
         // SAFETY: the calls that end a context are hooked, and make the device leave first.
-        unsafe { gpu.0.enter(context) }.unwrap_or_else(failed);
+        unsafe { gpu.device.enter(context) }.unwrap_or_else(failed);
         return Ok(gpu.clone());
     }
+    let reaches_pageable =
+        driver.attribute(ordinal, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) == Ok(1);
     // SAFETY: as above.
     let attached = unsafe { CudaDevice::attach(driver, context) };
     let device =
         attached.unwrap_or_else(|error| process::fail(format!("the GPU can't be set up: {error}")));
-    Ok(GPU.get_or_init(|| Arc::new(Gpu(device))).clone())
+    Ok(GPU.get_or_init(|| Arc::new(Gpu { device, reaches_pageable })).clone())
 }
 
 /// Retains the context for good if it is the primary one, so that no release can end it.
@@ -166,35 +176,32 @@ impl Drop for RelaxedCapture<'_> {
     }
 }
 
-/// Whether the stream is being captured, so that its work goes into a graph.
-pub fn is_capturing(stream: Handle) -> Status<bool> {
-    let (Some(driver), mut capture) = (real_driver(), 0) else { return Ok(false) };
+/// Whether work on this stream runs in the runtime's context. The stream's context counts, and not
+/// the thread's.
+pub fn runs_in_runtime_context(driver: &Driver, stream: Handle) -> bool {
+    let mut context = 0;
     // SAFETY: the stream is the program's, which vouches for it.
-    unsafe { driver.cuStreamIsCapturing(stream, &mut capture) }?;
-    Ok(capture != CU_STREAM_CAPTURE_STATUS_NONE)
+    let known = unsafe { driver.cuStreamGetCtx(stream, &mut context) };
+    is_runtime_context(known.map_or_else(|_| driver.current_context(), |()| context))
 }
 
-/// Returns false if the stream is being captured, so that its work goes into a graph.
-///
-/// Otherwise the work is to run now, and this returns true. It first waits for what was only
-/// forwarded to the stream, such as a wait for another process's event.
-pub fn wait_unless_capturing(stream: Handle) -> Status<bool> {
-    let Some(driver) = real_driver() else {
-        return crate::cpu::check_stream(stream).map(|()| true);
-    };
-    if is_capturing(stream)? {
-        return Ok(false);
-    }
-    let _relaxed = RelaxedCapture::new(driver)?;
-    // SAFETY: the stream is the program's, which vouches for it.
-    unsafe { driver.cuStreamSynchronize(stream) }?;
-    Ok(true)
+/// Calls `enqueue` with the driver and the stream on which the runtime does all the program's work.
+pub fn on_runtime_stream(
+    enqueue: impl FnOnce(&Driver, Handle) -> std::result::Result<(), Failure>,
+) -> Result<()> {
+    let (Some(device), Some(driver)) = (device(), real_driver()) else { return Ok(()) };
+    let enqueued = device.with_stream(|stream| enqueue(driver, stream))?;
+    enqueued.map_err(|failure| match fault_kind(failure.code) {
+        Some(_) => Error::Device(failure.into()),
+        None => Error::Driver(failure.code),
+    })
 }
 
-/// Runs `enqueue`, which forwards work to the stream. Waits for that work, and returns its device
-/// time in nanoseconds.
+/// Runs `enqueue`, which forwards work to the stream, once the runtime's own work has ended. Waits for
+/// it, and returns its device time in nanoseconds.
 pub fn timed(stream: Handle, enqueue: impl FnOnce() -> Status) -> Result<u64> {
     let Some(driver) = real_driver() else { return Err(Error::InvalidValue) };
+    device().filter(|device| device.context().is_some()).map_or(Ok(()), Device::synchronize)?;
     let (mut events, mut millis, start) = ([0; 2], 0.0, Instant::now());
     // SAFETY: the stream is the program's, and the events live within this block.
     let (outcome, timed) = unsafe {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use warpguard_cuda::driver::{Driver, Handle};
 use warpguard_protocol::Counter;
 use warpguard_runtime::image::{Image, Target};
-use warpguard_runtime::{Kernel, Obstacle, Signature};
+use warpguard_runtime::{Kernel, Obstacle};
 
 const UNSEEN: &str = "it was loaded by a private route of the driver, so its PTX can't be found";
 
@@ -27,8 +27,6 @@ pub struct Function {
     pub clustered: OnceLock<bool>,
     /// In a plain run: the counter for its launches that meet no obstacle.
     pub counter: OnceLock<Counter>,
-    /// The parameters as the real driver reports them, for a kernel that has no PTX.
-    pub signature: OnceLock<Signature>,
     /// On the CPU device: the limits that follow from its PTX.
     limits: OnceLock<Limits>,
     /// On the CPU device: the dynamic shared memory that it has opted in to, or `u32::MAX`.
@@ -56,6 +54,15 @@ pub fn target() -> Status<Target> {
     let architecture = driver.attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
         + driver.attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     Ok(Target { architecture, driver: Some(driver.version()?) })
+}
+
+/// Whether `WARPGUARD_BLACK_BOX` matches this kernel, so that its module counts as having no PTX.
+pub fn is_black_box(kernel: &str) -> bool {
+    const VARIABLE: &str = "WARPGUARD_BLACK_BOX";
+    let Ok(pattern) = std::env::var(VARIABLE) else { return false };
+    let matches = warpguard_protect::kernel_filter(Some(&pattern))
+        .unwrap_or_else(|error| crate::process::unsupported(format!("{VARIABLE}: {error}")));
+    matches(kernel)
 }
 
 pub fn add_image(handle: Handle, image: Arc<Image>) {
@@ -100,7 +107,6 @@ pub fn add_function(
         obstacle: OnceLock::new(),
         clustered: OnceLock::new(),
         counter: OnceLock::new(),
-        signature: OnceLock::new(),
         limits: OnceLock::new(),
         shared_limit: AtomicU32::new(u32::MAX),
         cluster: Default::default(),

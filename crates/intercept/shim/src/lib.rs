@@ -24,12 +24,15 @@ mod entry;
 mod floats;
 mod foreign_memory;
 mod gpu;
+mod graphs;
 mod handles;
 mod locks;
 mod process;
 mod protection;
 mod serve;
 mod symbols;
+mod watchdog;
+mod work;
 
 /// The shim has a heap of its own. Real programs read memory from `malloc` that they never set,
 /// which works while that memory is fresh. Keeping out of their heap leaves it as it is natively,

@@ -1,11 +1,11 @@
 //! Sets up a protected run, and ends the program when a launch misses its deadline.
 
 use crate::process::{self, lock, process};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use warpguard_cpu::CpuDevice;
 use warpguard_protect::{LiveProtection, OpenCpu, Policy, Protector, Summary};
-use warpguard_protocol::Reporter;
+use warpguard_protocol::{Mode, Reporter};
 
 /// The deadline of the running launch, and the message to report if it is missed.
 static DEADLINE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
@@ -17,6 +17,19 @@ const GRACE: Duration = Duration::from_millis(1);
 /// Gives the function with which a protector opens a CPU device, if it needs one.
 pub fn open_cpu() -> OpenCpu {
     Box::new(|| Ok(Box::new(CpuDevice::with_mirrors(process().config.job.threads)?)))
+}
+
+/// How many copies protection keeps of each buffer, counting the program's own.
+pub fn copies_of_memory() -> u64 {
+    static COPIES: LazyLock<u64> = LazyLock::new(|| {
+        let text = match &process().config.job.mode {
+            Mode::Protect { policy } | Mode::Checkpoint { policy: Some(policy), .. } => policy,
+            _ => return 1,
+        };
+        let policy = serde_json::from_str(text).ok().filter(Policy::mirrors_everything);
+        policy.map_or(1, |policy| policy.mirrors().into())
+    });
+    *COPIES
 }
 
 /// Creates the supervisor of a protected run. `policy` is JSON.

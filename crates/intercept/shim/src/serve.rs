@@ -4,7 +4,7 @@ use crate::constants::*;
 use crate::entry::{Code, INVALID, Status};
 use crate::floats::DefaultFloats;
 use crate::process::{self, lock, process, real_driver};
-use crate::{callbacks, checkpoint, cpu, gpu, locks, protection};
+use crate::{callbacks, checkpoint, cpu, gpu, locks, protection, watchdog};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use warpguard_device::{self as device, FaultKind};
@@ -56,31 +56,32 @@ fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
     let platform: Arc<dyn Platform> =
         if real_driver().is_some() { gpu::attach()? } else { cpu::platform() };
     let runtime = locked.get_or_insert_with(|| start(platform));
-    race_check.run(|| work(runtime)).map_err(|error| translate(runtime.explain(error)))
+    let outcome = watchdog::waiting(|| race_check.run(|| work(runtime)));
+    if !runtime.is_busy() {
+        watchdog::note_idle();
+    }
+    outcome.map_err(|error| translate(runtime.explain(error)))
+}
+
+/// Whether the runtime has started, and has a context to work in.
+pub fn is_working() -> bool {
+    STARTED.load(SeqCst) && !gpu::is_between_contexts()
+}
+
+/// Runs `work` if the runtime [is working](is_working), without a wait for pending callbacks.
+pub fn if_working(work: impl FnOnce(&mut Runtime) -> Result<()>) -> Status {
+    if is_working() { enter(work) } else { Ok(()) }
 }
 
 /// Tells the runtime that the program has waited for the device.
 pub fn synchronized() -> Status {
-    if STARTED.load(SeqCst) && !gpu::is_between_contexts() {
-        serve(Runtime::synchronize)
-    } else {
-        callbacks::wait()
-    }
-}
-
-/// Logs the memory that a callback added now may read. It doesn't wait for earlier callbacks.
-pub fn before_callback() -> Status {
-    if STARTED.load(SeqCst) && !gpu::is_between_contexts() {
-        enter(Runtime::synchronize)
-    } else {
-        Ok(())
-    }
+    if is_working() { serve(Runtime::synchronize) } else { callbacks::wait() }
 }
 
 /// Waits for launches that the runtime has left running. The real driver doesn't know that they
 /// belong to the program's streams.
 pub fn drain() -> Status {
-    if STARTED.load(SeqCst) && !gpu::is_between_contexts() { enter(Runtime::drain) } else { Ok(()) }
+    if_working(Runtime::drain)
 }
 
 fn start(platform: Arc<dyn Platform>) -> Runtime {
@@ -130,13 +131,13 @@ fn supervisor() -> Option<Box<dyn Supervisor>> {
 
 /// Runs `work` if the runtime has started, from a thread that may have no context. No context is
 /// attached: if the device's has ended, the device has nothing left to do.
-fn run_without_context(work: fn(&mut Runtime) -> Result<()>) -> Status {
+pub fn run_without_context(work: impl FnOnce(&mut Runtime) -> Result<()>) -> Status {
     healthy()?;
     let mut locked = lock(&RUNTIME);
     healthy()?;
     let _floats = DefaultFloats::set();
     let _relaxed = real_driver().map(gpu::RelaxedCapture::new);
-    locked.as_mut().map_or(Ok(()), work).map_err(translate)
+    watchdog::waiting(|| locked.as_mut().map_or(Ok(()), work)).map_err(translate)
 }
 
 /// Gives the supervisor a turn while the program is in no CUDA call. Fails once a kernel has

@@ -6,9 +6,10 @@
 
 use crate::builds::Builds;
 use crate::memory::{Layout, Mirrors};
-use crate::{Batch, BatchRole, Build, Launcher, Policy, Summary};
+use crate::{Batch, BatchRole, Build, Error, Launcher, Policy, Summary, Vote};
 use std::ops::Range;
-use warpguard_device::layout::mirror;
+use std::time::Instant;
+use warpguard_device::layout::{ORIGIN, mirror};
 use warpguard_device::{Device, LaunchShape, Result};
 use warpguard_recording::Op;
 
@@ -125,7 +126,57 @@ impl Context<'_> {
 
     /// Maps all of the program's memory in every mirror.
     pub fn map_mirrors(&mut self) -> crate::Result<()> {
-        self.mirrors.map(self.device, &self.program.memory.extent())
+        if self.launcher.is_sandboxed() {
+            self.mirrors.fill_gap(self.device, &self.program.memory)?;
+        }
+        self.mirrors.map_all(self.device, &self.program.memory)
+    }
+
+    /// Repeats in these mirrors a change that the host has just made. With `--vote device`, an upload
+    /// crosses the bus once and is copied on the device. With `--vote host`, each mirror gets its own.
+    pub fn repeat_change(&mut self, op: &Op<&[u8]>, mirrors: Range<u32>) -> Result<()> {
+        match *op {
+            Op::Write { address, data }
+                if address >= ORIGIN && self.policy.vote == Vote::Device =>
+            {
+                let range = address..address + data.len() as u64;
+                self.copy_mirror(std::slice::from_ref(&range), 0, mirrors)
+            }
+            _ => self.repeat_in_mirrors(op, mirrors),
+        }
+    }
+
+    /// Counts the launches of a graph, given the summary's row for each.
+    pub fn count_launches(&mut self, rows: &[usize]) {
+        self.program.launches += rows.len() as u64;
+        rows.iter().for_each(|&row| self.report.count_launch(row));
+    }
+
+    /// Does the `work` of a launch with its vote, within the policy's deadline. If it `is_timed`, its
+    /// time counts toward the summary's longest.
+    pub fn within_deadline(
+        &mut self,
+        number: u64,
+        name: &str,
+        is_timed: bool,
+        work: impl FnOnce(&mut Self) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let (started, deadline) = (Instant::now(), self.policy.deadline);
+        let late = deadline
+            .map(|limit| format!("launch {number} of `{name}` missed its deadline of {limit:?}"));
+        late.as_ref().inspect(|late| (self.host.timer)(Some((*late).clone())));
+        let outcome = work(self);
+        late.as_ref().inspect(|_| (self.host.timer)(None));
+        let took = started.elapsed();
+        if is_timed {
+            let worst = &mut self.report.summary.worst_launch_ns;
+            *worst = (*worst).max(Some(took.as_nanos() as u64));
+        }
+        outcome?;
+        match late.filter(|_| Some(took) > deadline) {
+            Some(late) => Err(Error::Detected(format!("{late}: it took {took:?}"))),
+            None => Ok(()),
+        }
     }
 
     /// Launches of `build` on the program's device, which can reach every mirror.
@@ -135,6 +186,7 @@ impl Context<'_> {
         role: BatchRole,
         launches: &'b [(LaunchShape, Vec<u8>)],
     ) -> Batch<'b> {
+        let (memory, Range { start, end }) = (&self.program.memory, self.program.memory.extent());
         Batch {
             build,
             role,
@@ -142,7 +194,7 @@ impl Context<'_> {
             blocks: launches[0].0.grid.count(),
             threads: launches[0].0.block.count(),
             cpu: None,
-            extent: self.program.memory.extent(),
+            extent: start..memory.distant().map_or(end, |distant| distant.end),
             mirrors: self.mirrors.count(),
             stack_limit: self.program.stack_limit,
         }

@@ -12,7 +12,7 @@ pub enum Error {
     Device(#[from] warpguard_device::Error),
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl From<Error> for warpguard_error::Error {
     fn from(error: Error) -> Self {

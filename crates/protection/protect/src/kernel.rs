@@ -29,6 +29,8 @@ pub struct Kernel {
     pub(crate) roots: Vec<Root>,
     /// The kernel's accesses, for each set of roots that have been pointers in some launch.
     pub(crate) accesses: HashMap<RootSet, Accesses>,
+    /// The summary's row for the launches that each flag has left out.
+    pub(crate) left_out_rows: Vec<(&'static str, usize)>,
 }
 
 /// What a kernel reads and writes through the pointers among its arguments.
@@ -62,24 +64,11 @@ pub fn differs_from_plan(prepared: &Prepared, policy: &Policy) -> bool {
 
 impl Kernel {
     pub fn new(prepared: &Prepared, policy: &Policy) -> Kernel {
-        let mangled = prepared.name().to_owned();
-        let choice = match &policy.kernels {
-            Kernels::Matching { pattern, choice } => Ok(kernel_filter(pattern.as_deref())
-                .is_ok_and(|matches| matches(&mangled))
-                .then_some(*choice)),
-            Kernels::Plan(_) => policy
-                .plan_entry(&mangled)
-                .map(|entry| entry.choice)
-                .ok_or("the plan doesn't name it; add it to the plan".to_owned()),
-        };
         let mut kernel = Kernel {
-            name: plain_name(&mangled),
-            mangled,
             traits: KernelTraits::of(prepared),
-            choice,
             changed: differs_from_plan(prepared, policy),
             roots: replicate::roots(prepared.kernel()),
-            accesses: HashMap::new(),
+            ..Kernel::named(prepared.name(), policy)
         };
         if let Ok(Some(choice)) = kernel.choice
             && let Some(obstacle) = (choice.protect.kind().obstacle)(&kernel, policy)
@@ -87,6 +76,44 @@ impl Kernel {
             kernel.choice = Err(obstacle);
         }
         kernel
+    }
+
+    /// A kernel that runs as it is.
+    pub fn black_box(mangled: &str, policy: &Policy) -> Kernel {
+        let mut kernel = Kernel::named(mangled, policy);
+        match kernel.choice {
+            Ok(Some(choice)) if !choice.protect.has_replicas() => {
+                kernel.choice = Err(format!("it can't be rewritten, as {} needs", choice.protect));
+            }
+            Ok(Some(_)) if policy.guard => {
+                kernel.choice = Err("it can't be rewritten, as --guard needs".into());
+            }
+            _ => {}
+        }
+        kernel
+    }
+
+    /// A kernel of which only the mangled name is known.
+    fn named(mangled: &str, policy: &Policy) -> Kernel {
+        let choice = match &policy.kernels {
+            Kernels::Matching { pattern, choice } => Ok(kernel_filter(pattern.as_deref())
+                .is_ok_and(|matches| matches(mangled))
+                .then_some(*choice)),
+            Kernels::Plan(_) => policy
+                .plan_entry(mangled)
+                .map(|entry| entry.choice)
+                .ok_or("the plan doesn't name it; add it to the plan".to_owned()),
+        };
+        Kernel {
+            name: plain_name(mangled),
+            mangled: mangled.to_owned(),
+            traits: KernelTraits::default(),
+            choice,
+            changed: false,
+            roots: Vec::new(),
+            accesses: HashMap::new(),
+            left_out_rows: Vec::new(),
+        }
     }
 
     /// Its row in the summary, as far as that is the same for all its launches.

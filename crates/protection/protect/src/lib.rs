@@ -4,15 +4,19 @@
 //! profiles all use it in that way. For each launch, its [`Policy`] names a kind of protection, and a
 //! *method* carries that out: replication for `dmr` and `tmr`, and a bound on sums for `range`.
 //!
-//! Kernels reach the device through a [`Launcher`]. So a campaign runs this same code, with a launcher
+//! A kernel that can't be rewritten is protected as a *black box*, by `dmr` and `tmr` only.
+//!
+//! Rewritten kernels reach the device through a [`Launcher`]. So a campaign runs this same code, with a launcher
 //! that injects faults.
 //!
 //! To add a kind of protection, write a file like `range.rs` and register it in [`Redundancy`].
 
+mod black_box;
 mod builds;
 mod choice;
 mod code;
 mod context;
+mod dispatcher;
 mod error;
 mod kernel;
 mod launcher;
@@ -27,6 +31,7 @@ mod replication;
 mod sandboxed;
 mod summary;
 
+pub use black_box::Plant;
 pub use choice::{Bound, Choice, CpuCopies, Scheme, Sphere, Vote};
 pub use code::code_hash;
 pub use context::OpenCpu;
@@ -38,4 +43,4 @@ pub use policy::{Kernels, PlanEntry, Policy, Sample, kernel_filter, uncovered_me
 pub use protector::{Event, Handled, Protector, Slice, Snapshot};
 pub use redundancy::Redundancy;
 pub use sandboxed::{Containment, launcher};
-pub use summary::{Audit, Class, KernelProtection, Reshaping, Summary, Suspect};
+pub use summary::{Audit, Class, Diversity, KernelProtection, Reshaping, Route, Summary, Suspect};

@@ -7,10 +7,11 @@
 use crate::uncovered_message;
 use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector, Slice, Summary};
 use std::collections::HashSet;
+use std::sync::Arc;
 use warpguard_device::printf;
 use warpguard_recording::Op;
 use warpguard_runtime::{
-    HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
+    Graph, HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
 };
 
 /// The number of the summary's rows that a tally surely has room for. Launches of later rows need a
@@ -46,7 +47,7 @@ impl From<Handled> for Launched {
     fn from(handled: Handled) -> Launched {
         match handled {
             Handled::Fully => Launched::BySupervisor,
-            Handled::LeftOut => Launched::LeftToRuntime,
+            Handled::LeftOut | Handled::StepByStep => Launched::LeftOut,
             Handled::Uncovered(reason) => Launched::Uncovered(reason),
         }
     }
@@ -102,13 +103,7 @@ impl LiveProtection {
 
     fn feed_launch(&mut self, state: State, kernel: &str, event: Event) -> Result<Launched, Stop> {
         let handled = self.feed(state, event);
-        let row = self.protector.report.latest_row;
-        self.has_unreported_launch |= row >= self.tallied_rows;
-        self.protector
-            .summary()
-            .kernels
-            .get(row)
-            .inspect(|kernel| (self.tally)(row, kernel.launches));
+        self.tally_row(self.protector.report.latest_row);
         let handled = handled?;
         if handled != Handled::Fully {
             self.print();
@@ -117,6 +112,12 @@ impl LiveProtection {
             self.admit(kernel, reason)?;
         }
         Ok(handled.into())
+    }
+
+    fn tally_row(&mut self, row: usize) {
+        self.has_unreported_launch |= row >= self.tallied_rows;
+        let kernels = &self.protector.summary().kernels;
+        kernels.get(row).inspect(|kernel| (self.tally)(row, kernel.launches));
     }
 
     /// Also reports the summary, if it has changed in more than its numbers of launches.
@@ -174,6 +175,19 @@ impl Supervisor for LiveProtection {
         }
     }
 
+    fn wants_distant_memory(&self) -> bool {
+        self.policy().takes_black_boxes()
+    }
+
+    fn takes_native_state(&self) -> bool {
+        true
+    }
+
+    /// A pointer that the host stores in shared memory must be seen whole, to be recognised.
+    fn takes_whole_words(&self) -> bool {
+        self.policy().takes_black_boxes()
+    }
+
     fn expect_outside_writes(&mut self) {
         self.protector.expect_outside_writes();
     }
@@ -204,8 +218,31 @@ impl Supervisor for LiveProtection {
         if is_wanted { self.admit(name, reason) } else { Ok(()) }
     }
 
-    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<(), Stop> {
-        self.feed(state, Event::Launch((*launch).into())).map(|_| self.print())
+    fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<Launched, Stop> {
+        let event = Event::Launch((*launch).into());
+        let launched = match launch.code.black_box {
+            Some(_) => self.feed_launch(state, launch.code.name, event)?,
+            None => self.feed(state, event).map(|_| Launched::LeftToRuntime)?,
+        };
+        self.print();
+        Ok(launched)
+    }
+
+    fn launch_graph(&mut self, state: State, graph: &Arc<Graph>) -> Result<Option<Launched>, Stop> {
+        let handled = self.feed(state, Event::Graph(graph))?;
+        if handled == Handled::StepByStep {
+            return Ok(None);
+        }
+        (0..self.protector.summary().kernels.len()).for_each(|row| self.tally_row(row));
+        Ok(Some(handled.into()))
+    }
+
+    fn set_in_graph(&mut self, is_in_graph: bool) {
+        self.protector.set_in_graph(is_in_graph);
+    }
+
+    fn settle(&mut self, state: State) -> Result<(), Stop> {
+        self.feed(state, Event::Suspend).map(drop)
     }
 
     fn synchronized(&mut self, _state: State) -> Result<(), Stop> {

@@ -5,11 +5,13 @@
 //! managed or pinned memory. It has nothing to do with a block's shared memory.
 
 use crate::{Error, Result};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use warpguard_device::layout::{FIRST_ALLOCATION, GRANULE, ORIGIN, PAGE, mirror};
-use warpguard_device::{Allocation, Arena, Backing, Device};
+use warpguard_device::layout::{
+    FIRST_ALLOCATION, GRANULE, MIRRORS, ORIGIN, PAGE, PROGRAM_END, mirror,
+};
+use warpguard_device::{Allocation, Arena, Backing, Device, RangeSet};
 use warpguard_recording::Op;
 
 /// The device's voter compares this many bytes at a time.
@@ -20,7 +22,7 @@ pub const VECTOR: u64 = 16;
 pub struct Layout {
     /// A replay keeps a layout for each launch, and few launches change it.
     arena: Arc<Arena>,
-    /// The end of all device memory that was ever allocated.
+    /// The end of all device memory that was ever allocated within the arena's extent.
     high: u64,
     /// Start and end of each host buffer that kernels can reach, and the lowest there ever was.
     shared: BTreeMap<u64, u64>,
@@ -41,7 +43,9 @@ impl Layout {
         match *op {
             Op::Alloc { address, size } => {
                 Arc::make_mut(&mut self.arena).claim(address, size);
-                self.high = self.high.max(vectors(address, size).end);
+                if !self.arena.is_apart(address) {
+                    self.high = self.high.max(vectors(address, size).end);
+                }
             }
             Op::Free { address } => {
                 _ = (Arc::make_mut(&mut self.arena).release(address), self.shared.remove(&address))
@@ -87,11 +91,38 @@ impl Layout {
             }
         }
         ranges.push(FIRST_ALLOCATION..self.high);
+        ranges.extend_from_slice(self.areas());
         ranges.retain(|range| !range.is_empty());
         ranges
     }
 
-    /// The whole granules that a mirror of everything takes.
+    /// The granules that lie [apart](Arena::is_apart) from the extent.
+    pub fn areas(&self) -> &[Range<u64>] {
+        self.arena.areas()
+    }
+
+    /// The granules of device memory that starts at a distance from the origin, if it does.
+    pub fn distant(&self) -> Option<&Range<u64>> {
+        self.areas().first().filter(|area| area.start < PROGRAM_END)
+    }
+
+    /// Whether device memory starts at the origin, where addresses are hard to tell from numbers.
+    pub fn has_plain_addresses(&self) -> bool {
+        self.high > FIRST_ALLOCATION
+    }
+
+    /// A range that holds all host buffers that kernels can reach, and their ends.
+    pub fn shared_span(&self) -> Range<u64> {
+        let ends = self.shared.keys().next().zip(self.shared.values().next_back());
+        ends.map_or(0..0, |(&start, &end)| start..end + 1)
+    }
+
+    /// The bytes that a mirror of everything takes.
+    pub fn size(&self) -> u64 {
+        self.areas().iter().chain([&self.extent()]).map(|range| range.end - range.start).sum()
+    }
+
+    /// The whole granules that a mirror of everything takes, apart from the [areas](Self::areas).
     pub fn extent(&self) -> Range<u64> {
         self.low.unwrap_or(ORIGIN) / GRANULE * GRANULE..self.arena.extent().end
     }
@@ -108,14 +139,14 @@ impl Layout {
 /// Some mirrors on one device, and the granules that are mapped in them.
 pub struct Mirrors {
     mirrors: Range<u32>,
-    granules: BTreeSet<u64>,
-    /// The latest range that was asked for, since the next is mostly the same.
-    latest: Range<u64>,
+    granules: RangeSet,
+    /// The gap before distant memory has been filled.
+    has_filler: bool,
 }
 
 impl Mirrors {
     pub fn new(mirrors: Range<u32>) -> Mirrors {
-        Mirrors { mirrors, granules: BTreeSet::new(), latest: 0..0 }
+        Mirrors { mirrors, granules: RangeSet::default(), has_filler: false }
     }
 
     /// How many there are, counting from mirror 0, which is the program's own memory.
@@ -123,49 +154,72 @@ impl Mirrors {
         self.mirrors.end
     }
 
+    /// Adds the mirrors that the policy alone doesn't need.
+    pub fn use_all(&mut self, device: &dyn Device) -> Result<()> {
+        let added = std::mem::replace(&mut self.mirrors.end, MIRRORS)..MIRRORS;
+        let mut known = self.granules.ranges().iter();
+        known.try_for_each(|range| self.map_in(device, range, added.clone(), self.granules.size()))
+    }
+
     /// Maps these addresses of the arena in each mirror.
     pub fn map(&mut self, device: &dyn Device, range: &Range<u64>) -> Result<()> {
         let range = range.start / GRANULE * GRANULE..range.end.next_multiple_of(GRANULE);
-        let granules = range.clone().step_by(GRANULE as usize);
-        if self.latest.start <= range.start && range.end <= self.latest.end {
-            return Ok(());
+        let missing = self.granules.missing(&range);
+        let each =
+            self.granules.size() + missing.iter().map(|run| run.end - run.start).sum::<u64>();
+        for run in missing {
+            self.map_in(device, &run, self.mirrors.clone(), each)?;
+            self.granules.insert(run);
         }
-        let missing: Vec<u64> =
-            granules.filter(|granule| !self.granules.contains(granule)).collect();
-        for run in missing.chunk_by(|a, b| a + GRANULE == *b) {
-            let (start, end) = (run[0], run[run.len() - 1] + GRANULE);
-            for offset in self.mirrors.clone().map(mirror) {
-                let mapped = self.map_range(device, start + offset..end + offset);
-                mapped.map_err(|error| self.explain(device, missing.len(), error))?;
-            }
-            self.granules.extend(run);
-        }
-        self.latest = range;
         Ok(())
     }
 
-    fn map_range(&self, device: &dyn Device, range: Range<u64>) -> warpguard_device::Result<()> {
-        // A device that maps lazily would only run out later, in the middle of a kernel.
-        let each = self.granules.len() as u64 * GRANULE + (range.end - range.start);
-        if each * u64::from(self.mirrors.end) > device.info().memory {
-            return Err(warpguard_device::Error::OutOfMemory(String::new()));
-        }
-        device.map(range, Backing::Device)
+    /// Maps all of the program's memory in each mirror.
+    pub fn map_all(&mut self, device: &dyn Device, memory: &Layout) -> Result<()> {
+        self.map(device, &memory.extent())?;
+        memory.areas().iter().try_for_each(|area| self.map(device, area))
     }
 
-    /// Turns a lack of memory for `more` granules into a refusal that names the remedies.
-    fn explain(&self, device: &dyn Device, more: usize, error: warpguard_device::Error) -> Error {
-        if !matches!(error, warpguard_device::Error::OutOfMemory(_)) {
-            return error.into();
+    /// Makes the addresses before distant memory valid in every mirror, the program's own too. The
+    /// sandbox accepts any address within one range.
+    pub fn fill_gap(&mut self, device: &dyn Device, memory: &Layout) -> Result<()> {
+        let Some(distant) = memory.distant().filter(|_| !self.has_filler) else { return Ok(()) };
+        self.has_filler = true;
+        for offset in (0..self.mirrors.end).map(mirror) {
+            device.map(memory.extent().end + offset..distant.start + offset, Backing::Filler)?;
         }
-        let (each, copies) =
-            (((self.granules.len() + more) as u64 * GRANULE) >> 20, self.mirrors.end);
-        Error::Refused(format!(
-            "protection doesn't fit: it needs {copies} copies of {each} MiB, and the device has {} \
-             MiB, some of which may be in use. `--protect dmr --retries 0` needs two copies, and \
-             `--sphere outputs` copies only what kernels write",
-            device.info().memory >> 20
-        ))
+        Ok(())
+    }
+
+    /// Maps a range in some mirrors, each of which will then have `each` bytes.
+    fn map_in(
+        &self,
+        device: &dyn Device,
+        range: &Range<u64>,
+        mirrors: Range<u32>,
+        each: u64,
+    ) -> Result<()> {
+        let (copies, size) = (self.mirrors.end, device.info().memory);
+        let full = || {
+            Error::Refused(format!(
+                "protection doesn't fit: it needs {copies} copies of {} MiB, and the device has {} \
+                 MiB, some of which may be in use. For kernels with PTX, `--protect dmr --retries 0` \
+                 needs two copies, and `--sphere outputs` copies only what they write",
+                each >> 20,
+                size >> 20
+            ))
+        };
+        for offset in mirrors.map(mirror) {
+            // A device that maps lazily would only run out later, in the middle of a kernel.
+            if each * u64::from(copies) > size {
+                return Err(full());
+            }
+            match device.map(range.start + offset..range.end + offset, Backing::Device) {
+                Err(warpguard_device::Error::OutOfMemory(_)) => return Err(full()),
+                other => other?,
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! The [`Policy`]: all that the user asks of protection, from flags or a plan. A campaign's results
 //! store it.
 
-use crate::{Choice, CpuCopies, Sphere, Vote};
+use crate::{Choice, CpuCopies, Plant, Sphere, Vote};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -95,6 +95,9 @@ pub struct Policy {
     pub allow_uncovered: Option<String>,
     /// A live program is also stopped before a kernel whose code isn't what the plan was made for.
     pub strict: bool,
+    /// The corruptions to plant in replicas of black boxes, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plant: Vec<Plant>,
 }
 
 impl Policy {
@@ -128,6 +131,7 @@ impl Policy {
             clamp: false,
             allow_uncovered: None,
             strict: false,
+            plant: Vec::new(),
         }
     }
 
@@ -159,8 +163,8 @@ impl Policy {
         }
     }
 
-    /// Whether a launch that can't be protected may run. A graph may hold the very kernels that
-    /// `--kernel` chooses, so its name being left out doesn't count.
+    /// Whether a launch that can't be protected may run. A graph that can't be taken apart may hold
+    /// the very kernels that `--kernel` chooses, so its name being left out doesn't count.
     pub fn admits_uncovered(&self, name: &str) -> bool {
         self.allows_uncovered(name) || name != GRAPH_LAUNCH && self.leaves_out(name)
     }
@@ -175,6 +179,11 @@ impl Policy {
     /// The copies of memory, the arena among them. For `dmr`, the third holds the agreed state.
     pub fn mirrors(&self) -> u32 {
         self.choices().iter().map(|choice| (choice.protect.kind().mirrors)(self)).max().unwrap_or(1)
+    }
+
+    /// Whether it can protect black boxes, which have no sandbox.
+    pub fn takes_black_boxes(&self) -> bool {
+        !self.guard && self.choices().iter().any(|choice| choice.protect.has_replicas())
     }
 
     /// Whether all that the host writes goes to every mirror at once.
@@ -253,6 +262,8 @@ impl Policy {
             return Err(format!(
                 "--self-test checks the placing of replicas, and {chosen} has none; use dmr or tmr"
             ));
+        } else if !self.plant.is_empty() && !self.takes_black_boxes() {
+            return Err("--plant is for black boxes, which need dmr or tmr without --guard".into());
         } else if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
             return Err("no launch can meet a --deadline of 0".into());
         } else if self.stagger > Policy::MAX_STAGGER {

@@ -1,24 +1,20 @@
-//! Takes a program's device calls, and hands each launch to the method that the policy chooses.
-//!
-//! A [`Method`] carries out one kind of protection, such as replication. Only one is active at a
-//! time: before a launch, all others are *suspended*, which makes them check what their own
-//! launches have written.
+//! The [`Protector`]: takes a program's device calls, and owns all that protecting them needs.
 
 use crate::builds::Builds;
 use crate::context::{Context, Host, Program, Report};
-use crate::kernel::{Kernel, differs_from_plan};
+use crate::dispatcher::Dispatcher;
 use crate::memory::Mirrors;
-use crate::method::{Method, MethodState, Request};
-use crate::{Choice, Error, KernelProtection, Kernels, Launcher, OpenCpu, Policy, Redundancy};
+use crate::method::MethodState;
+use crate::{Error, KernelProtection, Kernels, Launcher, OpenCpu, Policy};
 use crate::{Result, Summary, Suspect};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
-use std::time::Instant;
+use std::sync::Arc;
 use warpguard_device::Device;
 use warpguard_passes::Prepared;
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
 use warpguard_recording::Op;
-use warpguard_runtime::{Code, Launch, PtxLaunch};
+use warpguard_runtime::{Graph, Launch, PtxLaunch};
 
 /// One step of a program, as a [`Protector`] is told of it.
 pub enum Event<'a> {
@@ -34,6 +30,7 @@ pub enum Event<'a> {
     },
     Launch(Launch<'a>),
     Slice(Slice<'a>),
+    Graph(&'a Arc<Graph>),
     /// A launch that an earlier run has done. The summary notes how this run would have protected it.
     Skipped(Launch<'a>),
     /// Does the work that comes before an unprotected kernel, so that a profile can time it.
@@ -43,7 +40,7 @@ pub enum Event<'a> {
     /// Tests the device, and fails as [`Error::Detected`] if it is broken. The policy must have
     /// replicas, and the arena's first granule must be mapped.
     SelfTest,
-    /// The program ends. If it never read its last results, they are checked now.
+    /// The program or its context ends. If it never read its last results, they are checked now.
     End,
 }
 
@@ -62,8 +59,10 @@ pub struct Slice<'a> {
 pub enum Handled {
     /// Nothing. The kernels of a protected launch may still be running.
     Fully,
-    /// It is to run the launch, which has no PTX or which the policy leaves out.
+    /// It is to run the launch or the graph, which the policy leaves out or which is no kernel's.
     LeftOut,
+    /// It is to feed the graph's steps one by one.
+    StepByStep,
     /// It is to run the launch or refuse it, since that can't be protected for this reason.
     Uncovered(String),
 }
@@ -87,25 +86,6 @@ pub struct Protector {
     dispatcher: Dispatcher,
 }
 
-/// The methods, and all that decides which of them gets a launch.
-struct Dispatcher {
-    methods: Vec<(&'static str, Box<dyn Method>)>,
-    kernels: BTreeMap<u32, Kernel>,
-    /// The number of each kernel's first launch. A sample always has it, so that an obstacle shows at once.
-    first_launches: HashMap<u32, u64>,
-    latest_self_test: Option<Instant>,
-}
-
-fn start_methods(policy: &Policy) -> Vec<(&'static str, Box<dyn Method>)> {
-    let mut methods: Vec<(&str, _)> = Vec::new();
-    for kind in Redundancy::ALL.iter().map(|protect| protect.kind()) {
-        if !methods.iter().any(|(name, _)| *name == kind.method) {
-            methods.push((kind.method, (kind.start)(policy)));
-        }
-    }
-    methods
-}
-
 fn empty_summary(policy: &Policy) -> Summary {
     Summary { audit: policy.audit.then(Default::default), ..Summary::default() }
 }
@@ -124,12 +104,7 @@ impl Protector {
             builds: Builds::default(),
             host: Host { open_cpu, timer: Box::new(|_| {}), expects_outside_writes: false },
             report: Report { summary: empty_summary(&policy), ..Report::default() },
-            dispatcher: Dispatcher {
-                methods: start_methods(&policy),
-                kernels: BTreeMap::new(),
-                first_launches: HashMap::new(),
-                latest_self_test: None,
-            },
+            dispatcher: Dispatcher::new(&policy),
             policy,
         })
     }
@@ -153,8 +128,7 @@ impl Protector {
         let mut rows = std::mem::take(&mut self.report.summary.kernels);
         if kernels != self.policy.kernels {
             self.policy.kernels = kernels;
-            self.dispatcher.kernels.clear();
-            self.dispatcher.methods.iter_mut().for_each(|(_, method)| method.forget_plans());
+            self.dispatcher.forget_kernels();
             rows.clear();
         }
         self.report.summary = empty_summary(&self.policy);
@@ -162,7 +136,7 @@ impl Protector {
         self.restore(&Snapshot {
             program: empty_program(),
             first_launches: HashMap::new(),
-            methods: start_methods(&self.policy).iter().map(|(_, method)| method.save()).collect(),
+            methods: Dispatcher::new(&self.policy).save(),
             suspects: Vec::new(),
         });
     }
@@ -171,7 +145,7 @@ impl Protector {
         Snapshot {
             program: self.program.clone(),
             first_launches: self.dispatcher.first_launches.clone(),
-            methods: self.dispatcher.methods.iter().map(|(_, method)| method.save()).collect(),
+            methods: self.dispatcher.save(),
             suspects: self.report.summary.suspects.clone(),
         }
     }
@@ -180,9 +154,7 @@ impl Protector {
     pub fn restore(&mut self, snapshot: &Snapshot) {
         self.program.clone_from(&snapshot.program);
         self.dispatcher.first_launches.clone_from(&snapshot.first_launches);
-        for ((_, method), state) in self.dispatcher.methods.iter_mut().zip(&snapshot.methods) {
-            method.restore(state);
-        }
+        self.dispatcher.restore(&snapshot.methods);
         self.report.summary.suspects.clone_from(&snapshot.suspects);
         self.report.output.clear();
     }
@@ -203,6 +175,11 @@ impl Protector {
     /// else. Neighbouring buffers can then be compared as one range.
     pub(crate) fn take_whole_host_pages(&mut self) {
         self.program.memory.whole_pages = true;
+    }
+
+    /// Says whether the launches that follow are the steps of a graph.
+    pub fn set_in_graph(&mut self, is_in_graph: bool) {
+        self.dispatcher.is_in_graph = is_in_graph;
     }
 
     /// Says that the next launch runs more blocks of the latest.
@@ -236,166 +213,11 @@ impl Protector {
 
     /// Whether nothing has been checked since the latest protected launch.
     pub fn has_unchecked_launch(&self) -> bool {
-        self.dispatcher.methods.iter().any(|(_, method)| method.has_unchecked_launch())
+        self.dispatcher.has_unchecked_launch()
     }
 
     /// The text of each `printf` that has been checked since the last call.
     pub fn take_output(&mut self) -> Vec<Vec<u8>> {
         std::mem::take(&mut self.report.output)
     }
-}
-
-impl Dispatcher {
-    fn each(&mut self, mut call: impl FnMut(&mut dyn Method) -> Result<()>) -> Result<()> {
-        self.methods.iter_mut().try_for_each(|(_, method)| call(&mut **method))
-    }
-
-    fn feed(&mut self, context: &mut Context, event: Event) -> Result<Handled> {
-        match event {
-            Event::WillChange(op) => self.each(|method| method.before_change(context, op))?,
-            Event::Changed(op) => self.after_change(context, op)?,
-            Event::Read { address, len, mut data } => {
-                let mut is_read = false;
-                for (_, method) in &mut self.methods {
-                    is_read |= method.before_read(context, address, len, data.as_deref_mut())?;
-                }
-                if let Some(data) = data.filter(|_| !is_read) {
-                    context.device.read(address, data)?;
-                }
-            }
-            Event::Launch(launch) => match launch.code {
-                Code::Ptx(code) => return self.launch(context, launch.with_code(code), 0),
-                Code::Native(_) => {
-                    context.program.launches += 1;
-                    return self.each(|method| method.suspend(context)).map(|()| Handled::LeftOut);
-                }
-            },
-            Event::Slice(Slice { launch, original, first_block }) => {
-                self.kernels.entry(launch.code.id).or_insert_with(|| Kernel {
-                    changed: differs_from_plan(original, context.policy),
-                    ..Kernel::new(launch.code.prepared, context.policy)
-                });
-                return self.launch(context, launch, first_block);
-            }
-            Event::Skipped(launch) => self.note_skipped(context, launch),
-            Event::Suspend => self.each(|method| method.suspend(context))?,
-            Event::Resume => self.each(|method| method.resume(context))?,
-            Event::SelfTest => self.each(|method| method.self_test(context))?,
-            Event::End => self.each(|method| match method.has_unchecked_launch() {
-                true => method.check_all(context),
-                false => Ok(()),
-            })?,
-        }
-        Ok(Handled::Fully)
-    }
-
-    fn after_change(&mut self, context: &mut Context, op: &Op<&[u8]>) -> Result<()> {
-        match op {
-            // From here on, the host may read this buffer at any time.
-            Op::Expose { .. } => self.each(|method| method.check_all(context))?,
-            Op::Free { .. } => {}
-            _ if op.written().is_none() => return Ok(()),
-            _ => {}
-        }
-        context.program.memory.follow(op);
-        self.each(|method| method.after_change(context, op))
-    }
-
-    fn self_test_if_due(&mut self, context: &mut Context) -> Result<()> {
-        let Some(interval) = context.policy.self_test else { return Ok(()) };
-        if self.latest_self_test.is_none_or(|latest| latest.elapsed() >= interval) {
-            self.each(|method| method.self_test(context))?;
-            self.latest_self_test = Some(Instant::now());
-        }
-        Ok(())
-    }
-
-    fn launch(
-        &mut self,
-        context: &mut Context,
-        launch: PtxLaunch,
-        first_block: u64,
-    ) -> Result<Handled> {
-        context.program.stack_limit = launch.stack_limit;
-        self.self_test_if_due(context)?;
-        let (policy, number, id) = (context.policy, context.program.launches, launch.code.id);
-        context.program.launches += 1;
-        let kernel =
-            self.kernels.entry(id).or_insert_with(|| Kernel::new(launch.code.prepared, policy));
-        if kernel.changed && policy.strict {
-            return Err(Error::Refused(format!(
-                "the plan was made for other code of `{}`; run `harden` again",
-                kernel.name
-            )));
-        }
-        let is_wanted = policy.wants(number);
-        let is_sampled = policy.sample.is_none_or(|sample| {
-            is_wanted && *self.first_launches.entry(id).or_insert(number) == number
-                || sample.takes(number)
-        });
-        let left_out = |by: &str| KernelProtection {
-            note: Some(format!("{by} leaves it out")),
-            ..kernel.row()
-        };
-        let row = match kernel.choice.clone() {
-            _ if !is_wanted => left_out("--launch"),
-            Ok(Some(_)) if !is_sampled => left_out("--sample"),
-            Ok(None) if matches!(policy.kernels, Kernels::Plan(_)) => left_out("the plan"),
-            Ok(None) => left_out("--kernel"),
-            Err(obstacle) => KernelProtection { uncovered: Some(obstacle), ..kernel.row() },
-            Ok(Some(choice)) => {
-                let mut request = Request { launch, kernel, choice, number, first_block };
-                let chosen = index_of_method(&self.methods, choice);
-                let Some(obstacle) = self.methods[chosen].1.obstacle(context, &mut request) else {
-                    let mut others =
-                        self.methods.iter_mut().enumerate().filter(|(at, _)| *at != chosen);
-                    others.try_for_each(|(_, (_, method))| method.suspend(context))?;
-                    return self.methods[chosen]
-                        .1
-                        .launch(context, request)
-                        .map(|()| Handled::Fully);
-                };
-                KernelProtection { uncovered: Some(obstacle), ..request.kernel.row() }
-            }
-        };
-        let handled = row.uncovered.clone().map_or(Handled::LeftOut, Handled::Uncovered);
-        let row = context.report.summary.row(row);
-        context.report.count_launch(row);
-        self.each(|method| method.suspend(context)).map(|()| handled)
-    }
-
-    fn note_skipped(&mut self, context: &mut Context, launch: Launch) {
-        let (policy, number) = (context.policy, context.program.launches);
-        context.program.launches += 1;
-        let Code::Ptx(code) = launch.code else { return };
-        let kernel =
-            self.kernels.entry(code.id).or_insert_with(|| Kernel::new(code.prepared, policy));
-        let mut row = kernel.row();
-        match kernel.choice.clone() {
-            _ if !policy.wants(number) => {}
-            Ok(None) => {}
-            Err(obstacle) => row.uncovered = Some(obstacle),
-            Ok(Some(choice)) => {
-                let request = &mut Request {
-                    launch: launch.with_code(code),
-                    kernel,
-                    choice,
-                    number,
-                    first_block: 0,
-                };
-                let chosen = index_of_method(&self.methods, choice);
-                row.uncovered = self.methods[chosen].1.obstacle(context, request);
-                row.protect = row.uncovered.is_none().then_some(choice.protect);
-            }
-        }
-        let skipped = &mut context.report.summary.skipped;
-        if !skipped.contains(&row) {
-            skipped.push(row);
-        }
-    }
-}
-
-fn index_of_method(methods: &[(&str, Box<dyn Method>)], choice: Choice) -> usize {
-    let wanted = choice.protect.kind().method;
-    methods.iter().position(|(name, _)| *name == wanted).expect("every kind's method is started")
 }

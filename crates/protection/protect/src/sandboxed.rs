@@ -52,7 +52,7 @@ impl Containment {
     /// The batch's launches, each with its role and limits in the sandbox.
     pub fn launches<'a>(&self, batch: &Batch<'a>) -> impl Iterator<Item = SandboxedLaunch<'a>> {
         let (role, limits) = self.role_and_limits(batch);
-        let code = Ptx { id: PROTECTED | batch.build.id, prepared: &batch.build.body };
+        let code = Ptx::new(PROTECTED | batch.build.id, &batch.build.body);
         batch.launches.iter().map(move |(shape, params)| {
             let launch =
                 Launch { stack_limit: batch.stack_limit, ..Launch::new(code, *shape, params) };

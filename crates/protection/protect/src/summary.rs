@@ -32,10 +32,14 @@ pub struct Summary {
 }
 
 /// An SM that keeps running the copy that is wrong.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Suspect {
     pub sm: u32,
+    /// If the evidence is from black boxes, which can't tell these SMs apart: all of them. `sm` is
+    /// then the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub group: Vec<u32>,
     /// The mismatches that were traced to one copy, and those in which this SM ran part of that copy.
     pub mismatches: u64,
     pub implicated: u64,
@@ -47,7 +51,14 @@ pub struct Suspect {
 
 impl std::fmt::Display for Suspect {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Suspect { sm, mismatches, implicated, runner_up, launch } = self;
+        let Suspect { sm, group, mismatches, implicated, runner_up, launch } = self;
+        if !group.is_empty() {
+            return write!(
+                f,
+                "One of the SMs {group:?} is suspect: this group ran the wrong copy in {implicated} of {mismatches} mismatches, \
+                 and no other in more than {runner_up}. Black boxes that run on a set of SMs avoid it after launch {launch}"
+            );
+        }
         write!(
             f,
             "SM {sm} is suspect: it ran the wrong copy in {implicated} of {mismatches} mismatches, and no other SM in more than \
@@ -76,6 +87,11 @@ pub struct KernelProtection {
     pub protect: Option<Redundancy>,
     pub scheme: Option<Scheme>,
     pub sphere: Option<Sphere>,
+    /// These two are set for a black box. Any other protected kernel has been rewritten.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub route: Option<Route>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub diversity: Option<Diversity>,
     /// Set if the scheme `auto` has chosen by it.
     pub class: Option<Class>,
     pub reshaping: Option<Reshaping>,
@@ -94,6 +110,28 @@ pub struct KernelProtection {
     pub uncovered: Option<String>,
     /// Its code is not what the plan was made for.
     pub changed: bool,
+}
+
+/// How the replicas of a black box are kept apart.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Route {
+    /// Each has its pointers moved into a mirror of its own.
+    #[default]
+    Shifted,
+    /// One after another, at the same addresses and from the same snapshot.
+    Repeated,
+}
+
+/// Whether one broken SM can corrupt two replicas of a black box.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+pub enum Diversity {
+    #[strum(to_string = "on disjoint SMs")]
+    DisjointSms,
+    #[strum(to_string = "on the same SMs, one after another")]
+    SameSms,
 }
 
 /// How the copies of a launch can overlap.

@@ -3,13 +3,13 @@
 use crate::Op;
 use std::ops::Range;
 use warpguard_device::layout::{GRID_WORKSPACE, ORIGIN, PAGE};
-use warpguard_device::{Arena, Backing, Device, Error, Result, pages};
+use warpguard_device::{Arena, Backing, Device, Error, RangeSet, Result, granules, pages};
 
 /// A program's allocations on a device. Addresses are mapped as the arena grows.
 #[derive(Debug)]
 pub struct Memory {
     arena: Arena,
-    mapped: Range<u64>,
+    mapped: RangeSet,
     /// What backs the region below the origin.
     below: Backing,
 }
@@ -26,7 +26,7 @@ impl Memory {
     }
 
     fn new(device: &dyn Device, below: Backing) -> Result<Memory> {
-        let mut memory = Memory { arena: Arena::default(), mapped: ORIGIN..ORIGIN, below };
+        let mut memory = Memory { arena: Arena::default(), mapped: RangeSet::default(), below };
         memory.grow(device, memory.arena.extent())?;
         Ok(memory)
     }
@@ -35,14 +35,16 @@ impl Memory {
         &self.arena
     }
 
-    fn grow(&mut self, device: &dyn Device, extent: Range<u64>) -> Result<()> {
-        if extent.start < self.mapped.start {
-            device.map(extent.start..self.mapped.start, self.below)?;
-            self.mapped.start = extent.start;
-        }
-        if extent.end > self.mapped.end {
-            device.map(self.mapped.end..extent.end, Backing::Device)?;
-            self.mapped.end = extent.end;
+    /// As [`Arena::start_distant`].
+    pub fn start_distant(&mut self) {
+        self.arena.start_distant();
+    }
+
+    fn grow(&mut self, device: &dyn Device, range: Range<u64>) -> Result<()> {
+        for part in self.mapped.missing(&range) {
+            let backing = if part.start < ORIGIN { self.below } else { Backing::Device };
+            device.map(part.clone(), backing)?;
+            self.mapped.insert(part);
         }
         Ok(())
     }
@@ -52,8 +54,11 @@ impl Memory {
     pub fn apply(&mut self, device: &dyn Device, op: &Op<&[u8]>) -> Result<()> {
         match *op {
             Op::Alloc { address, size } => {
-                let extent = Arena::extent_with(self.arena.extent(), address, size);
-                self.grow(device, extent)?;
+                let needed = match self.arena.is_apart(address) {
+                    true => granules(address, size),
+                    false => Arena::extent_with(self.arena.extent(), address, size),
+                };
+                self.grow(device, needed)?;
                 let taken = || Error::Failed(format!("address {address:#x} is already allocated"));
                 self.arena.claim(address, size).ok_or_else(taken)?;
             }

@@ -313,7 +313,7 @@ impl<'r> Script<'r> {
 
     /// The launch, as protection and the sandbox take it.
     pub fn ptx_launch<'a>(&'a self, call: &'a Call) -> PtxLaunch<'a> {
-        let code = Ptx { id: call.kernel, prepared: &self.kernels[call.kernel as usize].prepared };
+        let code = Ptx::new(call.kernel, &self.kernels[call.kernel as usize].prepared);
         PtxLaunch {
             stack_limit: call.stack_limit,
             ..PtxLaunch::new(code, call.shape, &call.params)

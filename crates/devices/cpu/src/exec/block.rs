@@ -59,7 +59,7 @@ impl Block {
         self.state.index = index;
         self.state.only_waits = false;
         self.state.coordinates = [at.x, at.y, at.z];
-        self.state.sm = (index % u64::from(SM_COUNT)) as u32;
+        self.state.sm = launch.sm(index);
         self.state.clock = index / u64::from(SM_COUNT) * CYCLES_PER_WAVE;
         self.shared.clear();
         self.shared.resize(launch.shared_bytes.div_ceil(8) as usize, 0);

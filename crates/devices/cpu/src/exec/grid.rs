@@ -11,7 +11,6 @@ use super::context::Fault;
 use super::float_mode::FloatMode;
 use super::launch::{GridContext, LaunchBuffers};
 use super::printf;
-use crate::machine::SM_COUNT;
 use crate::memory::Memory;
 use crate::program::Program;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -60,14 +59,17 @@ impl Executor {
         warpguard_device::printf::write_stdout(&std::mem::take(&mut self.output));
     }
 
+    /// Runs a launch on `sms`, or on all SMs if that is empty. Returns `false` if its blocks waited
+    /// for more blocks than those hold, so that the others had to be started too.
     pub fn launch(
         &mut self,
         program: &mut Program,
         memory: &mut Memory,
         shape: &LaunchShape,
         params: &[u8],
-    ) -> Result<()> {
-        let launch = &self.buffers.prepare(program, memory, shape, params, self.seed)?;
+        sms: &[u32],
+    ) -> Result<bool> {
+        let launch = &self.buffers.prepare(program, memory, shape, params, sms, self.seed)?;
         let queue = Queue { next: AtomicU64::new(0), end: AtomicU64::new(shape.grid.count()) };
         let alone = launch.program.ordered || shape.cooperative;
         let workers = if alone { &mut self.workers[..1] } else { &mut self.workers[..] };
@@ -84,7 +86,8 @@ impl Executor {
             printed.sort_by_key(|(turn, _)| *turn);
         }
         self.output.extend(printed.into_iter().flat_map(|(_, text)| text));
-        let result = failure.map_or(Ok(()), |failure| Err(failure.report(launch)));
+        let had_room = !std::mem::take(&mut workers[0].lacked_room);
+        let result = failure.map_or(Ok(had_room), |failure| Err(failure.report(launch)));
         if self.output.len() > MAX_PENDING_OUTPUT {
             self.flush();
         }
@@ -168,13 +171,15 @@ struct Worker {
     /// What blocks have printed, with each block's turn.
     printed: Vec<(u64, Vec<u8>)>,
     failure: Option<Failure>,
+    /// Blocks have waited for others that didn't fit on the launch's SMs.
+    lacked_room: bool,
 }
 
 impl Worker {
     /// Runs blocks until there are no more, and calls `between` after each round.
     fn work(&mut self, launch: &GridContext, queue: &Queue, between: &mut dyn FnMut()) {
         let _mode = FloatMode::standard();
-        let window = launch.order.window as usize;
+        let mut window = launch.room() as usize;
         let mut resident = 0;
         let mut wanted = if launch.shape.cooperative { window } else { 1 };
         let (mut stalls, mut waits) = (0, 0);
@@ -202,6 +207,12 @@ impl Worker {
                 queue.end.fetch_min(turn, Relaxed);
                 return;
             };
+            if waits >= DEADLOCK_ROUNDS
+                && resident == window
+                && window < launch.order.window as usize
+            {
+                (window, self.lacked_room) = (launch.order.window as usize, true);
+            }
             stalls = if left == resident { stalls + 1 } else { 0 };
             resident = left;
             wanted = resident.max(1);
@@ -220,7 +231,8 @@ impl Worker {
             *state = pages::mix(0, *state);
             (*state % count as u64) as usize
         };
-        let mut room: Vec<u32> = (0..launch.order.window as u32).map(|at| at % SM_COUNT).collect();
+        let mut room: Vec<u32> =
+            (0..launch.order.window as u32).map(|at| launch.sm(at.into())).collect();
         let mut resident = 0;
         loop {
             while !room.is_empty()

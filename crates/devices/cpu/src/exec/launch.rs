@@ -21,6 +21,26 @@ pub struct GridContext<'a> {
     /// For each warp of a block, the three coordinates of its threads.
     pub threads: &'a [[Row; 3]],
     pub order: &'a RunOrder,
+    /// The SMs that the launch is confined to; empty if it may use all.
+    pub sms: &'a [u32],
+}
+
+impl GridContext<'_> {
+    /// The SM that takes this turn, if blocks go to the SMs one after another.
+    pub fn sm(&self, turn: u64) -> u32 {
+        match self.sms.len() as u64 {
+            0 => (turn % u64::from(SM_COUNT)) as u32,
+            count => self.sms[(turn % count) as usize],
+        }
+    }
+
+    /// How many blocks the launch's SMs hold at once.
+    pub fn room(&self) -> u64 {
+        match self.sms.len() as u64 {
+            0 => self.order.window,
+            count => self.order.window / u64::from(SM_COUNT) * count,
+        }
+    }
 }
 
 // SAFETY: the regions point into the `LaunchBuffers` that the launch borrows. Kernels only read the
@@ -46,6 +66,7 @@ impl LaunchBuffers {
         memory: &'a Memory,
         shape: &LaunchShape,
         params: &[u8],
+        sms: &'a [u32],
         seed: u64,
     ) -> Result<GridContext<'a>> {
         shape.validate()?;
@@ -73,6 +94,7 @@ impl LaunchBuffers {
             shared_bytes: shared_bytes + SHARED_START - program.first_shared,
             threads: &self.threads,
             order: &self.order,
+            sms,
         })
     }
 }

@@ -7,8 +7,10 @@ mod choice;
 mod cubin;
 pub mod elf;
 pub mod fatbin;
+pub mod native;
 
 use choice::Candidates;
+use native::{NativeCode, Symbols};
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,6 +26,7 @@ pub const NO_PTX: &str = "it has no PTX; if it is your code, embed some: `-arch=
                           so does `-gencode arch=compute_XX,code=compute_XX`";
 pub const RELOCATABLE: &str = "it was linked as relocatable device code, which leaves no PTX of \
                                the whole; build it without `-rdc=true` or `-dc`";
+pub const HIDDEN: &str = "WARPGUARD_BLACK_BOX hides its PTX";
 const DAMAGED: &str = "its module is damaged or of an unknown kind; build it again with nvcc";
 
 /// What PTX a device takes.
@@ -56,6 +59,11 @@ pub struct Image {
     source: Source,
     jit_options: String,
     parsed: OnceLock<Result<Ptx, String>>,
+    native: NativeCode,
+    symbols: OnceLock<Option<Symbols>>,
+    /// If this accepts the name of any kernel in the image, the image is treated as having no PTX.
+    hides: Option<fn(&str) -> bool>,
+    is_hidden: OnceLock<bool>,
 }
 
 enum Source {
@@ -91,7 +99,7 @@ impl Image {
         } else {
             Source::Missing(NO_PTX.into())
         };
-        Image::with(source, target)
+        Image { native: NativeCode::of(bytes, target), ..Image::with(source, target) }
     }
 
     /// An image with no PTX, for this reason.
@@ -132,7 +140,9 @@ impl Image {
     fn with(source: Source, target: Target) -> Image {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Image { id, target, source, jit_options: String::new(), parsed: OnceLock::new() }
+        let (jit_options, parsed, symbols, hides, is_hidden) = Default::default();
+        let native = NativeCode::Unknown;
+        Image { id, target, source, jit_options, parsed, native, symbols, hides, is_hidden }
     }
 
     /// Adds the options that the program gave to the driver's compiler, as flags of `ptxas`.
@@ -147,6 +157,33 @@ impl Image {
 
     /// Its PTX, or why there is none that the device can run, with the remedy.
     pub fn ptx(&self) -> Result<&Ptx, &str> {
+        let ptx = self.ptx_even_if_hidden()?;
+        let mut kernels = ptx.module.definitions().filter(|function| function.is_kernel);
+        let find = || self.hides.is_some_and(|hides| kernels.any(|kernel| hides(&kernel.name)));
+        if *self.is_hidden.get_or_init(find) { Err(HIDDEN) } else { Ok(ptx) }
+    }
+
+    /// Treats the image as having no PTX if `hides` accepts the name of any of its kernels.
+    pub fn hidden_by(self, hides: fn(&str) -> bool) -> Image {
+        Image { hides: Some(hides), ..self }
+    }
+
+    /// The code that the device runs if the image is left as it is: a cubin, or PTX text. `None` if
+    /// that is not known.
+    pub fn native_code(&self) -> Option<Vec<u8>> {
+        match self.target.driver {
+            Some(_) => self.native.unpack(),
+            None => Some(self.ptx_even_if_hidden().ok()?.text.clone().into_bytes()),
+        }
+    }
+
+    /// The symbols of the [native code](Self::native_code).
+    pub fn symbols(&self) -> Option<&Symbols> {
+        self.symbols.get_or_init(|| Symbols::of(&self.native_code()?)).as_ref()
+    }
+
+    /// As [`ptx`](Self::ptx), for the CPU device, which runs hidden PTX as if it were machine code.
+    pub fn ptx_even_if_hidden(&self) -> Result<&Ptx, &str> {
         self.parsed.get_or_init(|| self.parse()).as_ref().map_err(String::as_str)
     }
 

@@ -8,6 +8,7 @@ mod lookup;
 
 use crate::constants::*;
 use crate::entry::Entry;
+use crate::graphs::calls;
 use crate::process::{self, lock, process, real_driver};
 use crate::symbols::{is_known, split_stream_suffix};
 use std::arch::naked_asm;
@@ -39,8 +40,8 @@ static SPARE_SLOTS: [Slot; SPARES] = [const {
 }; SPARES];
 
 fn all_entries() -> Vec<&'static Entry> {
-    let lookups = &[lookup::ENTRIES, lookup::CUDART];
-    [crate::driver::TABLES, crate::cpu_driver::TABLES, crate::cudart::TABLES, lookups]
+    let others = &[lookup::ENTRIES, lookup::CUDART, calls::ENTRIES, calls::IN_EVERY_RUN];
+    [crate::driver::TABLES, crate::cpu_driver::TABLES, crate::cudart::TABLES, others]
         .concat()
         .concat()
 }
@@ -113,11 +114,13 @@ extern "C" fn resolve(slot: &Slot) -> usize {
         // A function whose arguments changed with the major version has an entry for each.
         let versioned =
             format!("{}_cuda{}", split_stream_suffix(symbol).0, slot.runtime.load(SeqCst));
-        hook(&versioned, 0).or_else(|| hook(symbol, 0)).unwrap_or_else(|| {
-            process::unsupported(format!(
-                "the program calls `{symbol}`, which the CPU device lacks; run it on a GPU"
-            ))
-        })
+        hook(&(versioned + &symbol[split_stream_suffix(symbol).0.len()..]), 0)
+            .or_else(|| hook(symbol, 0))
+            .unwrap_or_else(|| {
+                process::unsupported(format!(
+                    "the program calls `{symbol}`, which the CPU device lacks; run it on a GPU"
+                ))
+            })
     };
     slot.target.store(target, SeqCst);
     target

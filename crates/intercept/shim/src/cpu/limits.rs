@@ -24,7 +24,7 @@ impl Limits {
     /// Ends the program if the kernel has no PTX, since a caller that asks is about to launch it.
     pub fn of(kernel: &Kernel) -> Limits {
         let name = &kernel.name;
-        let (module, definition) = kernel.definition().unwrap_or_else(|reason| {
+        let (module, definition) = kernel.definition_even_if_hidden().unwrap_or_else(|reason| {
             process::unsupported(format!("`{name}` can't run on the CPU device: {reason}"))
         });
         let functions = reachable(module, name);

@@ -1,6 +1,8 @@
 //! The runtime's platform on the CPU device, and the state that a real driver would keep for it.
 
+pub mod capture;
 pub mod device;
+pub mod graphs;
 mod limits;
 pub mod streams;
 
@@ -42,8 +44,12 @@ impl Platform for Cpu {
         host_limit()
     }
 
-    fn launched(&self, name: &str, uncovered: Option<&str>) {
-        process::count(name, uncovered);
+    fn counter(&self, name: &str, uncovered: Option<&str>) -> usize {
+        process::counter(name, uncovered).0
+    }
+
+    fn count(&self, counter: usize) {
+        process().reporter.count(warpguard_protocol::Counter(counter));
     }
 }
 

@@ -30,3 +30,8 @@ pub fn check_stream(stream: Handle) -> Status {
 pub fn check_event(event: Handle) -> Status {
     lock(&EVENTS).get(&event).map(drop).ok_or(BAD_HANDLE)
 }
+
+/// Notes the time at which an event is recorded.
+pub fn record(event: Handle) -> Status {
+    lock(&EVENTS).get_mut(&event).map(|(_, time)| *time = Some(Instant::now())).ok_or(BAD_HANDLE)
+}

@@ -3,7 +3,8 @@
 pub mod device;
 pub mod errors;
 pub mod functions;
+mod graphs;
 pub mod streams;
 
 pub static TABLES: &[&[&crate::entry::Entry]] =
-    &[device::ENTRIES, errors::ENTRIES, functions::ENTRIES, streams::ENTRIES];
+    &[device::ENTRIES, errors::ENTRIES, functions::ENTRIES, graphs::ENTRIES, streams::ENTRIES];

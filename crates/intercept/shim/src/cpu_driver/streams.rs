@@ -5,19 +5,24 @@
 
 use crate::args::Out;
 use crate::constants::*;
-use crate::cpu::streams::{EVENTS, STREAMS, check_event, check_stream, flags};
+use crate::cpu::capture;
+use crate::cpu::streams::{EVENTS, STREAMS, check_event, check_stream, flags, record};
 use crate::entry::{BAD_HANDLE, entries};
 use crate::handles;
 use crate::locks::lock;
 use crate::serve::healthy;
-use std::time::Instant;
+use crate::work::Work;
 use warpguard_cuda::driver::Handle;
+
+/// The flag that makes an event a node of a captured graph, for both recording and waiting.
+const EXTERNAL: u32 = 1;
 
 entries! {
     ENTRIES: Cpu;
 
     fn cuStreamCreate | cuStreamCreateWithPriority(_, out: Out<Handle>, flags: u32) {
         healthy()?;
+        crate::watchdog::note_new_stream();
         let stream = handles::fresh();
         out.set(stream).map(|()| _ = lock(&STREAMS).insert(stream, flags))
     }
@@ -27,16 +32,9 @@ entries! {
     fn cuStreamGetFlags(_, stream: Handle, out: Out<u32>) {
         out.set(flags(stream)?)
     }
-    /// All three answers are 0: the default priority, the only device, and "not capturing".
-    fn cuStreamGetPriority | cuStreamGetDevice | cuStreamIsCapturing(_, on: Handle, out: Out<i32>) {
+    /// Both answers are 0: the default priority, and the only device.
+    fn cuStreamGetPriority | cuStreamGetDevice(_, on: Handle, out: Out<i32>) {
         check_stream(on).and_then(|()| out.set(0))
-    }
-    /// No stream is ever captured. The status for that is 0, which is what the function above
-    /// writes once it has checked the stream.
-    fn cuStreamGetCaptureInfo | cuStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v3(
-        call, stream: Handle, status: Out<i32>
-    ) {
-        cuStreamGetPriority(call, stream, status)
     }
     fn cuStreamGetId(_, stream: Handle, out: Out<Handle>) {
         check_stream(stream).and_then(|()| out.set(stream))
@@ -47,10 +45,15 @@ entries! {
     fn cuStreamSetAttribute(_, stream: Handle) {
         check_stream(stream)
     }
-    fn cuStreamWaitEvent(_, stream: Handle, event: Handle) {
-        healthy().and(check_stream(stream)).and(check_event(event))
+    fn cuStreamWaitEvent(call, stream: Handle, event: Handle, flags: u32) {
+        healthy().and(check_stream(stream)).and(check_event(event))?;
+        let stream = call.stream(stream);
+        match capture::graph_of(stream) {
+            Some(_) if flags == EXTERNAL => capture::add(stream, Ok(Work::WaitForEvent(event))),
+            _ => capture::wait(stream, event),
+        }
     }
-    /// Nothing is ever captured, so every mode is the same.
+    /// No call on another stream disturbs a capture, so every mode is the same.
     fn cuThreadExchangeStreamCaptureMode(_) {
         Ok(())
     }
@@ -63,10 +66,17 @@ entries! {
     fn cuEventDestroy | cuEventDestroy_v2(_, event: Handle) {
         lock(&EVENTS).remove(&event).map(drop).ok_or(BAD_HANDLE)
     }
-    fn cuEventRecord | cuEventRecordWithFlags(_, event: Handle, stream: Handle) {
-        healthy().and(check_stream(stream))?;
-        lock(&EVENTS).get_mut(&event).ok_or(BAD_HANDLE)?.1 = Some(Instant::now());
-        Ok(())
+    fn cuEventRecord(call, event: Handle, stream: Handle) {
+        cuEventRecordWithFlags(call, event, stream, 0)
+    }
+    fn cuEventRecordWithFlags(call, event: Handle, stream: Handle, flags: u32) {
+        healthy().and(check_stream(stream)).and(check_event(event))?;
+        let stream = call.stream(stream);
+        match capture::graph_of(stream) {
+            Some(_) if flags == EXTERNAL => capture::add(stream, Ok(Work::RecordEvent(event))),
+            _ if capture::record(event, stream) => Ok(()),
+            _ => record(event),
+        }
     }
     fn cuEventElapsedTime | cuEventElapsedTime_v2(_, out: Out<f32>, start: Handle, end: Handle) {
         healthy()?;

@@ -7,7 +7,7 @@ use crate::cpu_driver::device::note_cudart_use;
 use crate::cpu_driver::functions as cpu;
 use crate::driver::launch::{Attribute, Config, Pointers};
 use crate::driver::modules;
-use crate::entry::{Call, Code, INVALID, Status, entries};
+use crate::entry::{Call, Code, Status, entries};
 use crate::handles;
 use crate::process::lock;
 use std::cell::Cell;
@@ -89,7 +89,7 @@ thread_local! {
 }
 
 /// The handle of a kernel, given the address of its host stub or a `cudaKernel_t`.
-fn function(address: usize) -> Status<Handle> {
+pub fn function(address: usize) -> Status<Handle> {
     let handle = lock(&FUNCTIONS).get(&address).copied().unwrap_or(address);
     handles::function(handle).map(|_| handle).or(Err(INVALID_DEVICE_FUNCTION))
 }
@@ -98,7 +98,7 @@ fn function(address: usize) -> Status<Handle> {
 pub fn symbol(address: usize) -> Status<(u64, u64)> {
     let Variable { module, name, .. } =
         lock(&VARIABLES).get(&address).cloned().ok_or(INVALID_SYMBOL)?;
-    modules::variable(module, &name)?.ok_or(INVALID_SYMBOL)
+    modules::variable(module, &name, None)?.ok_or(INVALID_SYMBOL)
 }
 
 fn register(module: Handle, address: usize, name: Text, managed: bool) -> Status {
@@ -121,7 +121,7 @@ fn launch(
     let mut launch = config.launch(function(address)?, params, In::null())?;
     launch.shape.validate().map_err(|_| launch.refuse(INVALID_CONFIGURATION))?;
     launch.shape.cooperative |= cooperative;
-    launch.run(call, &|_| INVALID.0)
+    launch.run(call)
 }
 
 /// A configuration with no launch attributes.

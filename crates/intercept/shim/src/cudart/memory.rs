@@ -19,8 +19,8 @@ const DEVICE_TO_HOST: i32 = cudaMemcpyKind::cudaMemcpyDeviceToHost as i32;
 const DEVICE_TO_DEVICE: i32 = cudaMemcpyKind::cudaMemcpyDeviceToDevice as i32;
 const BY_ADDRESS: i32 = cudaMemcpyKind::cudaMemcpyDefault as i32;
 /// Indices into the result of [`sides`].
-const TARGET: usize = 0;
-const SOURCE: usize = 1;
+pub const TARGET: usize = 0;
+pub const SOURCE: usize = 1;
 
 /// `cudaPitchedPtr`
 #[repr(C)]
@@ -84,18 +84,16 @@ fn sides(kind: i32) -> Status<[Side; 2]> {
     }
 }
 
-fn linear(call: &Call, stream: Option<Handle>, to: u64, from: u64, len: u64, kind: i32) -> Status {
+pub fn linear_transfer(to: u64, from: u64, len: u64, kind: i32) -> Status<Transfer> {
     let [target, source] = sides(kind)?;
-    copy::linear(
-        call,
-        stream,
-        Some(Region::linear(target, to)),
-        Some(Region::linear(source, from)),
-        len,
-    )
+    let (to, from) = (Some(Region::linear(target, to)), Some(Region::linear(source, from)));
+    Ok(Transfer { to, from, extent: Extent::linear(len) })
 }
 
-/// `ends` holds the destination and then the source, each as an address and a pitch.
+fn linear(call: &Call, stream: Option<Handle>, to: u64, from: u64, len: u64, kind: i32) -> Status {
+    copy::transfer(call, stream, &[linear_transfer(to, from, len, kind)?])
+}
+
 fn copy_2d(
     call: &Call,
     stream: Option<Handle>,
@@ -115,15 +113,20 @@ fn copy_2d(
     )
 }
 
+impl Copy3d {
+    pub fn to_transfer(self) -> Status<Transfer> {
+        let Copy3d { from, to, size, kind } = self;
+        let region =
+            |side, End { array, position, pointer: Pitched { address, pitch, height, .. } }| {
+                (array == 0).then(|| pitched(side, address, position, pitch, height))
+            };
+        let [target, source] = sides(kind)?;
+        Ok(Transfer { to: region(target, to), from: region(source, from), extent: size.extent() })
+    }
+}
+
 fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<Copy3d>) -> Status {
-    let Copy3d { from, to, size, kind } = copy.get()?;
-    let region =
-        |side, End { array, position, pointer: Pitched { address, pitch, height, .. } }| {
-            (array == 0).then(|| pitched(side, address, position, pitch, height))
-        };
-    let [target, source] = sides(kind)?;
-    let (to, from) = (region(target, to), region(source, from));
-    copy::transfer(call, stream, &[Transfer { to, from, extent: size.extent() }])
+    copy::transfer(call, stream, &[copy.get()?.to_transfer()?])
 }
 
 fn fill_3d(call: &Call, stream: Option<Handle>, to: Pitched, value: i32, size: Size) -> Status {
@@ -133,7 +136,7 @@ fn fill_3d(call: &Call, stream: Option<Handle>, to: Pitched, value: i32, size: S
 
 /// The address at `offset` in a variable, after checking that `len` bytes fit there. `end` says
 /// whether the variable is the copy's [`TARGET`] or its [`SOURCE`], which `kind` must allow.
-fn within(variable: usize, offset: u64, len: u64, kind: i32, end: usize) -> Status<u64> {
+pub fn within(variable: usize, offset: u64, len: u64, kind: i32, end: usize) -> Status<u64> {
     let (address, size) = symbol(variable)?;
     if kind != BY_ADDRESS && sides(kind)?[end] != Device {
         return Err(INVALID_DIRECTION);

@@ -3,6 +3,7 @@
 //! An entry whose name ends in `_cuda12` takes the place of the plain one in version 12.
 
 mod device;
+mod graphs;
 mod kernels;
 mod memory;
 mod streams;
@@ -12,8 +13,14 @@ use crate::cpu_driver::errors::describe;
 use crate::entry::{Code, LAST_ERROR, entries};
 use crate::serve::healthy;
 
-pub static TABLES: &[&[&crate::entry::Entry]] =
-    &[ENTRIES, device::ENTRIES, kernels::ENTRIES, memory::ENTRIES, streams::ENTRIES];
+pub static TABLES: &[&[&crate::entry::Entry]] = &[
+    ENTRIES,
+    device::ENTRIES,
+    graphs::ENTRIES,
+    kernels::ENTRIES,
+    memory::ENTRIES,
+    streams::ENTRIES,
+];
 
 /// This thread's last error, which `clear` resets. A kernel's fault is sticky: once a call has
 /// reported it, it can't be cleared.

@@ -25,11 +25,7 @@ entries! {
     fn cudaStreamGetFlags(call, stream: Handle, out: Out<u32>) {
         cpu::cuStreamGetFlags(call, stream, out)
     }
-    fn cudaStreamGetPriority | cudaStreamGetDevice | cudaStreamIsCapturing
-        | cudaStreamGetCaptureInfo | cudaStreamGetCaptureInfo_v2 | cudaStreamGetCaptureInfo_v3(
-        call, stream: Handle, out: Out<i32>
-    ) {
-        // All of these answer 0: the default priority, device 0, or not capturing.
+    fn cudaStreamGetPriority | cudaStreamGetDevice(call, stream: Handle, out: Out<i32>) {
         cpu::cuStreamGetPriority(call, stream, out)
     }
     fn cudaStreamGetId(call, stream: Handle, out: Out<Handle>) {
@@ -38,8 +34,8 @@ entries! {
     fn cudaStreamSetAttribute(call, stream: Handle) {
         cpu::cuStreamSetAttribute(call, stream)
     }
-    fn cudaStreamWaitEvent(call, stream: Handle, event: Handle) {
-        cpu::cuStreamWaitEvent(call, stream, event)
+    fn cudaStreamWaitEvent(call, stream: Handle, event: Handle, flags: u32) {
+        cpu::cuStreamWaitEvent(call, stream, event, flags)
     }
     fn cudaThreadExchangeStreamCaptureMode(call) {
         cpu::cuThreadExchangeStreamCaptureMode(call)
@@ -75,7 +71,10 @@ entries! {
     fn cudaEventDestroy(call, event: Handle) {
         cpu::cuEventDestroy(call, event)
     }
-    fn cudaEventRecord | cudaEventRecordWithFlags(call, event: Handle, stream: Handle) {
+    fn cudaEventRecordWithFlags(call, event: Handle, stream: Handle, flags: u32) {
+        cpu::cuEventRecordWithFlags(call, event, stream, flags)
+    }
+    fn cudaEventRecord(call, event: Handle, stream: Handle) {
         cpu::cuEventRecord(call, event, stream)
     }
     fn cudaEventElapsedTime | cudaEventElapsedTime_v2(

@@ -4,10 +4,12 @@ use crate::args::In;
 use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
 use crate::gpu;
+use crate::graphs::capture;
 use crate::serve::serve;
+use crate::work::{Fill, Work};
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::Side::{Any, Device};
-use warpguard_runtime::{Extent, Region, Side};
+use warpguard_runtime::{Extent, Region, Runtime, Side};
 
 const UNMODELLED: &str = "it copies between the program's memory and an array or other memory that \
                           warpguard doesn't model; use memory from cudaMalloc";
@@ -113,15 +115,22 @@ impl Memory {
     }
 }
 
+/// Whether the runtime can access this region itself.
+pub fn is_modelled(runtime: &Runtime, region: &Region) -> bool {
+    runtime.is_variable(region.address) || !gpu::is_foreign_device_memory(region.address)
+}
+
 /// Does the copies; `stream` is `None` for a call that blocks.
 pub fn transfer(call: &Call, stream: Option<Handle>, transfers: &[Transfer]) -> Status {
     let on = call.stream(stream.unwrap_or(0));
-    if !gpu::wait_unless_capturing(on)? {
-        return call.forward();
+    let work =
+        || if let [only] = transfers { Ok(Work::Copy(*only)) } else { Err(capture::UNSUPPORTED) };
+    if capture::takes(call, on, work)? {
+        return Ok(());
     }
     let ends = || transfers.iter().flat_map(|t| [(t.to, t.extent), (t.from, t.extent)]);
-    let is_modelled = |region: &Region| !gpu::is_foreign_device_memory(region.address);
     serve(|runtime| {
+        let is_modelled = |region: &Region| is_modelled(runtime, region);
         let modelled: Vec<_> =
             ends().filter_map(|(end, extent)| Some((end.filter(is_modelled)?, extent))).collect();
         modelled.iter().try_for_each(|&(region, extent)| runtime.check(region, extent))?;
@@ -160,11 +169,20 @@ fn copy_2d(call: &Call, stream: Option<Handle>, copy: In<CopyParams<End2d, 2>>) 
     transfer(call, stream, &[Transfer { to: region(to)?, from: region(from)?, extent }])
 }
 
-fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<CopyParams<End3d, 3>>) -> Status {
-    let CopyParams { from, to, extent: [width, height, depth] } = copy.get()?;
-    let extent = Extent { width, height, depth };
-    let region = |end: End3d| end.memory.region(end.position, [end.pitch, end.height], extent);
-    transfer(call, stream, &[Transfer { to: region(to)?, from: region(from)?, extent }])
+/// `CUDA_MEMCPY3D`
+pub type Copy3d = CopyParams<End3d, 3>;
+
+impl Copy3d {
+    pub fn to_transfer(self) -> Status<Transfer> {
+        let CopyParams { from, to, extent: [width, height, depth] } = self;
+        let extent = Extent { width, height, depth };
+        let region = |end: End3d| end.memory.region(end.position, [end.pitch, end.height], extent);
+        Ok(Transfer { to: region(to)?, from: region(from)?, extent })
+    }
+}
+
+fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<Copy3d>) -> Status {
+    transfer(call, stream, &[copy.get()?.to_transfer()?])
 }
 
 pub fn batch(call: &Call, stream: Handle, [to, from, sizes]: [In<u64>; 3], count: usize) -> Status {
@@ -194,7 +212,19 @@ pub fn batch_3d(call: &Call, stream: Handle, list: In<BatchOp>, count: usize) ->
     transfer(call, Some(stream), &(0..count).map(one).collect::<Status<Vec<_>>>()?)
 }
 
-/// Does a memset. `value` is one element, and `extent` counts the width in elements.
+impl Fill {
+    /// `value` is one element, and `extent` counts the width in elements.
+    pub fn new(to: Region, extent: Extent, value: &[u8]) -> Status<Fill> {
+        let size = value.len() as u64;
+        let aligned = to.address.is_multiple_of(size)
+            && (extent.height < 2 || to.strides[0].is_multiple_of(size));
+        let width = extent.width.checked_mul(size).filter(|_| aligned).ok_or(INVALID)?;
+        let pattern = u32::from_le_bytes(std::array::from_fn(|at| value[at % value.len()]));
+        Ok(Fill { to, extent: Extent { width, ..extent }, pattern, size: size as u32 })
+    }
+}
+
+/// Does a memset, with the arguments of [`Fill::new`].
 pub fn fill(
     call: &Call,
     stream: Option<Handle>,
@@ -202,19 +232,15 @@ pub fn fill(
     extent: Extent,
     value: &[u8],
 ) -> Status {
-    let (on, size) = (call.stream(stream.unwrap_or(0)), value.len() as u64);
-    if !gpu::wait_unless_capturing(on)? {
-        return call.forward();
+    let (on, work) = (call.stream(stream.unwrap_or(0)), Fill::new(to, extent, value)?);
+    if capture::takes(call, on, || Ok(Work::Fill(work)))? {
+        return Ok(());
     }
-    if gpu::is_foreign_device_memory(to.address) {
-        return serve(|_| gpu::timed(on, || call.forward())).map(drop);
-    }
-    let aligned = to.address.is_multiple_of(size)
-        && (extent.height < 2 || to.strides[0].is_multiple_of(size));
-    let width = extent.width.checked_mul(size).filter(|_| aligned).ok_or(INVALID)?;
-    let pattern = u32::from_le_bytes(std::array::from_fn(|at| value[at % value.len()]));
     serve(|runtime| {
-        runtime.fill(to, Extent { width, ..extent }, pattern)?;
+        if !is_modelled(runtime, &to) {
+            return gpu::timed(on, || call.forward()).map(drop);
+        }
+        runtime.fill(to, work.extent, work.pattern)?;
         // A memset of memory that the host shares blocks, unless it names a stream.
         let blocks = stream.is_none()
             && runtime

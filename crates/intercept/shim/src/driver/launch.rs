@@ -1,17 +1,21 @@
 //! Kernel launches.
 
-use super::graph;
 use crate::args::In;
 use crate::constants::*;
-use crate::entry::{Call, Code, INVALID, Status, entries, status};
+use crate::entry::{Call, Code, INVALID, Status, entries};
+use crate::graphs::capture;
 use crate::handles::{self, Function};
 use crate::process::{self, process, real_driver};
 use crate::serve::serve;
+use crate::work::{KernelWork, Work};
 use crate::{foreign_memory, gpu};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use warpguard_cuda::driver::{Driver, Handle, fault_kind};
 use warpguard_device::{Dim3, LaunchShape};
-use warpguard_runtime::{Error, LaunchRequest, Obstacle, Signature};
+use warpguard_runtime::{Obstacle, Signature};
+
+/// No kernel needs to opt in to this much dynamic shared memory, unless it has much static.
+const SURELY_ALLOWED_SHARED: u32 = 16 << 10;
 
 /// In a plain run, the context of the first launch.
 static FIRST_CONTEXT: AtomicUsize = AtomicUsize::new(0);
@@ -46,6 +50,8 @@ pub struct LaunchCall {
     pub shape: LaunchShape,
     /// The blocks of a cluster, if an attribute of the launch asks for more than one.
     pub cluster: Option<[u32; 3]>,
+    /// An event that the launch records.
+    pub event: Option<Handle>,
     pub stream: Handle,
     pub params: Pointers,
     pub extra: Pointers,
@@ -58,24 +64,40 @@ impl Config {
 
     pub fn launch(&self, handle: Handle, params: Pointers, extra: Pointers) -> Status<LaunchCall> {
         let dim = |[x, y, z]: [u32; 3]| Dim3::new(x, y, z);
-        let mut shape = LaunchShape {
+        let shape = LaunchShape {
             shared: self.shared,
             ..LaunchShape::new(dim(self.grid), dim(self.block))
         };
-        let mut cluster = None;
+        let stream = self.stream;
+        let mut launch =
+            LaunchCall { handle, shape, cluster: None, event: None, stream, params, extra };
         for index in 0..self.attribute_count as usize {
-            match self.attributes.at(index)? {
-                Attribute { id: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value, .. } => {
-                    shape.cooperative = value[0] != 0
-                }
-                Attribute { id: CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value, .. } => {
-                    cluster =
-                        value.first_chunk().copied().filter(|dims| dims.iter().any(|&n| n > 1))
-                }
-                _ => {}
+            let Attribute { id, value, .. } = self.attributes.at(index)?;
+            set_attribute(&mut launch.shape, &mut launch.cluster, id, &value);
+            if [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT, CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT]
+                .contains(&id)
+            {
+                launch.event = Some(value[0] as Handle | (value[1] as Handle) << 32)
+                    .filter(|event| *event != 0);
             }
         }
-        Ok(LaunchCall { handle, shape, cluster, stream: self.stream, params, extra })
+        Ok(launch)
+    }
+}
+
+/// Applies a `CUlaunchAttribute`, if it is one of those that can change a kernel's result.
+pub fn set_attribute(
+    shape: &mut LaunchShape,
+    cluster: &mut Option<[u32; 3]>,
+    id: u32,
+    value: &[u32],
+) {
+    match id {
+        CU_LAUNCH_ATTRIBUTE_COOPERATIVE => shape.cooperative = value[0] != 0,
+        CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION => {
+            *cluster = value.first_chunk().copied().filter(|dims| dims.iter().any(|&n| n > 1))
+        }
+        _ => {}
     }
 }
 
@@ -92,10 +114,16 @@ fn attribute(driver: &Driver, function: Handle, attribute: i32) -> Status<u32> {
 }
 
 impl LaunchCall {
-    /// Handles the launch. `relaunch` must forward the same launch to the real driver with another
-    /// function.
-    pub fn run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
-        self.try_to_run(call, relaunch).map_err(|code| self.refuse(code))
+    pub fn run(&self, call: &Call) -> Status {
+        self.try_to_run(call).map_err(|code| self.refuse(code))
+    }
+
+    /// The launch with a copy of its parameters. It fails if the driver would refuse it.
+    pub fn to_work(&self) -> Status<KernelWork> {
+        let function = handles::function(self.handle)?;
+        self.check(&function)?;
+        let LaunchCall { handle, shape, cluster, .. } = *self;
+        Ok(KernelWork { params: self.pack(&function)?, function, handle, shape, cluster })
     }
 
     /// Returns `code`, which the program gets in place of this launch. A recording run reports the
@@ -111,54 +139,31 @@ impl LaunchCall {
         code
     }
 
-    fn try_to_run(&self, call: &Call, relaunch: &dyn Fn(Handle) -> i32) -> Status {
-        let (function, stream) = (handles::function(self.handle)?, call.stream(self.stream));
+    fn try_to_run(&self, call: &Call) -> Status {
+        let stream = call.stream(self.stream);
         if let Some(driver) = real_driver().filter(|_| !process().serves) {
+            let function = handles::function(self.handle)?;
             call.forward()?;
             return self.count(driver, &function, stream);
+        } else if capture::takes(call, stream, || self.to_work().map(Work::Launch))? {
+            return crate::graphs::note_kernel(self.handle);
         }
-        let runs_now = gpu::wait_unless_capturing(stream)?;
-        self.check(&function)?;
-        let (kernel, params) = (&function.kernel, self.pack(&function)?);
-        let obstacle = self.obstacle(
-            &function,
-            real_driver().is_none_or(|driver| runs_in_runtime_context(driver, stream)),
-        );
-        let replacement = |id| match (id, gpu::device()) {
-            (Some(id), Some(device)) => device.function(id, &self.shape),
-            _ => Ok(self.handle),
-        };
-        if !runs_now {
-            let handle =
-                serve(|runtime| Ok(replacement(runtime.defer(kernel, &params, obstacle)?)?))?;
-            return status(relaunch(handle));
-        }
-        let native = |id| {
-            let handle = replacement(id).map_err(Error::from)?;
-            gpu::timed(stream, || status(relaunch(handle)))
-        };
-        let native = real_driver().map(|_| &native as _);
-        let request = LaunchRequest {
-            kernel,
-            stream: warpguard_runtime::Stream(stream as u64),
-            shape: self.shape,
-            params: &params,
-            obstacle,
-            cluster: self.cluster,
-            native,
-        };
+        let work = self.to_work()?;
+        let is_ours =
+            real_driver().is_none_or(|driver| gpu::runs_in_runtime_context(driver, stream));
+        let obstacle = obstacle(&work.function, self.handle, self.cluster, is_ours);
         let was_healthy = crate::serve::healthy().is_ok();
-        match serve(|runtime| runtime.launch(&request)) {
-            // As on a GPU, the launch itself succeeds, and the next call reports its fault.
-            Err(Code(code)) if was_healthy && fault_kind(code).is_some() => Ok(()),
-            other => other,
-        }
+        let launched = serve(|runtime| {
+            work.run(runtime, stream, obstacle, &|| call.forward())?;
+            self.event.filter(|_| is_ours).map_or(Ok(()), super::events::record)
+        });
+        ignore_own_fault(launched, was_healthy)
     }
 
     /// Counts a launch that was only forwarded. This is all that a plain run adds to a launch, so
     /// it must stay cheap.
     fn count(&self, driver: &Driver, function: &Function, stream: Handle) -> Status {
-        if graph::may_be_capturing() && gpu::is_capturing(stream) == Ok(true) {
+        if capture::is_capturing(stream) == Ok(true) {
             return Ok(());
         }
         let (kernel, context) = (&function.kernel, driver.current_context());
@@ -173,58 +178,12 @@ impl LaunchCall {
             .counter
             .get_or_init(|| process::counter(&kernel.name, kernel.uncovered().as_deref()));
         let covered = usual == warpguard_protocol::Counter::COVERED;
-        match covered.then(|| self.obstacle(function, first == context).or_else(foreign)).flatten()
-        {
+        let obstacle = || obstacle(function, self.handle, self.cluster, first == context);
+        match covered.then(|| obstacle().or_else(foreign)).flatten() {
             Some(obstacle) => process::count(&kernel.name, Some(obstacle.reason())),
             None => process().reporter.count(usual),
         }
         Ok(())
-    }
-
-    /// What keeps this launch from being covered, apart from its kernel's PTX and the memory that
-    /// it uses.
-    fn obstacle(&self, function: &Function, in_runtime_context: bool) -> Option<Obstacle> {
-        if !in_runtime_context {
-            return Some(Obstacle::OtherContext);
-        }
-        let of_function = function.obstacle.get_or_init(|| {
-            let (module, definition) = function.kernel.definition().ok()?;
-            // Libraries choose their launches by the architecture that the driver reports.
-            let reported = |driver| {
-                attribute(
-                    driver,
-                    function.in_context(driver, self.handle).ok()?,
-                    CU_FUNC_ATTRIBUTE_PTX_VERSION,
-                )
-                .ok()
-            };
-            if real_driver()
-                .and_then(reported)
-                .is_some_and(|reported| Some(reported) != module.architecture())
-            {
-                return Some(Obstacle::OtherPtx);
-            }
-            let cluster = definition.directive_values("reqnctapercluster").unwrap_or_default();
-            (counts_clusters(definition) || cluster.iter().any(|&blocks| blocks > 1))
-                .then_some(Obstacle::Cluster)
-        });
-        of_function.or(self.cluster.map(|_| Obstacle::Cluster)).or_else(|| {
-            let ask = || self.has_cluster_attribute(function);
-            let set = if process().serves { ask() } else { *function.clustered.get_or_init(ask) };
-            set.then_some(Obstacle::ClusterAttribute)
-        })
-    }
-
-    /// Whether `cuFuncSetAttribute` has put the kernel in clusters, which shows in neither its PTX
-    /// nor its launch.
-    fn has_cluster_attribute(&self, function: &Function) -> bool {
-        let Some(driver) = real_driver() else {
-            return function.cluster.iter().any(|blocks| blocks.load(Relaxed) > 1);
-        };
-        function.in_context(driver, self.handle).is_ok_and(|handle| {
-            let several = |which| attribute(driver, handle, which).is_ok_and(|blocks| blocks > 1);
-            REQUIRED_CLUSTER.into_iter().any(several)
-        })
     }
 
     /// Refuses a launch that the driver would refuse for the program's own build, before a
@@ -240,13 +199,18 @@ impl LaunchCall {
             required.into_iter().chain([1; 2]).zip([block.x, block.y, block.z]).any(|(a, b)| a != b)
         };
         let (max_threads, max_shared, resident) = match real_driver() {
+            // The driver checks a black box itself, apart from a limit that a repeated launch overrides.
+            Some(_) if definition.is_none() && shared <= SURELY_ALLOWED_SHARED => return Ok(()),
+            Some(driver) if definition.is_none() => {
+                let handle = function.in_context(driver, self.handle)?;
+                let limit =
+                    attribute(driver, handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
+                return if shared > limit { Err(INVALID) } else { Ok(()) };
+            }
             Some(driver) => {
                 let handle = function.in_context(driver, self.handle)?;
                 // SAFETY: the function is the program's. Loading it now keeps that out of its time.
                 let _ = unsafe { driver.cuFuncLoad(handle) };
-                if definition.is_none() {
-                    return Ok(());
-                }
                 let resident =
                     if cooperative { resident_blocks(driver, handle, &self.shape)? } else { 0 };
                 (
@@ -274,8 +238,7 @@ impl LaunchCall {
 
     /// Copies the launch's parameters into one buffer, laid out as the kernel declares them.
     fn pack(&self, function: &Function) -> Status<Vec<u8>> {
-        let from_driver = || function.signature.get_or_init(|| signature(function, self.handle));
-        let signature = function.kernel.signature().unwrap_or_else(from_driver);
+        let signature = function.kernel.signature_or(|| signature(function, self.handle));
         let sources = match self.params.is_null() && !signature.params.is_empty() {
             false => (0..signature.params.len())
                 .map(|index| Ok(self.params.at(index)?.pointer()))
@@ -313,19 +276,72 @@ impl LaunchCall {
     }
 }
 
+/// As on a GPU, a launch itself succeeds, and the next call reports its fault.
+pub fn ignore_own_fault(launched: Status, was_healthy: bool) -> Status {
+    launched.or_else(
+        |code| if was_healthy && fault_kind(code.0).is_some() { Ok(()) } else { Err(code) },
+    )
+}
+
+/// What keeps a launch from being covered, apart from its kernel's PTX and the memory that it uses.
+pub fn obstacle(
+    function: &Function,
+    handle: Handle,
+    cluster: Option<[u32; 3]>,
+    in_runtime_context: bool,
+) -> Option<Obstacle> {
+    if !in_runtime_context {
+        return Some(Obstacle::OtherContext);
+    }
+    let of_function = function.obstacle.get_or_init(|| {
+        let Ok((module, definition)) = function.kernel.definition() else {
+            let is_old =
+                real_driver().is_some_and(|driver| driver.symbol("cuFuncGetParamInfo").is_none());
+            return is_old.then_some(Obstacle::OldDriver);
+        };
+        // Libraries choose their launches by the architecture that the driver reports.
+        let reported = |driver| {
+            attribute(
+                driver,
+                function.in_context(driver, handle).ok()?,
+                CU_FUNC_ATTRIBUTE_PTX_VERSION,
+            )
+            .ok()
+        };
+        if real_driver()
+            .and_then(reported)
+            .is_some_and(|reported| Some(reported) != module.architecture())
+        {
+            return Some(Obstacle::OtherPtx);
+        }
+        let cluster = definition.directive_values("reqnctapercluster").unwrap_or_default();
+        (counts_clusters(definition) || cluster.iter().any(|&blocks| blocks > 1))
+            .then_some(Obstacle::Cluster)
+    });
+    of_function.or(cluster.map(|_| Obstacle::Cluster)).or_else(|| {
+        function.kernel.image.ptx().ok()?;
+        let ask = || has_cluster_attribute(function, handle);
+        let set = if process().serves { ask() } else { *function.clustered.get_or_init(ask) };
+        set.then_some(Obstacle::ClusterAttribute)
+    })
+}
+
+/// Whether `cuFuncSetAttribute` has put the kernel in clusters, which shows in neither its PTX nor its
+/// launch.
+fn has_cluster_attribute(function: &Function, handle: Handle) -> bool {
+    let Some(driver) = real_driver() else {
+        return function.cluster.iter().any(|blocks| blocks.load(Relaxed) > 1);
+    };
+    function.in_context(driver, handle).is_ok_and(|handle| {
+        let several = |which| attribute(driver, handle, which).is_ok_and(|blocks| blocks > 1);
+        REQUIRED_CLUSTER.into_iter().any(several)
+    })
+}
+
 /// Whether the kernel has `__block_size__`. Its grid then counts clusters, and its launch gives no
 /// block size.
 fn counts_clusters(kernel: &warpguard_ptx::Function) -> bool {
     kernel.directives.iter().any(|directive| directive.name == "blocksareclusters")
-}
-
-/// Whether a launch on this stream runs in the runtime's context. The stream's context counts, and
-/// not the thread's.
-fn runs_in_runtime_context(driver: &Driver, stream: Handle) -> bool {
-    let mut context = 0;
-    // SAFETY: the stream is the program's, which vouches for it.
-    let known = unsafe { driver.cuStreamGetCtx(stream, &mut context) };
-    gpu::is_runtime_context(known.map_or_else(|_| driver.current_context(), |()| context))
 }
 
 /// How many blocks of this shape fit on the GPU at once.
@@ -350,6 +366,8 @@ fn resident_blocks(driver: &Driver, function: Handle, shape: &LaunchShape) -> St
 fn signature(function: &Function, handle: Handle) -> Signature {
     let found =
         real_driver().and_then(|driver| Some((driver, function.in_context(driver, handle).ok()?)));
+    // SAFETY: the function is the program's.
+    found.map(|(driver, handle)| unsafe { driver.cuFuncLoad(handle) });
     let param = |index| {
         let ((driver, handle), mut offset, mut size) = (found?, 0, 0);
         // SAFETY: it only writes its results, and fails past the last parameter.
@@ -357,27 +375,6 @@ fn signature(function: &Function, handle: Handle) -> Signature {
         Some((offset, size))
     };
     Signature { params: (0..).map_while(param).collect() }
-}
-
-type LaunchKernel =
-    extern "C" fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, Pointers, Pointers) -> i32;
-type LaunchKernelEx = extern "C" fn(In<Config>, Handle, Pointers, Pointers) -> i32;
-
-/// Handles `cuLaunchKernel` and `cuLaunchCooperativeKernel`, which has the same arguments but for
-/// the last.
-fn launch_kernel(call: &Call, launch: LaunchCall) -> Status {
-    let LaunchCall {
-        shape: LaunchShape { grid: g, block: b, shared, .. },
-        stream,
-        params,
-        extra,
-        ..
-    } = launch;
-    launch.run(call, &|handle| {
-        // SAFETY: it is the driver's function of either name; the runtime relaunches only on a GPU.
-        let real = unsafe { std::mem::transmute::<usize, LaunchKernel>(call.real) };
-        real(handle, g.x, g.y, g.z, b.x, b.y, b.z, shared, stream, params, extra)
-    })
 }
 
 entries! {
@@ -388,7 +385,7 @@ entries! {
         stream: Handle, params: Pointers, extra: Pointers
     ) {
         let config = Config::new([gx, gy, gz], [bx, by, bz], shared, stream);
-        launch_kernel(call, config.launch(handle, params, extra)?)
+        config.launch(handle, params, extra)?.run(call)
     }
 
     fn cuLaunchCooperativeKernel(
@@ -398,17 +395,12 @@ entries! {
         let config = Config::new([gx, gy, gz], [bx, by, bz], shared, stream);
         let mut launch = config.launch(handle, params, In::null())?;
         launch.shape.cooperative = true;
-        launch_kernel(call, launch)
+        launch.run(call)
     }
 
     fn cuLaunchKernelEx(
         call, config: In<Config>, handle: Handle, params: Pointers, extra: Pointers
     ) {
-        config.get()?.launch(handle, params, extra)?.run(call, &|handle| {
-            // SAFETY: it is the driver's function of this name; the runtime relaunches only on a
-            // GPU.
-            let real = unsafe { std::mem::transmute::<usize, LaunchKernelEx>(call.real) };
-            real(config, handle, params, extra)
-        })
+        config.get()?.launch(handle, params, extra)?.run(call)
     }
 }

@@ -3,9 +3,10 @@
 use crate::args::{In, Out};
 use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
+use crate::graphs::{capture, memory as graph_memory};
 use crate::process::lock;
 use crate::serve::{self, serve};
-use crate::{gpu, handles};
+use crate::{foreign_memory, gpu, handles};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use warpguard_cuda::driver::Handle;
@@ -31,6 +32,7 @@ fn allocate_by(
 ) -> Status {
     // Device memory in a second context is left to the real driver.
     if kind == Kind::Device && gpu::is_in_other_context() {
+        foreign_memory::note_unlisted();
         return call.forward();
     }
     out.set(0)?;
@@ -41,13 +43,20 @@ fn allocate_by(
 }
 
 /// Frees an allocation, which must be of one of these kinds.
-fn free(call: &Call, address: u64, kinds: &[Kind]) -> Status {
+fn free(
+    how: fn(&mut Runtime, u64) -> Result<(), Error>,
+    call: &Call,
+    address: u64,
+    kinds: &[Kind],
+) -> Status {
     if !Runtime::is_ours(address) {
         (if address == 0 { call.forward_if_gpu() } else { call.forward() })?;
         return serve::synchronized();
+    } else if let Some(freed) = graph_memory::free(address) {
+        return freed.and_then(|()| serve::synchronized());
     }
     serve(|runtime| match runtime.pointer(address) {
-        Some(pointer) if kinds.contains(&pointer.kind) => runtime.free(address),
+        Some(pointer) if kinds.contains(&pointer.kind) => how(runtime, address),
         _ => Err(Error::InvalidValue),
     })
 }
@@ -96,8 +105,12 @@ entries! {
     }
 
     fn cuMemAllocFromPoolAsync(call, out: Out<u64>, size: u64, pool: Handle, stream: Handle) {
-        if !gpu::wait_unless_capturing(call.stream(stream))? {
-            return call.forward();
+        let stream = call.stream(stream);
+        if let Some(graph) = capture::graph_of(stream)? {
+            return match crate::graphs::takes_apart()? {
+                true => out.set(graph_memory::add_allocation(graph, size, Some(stream))?),
+                false => call.forward(),
+            };
         }
         let kind = lock(&POOLS).get(&pool).copied().unwrap_or(Kind::Device);
         allocate_by(Runtime::allocate_from_pool, call, out, size, kind)
@@ -115,19 +128,22 @@ entries! {
     }
 
     fn cuMemFree_v2(call, address: u64) {
-        free(call, address, &[Kind::Device, Kind::Managed])
+        free(Runtime::free, call, address, &[Kind::Device, Kind::Managed])
     }
 
     fn cuMemFreeHost(call, address: u64) {
-        free(call, address, &[Kind::Pinned])
+        free(Runtime::free, call, address, &[Kind::Pinned])
     }
 
     fn cuMemFreeAsync(call, address: u64, stream: Handle) {
-        if !gpu::wait_unless_capturing(call.stream(stream))? {
-            // A graph can free only what a graph allocates.
-            return if Runtime::is_ours(address) { Err(INVALID) } else { call.forward() };
+        let stream = call.stream(stream);
+        if let Some(graph) = capture::graph_of(stream)? {
+            return match Runtime::is_ours(address) {
+                true => graph_memory::add_free(graph, address, Some(stream)),
+                false => call.forward(),
+            };
         }
-        free(call, address, &[Kind::Device, Kind::Managed, Kind::Pinned])
+        free(Runtime::free_in_order, call, address, &[Kind::Device, Kind::Managed, Kind::Pinned])
     }
 
     fn cuMemHostGetDevicePointer_v2(call, out: Out<u64>, address: u64, _flags: u32) {

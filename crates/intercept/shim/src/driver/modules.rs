@@ -4,14 +4,14 @@ use crate::args::{In, Out, Text};
 use crate::constants::*;
 use crate::entry::{Call, Code, INVALID, Status, entries};
 use crate::process::{process, real_driver};
-use crate::serve::serve;
-use crate::{gpu, handles};
-use std::ffi::OsString;
+use crate::serve::{self, serve};
+use crate::{foreign_memory, gpu, handles};
+use std::ffi::{CString, OsString, c_char};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use warpguard_cuda::driver::Handle;
-use warpguard_runtime::Kernel;
 use warpguard_runtime::image::Image;
+use warpguard_runtime::{FindVariable, Kernel};
 
 /// Writes a module's handle to `out`, and notes the image behind it. On a GPU the real driver makes
 /// the handle.
@@ -32,7 +32,7 @@ fn load_with(call: &Call, out: Out<Handle>, data: In<u8>, jit_options: String) -
     adopt(call, out, || {
         // SAFETY: the program vouches for the image.
         let image = unsafe { Image::at(data.pointer(), handles::target()?) };
-        Ok(Arc::new(image.with_jit_options(jit_options)))
+        Ok(Arc::new(image.with_jit_options(jit_options).hidden_by(handles::is_black_box)))
     })
 }
 
@@ -41,7 +41,7 @@ fn load_file(call: &Call, out: Out<Handle>, path: Text, jit_options: String) -> 
         let bytes = std::fs::read(OsString::from_vec(path.bytes()?));
         let image =
             Image::new(&bytes.or(Err(Code(CUDA_ERROR_FILE_NOT_FOUND)))?, handles::target()?);
-        Ok(Arc::new(image.with_jit_options(jit_options)))
+        Ok(Arc::new(image.with_jit_options(jit_options).hidden_by(handles::is_black_box)))
     })
 }
 
@@ -90,7 +90,8 @@ fn look_up(call: &Call, out: Out<Handle>, owner: Handle, name: Text, in_library:
     }
     let (image, name) = (handles::image(owner)?, name.get()?);
     // A kernel with no PTX is found, so that its launch can say what is wrong.
-    if image.ptx().is_ok() && Kernel::new(image.clone(), name.clone()).definition().is_err() {
+    let kernel = Kernel::new(image.clone(), name.clone());
+    if image.ptx_even_if_hidden().is_ok() && kernel.definition_even_if_hidden().is_err() {
         return Err(Code(CUDA_ERROR_NOT_FOUND));
     }
     let handle = handles::find(&image, &name).unwrap_or_else(handles::fresh);
@@ -98,22 +99,43 @@ fn look_up(call: &Call, out: Out<Handle>, owner: Handle, name: Text, in_library:
     out.set(handle)
 }
 
-/// The address and size of a variable in the arena, or `None` if warpguard has not moved it there.
-pub fn variable(owner: Handle, name: &str) -> Status<Option<(u64, u64)>> {
+/// The address and size of a variable, or `None` if that is left to the driver. `find` asks the driver
+/// about any variable of the same module, and is `None` on the CPU device.
+pub fn variable(
+    owner: Handle,
+    name: &str,
+    find: Option<FindVariable>,
+) -> Status<Option<(u64, u64)>> {
     let Some(image) = handles::image(owner).ok().filter(|_| process().serves) else {
         return Ok(None);
     };
-    match image.ptx() {
-        Ok(_) => serve(|runtime| runtime.variable(&image, name)),
-        Err(_) if real_driver().is_some() => Ok(None),
-        Err(reason) => crate::process::unsupported(format!(
+    match (image.ptx(), image.ptx_even_if_hidden()) {
+        (Ok(_), _) => serve(|runtime| runtime.variable(&image, name)),
+        (_, Err(reason)) if find.is_none() => crate::process::unsupported(format!(
             "the variable `{name}` isn't on this device: {reason}"
         )),
+        _ => serve(|runtime| {
+            let found = runtime.native_variable(&image, name, find)?;
+            if found.is_some_and(|(address, _)| !runtime.is_variable(address)) {
+                foreign_memory::note_unlisted();
+            }
+            Ok(found)
+        }),
     }
 }
 
+/// The driver's functions that look a variable up.
+type GetGlobal = extern "C" fn(&mut u64, &mut u64, Handle, *const c_char) -> i32;
+
 fn write_variable(call: &Call, out: Out<u64>, size: Out<u64>, owner: Handle, name: Text) -> Status {
-    match variable(owner, &name.get()?)? {
+    let find = |name: &str| {
+        let (mut address, mut len, name) = (0, 0, CString::new(name).ok()?);
+        // SAFETY: it is the driver's function of this call, and is called only on a GPU.
+        let real = unsafe { std::mem::transmute::<usize, GetGlobal>(call.real) };
+        (real(&mut address, &mut len, owner, name.as_ptr()) == CUDA_SUCCESS)
+            .then_some((address, len))
+    };
+    match variable(owner, &name.get()?, (!call.is_on_cpu()).then_some(&find))? {
         Some((address, len)) => out.set_optional(address).and(size.set_optional(len)),
         None if call.is_on_cpu() => Err(Code(CUDA_ERROR_NOT_FOUND)),
         None => call.forward(),
@@ -155,6 +177,10 @@ entries! {
     }
 
     fn cuModuleUnload | cuLibraryUnload(call, handle: Handle) {
+        if let Some(image) = handles::image(handle).ok().filter(|_| serve::is_working()) {
+            // After a kernel's fault, nothing is left to do.
+            let _ = serve::run_without_context(|runtime| runtime.unload(&image));
+        }
         let forgotten = handles::unload(handle);
         if call.is_on_cpu() { forgotten } else { call.forward() }
     }

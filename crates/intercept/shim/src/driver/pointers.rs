@@ -123,13 +123,18 @@ fn range_attribute(out: Out<i32>, size: usize, attribute: i32) -> Status {
 /// change unseen.
 fn export(call: &Call, address: u64) -> Status {
     if Runtime::is_ours(address) || real_driver().is_none() {
-        process::unsupported(format!(
-            "the program exports its device memory with `{}`, and warpguard can't see what others \
-             do to it; run the part that needs no sharing",
-            call.name
-        ));
+        refuse_export(call)
+    } else {
+        call.forward()
     }
-    call.forward()
+}
+
+pub fn refuse_export(call: &Call) -> ! {
+    process::unsupported(format!(
+        "the program exports its device memory with `{}`, and warpguard can't see what others do \
+         to it; run the part that needs no sharing",
+        call.name
+    ))
 }
 
 entries! {
@@ -215,11 +220,6 @@ entries! {
         hint(call, address, len)?;
         let count = if Runtime::is_ours(address) { count } else { 0 };
         (0..count).try_for_each(|at| range_attribute(outs.at(at)?, sizes.at(at)?, which.at(at)?))
-    }
-
-    /// Only what the program has mapped itself has a handle. Libraries ask, to tell the two apart.
-    fn cuMemRetainAllocationHandle(call, _handle: usize, address: u64) {
-        if Runtime::is_ours(address) { Err(INVALID) } else { call.forward() }
     }
 
     fn cuIpcGetMemHandle | cuMemPoolExportPointer(call, _handle: usize, address: u64) {

@@ -3,6 +3,7 @@
 use crate::args::In;
 use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
+use crate::graphs::capture;
 use crate::serve::serve;
 use crate::{gpu, process};
 use std::time::{Duration, Instant};
@@ -73,8 +74,8 @@ fn operate(
     stream: Handle,
     operations: impl Iterator<Item = Status<MemoryOperation>>,
 ) -> Status {
-    if !gpu::wait_unless_capturing(call.stream(stream))? {
-        return call.forward();
+    if capture::takes(call, call.stream(stream), || Err(capture::UNSUPPORTED))? {
+        return Ok(());
     }
     for operation in operations {
         let MemoryOperation { kind, address, value, flags, .. } = operation?;

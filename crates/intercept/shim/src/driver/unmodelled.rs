@@ -1,4 +1,4 @@
-//! Calls that map, import or register memory from outside the arena.
+//! Calls that import or register memory from outside the arena.
 
 use crate::args::Out;
 use crate::constants::*;
@@ -77,14 +77,11 @@ pub fn unregister(call: &Call, address: u64) -> Status {
 entries! {
     ENTRIES: Always;
 
-    fn cuMemMap(call, address: u64, len: u64, _offset: u64, _memory: u64, _flags: u64) {
-        forward(call, address).map(|()| foreign_memory::add(address, len))
-    }
-    fn cuMemUnmap(call, address: u64, len: u64) {
-        remove(call, address, len)
-    }
-    fn cuMemSetAccess(call, address: u64, _len: u64, _access: usize, _count: usize) {
-        forward(call, address)
+    fn cuGraphicsResourceGetMappedPointer_v2 | cuExternalMemoryGetMappedBuffer | cuMemPoolImportPointer(
+        call, _out: usize, _second: usize, _third: usize
+    ) {
+        foreign_memory::note_unlisted();
+        forward(call, 0)
     }
 
     fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(

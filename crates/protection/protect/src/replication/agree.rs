@@ -24,7 +24,7 @@ use warpguard_recording::Op;
 /// The mirror in which `dmr` keeps the state at the start of the epoch.
 const AGREED: u32 = 2;
 const STRAY_ACCESS: &str = "an access outside the buffers that it writes";
-const OUTSIDE_WRITE: &str = "The cause may be a write to device memory from outside CUDA, such as \
+pub const OUTSIDE_WRITE: &str = "The cause may be a write to device memory from outside CUDA, such as \
                              MPI's, which mending would undo; move such data with cudaMemcpy";
 
 /// What has happened since the mirrors last agreed as a whole.

@@ -62,7 +62,7 @@ impl Mismatches {
                 suspicion.add(sm_count, sms.len() as u32, ran_on, launch, rotation);
             }
         }
-        context.report.summary.suspects.clone_from(&suspicion.suspects);
+        context.report.summary.suspects.extend_from_slice(&suspicion.suspects[known_suspects..]);
         Ok(())
     }
 }

@@ -29,10 +29,13 @@ mod suspicion;
 mod tolerance;
 mod vote;
 
+pub use agree::OUTSIDE_WRITE;
+pub use suspicion::Suspicion;
+
 use crate::context::Context;
 use crate::memory::vectors;
 use crate::method::{Kind, Method, MethodState, Request};
-use crate::{Error, Policy, Result, Vote};
+use crate::{Policy, Result, Vote};
 use agree::{Epoch, Step};
 use launch::ReplicatedLaunch;
 use planning::Plans;
@@ -40,7 +43,6 @@ use runner::Runner;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 use warpguard_device::layout::ORIGIN;
 use warpguard_recording::Op;
 
@@ -58,7 +60,7 @@ pub const TMR: Kind = Kind {
 
 /// The most steps in an epoch, and the most bytes that it may upload.
 const EPOCH_STEPS: usize = 1024;
-const EPOCH_BYTES: u64 = 64 << 20;
+pub const EPOCH_BYTES: u64 = 64 << 20;
 
 struct Replication {
     epoch: Epoch,
@@ -90,33 +92,6 @@ impl Replication {
         (epoch.is_stale, epoch.copies, epoch.is_unvoted) = (shares_inputs, launch.copies, true);
         epoch.steps.push(Step::Launch(number, launch.clone()));
         self.runner.run(context, &launch, number, false)
-    }
-
-    /// Runs a launch and votes on it, within the policy's deadline.
-    fn run_and_vote(
-        &mut self,
-        context: &mut Context,
-        launch: Arc<ReplicatedLaunch>,
-        number: u64,
-        is_timed: bool,
-    ) -> Result<()> {
-        let (started, deadline) = (Instant::now(), context.policy.deadline);
-        let late = deadline.map(|limit| {
-            format!("launch {number} of `{}` missed its deadline of {limit:?}", launch.name)
-        });
-        late.as_ref().inspect(|late| (context.host.timer)(Some((*late).clone())));
-        let outcome = self.start(context, launch, number).and_then(|()| self.check_all(context));
-        late.as_ref().inspect(|_| (context.host.timer)(None));
-        let took = started.elapsed();
-        if is_timed {
-            let worst = &mut context.report.summary.worst_launch_ns;
-            *worst = (*worst).max(Some(took.as_nanos() as u64));
-        }
-        outcome?;
-        match late.filter(|_| Some(took) > deadline) {
-            Some(late) => Err(Error::Detected(format!("{late}: it took {took:?}"))),
-            None => Ok(()),
-        }
     }
 }
 
@@ -165,7 +140,9 @@ impl Method for Replication {
             || context.program.memory.has_shared();
         self.runner.make_ready(context, &launch, number, is_timed)?;
         match votes_at_once {
-            true => self.run_and_vote(context, launch, number, is_timed),
+            true => context.within_deadline(number, &launch.name.clone(), is_timed, |context| {
+                self.start(context, launch, number).and_then(|()| self.check_all(context))
+            }),
             false => self.start(context, launch, number),
         }
     }
@@ -195,21 +172,13 @@ impl Method for Replication {
             let clear = Op::Fill { address: start, len: end - start, pattern: 0 };
             return Ok(context.repeat_in_mirrors(&clear, 1..all_mirrors)?);
         }
-        let Some((address, len)) = op.written().filter(|(address, _)| memory.holds(*address))
-        else {
+        let Some((_, len)) = op.written().filter(|(address, _)| memory.holds(*address)) else {
             return Ok(());
         };
         // During an epoch, the mirror from which a retry starts stays as it is.
         let is_open = !epoch.steps.is_empty();
         let mirrors = 1..if is_open { epoch.copies } else { all_mirrors };
-        match op {
-            // With `--vote device`, data is uploaded once and copied on the device. With
-            // `--vote host`, it is uploaded to each mirror.
-            Op::Write { .. } if address >= ORIGIN && context.policy.vote == Vote::Device => {
-                context.copy_mirror(std::slice::from_ref(&(address..address + len)), 0, mirrors)?
-            }
-            _ => context.repeat_in_mirrors(op, mirrors)?,
-        }
+        context.repeat_change(op, mirrors)?;
         if is_open && epoch.copies < all_mirrors {
             let Ok(owned) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
             epoch.uploaded += if matches!(op, Op::Write { .. }) { len } else { 0 };

@@ -67,7 +67,7 @@ impl Runner {
                     none.insert(CpuReplicas::open(&context.host.open_cpu, context.mirrors.count())?)
                 }
             };
-            cpu.mirrors.map(&*cpu.device, &context.program.memory.extent())?;
+            cpu.mirrors.map_all(&*cpu.device, &context.program.memory)?;
         }
         for round in launch.rounds.iter().filter(|_| is_timed) {
             let role = BatchRole::Replicas { launch: number, is_retry: false };

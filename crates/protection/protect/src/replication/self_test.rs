@@ -83,11 +83,7 @@ fn try_scheme(
         replicas,
         policy: context.policy,
         kernel: &Kernel::new(prepared, context.policy),
-        launch: Launch::new(
-            Ptx { id: u32::MAX, prepared },
-            shape,
-            &const { RESULTS.to_le_bytes() },
-        ),
+        launch: Launch::new(Ptx::new(u32::MAX, prepared), shape, &const { RESULTS.to_le_bytes() }),
         choice: Choice::new(Redundancy::Dmr, scheme),
         outputs: None,
         avoided: avoided.to_vec(),

@@ -34,7 +34,11 @@ pub struct Suspicion {
 /// The SMs in each set but the last, which also has the rest. Two neighbouring SMs share a
 /// cluster's hardware, so an even rotation doesn't part them.
 pub fn set_size(sms: u64, sets: u64) -> u64 {
-    (sms / sets / 2 * 2).max(1)
+    set_size_in_steps(sms, sets, 2)
+}
+
+fn set_size_in_steps(units: u64, sets: u64, step: u64) -> u64 {
+    (units / sets / step * step).max(1)
 }
 
 impl Suspicion {
@@ -51,16 +55,22 @@ impl Suspicion {
     /// evenly, but in a small grid it may give the broken SM no block. So a quarter of the launches
     /// take a random rotation, and another quarter one near that of the latest mismatch.
     pub fn rotation(&self, sms: u32, copies: u32, random: u64) -> u64 {
+        self.rotation_in_steps(sms, copies, random, 2)
+    }
+
+    /// As [`rotation`](Self::rotation), for sets whose sizes are multiples of `step`. The units may
+    /// also be groups of SMs.
+    pub fn rotation_in_steps(&self, sms: u32, copies: u32, random: u64, step: u64) -> u64 {
         let avoided = self.avoided();
         let count = u64::from(sms) - avoided.len() as u64;
         if self.mismatches == 0 || random & 3 == 0 {
-            return (random >> 2) % count / 2 * 2;
+            return (random >> 2) % count / step * step;
         } else if random & 3 == 1 {
             return (self.latest + 2 * count + (random >> 2) % 5 - 2) % count;
         }
         let trusted = (0..).zip(&self.scores).filter(|(sm, _)| !avoided.contains(sm));
         let weights: Vec<f64> = trusted.map(|(_, (score, _))| score.exp()).collect();
-        let size = set_size(count, copies.into());
+        let size = set_size_in_steps(count, copies.into(), step);
         // What lies in the heaviest set stays in doubt, so as much as can be should lie outside it.
         let outside = |rotation: u64| {
             let mut sets = [0.0; 3];
@@ -96,7 +106,8 @@ impl Suspicion {
         if score.exp() > (AGAINST_CHANCE * f64::from(sms)).max(AGAINST_OTHERS * rivals) {
             let runner_up = others().map(|other| other.1).max().unwrap_or(0);
             let mismatches = std::mem::take(&mut self.mismatches);
-            self.suspects.push(Suspect { sm, mismatches, implicated, runner_up, launch });
+            let group = Vec::new();
+            self.suspects.push(Suspect { sm, group, mismatches, implicated, runner_up, launch });
             self.scores.clear();
         }
     }

@@ -1,4 +1,4 @@
-//! Captures what kernels print, so that it can be logged and printed again by a restart.
+//! Captures what kernels print, so that it can be compared between replicas or logged.
 //!
 //! NVIDIA's driver, the CPU device and protection all write that text to C's `stdout`, from the
 //! thread that waits for the kernel. During that wait, `stdout` is set to a stream of ours.
@@ -65,7 +65,17 @@ fn our_stream() -> *mut libc::FILE {
     *STREAM.get_or_init(open) as _
 }
 
-/// Until [`end_capture`], this thread's text is kept, and that of other threads goes on to the program's stream.
+/// Runs `work`, and returns the text that this thread has written to `stdout` meanwhile. The text of
+/// other threads goes on to the program's stream. Captures may be nested.
+pub fn capture<T>(work: impl FnOnce() -> T) -> (T, Vec<u8>) {
+    let text = || TEXT.lock().unwrap_or_else(PoisonError::into_inner);
+    let (start, was_capturing) = (text().len(), CAPTURING_THREAD.load(SeqCst) != 0);
+    begin_capture();
+    let result = work();
+    (result, if was_capturing { text().split_off(start) } else { end_capture() })
+}
+
+/// As [`capture`], until [`end_capture`].
 pub fn begin_capture() {
     if CAPTURING_THREAD.swap(this_thread(), SeqCst) == 0 {
         // SAFETY: it is a pointer that the C library lets programs replace.

@@ -1,0 +1,247 @@
+//! The variables of modules that run as they are.
+//!
+//! Machine code finds its variables where the driver has put them, so they can't move to the arena.
+//! Each gets a *copy* there instead, which is what mirrors and checkpoints hold. The
+//! host's reads and writes go to the copy. What kernels have written is *collected* into it only
+//! when it is needed, and a copy that has been restored is *distributed* to the variables again.
+
+use crate::image::Image;
+use crate::image::native::Storage;
+use crate::reach::words;
+use crate::{Kind, Result, Runtime};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use warpguard_device::{self as device, Device};
+use warpguard_recording::Op;
+
+/// The alignment of each copy.
+const ALIGNMENT: u64 = 16;
+/// Larger uploads are not searched for pointers to variables.
+const LARGEST_TABLE: usize = 1 << 20;
+
+/// Gives the address and size of a module's variable, if it has one of that name.
+pub type FindVariable<'a> = &'a dyn Fn(&str) -> Option<(u64, u64)>;
+
+#[derive(Debug)]
+pub struct Variable {
+    pub name: String,
+    /// Where the driver has put it.
+    pub native: u64,
+    pub copy: u64,
+    pub len: u64,
+    storage: Storage,
+}
+
+/// The variables of one module. Their copies share one allocation.
+#[derive(Debug)]
+pub struct Variables {
+    pub list: Vec<Variable>,
+    /// A kernel may have written them since they were last collected or distributed.
+    is_dirty: AtomicBool,
+}
+
+impl Variables {
+    pub fn new(list: Vec<Variable>) -> Variables {
+        Variables { list, is_dirty: AtomicBool::new(false) }
+    }
+
+    /// The address and size of the allocation with the copies.
+    pub fn copies(&self) -> (u64, u64) {
+        let (first, last) = (&self.list[0], &self.list[self.list.len() - 1]);
+        (first.copy, last.copy + last.len - first.copy)
+    }
+
+    /// Whether one of them starts as zeros, and so is meant to be written.
+    pub fn has_zeroed(&self) -> bool {
+        self.list.iter().any(|variable| variable.storage == Storage::Zeroed)
+    }
+
+    pub fn mark_dirty(&self) {
+        self.is_dirty.store(true, Relaxed);
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.is_dirty.load(Relaxed)
+    }
+
+    /// Brings the copies up to date.
+    pub fn collect(&self, device: &dyn Device) -> device::Result<()> {
+        if !self.is_dirty.swap(false, Relaxed) {
+            return Ok(());
+        }
+        let mut written = self.list.iter().filter(|found| found.storage != Storage::Constant);
+        written.try_for_each(|v| device.native().copy_variable(v.copy, v.native, v.len))
+    }
+
+    /// Gives the variables the values of their copies.
+    pub fn distribute(&self, device: &dyn Device) -> device::Result<()> {
+        self.is_dirty.store(false, Relaxed);
+        self.list.iter().try_for_each(|v| device.native().copy_variable(v.native, v.copy, v.len))
+    }
+}
+
+/// What is known about the state that a module keeps outside the arena.
+#[derive(Clone)]
+pub enum ModuleState {
+    None,
+    Copied(Arc<Variables>),
+    /// It may have variables that have no copies, for this reason.
+    Unknown(&'static str),
+}
+
+/// The variables of all modules that have been used.
+#[derive(Default)]
+pub struct NativeVariables {
+    /// By the ID of the module's image.
+    pub modules: HashMap<u64, ModuleState>,
+    /// By each variable's own address, its module and its index there. Only the modules in which
+    /// the host has looked a variable up are here, since no pointer can lead into the others.
+    exposed: BTreeMap<u64, (Arc<Variables>, usize)>,
+    /// The modules to whose variables the host has uploaded a pointer, so that any kernel may use
+    /// them.
+    pub in_memory: Vec<Arc<Variables>>,
+}
+
+impl NativeVariables {
+    /// The variable that holds `address`, and its module's variables.
+    pub fn containing(&self, address: u64) -> Option<(&Arc<Variables>, &Variable)> {
+        let (_, (variables, index)) = self.exposed.range(..=address).next_back()?;
+        let variable = &variables.list[*index];
+        (address - variable.native < variable.len).then_some((variables, variable))
+    }
+
+    /// The modules into whose variables the words of `data` point. It lies at `address`.
+    pub fn pointed_to(&self, address: u64, data: &[u8]) -> impl Iterator<Item = &Arc<Variables>> {
+        let ends = self.exposed.keys().next().zip(self.exposed.values().next_back());
+        let span = ends.map_or(0..0, |(&first, (variables, index))| {
+            first..variables.list[*index].native + variables.list[*index].len
+        });
+        let data = if span.is_empty() { &[] } else { data };
+        let pointers = words(address, data).filter(move |word| span.contains(word));
+        pointers.filter_map(|pointer| Some(self.containing(pointer)?.0))
+    }
+
+    /// Takes note of the pointers to variables in data that the host uploads.
+    pub fn follow_data(&mut self, address: u64, data: &[u8]) {
+        let data = if data.len() <= LARGEST_TABLE { data } else { &[] };
+        let found: Vec<_> = self.pointed_to(address, data).cloned().collect();
+        found.into_iter().for_each(|variables| add_once(&mut self.in_memory, variables));
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Variables>> {
+        self.modules.values().filter_map(|state| match state {
+            ModuleState::Copied(variables) => Some(variables),
+            ModuleState::None | ModuleState::Unknown(_) => None,
+        })
+    }
+
+    /// Forgets a module, and returns the allocation with its copies.
+    pub fn remove(&mut self, image: u64) -> Option<u64> {
+        let ModuleState::Copied(gone) = self.modules.remove(&image)? else { return None };
+        self.exposed.retain(|_, (variables, _)| !Arc::ptr_eq(variables, &gone));
+        self.in_memory.retain(|variables| !Arc::ptr_eq(variables, &gone));
+        Some(gone.copies().0)
+    }
+}
+
+pub fn add_once(list: &mut Vec<Arc<Variables>>, variables: Arc<Variables>) {
+    if !list.iter().any(|known| Arc::ptr_eq(known, &variables)) {
+        list.push(variables);
+    }
+}
+
+impl Runtime {
+    /// The address and size of a variable of a module that runs as it is. `find` asks the driver, and
+    /// is `None` on the CPU device.
+    pub fn native_variable(
+        &mut self,
+        image: &Image,
+        name: &str,
+        find: Option<FindVariable>,
+    ) -> Result<Option<(u64, u64)>> {
+        if let ModuleState::Copied(variables) = self.module_state(image, find)? {
+            let entry =
+                |(index, found): (usize, &Variable)| (found.native, (variables.clone(), index));
+            self.journal.variables.exposed.extend(variables.list.iter().enumerate().map(entry));
+            self.generation += 1;
+        }
+        match find {
+            Some(find) => Ok(find(name)),
+            None => Ok(self.emulated(image)?.variable(name)),
+        }
+    }
+
+    /// Whether `address` lies in such a variable that has a copy.
+    pub fn is_variable(&self, address: u64) -> bool {
+        self.journal.variables.containing(address).is_some()
+    }
+
+    /// Gives the module's variables their copies, if that is still to be done.
+    pub(crate) fn module_state(
+        &mut self,
+        image: &Image,
+        find: Option<FindVariable>,
+    ) -> Result<ModuleState> {
+        if let Some(state) = self.journal.variables.modules.get(&image.id()) {
+            return Ok(state.clone());
+        }
+        let state = match find {
+            Some(find) => self.copy_variables(image, find)?,
+            None => {
+                let module = self.emulated(image)?;
+                self.copy_variables(image, &|name| module.variable(name))?
+            }
+        };
+        self.journal.variables.modules.insert(image.id(), state.clone());
+        Ok(state)
+    }
+
+    fn copy_variables(&mut self, image: &Image, find: FindVariable) -> Result<ModuleState> {
+        let Some(symbols) = image.symbols() else {
+            return Ok(ModuleState::Unknown("its module's variables can't be found"));
+        };
+        let (mut list, mut size) = (Vec::new(), 0);
+        for (name, storage) in &symbols.variables {
+            let (native, len) = match find(name) {
+                _ if *storage == Storage::Managed => {
+                    return Ok(ModuleState::Unknown("its module has a managed variable"));
+                }
+                Some(found) => found,
+                None => {
+                    return Ok(ModuleState::Unknown("the driver hides a variable of its module"));
+                }
+            };
+            list.push(Variable { name: name.clone(), native, copy: size, len, storage: *storage });
+            size += len.next_multiple_of(ALIGNMENT);
+        }
+        if list.is_empty() {
+            return Ok(ModuleState::None);
+        } else if !self.takes_native_state()? {
+            return Ok(ModuleState::Unknown("this run doesn't keep its module's variables"));
+        }
+        // The first values are logged as a write, so they pass through the host.
+        let address = self.claim(size, Kind::Device)?;
+        self.journal.with_supervisor(|supervisor, state| supervisor.settle(state))?;
+        let (device, mut data) = (self.journal.device(), vec![0; size as usize]);
+        for variable in &mut list {
+            variable.copy += address;
+            device.native().copy_variable(variable.copy, variable.native, variable.len)?;
+        }
+        device.read(address, &mut data)?;
+        self.store(&Op::Write { address, data: &data })?;
+        Ok(ModuleState::Copied(Arc::new(Variables::new(list))))
+    }
+
+    /// Comes before the host accesses `address`. If that lies in a variable, this brings the copies
+    /// up to date, and returns the module's variables.
+    pub(crate) fn open_variables(&mut self, address: u64) -> Result<Option<Arc<Variables>>> {
+        let Some((variables, _)) = self.journal.variables.containing(address) else {
+            return Ok(None);
+        };
+        let variables = variables.clone();
+        self.journal.with_supervisor(|supervisor, state| supervisor.settle(state))?;
+        variables.collect(self.journal.device())?;
+        Ok(Some(variables))
+    }
+}

@@ -1,0 +1,51 @@
+//! Plants a corruption in one replica, so that users can see protection at work on their program.
+//!
+//! The vote follows at once. So no kernel reads the corrupted value, which could make it crash.
+
+use super::BlackBoxes;
+use super::passes::page_hashes;
+use crate::Result;
+use crate::context::Context;
+use serde::{Deserialize, Serialize};
+use warpguard_device::layout::mirror;
+
+/// A flipped bit in a page that a black box has written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Plant {
+    /// It goes into the first protected launch of a black box from this number on that changes memory.
+    pub launch: u64,
+    pub replica: u32,
+}
+
+impl BlackBoxes {
+    /// Whether a corruption is due in a launch up to this number.
+    pub(super) fn is_planting(&self, context: &Context, launch: u64) -> bool {
+        context.policy.plant.get(self.planted).is_some_and(|plant| plant.launch <= launch)
+    }
+
+    /// If a corruption is due in this launch, the hashes of the pages before it.
+    pub(super) fn before_planting(
+        &self,
+        context: &Context,
+        launch: u64,
+    ) -> Result<Option<Vec<(u64, u64)>>> {
+        self.is_planting(context, launch).then(|| page_hashes(context)).transpose()
+    }
+
+    pub(super) fn plant(&mut self, context: &mut Context, before: &[(u64, u64)]) -> Result<()> {
+        let after = page_hashes(context)?;
+        let changed = before.iter().zip(after).find(|(before, after)| *before != after);
+        let Some((&(page, _), _)) = changed else { return Ok(()) };
+        let replica = context.policy.plant[self.planted].replica.min(self.epoch.copies - 1);
+        // So far only the first run of a repeated launch exists, in the program's own memory.
+        let address = page + if self.epoch.is_repeated() { 0 } else { mirror(replica) };
+        let [word] = context.read_words(address)?;
+        context.write(address, &(word ^ 1).to_le_bytes())?;
+        self.planted += 1;
+        // The cause of this mismatch is known, so it can't be a write from outside.
+        let expected = std::mem::take(&mut context.host.expects_outside_writes);
+        let outcome = self.vote(context);
+        context.host.expects_outside_writes = expected;
+        outcome
+    }
+}
