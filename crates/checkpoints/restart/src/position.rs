@@ -25,11 +25,18 @@ pub struct Conventions {
     /// Whether the fingerprint of an opaque launch has more than its name.
     #[serde(default)]
     pub opaque_details: bool,
+    /// See [`Supervisor::covers_links_and_textures`].
+    #[serde(default)]
+    pub links_and_textures: bool,
 }
 
 impl Conventions {
-    pub const CURRENT: Conventions =
-        Conventions { alignment: None, whole_words: true, opaque_details: true };
+    pub const CURRENT: Conventions = Conventions {
+        alignment: None,
+        whole_words: true,
+        opaque_details: true,
+        links_and_textures: true,
+    };
 }
 
 fn alignment_of_version_1() -> Option<u64> {

@@ -58,6 +58,10 @@ impl Supervisor for Checkpointer {
         self.conventions.whole_words
     }
 
+    fn covers_links_and_textures(&self) -> bool {
+        self.conventions.links_and_textures
+    }
+
     fn expect_outside_writes(&mut self) {
         self.protection.iter_mut().for_each(LiveProtection::expect_outside_writes);
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use warpguard_runtime::Kernel;
 use warpguard_runtime::image::elf::{self, Section};
 use warpguard_runtime::image::fatbin::{self, Code, Entry};
-use warpguard_runtime::image::{Image, RELOCATABLE, Target};
+use warpguard_runtime::image::{Image, Target};
 
 /// What [`inspect`] has found in a program's file.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -66,29 +66,43 @@ fn runtime(file: &[u8], sections: &[Section]) -> CudaRuntime {
 }
 
 fn kernels(sections: &[Section]) -> Vec<InspectedKernel> {
-    let relocatable = !section(sections, "__nv_relfatbin").is_empty();
+    let inputs = fatbin::all_in(section(sections, "__nv_relfatbin"));
+    let mut in_inputs = BTreeMap::new();
+    inputs.iter().for_each(|input| note_kernels(input, &mut in_inputs));
+    // The oldest PTX is the one that most devices would take.
+    let target = Target { architecture: 0, driver: None };
     let mut kernels = Vec::new();
     for binary in fatbin::all_in(section(sections, ".nv_fatbin")) {
-        let mut found = BTreeMap::<String, Vec<u32>>::new();
-        for entry in fatbin::entries(binary).unwrap_or_default() {
-            for name in kernel_names(&entry).unwrap_or_default() {
-                let ptx = (entry.code == Code::Ptx).then_some(entry.architecture);
-                found.entry(name).or_default().extend(ptx);
-            }
-        }
-        // The oldest PTX is the one that most devices would take.
-        let image = Arc::new(Image::new(binary, Target { architecture: 0, driver: None }));
-        kernels.extend(found.into_iter().map(|(name, ptx)| {
-            let uncovered = match relocatable && ptx.is_empty() {
-                true => Some(RELOCATABLE.to_owned()),
-                false => Kernel::new(image.clone(), name.clone()).uncovered(),
-            };
+        let mut found = BTreeMap::new();
+        note_kernels(binary, &mut found);
+        // Only the running program knows which code was linked from these inputs.
+        let is_linked =
+            found.iter().all(|(name, ptx)| ptx.is_empty() && in_inputs.contains_key(name));
+        let image = Arc::new(match is_linked {
+            true => Image::linked_by_nvcc(binary, &inputs, target),
+            false => Image::new(binary, target),
+        });
+        kernels.extend(found.into_iter().map(|(name, own_ptx)| {
+            let ptx = if is_linked { in_inputs[&name].clone() } else { own_ptx };
+            let uncovered = Kernel::new(image.clone(), name.clone()).uncovered();
             InspectedKernel { name, ptx, uncovered }
         }));
     }
     kernels.sort_by(|a, b| (&a.name, &a.ptx).cmp(&(&b.name, &b.ptx)));
     kernels.dedup();
     kernels
+}
+
+/// Adds a fat binary's kernels to `found`, each with the architectures of the PTX that holds it.
+fn note_kernels(binary: &[u8], found: &mut BTreeMap<String, Vec<u32>>) {
+    for entry in fatbin::entries(binary).unwrap_or_default() {
+        for name in kernel_names(&entry).unwrap_or_default() {
+            let known = found.entry(name).or_default();
+            if entry.code == Code::Ptx && !known.contains(&entry.architecture) {
+                known.push(entry.architecture);
+            }
+        }
+    }
 }
 
 fn kernel_names(entry: &Entry) -> Option<Vec<String>> {

@@ -10,7 +10,7 @@ use warpguard_device::{Alias, KernelId};
 use warpguard_ir::Qualifier;
 use warpguard_passes::{self as passes, Placement, Prepared};
 use warpguard_ptx::analysis::{address_taken, reachable};
-use warpguard_ptx::{Init, Module, Space, Variable};
+use warpguard_ptx::{Init, Module, Space, Variable, is_renamed};
 use warpguard_recording::Op;
 
 /// Stands for all function addresses among the names of a module's state.
@@ -141,13 +141,6 @@ fn is_state(variable: &Variable) -> bool {
 
 /// The variables that a kernel names, and those that their initialisers point to.
 fn state_of(module: &Module, kernel: &str) -> Vec<String> {
-    fn targets<'a>(init: &'a Init, names: &mut Vec<&'a str>) {
-        match init {
-            Init::List(values) => values.iter().for_each(|value| targets(value, names)),
-            Init::Address { name, .. } => names.push(name),
-            _ => {}
-        }
-    }
     let variables: HashMap<&str, &Variable> =
         passes::variables(module).map(|variable| (variable.name.as_str(), variable)).collect();
     let functions = address_taken(module);
@@ -164,7 +157,7 @@ fn state_of(module: &Module, kernel: &str) -> Vec<String> {
         } else if let Some(variable) =
             variables.get(name).filter(|v| is_state(v) && state.insert(name))
         {
-            variable.init.iter().for_each(|init| targets(init, &mut names));
+            names.extend(variable.init.iter().flat_map(Init::names));
         }
     }
     state.into_iter().map(str::to_owned).collect()
@@ -176,7 +169,12 @@ impl Runtime {
         let Ok(ptx) = image.ptx() else { return Ok(None) };
         let visible =
             |v: &&Variable| v.name == name && matches!(v.space, Space::Global | Space::Const);
-        let Some(variable) = ptx.module.variables().find(visible) else { return Ok(None) };
+        let Some(variable) = ptx.module.variables().find(visible) else {
+            let is_ambiguous = ptx.module.variables().any(|v| is_renamed(&v.name, name));
+            let problem =
+                format!("several linked units have a private `{name}`; rename all but one");
+            return if is_ambiguous { Err(Error::unsupported(problem)) } else { Ok(None) };
+        };
         let Some(loaded) = self.load(image)? else { return Ok(None) };
         let placement = loaded.placement.as_ref().ok();
         let Some(&address) = placement.and_then(|p| p.variables.get(name)) else { return Ok(None) };

@@ -43,6 +43,10 @@ impl Runtime {
     ) -> Result<Runtime> {
         let (host, modules, freeable, serials, last_serial, used, mapping_starts) =
             Default::default();
+        let covers_all = supervisor.as_ref().is_none_or(|s| s.covers_links_and_textures());
+        if !covers_all {
+            crate::image::stop_linking();
+        }
         Ok(Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,

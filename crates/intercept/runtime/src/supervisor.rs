@@ -36,6 +36,12 @@ pub trait Supervisor: Send {
         false
     }
 
+    /// Whether linked code, textures and surfaces are covered. They aren't if the supervisor
+    /// follows a log in which they weren't. The runtime asks only once.
+    fn covers_links_and_textures(&self) -> bool {
+        true
+    }
+
     /// From now on, something may write device memory without a call that the runtime sees.
     fn expect_outside_writes(&mut self) {}
 

@@ -193,6 +193,12 @@ integer_constants! {
     CUlimit as i32 {
         CU_LIMIT_STACK_SIZE,
     }
+    CUjitInputType as i32 {
+        CU_JIT_INPUT_CUBIN,
+        CU_JIT_INPUT_PTX,
+        CU_JIT_INPUT_FATBINARY,
+        CU_JIT_INPUT_LIBRARY,
+    }
     CUevent_flags as u32 {
         CU_EVENT_DEFAULT,
         CU_EVENT_DISABLE_TIMING,

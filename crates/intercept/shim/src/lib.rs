@@ -25,6 +25,7 @@ mod floats;
 mod foreign_memory;
 mod gpu;
 mod handles;
+mod jit_link;
 mod locks;
 mod process;
 mod protection;

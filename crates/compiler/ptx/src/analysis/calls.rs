@@ -1,22 +1,15 @@
 //! Finds the functions that a kernel may call, directly or through a pointer.
 
-use crate::{Function, Init, Module};
+use crate::{Function, Module};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// The device functions whose address is used, in code or in an initialiser, in module order.
 pub fn address_taken(module: &Module) -> Vec<&Function> {
-    fn collect<'a>(init: &'a Init, used: &mut HashSet<&'a str>) {
-        match init {
-            Init::List(values) => values.iter().for_each(|value| collect(value, used)),
-            Init::Address { name, .. } => _ = used.insert(name),
-            _ => {}
-        }
-    }
     let callable: HashSet<&str> =
         module.definitions().filter(|f| !f.is_kernel).map(|f| f.name.as_str()).collect();
     let mut used = HashSet::new();
     for init in module.variables().filter_map(|variable| variable.init.as_ref()) {
-        collect(init, &mut used);
+        used.extend(init.names());
     }
     for instruction in module.definitions().flat_map(Function::instructions) {
         if instruction.call().is_none() {

@@ -7,4 +7,5 @@ mod scope;
 
 pub use calls::{address_taken, reachable};
 pub use layout::Layout;
+pub(crate) use scope::rename_uses;
 pub use scope::{Declarations, flatten};

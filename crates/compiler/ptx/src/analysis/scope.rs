@@ -72,7 +72,7 @@ fn numbers_in_use(function: &Function) -> HashSet<u32> {
 }
 
 /// Calls `rename` on every name in the statement, other than that of a variable which it declares.
-fn rename_uses(statement: &mut Statement, rename: &mut impl FnMut(&mut String)) {
+pub(crate) fn rename_uses(statement: &mut Statement, rename: &mut impl FnMut(&mut String)) {
     match statement {
         Statement::Instruction(instruction) => {
             instruction.predicate.iter_mut().for_each(|predicate| rename(&mut predicate.register));

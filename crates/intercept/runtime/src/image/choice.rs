@@ -24,6 +24,13 @@ fn rank(entry: &Entry) -> (u32, Features) {
     (entry.architecture, entry.features())
 }
 
+/// The machine code that the driver would run on a device of this architecture.
+pub fn machine_code<'a, 'b>(entries: &'a [Entry<'b>], architecture: u32) -> Option<&'a Entry<'b>> {
+    let forces_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
+    let runs = |entry: &&Entry| entry.code == Code::Machine && entry.runs_on(architecture);
+    entries.iter().filter(runs).filter(|_| !forces_ptx).max_by_key(|entry| rank(entry))
+}
+
 impl Candidates {
     /// Selects the entries for a device. If it can use no PTX, the error gives the reason and its
     /// remedy.
@@ -32,11 +39,7 @@ impl Candidates {
             entries.into_iter().partition(|entry| entry.code == Code::Ptx);
         ptx.sort_by_key(rank);
         let oldest = ptx.first().ok_or(NO_PTX)?.architecture;
-        let forces_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
-        let machine_for = |architecture| {
-            let runs = |entry: &&Entry| entry.code == Code::Machine && entry.runs_on(architecture);
-            others.iter().filter(runs).filter(|_| !forces_ptx).max_by_key(|entry| rank(entry))
-        };
+        let machine_for = |architecture| machine_code(&others, architecture);
         let mut architecture = target.architecture;
         let fits = machine_for(architecture).is_some()
             || ptx.iter().any(|entry| entry.compiles_for(architecture));

@@ -1,10 +1,11 @@
 //! What a cubin was made from: its PTX, where Triton or `ptxas` has kept that, and its options.
 
 use super::elf::{self, Section};
-use super::field;
+use super::{Unit, field};
 use object::LittleEndian;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
+use warpguard_passes::AssemblerOptions;
 
 /// A larger cubin is not looked for in Triton's cache. It comes from a library, as does one with
 /// many functions.
@@ -13,6 +14,8 @@ const LARGEST: usize = 16 << 20;
 const LAST_ABI_WITH_FLAGS: u8 = 7;
 /// The flag of code for `sm_90a`, in those versions.
 const SPECIFIC: u32 = 0x800;
+/// The section that has a note for each tool that has worked on the cubin.
+const TOOLS: &str = ".note.nv.tkinfo";
 
 /// Whether the cubin's PTX might be found, in itself or in Triton's cache. Only then is it worth
 /// keeping a copy.
@@ -28,21 +31,40 @@ pub fn may_have_ptx(cubin: &[u8]) -> bool {
 pub fn source(cubin: &[u8]) -> Option<(String, String)> {
     let sections = elf::sections(cubin)?;
     let cached = triton_cache().and_then(|cache| cached(&cache, cubin, &elf::functions(&sections)));
-    let (ptx, noted) = cached.or_else(|| {
-        Some((String::from_utf8_lossy(embedded(&sections)?).replace('\0', "\n"), String::new()))
-    })?;
+    let (ptx, noted) = cached.or_else(|| Some((as_text(embedded(&sections)?), String::new())))?;
     Some((ptx, options(cubin).unwrap_or(noted)))
+}
+
+/// Whether a linker has made the cubin, and some of its inputs have left their PTX in it.
+pub fn holds_inputs(cubin: &[u8]) -> bool {
+    elf::sections(cubin).is_some_and(|sections| !embedded_inputs(&sections).is_empty())
+}
+
+/// The PTX and the options of each input of a linked cubin. `None` unless its notes show that it
+/// holds the PTX of every input, and that all had the same options.
+pub fn inputs(cubin: &[u8]) -> Option<Vec<Unit>> {
+    let texts = embedded_inputs(&elf::sections(cubin)?);
+    let noted: Vec<_> = all_options(cubin).into_iter().map(AssemblerOptions::parse).collect();
+    let is_whole = noted.len() == texts.len() && noted.iter().all(|options| *options == noted[0]);
+    is_whole.then(|| texts.into_iter().map(as_text).zip(noted).collect())
 }
 
 /// The options that `ptxas` was given. Before CUDA 13, it noted them only for Blackwell.
 pub fn options(cubin: &[u8]) -> Option<String> {
+    ptxas_options(elf::notes(cubin, &[TOOLS]).first()?).map(str::to_owned)
+}
+
+/// The options of each run of `ptxas` that went into a linked cubin, where it has noted them.
+pub fn all_options(cubin: &[u8]) -> Vec<&str> {
+    elf::notes(cubin, &[TOOLS]).into_iter().filter_map(ptxas_options).collect()
+}
+
+/// The arguments in a tool's note, if that tool is `ptxas`.
+fn ptxas_options(note: &[u8]) -> Option<&str> {
     // A version and five offsets come before the strings: of the object's name, and of the tool's
     // name, release, build and arguments.
-    let note = elf::note(cubin, &[".note.nv.tkinfo"])?;
     let string = |at| elf::string(note.get(24..)?, field(note, at, 4)?);
-    string(20)
-        .filter(|_| string(8).is_some_and(|tool| tool.starts_with("ptxas")))
-        .map(str::to_owned)
+    string(20).filter(|_| string(8).is_some_and(|tool| tool.starts_with("ptxas")))
 }
 
 /// Whether the header of a cubin from CUDA 12 says that it is for `sm_90a`.
@@ -55,7 +77,7 @@ pub fn source_architecture(cubin: &[u8]) -> Option<u32> {
     if let Some(flags) = architecture_flags(cubin) {
         return Some(flags >> 16 & 0xff);
     }
-    let note = elf::note(cubin, &[".note.nv.cuinfo", ".note.nv.cuver"])?;
+    let note = *elf::notes(cubin, &[".note.nv.cuinfo", ".note.nv.cuver"]).first()?;
     Some(field(note, 2, 2)? as u32)
 }
 
@@ -74,6 +96,16 @@ fn embedded<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
     let mut texts = sections.iter().filter(|section| section.name.starts_with(".nv_debug_ptx_txt"));
     let only = texts.next().filter(|_| texts.next().is_none())?;
     (only.name == ".nv_debug_ptx_txt").then_some(only.data)
+}
+
+/// The PTX that a linked cubin holds, of each input that was assembled with `-lineinfo`.
+fn embedded_inputs<'a>(sections: &[Section<'a>]) -> Vec<&'a [u8]> {
+    let texts = sections.iter().filter(|section| section.name.starts_with(".nv_debug_ptx_txt."));
+    texts.map(|section| section.data).collect()
+}
+
+fn as_text(embedded: &[u8]) -> String {
+    String::from_utf8_lossy(embedded).replace('\0', "\n")
 }
 
 fn triton_cache() -> Option<PathBuf> {

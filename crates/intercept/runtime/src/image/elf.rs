@@ -59,17 +59,31 @@ pub fn needed_libraries(file: &[u8]) -> Option<Vec<&str>> {
     Some(names.filter_map(|name| str::from_utf8(name).ok()).collect())
 }
 
-/// The content of the first note in the first section that has one of these names.
-pub(super) fn note<'a>(file: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
+/// The contents of the notes in the first section that has one of these names.
+pub(super) fn notes<'a>(file: &'a [u8], names: &[&str]) -> Vec<&'a [u8]> {
     const ALIGNMENT: u64 = 4;
-    let section = sections(file)?.into_iter().find(|section| names.contains(&section.name))?;
-    let mut notes = NoteIterator::<Header>::new(LittleEndian, ALIGNMENT, section.data).ok()?;
-    Some(notes.next().ok()??.desc())
+    let section = sections(file).into_iter().flatten().find(|found| names.contains(&found.name));
+    let data = section.map_or(&[][..], |section| section.data);
+    let mut notes = NoteIterator::<Header>::new(LittleEndian, ALIGNMENT, data).ok();
+    std::iter::from_fn(|| Some(notes.as_mut()?.next().ok()??.desc())).collect()
 }
 
 /// The string that starts at `offset` in a string table.
 pub(super) fn string(table: &[u8], offset: u64) -> Option<&str> {
     std::ffi::CStr::from_bytes_until_nul(table.get(offset as usize..)?).ok()?.to_str().ok()
+}
+
+/// The cubin at an address, or `None` if something else is there.
+///
+/// # Safety
+/// `start` must point to a whole cubin, or to other data that is at least as long as a C string.
+pub unsafe fn cubin_at<'a>(start: *const u8) -> Option<&'a [u8]> {
+    // SAFETY: the magic number is compared a byte at a time, and the header tells the length.
+    unsafe {
+        let is_cubin = (0..MAGIC.len()).all(|at| *start.add(at) == MAGIC[at]);
+        let len = tables_end(is_cubin.then(|| std::slice::from_raw_parts(start, HEADER))?)?;
+        (len < isize::MAX as u64).then(|| std::slice::from_raw_parts(start, len as usize))
+    }
 }
 
 /// The names of the functions that a cubin has code for.

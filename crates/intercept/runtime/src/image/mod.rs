@@ -7,6 +7,10 @@ mod choice;
 mod cubin;
 pub mod elf;
 pub mod fatbin;
+mod linked;
+
+pub use linked::is_linking;
+pub(crate) use linked::stop_linking;
 
 use choice::Candidates;
 use std::ffi::CStr;
@@ -22,8 +26,10 @@ const LINKED: u64 = 2;
 
 pub const NO_PTX: &str = "it has no PTX; if it is your code, embed some: `-arch=sm_XX` does, and \
                           so does `-gencode arch=compute_XX,code=compute_XX`";
-pub const RELOCATABLE: &str = "it was linked as relocatable device code, which leaves no PTX of \
-                               the whole; build it without `-rdc=true` or `-dc`";
+const BARE_CUBIN: &str = "it was loaded as a cubin that holds no PTX, or only a part; load PTX or a \
+                          fat binary, or assemble it with `-lineinfo`. For CuPy, set \
+                          CUPY_COMPILE_WITH_PTX=1. For JAX, add --xla_gpu_generate_line_info to \
+                          XLA_FLAGS";
 const DAMAGED: &str = "its module is damaged or of an unknown kind; build it again with nvcc";
 
 /// What PTX a device takes.
@@ -62,9 +68,15 @@ enum Source {
     FatBinary(Candidates),
     Text(String),
     Cubin(Vec<u8>),
+    /// A linked cubin that holds the PTX of its inputs.
+    LinkedCubin(Vec<u8>),
+    Linked(linked::Inputs),
     /// Why there is no PTX.
     Missing(String),
 }
+
+/// The PTX of one compilation, and the options that it was or would be assembled with.
+type Unit = (String, AssemblerOptions);
 
 /// An image's PTX. The options of its build are [written into it](AssemblerOptions::apply).
 pub struct Ptx {
@@ -86,10 +98,12 @@ impl Image {
             candidates.map_or_else(Source::Missing, Source::FatBinary)
         } else if !bytes.starts_with(elf::MAGIC) {
             Source::Text(String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned())
+        } else if cubin::holds_inputs(bytes) {
+            Source::LinkedCubin(bytes.to_vec())
         } else if cubin::may_have_ptx(bytes) {
             Source::Cubin(bytes.to_vec())
         } else {
-            Source::Missing(NO_PTX.into())
+            Source::Missing(BARE_CUBIN.into())
         };
         Image::with(source, target)
     }
@@ -111,7 +125,7 @@ impl Image {
             let is = |magic: &[u8; 4]| (0..4).all(|at| *start.add(at) == magic[at]);
             let len = if is(&WRAPPER) {
                 return match (field(bytes(16), 4, 4), field(bytes(16), 8, 8)) {
-                    (Some(LINKED), _) => Image::missing(RELOCATABLE, target),
+                    (Some(LINKED), _) => Image::linked_at(start.cast(), target),
                     (_, Some(data @ 1..)) => Image::at(data as *const u8, target),
                     _ => Image::missing(DAMAGED, target),
                 };
@@ -147,33 +161,53 @@ impl Image {
 
     /// Its PTX, or why there is none that the device can run, with the remedy.
     pub fn ptx(&self) -> Result<&Ptx, &str> {
+        if self.source.is_linked() && !is_linking() {
+            return Err(linked::NOT_LINKING);
+        }
         self.parsed.get_or_init(|| self.parse()).as_ref().map_err(String::as_str)
     }
 
     fn parse(&self) -> Result<Ptx, String> {
-        let (mut text, options) = match &self.source {
-            Source::FatBinary(candidates) => candidates.unpack(&self.jit_options)?,
-            Source::Text(text) => (text.clone(), AssemblerOptions::parse(&self.jit_options)),
+        let mut units = self.source.units(&self.jit_options)?;
+        let is_linked = self.source.is_linked();
+        let ptx = if is_linked { linked::link(units) } else { read_ptx(units.remove(0)) }?;
+        if !self.target.takes_isa(ptx.module.version) {
+            return Err(isa_too_new(ptx.module.version));
+        }
+        Ok(ptx)
+    }
+}
+
+impl Source {
+    fn is_linked(&self) -> bool {
+        matches!(self, Source::Linked(_) | Source::LinkedCubin(_))
+    }
+
+    /// Its PTX, which is one unit unless it is linked.
+    fn units(&self, jit_options: &str) -> Result<Vec<Unit>, String> {
+        let unit = match self {
+            Source::FatBinary(candidates) => candidates.unpack(jit_options)?,
+            Source::Text(text) => (text.clone(), AssemblerOptions::parse(jit_options)),
             Source::Cubin(cubin) => {
-                let (text, options) = cubin::source(cubin).ok_or(
-                    "it was loaded as a cubin that holds no PTX; load PTX or a fat binary, or \
-                     assemble it with `-lineinfo`",
-                )?;
+                let (text, options) = cubin::source(cubin).ok_or(BARE_CUBIN)?;
                 (text, AssemblerOptions::parse(&options))
             }
+            Source::LinkedCubin(cubin) => return Ok(cubin::inputs(cubin).ok_or(BARE_CUBIN)?),
+            Source::Linked(inputs) => return inputs.units(jit_options),
             Source::Missing(reason) => return Err(reason.clone()),
         };
-        if !text.contains(".version") {
-            return Err(DAMAGED.into());
-        }
-        let module = options.apply(&mut text).map_err(|error| {
-            format!("warpguard can't read its PTX ({error}); please report this")
-        })?;
-        if !self.target.takes_isa(module.version) {
-            return Err(isa_too_new(module.version));
-        }
-        Ok(Ptx { text, module })
+        Ok(vec![unit])
     }
+}
+
+fn read_ptx((mut text, options): Unit) -> Result<Ptx, String> {
+    if !text.contains(".version") {
+        return Err(DAMAGED.into());
+    }
+    let module = options
+        .apply(&mut text)
+        .map_err(|error| format!("warpguard can't read its PTX ({error}); please report this"))?;
+    Ok(Ptx { text, module })
 }
 
 fn isa_too_new((major, minor): (u32, u32)) -> String {

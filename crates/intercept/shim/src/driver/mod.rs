@@ -3,6 +3,7 @@
 pub mod copy;
 mod graph;
 pub mod launch;
+mod link;
 pub mod memory;
 pub mod modules;
 pub mod order;
@@ -14,6 +15,7 @@ pub static TABLES: &[&[&crate::entry::Entry]] = &[
     copy::ENTRIES,
     graph::ENTRIES,
     launch::ENTRIES,
+    link::ENTRIES,
     memory::ENTRIES,
     modules::ENTRIES,
     modules::ON_GPU,

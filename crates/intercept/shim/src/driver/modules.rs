@@ -1,5 +1,6 @@
 //! Loading modules and libraries, and looking up what they hold.
 
+use super::link;
 use crate::args::{In, Out, Text};
 use crate::constants::*;
 use crate::entry::{Call, Code, INVALID, Status, entries};
@@ -11,7 +12,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::Kernel;
-use warpguard_runtime::image::Image;
+use warpguard_runtime::image::{Image, elf};
 
 /// Writes a module's handle to `out`, and notes the image behind it. On a GPU the real driver makes
 /// the handle.
@@ -30,8 +31,15 @@ fn load_with(call: &Call, out: Out<Handle>, data: In<u8>, jit_options: String) -
         return Err(INVALID);
     }
     adopt(call, out, || {
+        let (start, target) = (data.pointer(), handles::target()?);
         // SAFETY: the program vouches for the image.
-        let image = unsafe { Image::at(data.pointer(), handles::target()?) };
+        let linked =
+            unsafe { elf::cubin_at(start) }.and_then(|cubin| link::image_of(cubin, target));
+        if let Some(image) = linked {
+            return Ok(Arc::new(image));
+        }
+        // SAFETY: as above.
+        let image = unsafe { Image::at(start, target) };
         Ok(Arc::new(image.with_jit_options(jit_options)))
     })
 }
@@ -46,7 +54,12 @@ fn load_file(call: &Call, out: Out<Handle>, path: Text, jit_options: String) -> 
 }
 
 /// The program's `CUjit_option`s that can change a result, as the flags of `ptxas`.
-fn jit_options(call: &Call, count: u32, options: In<i32>, values: Out<usize>) -> Status<String> {
+pub(super) fn jit_options(
+    call: &Call,
+    count: u32,
+    options: In<i32>,
+    values: Out<usize>,
+) -> Status<String> {
     clear_logs(call, count, options, values)?;
     let spell = |at| {
         Ok(match (options.at(at)?, values.element(at).get()? as u32) {
