@@ -33,7 +33,9 @@ static void texture(int *data) {
     cudaTextureDesc sampling = {};
     cudaTextureObject_t object;
     cudaArray_t &array = resource.res.array.array;
-    CHECK(cudaMallocArray(&array, &format, N, 1));
+    cudaMipmappedArray_t mipmap;
+    CHECK(cudaMallocMipmappedArray(&mipmap, &format, make_cudaExtent(N, 1, 0), 1));
+    CHECK(cudaGetMipmappedArrayLevel(&array, mipmap, 0));
     CHECK(cudaMemcpy2DToArray(array, 0, 0, data, BYTES, BYTES, 1, cudaMemcpyDeviceToDevice));
     CHECK(cudaCreateTextureObject(&object, &resource, &sampling, nullptr));
     fetch<<<1, N>>>(data, object);

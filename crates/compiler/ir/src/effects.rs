@@ -271,7 +271,8 @@ impl Instruction {
                     .at_most(Knowledge::Partial)
             }
             Alloca => arithmetic().at_most(Knowledge::None),
-            Tex => Effects::pure(Family::Load).at_most(Knowledge::None),
+            Tex | Tld4 | Txq | Suld | Suq => Effects::pure(Family::Load).at_most(Knowledge::None),
+            Sust | Sured => Effects::command(Family::Store).at_most(Knowledge::None),
             Unknown => (self.accessing(Effects::command(arithmetic().family), Update, None))
                 .at_most(Knowledge::None),
         };

@@ -17,6 +17,9 @@ pub struct Instruction {
     pub modifiers: Vec<Modifier>,
     pub operands: Vec<Operand>,
     pub origin: Origin,
+    /// If a pass has written out an instruction that loads, and this one delivers a result of it:
+    /// the original's mnemonic. A fault then counts as one in that load.
+    pub stands_for: Option<Arc<str>>,
 }
 
 /// Whose code an instruction or a function is.
@@ -98,8 +101,8 @@ pub struct Call<'a> {
 impl Instruction {
     /// An instruction without a predicate that no fault hits. [`op!`](crate::op) is shorter.
     pub fn new(opcode: Opcode, modifiers: Vec<Modifier>, operands: Vec<Operand>) -> Instruction {
-        let origin = Origin::Added;
-        Instruction { predicate: None, opcode, unknown_opcode: None, modifiers, operands, origin }
+        let (origin, predicate, unknown_opcode, stands_for) = Default::default();
+        Instruction { predicate, opcode, unknown_opcode, modifiers, operands, origin, stands_for }
     }
 
     /// An instruction without operands, from text such as `ld.global.f32`.

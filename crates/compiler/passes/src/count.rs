@@ -10,7 +10,7 @@
 //! is counted by the lowest of the lanes that it concerns.
 
 use crate::assumptions::raise_target_to_volta;
-use crate::prepare::{fix_arithmetic, move_into_arena};
+use crate::prepare::{fix_arithmetic, move_into_arena, with_plain_textures};
 use crate::word_struct::word_struct;
 use crate::{Placement, Prepared};
 use std::collections::BTreeMap;
@@ -71,7 +71,7 @@ pub fn counted(
         let code = Builder::new("count", function);
         Counter { code, counters: BTreeMap::new(), address }.rewrite(function);
     }
-    move_into_arena(lowered, module, placement)
+    Ok(with_plain_textures(move_into_arena(lowered, module, placement)?, placement))
 }
 
 struct Counter {

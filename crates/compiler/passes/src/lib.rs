@@ -43,6 +43,7 @@ mod shared_layout;
 mod silence;
 mod slice;
 mod specials;
+pub mod texture_table;
 mod watch;
 mod word_struct;
 pub mod writers;

@@ -15,7 +15,7 @@ pub enum Opcode {
     Mad, Mad24, Madc, Mapa, Match, Max, Mbarrier, Membar, Min, Mma, Mov, Movmatrix, Mul, Mul24,
     Nanosleep, Neg, Not, Or, Pmevent, Popc, Prefetch, Prefetchu, Prmt, Rcp, Red, Redux, Rem, Ret,
     Rsqrt, Sad, Selp, Set, Setmaxnreg, Setp, Shf, Shfl, Shl, Shr, Sin, Slct, Sqrt, St, Stmatrix, Sub,
-    Subc, Szext, Tanh, Testp, Tex, Trap, Vote, Wgmma, Wmma, Xor,
+    Subc, Suld, Suq, Sured, Sust, Szext, Tanh, Testp, Tex, Tld4, Trap, Txq, Vote, Wgmma, Wmma, Xor,
     Unknown,
 }
 

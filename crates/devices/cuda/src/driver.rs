@@ -169,6 +169,8 @@ driver! {
     cuMemcpyHtoDAsync_v2(to: u64, from: u64, len: u64, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: u64, from: u64, len: u64, stream: Handle);
     cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: u64, stream: Handle);
+    cuMemcpy3DAsync_v2(copy: *const c_void, stream: Handle);
+    cuArrayDestroy(array: Handle);
     cuMemsetD8Async(address: u64, value: u8, count: u64, stream: Handle);
     cuMemsetD32Async(address: u64, value: u32, count: u64, stream: Handle);
     cuModuleLoadDataEx(

@@ -6,6 +6,7 @@ use warpguard_device::layout::{MIRRORS, ORIGIN};
 use warpguard_device::{Allocation, Arena};
 use warpguard_error::Result;
 use warpguard_fault::{Corruption, Fault, Group, Limits, Place, SiteTally, Unit};
+use warpguard_passes::texture_table::{TABLE, TABLE_BYTES};
 use warpguard_recording::Op;
 use warpguard_replay::{CountedThreads, Machine, Script, Step, follow};
 use warpguard_results::{Draw, Settings};
@@ -145,6 +146,9 @@ fn walk_memory(
 ) {
     let mut arena = Arena::default();
     let mut shared = HashSet::new();
+    // The table of textures is warpguard's own, and no data of the program.
+    let table = script.modules.iter().find_map(|(_, placement)| placement.variables.get(TABLE));
+    let table = table.map(|&address| Allocation { address, size: TABLE_BYTES });
     for step in &script.steps {
         match *step {
             Step::Change(ref op) => {
@@ -158,6 +162,7 @@ fn walk_memory(
             Step::Launch(index) => {
                 let mut visible = arena
                     .allocations()
+                    .filter(|buffer| Some(*buffer) != table)
                     .filter(|buffer| buffer.address >= ORIGIN || shared.contains(&buffer.address));
                 if !visit(index, &mut visible) {
                     return;

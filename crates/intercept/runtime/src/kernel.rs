@@ -128,6 +128,7 @@ impl Kernel {
         };
         let anywhere = warpguard_device::layout::FIRST_ALLOCATION;
         let names = warpguard_passes::variables(module).map(|variable| variable.name.clone());
+        let names = names.chain([warpguard_passes::texture_table::TABLE.to_owned()]);
         let placement = Placement { module: 0, variables: names.map(|n| (n, anywhere)).collect() };
         let check = || {
             for variable in warpguard_passes::variables(module) {

@@ -42,6 +42,8 @@ impl Runtime {
         self.prepare(kernel)?;
         let hints = self.follow_parameters(params)?;
         let obstacle = request.obstacle.or_else(|| self.memory_obstacle(kernel, params));
+        let obstacle = obstacle.or_else(|| self.texture_obstacle(kernel));
+        self.note_surface_writes(kernel);
         let of_kernel = match self.modules.prepared(kernel) {
             Some(prepared) => prepared.uncovered.clone(),
             None => kernel.definition().err().map(str::to_owned),
@@ -84,16 +86,20 @@ impl Runtime {
             );
         };
         let replacement = self.replacement(kernel, obstacle)?;
+        let writes_outside = self.writes_unmodelled_array(kernel);
         let prepared = self.modules.prepared(kernel);
         let code = prepared.as_ref().and_then(|prepared| prepared.module.as_deref());
         let allocates = code.is_some_and(calls_malloc);
-        let keeps_state_outside = allocates || code.is_some_and(writes_surface);
+        let keeps_state_outside = allocates || writes_outside;
         self.uses_heap |= allocates;
         let is_prepared = code.is_some()
             && (replacement.is_some() || prepared.is_some_and(|p| p.state.is_empty()));
         let contained = is_prepared
             && !keeps_state_outside
-            && matches!(obstacle, None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations));
+            && matches!(
+                obstacle,
+                None | Some(Obstacle::Cluster | Obstacle::ManyRegistrations | Obstacle::Texture(_))
+            );
         self.run_opaque(record, &reason, &details(contained), repeat, Written::Host, || {
             native(replacement)
         })
@@ -110,6 +116,7 @@ impl Runtime {
         let LaunchRequest { kernel, shape, params, obstacle, cluster, .. } = *request;
         let is_ours = obstacle.is_none_or(|obstacle| obstacle == Obstacle::Cluster)
             && self.memory_obstacle(kernel, params).is_none()
+            && self.texture_obstacle(kernel).is_none()
             && words(0, params).all(|word| self.host.copy_of(word).is_none());
         let module = self.modules.id(&kernel.image)?;
         let code = self.modules.prepared(kernel)?.module.as_ref()?;
@@ -186,7 +193,8 @@ impl Runtime {
         }
         self.journal
             .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch))?;
-        let result = self.journal.device().synchronize().map(|()| run());
+        let copies = self.textures.copies_for(details.kernel);
+        let result = self.journal.device().synchronize().map(|()| copies.around(run));
         self.journal.with_supervisor(|supervisor, _| {
             supervisor.after_opaque();
             Ok(())
@@ -341,6 +349,9 @@ impl Runtime {
     /// As [`compile`](Self::compile), for a build that accesses registered memory where the program
     /// has it.
     fn compile_unchanged(&mut self, kernel: &Kernel) -> Result<Option<KernelId>> {
+        if self.uses_objects(kernel) {
+            return self.compile_for_driver_objects(kernel);
+        }
         let aliases = std::mem::take(&mut self.journal.view.aliases);
         let compiled = self.compile(kernel, None);
         self.journal.view.aliases = aliases;
@@ -373,10 +384,4 @@ fn not_prepared(kernel: &Kernel) -> device::Error {
 fn calls_malloc(prepared: &Prepared) -> bool {
     let mut callees = prepared.instructions().filter_map(Instruction::callee);
     callees.any(|callee| ["malloc", "__nv_aligned_device_malloc"].contains(&callee.name()))
-}
-
-/// Whether a prepared kernel writes a surface, whose array lies outside the arena.
-fn writes_surface(prepared: &Prepared) -> bool {
-    let mut opcodes = prepared.instructions().filter_map(|found| found.unknown_opcode.as_deref());
-    opcodes.any(|opcode| ["sust", "sured"].contains(&opcode))
 }

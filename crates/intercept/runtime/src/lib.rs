@@ -25,6 +25,7 @@ mod registered;
 mod runtime;
 mod shadows;
 mod supervisor;
+pub mod textures;
 mod transfer;
 mod view;
 

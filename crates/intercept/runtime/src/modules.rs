@@ -3,11 +3,13 @@
 use crate::image::Image;
 use crate::kernel::refused;
 use crate::reach::DryRuns;
+use crate::view::View;
 use crate::{Error, Kernel, Kind, Result, Runtime};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use warpguard_device::{Alias, KernelId};
 use warpguard_ir::Qualifier;
+use warpguard_passes::texture_table::{TABLE, Usage};
 use warpguard_passes::{self as passes, Placement, Prepared};
 use warpguard_ptx::analysis::{address_taken, reachable};
 use warpguard_ptx::{Init, Module, Space, Variable, is_renamed};
@@ -44,6 +46,9 @@ pub struct LoadedKernel {
     /// The names of what it shares with the host and with other kernels, other than through
     /// parameters.
     pub state: Vec<String>,
+    pub textures: Usage,
+    /// The [build for the driver's objects](Modules::for_driver_objects), once there is one.
+    for_driver_objects: Option<KernelId>,
     /// One build for each set of registered memory that it has been able to reach.
     pub builds: HashMap<Vec<Alias>, Build>,
 }
@@ -80,6 +85,20 @@ impl Modules {
     /// The module's ID in the log.
     pub fn id(&self, image: &Image) -> Option<u32> {
         Some(self.loaded.get(&image.id())?.placement.as_ref().ok()?.module)
+    }
+
+    /// A build of a prepared kernel that keeps its instructions on textures and surfaces, and so
+    /// uses the driver's objects. Returns its ID in the view.
+    pub fn for_driver_objects(&mut self, kernel: &Kernel, view: &View) -> Option<KernelId> {
+        let loaded = self.loaded.get_mut(&kernel.image.id())?;
+        let known = &mut loaded.kernels.get_mut(&kernel.name)?.for_driver_objects;
+        if known.is_none() {
+            let mut placement = loaded.placement.clone().ok()?;
+            placement.variables.remove(TABLE);
+            let built = passes::prepare(kernel.definition().ok()?.0, &kernel.name, &placement);
+            *known = Some(view.add_kernel(&built.ok()?.to_ptx(), &kernel.name));
+        }
+        *known
     }
 
     /// Notes which build of a kernel is about to run: the program's own if `native`, and otherwise
@@ -211,7 +230,10 @@ impl Runtime {
             Err(reason) => Some(reason.clone()),
         };
         let (module, state) = (prepared.ok().map(Arc::new), state_of(whole, &kernel.name));
-        let prepared = LoadedKernel { module, uncovered, state, builds: HashMap::new() };
+        let textures = Usage::of(reachable(whole, &kernel.name));
+        let (for_driver_objects, builds) = Default::default();
+        let prepared =
+            LoadedKernel { module, uncovered, state, textures, for_driver_objects, builds };
         loaded.kernels.insert(kernel.name.clone(), prepared);
         Ok(())
     }
@@ -253,6 +275,7 @@ impl Runtime {
             let address = self.claim(variable.size().max(1).saturating_add(spare), kind)?;
             placement.variables.insert(variable.name.clone(), address.next_multiple_of(align));
         }
+        placement.variables.extend(self.place_texture_table(module)?);
         let (id, variables) = (placement.module, placement.variables.clone());
         self.journal.observe(&Op::Module { id, ptx: text.as_bytes(), variables })?;
         Ok(placement)

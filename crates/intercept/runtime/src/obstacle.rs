@@ -17,6 +17,8 @@ pub enum Obstacle {
     ManyRegistrations,
     OtherContext,
     OtherPtx,
+    /// The kernel uses textures or surfaces, and one that is live isn't modelled, for this reason.
+    Texture(&'static str),
 }
 
 impl Obstacle {
@@ -29,7 +31,7 @@ impl Obstacle {
             Obstacle::ForeignMemory => {
                 "a parameter points into memory that warpguard doesn't model (IPC, the program's \
                  own mappings, a graph's allocations, or the host's heap or stack); use cudaMalloc \
-                 or cudaMallocManaged"
+                 or cudaMallocManaged. For JAX, set XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"
             }
             Obstacle::DeviceHeap => {
                 "it may follow a pointer into the device's heap, from which another kernel has \
@@ -43,6 +45,7 @@ impl Obstacle {
                 "it runs on a second GPU or in a second context; use one context, and show one GPU \
                  with CUDA_VISIBLE_DEVICES"
             }
+            Obstacle::Texture(reason) => reason,
             Obstacle::OtherPtx => {
                 "the machine code that this GPU runs was not made from the PTX beside it; embed \
                  the PTX of the same architecture, as `-arch=sm_XX` does"

@@ -4,6 +4,7 @@ use crate::host_memory::HostMemory;
 use crate::journal::Journal;
 use crate::modules::Modules;
 use crate::reach::ReachHints;
+use crate::textures::Textures;
 use crate::{Error, Kind, Mapping, Platform, Pointer, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -18,6 +19,7 @@ pub struct Runtime {
     pub(crate) journal: Journal,
     pub(crate) host: HostMemory,
     pub(crate) modules: Modules,
+    pub(crate) textures: Textures,
     pub(crate) hints: ReachHints,
     /// Whether a kernel that calls `malloc` has run. The device's heap lies outside the arena.
     pub(crate) uses_heap: bool,
@@ -51,6 +53,7 @@ impl Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,
             modules,
+            textures: Textures::new(covers_all),
             hints: ReachHints::default(),
             uses_heap: false,
             stack_limit: warpguard_passes::sandbox::DEFAULT_STACK_LIMIT,
@@ -219,6 +222,7 @@ impl Runtime {
         let mut freeable: Vec<u64> = ending.map(|(address, _)| *address).collect();
         freeable.sort_unstable();
         freeable.into_iter().try_for_each(|address| self.free(address))?;
+        self.reset_textures()?;
         self.host.registrations().into_iter().try_for_each(|address| self.unregister(address))?;
         self.synchronize()?;
         self.journal.before()?;

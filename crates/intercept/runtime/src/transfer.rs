@@ -179,6 +179,7 @@ impl Runtime {
         }
         self.log_host_writes_in(address..address + len)?;
         self.journal.apply(op)?;
+        self.textures.note_write(address);
         if address < ORIGIN {
             self.journal.device().synchronize()?;
             self.host.shadows.stored(&self.journal.view, &(address..address + len))?;

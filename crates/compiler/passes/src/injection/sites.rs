@@ -73,7 +73,8 @@ impl Site {
     pub(super) fn new(module: &Module, instruction: &Instruction, widths: Vec<u32>) -> Site {
         let (line, source) =
             (instruction.origin.line().unwrap_or(0), module.source_of(instruction));
-        Site { line, instruction: instruction.mnemonic(), source, widths }
+        let name = instruction.stands_for.as_deref().map_or(instruction.mnemonic(), str::to_owned);
+        Site { line, instruction: name, source, widths }
     }
 }
 
@@ -125,7 +126,7 @@ impl Group {
             Group::Fp64 => computed == Some(Type::F64),
             Group::Fp16 => computed.is_some_and(Type::is_half),
             Group::Int => computed.is_some_and(|ty| !ty.is_float()),
-            Group::Load => effects.family == Family::Load,
+            Group::Load => effects.family == Family::Load || instruction.stands_for.is_some(),
             Group::Accumulator => instruction.opcode == Opcode::Mma,
             Group::Address | Group::Memory | Group::Mma | Group::MmaSubtract => false,
         }

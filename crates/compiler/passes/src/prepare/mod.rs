@@ -8,6 +8,7 @@
 mod contract;
 mod fold_parameters;
 mod initialisers;
+mod lower_textures;
 mod lower_wmma;
 mod number_functions;
 mod place;
@@ -16,6 +17,7 @@ pub use contract::{contract, may_contract};
 pub use initialisers::initial_bytes;
 pub use place::{Placement, variables};
 
+use crate::texture_table::TABLE;
 use crate::verified;
 use warpguard_ir::{Directive, DirectiveKind, Function, Module, Refusal, lower};
 use warpguard_ptx as ptx;
@@ -24,6 +26,7 @@ use warpguard_ptx as ptx;
 ///
 /// - global and constant variables are addresses in the arena,
 /// - a function's address is a number that doesn't depend on the compiler, and all calls are direct,
+/// - textures and surfaces are read and written with plain loads and stores,
 /// - every contraction of a multiplication and an addition is written out,
 /// - `wmma` is loads, stores and `mma.sync`.
 ///
@@ -78,9 +81,9 @@ pub fn prepare(
     kernel: &str,
     placement: &Placement,
 ) -> Result<Prepared, Refusal> {
-    let mut relocated = relocate(module, kernel, placement)?.0;
-    fix_arithmetic(&mut relocated);
-    Ok(Prepared::new(relocated))
+    let mut moved = move_into_arena(lower(module, kernel)?, module, placement)?;
+    fix_arithmetic(&mut moved);
+    Ok(with_plain_textures(moved, placement))
 }
 
 /// As [`prepare`], but contraction and `wmma` are left to `ptxas`, as in the untouched program.
@@ -89,7 +92,16 @@ pub fn relocate(
     kernel: &str,
     placement: &Placement,
 ) -> Result<Prepared, Refusal> {
-    move_into_arena(lower(module, kernel)?, module, placement)
+    Ok(with_plain_textures(move_into_arena(lower(module, kernel)?, module, placement)?, placement))
+}
+
+/// Writes out the instructions on textures and surfaces, if the placement has their table. That
+/// adds branches, which would change what is contracted, so it comes last.
+pub(crate) fn with_plain_textures(mut module: Module, placement: &Placement) -> Prepared {
+    if let Some(&table) = placement.variables.get(TABLE) {
+        lower_textures::lower_textures(&mut module, table);
+    }
+    Prepared::new(module)
 }
 
 /// Leaves `ptxas` no choice that could change a result's bits.
@@ -103,9 +115,9 @@ pub(crate) fn move_into_arena(
     mut lowered: Module,
     whole: &ptx::Module,
     placement: &Placement,
-) -> Result<Prepared, Refusal> {
+) -> Result<Module, Refusal> {
     number_functions::number_functions(&mut lowered, whole, placement.module)?;
     place::place(&mut lowered, whole, placement)?;
     fold_parameters::fold_parameters(&mut lowered);
-    Ok(Prepared::new(lowered))
+    Ok(verified(lowered))
 }

@@ -14,7 +14,8 @@ use warpguard_ptx as ptx;
 pub struct Placement {
     /// Tells the functions of different modules apart.
     pub module: u32,
-    /// The address of each of its [`variables`].
+    /// The address of each of its [`variables`], and perhaps of the
+    /// [table of textures](crate::texture_table::TABLE).
     pub variables: BTreeMap<String, u64>,
 }
 

@@ -33,11 +33,19 @@ fn the_runtime_and_the_kernels_are_found() {
 
 #[test]
 fn a_kernel_without_ptx_is_listed_with_its_remedy() {
-    for (flags, remedy) in [(NO_PTX, "code=compute_XX"), (&["-rdc=true"], "-rdc")] {
+    let relocatable = [NO_PTX, &["-rdc=true"]].concat();
+    for (flags, remedy) in [(NO_PTX, "code=compute_XX"), (&relocatable, "an input")] {
         let kernels = inspect(build(Cpu, "streams.cu", flags)).kernels;
         let add = kernels.iter().find(|kernel| kernel.name == "_Z3addPii").unwrap();
         assert!(add.ptx.is_empty() && add.uncovered.as_ref().unwrap().contains(remedy), "{add:?}");
     }
+}
+
+#[test]
+fn relocatable_code_is_listed_with_the_ptx_of_its_inputs() {
+    let kernels = inspect(build(Cpu, "streams.cu", &["-rdc=true"])).kernels;
+    let add = kernels.iter().find(|kernel| kernel.name == "_Z3addPii").unwrap();
+    assert_eq!((add.ptx.len(), &add.uncovered), (1, &None));
 }
 
 #[test]

@@ -33,9 +33,10 @@ fn a_kernel_with_no_ptx_cannot_run_on_the_cpu_device() {
 }
 
 #[test]
-fn relocatable_code_has_a_remedy_of_its_own() {
-    let run = Program::new(Cpu, "streams.cu", &["-rdc=true"]).run(false);
-    assert!(run.report.unsupported.unwrap().contains("-rdc"));
+fn relocatable_code_needs_the_ptx_of_its_inputs() {
+    let run = Program::new(Cpu, "streams.cu", &[NO_PTX, &["-rdc=true"]].concat()).run(false);
+    let message = run.report.unsupported.unwrap();
+    assert!(message.contains("an input") && message.contains("no PTX"), "{message}");
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn kernels_with_no_ptx_leave_their_effects() {
     let relocatable = [NO_PTX, &["-rdc=true"]].concat();
     let programs =
         [NO_PTX, &newest, &relocatable].map(|flags| Program::new(Cuda, "streams.cu", flags));
-    for (program, reason) in programs.into_iter().zip(["no PTX", "too new", "-rdc"]) {
+    for (program, reason) in programs.into_iter().zip(["no PTX", "too new", "an input"]) {
         let (plain, run) = program.check();
         assert_uncovered(&plain, &[("add", reason, 3)]);
         assert_eq!(run.report, plain);
@@ -102,15 +103,14 @@ fn a_graph_is_one_opaque_launch() {
 #[ignore = "needs a GPU"]
 fn each_obstacle_is_named() {
     let (plain, run) = Program::new(Cuda, "unmodelled.cu", &["-lcuda", "-arch=sm_90"]).check();
-    let kernels = [
-        ("add", "doesn't model", 1),
-        ("fetch", "tex", 1),
-        ("clustered", "clusters", 1),
-        ("add", "second", 1),
-    ];
+    let kernels = [("add", "doesn't model", 1), ("clustered", "clusters", 1), ("add", "second", 1)];
     assert_uncovered(&plain, &kernels);
-    let copies = [("cuMemcpyDtoD", "copies between", 1), ("cuMemcpy3D", "copies between", 1)];
-    assert_uncovered(&run.report, &[&kernels[..], &copies].concat());
+    let supervised = [
+        ("fetch", "mipmaps", 1),
+        ("cuMemcpyDtoD", "copies between", 1),
+        ("cuMemcpy3D", "copies between", 1),
+    ];
+    assert_uncovered(&run.report, &[&kernels[..], &supervised].concat());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The CPU device's attributes, and the limits of its one context.
 
-use super::info;
+use super::{TEXTURE_LIMITS, info};
 use crate::constants::*;
 use crate::entry::{Code, INVALID, Status};
 use crate::locks::lock;
@@ -54,7 +54,7 @@ pub fn attribute(which: i32) -> u32 {
         | CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
         | CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
         | CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => 1,
-        _ => 0,
+        _ => TEXTURE_LIMITS.iter().find(|limit| limit.0 == which).map_or(0, |(_, value, _)| *value),
     }
 }
 

@@ -3,10 +3,12 @@
 pub mod device;
 mod limits;
 pub mod streams;
+mod texture_limits;
 
-pub use device::{CONTEXT, set_limit};
+pub use device::{CONTEXT, attribute, set_limit};
 pub use limits::Limits;
 pub use streams::{check_event, check_stream};
+pub use texture_limits::{LINEAR_TEXTURE_WIDTH, TEXTURE_LIMITS};
 
 use crate::floats::DefaultFloats;
 use crate::process::{self, process};

@@ -44,6 +44,15 @@ static ERRORS: &[ErrorText] = &[
         cudaErrorMissingConfiguration, c"__global__ function call is not configured"
     ),
     error!(CUDA_ERROR_UNKNOWN, cudaErrorInvalidDeviceFunction, c"invalid device function"),
+    error!(CUDA_ERROR_UNKNOWN, cudaErrorInvalidChannelDescriptor, c"invalid channel descriptor"),
+    error!(
+        CUDA_ERROR_UNKNOWN,
+        cudaErrorInvalidFilterSetting, c"linear filtering not supported for non-float type"
+    ),
+    error!(
+        CUDA_ERROR_UNKNOWN,
+        cudaErrorInvalidNormSetting, c"read as normalized float not supported for data type"
+    ),
     error!(CUDA_ERROR_NO_DEVICE, cudaErrorNoDevice, c"no CUDA-capable device is detected"),
     error!(CUDA_ERROR_INVALID_DEVICE, cudaErrorInvalidDevice, c"invalid device ordinal"),
     error!(CUDA_ERROR_INVALID_CONTEXT, cudaErrorDeviceUninitialized, c"invalid device context"),

@@ -59,9 +59,9 @@ fn properties(out: Out<u8>, device: i32, layout: usize) -> Status {
     (0..SIZES[layout]).try_for_each(|at| out.element(at).set(0))?;
     out.set_text(&info().name, 256)?;
     out.element(TOTAL_MEMORY).cast().set(info().memory)?;
-    let mut fields = FIELDS.iter().filter(|(_, offsets)| offsets[layout] != 0);
-    fields
-        .try_for_each(|(which, offsets)| out.element(offsets[layout]).cast().set(attribute(*which)))
+    let limits = crate::cpu::TEXTURE_LIMITS.iter().map(|&(which, _, offsets)| (which, offsets));
+    let mut fields = FIELDS.iter().copied().chain(limits).filter(|(_, at)| at[layout] != 0);
+    fields.try_for_each(|(which, at)| out.element(at[layout]).cast().set(attribute(which)))
 }
 
 entries! {

@@ -4,7 +4,7 @@ use super::kernels::symbol;
 use crate::args::{In, Out};
 use crate::constants::*;
 use crate::driver::copy::{self, BatchOp, Transfer, fill_2d, pitched};
-use crate::driver::{memory, pointers, unmodelled};
+use crate::driver::{arrays, memory, pointers, unmodelled};
 use crate::entry::{Call, Code, INVALID, Status, entries};
 use crate::serve::query_runtime;
 use warpguard_cuda::driver::Handle;
@@ -35,7 +35,7 @@ pub struct Pitched {
 /// `cudaExtent`
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
-pub struct Size([u64; 3]);
+pub struct Size(pub [u64; 3]);
 
 /// The fields of `cudaMemcpy3DParms` for its source or its destination.
 #[repr(C)]
@@ -74,7 +74,7 @@ impl Size {
 }
 
 /// Where a `cudaMemcpyKind` says that the destination and the source lie, in that order.
-fn sides(kind: i32) -> Status<[Side; 2]> {
+pub fn sides(kind: i32) -> Status<[Side; 2]> {
     match kind {
         HOST_TO_HOST | BY_ADDRESS => Ok([Any, Any]),
         HOST_TO_DEVICE => Ok([Device, Any]),
@@ -117,13 +117,16 @@ fn copy_2d(
 
 fn copy_3d(call: &Call, stream: Option<Handle>, copy: In<Copy3d>) -> Status {
     let Copy3d { from, to, size, kind } = copy.get()?;
-    let region =
-        |side, End { array, position, pointer: Pitched { address, pitch, height, .. } }| {
-            (array == 0).then(|| pitched(side, address, position, pitch, height))
-        };
+    // If an array takes part, the width counts its texels, and so does a position in it.
+    let texel = arrays::texel_bytes([to.array, from.array]);
+    let extent = Extent { width: size.0[0].saturating_mul(texel), ..size.extent() };
+    let region = |side, End { array, position: position @ [x, y, z], pointer }| match array {
+        0 => Ok(Some(pitched(side, pointer.address, position, pointer.pitch, pointer.height))),
+        _ => arrays::region(array, [x.saturating_mul(texel), y, z], extent),
+    };
     let [target, source] = sides(kind)?;
-    let (to, from) = (region(target, to), region(source, from));
-    copy::transfer(call, stream, &[Transfer { to, from, extent: size.extent() }])
+    let (to, from) = (region(target, to)?, region(source, from)?);
+    copy::transfer(call, stream, &[Transfer { to, from, extent }])
 }
 
 fn fill_3d(call: &Call, stream: Option<Handle>, to: Pitched, value: i32, size: Size) -> Status {

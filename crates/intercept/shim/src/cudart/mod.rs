@@ -2,18 +2,28 @@
 //!
 //! An entry whose name ends in `_cuda12` takes the place of the plain one in version 12.
 
+mod arrays;
 mod device;
 mod kernels;
 mod memory;
 mod streams;
+mod textures;
 
 use crate::constants::*;
 use crate::cpu_driver::errors::describe;
 use crate::entry::{Code, LAST_ERROR, entries};
 use crate::serve::healthy;
 
-pub static TABLES: &[&[&crate::entry::Entry]] =
-    &[ENTRIES, device::ENTRIES, kernels::ENTRIES, memory::ENTRIES, streams::ENTRIES];
+pub static TABLES: &[&[&crate::entry::Entry]] = &[
+    ENTRIES,
+    arrays::ENTRIES,
+    arrays::BY_VALUE,
+    device::ENTRIES,
+    kernels::ENTRIES,
+    memory::ENTRIES,
+    streams::ENTRIES,
+    textures::ENTRIES,
+];
 
 /// This thread's last error, which `clear` resets. A kernel's fault is sticky: once a call has
 /// reported it, it can't be cleared.

@@ -1,5 +1,6 @@
 //! Copies and memsets, in all their forms.
 
+use super::arrays;
 use crate::args::In;
 use crate::constants::*;
 use crate::entry::{Call, INVALID, Status, entries};
@@ -7,12 +8,13 @@ use crate::gpu;
 use crate::serve::serve;
 use warpguard_cuda::driver::Handle;
 use warpguard_runtime::Side::{Any, Device};
+use warpguard_runtime::textures::{Array, Direction};
 use warpguard_runtime::{Extent, Region, Side};
 
 const UNMODELLED: &str = "it copies between the program's memory and an array or other memory that \
                           warpguard doesn't model; use memory from cudaMalloc";
 
-/// One copy. An end is `None` if it is a CUDA array.
+/// One copy. An end is `None` if it is a CUDA array that isn't modelled.
 #[derive(Debug, Clone, Copy)]
 pub struct Transfer {
     pub to: Option<Region>,
@@ -61,7 +63,7 @@ pub struct CopyParams<End, const N: usize> {
     extent: [u64; N],
 }
 
-/// `CUmemcpy3DOperand`
+/// `CUmemcpy3DOperand`. For an array, the fields after `kind` are its handle and a position.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct Operand {
@@ -90,7 +92,7 @@ fn or_packed(given: u64, packed: u64) -> u64 {
 }
 
 impl Memory {
-    /// The region at `position`, or `None` for a CUDA array.
+    /// The region at `position`, or `None` for a CUDA array that isn't modelled.
     fn region(
         self,
         position: [u64; 3],
@@ -100,7 +102,7 @@ impl Memory {
         let (side, address) = match self.kind {
             CU_MEMORYTYPE_HOST => (Any, self.host),
             CU_MEMORYTYPE_DEVICE => (Device, self.device),
-            CU_MEMORYTYPE_ARRAY => return Ok(None),
+            CU_MEMORYTYPE_ARRAY => return arrays::region(self.array, position, of),
             CU_MEMORYTYPE_UNIFIED => (Any, self.device),
             _ => return Err(INVALID),
         };
@@ -111,6 +113,20 @@ impl Memory {
         };
         Ok(Some(pitched(side, address, position, pitch, rows)))
     }
+}
+
+/// The `CUDA_MEMCPY3D` that copies all of an array between the driver and the arena.
+pub fn whole_array(handle: Handle, array: &Array, direction: Direction) -> CopyParams<End3d, 3> {
+    let Extent { width, height, depth } = array.shape.extent();
+    let end = |kind| {
+        let memory = Memory { kind, host: 0, device: array.address, array: handle };
+        End3d { position: [0; 3], level: 0, memory, context: 0, pitch: array.shape.pitch(), height }
+    };
+    let [from, to] = match direction {
+        Direction::ToDriver => [CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_ARRAY],
+        Direction::FromDriver => [CU_MEMORYTYPE_ARRAY, CU_MEMORYTYPE_DEVICE],
+    };
+    CopyParams { from: end(from), to: end(to), extent: [width, height, depth] }
 }
 
 /// Does the copies; `stream` is `None` for a call that blocks.
@@ -178,18 +194,24 @@ pub fn batch(call: &Call, stream: Handle, [to, from, sizes]: [In<u64>; 3], count
 pub fn batch_3d(call: &Call, stream: Handle, list: In<BatchOp>, count: usize) -> Status {
     let one = |at| {
         let CopyParams { from, to, extent: [width, height, depth, _] } = list.at(at)?;
-        let region = |end: Operand| {
-            (end.kind == CU_MEMCPY_OPERAND_TYPE_POINTER).then(|| {
-                pitched(
-                    Any,
-                    end.address,
-                    [0; 3],
-                    or_packed(end.row, width),
-                    or_packed(end.rows, height),
-                )
-            })
+        let array = |end: Operand| {
+            (end.kind != CU_MEMCPY_OPERAND_TYPE_POINTER).then_some(end.address as Handle)
         };
-        Ok(Transfer { to: region(to), from: region(from), extent: Extent { width, height, depth } })
+        // If an array takes part, lengths along a row count its texels.
+        let texel = arrays::texel_bytes([to, from].map(|end| array(end).unwrap_or(0)));
+        let extent = Extent { width: width.saturating_mul(texel), height, depth };
+        let region = |end: Operand| match array(end) {
+            Some(array) => arrays::region(
+                array,
+                [end.row.saturating_mul(texel), end.rows, end.location],
+                extent,
+            ),
+            None => {
+                let pitch = or_packed(end.row, width).saturating_mul(texel);
+                Ok(Some(pitched(Any, end.address, [0; 3], pitch, or_packed(end.rows, height))))
+            }
+        };
+        Ok(Transfer { to: region(to)?, from: region(from)?, extent })
     };
     transfer(call, Some(stream), &(0..count).map(one).collect::<Status<Vec<_>>>()?)
 }
@@ -275,19 +297,6 @@ entries! {
         call, to: u64, _to_in: Handle, from: u64, _from_in: Handle, len: u64, stream: Handle
     ) {
         cuMemcpyDtoDAsync_v2(call, to, from, len, stream)
-    }
-
-    fn cuMemcpyDtoA_v2 | cuMemcpyHtoA_v2(call, _to: Handle, _offset: u64, from: u64, len: u64) {
-        linear(call, None, None, end(Any, from), len)
-    }
-    fn cuMemcpyAtoD_v2 | cuMemcpyAtoH_v2(call, to: u64, _from: Handle, _offset: u64, len: u64) {
-        linear(call, None, end(Any, to), None, len)
-    }
-    fn cuMemcpyHtoAAsync_v2(call, _to: Handle, _offset: u64, from: u64, len: u64, stream: Handle) {
-        linear(call, Some(stream), None, end(Any, from), len)
-    }
-    fn cuMemcpyAtoHAsync_v2(call, to: u64, _from: Handle, _offset: u64, len: u64, stream: Handle) {
-        linear(call, Some(stream), end(Any, to), None, len)
     }
 
     fn cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2(call, copy: In<CopyParams<End2d, 2>>) {

@@ -1,5 +1,6 @@
 //! The driver API's calls that warpguard must see, on a GPU and on the CPU device.
 
+pub mod arrays;
 pub mod copy;
 mod graph;
 pub mod launch;
@@ -9,9 +10,12 @@ pub mod modules;
 pub mod order;
 pub mod pointers;
 mod stream_memory;
+pub mod textures;
 pub mod unmodelled;
 
 pub static TABLES: &[&[&crate::entry::Entry]] = &[
+    arrays::ENTRIES,
+    arrays::ON_CPU,
     copy::ENTRIES,
     graph::ENTRIES,
     launch::ENTRIES,
@@ -23,5 +27,7 @@ pub static TABLES: &[&[&crate::entry::Entry]] = &[
     order::CONTEXTS,
     pointers::ENTRIES,
     stream_memory::ENTRIES,
+    textures::ENTRIES,
+    textures::ON_CPU,
     unmodelled::ENTRIES,
 ];
