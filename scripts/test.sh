@@ -21,6 +21,11 @@ if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
         PATH=$PWD/.toolchain/python/bin:$PATH
         python3 -m pip install --quiet --disable-pip-version-check torch==2.11.0
     fi
+    # One test runs kernels that these libraries compile.
+    if ! python3 -c 'import cupy, jax, numba_cuda' 2>/dev/null; then
+        python3 -m pip install --quiet --disable-pip-version-check \
+            cupy-cuda13x==14.2.0 'jax[cuda13]==0.11.2' 'numba-cuda[cu13]==0.30.4'
+    fi
 else
     echo "No GPU found: leaving out the tests that need one." >&2
 fi

@@ -43,7 +43,7 @@ fn relocatable_code_is_covered(folder: &TestFolder) {
     assert!(results.summary["covered"] == 1.0 && results.count("sdc") > 0);
     let report = folder.path("report.html");
     let (results, page) = (path_string(results.folder), path_string(report.clone()));
-    folder.warpguard(&["report", &results, "-o", &page]).success();
+    folder.warpguard(&["report", &results, "--out", &page]).success();
     let page = std::fs::read_to_string(report).unwrap();
     assert!(page.contains("linked.cu") && page.contains("linked_other.cu"));
 
@@ -61,7 +61,7 @@ fn slow_each_unit_keeps_the_options_of_its_build(folder: &TestFolder) {
     ];
     for (flags, other_flags, expected) in builds {
         let app = linked(flags, other_flags);
-        let (output, _) = folder.run("--protect dmr", &["--", &app]);
+        let (output, _) = folder.run("--protect dmr --deterministic .", &["--", &app]);
         assert_eq!(output.success().stdout, expected, "{flags}");
         if folder.device == "cuda" {
             let native = CommandOutput::of(&mut command_like(&folder.command(&["run"]), &app));
@@ -73,8 +73,9 @@ fn slow_each_unit_keeps_the_options_of_its_build(folder: &TestFolder) {
 fn slow_a_link_that_can_not_be_repeated_is_refused(folder: &TestFolder) {
     let builds = [
         ("-arch=sm_90", "-DNESTED", "dynamic parallelism"),
+        ("-arch=compute_80", "-DNESTED", "dynamic parallelism"),
         ("-arch=sm_90", "-G", "different code"),
-        ("-arch=sm_90 -dlto", "", "-dlto"),
+        ("-arch=sm_90", "-gencode=arch=compute_90,code=lto_90", "-dlto"),
     ];
     for (flags, other_flags, reason) in builds {
         let (output, _) = folder.run("--protect dmr", &["--", &linked(flags, other_flags)]);

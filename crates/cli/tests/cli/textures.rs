@@ -4,7 +4,7 @@ use crate::support::{
     CommandOutput, TestFolder, command_like, every_protection, in_parallel, on_both_devices,
     path_string, portable_program, with_checkpoint_failure, words,
 };
-use warpguard_testkit::program;
+use warpguard_testkit::{assemble, program, ptx};
 
 on_both_devices!(
     each_form_gives_the_bits_of_the_hardware,
@@ -12,13 +12,14 @@ on_both_devices!(
     a_program_with_textures_is_protected,
     slow_every_scheme_protects_a_program_with_textures,
     faults_hit_the_results_of_texture_instructions,
+    slow_no_fault_in_any_form_gets_past_the_sandbox,
     a_restart_has_what_kernels_wrote_to_arrays,
 );
 
 /// What `texture_forms` prints without warpguard on an H200, for the arguments beside each.
 const RECORDED: [([&str; 2], &str); 2] = [
     (["40", "64"], include_str!("../kernels/textures-hopper.txt")),
-    (["1000", "256"], include_str!("../kernels/textures-hopper-many.txt")),
+    (["120", "2048"], include_str!("../kernels/textures-hopper-many.txt")),
 ];
 
 fn smoothing() -> String {
@@ -34,6 +35,14 @@ fn check_forms(folder: &TestFolder, (arguments, expected): ([&str; 2], &str)) {
     if folder.device == "cuda" {
         let mut native = command_like(&folder.command(&["run"]), &app);
         assert_eq!(CommandOutput::of(native.args(arguments)).success().stdout, expected);
+    }
+}
+
+/// On the CPU device, an access or a loop that the sandbox has missed ends the campaign with an error.
+fn slow_no_fault_in_any_form_gets_past_the_sandbox(folder: &TestFolder) {
+    let app = portable_program("tests/programs/texture_forms.cu");
+    for flags in ["--model random", "--group address", "--group pred", "--group memory"] {
+        folder.inject(&format!("-n 2000 {flags}"), &["--", &app, "2", "8"]);
     }
 }
 
@@ -89,6 +98,14 @@ fn in_many_runs(folder: &TestFolder, flags: &str, target: &[&str]) {
 
 fn a_restart_has_what_kernels_wrote_to_arrays(folder: &TestFolder) {
     in_many_runs(folder, "", &[&smoothing()]);
+}
+
+#[test]
+fn slow_ptxas_accepts_each_form_with_protection_and_faults() {
+    let folder = TestFolder::new("cpu");
+    folder.write("k.ptx", ptx("tests/programs/texture_forms.cu", &[]));
+    let rewritten = folder.warpguard(&words("ptx k.ptx --pass inject --protect dmr")).success();
+    assemble(&rewritten.stdout, "sm_90").unwrap();
 }
 
 #[test]

@@ -8,6 +8,7 @@ use warpguard_passes::injection::{Group, SiteSelection, uses_wgmma};
 use warpguard_passes::instrument::{BuildKind, Options, check_sandboxable, instrument};
 use warpguard_passes::replicate::replicate;
 use warpguard_passes::sandbox::ReplicaRole;
+use warpguard_passes::texture_table::{TABLE, TABLE_BYTES};
 use warpguard_passes::{AssemblerOptions, Placement, Refusal, contract, prepare, slice, variables};
 use warpguard_protect::Choice;
 use warpguard_ptx::{MAX_TEXT, Module, ParseError, combine, plain_name};
@@ -136,7 +137,7 @@ pub fn ptx(
     Ok(module.to_string())
 }
 
-/// The addresses that the variables would get in an empty arena.
+/// The addresses that the variables and the table of textures would get in an empty arena.
 fn place(module: &Module) -> Result<Placement> {
     let (mut arena, mut placement) = (Arena::default(), Placement::default());
     for variable in variables(module) {
@@ -146,6 +147,8 @@ fn place(module: &Module) -> Result<Placement> {
         })?;
         placement.variables.insert(variable.name.clone(), address);
     }
+    let table = arena.allocate(TABLE_BYTES, Backing::Device);
+    placement.variables.extend(table.map(|address| (TABLE.to_owned(), address)));
     Ok(placement)
 }
 

@@ -41,6 +41,7 @@ on_both_devices!(
     driver_with_ptx,
     driver_with_fat_binary,
     driver_with_cubin,
+    driver_link,
     cuda12,
     slow_thrust
 );
@@ -149,6 +150,12 @@ fn driver_with(device: DeviceKind, flags: &[&str]) {
             assert_eq!(launch.params[..8], [2, 0, 0, 0, 0, 0, 0, 0]);
         }
     }
+}
+
+fn driver_link(device: DeviceKind) {
+    let program = Program::new(DeviceKind::Cuda, "driver_link.c", &["-lcuda", "-cudart", "none"]);
+    let run = Program { device, ..program }.check_covered(1);
+    assert!(run.summary().ends_with("k, read 4"), "{}", run.summary());
 }
 
 fn driver_with_ptx(device: DeviceKind) {

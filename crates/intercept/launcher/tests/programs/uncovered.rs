@@ -115,6 +115,26 @@ fn each_obstacle_is_named() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn kernels_that_python_libraries_compile_are_covered() {
+    let cache = tempfile::tempdir().unwrap();
+    let script = warpguard_testkit::root().join(source("python_libraries.py"));
+    let flags = "--xla_gpu_generate_line_info --xla_gpu_enable_command_buffer= \
+                 --xla_gpu_autotune_level=0";
+    for library in ["numba", "cupy", "jax"] {
+        let program = (Program::at(Cuda, "python3").arg(&script).arg(library))
+            .env("CUPY_COMPILE_WITH_PTX", "1")
+            .env("CUPY_CACHE_DIR", cache.path())
+            .env("XLA_FLAGS", flags)
+            .env("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+            .env("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
+        let (plain, run) = program.check();
+        assert!(plain.launches > 0, "{library}");
+        assert_uncovered(&run.report, &[]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn tritons_kernels_are_covered_under_pytorch() {
     let cache = tempfile::tempdir().unwrap();
     let script = warpguard_testkit::root().join(source("torch_triton.py"));

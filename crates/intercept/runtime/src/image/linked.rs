@@ -104,26 +104,39 @@ impl Inputs {
         let (architecture, features) = machine
             .as_ref()
             .map_or((target.architecture, Features::Specific), |m| (m.architecture, m.features()));
-        let source = |input: &&[u8]| -> Result<_, String> {
+        let mut sources = Vec::new();
+        for input in inputs {
             let mut entries = fatbin::entries(input).ok_or(DAMAGED)?;
             if entries.iter().any(|entry| entry.code == Code::Other) {
                 return Err(LINK_TIME_OPTIMISED.into());
             }
             entries.retain(|entry| entry.features() <= features);
-            let candidates = Candidates::of(entries, Target { architecture, ..target });
-            let candidates = candidates.map_err(|reason| about_an_input(&reason))?;
-            Ok((Source::FatBinary(candidates), String::new()))
-        };
-        let sources = inputs.iter().map(source).collect::<Result<_, _>>()?;
+            let source = match Candidates::of(entries, Target { architecture, ..target }) {
+                Ok(candidates) => Source::FatBinary(candidates),
+                Err(_) if machine.is_none() && is_device_runtime(input) => continue,
+                Err(reason) => Source::Missing(reason),
+            };
+            sources.push((source, String::new()));
+        }
         Ok(Inputs { sources, machine: machine.map(Entry::into_owned) })
     }
 
     /// The PTX of each input. `jit_options` are those that the program gave when it loaded the code.
     pub(super) fn units(&self, jit_options: &str) -> Result<Vec<Unit>, String> {
-        let mut units = Vec::new();
+        let (mut units, mut problem) = (Vec::new(), None);
         for (source, own_options) in &self.sources {
-            let found = source.units(&format!("{jit_options} {own_options}"));
-            units.extend(found.map_err(|reason| about_an_input(&reason))?);
+            match source.units(&format!("{jit_options} {own_options}")) {
+                Ok(found) => units.extend(found),
+                Err(reason) => problem = problem.or(Some(reason)),
+            }
+        }
+        if let Some(reason) = problem {
+            // What the other inputs need from this one tells more, since it may be a library that
+            // the user has never named.
+            let needed = if units.is_empty() { None } else { link(units).err() };
+            let unusable =
+                || format!("it was linked from an input that has no usable PTX: {reason}");
+            return Err(needed.unwrap_or_else(unusable));
         }
         // nvcc lists only the inputs that are host objects.
         if let Some(machine) = &self.machine
@@ -135,8 +148,13 @@ impl Inputs {
     }
 }
 
-fn about_an_input(reason: &str) -> String {
-    format!("it was linked from an input that warpguard can't use: {reason}")
+/// Whether a fat binary is the library of dynamic parallelism. A build without machine code lists
+/// that even if nothing calls it. It can be left out, since a call of it is then refused.
+fn is_device_runtime(input: &[u8]) -> bool {
+    let defines_launch =
+        |line: &str| line.starts_with(".visible") && line.ends_with(" cudaLaunchDevice(");
+    let ptx = fatbin::entries(input).into_iter().flatten().filter(|entry| entry.code == Code::Ptx);
+    ptx.filter_map(|entry| entry.text()).any(|text| text.lines().any(defines_launch))
 }
 
 /// Links the units. The text is printed anew, so its lines are not those of the inputs.
