@@ -42,7 +42,13 @@ fn check_forms(folder: &TestFolder, (arguments, expected): ([&str; 2], &str)) {
 fn slow_no_fault_in_any_form_gets_past_the_sandbox(folder: &TestFolder) {
     let app = portable_program("tests/programs/texture_forms.cu");
     for flags in ["--model random", "--group address", "--group pred", "--group memory"] {
-        folder.inject(&format!("-n 2000 {flags}"), &["--", &app, "2", "8"]);
+        let campaign =
+            |more| folder.inject(&format!("-n 1000 {flags} {more}"), &["--", &app, "2", "8"]);
+        let by_blocks = campaign("");
+        // On a GPU, a fault may start a race.
+        if folder.device == "cpu" {
+            by_blocks.assert_same_outcomes(&campaign("--isolate launch"));
+        }
     }
 }
 
@@ -67,6 +73,7 @@ fn a_program_with_textures_is_protected(folder: &TestFolder) {
 
 fn slow_every_scheme_protects_a_program_with_textures(folder: &TestFolder) {
     in_parallel(every_protection(), |flags| assert_protected(folder, &flags));
+    assert_protected(folder, "--protect dmr --sphere outputs");
 }
 
 fn faults_hit_the_results_of_texture_instructions(folder: &TestFolder) {
@@ -125,10 +132,9 @@ fn the_drivers_arrays_stay_in_step_for_work_that_is_not_covered() {
     let folder = TestFolder::new("cuda");
     let without_ptx = ["-cudart", "shared", "-gencode=arch=compute_90,code=sm_90"];
     let without_ptx = path_string(program("tests/programs/textures.cu", &without_ptx));
-    in_parallel([smoothing(), without_ptx].into_iter(), |app| {
-        let (output, _) = folder.run("--protect dmr --allow-uncovered .", &["--", &app, "native"]);
-        assert_eq!(output.success().stdout, "ok\n");
-    });
+    folder.warpguard(&["record", "--out", "native.wgr", "--", &without_ptx, "native"]).success();
+    let protected = "--protect dmr --allow-uncovered .";
+    assert_eq!(folder.run(protected, &["--", &smoothing(), "native"]).0.success().stdout, "ok\n");
     // A campaign fails unless its replay gives what was recorded.
     folder.inject("-n 5", &["--", &smoothing(), "native"]);
     in_many_runs(&folder, "--stateless Graph", &[&smoothing(), "native"]);

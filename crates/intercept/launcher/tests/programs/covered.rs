@@ -42,6 +42,7 @@ on_both_devices!(
     driver_with_fat_binary,
     driver_with_cubin,
     driver_link,
+    driver_arrays,
     cuda12,
     slow_thrust
 );
@@ -156,6 +157,11 @@ fn driver_link(device: DeviceKind) {
     let program = Program::new(DeviceKind::Cuda, "driver_link.c", &["-lcuda", "-cudart", "none"]);
     let run = Program { device, ..program }.check_covered(1);
     assert!(run.summary().ends_with("k, read 4"), "{}", run.summary());
+}
+
+fn driver_arrays(device: DeviceKind) {
+    let program = Program::new(DeviceKind::Cuda, "driver_arrays.c", &["-lcuda", "-cudart", "none"]);
+    Program { device, ..program }.check_covered(1);
 }
 
 fn driver_with_ptx(device: DeviceKind) {

@@ -115,6 +115,13 @@ fn each_obstacle_is_named() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn what_a_surface_reference_writes_reaches_covered_kernels() {
+    let program = Program::new(Cuda, "driver_arrays.c", &["-lcuda", "-cudart", "none"]);
+    assert_uncovered(&program.arg("reference").check().1.report, &[("put", "reference", 1)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn kernels_that_python_libraries_compile_are_covered() {
     let cache = tempfile::tempdir().unwrap();
     let script = warpguard_testkit::root().join(source("python_libraries.py"));

@@ -61,6 +61,8 @@ struct LiveArray {
     driver: Option<Arc<dyn DriverArray>>,
     /// Whether the driver's copy may differ from the arena's.
     is_stale: bool,
+    /// Whether it has been bound to a surface reference, which only unchanged kernels use.
+    has_reference: bool,
 }
 
 #[derive(Default)]
@@ -114,9 +116,10 @@ impl Textures {
     /// have a surface. Other work, such as a graph or a copy, may write any.
     pub fn copies_for(&mut self, kernel: Option<&Kernel>) -> ArrayCopies {
         let (written, mut copies) = (self.surface_arrays(), Vec::new());
-        for LiveArray { array, driver, is_stale } in self.arrays.values_mut() {
+        for LiveArray { array, driver, is_stale, has_reference } in self.arrays.values_mut() {
             let Some(driver) = driver else { continue };
-            let may_be_written = kernel.is_none() || written.contains(&array.address);
+            let may_be_written =
+                kernel.is_none() || *has_reference || written.contains(&array.address);
             let before = std::mem::take(is_stale).then_some(Direction::ToDriver);
             let directions =
                 before.into_iter().chain(may_be_written.then_some(Direction::FromDriver));
@@ -137,9 +140,10 @@ impl Runtime {
         self.textures.objects.keys().any(|(_, kind)| *kind == ObjectKind::Texture)
     }
 
-    /// Whether the program has a live surface object, through which any kernel may write an array.
+    /// Whether the program has a live surface, through which any kernel may write an array.
     pub fn has_surfaces(&self) -> bool {
         self.textures.objects.keys().any(|(_, kind)| *kind == ObjectKind::Surface)
+            || self.textures.arrays.values().any(|live| live.has_reference)
     }
 
     /// Allocates a new array's copy in the arena. `driver` is `None` on a device without a driver.
@@ -152,7 +156,10 @@ impl Runtime {
         if self.textures.are_covered {
             let array = Array { address: self.claim(shape.bytes(), Kind::Device)?, shape };
             self.textures.addresses.insert(handle, array.address);
-            self.textures.arrays.insert(array.address, LiveArray { array, driver, is_stale: true });
+            self.textures.arrays.insert(
+                array.address,
+                LiveArray { array, driver, is_stale: true, has_reference: false },
+            );
         }
         Ok(())
     }
@@ -160,6 +167,19 @@ impl Runtime {
     /// The array with this handle, or `None` if the runtime doesn't model it.
     pub fn array(&self, handle: u64) -> Option<Array> {
         Some(self.textures.arrays.get(self.textures.addresses.get(&handle)?)?.array)
+    }
+
+    /// Whether an address lies in an array's copy.
+    pub fn is_in_array(&self, address: u64) -> bool {
+        self.pointer(address).is_some_and(|found| self.textures.arrays.contains_key(&found.start))
+    }
+
+    /// Notes that the program has bound an array to a surface reference.
+    pub fn note_surface_reference(&mut self, handle: u64) {
+        let address = self.textures.addresses.get(&handle);
+        if let Some(live) = address.and_then(|address| self.textures.arrays.get_mut(address)) {
+            live.has_reference = true;
+        }
     }
 
     pub fn destroy_array(&mut self, handle: u64) -> Result<()> {

@@ -253,6 +253,18 @@ entries! {
 }
 
 entries! {
+    ON_GPU: Gpu;
+
+    fn cuSurfRefSetArray(call, _reference: Handle, array: Handle, _flags: u32) {
+        call.forward()?;
+        serve_if_started(|runtime| {
+            runtime.note_surface_reference(array as u64);
+            Ok(())
+        })
+    }
+}
+
+entries! {
     ON_CPU: Cpu;
 
     fn cuArray3DGetDescriptor_v2(_, out: Out<Description>, handle: Handle) {

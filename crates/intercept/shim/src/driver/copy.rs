@@ -146,6 +146,16 @@ pub fn transfer(call: &Call, stream: Option<Handle>, transfers: &[Transfer]) -> 
                 // SAFETY: the program vouches for its host memory.
                 unsafe { runtime.copy(to, from, extent) }?;
             }
+            // A library may read the driver's array by a route that the shim doesn't see.
+            let uploads = |[(to, _), (from, _)]: &[(Region, Extent); 2]| {
+                runtime.is_in_array(to.address) && !runtime.is_logged(from.address)
+            };
+            if !call.is_on_cpu()
+                && !modelled.is_empty()
+                && modelled.as_chunks().0.iter().all(uploads)
+            {
+                gpu::timed(on, || call.forward())?;
+            }
         } else if modelled.iter().any(|(region, _)| runtime.is_logged(region.address)) {
             runtime.opaque(call.name, UNMODELLED, || gpu::timed(on, || call.forward()))?;
         } else {

@@ -16,6 +16,7 @@ pub mod unmodelled;
 pub static TABLES: &[&[&crate::entry::Entry]] = &[
     arrays::ENTRIES,
     arrays::ON_CPU,
+    arrays::ON_GPU,
     copy::ENTRIES,
     graph::ENTRIES,
     launch::ENTRIES,

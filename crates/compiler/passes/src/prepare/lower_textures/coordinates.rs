@@ -39,6 +39,25 @@ fn float(value: f32) -> Operand {
     Operand::F32(value.to_bits())
 }
 
+impl Index {
+    /// The texel in which a coordinate lies that isn't normalised. Most textures are read so, and
+    /// this is much shorter than [`Axis::nearest`]. Such a texture never repeats.
+    pub fn containing(code: &mut Builder, object: Object, axis: usize, coordinate: Reg) -> Index {
+        let size = object.size(code, axis);
+        let mode = object.byte(code, offset::ADDRESS_MODES + axis as i64);
+        let index = code.compute(op!(Cvt.Rmi.Ftz.S32.F32, coordinate));
+        Index::clamped(code, index, size, mode)
+    }
+
+    fn clamped(code: &mut Builder, index: Reg, size: Reg, mode: Reg) -> Index {
+        let last = code.compute(op!(Sub.S32, size, 1));
+        let value = code.compute(op!(Max.S32, index, 0));
+        let value = code.compute(op!(Min.S32, value, last));
+        let has_no_border = code.compute(op!(Setp.Ne.U32, mode, AddressMode::Border as u32));
+        Index { value, is_inside: code.compute(op!(Setp.Eq.Or.S32, value, index, has_no_border)) }
+    }
+}
+
 impl Axis {
     pub fn new(code: &mut Builder, object: Object, axis: usize, coordinate: Reg) -> Axis {
         let size = object.size(code, axis);
@@ -131,12 +150,8 @@ impl Axis {
         let is_reflected = code.compute(op!(Setp.Eq.And.U32, self.mode, mirror, is_second));
         let repeated = code.compute(op!(Selp.B32, reflected, wrapped, is_reflected));
 
-        let clamped = code.compute(op!(Max.S32, index, 0));
-        let clamped = code.compute(op!(Min.S32, clamped, last));
-        let has_no_border = code.compute(op!(Setp.Ne.U32, self.mode, AddressMode::Border as u32));
-        Index {
-            value: code.compute(op!(Selp.B32, repeated, clamped, self.repeats)),
-            is_inside: code.compute(op!(Setp.Eq.Or.S32, clamped, index, has_no_border)),
-        }
+        let clamped = Index::clamped(code, index, self.size, self.mode);
+        let value = code.compute(op!(Selp.B32, repeated, clamped.value, self.repeats));
+        Index { value, ..clamped }
     }
 }

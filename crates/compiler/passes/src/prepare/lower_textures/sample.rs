@@ -10,7 +10,7 @@ use super::form::{Form, Operation};
 use super::object::{Object, Texels};
 use crate::texture_table::{Geometry, Reading, offset};
 use warpguard_ir::{Builder, Function, FunctionId, Instruction, Operand, Reg, Space, ToOperand};
-use warpguard_ir::{Type, Var, Variable, at, op, unless};
+use warpguard_ir::{Type, Var, Variable, at, op, unless, when};
 
 /// The given channels of the texel at `index` in linear memory. Outside it, they are 0.
 pub fn fetch(code: &mut Builder, object: Object, index: &Operand, channels: &[usize]) -> Vec<Reg> {
@@ -36,8 +36,9 @@ pub struct Sampler {
 
 /// The registers that a sampler's code works from.
 struct Sample {
+    object: Object,
     texels: Texels,
-    axes: Vec<Axis>,
+    coordinates: Vec<Reg>,
     layer: Option<Reg>,
 }
 
@@ -93,12 +94,10 @@ impl Sampler {
             let last = code.compute(op!(Sub.U32, layers, 1));
             code.compute(op!(Min.U32, layer, last))
         });
-        let axes = coordinates.into_iter().enumerate();
-        let axes = axes.map(|(axis, value)| Axis::new(code, object, axis, value)).collect();
-        let sample = Sample { texels: object.texels(code), axes, layer };
+        let sample = Sample { object, texels: object.texels(code), coordinates, layer };
         let values = match self.operation {
             Operation::Gather(channel) => sample.gather(code, channel, &self.wanted),
-            _ => sample.read(code, object, &self.wanted),
+            _ => sample.read(code, &self.wanted),
         };
         let results = Sampler::results_variable(code);
         self.give_back(code, results.var, &values);
@@ -116,6 +115,16 @@ impl Sampler {
 }
 
 impl Sample {
+    /// Calls `make` with each axis's number and coordinate.
+    fn for_each_axis<T>(
+        &self,
+        code: &mut Builder,
+        mut make: impl FnMut(&mut Builder, Object, usize, Reg) -> T,
+    ) -> Vec<T> {
+        let numbered = self.coordinates.iter().enumerate();
+        numbered.map(|(axis, coordinate)| make(code, self.object, axis, *coordinate)).collect()
+    }
+
     /// The address of the texel with one index for each axis, and whether it is inside the border.
     fn locate(&self, code: &mut Builder, indices: &[Index]) -> (Reg, Reg) {
         let along = |axis: usize| indices.get(axis).map(|index| index.value);
@@ -131,18 +140,33 @@ impl Sample {
         self.texels.load(code, texel, channel, border)
     }
 
+    /// The indices of the texel in which the position lies.
+    fn nearest(&self, code: &mut Builder) -> Vec<Index> {
+        let indices = self.for_each_axis(code, Index::containing);
+        let is_normalised = self.object.flag(code, offset::FRACTION_BITS);
+        let done = code.skip_unless(when(is_normalised));
+        for (axis, index) in self.for_each_axis(code, Axis::new).iter().zip(&indices) {
+            let found = axis.nearest(code);
+            code.push(op!(Mov.B32, index.value, found.value));
+            code.push(op!(Mov.Pred, index.is_inside, found.is_inside));
+        }
+        code.place(done);
+        indices
+    }
+
     /// `tex`: the channels of the nearest texel, or of the filter's result.
-    fn read(&self, code: &mut Builder, object: Object, channels: &[usize]) -> Vec<Reg> {
-        let filters = object.flag(code, offset::FILTERS);
+    fn read(&self, code: &mut Builder, channels: &[usize]) -> Vec<Reg> {
+        let filters = self.object.flag(code, offset::FILTERS);
         let (filtering, done) = (code.skip_unless(unless(filters)), code.label());
-        let nearest: Vec<_> = self.axes.iter().map(|axis| axis.nearest(code)).collect();
+        let nearest = self.nearest(code);
         let texel = self.locate(code, &nearest);
         let values: Vec<_> = channels.iter().map(|index| self.load(code, texel, *index)).collect();
         self.texels.convert(code, &values);
         code.push(op!(Bra, done));
 
         code.place(filtering);
-        let around: Vec<_> = self.axes.iter().map(|axis| axis.filtered(code)).collect();
+        let axes = self.for_each_axis(code, Axis::new);
+        let around: Vec<_> = axes.iter().map(|axis| axis.filtered(code)).collect();
         let weights: Vec<_> = around.iter().map(|pair| pair.weight).collect();
         let weights = filter::corner_weights(code, &weights);
         let corner = |corner: usize| {
@@ -169,7 +193,8 @@ impl Sample {
     fn gather(&self, code: &mut Builder, channel: usize, wanted: &[usize]) -> Vec<Reg> {
         /// The corner of each result: counter-clockwise, from the one with the larger y.
         const CORNERS: [[usize; 2]; 4] = [[0, 1], [1, 1], [1, 0], [0, 0]];
-        let around: Vec<_> = self.axes.iter().map(|axis| axis.gathered(code)).collect();
+        let axes = self.for_each_axis(code, Axis::new);
+        let around: Vec<_> = axes.iter().map(|axis| axis.gathered(code)).collect();
         let load = |result: &usize| {
             let sides = around.iter().zip(CORNERS[*result]);
             let indices: Vec<_> = sides.map(|(pair, side)| pair.indices[side]).collect();
