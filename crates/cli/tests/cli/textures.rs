@@ -132,7 +132,8 @@ fn the_drivers_arrays_stay_in_step_for_work_that_is_not_covered() {
     let folder = TestFolder::new("cuda");
     let without_ptx = ["-cudart", "shared", "-gencode=arch=compute_90,code=sm_90"];
     let without_ptx = path_string(program("tests/programs/textures.cu", &without_ptx));
-    folder.warpguard(&["record", "--out", "native.wgr", "--", &without_ptx, "native"]).success();
+    let recorded = folder.warpguard(&["record", "--out", "a.wgr", "--", &without_ptx, "native"]);
+    assert_eq!(recorded.stdout, "ok\n");
     let protected = "--protect dmr --allow-uncovered .";
     assert_eq!(folder.run(protected, &["--", &smoothing(), "native"]).0.success().stdout, "ok\n");
     // A campaign fails unless its replay gives what was recorded.
