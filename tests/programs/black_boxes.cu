@@ -177,21 +177,59 @@ void managed() {
     CHECK(cudaFree(data));
 }
 
-// It computes wrongly on SM 17, as if that were broken.
-__global__ void mix_badly(unsigned *data, unsigned round) {
-    unsigned sm;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-    data[INDEX] = mixed(data[INDEX], round) ^ (sm == 17);
+__global__ void mix_and_report(unsigned *data, unsigned round, unsigned *flag) {
+    data[INDEX] = mixed(data[INDEX], round + flag[0]);
+    if (round == 19 && INDEX == 0) flag[1] = 77;
 }
 
-void broken_sm() {
+// A few bytes of mapped memory, which the host sets, and in which only the last launch reports.
+unsigned *report_late(Buffer &buffer) {
+    unsigned *flag, *on_device;
+    CHECK(cudaHostAlloc(&flag, 8, cudaHostAllocMapped));
+    CHECK(cudaHostGetDevicePointer(&on_device, flag, 0));
+    flag[1] = 0;
+    for (unsigned round = 0; round < 20; round++) {
+        if (round % 10 == 0) CHECK(cudaDeviceSynchronize());
+        if (round % 10 == 0) flag[0] = round + 1;
+        mix_and_report<<<BLOCKS, THREADS>>>(buffer.data, round, on_device);
+        buffer.expect_round(round + flag[0]);
+    }
+    return flag;
+}
+
+void flag() {
+    Buffer buffer;
+    unsigned *flag = report_late(buffer);
+    buffer.check();
+    EXPECT(flag[0] == 11 && flag[1] == 77);
+    CHECK(cudaFreeHost(flag));
+}
+
+void polled_flag() {
+    Buffer buffer;
+    for (volatile unsigned *flag = report_late(buffer); flag[1] != 77;) {}
+}
+
+// It computes wrongly on SM 17, as if that were broken.
+__global__ void mix_badly(unsigned *data, unsigned round, bool is_broken, size_t inverted) {
+    // On the CPU device, a wrong first replica can't be told from a write by the host.
+    is_broken &= round == 0 || reinterpret_cast<size_t>(data) != ~inverted;
+    unsigned sm;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+    data[INDEX] = mixed(data[INDEX], round) ^ (is_broken && sm == 17);
+}
+
+void broken_from(unsigned first_round) {
     Buffer buffer(264);
     for (unsigned round = 0; round < 60; round++) {
-        mix_badly<<<264, 1>>>(buffer.data, round);
+        mix_badly<<<264, 1>>>(buffer.data, round, round >= first_round, ~reinterpret_cast<size_t>(buffer.data));
         buffer.expect_round(round);
         buffer.check();
     }
 }
+
+void broken_sm() { broken_from(0); }
+void breaking_sm() { broken_from(1); }
 
 void many() {
     Buffer buffer(1);
@@ -233,7 +271,8 @@ int main(int count, char **names) {
         void (*run)();
     } features[] = {FEATURE(parameters), FEATURE(table),    FEATURE(stored),       FEATURE(disguised),
                     FEATURE(varies),     FEATURE(rounding), FEATURE(printing),     FEATURE(managed),
-                    FEATURE(broken_sm),  FEATURE(many),     FEATURE(whole_device), FEATURE(variables)};
+                    FEATURE(broken_sm),  FEATURE(many),     FEATURE(whole_device), FEATURE(variables),
+                    FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag)};
     for (int i = 1; i < count; i++) {
         int found = 0;
         for (const auto &feature : features)

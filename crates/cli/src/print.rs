@@ -195,6 +195,9 @@ pub fn run(summary: &RunSummary) -> String {
     if let Some(skipped) = skipped.filter(|count| *count > 0) {
         text += &format!(", {skipped} done before the restart");
     }
+    if summary.black_boxes_replayed > 0 {
+        text += &format!(", {} of them as black boxes", summary.black_boxes_replayed);
+    }
     if !summary.protection.is_empty() {
         let RunSummary { protected_launches, corrected, .. } = summary;
         let detected = counted(summary.detected, "fault", "faults");

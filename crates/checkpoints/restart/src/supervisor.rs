@@ -65,6 +65,10 @@ impl Supervisor for Checkpointer {
         self.conventions.whole_words
     }
 
+    fn covers_links_and_textures(&self) -> bool {
+        self.conventions.native_state
+    }
+
     fn wants_distant_memory(&self) -> bool {
         self.conventions.distant_memory
     }

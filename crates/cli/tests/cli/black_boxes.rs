@@ -12,11 +12,12 @@ on_both_devices!(
     a_grid_that_needs_the_whole_device_gets_it,
     a_broken_sm_is_outvoted_and_avoided,
     a_sample_takes_whole_runs_of_launches,
+    a_host_that_polls_a_flag_never_hangs,
     a_restart_restores_the_variables,
     a_replay_runs_them_again,
 );
 
-const FEATURES: &str = "parameters table stored disguised variables printing managed";
+const FEATURES: &str = "parameters table stored disguised variables printing flag managed";
 const PRINTED: &str = "the kernel sees 5\nthe kernel sees 6\nok\n";
 
 /// A folder whose commands see no PTX, and the build of `black_boxes.cu` that has these features.
@@ -53,10 +54,10 @@ fn each_kernel_takes_the_route_that_it_needs(folder: &TestFolder) {
         let output = output.success();
         assert_eq!(output.stdout, PRINTED);
         assert_protected(&summary, 0);
-        for kernel in ["mix_backwards", "weigh", "say"] {
+        for kernel in ["mix_backwards", "say"] {
             assert_eq!(values(&summary, kernel, "route"), ["shifted"], "{kernel}: {summary}");
         }
-        for kernel in ["mix_each", "mix_disguised"] {
+        for kernel in ["mix_each", "mix_disguised", "weigh"] {
             assert_eq!(values(&summary, kernel, "route"), ["repeated"], "{kernel}: {summary}");
         }
         let diversity = if protect.ends_with("serial") { "same-sms" } else { "disjoint-sms" };
@@ -103,7 +104,7 @@ fn a_grid_that_needs_the_whole_device_gets_it(folder: &TestFolder) {
 }
 
 fn a_broken_sm_is_outvoted_and_avoided(folder: &TestFolder) {
-    let (output, summary) = run(folder, "--protect tmr --sample 1", "broken_sm");
+    let (output, summary) = run(folder, "--protect tmr --sample 1", "breaking_sm");
     assert_eq!(output.success().stdout, "ok\n");
     let [suspect] = &summary["suspects"].as_array().unwrap()[..] else { panic!("{summary}") };
     assert!(suspect["group"].as_array().unwrap().contains(&17.into()), "{suspect}");
@@ -118,10 +119,20 @@ fn a_sample_takes_whole_runs_of_launches(folder: &TestFolder) {
     assert!([1024, 1025].contains(&summary["protected_launches"].as_u64().unwrap()), "{summary}");
 }
 
+fn a_host_that_polls_a_flag_never_hangs(folder: &TestFolder) {
+    let (folder, program) = without_ptx(folder, "");
+    let run = |variable: &str, value: &str| {
+        let args = [&words("run --protect dmr --")[..], &[&program, "polled_flag"]].concat();
+        CommandOutput::of(folder.command(&args).env(variable, value))
+    };
+    run("WARPGUARD_WAIT_LIMIT", "0.3").assert_exit(3, &["WARPGUARD_SHARE_PINNED"]);
+    assert_eq!(run("WARPGUARD_SHARE_PINNED", "1").success().stdout, "ok\n");
+}
+
 fn a_restart_restores_the_variables(folder: &TestFolder) {
     let (folder, program) = without_ptx(folder, "variables");
     for protect in ["", "--protect dmr"] {
-        let (stops, output) = folder.run_with_stops(protect, &[&program, "variables", "table"]);
+        let (stops, output) = folder.run_with_stops(protect, &[&program, "variables", "flag"]);
         assert_eq!(output.stdout, "ok\n");
         assert!(stops >= 8, "{stops}");
     }

@@ -3,15 +3,37 @@
 use crate::table::{Cell, Table};
 use crate::units;
 use warpguard_harden::{KernelCosts, Summary};
-use warpguard_profile::{Energy, KernelProfile, Profile};
+use warpguard_profile::{BlackBoxProfile, Energy, KernelProfile, Profile};
 use warpguard_protect::PlanEntry;
 use warpguard_results::percent;
 
 pub const LEGEND: &str =
     "~ marks an estimate, and - what the device can't measure or the kernel doesn't do.";
 
-/// The three tables of a profile: resources, efficiencies, and the mix of instructions.
-pub fn kernels(profile: &Profile) -> [Table; 3] {
+/// The tables of a profile that have any rows.
+pub fn kernels(profile: &Profile) -> Vec<Table> {
+    let row = |kernel: &BlackBoxProfile| {
+        let (launches, time) = (Cell::count(kernel.launches), Cell::time(kernel.time_ns));
+        vec![
+            Cell::text(&kernel.name),
+            launches,
+            time,
+            Cell::share(kernel.occupancy),
+            Cell::share(kernel.sm_share),
+        ]
+    };
+    let heads = ["black box", "launches", "time", "~occupancy", "~SMs in use"];
+    let black_boxes = Table::new(heads, profile.black_boxes.iter().map(row));
+    let covered = (!profile.kernels.is_empty()).then(|| covered_kernels(profile));
+    covered
+        .into_iter()
+        .flatten()
+        .chain((!profile.black_boxes.is_empty()).then_some(black_boxes))
+        .collect()
+}
+
+/// The resources, the efficiencies and the mix of instructions of the kernels that are covered.
+fn covered_kernels(profile: &Profile) -> [Table; 3] {
     // A column's heading, its key in `Profile::estimates`, and its cell for a kernel.
     type Column<'a> = (&'a str, &'a str, &'a dyn Fn(&KernelProfile) -> Cell);
     let table = |columns: &[Column]| {

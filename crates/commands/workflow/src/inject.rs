@@ -41,6 +41,7 @@ pub fn inject(
 ) -> Result<CampaignResult> {
     settings.validate(matches!(target, Target::Program { .. }))?;
     validate_max_sdc(goal.limit)?;
+    protection::require_no_plant(&settings)?;
     let settings = &mut protection::for_faults(session, &settings);
     // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
     // be resumed with a different one.

@@ -40,7 +40,13 @@ pub fn require_coverable(policy: &Policy, script: &Script) -> Result<()> {
     });
     let mut kernels = opaque.filter(|opaque| !opaque.name.starts_with("cuMemcpy"));
     match kernels.find(|opaque| !policy.admits_uncovered(&opaque.name)) {
-        Some(opaque) => Err(Error::Target(uncovered_message(&opaque.name, &opaque.reason))),
+        Some(opaque) => {
+            let reason = format!(
+                "{}. A black box is protected only in the program itself, and not in a replay",
+                opaque.reason
+            );
+            Err(Error::Target(uncovered_message(&opaque.name, &reason)))
+        }
         None => Ok(()),
     }
 }
@@ -53,6 +59,24 @@ pub fn require_admitted(policy: &Policy, summary: &Summary) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Fails if these settings, which are for a replay or for faults, have `--plant`.
+pub fn require_no_plant(settings: &Settings) -> Result<()> {
+    match settings.protection.as_ref().is_some_and(|policy| !policy.plant.is_empty()) {
+        true => Err(Error::Input("--plant is only for `run -- PROGRAM`, without --fault".into())),
+        false => Ok(()),
+    }
+}
+
+/// Fails if a run has planted fewer corruptions than were asked for.
+pub fn require_planted(policy: &Policy, summary: &Summary) -> Result<()> {
+    let Some(left) = policy.plant.get(summary.planted as usize) else { return Ok(()) };
+    Err(Error::Input(format!(
+        "--plant {} has planted nothing, since no protected black box has changed memory from that \
+         launch on; give an earlier launch",
+        left.launch
+    )))
 }
 
 /// The message for a protected run that ended because a kernel faulted.

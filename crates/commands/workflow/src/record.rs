@@ -68,7 +68,9 @@ pub fn record(
     let recording = Recording::open(draft.path())?;
     let script = Script::new(&recording)?;
     // A kernel that uses `wgmma` is not covered, but its accumulators take faults.
-    if !recording.ops().any(|op| matches!(op, Op::Opaque(launch) if launch.repeat.is_some())) {
+    let has_wgmma =
+        recording.ops().any(|op| matches!(op, Op::Opaque(launch) if launch.repeat.is_some()));
+    if !has_wgmma && script.native_modules.is_empty() {
         script.require_covered_launch()?;
     }
     session.require_coverage(&script.uncovered())?;

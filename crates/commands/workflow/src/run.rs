@@ -5,8 +5,8 @@ use crate::target::LoadedTarget;
 use crate::{CheckpointSummary, Session, Target, checkpoint, devices, protection};
 use serde::Serialize;
 use std::path::Path;
-use warpguard_campaign::Campaign;
 use warpguard_campaign::process::{Output, ProgramExit};
+use warpguard_campaign::{Campaign, KeepRead};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Fault, Outcome};
@@ -41,6 +41,8 @@ pub struct RunSummary {
     pub detected: u64,
     pub corrected: u64,
     pub uncovered: Vec<Uncovered>,
+    /// How many launches of black boxes a replay has run again.
+    pub black_boxes_replayed: u64,
     #[serde(flatten)]
     pub checkpointed: CheckpointSummary,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -134,6 +136,7 @@ pub fn run(
             session.program(name, args)?.run(mode, &session.new_folder()?, Output::Shown, None)?;
         return summarise_program_run(session, &finish, policy, CheckpointSummary::default());
     }
+    protection::require_no_plant(settings)?;
     let LoadedTarget { recording, program } = session.load(target)?;
     let script = match fault.map(|fault| fault.selection().group) {
         Some(group) => warpguard_campaign::script_for_faults(
@@ -142,7 +145,11 @@ pub fn run(
         )?,
         None => Script::new(&recording)?,
     };
-    script.require_covered_launch()?;
+    let has_black_boxes =
+        fault.is_none() && policy.is_none() && session.can_replay_black_boxes(&script)?;
+    if !has_black_boxes {
+        script.require_covered_launch()?;
+    }
     session.require_coverage(&protection::not_allowed(policy, &script.uncovered()))?;
     let mut summary = RunSummary::new(session, script.launch_count(), script.uncovered());
     let Some(fault) = fault else {
@@ -154,8 +161,13 @@ pub fn run(
             note.inspect(|note| session.observer.note(note));
             Ok(())
         };
+        let keep_first: &mut KeepRead =
+            if has_black_boxes { &mut |_, _| Ok(()) } else { &mut keep };
         let replayed =
-            Campaign::replay_once(&script, device, devices::open_helper, settings, &mut keep)?;
+            Campaign::replay_once(&script, device, devices::open_helper, settings, keep_first)?;
+        if has_black_boxes {
+            summary.black_boxes_replayed = replay_black_boxes(session, &script, &mut keep)?;
+        }
         replayed.note.inspect(|note| session.observer.note(note));
         let protected = replayed.protection.unwrap_or_default();
         let checked = policy
@@ -197,6 +209,29 @@ pub fn run(
     Ok(RunResult::new(summary, code, None))
 }
 
+/// Replays a script that has passed the sandbox once more, and runs its black boxes too. Returns the
+/// number of their launches.
+fn replay_black_boxes<'s>(
+    session: &Session,
+    script: &'s Script<'s>,
+    keep: &mut KeepRead,
+) -> Result<u64> {
+    let mut differing = Vec::new();
+    session.bench(script, None)?.replay_reads(|index, read, found| {
+        differing.extend(read.recorded.is_some_and(|recorded| recorded != found).then_some(index));
+        keep(&format!("read-{index}"), found)
+    })?;
+    if let Some(first) = differing.first() {
+        session.observer.note(&format!(
+            "with the black boxes run again, {} of {} reads differ from the recording, from read {first} \
+             on. A kernel's result may vary by itself; `run --protect dmr` on the program names it",
+            differing.len(),
+            script.reads.len()
+        ));
+    }
+    Ok(script.launches.iter().filter(|launch| launch.native.is_some()).count() as u64)
+}
+
 /// Runs a program with checkpoints. It resumes from its checkpoint if it has one.
 pub fn run_checkpointed(
     session: &Session,
@@ -229,6 +264,7 @@ impl RunSummary {
             detected: 0,
             corrected: 0,
             uncovered,
+            black_boxes_replayed: 0,
             checkpointed: CheckpointSummary::default(),
             audit: None,
             worst_launch_ns: None,
@@ -300,6 +336,8 @@ fn summarise_program_run(
         checked = Ok(());
     }
     let checked = checked.and(session.require_unchanged(&unbroken));
+    let checked = checked
+        .and(policy.map_or(Ok(()), |policy| protection::require_planted(policy, &protected)));
     summary.add(protected);
     (summary.stopped, summary.checkpointed) = (finish.report.detected.clone(), checkpointed);
     match (&finish.report.device_fault, policy) {

@@ -3,7 +3,7 @@
 use crate::machine::SM_COUNT;
 use crate::{CpuDevice, State, find};
 use std::sync::Arc;
-use warpguard_device::native::{Call, GraphId, Occupancy, Place};
+use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place};
 use warpguard_device::{Device, Error, FaultKind, KernelId, LaunchShape, NativeDevice, Result};
 
 /// As on an H100, the SMs come in groups of 8, and the last group also has the rest.
@@ -117,6 +117,14 @@ impl NativeDevice for CpuDevice {
 
     fn copy_variable(&self, to: u64, from: u64, len: u64) -> Result<()> {
         self.copy(to, from, len)
+    }
+
+    fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()> {
+        self.read(address, data)
+    }
+
+    fn loader(&self) -> Option<&dyn Loader> {
+        None
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<GraphId> {

@@ -6,6 +6,7 @@ pub mod driver;
 mod jit;
 mod kernel;
 mod kernels;
+mod loader;
 mod locked_device;
 mod native;
 mod pages;

@@ -8,7 +8,7 @@ use crate::sets::Set;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
-use warpguard_device::native::{Call, GraphId, Occupancy, Place};
+use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place};
 use warpguard_device::{Dim3, Error, LaunchShape, NativeDevice, Result};
 
 /// The threads in a block of `occupy.ptx`. Whole blocks fill the SM of any GPU.
@@ -127,6 +127,19 @@ impl NativeDevice for CudaDevice {
             // SAFETY: the driver checks that both ends are device memory.
             Ok(unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, len, session.stream) }?)
         })
+    }
+
+    fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()> {
+        self.with_lock(|LockedDevice { driver, session, .. }| {
+            let (to, len) = (data.as_mut_ptr() as u64, data.len() as u64);
+            // SAFETY: the driver checks the variable, and `data` outlives the wait.
+            unsafe { driver.cuMemcpyDtoHAsync_v2(to, address, len, session.stream) }?;
+            Ok(session.wait(driver)?)
+        })
+    }
+
+    fn loader(&self) -> Option<&dyn Loader> {
+        Some(self)
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<GraphId> {

@@ -1,7 +1,8 @@
 //! The allocator. The same requests give the same addresses on every device.
 
 use crate::layout::{
-    BASE, DISTANT_ALLOCATION, FIRST_ALLOCATION, GRANULE, ORIGIN, PROGRAM_END, RESERVATIONS,
+    BASE, DISTANT_ALLOCATION, DISTANT_HOST_END, FIRST_ALLOCATION, GRANULE, ORIGIN, PROGRAM_END,
+    RESERVATIONS,
 };
 use crate::{Backing, RangeSet};
 use std::collections::BTreeMap;
@@ -29,6 +30,8 @@ pub struct Arena {
     areas: RangeSet,
     /// The lowest address that [`find`](Self::find) gives for device memory.
     lowest: u64,
+    /// The highest end that it gives for host memory.
+    highest: u64,
 }
 
 impl Default for Arena {
@@ -40,6 +43,7 @@ impl Default for Arena {
             extent: ORIGIN..ORIGIN + GRANULE,
             areas: RangeSet::default(),
             lowest: FIRST_ALLOCATION,
+            highest: ORIGIN,
         }
     }
 }
@@ -50,13 +54,22 @@ impl Arena {
         self.lowest = DISTANT_ALLOCATION;
     }
 
+    /// Makes host memory end at [`DISTANT_HOST_END`].
+    pub fn end_host_memory_distant(&mut self) {
+        self.highest = DISTANT_HOST_END;
+    }
+
     /// The free address nearest the origin that has room: above it for device memory, below it for
     /// host memory. `None` if the address space is full.
     pub fn find(&self, size: u64, backing: Backing) -> Option<u64> {
         let size = padded(size)?;
         let fits = |&(start, end): &(u64, u64)| end.saturating_sub(start) >= size;
         if backing == Backing::Host {
-            let below = self.free.range(..ORIGIN).rev().map(|(&start, &end)| (start, end));
+            let below = self
+                .free
+                .range(..ORIGIN)
+                .rev()
+                .map(|(&start, &end)| (start, end.min(self.highest)));
             return below.into_iter().find(fits).map(|(_, end)| end - size);
         }
         let above = self.free.range(ORIGIN..PROGRAM_END);

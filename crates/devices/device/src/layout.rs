@@ -41,8 +41,12 @@ pub const PRINTED: Range<u64> = ORIGIN + PAGE..FIRST_ALLOCATION - (64 << 10);
 pub const FIRST_ALLOCATION: u64 = ORIGIN + (1 << 20);
 /// Allocations start here in a live run with replicas. Pointers among a black box's parameters are
 /// recognised by their value, and next to the origin their upper half would be 8192, which is a
-/// common size. From here on it is 8209 and the numbers after it.
-pub const DISTANT_ALLOCATION: u64 = FIRST_ALLOCATION + 69 * GIB;
+/// common size. From here on it is 8209 and the numbers after it. Read as 16-bit floats, the lower
+/// half starts with a number above 1,000, which is rare in a network.
+pub const DISTANT_ALLOCATION: u64 = FIRST_ALLOCATION + 68 * GIB + 0x6400_0000;
+/// For the same reason, host-visible memory ends here in a run that supervises black boxes. The
+/// halves of an address just below the origin would be such numbers as -8192 and 8191.
+pub const DISTANT_HOST_END: u64 = ORIGIN - 0x1a_7000;
 /// The addresses that a program can reserve for mappings of its own. PyTorch reserves several
 /// times the device's memory.
 pub const RESERVATIONS: Range<u64> = BASE + mirror(MIRRORS)..BASE + mirror(MIRRORS + 1);

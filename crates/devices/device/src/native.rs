@@ -40,6 +40,10 @@ pub struct Occupancy {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GraphId(pub u32);
 
+/// A module that a device has loaded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ModuleId(pub usize);
+
 /// The most blocks in a cluster that every set can run.
 pub const PORTABLE_CLUSTER: u32 = 8;
 
@@ -64,6 +68,12 @@ pub trait NativeDevice: Device {
     /// Copies to or from a module's variable, which lies where the driver has put it.
     fn copy_variable(&self, to: u64, from: u64, len: u64) -> Result<()>;
 
+    /// Reads such a variable.
+    fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()>;
+
+    /// `None` if the device runs nothing but PTX that has been prepared.
+    fn loader(&self) -> Option<&dyn Loader>;
+
     /// Turns the calls, copies and fills that `work` makes into a graph, without running them. The
     /// copies and fills must be [capturable](is_capturable).
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<GraphId>;
@@ -72,6 +82,19 @@ pub trait NativeDevice: Device {
 
     /// Frees a graph, once its launches have ended.
     fn free_graph(&self, graph: GraphId);
+}
+
+/// Loads modules as they are.
+pub trait Loader {
+    /// `code` is a cubin or PTX text.
+    fn load(&self, code: &[u8]) -> Result<ModuleId>;
+
+    /// Finds a kernel, and lets it have clusters of any size. Returns it with the size of its
+    /// parameters.
+    fn kernel(&self, module: ModuleId, name: &str) -> Result<(KernelId, usize)>;
+
+    /// Sets a whole variable.
+    fn write_variable(&self, module: ModuleId, name: &str, data: &[u8]) -> Result<()>;
 }
 
 /// Whether a fill of device memory can be part of a graph. A copy can if its ends don't overlap.

@@ -18,6 +18,7 @@ mod validity;
 mod variation;
 mod workers;
 
+pub use baseline::KeepRead;
 pub use campaign::{Campaign, Devices, Progress, Replayed, RunRequest};
 pub use targets::{script_for_faults, settings_for, sites_hash, targets};
 pub use validity::invalid_causes;

@@ -18,7 +18,8 @@ use warpguard_passes::Prepared;
 use warpguard_recording::Repeat;
 
 const HEAP: &str = "it calls the device's runtime, as for `malloc`, which keeps state of its own";
-const SURFACE: &str = "it may write a surface, whose array lies outside the program's allocations";
+const UNCOPIED: &str = "this run doesn't keep its module's variables";
+const SURFACE: &str = "it may write a surface whose array isn't covered";
 
 /// What the driver can tell about the program's own build of a kernel.
 pub trait OwnBuild {
@@ -55,6 +56,10 @@ pub struct BlackBox {
     /// Why it may keep state that warpguard can't see.
     unmodelled: Option<&'static str>,
     uses_wgmma: bool,
+    /// It is the program's own build, and uses nothing but memory and its module's variables.
+    is_self_contained: bool,
+    /// Its module has variables.
+    pub(crate) has_variables: bool,
 }
 
 #[derive(Default)]
@@ -79,24 +84,32 @@ impl Runtime {
             Some(known) => known.clone(),
             None => self.add_black_box(request, obstacle)?,
         };
+        if self.hints.everything && self.takes_native_state()? {
+            self.hidden_buffers().into_iter().try_for_each(|buffer| self.expose(buffer))?;
+        }
         let native = &self.journal.variables;
         let mut variables = Vec::new();
         let used = black_box.variables.iter().chain(native.pointed_to(0, params));
         used.chain(&native.in_memory).for_each(|used| add_once(&mut variables, used.clone()));
         let is_foreign = matches!(obstacle, Some(Obstacle::ForeignMemory | Obstacle::DeviceHeap));
         let may_use_heap = black_box.prepared.is_none() && self.uses_heap;
-        let may_write_surface = black_box.prepared.is_none() && self.has_surfaces();
-        let unmodelled = (black_box.unmodelled)
-            .or(obstacle.filter(|_| is_foreign).map(Obstacle::reason))
+        let (may_read_textures, may_write_surface) =
+            self.use_of_objects(kernel, black_box.prepared.is_some());
+        let of_launch = (obstacle.filter(|_| is_foreign).map(Obstacle::reason))
             .or(may_use_heap.then_some(Obstacle::DeviceHeap.reason()))
-            .or(may_write_surface.then_some(SURFACE));
+            .or((may_write_surface && self.textures.unmodelled().is_some()).then_some(SURFACE));
+        let unmodelled = black_box.unmodelled.or(of_launch);
+        let reaches_registered_memory = !self.journal.view.aliases.is_empty();
         let usage = BlackBoxUse {
+            can_be_replayed: black_box.is_self_contained
+                && !(of_launch.is_some() || reaches_registered_memory || may_read_textures),
             kernel: &black_box,
             cluster,
             variables: &variables,
             unmodelled,
-            may_read_textures: self.has_textures(),
-            reaches_registered_memory: !self.journal.view.aliases.is_empty(),
+            may_read_textures,
+            may_write_surface,
+            reaches_registered_memory,
         };
         let launch = self.record(request, Native { name: &kernel.name, black_box: Some(usage) });
         let details = OpaqueDetails { cluster, kernel: Some(kernel) };
@@ -159,7 +172,11 @@ impl Runtime {
         let calls = driver_calls(kernel.image.as_ref(), &kernel.name, prepared.as_deref());
         let uses_heap = calls.iter().any(|name| !["vprintf", "__assertfail"].contains(&&**name));
         self.uses_heap |= uses_heap;
+        let is_known = !matches!(state, ModuleState::Unknown(_));
+        let has_variables = !matches!(state, ModuleState::None);
+        let prints = calls.iter().any(|name| name == "vprintf");
         let (variables, unmodelled) = match state {
+            ModuleState::Uncopied => (None, Some(UNCOPIED)),
             ModuleState::None => (None, None),
             ModuleState::Copied(variables) => (Some(variables), None),
             ModuleState::Unknown(reason) => (None, Some(reason)),
@@ -170,13 +187,13 @@ impl Runtime {
             image: kernel.image.clone(),
             name: kernel.name.clone(),
             kernel: id,
-            prints: calls.iter().any(|name| name == "vprintf"),
+            prints,
+            has_variables,
+            is_self_contained: replacement.is_none() && is_known && !prints && !uses_heap,
             has_fixed_addresses: has_state && replacement.is_some(),
             counters: [None, Some(&*reason)].map(|reason| platform.counter(&kernel.name, reason)),
             variables,
-            unmodelled: unmodelled
-                .or(uses_heap.then_some(HEAP))
-                .or(prepared.as_deref().is_some_and(writes_surface).then_some(SURFACE)),
+            unmodelled: unmodelled.or(uses_heap.then_some(HEAP)),
             uses_wgmma: prepared
                 .as_deref()
                 .is_some_and(|code| warpguard_passes::injection::uses_wgmma(code)),
@@ -203,6 +220,7 @@ impl Runtime {
         let LaunchRequest { kernel, shape, params, cluster, .. } = *request;
         let is_ours = obstacle.is_none_or(|obstacle| obstacle == Obstacle::Cluster)
             && self.memory_obstacle(kernel, params).is_none()
+            && self.texture_obstacle(kernel).is_none()
             && crate::reach::words(0, params).all(|word| self.host.copy_of(word).is_none());
         let module = self.modules.id(&kernel.image)?;
         is_ours.then(|| Box::new(Repeat { module, shape, cluster, params: params.to_vec() }))
@@ -235,14 +253,6 @@ impl Runtime {
         copies.sort_unstable();
         copies.into_iter().try_for_each(|copies| self.release(copies))
     }
-
-    fn has_textures(&self) -> bool {
-        false
-    }
-
-    fn has_surfaces(&self) -> bool {
-        false
-    }
 }
 
 /// The functions of the driver that a kernel may call.
@@ -256,10 +266,4 @@ fn driver_calls(image: &Image, kernel: &str, prepared: Option<&Prepared>) -> Vec
     let is_defined =
         |name: &&str| prepared.functions.iter().any(|f| f.name() == *name && !f.body.is_empty());
     callees.filter(|name| !is_defined(name)).map(str::to_owned).collect()
-}
-
-/// Whether a prepared kernel writes a surface, whose array lies outside the arena.
-fn writes_surface(prepared: &Prepared) -> bool {
-    let mut opcodes = prepared.instructions().filter_map(|found| found.unknown_opcode.as_deref());
-    opcodes.any(|opcode| ["sust", "sured"].contains(&opcode))
 }

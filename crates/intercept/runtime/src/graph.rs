@@ -65,6 +65,8 @@ impl StoredLaunch {
                     variables,
                     unmodelled: None,
                     may_read_textures: false,
+                    may_write_surface: false,
+                    can_be_replayed: false,
                     reaches_registered_memory: false,
                 };
                 Code::Native(Native { name: &kernel.name, black_box: Some(usage) })
@@ -156,6 +158,7 @@ impl Runtime {
         if !is_simple || !self.is_current(graph) {
             return Ok(false);
         }
+        self.send_flags()?;
         let launched = self
             .journal
             .with_supervisor(|supervisor, state| supervisor.launch_graph(state, graph))?;
@@ -174,7 +177,8 @@ impl Runtime {
                 }
             });
         }
-        self.leave_running().map(|_| true)
+        self.leave_running()?;
+        self.flags_may_change(None).map(|()| true)
     }
 
     fn launch_plain_graph(&mut self, graph: &Arc<Graph>) -> device::Result<()> {
@@ -242,6 +246,9 @@ impl Runtime {
 
     /// Keeps a change to memory as a step, if a graph is running.
     pub(crate) fn note_graph_change(&mut self, op: &Op<&[u8]>) {
+        if self.graphs.steps.is_none() {
+            return;
+        }
         let change = match *op {
             Op::Fill { address, len, pattern } => (address >= ORIGIN
                 && is_capturable(address, len, pattern))
@@ -250,7 +257,9 @@ impl Runtime {
                 .then_some(Op::Copy { to, from, len }),
             _ => None,
         };
-        self.add_graph_step(change.map(GraphStep::Change));
+        // The driver's copy of an array has to be told of each change.
+        let is_in_array = op.written().is_some_and(|(address, _)| self.is_in_array(address));
+        self.add_graph_step(change.filter(|_| !is_in_array).map(GraphStep::Change));
     }
 
     fn add_graph_step(&mut self, step: Option<GraphStep>) {

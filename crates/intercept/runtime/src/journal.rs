@@ -28,6 +28,9 @@ impl Journal {
         if supervisor.as_deref().is_some_and(Supervisor::wants_distant_memory) {
             memory.start_distant();
         }
+        if supervisor.as_deref().is_some_and(Supervisor::takes_native_state) {
+            memory.end_host_memory_distant();
+        }
         let access = supervisor.as_deref().map_or(HostAccess::Unwatched, Supervisor::host_access);
         let view = View::new(platform.clone(), access);
         let (variables, exposed, busy) = Default::default();

@@ -1,6 +1,8 @@
 //! Launches: covered ones, which a replay can repeat, and opaque ones, which it can't.
 
+use crate::journal::Journal;
 use crate::shadows::Written;
+use crate::textures::Direction;
 use crate::view::SHARE_PINNED;
 use crate::{Error, Kernel, Launched, Obstacle, OwnBuild, Result, Runtime, Stop};
 use crate::{Launch, Native, NativeLaunch, OpaqueDetails, Ptx, Stream};
@@ -31,11 +33,21 @@ pub struct LaunchRequest<'a> {
 impl Runtime {
     /// Runs a launch, as a covered one if possible and otherwise as an opaque one.
     pub fn launch(&mut self, request: &LaunchRequest) -> Result<()> {
-        let LaunchRequest { kernel, shape, params, own_build, .. } = *request;
-        shape.validate()?;
-        self.prepare(kernel)?;
+        request.shape.validate()?;
+        self.prepare(request.kernel)?;
+        let redirected = self.redirect_to_flag_copies(request.kernel, request.params)?;
+        self.send_flags()?;
+        let params = redirected.as_deref().unwrap_or(request.params);
+        self.launch_prepared(&LaunchRequest { params, ..*request })?;
+        self.flags_may_change(redirected.map(|_| request.kernel))
+    }
+
+    fn launch_prepared(&mut self, request: &LaunchRequest) -> Result<()> {
+        let LaunchRequest { kernel, params, own_build, .. } = *request;
+        self.note_surface_writes(kernel);
         let hints = self.follow_parameters(params)?;
         let obstacle = request.obstacle.or_else(|| self.memory_obstacle(kernel, params));
+        let obstacle = obstacle.or_else(|| self.texture_obstacle(kernel));
         if let (Some(Obstacle::OtherContext | Obstacle::OldDriver), Some(own_build)) =
             (obstacle, own_build)
         {
@@ -139,9 +151,14 @@ impl Runtime {
             return self.may_have_written_all(Written::View);
         }
         let is_repeatable = repeat.is_some();
+        let isolate = |journal: &mut Journal| {
+            journal.with_supervisor(|supervisor, state| supervisor.isolate_effects(state))
+        };
         if is_repeatable {
-            self.journal.before()?;
+            isolate(&mut self.journal)?;
         }
+        let arrays = self.textures.copies_for(details.kernel);
+        self.copy_arrays(&arrays, Direction::ToDriver)?;
         let launched = self
             .journal
             .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch));
@@ -159,6 +176,7 @@ impl Runtime {
         self.journal.with_supervisor(|supervisor, _| supervisor.after_opaque(error))?;
         let nanos =
             self.count(counter(self, &launched.unwrap_or(Launched::BySupervisor)), result)?;
+        self.copy_arrays(&arrays, Direction::FromDriver)?;
         self.may_have_written_all(if by_supervisor { Written::View } else { written })?;
         let opaque = Opaque {
             name: name.to_owned(),
@@ -168,6 +186,9 @@ impl Runtime {
             repeat,
         };
         self.journal.observe(&Op::Opaque(opaque))?;
+        if is_repeatable {
+            isolate(&mut self.journal)?;
+        }
         // From here on the host may change shared memory. The supervisor must take the launch's
         // effects now, or it would count the host's writes among them.
         if is_repeatable || !self.host.shadows.is_empty() {
@@ -198,10 +219,11 @@ impl Runtime {
         self.journal.before()?;
         self.modules.note_use(kernel, false)?;
         self.journal.view.begin_launch(self.journal.view.watch())?;
-        let is_stateless =
-            self.modules.prepared(kernel).is_some_and(|found| found.state.is_empty());
+        let uses_objects = self.uses_objects(kernel);
+        let is_stateless = !uses_objects
+            && self.modules.prepared(kernel).is_some_and(|found| found.state.is_empty());
         let launch = self.record(request, Ptx { id, prepared: &code, is_stateless });
-        self.note_graph_launch(launch.into(), Some((kernel, &code)), false);
+        self.note_graph_launch(launch.into(), Some((kernel, &code)), uses_objects);
         let launched =
             self.journal.with_supervisor(|supervisor, state| supervisor.launch(state, &launch));
         let (by_supervisor, uncovered) = match &launched {
@@ -320,6 +342,9 @@ impl Runtime {
     /// As [`compile`](Self::compile), for a build that accesses registered memory where the program
     /// has it.
     fn compile_unchanged(&mut self, kernel: &Kernel) -> Result<Option<KernelId>> {
+        if self.uses_objects(kernel) {
+            return self.compile_for_driver_objects(kernel);
+        }
         let aliases = std::mem::take(&mut self.journal.view.aliases);
         let compiled = self.compile(kernel, None);
         self.journal.view.aliases = aliases;

@@ -67,7 +67,11 @@ pub struct BlackBoxUse<'a> {
     pub unmodelled: Option<&'static str>,
     /// A texture object refers to memory at addresses that are no parameters.
     pub may_read_textures: bool,
+    /// It would write the driver's copy of an array, which has no mirrors.
+    pub may_write_surface: bool,
     pub reaches_registered_memory: bool,
+    /// Its code, its parameters, the arena and its module's variables are all that it needs.
+    pub can_be_replayed: bool,
 }
 
 /// What more the runtime knows of a launch that isn't covered. The default knows nothing.

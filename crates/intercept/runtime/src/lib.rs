@@ -10,8 +10,10 @@
 //! runs as it is, as a black box.
 
 mod black_box;
+mod effects;
 pub mod emulation;
 mod error;
+mod flags;
 mod graph;
 mod host_memory;
 pub mod image;
@@ -30,6 +32,7 @@ mod registered;
 mod runtime;
 mod shadows;
 mod supervisor;
+pub mod textures;
 mod transfer;
 mod variables;
 mod view;

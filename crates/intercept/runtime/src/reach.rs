@@ -72,6 +72,12 @@ impl Runtime {
         }
     }
 
+    /// Lets kernels reach the pinned buffer that holds `address`, if there is one.
+    pub(crate) fn expose(&mut self, address: u64) -> Result<()> {
+        self.fetch_flag_at(address)?;
+        self.host.expose(&mut self.journal, address)
+    }
+
     /// Lets kernels reach the buffers that these pointers point into, and returns the hints among
     /// them.
     fn follow(&mut self, pointers: Vec<u64>) -> Result<Vec<u64>> {
@@ -81,7 +87,7 @@ impl Runtime {
                 self.copy_registrations_at(pointer)?;
                 continue;
             }
-            self.host.expose(&mut self.journal, pointer)?;
+            self.expose(pointer)?;
             match self.host.pointer(pointer) {
                 Some(buffer) => hints.extend((buffer.kind == Kind::Pinned).then_some(buffer.start)),
                 None => hints.push(pointer),
@@ -151,21 +157,21 @@ impl Runtime {
             Reach::DryRun => self.reached_in_dry_run(kernel, shape, params, hints)?,
         };
         for &buffer in &reached {
-            self.host.expose(&mut self.journal, buffer)?;
+            self.expose(buffer)?;
         }
         if reached.is_empty() { Ok(()) } else { self.log_host_writes() }
     }
 
-    fn hidden_buffers(&self) -> Vec<u64> {
+    pub(crate) fn hidden_buffers(&self) -> Vec<u64> {
         self.journal.view.hidden.keys().copied().collect()
     }
 
     /// All hidden buffers if some pointer lies between buffers, since an offset may take it into
-    /// any. Otherwise none.
+    /// any. Otherwise the [flags](crate::flags), which the program has mapped.
     fn reached_by_pointers(&self, hints: &[u64]) -> Vec<u64> {
         let mut all = hints.iter().chain(&self.hints.in_memory);
         let is_between_buffers = all.any(|hint| self.host.pointer(*hint).is_none());
-        if is_between_buffers { self.hidden_buffers() } else { Vec::new() }
+        if is_between_buffers { self.hidden_buffers() } else { self.flags.addresses().collect() }
     }
 
     /// The hidden buffers that the launch accesses in a dry run, if one is needed and possible.

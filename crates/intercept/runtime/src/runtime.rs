@@ -1,12 +1,14 @@
 //! The runtime's state, and its allocations.
 
 use crate::black_box::BlackBoxes;
+use crate::flags::Flags;
 use crate::graph::Graphs;
 use crate::host_memory::HostMemory;
 use crate::journal::Journal;
 use crate::mappings::Reservations;
 use crate::modules::Modules;
 use crate::reach::ReachHints;
+use crate::textures::Textures;
 use crate::{Error, Kind, Mapping, Platform, Pointer, Result, Supervisor};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -21,6 +23,8 @@ pub struct Runtime {
     pub(crate) journal: Journal,
     pub(crate) host: HostMemory,
     pub(crate) modules: Modules,
+    pub(crate) textures: Textures,
+    pub(crate) flags: Flags,
     pub(crate) hints: ReachHints,
     pub(crate) black_boxes: BlackBoxes,
     pub(crate) graphs: Graphs,
@@ -52,10 +56,16 @@ impl Runtime {
     ) -> Result<Runtime> {
         let (host, modules, freeable, serials, last_serial, used, mapping_starts) =
             Default::default();
+        let covers_all = supervisor.as_ref().is_none_or(|s| s.covers_links_and_textures());
+        if !covers_all {
+            crate::image::stop_linking();
+        }
         Ok(Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,
             modules,
+            textures: Textures::new(covers_all),
+            flags: Flags::default(),
             hints: ReachHints::default(),
             black_boxes: BlackBoxes::default(),
             graphs: Graphs::default(),
@@ -178,6 +188,7 @@ impl Runtime {
     /// Frees what [`claim`](Self::claim) gave.
     pub(crate) fn release(&mut self, address: u64) -> Result<()> {
         self.synchronize()?;
+        self.remove_flag(address)?;
         self.forget(address)
     }
 
@@ -230,8 +241,9 @@ impl Runtime {
     /// The device's pointer to host memory, which equals the host's. That the program asks for it
     /// is a hint that kernels will use the memory.
     pub fn device_pointer(&mut self, address: u64) -> Result<u64> {
-        self.host.pointer(address).ok_or(Error::InvalidValue)?;
-        self.host.expose(&mut self.journal, address)?;
+        if !self.add_flag(self.host.pointer(address).ok_or(Error::InvalidValue)?)? {
+            self.expose(address)?;
+        }
         self.copy_registrations_at(address).map(|()| address)
     }
 
@@ -246,6 +258,7 @@ impl Runtime {
     /// launches that are still running share no memory with the host.
     pub fn waited(&mut self) -> Result<()> {
         self.journal.view.require_no_missed_buffer()?;
+        self.fetch_flags()?;
         self.host.shadows.log_reads(&mut self.journal)?;
         self.journal.with_supervisor(|supervisor, state| supervisor.synchronized(state))
     }
@@ -279,6 +292,7 @@ impl Runtime {
         let mut freeable: Vec<u64> = ending.map(|(address, _)| *address).collect();
         freeable.sort_unstable();
         freeable.into_iter().try_for_each(|address| self.free(address))?;
+        self.reset_textures()?;
         self.host.registrations().into_iter().try_for_each(|address| self.unregister(address))?;
         self.synchronize()?;
         self.journal.before()?;

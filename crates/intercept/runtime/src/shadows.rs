@@ -59,7 +59,7 @@ unsafe fn bytes<'a>(address: u64, len: usize) -> &'a [u8] {
 /// The ranges in which `now` differs from `before`. Ranges with at most `gap` equal bytes between
 /// them are joined. Given a changed byte's offset, `unit` returns the range that counts as changed
 /// with it.
-fn changes(
+pub fn changes(
     now: &[u8],
     before: &[u8],
     gap: usize,
@@ -85,7 +85,7 @@ fn changes(
 ///
 /// # Safety
 /// The pages of these bytes at `host` must be writable wherever the two differ.
-unsafe fn merge(host: u64, now: &[u8], before: &[u8]) -> std::result::Result<(), usize> {
+pub unsafe fn merge(host: u64, now: &[u8], before: &[u8]) -> std::result::Result<(), usize> {
     let mut at = 0;
     while at < now.len() {
         let skew = (host as usize + at) % 8;
@@ -282,7 +282,7 @@ fn update_copies(
     Ok(())
 }
 
-fn both_wrote(address: u64) -> Stop {
+pub fn both_wrote(address: u64) -> Stop {
     Stop::Refused(format!(
         "a host thread and a kernel wrote the host memory at {address:#x} at the same time, and one \
          write would be lost; have the host wait for the kernel, or leave the kernel out with --kernel"

@@ -38,6 +38,12 @@ pub trait Supervisor: Send {
         false
     }
 
+    /// Whether linked code, textures and surfaces are covered. They aren't if the supervisor
+    /// follows a log in which they weren't. The runtime asks only once.
+    fn covers_links_and_textures(&self) -> bool {
+        true
+    }
+
     /// Whether device memory should start at
     /// [`DISTANT_ALLOCATION`](warpguard_device::layout::DISTANT_ALLOCATION). The runtime asks only
     /// once.
@@ -59,6 +65,11 @@ pub trait Supervisor: Send {
     /// Called before memory changes without an operation, and before a module is unloaded. The
     /// supervisor must finish all that it has put off, such as a vote.
     fn settle(&mut self, _state: State) -> Result<(), Stop> {
+        Ok(())
+    }
+
+    /// Called before and after an opaque launch whose effects must not be mixed with another's.
+    fn isolate_effects(&mut self, _state: State) -> Result<(), Stop> {
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 //! After a fault the host may pass anything, so each range is checked before a byte moves.
 
 use crate::{Error, Result, Runtime};
-use warpguard_device::layout::ORIGIN;
+use warpguard_device::layout::{NATIVE_VARIABLES, ORIGIN};
 use warpguard_recording::Op;
 
 /// Where the program says that a pointer points.
@@ -106,6 +106,15 @@ impl Runtime {
         if inside && self.is_logged(address) {
             return Ok(Place::Arena(self.host.copy_of(address).unwrap_or(address)));
         }
+        // The CPU device has these variables in this process's memory.
+        let inside = inside
+            || self.journal.variables.looked_up.values().flat_map(|all| all.values()).any(
+                |variable| {
+                    NATIVE_VARIABLES.contains(&address)
+                        && variable.start <= address
+                        && address + len <= variable.end
+                },
+            );
         let plain = region.side == Side::Any && address != 0 && !Runtime::is_ours(address);
         (inside || plain).then_some(Place::Host(address)).ok_or(Error::InvalidValue)
     }
@@ -125,6 +134,7 @@ impl Runtime {
         }
         let (target, source) = (self.locate(to, extent)?, self.locate(from, extent)?);
         let (len, runs) = extent.runs(&[to, from]);
+        [from, to].iter().try_for_each(|end| self.fetch_flag_at(end.address))?;
         let read_variables = self.open_variables(from.address)?;
         let written_variables = self.open_variables(to.address)?;
         if matches!(target, Place::Host(_))
@@ -175,6 +185,7 @@ impl Runtime {
         }
         let target = self.locate(Region { side: Side::Device, ..to }, extent)?;
         let (len, runs) = extent.runs(&[to]);
+        self.fetch_flag_at(to.address)?;
         let variables = self.open_variables(to.address)?;
         if matches!(target, Place::Host(_)) || variables.is_some() {
             self.graph_is_not_capturable();
@@ -213,6 +224,7 @@ impl Runtime {
         self.note_graph_change(op);
         self.log_host_writes_in(address..address + len)?;
         self.journal.apply(op)?;
+        self.textures.note_write(address);
         if address < ORIGIN {
             self.journal.device().synchronize()?;
             self.host.shadows.stored(&self.journal.view, &(address..address + len))?;

@@ -10,6 +10,7 @@ use crate::image::native::Storage;
 use crate::reach::words;
 use crate::{Kind, Result, Runtime};
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use warpguard_device::{self as device, Device};
@@ -86,6 +87,8 @@ impl Variables {
 pub enum ModuleState {
     None,
     Copied(Arc<Variables>),
+    /// It has variables, and the supervisor wants no copies of them.
+    Uncopied,
     /// It may have variables that have no copies, for this reason.
     Unknown(&'static str),
 }
@@ -101,6 +104,8 @@ pub struct NativeVariables {
     /// The modules to whose variables the host has uploaded a pointer, so that any kernel may use
     /// them.
     pub in_memory: Vec<Arc<Variables>>,
+    /// The addresses of the variables that the host has looked up, by image and name.
+    pub looked_up: HashMap<u64, BTreeMap<String, Range<u64>>>,
 }
 
 impl NativeVariables {
@@ -132,12 +137,13 @@ impl NativeVariables {
     pub fn all(&self) -> impl Iterator<Item = &Arc<Variables>> {
         self.modules.values().filter_map(|state| match state {
             ModuleState::Copied(variables) => Some(variables),
-            ModuleState::None | ModuleState::Unknown(_) => None,
+            _ => None,
         })
     }
 
     /// Forgets a module, and returns the allocation with its copies.
     pub fn remove(&mut self, image: u64) -> Option<u64> {
+        self.looked_up.remove(&image);
         let ModuleState::Copied(gone) = self.modules.remove(&image)? else { return None };
         self.exposed.retain(|_, (variables, _)| !Arc::ptr_eq(variables, &gone));
         self.in_memory.retain(|variables| !Arc::ptr_eq(variables, &gone));
@@ -166,10 +172,13 @@ impl Runtime {
             self.journal.variables.exposed.extend(variables.list.iter().enumerate().map(entry));
             self.generation += 1;
         }
-        match find {
-            Some(find) => Ok(find(name)),
-            None => Ok(self.emulated(image)?.variable(name)),
-        }
+        let found = match find {
+            Some(find) => find(name),
+            None => self.emulated(image)?.variable(name),
+        };
+        let looked_up = self.journal.variables.looked_up.entry(image.id()).or_default();
+        looked_up.extend(found.map(|(address, len)| (name.to_owned(), address..address + len)));
+        Ok(found)
     }
 
     /// Whether `address` lies in such a variable that has a copy.
@@ -218,7 +227,7 @@ impl Runtime {
         if list.is_empty() {
             return Ok(ModuleState::None);
         } else if !self.takes_native_state()? {
-            return Ok(ModuleState::Unknown("this run doesn't keep its module's variables"));
+            return Ok(ModuleState::Uncopied);
         }
         // The first values are logged as a write, so they pass through the host.
         let address = self.claim(size, Kind::Device)?;

@@ -129,7 +129,16 @@ pub fn function(handle: Handle) -> Status<Arc<Function>> {
     }
     let driver = real_driver().filter(|_| handle != 0).ok_or(BAD_HANDLE)?;
     let (owner, name, in_library) = discover(driver, handle);
-    let image = image(owner)
+    // A graph's node gives the `CUfunction` of a `CUkernel`, whose module is the driver's own.
+    let is_its_kernel = |(kernel, function): &(&Handle, &Arc<Function>)| {
+        function.in_library
+            && function.kernel.name == name
+            && function.in_context(driver, **kernel) == Ok(handle)
+    };
+    let of_kernel =
+        lock(&FUNCTIONS).iter().find(is_its_kernel).map(|(_, found)| found.kernel.image.clone());
+    let image = of_kernel
+        .map_or_else(|| image(owner), Ok)
         .or_else(|_| target().map(|target| Arc::new(Image::missing(UNSEEN, target))))?;
     Ok(add_function(handle, image, name, in_library))
 }

@@ -26,6 +26,7 @@ mod foreign_memory;
 mod gpu;
 mod graphs;
 mod handles;
+mod jit_link;
 mod locks;
 mod process;
 mod protection;

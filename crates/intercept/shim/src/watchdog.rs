@@ -6,11 +6,13 @@
 
 use crate::handles::Function;
 use crate::process::{self, lock, process};
+use crate::serve;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 use warpguard_cuda::driver::Handle;
 use warpguard_protocol::Mode;
+use warpguard_runtime::Runtime;
 
 const VARIABLE: &str = "WARPGUARD_WAIT_LIMIT";
 const DEFAULT_SECONDS: f64 = 30.0;
@@ -89,10 +91,17 @@ fn start() {
 
 fn watch(limit: Duration) {
     let (mut latest, mut since) = (0, Instant::now());
+    let mut last_call = Instant::now();
     while since.elapsed() < limit + POLL_INTERVAL {
         std::thread::sleep(POLL_INTERVAL);
         let [begun, ended] = [0, 1].map(|index| WAITS[index].load(Relaxed));
         let is_suspect = BLOCKS_HOST.load(Relaxed) || BLOCKS_OTHER_WORK.load(Relaxed);
+        if latest != ended || begun != ended {
+            last_call = Instant::now();
+        } else if last_call.elapsed() >= limit {
+            require_no_polled_flag(limit);
+            last_call = Instant::now();
+        }
         if std::mem::replace(&mut latest, ended) != ended || begun <= ended || !is_suspect {
             since = Instant::now();
         }
@@ -105,4 +114,16 @@ fn watch(limit: Duration) {
          order it with events instead. If it is only slow, set {VARIABLE} to more seconds, or to 0",
         name.unwrap_or_default()
     ))
+}
+
+/// Ends a program that has made no call for this long, if it may be polling for what a kernel has
+/// written to the copy of a flag.
+fn require_no_polled_flag(limit: Duration) {
+    if serve::is_working() && serve::query_runtime(Runtime::has_unfetched_flag) {
+        process::unsupported(format!(
+            "a kernel without PTX has written a few bytes of mapped host memory, which the host sees \
+             at its next wait for the device, and the program has made no call for {limit:?}. If it \
+             polls that memory, set WARPGUARD_SHARE_PINNED=1"
+        ));
+    }
 }

@@ -13,7 +13,7 @@ use warpguard_protect::{
 };
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
-use warpguard_replay::{Call, OpenCpu, Script, Step, Work};
+use warpguard_replay::{BlackBoxes, Call, OpenCpu, Read, Script, Step, Work};
 use warpguard_runtime::NativeLaunch;
 
 /// How finely a replay is timed. Each stop of the timer waits for the device.
@@ -34,6 +34,7 @@ pub struct Bench<'s> {
     pub(crate) script: &'s Script<'s>,
     /// The build of each of the script's kernels.
     pub(crate) kernels: Vec<KernelId>,
+    pub(crate) black_boxes: BlackBoxes,
     /// For some launches, another build to run instead.
     pub(crate) substitutes: Vec<Option<KernelId>>,
     protection: Option<(Protector, Box<dyn Launcher + Send>)>,
@@ -70,6 +71,7 @@ impl<'s> Bench<'s> {
         let calls = script.launches.iter().filter_map(|launch| launch.call());
         calls
             .map(|call| call.stack_limit)
+            .chain(script.stack_limit)
             .max()
             .map_or(Ok(()), |limit| device.reserve_stack(limit))?;
         let kernels = compile_all(&*device, script, |at| Ok(script.kernels[at].prepared.clone()))?;
@@ -77,6 +79,7 @@ impl<'s> Bench<'s> {
             device,
             script,
             kernels,
+            black_boxes: BlackBoxes::default(),
             substitutes: Vec::new(),
             protection: None,
             protects: false,
@@ -106,6 +109,31 @@ impl<'s> Bench<'s> {
             .unwrap_or_default()
     }
 
+    /// Replays once without timing, and gives `visit` the index and the bytes of each read.
+    pub fn replay_reads(
+        &mut self,
+        mut visit: impl FnMut(usize, &Read, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let script = self.script;
+        self.black_boxes.load(&*self.device, script)?;
+        for step in self.black_boxes.steps(script) {
+            match *step {
+                Step::Change(ref op) => op.store(&*self.device)?,
+                Step::Launch(index) => match script.launches[index].call() {
+                    Some(call) => self.launch(index, call)?,
+                    None => _ = self.black_boxes.launch(&*self.device, script, index)?,
+                },
+                Step::Read(index) => {
+                    let read = &script.reads[index];
+                    self.buffer.resize(read.len as usize, 0);
+                    self.device.read(read.address, &mut self.buffer)?;
+                    visit(index, read, &self.buffer)?;
+                }
+            }
+        }
+        Ok(self.device.synchronize()?)
+    }
+
     /// Times one replay, which is protected if there is a `plan`.
     pub fn replay(&mut self, plan: Option<&Kernels>, granularity: Granularity) -> Result<Times> {
         let (script, mut mirrors) = (self.script, 1);
@@ -116,9 +144,11 @@ impl<'s> Bench<'s> {
         }
         let Range { start, end } = script.extent;
         (0..mirrors).try_for_each(|copy| self.device.fill(start + mirror(copy), end - start, 0))?;
+        self.black_boxes.load(&*self.device, script)?;
+        let mut steps = self.black_boxes.steps(script);
         let mut run =
             Run { bench: self, granularity, times: Times::default(), running: None, extent: 0..0 };
-        script.steps.iter().try_for_each(|step| run.step(step))?;
+        steps.try_for_each(|step| run.step(step))?;
         if run
             .bench
             .protection
@@ -257,7 +287,9 @@ impl Run<'_, '_> {
                         // A time from another kind of device would mean nothing here.
                         let same =
                             script.recording.header().device == Some(self.bench.device.info().kind);
-                        self.add(if same { opaque.nanos } else { 0 });
+                        let has_run =
+                            self.bench.black_boxes.launch(&*self.bench.device, script, index)?;
+                        self.add(if same && !has_run { opaque.nanos } else { 0 });
                     }
                 }
                 if self.granularity > Granularity::Run {

@@ -1,16 +1,18 @@
 //! Puts a profile together from times, resources and counters.
 
 use crate::bench::compile_all;
-use crate::{Bench, Bound, Granularity, KernelProfile, Meter, Profile, Times, median_times};
+use crate::{
+    Bench, BlackBoxProfile, Bound, Granularity, KernelProfile, Meter, Profile, Times, median_times,
+};
 use warpguard_device::layout::{COUNTS, GRANULE};
-use warpguard_device::{Arena, Backing, DeviceKind};
+use warpguard_device::{Arena, Backing, DeviceInfo, DeviceKind, LaunchShape};
 use warpguard_error::{Error, Result};
 use warpguard_ir::Family;
 use warpguard_passes::count::{self, Events, SECTOR};
 use warpguard_passes::replicate::KernelTraits;
 use warpguard_protect::Class;
 use warpguard_recording::Op;
-use warpguard_replay::{Call, Script, ScriptLaunch, Step, follow};
+use warpguard_replay::{Call, Script, ScriptLaunch, Step, Work, follow};
 
 /// The warp instructions that an SM issues in a cycle.
 const SCHEDULERS: f64 = 4.0;
@@ -71,6 +73,7 @@ pub fn profile(bench: &mut Bench, chosen: &[bool]) -> Result<Profile> {
         to_host_bytes: script.reads.iter().filter(|read| !read.implied).map(|read| read.len).sum(),
         energy: energy.transpose()?.flatten(),
         kernels,
+        black_boxes: black_boxes(bench, &each, chosen)?,
         estimates: ESTIMATES.into_iter().chain(class).map(String::from).collect(),
         covered: script.covered(),
         uncovered: script.uncovered(),
@@ -81,6 +84,9 @@ pub fn profile(bench: &mut Bench, chosen: &[bool]) -> Result<Profile> {
 fn counters(bench: &mut Bench, chosen: &[bool]) -> Result<Vec<u8>> {
     let script = bench.script;
     let size = count::SIZE * script.kernels.len() as u64;
+    if size == 0 {
+        return Ok(Vec::new());
+    }
     bench.device.map(COUNTS..COUNTS + size.next_multiple_of(GRANULE), Backing::Device)?;
     let counting = compile_all(&*bench.device, script, |index| {
         let kernel = &script.kernels[index];
@@ -131,6 +137,39 @@ fn samples<'a>(script: &'a Script, times: &Times, chosen: &[bool]) -> Vec<Vec<Sa
     all
 }
 
+/// A launch's occupancy and its share of the SMs, if an SM holds `resident` of its blocks.
+fn shares(info: &DeviceInfo, shape: &LaunchShape, resident: u32) -> [f64; 2] {
+    let (blocks, sms) = (shape.grid.count(), u64::from(info.sm_count));
+    let threads =
+        blocks.div_ceil(sms).min(resident.into()) * shape.block.count().next_multiple_of(32);
+    [threads as f64 / f64::from(info.threads_per_sm), blocks.min(sms) as f64 / sms as f64]
+}
+
+/// The profiles of the black boxes in the chosen launches, in the order of their first launches.
+fn black_boxes(bench: &Bench, times: &Times, chosen: &[bool]) -> Result<Vec<BlackBoxProfile>> {
+    let (script, mut rows) = (bench.script, Vec::<BlackBoxProfile>::new());
+    for (index, launch) in script.launches.iter().enumerate().filter(|(index, _)| chosen[*index]) {
+        let (Some(call), Work::Opaque(opaque)) =
+            (bench.black_boxes.call(script, index), &launch.work)
+        else {
+            continue;
+        };
+        let at = rows.iter().position(|row| row.mangled == opaque.name).unwrap_or_else(|| {
+            let (name, mangled) = (warpguard_ptx::plain_name(&opaque.name), opaque.name.clone());
+            rows.push(BlackBoxProfile { name, mangled, ..BlackBoxProfile::default() });
+            rows.len() - 1
+        });
+        let resident = bench.device.native().occupancy(&call)?.resident;
+        let [of_threads, of_sms] = shares(bench.device.info(), &call.shape, resident);
+        let (row, nanos) = (&mut rows[at], times.launches[index].max(1));
+        (row.launches, row.time_ns) = (row.launches + 1, row.time_ns + nanos);
+        let weight = nanos as f64 / row.time_ns as f64;
+        row.occupancy += weight * (of_threads - row.occupancy);
+        row.sm_share += weight * (of_sms - row.sm_share);
+    }
+    Ok(rows)
+}
+
 /// The profile of the kernel `index`, from its launches and its counters.
 fn describe(
     bench: &Bench,
@@ -146,10 +185,8 @@ fn describe(
     for Sample { call: Call { shape, .. }, nanos, .. } in samples {
         let (resources, weight) =
             (bench.device.resources(bench.kernels[index], shape)?, (*nanos).max(1) as f64 / total);
-        let held = shape.grid.count().div_ceil(sms).min(resources.resident.into());
-        let threads = held * shape.block.count().next_multiple_of(32);
-        occupancy += weight * threads as f64 / f64::from(info.threads_per_sm);
-        sm_share += weight * shape.grid.count().min(sms) as f64 / sms as f64;
+        let [of_threads, of_sms] = shares(info, shape, resources.resident);
+        (occupancy, sm_share) = (occupancy + weight * of_threads, sm_share + weight * of_sms);
         classes[Class::of(info, shape, resources.resident, 2, &traits) as usize] += weight;
         (registers, shared) = (registers.max(resources.registers), shared.max(shape.shared));
     }

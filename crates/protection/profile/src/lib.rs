@@ -10,5 +10,5 @@ mod vote_timer;
 pub use bench::{Bench, Granularity};
 pub use energy::{Energy, Meter, gpu_ids};
 pub use kernels::profile;
-pub use summary::{Bound, KernelProfile, Profile};
+pub use summary::{BlackBoxProfile, Bound, KernelProfile, Profile};
 pub use times::{Border, Times, median_times, median_times_until};

@@ -22,6 +22,9 @@ pub struct Profile {
     pub to_host_bytes: u64,
     pub energy: Option<Energy>,
     pub kernels: Vec<KernelProfile>,
+    /// The kernels that can't be rewritten, and that were run again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub black_boxes: Vec<BlackBoxProfile>,
     /// The keys of `kernels` that are estimated, and not measured.
     pub estimates: Vec<String>,
     /// The share of device time in launches that are covered.
@@ -61,6 +64,18 @@ pub struct KernelProfile {
     pub instructions: BTreeMap<String, u64>,
     pub bound: Bound,
     pub class: Class,
+}
+
+/// What can be measured of a kernel as it is.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BlackBoxProfile {
+    pub name: String,
+    pub mangled: String,
+    pub launches: u64,
+    pub time_ns: u64,
+    /// As in a [`KernelProfile`].
+    pub occupancy: f64,
+    pub sm_share: f64,
 }
 
 /// What limits a kernel's speed.

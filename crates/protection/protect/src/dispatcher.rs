@@ -22,6 +22,7 @@ const BLACK_BOX: u32 = 1 << 31;
 const AMONG_BLACK_BOXES: u64 = 1024;
 const REGISTERED: &str = "it can't be rewritten, and may reach registered host memory; use \
                           cudaHostAlloc or cudaMalloc";
+const SURFACE: &str = "it can't be rewritten, and may write a surface";
 
 /// The methods, and all that decides which of them gets a launch.
 #[derive(Default)]
@@ -63,7 +64,8 @@ fn kernel_of<'a>(
 
 /// Why one launch of a black box can't be protected, whatever its kernel.
 fn obstacle_of(usage: &BlackBoxUse) -> Option<String> {
-    usage.unmodelled.or(usage.reaches_registered_memory.then_some(REGISTERED)).map(str::to_owned)
+    let of_memory = usage.reaches_registered_memory.then_some(REGISTERED);
+    usage.unmodelled.or(of_memory).or(usage.may_write_surface.then_some(SURFACE)).map(str::to_owned)
 }
 
 /// Whether a kernel with PTX loses nothing that was asked for by running as a black box.

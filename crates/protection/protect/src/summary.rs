@@ -15,6 +15,9 @@ pub struct Summary {
     /// The votes that found a fault, and those of them after which the program could go on.
     pub detected: u64,
     pub corrected: u64,
+    /// How many corruptions `--plant` has made.
+    #[serde(default)]
+    pub planted: u64,
     /// `None` unless it was asked for.
     pub audit: Option<Audit>,
     /// The longest launch with its vote and retries; `None` unless each launch is voted on.
@@ -197,6 +200,7 @@ impl Summary {
         self.protected_launches += other.protected_launches;
         self.detected += other.detected;
         self.corrected += other.corrected;
+        self.planted += other.planted;
         self.self_tests += other.self_tests;
         self.suspects.extend(other.suspects);
         self.skipped.extend(other.skipped);

@@ -6,7 +6,7 @@ use twox_hash::XxHash3_64;
 
 pub const MAGIC: &[u8; 8] = b"WGREC\0\r\n";
 /// The format version that this release writes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The size of the magic number and the version, after which the first frame starts.
 pub const PREAMBLE: usize = MAGIC.len() + 4;
 /// The size of a frame's head: a kind byte, the payload's length and the payload's checksum.

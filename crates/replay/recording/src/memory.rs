@@ -40,6 +40,11 @@ impl Memory {
         self.arena.start_distant();
     }
 
+    /// As [`Arena::end_host_memory_distant`].
+    pub fn end_host_memory_distant(&mut self) {
+        self.arena.end_host_memory_distant();
+    }
+
     fn grow(&mut self, device: &dyn Device, range: Range<u64>) -> Result<()> {
         for part in self.mapped.missing(&range) {
             let backing = if part.start < ORIGIN { self.below } else { Backing::Device };
@@ -68,12 +73,17 @@ impl Memory {
         op.store(device)
     }
 
-    /// A hash of all the memory that was ever allocated, except the grid workspace.
-    pub fn digest(&self, device: &dyn Device) -> Result<u64> {
+    /// The hash of each page of all the memory that was ever allocated; 0 for the grid workspace.
+    pub fn page_hashes(&self, device: &dyn Device) -> Result<Vec<u64>> {
         let Range { start, end } = self.arena.extent();
         let mut hashes = device.hash_pages(start, end - start)?;
         hashes[((GRID_WORKSPACE - start) / PAGE) as usize] = 0;
-        Ok(pages::combine(&hashes))
+        Ok(hashes)
+    }
+
+    /// One hash of those pages.
+    pub fn digest(&self, device: &dyn Device) -> Result<u64> {
+        Ok(pages::combine(&self.page_hashes(device)?))
     }
 }
 

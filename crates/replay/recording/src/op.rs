@@ -90,10 +90,20 @@ pub enum Op<D> {
         bytes: u32,
     },
     Launch(RecordedLaunch<D>),
-    /// A launch that can't be replayed or sandboxed. The [`Op::Effect`]s that follow it hold what
-    /// it wrote.
+    /// The code of a module that runs as it is: a cubin, or PTX text. IDs count from 0.
+    NativeModule {
+        id: u32,
+        code: D,
+        /// The compute capability and the SMs of the device. Libraries choose their launches by these.
+        architecture: u32,
+        sms: u32,
+    },
+    /// What the same kind of device needs to run the next operation, an opaque launch, again.
+    NativeCall(NativeCall<D>),
+    /// A launch that can't run in the sandbox.
     Opaque(Opaque),
-    /// Bytes that the preceding opaque launches have written.
+    /// What memory holds as a result of the preceding opaque launches. Effects come only where
+    /// something needs them, such as a read by the host or a launch that is covered.
     Effect {
         address: u64,
         data: D,
@@ -111,15 +121,28 @@ pub struct RecordedLaunch<D> {
     pub nanos: u64,
 }
 
-/// A launch that a replay can't run. See [`Op::Opaque`].
+/// See [`Op::NativeCall`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NativeCall<D> {
+    /// The ID of an earlier [`Op::NativeModule`].
+    pub module: u32,
+    pub shape: LaunchShape,
+    /// The blocks of a cluster, if the launch gave them.
+    pub cluster: Option<[u32; 3]>,
+    pub params: D,
+    /// The values of those variables of the module that the host may have written.
+    pub variables: BTreeMap<String, D>,
+}
+
+/// A launch that can't run in the sandbox. See [`Op::Opaque`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Opaque {
     pub name: String,
     /// Why it isn't covered, and the remedy if there is one.
     pub reason: String,
     pub nanos: u64,
-    /// The [`Memory::digest`](crate::Memory::digest) just before the launch. `None` if the launch
-    /// directly follows another opaque one.
+    /// The [`Memory::digest`](crate::Memory::digest) just before the launch. `None` if the
+    /// effects of an earlier opaque launch are still to come.
     pub digest: Option<u64>,
     /// Present for a kernel that uses `wgmma`, which can be run again. The effects that follow then
     /// belong to this launch alone.
@@ -163,6 +186,21 @@ impl<D> Op<D> {
             Op::StackLimit { bytes } => Op::StackLimit { bytes },
             Op::Launch(RecordedLaunch { kernel, shape, ref params, nanos }) => {
                 Op::Launch(RecordedLaunch { kernel, shape, params: convert(params)?, nanos })
+            }
+            Op::NativeModule { id, ref code, architecture, sms } => {
+                Op::NativeModule { id, code: convert(code)?, architecture, sms }
+            }
+            Op::NativeCall(NativeCall { module, shape, cluster, ref params, ref variables }) => {
+                let values =
+                    variables.iter().map(|(name, value)| Ok((name.clone(), convert(value)?)));
+                let variables = values.collect::<Result<_, E>>()?;
+                Op::NativeCall(NativeCall {
+                    module,
+                    shape,
+                    cluster,
+                    params: convert(params)?,
+                    variables,
+                })
             }
             Op::Opaque(ref opaque) => Op::Opaque(opaque.clone()),
             Op::Effect { address, ref data } => Op::Effect { address, data: convert(data)? },

@@ -128,6 +128,7 @@ struct Checker {
     arena: Arena,
     modules: u32,
     kernels: u32,
+    native_modules: u32,
 }
 
 impl Checker {
@@ -137,7 +138,8 @@ impl Checker {
             Op::Kernel { id, module, .. } if id == self.kernels && module < self.modules => {
                 self.kernels += 1
             }
-            Op::Module { .. } | Op::Kernel { .. } => {
+            Op::NativeModule { id, .. } if id == self.native_modules => self.native_modules += 1,
+            Op::Module { .. } | Op::Kernel { .. } | Op::NativeModule { .. } => {
                 return Err("a module or kernel is out of order");
             }
             Op::Alloc { address, size } => {
@@ -160,6 +162,11 @@ impl Checker {
             }
             Op::Launch(ref launch) => {
                 launch.shape.validate().map_err(|_| "an impossible launch")?
+            }
+            Op::NativeCall(ref call) => {
+                let is_possible =
+                    call.module < self.native_modules && call.shape.validate().is_ok();
+                is_possible.then_some(()).ok_or("an impossible launch")?
             }
             Op::Opaque(crate::Opaque { repeat: Some(ref repeat), .. }) => {
                 let is_possible = repeat.module < self.modules && repeat.shape.validate().is_ok();

@@ -4,12 +4,14 @@
 //! list of steps. A [`Machine`] runs a script in the sandbox on one device, and keeps a snapshot of
 //! memory to go back to.
 
+mod black_boxes;
 mod kernel;
 mod machine;
 mod script;
 mod uncovered;
 mod wgmma;
 
+pub use black_boxes::BlackBoxes;
 pub use kernel::Kernel;
 pub use machine::{CountedThreads, Digest, Machine, OpenCpu, Protected};
 pub use script::{Call, Read, Script, ScriptLaunch, Step, Work, follow};

@@ -8,12 +8,12 @@ use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
 use warpguard_device::layout::ORIGIN;
-use warpguard_device::{Alias, Allocation, Arena, ElementType, LaunchShape};
+use warpguard_device::{Alias, Allocation, Arena, DeviceInfo, ElementType, LaunchShape};
 use warpguard_error::{Error, Result};
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
 use warpguard_passes::{Placement, alias, prepare};
 use warpguard_ptx::{Function, Module, plain_name};
-use warpguard_recording::{Op, Recording};
+use warpguard_recording::{NativeCall, Op, Recording};
 use warpguard_runtime::{Ptx, PtxLaunch};
 
 /// A recording as a list of steps, which refer to its launches and reads.
@@ -21,11 +21,15 @@ pub struct Script<'r> {
     pub recording: &'r Recording,
     pub modules: Vec<(Module, Placement)>,
     pub kernels: Vec<Kernel>,
+    /// The code of each module that runs as it is.
+    pub native_modules: Vec<NativeModule<'r>>,
     pub steps: Vec<Step<'r>>,
     pub launches: Vec<ScriptLaunch<'r>>,
     pub reads: Vec<Read<'r>>,
     /// All the memory that the program ever has.
     pub extent: Range<u64>,
+    /// The largest call stack that the program asks for, if it does.
+    pub stack_limit: Option<u32>,
     /// A hash of the kernels and the launches' shapes.
     pub code_hash: u32,
     /// A hash of all operations with their data.
@@ -47,6 +51,14 @@ pub struct ScriptLaunch<'r> {
     /// The time that it took when it was recorded.
     pub nanos: u64,
     pub work: Work<'r>,
+    /// Present if it is opaque, and the device that recorded it can run it again.
+    pub native: Option<NativeCall<&'r [u8]>>,
+}
+
+pub struct NativeModule<'r> {
+    pub code: &'r [u8],
+    /// The compute capability and the SMs of the device that recorded it.
+    pub device: (u32, u32),
 }
 
 /// What a launch runs.
@@ -110,10 +122,12 @@ impl<'r> Script<'r> {
             recording,
             modules: Vec::new(),
             kernels: Vec::new(),
+            native_modules: Vec::new(),
             steps: Vec::new(),
             launches: Vec::new(),
             reads: Vec::new(),
             extent: Arena::default().extent(),
+            stack_limit: None,
             code_hash: 0,
             data_hash: 0,
         };
@@ -126,6 +140,7 @@ impl<'r> Script<'r> {
         let mut stack_limit = DEFAULT_STACK_LIMIT;
         let (mut needs_final_buffers, mut selector) =
             (false, WgmmaSelector::new(recording, wanted));
+        let mut native = None;
         for op in recording.ops() {
             if !matches!(op, Op::Effect { .. }) && std::mem::take(&mut needs_final_buffers) {
                 script.add_final_buffers(&arena);
@@ -143,7 +158,13 @@ impl<'r> Script<'r> {
                 Op::Kernel { module, name, aliases, .. } => {
                     script.add_kernel(module as usize, name, &aliases)?
                 }
-                Op::StackLimit { bytes } => stack_limit = bytes,
+                Op::NativeModule { code, architecture, sms, .. } => {
+                    script.native_modules.push(NativeModule { code, device: (architecture, sms) })
+                }
+                Op::NativeCall(call) => native = Some(call),
+                Op::StackLimit { bytes } => {
+                    (stack_limit, script.stack_limit) = (bytes, script.stack_limit.max(Some(bytes)))
+                }
                 Op::Launch(warpguard_recording::RecordedLaunch {
                     kernel,
                     shape,
@@ -152,7 +173,7 @@ impl<'r> Script<'r> {
                 }) => {
                     let params = params.into();
                     let call = Call { kernel, shape, params, extent: arena.extent(), stack_limit };
-                    script.add_launch(nanos, Work::Kernel(call));
+                    script.add_launch(nanos, Work::Kernel(call), None);
                 }
                 Op::Opaque(opaque) => {
                     let call = opaque.repeat.as_ref().and_then(|repeat| {
@@ -168,8 +189,12 @@ impl<'r> Script<'r> {
                             stack_limit,
                         })
                     });
-                    script
-                        .add_launch(opaque.nanos, call.map_or(Work::Opaque(opaque), Work::Kernel));
+                    let (nanos, native) = (opaque.nanos, native.take().filter(|_| call.is_none()));
+                    script.add_launch(
+                        nanos,
+                        call.map_or(Work::Opaque(opaque), Work::Kernel),
+                        native,
+                    );
                 }
                 // A launch that is replayed after all has its effects by itself.
                 Op::Effect { .. }
@@ -211,8 +236,8 @@ impl<'r> Script<'r> {
         Ok(())
     }
 
-    fn add_launch(&mut self, nanos: u64, work: Work<'r>) {
-        self.launches.push(ScriptLaunch { step: self.steps.len(), nanos, work });
+    fn add_launch(&mut self, nanos: u64, work: Work<'r>, native: Option<NativeCall<&'r [u8]>>) {
+        self.launches.push(ScriptLaunch { step: self.steps.len(), nanos, work, native });
         self.steps.push(Step::Launch(self.launches.len() - 1));
     }
 
@@ -392,6 +417,14 @@ impl<'r> Script<'r> {
         } else {
             covered / self.launches.iter().map(time).sum::<f64>()
         }
+    }
+
+    /// Whether it has black boxes that this device can run again.
+    pub fn has_black_boxes_for(&self, device: &DeviceInfo) -> bool {
+        let is_its_own =
+            |module: &NativeModule| module.device == (device.architecture, device.sm_count);
+        self.recording.header().device == Some(device.kind)
+            && self.native_modules.first().is_some_and(is_its_own)
     }
 
     /// Fails unless there is a launch that can take faults.

@@ -2,11 +2,13 @@
 //!
 //! An entry whose name ends in `_cuda12` takes the place of the plain one in version 12.
 
+mod arrays;
 mod device;
 mod graphs;
 mod kernels;
 mod memory;
 mod streams;
+mod textures;
 
 use crate::constants::*;
 use crate::cpu_driver::errors::describe;
@@ -15,11 +17,14 @@ use crate::serve::healthy;
 
 pub static TABLES: &[&[&crate::entry::Entry]] = &[
     ENTRIES,
+    arrays::ENTRIES,
+    arrays::BY_VALUE,
     device::ENTRIES,
     graphs::ENTRIES,
     kernels::ENTRIES,
     memory::ENTRIES,
     streams::ENTRIES,
+    textures::ENTRIES,
 ];
 
 /// This thread's last error, which `clear` resets. A kernel's fault is sticky: once a call has

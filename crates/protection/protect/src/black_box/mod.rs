@@ -85,8 +85,6 @@ pub struct BlackBoxes {
     graphs: PerGraph<Arc<graph::ProtectedGraph>>,
     /// Goes up whenever a launch may have to be handled in another way than before.
     version: u64,
-    /// How many of the policy's corruptions have been planted.
-    planted: usize,
 }
 
 impl BlackBoxes {
@@ -143,8 +141,8 @@ impl BlackBoxes {
             (Code::Native(_), ..) => unreachable!("the protector leaves such work out"),
         };
         let unshiftable = [
-            (usage.is_some_and(|usage| usage.kernel.has_fixed_addresses), HAS_ADDRESSES),
             (usage.is_some_and(|usage| usage.may_read_textures), HAS_TEXTURES),
+            (usage.is_some_and(|usage| usage.kernel.has_fixed_addresses), HAS_ADDRESSES),
             (memory.has_plain_addresses(), PLAIN_ADDRESSES),
             (facts.must_repeat, FAILED_CHECK),
         ];
@@ -245,6 +243,9 @@ impl BlackBoxes {
             self.epoch.route = Route::Repeated;
         }
         let (number, key) = (launch.number, launch.key);
+        // It can't be repeated once the program has changed the driver's arrays or objects.
+        let is_urgent =
+            launch.unshiftable == Some(HAS_TEXTURES) || context.program.memory.has_shared();
         let is_timed = context.policy.eager || context.policy.deadline.is_some();
         let start = |this: &mut Self, context: &mut Context| {
             let step = Step::Launch(Arc::new(launch));
@@ -252,7 +253,7 @@ impl BlackBoxes {
             this.epoch.push(step);
             Ok::<(), Error>(())
         };
-        if !is_timed && !context.program.memory.has_shared() {
+        if !is_timed && !is_urgent {
             return start(self, context);
         }
         let name = self.facts(key).names.0.clone();

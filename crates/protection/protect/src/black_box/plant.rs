@@ -17,10 +17,15 @@ pub struct Plant {
     pub replica: u32,
 }
 
+/// The corruption that is to be planted next.
+fn next(context: &Context) -> Option<Plant> {
+    context.policy.plant.get(context.report.summary.planted as usize).copied()
+}
+
 impl BlackBoxes {
     /// Whether a corruption is due in a launch up to this number.
     pub(super) fn is_planting(&self, context: &Context, launch: u64) -> bool {
-        context.policy.plant.get(self.planted).is_some_and(|plant| plant.launch <= launch)
+        next(context).is_some_and(|plant| plant.launch <= launch)
     }
 
     /// If a corruption is due in this launch, the hashes of the pages before it.
@@ -36,12 +41,12 @@ impl BlackBoxes {
         let after = page_hashes(context)?;
         let changed = before.iter().zip(after).find(|(before, after)| *before != after);
         let Some((&(page, _), _)) = changed else { return Ok(()) };
-        let replica = context.policy.plant[self.planted].replica.min(self.epoch.copies - 1);
+        let replica = next(context).map_or(0, |plant| plant.replica).min(self.epoch.copies - 1);
         // So far only the first run of a repeated launch exists, in the program's own memory.
         let address = page + if self.epoch.is_repeated() { 0 } else { mirror(replica) };
         let [word] = context.read_words(address)?;
         context.write(address, &(word ^ 1).to_le_bytes())?;
-        self.planted += 1;
+        context.report.summary.planted += 1;
         // The cause of this mismatch is known, so it can't be a write from outside.
         let expected = std::mem::take(&mut context.host.expects_outside_writes);
         let outcome = self.vote(context);
