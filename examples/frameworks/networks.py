@@ -1,7 +1,7 @@
 """PyTorch and JAX programs as people write them, with no knowledge of warpguard.
 
-Usage: python3 networks.py NAME... [--steps N]. It prints a hash of all results, and the mean time of
-a step after a warm-up on standard error. Weights and inputs are random, but the same in every run.
+Usage: python3 networks.py NAME... [--steps N]. It prints a hash of each program's results. Weights
+and inputs are random, but the same in every run. With the name `time`, it serves a benchmark.
 """
 
 # mypy: disable-error-code="import-not-found"
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -178,24 +177,34 @@ PROGRAMS: dict[str, Callable[[], Step]] = {
 }
 
 
+def time_on_request() -> None:
+    """For each line `NAME STEPS` of input, runs so many steps and prints their mean milliseconds."""
+    steps: dict[str, Step] = {}
+    for line in sys.stdin:
+        name, count = line.split()
+        if name not in steps:
+            steps[name] = PROGRAMS[name]()
+        started = time.perf_counter()
+        for _ in range(int(count)):
+            steps[name]()
+        print(1e3 * (time.perf_counter() - started) / int(count), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=PROGRAMS)
+    parser.add_argument("name", choices=[*PROGRAMS, "time"], nargs="+")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--progress", action="store_true", help="print the number of each step")
     arguments = parser.parse_args()
-    for name in arguments.names:
-        step, results, seconds = PROGRAMS[name](), hashlib.sha256(), []
+    if arguments.name == ["time"]:
+        return time_on_request()
+    for name in arguments.name:
+        step, results = PROGRAMS[name](), hashlib.sha256()
         for number in range(arguments.steps):
-            started = time.perf_counter()
-            result = step()
-            seconds.append(time.perf_counter() - started)
-            results.update(result)
+            results.update(step())
             if arguments.progress:
                 print("step", number, flush=True)
         print(name, results.hexdigest()[:16], flush=True)
-        later = seconds[len(seconds) // 4 :]
-        print(f"{name}: {1e3 * statistics.mean(later):.3f} ms a step", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -221,7 +221,7 @@ __global__ void mix_badly(unsigned *data, unsigned round, bool is_broken, size_t
 
 void broken_from(unsigned first_round) {
     Buffer buffer(264);
-    for (unsigned round = 0; round < 60; round++) {
+    for (unsigned round = 0; round < 120; round++) {
         mix_badly<<<264, 1>>>(buffer.data, round, round >= first_round, ~reinterpret_cast<size_t>(buffer.data));
         buffer.expect_round(round);
         buffer.check();
@@ -244,7 +244,7 @@ void many() {
 __device__ unsigned total;
 __constant__ unsigned weights[2] = {3, 5};
 
-__global__ void weigh(const unsigned *data) { atomicAdd(&total, data[INDEX] * weights[INDEX % 2]); }
+__global__ void weigh(unsigned *data) { atomicAdd(&total, data[INDEX]++ * weights[INDEX % 2]); }
 
 void variables() {
     Buffer buffer;
@@ -253,7 +253,7 @@ void variables() {
         if (round == 3) now[1] = 11;
         if (round == 3) CHECK(cudaMemcpyToSymbol(weights, now + 1, 4, 4));
         weigh<<<BLOCKS, THREADS>>>(buffer.data);
-        for (int i = 0; i < N; i++) expected += i * now[i % 2];
+        for (int i = 0; i < N; i++) expected += (i + round) * now[i % 2];
     }
     CHECK(cudaGetSymbolAddress((void **)&address, total));
     for (unsigned round = 0; round < 2; round++) mix<<<1, 1>>>(address, round);

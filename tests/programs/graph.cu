@@ -1,4 +1,4 @@
-// A captured graph between ordinary launches, all of which share a variable. It needs a GPU.
+// A captured graph between ordinary launches, all of which share a variable.
 #include "check.h"
 
 constexpr int N = 256, BYTES = N * sizeof(int);

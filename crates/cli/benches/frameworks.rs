@@ -5,53 +5,76 @@
 
 mod support;
 
-use std::process::{Command, ExitCode};
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, ExitCode, Stdio};
 use support::{print_machine, run_parts, warpguard};
 use warpguard_testkit::root;
 
-/// The mean milliseconds of a step of each program. With no flags, warpguard has no part in it.
-fn step_times(flags: &str, names: &[&str], steps: u32) -> Vec<f64> {
-    let mut command = Command::new("python3");
-    if !flags.is_empty() {
-        command = warpguard(&["run"]);
-        command.args(flags.split(' ')).args(["--", "python3"]);
+const WARM_UP_STEPS: u32 = 10;
+
+/// A process that runs steps on request.
+struct Timer(Child);
+
+impl Timer {
+    /// With no flags, warpguard has no part in it.
+    fn start(flags: &str) -> Timer {
+        let mut command = Command::new("python3");
+        if !flags.is_empty() {
+            command = warpguard(&["run"]);
+            command.args(flags.split(' ')).args(["--", "python3"]);
+        }
+        command.arg(root().join("examples/frameworks/networks.py")).arg("time");
+        let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        Timer(command.spawn().expect("Python starts"))
     }
-    command.arg(root().join("examples/frameworks/networks.py")).args(names);
-    let output = command.arg(format!("--steps={steps}")).output().expect("Python starts");
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{flags}: {errors}");
-    let time = |line: &str| line.strip_suffix(" ms a step")?.rsplit(' ').next()?.parse().ok();
-    errors.lines().filter_map(time).collect()
+
+    fn request(&mut self, name: &str, steps: u32) -> &mut Timer {
+        writeln!(self.0.stdin.as_ref().expect("it is piped"), "{name} {steps}").expect("it runs");
+        self
+    }
+
+    /// The mean milliseconds of the steps that were requested.
+    fn answer(&mut self) -> f64 {
+        let mut lines = BufReader::new(self.0.stdout.as_mut().expect("it is piped")).lines();
+        lines.next().expect("it runs").expect("text").parse().expect("a time")
+    }
 }
 
-/// Prints each program's ratio beside its limit, and returns whether all are within theirs.
-fn compare(flags: &str, limits: &[(&str, f64)], steps: u32) -> bool {
-    let names: Vec<&str> = limits.iter().map(|(name, _)| *name).collect();
-    let [plain, found] = ["", flags].map(|flags| step_times(flags, &names, steps));
-    let ratios =
-        limits.iter().zip(plain.iter().zip(found)).map(|((name, limit), (plain, found))| {
-            println!(
-                "{flags}: {name} takes {:.3} times {plain:.3} ms (at most {limit})",
-                found / plain
-            );
-            found / plain <= *limit
-        });
-    ratios.filter(|is_met| *is_met).count() == limits.len()
+/// Times `rounds` of so many `steps` with and without the flags, in turns, since the host's speed
+/// varies. Prints each program's ratio beside its limit, and returns whether all are within theirs.
+fn compare(flags: &str, limits: &[(&str, f64)], rounds: usize, steps: u32) -> bool {
+    let (mut timers, mut is_met) = (["", flags].map(Timer::start), true);
+    for (name, limit) in limits {
+        timers.iter_mut().for_each(|timer| _ = timer.request(name, WARM_UP_STEPS));
+        timers.iter_mut().for_each(|timer| _ = timer.answer());
+        let round = |_| timers.each_mut().map(|timer| timer.request(name, steps).answer());
+        let mut times: Vec<[f64; 2]> = (0..rounds).map(round).collect();
+        times.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+        let [plain, found] = times[rounds / 2];
+        println!(
+            "{flags}: {name} takes {:.3} times {plain:.3} ms (at most {limit})",
+            found / plain
+        );
+        is_met &= found / plain <= *limit;
+    }
+    let ends = timers.map(|mut timer| timer.0.wait().expect("it is ours"));
+    is_met && ends.iter().all(|status| status.success())
 }
 
 /// The programs share a process. The small ones come first, since a vote covers all memory.
 fn dmr() -> bool {
     let limits = [("resnet-1", 2.5), ("graph", 1.8), ("transformer", 2.5), ("resnet-64", 2.2)];
-    compare("--protect dmr", &limits, 100)
+    compare("--protect dmr", &limits, 5, 40)
 }
 
+/// Each round is long enough for one run of sampled launches.
 fn sample() -> bool {
-    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02)], 1000)
+    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02)], 3, 420)
 }
 
 fn checkpoint() -> bool {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    compare(&format!("--checkpoint={}", folder.path().display()), &[("training", 1.1)], 400)
+    compare(&format!("--checkpoint={}", folder.path().display()), &[("training", 1.1)], 15, 20)
 }
 
 fn main() -> ExitCode {

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use twox_hash::XxHash3_64;
 use warpguard_store::{Checksum, Error, LOG, Result};
 
+/// The tracer stops the program at each write to a file, so the log is written in large pieces.
+const BUFFER: usize = 4 << 20;
+
 /// An entry of the log, which is stored as a kind byte and two 64-bit words.
 #[derive(Debug, Clone, Copy)]
 pub enum Record {
@@ -62,7 +65,10 @@ impl Log {
             let mut out = File::options().write(true).create(true).truncate(false).open(&path)?;
             out.set_len(len)?;
             out.seek(SeekFrom::End(0))?;
-            Ok((BufReader::new(File::open(&path)?.take(len)), BufWriter::new(out)))
+            Ok((
+                BufReader::new(File::open(&path)?.take(len)),
+                BufWriter::with_capacity(BUFFER, out),
+            ))
         };
         let (past, out) = open().map_err(Error::io(&path))?;
         Ok(Log { hasher: XxHash3_64::new(), path, past, left: len, out, len })

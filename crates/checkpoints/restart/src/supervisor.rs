@@ -248,6 +248,7 @@ impl Supervisor for Checkpointer {
             )));
         }
         self.before(state)?;
+        self.checkpoint_if_due(state, 0)?;
         self.prints |= may_print(launch);
         let (call, what) = if self.conventions.opaque_details {
             let params = details.kernel.map(|kernel| kernel.stable_params(launch.params));

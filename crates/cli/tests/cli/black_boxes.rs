@@ -17,7 +17,7 @@ on_both_devices!(
     a_replay_runs_them_again,
 );
 
-const FEATURES: &str = "parameters table stored disguised variables printing flag managed";
+const FEATURES: &str = "managed parameters table stored disguised variables printing flag";
 const PRINTED: &str = "the kernel sees 5\nthe kernel sees 6\nok\n";
 
 /// A folder whose commands see no PTX, and the build of `black_boxes.cu` that has these features.
@@ -104,7 +104,7 @@ fn a_grid_that_needs_the_whole_device_gets_it(folder: &TestFolder) {
 }
 
 fn a_broken_sm_is_outvoted_and_avoided(folder: &TestFolder) {
-    let (output, summary) = run(folder, "--protect tmr --sample 1", "breaking_sm");
+    let (output, summary) = run(folder, "--protect tmr --sample 1 --eager", "breaking_sm");
     assert_eq!(output.success().stdout, "ok\n");
     let [suspect] = &summary["suspects"].as_array().unwrap()[..] else { panic!("{summary}") };
     assert!(suspect["group"].as_array().unwrap().contains(&17.into()), "{suspect}");

@@ -16,6 +16,14 @@ fn recordings_of_version_1_replay_with_their_recorded_results() {
 }
 
 #[test]
+fn a_recording_of_version_2_runs_its_black_boxes_again() {
+    let sample = path_string(root().join("tests/samples/v2/black_boxes.wgr"));
+    let output = TestFolder::new("cpu").warpguard(&["run", "--json", &sample]).success();
+    assert_eq!(output.json()["black_boxes_replayed"], 18);
+    assert!(!output.stderr.contains("differ"), "{}", output.stderr);
+}
+
+#[test]
 fn opaque_launches_of_version_1_take_faults_in_their_accumulators() {
     let sample = path_string(root().join("tests/samples/v1/recordings/warpgroup.wgr"));
     let results = TestFolder::new("cpu").inject("--group accumulator --bit 30 -n 20", &[&sample]);

@@ -27,7 +27,7 @@ fn each_kernel_of_a_graph_is_a_protected_launch(folder: &TestFolder) {
     let runs = [
         (folder, "dmr"),
         (folder, "tmr --guard"),
-        (folder, "dmr --scheme rmt-block"),
+        (folder, "dmr --scheme rmt-block-x"),
         (&hidden, "dmr"),
         (&hidden, "tmr"),
     ];

@@ -138,5 +138,5 @@ fn the_drivers_arrays_stay_in_step_for_work_that_is_not_covered() {
     assert_eq!(folder.run(protected, &["--", &smoothing(), "native"]).0.success().stdout, "ok\n");
     // A campaign fails unless its replay gives what was recorded.
     folder.inject("-n 5", &["--", &smoothing(), "native"]);
-    in_many_runs(&folder, "--stateless Graph", &[&smoothing(), "native"]);
+    in_many_runs(&folder, "", &[&smoothing(), "native"]);
 }

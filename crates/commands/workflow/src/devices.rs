@@ -61,10 +61,18 @@ pub fn open(
     threads: usize,
     protection: Option<&Policy>,
 ) -> Result<Box<dyn Device>> {
-    Ok(match (kind, protection) {
+    open_with(kind, threads, protection.is_some())
+}
+
+pub(crate) fn open_with(
+    kind: DeviceKind,
+    threads: usize,
+    needs_mirrors: bool,
+) -> Result<Box<dyn Device>> {
+    Ok(match (kind, needs_mirrors) {
         (DeviceKind::Cuda, _) => Box::new(CudaDevice::open()?),
-        (DeviceKind::Cpu, None) => Box::new(CpuDevice::new(threads)?),
-        (DeviceKind::Cpu, Some(_)) => Box::new(CpuDevice::with_mirrors(threads)?),
+        (DeviceKind::Cpu, false) => Box::new(CpuDevice::new(threads)?),
+        (DeviceKind::Cpu, true) => Box::new(CpuDevice::with_mirrors(threads)?),
     })
 }
 

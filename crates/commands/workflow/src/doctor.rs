@@ -159,13 +159,16 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
         session.observer.stage("trying a restart");
         found.not_resumable = checkpoint::why_not_resumable(session, program)?;
     }
+    if !script.native_modules.is_empty() {
+        found.notes.push("kernels that are not covered take no faults, but `run --protect` protects them as black boxes".into());
+    }
     script.require_covered_launch()?;
     found.invalid = warpguard_campaign::invalid_causes(&script, &Settings::default(), &|_| false)?;
     let campaign: Campaign =
         session.campaign(&script, &Settings::default(), loaded.program.as_ref())?;
     found.invalid.extend(campaign.invalid());
     found.unread_launches = campaign.unread_launches();
-    found.notes = campaign.notes().to_vec();
+    found.notes.extend_from_slice(campaign.notes());
     for kernel in &script.kernels {
         let name = plain_name(&kernel.name);
         let note = |why| format!("`{name}` takes faults, but --protect refuses it: {why}");

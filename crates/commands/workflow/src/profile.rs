@@ -89,7 +89,10 @@ impl Session<'_> {
         script: &'s Script<'s>,
         policy: Option<&Policy>,
     ) -> Result<Bench<'s>> {
-        let mut bench = Bench::new(devices::open(self.device.kind, self.threads, policy)?, script)?;
+        // On the CPU device, the variables of black boxes lie among the mirrors' addresses.
+        let needs_mirrors = policy.is_some() || !script.native_modules.is_empty();
+        let mut bench =
+            Bench::new(devices::open_with(self.device.kind, self.threads, needs_mirrors)?, script)?;
         policy
             .map_or(Ok(()), |policy| bench.add_protection(policy, devices::open_helper))
             .map(|()| bench)

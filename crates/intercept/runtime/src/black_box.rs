@@ -84,6 +84,9 @@ impl Runtime {
             Some(known) => known.clone(),
             None => self.add_black_box(request, obstacle)?,
         };
+        if black_box.prepared.is_none() {
+            self.flags.for_covered_kernels.clear();
+        }
         if self.hints.everything && self.takes_native_state()? {
             self.hidden_buffers().into_iter().try_for_each(|buffer| self.expose(buffer))?;
         }
@@ -229,7 +232,9 @@ impl Runtime {
     /// The program is about to unload a module, so no launch of its kernels can be repeated later.
     pub fn unload(&mut self, image: &Image) -> Result<()> {
         let is_its_own = |black_box: &Arc<BlackBox>| black_box.image.id() == image.id();
-        if self.black_boxes.known.values().any(is_its_own) {
+        let has_copies =
+            matches!(self.journal.variables.modules.get(&image.id()), Some(ModuleState::Copied(_)));
+        if has_copies || self.black_boxes.known.values().any(is_its_own) {
             self.journal.with_supervisor(|supervisor, state| supervisor.settle(state))?;
             self.journal.drain()?;
             self.black_boxes.known.retain(|_, black_box| !is_its_own(black_box));

@@ -23,6 +23,8 @@ const FETCHED_LAUNCHES: u32 = 8;
 pub struct Flags {
     /// By the address of the host's buffer. A flag gets its copy when a black box is first given it.
     all: BTreeMap<u64, Option<FlagCopy>>,
+    /// The flags since whose mapping no black box has been launched. They are meant for other kernels.
+    pub for_covered_kernels: Vec<u64>,
     /// A launch since the last fetch may have changed a copy.
     is_pending: bool,
     has_changed: bool,
@@ -37,10 +39,6 @@ struct FlagCopy {
 }
 
 impl Flags {
-    pub fn addresses(&self) -> impl Iterator<Item = u64> {
-        self.all.keys().copied()
-    }
-
     fn copies(&self) -> impl Iterator<Item = (u64, &FlagCopy)> {
         self.all.iter().filter_map(|(host, copy)| Some((*host, copy.as_ref()?)))
     }
@@ -57,12 +55,14 @@ impl Runtime {
             && self.takes_native_state()?;
         if is_flag {
             self.flags.all.entry(buffer.start).or_default();
+            self.flags.for_covered_kernels.push(buffer.start);
         }
         Ok(is_flag)
     }
 
     /// Frees the copy of the flag at `address`, if there is one.
     pub(crate) fn remove_flag(&mut self, address: u64) -> Result<()> {
+        self.flags.for_covered_kernels.retain(|flag| *flag != address);
         let Some(Some(copy)) = self.flags.all.remove(&address) else { return Ok(()) };
         self.generation += 1;
         self.release(copy.address)

@@ -146,6 +146,11 @@ impl Runtime {
         params: &[u8],
         hints: Vec<u64>,
     ) -> Result<()> {
+        let flags = std::mem::take(&mut self.flags.for_covered_kernels);
+        if !flags.is_empty() {
+            flags.into_iter().try_for_each(|flag| self.expose(flag))?;
+            self.log_host_writes()?;
+        }
         if self.journal.view.hidden.is_empty() {
             return Ok(());
         }
@@ -167,11 +172,11 @@ impl Runtime {
     }
 
     /// All hidden buffers if some pointer lies between buffers, since an offset may take it into
-    /// any. Otherwise the [flags](crate::flags), which the program has mapped.
+    /// any. Otherwise none.
     fn reached_by_pointers(&self, hints: &[u64]) -> Vec<u64> {
         let mut all = hints.iter().chain(&self.hints.in_memory);
         let is_between_buffers = all.any(|hint| self.host.pointer(*hint).is_none());
-        if is_between_buffers { self.hidden_buffers() } else { self.flags.addresses().collect() }
+        if is_between_buffers { self.hidden_buffers() } else { Vec::new() }
     }
 
     /// The hidden buffers that the launch accesses in a dry run, if one is needed and possible.

@@ -40,11 +40,13 @@ pub struct Variables {
     pub list: Vec<Variable>,
     /// A kernel may have written them since they were last collected or distributed.
     is_dirty: AtomicBool,
+    /// Their module has been unloaded, although a graph may still refer to them.
+    is_gone: AtomicBool,
 }
 
 impl Variables {
     pub fn new(list: Vec<Variable>) -> Variables {
-        Variables { list, is_dirty: AtomicBool::new(false) }
+        Variables { list, is_dirty: AtomicBool::new(false), is_gone: AtomicBool::new(false) }
     }
 
     /// The address and size of the allocation with the copies.
@@ -64,6 +66,10 @@ impl Variables {
 
     pub fn is_dirty(&self) -> bool {
         self.is_dirty.load(Relaxed)
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Relaxed)
     }
 
     /// Brings the copies up to date.
@@ -145,6 +151,7 @@ impl NativeVariables {
     pub fn remove(&mut self, image: u64) -> Option<u64> {
         self.looked_up.remove(&image);
         let ModuleState::Copied(gone) = self.modules.remove(&image)? else { return None };
+        gone.is_gone.store(true, Relaxed);
         self.exposed.retain(|_, (variables, _)| !Arc::ptr_eq(variables, &gone));
         self.in_memory.retain(|variables| !Arc::ptr_eq(variables, &gone));
         Some(gone.copies().0)

@@ -63,7 +63,7 @@ fn record(program: impl FnOnce(&mut Runtime, &CpuDevice)) -> Recording {
     Recording::open(&path).unwrap()
 }
 
-/// Replays a recording that has no covered launch, and gives a letter for each operation.
+/// Replays a recording whose covered launches do nothing, and gives a letter for each operation.
 fn replay(recording: &Recording) -> String {
     let device = CpuDevice::new(1).unwrap();
     let mut memory = Memory::replayed(&device).unwrap();
@@ -93,7 +93,7 @@ fn opaque(runtime: &mut Runtime, device: &CpuDevice, address: u64, value: u8) {
 }
 
 #[test]
-fn effects_are_captured_once_for_a_run_of_launches() {
+fn only_the_effects_that_the_host_reads_are_recorded() {
     let recording = record(|runtime, device| {
         let data = runtime.allocate(4 * PAGE, Kind::Device).unwrap();
         for page in [0, 1, 3] {
@@ -106,7 +106,7 @@ fn effects_are_captured_once_for_a_run_of_launches() {
         unsafe { runtime.copy(to, from, Extent::linear(1)) }.unwrap();
         opaque(runtime, device, data, 8);
     });
-    assert_eq!(replay(&recording), "OooEEROE");
+    assert_eq!(replay(&recording), "OooERo");
 }
 
 #[test]
@@ -123,7 +123,49 @@ fn what_the_host_does_to_pinned_and_managed_memory_is_no_effect() {
         opaque(runtime, device, managed, 3);
         device.write(managed + 2, &[5]).unwrap();
     });
-    assert_eq!(replay(&recording), "OOERWOR");
+    assert_eq!(replay(&recording), "OoERWoER");
+}
+
+/// Opaque launches and the host write few different bytes, so that pages often get their earlier
+/// contents back. `replay` checks each read.
+#[test]
+fn a_covered_launch_has_all_effects_whatever_the_host_did_meanwhile() {
+    const SIZE: u64 = 4 * PAGE;
+    let image = image();
+    for seed in 0..30 {
+        let mut draws = (0..).map(|index| warpguard_device::pages::mix(index, seed));
+        let mut below = |limit: u64| draws.next().unwrap() % limit;
+        let recording = record(|runtime, device| {
+            let data = runtime.allocate(SIZE, Kind::Device).unwrap();
+            let (mut host, place) =
+                (vec![0u8; SIZE as usize], |at| Region::linear(Side::Device, data + at));
+            let host = Region::linear(Side::Any, host.as_mut_ptr() as u64);
+            // SAFETY: no copy is longer than the host's buffer.
+            let copy = |runtime: &mut Runtime, to, from, len| unsafe {
+                runtime.copy(to, from, Extent::linear(len)).unwrap()
+            };
+            copy(runtime, host, place(0), 1);
+            for _ in 0..40 {
+                let (at, from, len) = (
+                    below(4) * PAGE / 2,
+                    below(4) * PAGE / 2,
+                    [1, PAGE, 2 * PAGE][below(3) as usize],
+                );
+                match below(8) {
+                    0 => runtime.fill(place(at), Extent::linear(len), 0).unwrap(),
+                    1 if at.abs_diff(from) >= len => copy(runtime, place(at), place(from), len),
+                    2 => copy(runtime, place(at), host, len),
+                    3 => copy(runtime, host, place(at), len),
+                    4 => {
+                        launch((runtime, device), &image, "stateless", 0, None).unwrap();
+                        copy(runtime, host, place(0), SIZE);
+                    }
+                    _ => opaque(runtime, device, data + at, below(2) as u8),
+                }
+            }
+        });
+        assert!(replay(&recording).contains('R'));
+    }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use tempfile::TempDir;
 use warpguard_device::layout::{FIRST_ALLOCATION, PROGRAM_END};
 use warpguard_device::{Alias, DeviceKind, Dim3, ElementType, LaunchShape};
 use warpguard_recording::{
-    Error, Header, Op, Opaque, RecordedLaunch, Recording, Refused, Repeat, VERSION, Writer,
-    seal_with,
+    Error, Header, NativeCall, Op, Opaque, RecordedLaunch, Recording, Refused, Repeat, VERSION,
+    Writer, seal_with,
 };
 
 const BUFFER: u64 = FIRST_ALLOCATION;
@@ -56,6 +56,14 @@ fn every_op() -> Vec<Op<&'static [u8]>> {
         launch(1, 32),
         opaque(None),
         opaque(Some(repeat(0))),
+        Op::NativeModule { id: 0, code: b"\x7fELF", architecture: 90, sms: 132 },
+        Op::NativeCall(NativeCall {
+            module: 0,
+            shape: shape(32),
+            cluster: None,
+            params: &[5, 6],
+            variables: [("total".into(), &b"1234"[..])].into(),
+        }),
         Op::Effect { address: BUFFER + 64, data: b"effect" },
         Op::Read { address: BUFFER, len: 4, data: Some(b"read"), dtype: None, name: None },
         Op::Read {

@@ -410,8 +410,12 @@ impl<'r> Script<'r> {
     /// The share of device time in launches that are covered. It is 1 only if all are.
     pub fn covered(&self) -> f64 {
         let time = |launch: &ScriptLaunch| launch.nanos.max(1) as f64;
-        let covered: f64 =
-            self.launches.iter().filter(|launch| launch.call().is_some()).map(time).sum();
+        let covered: f64 = self
+            .launches
+            .iter()
+            .filter(|launch| launch.call().is_some())
+            .map(time)
+            .fold(0.0, |sum, time| sum + time);
         if self.launches.is_empty() {
             1.0
         } else {

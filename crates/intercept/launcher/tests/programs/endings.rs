@@ -50,9 +50,9 @@ fn a_static_runtime_is_told_to_be_shared() {
 
 #[test]
 fn a_call_that_the_cpu_device_lacks_is_named() {
-    let run = Program::new(Cpu, "graph.cu", &[]).run(false);
-    assert!(run.report.unsupported.unwrap().contains("`cudaStreamBeginCapture`"));
-    assert_eq!((run.report.launches, run.output.status.code()), (1, Some(3)));
+    let run = Program::new(Cpu, "surface.cu", &[]).run(false);
+    assert!(run.report.unsupported.unwrap().contains("`cudaMallocMipmappedArray`"));
+    assert_eq!((run.report.launches, run.output.status.code()), (0, Some(3)));
 }
 
 #[test]

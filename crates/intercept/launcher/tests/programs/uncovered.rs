@@ -74,7 +74,7 @@ fn kernels_with_no_ptx_leave_their_effects() {
         let expected =
             "write 4096, opaque add x2, effect, read 4096, opaque add, effect, read 4096";
         assert_eq!(run.summary(), expected);
-        assert_eq!(digests(&run), [true, false, true]);
+        assert_eq!(digests(&run), [true, false, false]);
     }
 }
 
@@ -91,12 +91,13 @@ fn kernels_with_no_ptx_keep_their_variables_and_host_memory() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_graph_is_one_opaque_launch() {
-    let (plain, run) = Program::new(Cuda, "graph.cu", &[]).check();
-    assert_uncovered(&plain, &[("cuGraphLaunch", "graph", 3)]);
-    assert_eq!(run.report, plain);
-    let expected = "write 1024, add, opaque cuGraphLaunch x3, effect, add, read 1024, read 4";
-    assert_eq!(run.summary(), expected);
+fn a_graph_is_one_opaque_launch_only_in_a_plain_run() {
+    let program = Program::new(Cuda, "graph.cu", &[]);
+    let [plain, recorded] = [false, true].map(|is_recorded| program.run(is_recorded));
+    assert_eq!([plain.stdout(), recorded.stdout()], ["ok\n"; 2]);
+    assert_uncovered(&plain.report, &[("cuGraphLaunch", "graph", 3)]);
+    assert_uncovered(&recorded.report, &[]);
+    assert_eq!(recorded.report.launches, 5);
 }
 
 #[test]

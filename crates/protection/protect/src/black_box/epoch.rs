@@ -316,7 +316,8 @@ impl BlackBoxes {
         let copies = self.all_variables().map(|variables| variables.copies());
         let copies: Vec<_> = copies.map(|(address, len)| vectors(address, len)).collect();
         // The replicas share these, and only the first has their new values.
-        if self.compare_replicas(context, &copies)?.differs.is_some() {
+        let differs = |k| self.passes().compare(context, &copies, &[[0, k]], Pointers::Shifted);
+        if differs(1)?.differs.is_some() && differs(2)?.differs.is_some() {
             return Err(Error::Detected(format!(
                 "{what}: a kernel has written a variable of its module, which it didn't do when it \
                  was checked; use --protect dmr, which can go back and repeat it"

@@ -103,7 +103,7 @@ impl BlackBoxes {
     }
 
     fn all_variables(&self) -> impl Iterator<Item = Arc<Variables>> {
-        self.variables.iter().filter_map(Weak::upgrade)
+        self.variables.iter().filter_map(Weak::upgrade).filter(|variables| !variables.is_gone())
     }
 
     fn passes(&self) -> &Passes {

@@ -39,7 +39,16 @@ impl BlackBoxes {
 
     pub(super) fn plant(&mut self, context: &mut Context, before: &[(u64, u64)]) -> Result<()> {
         let after = page_hashes(context)?;
-        let changed = before.iter().zip(after).find(|(before, after)| *before != after);
+        // The copies of variables are shared, and so belong to no replica.
+        let has_variables = |page: u64| {
+            self.all_variables()
+                .map(|found| found.copies())
+                .any(|(start, len)| page.wrapping_sub(start) < len)
+        };
+        let changed = before
+            .iter()
+            .zip(after)
+            .find(|(before, after)| *before != after && !has_variables(after.0));
         let Some((&(page, _), _)) = changed else { return Ok(()) };
         let replica = next(context).map_or(0, |plant| plant.replica).min(self.epoch.copies - 1);
         // So far only the first run of a repeated launch exists, in the program's own memory.
