@@ -177,37 +177,70 @@ void managed() {
     CHECK(cudaFree(data));
 }
 
-__global__ void mix_and_report(unsigned *data, unsigned round, unsigned *flag) {
-    data[INDEX] = mixed(data[INDEX], round + flag[0]);
-    if (round == 19 && INDEX == 0) flag[1] = 77;
+struct Flag {
+    unsigned round, *words;
+};
+
+__global__ void mix_and_report(unsigned *data, Flag flag) {
+    data[INDEX] = mixed(data[INDEX], flag.round + flag.words[0]);
+    if (flag.round == 19 && INDEX == 0) flag.words[1] = 77;
+}
+
+unsigned *mapped_words() {
+    unsigned *words;
+    CHECK(cudaHostAlloc(&words, 8, cudaHostAllocMapped));
+    CHECK(cudaHostGetDevicePointer(&words, words, 0));
+    words[0] = words[1] = 0;
+    return words;
 }
 
 // A few bytes of mapped memory, which the host sets, and in which only the last launch reports.
 unsigned *report_late(Buffer &buffer) {
-    unsigned *flag, *on_device;
-    CHECK(cudaHostAlloc(&flag, 8, cudaHostAllocMapped));
-    CHECK(cudaHostGetDevicePointer(&on_device, flag, 0));
-    flag[1] = 0;
+    unsigned *words = mapped_words();
     for (unsigned round = 0; round < 20; round++) {
         if (round % 10 == 0) CHECK(cudaDeviceSynchronize());
-        if (round % 10 == 0) flag[0] = round + 1;
-        mix_and_report<<<BLOCKS, THREADS>>>(buffer.data, round, on_device);
-        buffer.expect_round(round + flag[0]);
+        if (round % 10 == 0) words[0] = round + 1;
+        mix_and_report<<<BLOCKS, THREADS>>>(buffer.data, {round, words});
+        buffer.expect_round(round + words[0]);
     }
-    return flag;
+    return words;
+}
+
+struct Span {
+    unsigned *begin, *end;
+};
+
+__global__ void fill(Span span) {
+    if (span.begin + INDEX < span.end) span.begin[INDEX] = 7;
 }
 
 void flag() {
     Buffer buffer;
-    unsigned *flag = report_late(buffer);
+    unsigned *words = report_late(buffer);
     buffer.check();
-    EXPECT(flag[0] == 11 && flag[1] == 77);
-    CHECK(cudaFreeHost(flag));
+    EXPECT(words[0] == 11 && words[1] == 77);
+    fill<<<1, 4>>>({words, words + 2});
+    CHECK(cudaDeviceSynchronize());
+    EXPECT(words[0] == 7 && words[1] == 7);
+    CHECK(cudaFreeHost(words));
 }
 
 void polled_flag() {
     Buffer buffer;
-    for (volatile unsigned *flag = report_late(buffer); flag[1] != 77;) {}
+    for (volatile unsigned *words = report_late(buffer); words[1] != 77;) {}
+}
+
+__global__ void add_disguised(size_t inverted, unsigned amount) {
+    reinterpret_cast<unsigned *>(~inverted)[INDEX] += amount;
+}
+
+// The launch that is checked changes nothing, so the disguised pointer shows only at a later vote.
+void disguised_later() {
+    Buffer buffer;
+    for (unsigned amount = 0; amount < 4; amount++)
+        add_disguised<<<BLOCKS, THREADS>>>(~reinterpret_cast<size_t>(buffer.data), amount);
+    for (unsigned &value : buffer.expected) value += 6;
+    buffer.check();
 }
 
 // It computes wrongly on SM 17, as if that were broken.
@@ -246,8 +279,20 @@ __constant__ unsigned weights[2] = {3, 5};
 
 __global__ void weigh(unsigned *data) { atomicAdd(&total, data[INDEX]++ * weights[INDEX % 2]); }
 
+__device__ unsigned hits = 100;
+__global__ void count(unsigned limit) { atomicAdd(&hits, INDEX >= limit); }
+__global__ void take(unsigned *out) { *out = hits, hits = 100; }
+
 void variables() {
-    Buffer buffer;
+    // No launch that is checked writes `hits`, and it has its first value again at each read.
+    Buffer taken(1), buffer;
+    for (unsigned limit = THREADS; limit > THREADS - 3; limit--) {
+        count<<<1, THREADS>>>(limit);
+        take<<<1, 1>>>(taken.data);
+        taken.expected[0] = 100 + THREADS - limit;
+        taken.check();
+    }
+
     unsigned now[] = {3, 5}, expected = 0, found, *address;
     for (unsigned round = 0; round < 6; round++) {
         if (round == 3) now[1] = 11;
@@ -272,7 +317,7 @@ int main(int count, char **names) {
     } features[] = {FEATURE(parameters), FEATURE(table),    FEATURE(stored),       FEATURE(disguised),
                     FEATURE(varies),     FEATURE(rounding), FEATURE(printing),     FEATURE(managed),
                     FEATURE(broken_sm),  FEATURE(many),     FEATURE(whole_device), FEATURE(variables),
-                    FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag)};
+                    FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag), FEATURE(disguised_later)};
     for (int i = 1; i < count; i++) {
         int found = 0;
         for (const auto &feature : features)

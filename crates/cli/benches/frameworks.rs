@@ -48,9 +48,9 @@ fn compare(flags: &str, limits: &[(&str, f64)], rounds: usize, steps: u32) -> bo
         timers.iter_mut().for_each(|timer| _ = timer.request(name, WARM_UP_STEPS));
         timers.iter_mut().for_each(|timer| _ = timer.answer());
         let round = |_| timers.each_mut().map(|timer| timer.request(name, steps).answer());
-        let mut times: Vec<[f64; 2]> = (0..rounds).map(round).collect();
-        times.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
-        let [plain, found] = times[rounds / 2];
+        let add =
+            |sums: [f64; 2], times: [f64; 2]| [0, 1].map(|at| sums[at] + times[at] / rounds as f64);
+        let [plain, found] = (0..rounds).map(round).fold([0.0; 2], add);
         println!(
             "{flags}: {name} takes {:.3} times {plain:.3} ms (at most {limit})",
             found / plain
@@ -64,17 +64,17 @@ fn compare(flags: &str, limits: &[(&str, f64)], rounds: usize, steps: u32) -> bo
 /// The programs share a process. The small ones come first, since a vote covers all memory.
 fn dmr() -> bool {
     let limits = [("resnet-1", 2.5), ("graph", 1.8), ("transformer", 2.5), ("resnet-64", 2.2)];
-    compare("--protect dmr", &limits, 5, 40)
+    compare("--protect dmr", &limits, 8, 15)
 }
 
-/// Each round is long enough for one run of sampled launches.
+/// The rounds together are long enough for one run of sampled launches.
 fn sample() -> bool {
-    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02)], 3, 420)
+    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02)], 42, 10)
 }
 
 fn checkpoint() -> bool {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    compare(&format!("--checkpoint={}", folder.path().display()), &[("training", 1.1)], 15, 20)
+    compare(&format!("--checkpoint={}", folder.path().display()), &[("training", 1.1)], 20, 8)
 }
 
 fn main() -> ExitCode {

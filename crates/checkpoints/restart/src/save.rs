@@ -106,7 +106,7 @@ impl Checkpointer {
             )));
         }
         state.require_no_missed_buffer()?;
-        if state.variables().any(|variables| variables.is_dirty()) {
+        if self.without_context.is_none() && state.variables().next().is_some() {
             self.with_protection(|protection| protection.settle(state))?;
             state.variables().try_for_each(|variables| variables.collect(state.device))?;
         }

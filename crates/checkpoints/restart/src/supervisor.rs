@@ -14,7 +14,7 @@ use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 use warpguard_runtime::{
     Graph, HostAccess, Launch, Launched, NativeLaunch, OpaqueDetails, PtxLaunch, Reach, State,
-    Stop, Supervisor,
+    Stop, Supervisor, Variables,
 };
 
 const UNKNOWN_WORK: &str = "warpguard can't see what it uses";
@@ -87,6 +87,10 @@ impl Supervisor for Checkpointer {
 
     fn settle(&mut self, state: State) -> Result<()> {
         self.with_protection(|protection| protection.settle(state))
+    }
+
+    fn note_variables(&mut self, variables: &Arc<Variables>) {
+        self.protection.iter_mut().for_each(|protection| protection.note_variables(variables));
     }
 
     fn set_in_graph(&mut self, is_in_graph: bool) {

@@ -9,6 +9,7 @@ on_both_devices!(
     each_kernel_takes_the_route_that_it_needs,
     a_planted_corruption_is_corrected_on_each_route,
     a_result_that_varies_is_told_from_a_fault,
+    a_kernel_may_write_the_variable_of_another_module,
     a_grid_that_needs_the_whole_device_gets_it,
     a_broken_sm_is_outvoted_and_avoided,
     a_sample_takes_whole_runs_of_launches,
@@ -17,7 +18,8 @@ on_both_devices!(
     a_replay_runs_them_again,
 );
 
-const FEATURES: &str = "managed parameters table stored disguised variables printing flag";
+const FEATURES: &str =
+    "managed parameters table stored disguised disguised_later variables printing flag";
 const PRINTED: &str = "the kernel sees 5\nthe kernel sees 6\nok\n";
 
 /// A folder whose commands see no PTX, and the build of `black_boxes.cu` that has these features.
@@ -54,10 +56,10 @@ fn each_kernel_takes_the_route_that_it_needs(folder: &TestFolder) {
         let output = output.success();
         assert_eq!(output.stdout, PRINTED);
         assert_protected(&summary, 0);
-        for kernel in ["mix_backwards", "say"] {
+        for kernel in ["mix_backwards", "say", "count", "weigh"] {
             assert_eq!(values(&summary, kernel, "route"), ["shifted"], "{kernel}: {summary}");
         }
-        for kernel in ["mix_each", "mix_disguised", "weigh"] {
+        for kernel in ["mix_each", "mix_disguised"] {
             assert_eq!(values(&summary, kernel, "route"), ["repeated"], "{kernel}: {summary}");
         }
         let diversity = if protect.ends_with("serial") { "same-sms" } else { "disjoint-sms" };
@@ -69,7 +71,11 @@ fn each_kernel_takes_the_route_that_it_needs(folder: &TestFolder) {
 fn a_planted_corruption_is_corrected_on_each_route(folder: &TestFolder) {
     let features = ["parameters", "table", "stored", "variables"];
     in_parallel(features.into_iter(), |feature| {
-        for protect in ["dmr --plant 3:0,5:1", "tmr --plant 3:0,5:2"] {
+        let [first, second] = if feature == "variables" { [5, 9] } else { [3, 5] };
+        for protect in [
+            format!("dmr --plant {first}:0,{second}:1"),
+            format!("tmr --plant {first}:0,{second}:2"),
+        ] {
             let (output, summary) = run(folder, &format!("--protect {protect}"), feature);
             assert_eq!(output.success().stdout, "ok\n");
             assert_protected(&summary, 2);
@@ -94,6 +100,15 @@ fn a_result_that_varies_is_told_from_a_fault(folder: &TestFolder) {
     }
     let (output, _) = run(folder, "--protect dmr --rtol 1e-9 --dtype f32", "rounding");
     output.assert_exit(86, &["more than the tolerance"]);
+}
+
+fn a_kernel_may_write_the_variable_of_another_module(folder: &TestFolder) {
+    let flags = ["-cudart", "shared", "tests/programs/other_module.cu"];
+    let target = ["--", &path_string(program("tests/programs/shared_variable.cu", &flags))];
+    for flags in ["--protect dmr", "--protect tmr", "--checkpoint saved"] {
+        let (output, summary) = folder.with_black_boxes().run(flags, &target);
+        assert_eq!((&*output.success().stdout, &summary["detected"]), ("ok\n", &0.into()));
+    }
 }
 
 fn a_grid_that_needs_the_whole_device_gets_it(folder: &TestFolder) {
@@ -156,7 +171,7 @@ fn a_replay_runs_them_again(folder: &TestFolder) {
     // Two launches are given the address of a variable, which lies elsewhere in a replay.
     let (output, summary) = record("variables");
     assert!(!output.success().stderr.contains("differ"));
-    assert_eq!([&summary["black_boxes_replayed"], &summary["launches"]], [6, 8]);
+    assert_eq!([&summary["black_boxes_replayed"], &summary["launches"]], [12, 14]);
 
     // Only a replay that really runs this kernel gets other values than were recorded.
     record("rounding").0.assert_exit(0, &["differ from the recording"]);

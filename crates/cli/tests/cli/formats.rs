@@ -19,7 +19,7 @@ fn recordings_of_version_1_replay_with_their_recorded_results() {
 fn a_recording_of_version_2_runs_its_black_boxes_again() {
     let sample = path_string(root().join("tests/samples/v2/black_boxes.wgr"));
     let output = TestFolder::new("cpu").warpguard(&["run", "--json", &sample]).success();
-    assert_eq!(output.json()["black_boxes_replayed"], 18);
+    assert_eq!(output.json()["black_boxes_replayed"], 24);
     assert!(!output.stderr.contains("differ"), "{}", output.stderr);
 }
 

@@ -272,8 +272,8 @@ fn a_kernel_that_writes_an_array_is_refused() {
         (TestFolder::new("cuda"), portable_program("tests/programs/surface.cu"));
     folder
         .warpguard(&["run", "--checkpoint", "saved", "--", &program])
-        .assert_exit(3, &["in an array"]);
-    assert!(folder.warpguard(&["doctor", "--", &program]).stdout.contains("in an array"));
+        .assert_exit(3, &["whose array"]);
+    assert!(folder.warpguard(&["doctor", "--", &program]).stdout.contains("whose array"));
 }
 
 #[test]

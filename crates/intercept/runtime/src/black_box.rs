@@ -84,9 +84,6 @@ impl Runtime {
             Some(known) => known.clone(),
             None => self.add_black_box(request, obstacle)?,
         };
-        if black_box.prepared.is_none() {
-            self.flags.for_covered_kernels.clear();
-        }
         if self.hints.everything && self.takes_native_state()? {
             self.hidden_buffers().into_iter().try_for_each(|buffer| self.expose(buffer))?;
         }
@@ -231,6 +228,9 @@ impl Runtime {
 
     /// The program is about to unload a module, so no launch of its kernels can be repeated later.
     pub fn unload(&mut self, image: &Image) -> Result<()> {
+        if self.has_finished && !self.journal.busy {
+            return Ok(());
+        }
         let is_its_own = |black_box: &Arc<BlackBox>| black_box.image.id() == image.id();
         let has_copies =
             matches!(self.journal.variables.modules.get(&image.id()), Some(ModuleState::Copied(_)));

@@ -5,30 +5,34 @@
 //! address of a *copy* in device memory instead. What the host has written is sent there before each
 //! launch, and what kernels have written is fetched when the host waits.
 //!
+//! Only a plain use is treated so: a structure among the parameters points to the flag's start. Any
+//! other pointer to it or near it makes it ordinary shared memory.
+//!
 //! A host may also poll a flag. So the first launches of each kernel are followed by a fetch, and so
-//! are all launches once a kernel has changed any flag.
+//! are all launches once a kernel has changed any flag. A restart must fetch at the same calls, and a
+//! structure's padding may hold any stale pointer, so none of this depends on the parameters.
 
 use crate::reach::words;
 use crate::shadows::{both_wrote, changes, merge};
-use crate::{Kernel, Kind, Pointer, Result, Runtime};
+use crate::{Kernel, Kind, Pointer, Result, Runtime, Stop};
 use std::collections::{BTreeMap, HashMap};
 use warpguard_recording::Op;
 
 /// The most bytes of a flag.
-const LARGEST: u64 = 64;
-/// How many launches of a kernel that is given a flag are followed by a fetch.
+const LARGEST: u64 = 8;
+/// A pointer this near a flag may be meant for it.
+const NEAR: u64 = 2048;
+/// How many launches of each kernel are followed by a fetch.
 const FETCHED_LAUNCHES: u32 = 8;
 
 #[derive(Default)]
 pub struct Flags {
-    /// By the address of the host's buffer. A flag gets its copy when a black box is first given it.
+    /// By the address of the host's buffer. A flag gets its copy at the next launch of a black box.
     all: BTreeMap<u64, Option<FlagCopy>>,
-    /// The flags since whose mapping no black box has been launched. They are meant for other kernels.
-    pub for_covered_kernels: Vec<u64>,
     /// A launch since the last fetch may have changed a copy.
     is_pending: bool,
     has_changed: bool,
-    /// The launches of each kernel that were given a flag.
+    /// The launches of each kernel since there is a copy.
     launches: HashMap<u64, u32>,
 }
 
@@ -55,55 +59,80 @@ impl Runtime {
             && self.takes_native_state()?;
         if is_flag {
             self.flags.all.entry(buffer.start).or_default();
-            self.flags.for_covered_kernels.push(buffer.start);
         }
         Ok(is_flag)
     }
 
     /// Frees the copy of the flag at `address`, if there is one.
     pub(crate) fn remove_flag(&mut self, address: u64) -> Result<()> {
-        self.flags.for_covered_kernels.retain(|flag| *flag != address);
         let Some(Some(copy)) = self.flags.all.remove(&address) else { return Ok(()) };
         self.generation += 1;
         self.release(copy.address)
     }
 
-    /// A kernel's parameters with the addresses of copies in place of those of flags. `None` if it has
-    /// PTX, or is given no flag.
+    /// A kernel's parameters with the addresses of copies in place of those of flags, if they have any.
+    /// A flag that no black box has come after is meant for other kernels, and is shared with them.
     pub(crate) fn redirect_to_flag_copies(
         &mut self,
         kernel: &Kernel,
         params: &[u8],
     ) -> Result<Option<Vec<u8>>> {
-        let Some(&lowest) = self.flags.all.keys().next().filter(|_| kernel.definition().is_err())
-        else {
-            return Ok(None);
-        };
-        let mut redirected = None;
-        for (word, at) in
-            words(0, params).zip((0..).step_by(8)).filter(|(word, _)| *word >> 32 == lowest >> 32)
-        {
-            let is_flag = |found: &Pointer| {
-                self.flags.all.contains_key(&found.start)
-                    && self.journal.view.hidden.contains_key(&found.start)
-            };
-            let Some(Pointer { start, len, .. }) = self.host.pointer(word).filter(is_flag) else {
-                continue;
-            };
-            let address = match &self.flags.all[&start] {
+        let (is_black_box, mut redirected, mut next) = (kernel.definition().is_err(), None, 0);
+        while let Some((&start, copy)) = self.flags.all.range(next..).next() {
+            next = start + 1;
+            let address = match copy {
+                _ if !self.journal.view.hidden.contains_key(&start) => continue,
+                Some(_) if !is_black_box => continue,
                 Some(copy) => copy.address,
+                None if is_black_box => self.add_flag_copy(start)?,
                 None => {
-                    let address = self.claim(len, Kind::Device)?;
-                    self.flags
-                        .all
-                        .insert(start, Some(FlagCopy { address, agreed: vec![0; len as usize] }));
-                    address
+                    self.expose(start)?;
+                    continue;
                 }
             };
-            let params = redirected.get_or_insert_with(|| params.to_vec());
-            params[at..at + 8].copy_from_slice(&(address + (word - start)).to_le_bytes());
+            let near = || {
+                words(0, params)
+                    .zip((0..).step_by(8))
+                    .filter(|(word, _)| word.abs_diff(start) < NEAR)
+            };
+            if near().next().is_none() {
+                continue;
+            }
+            let is_alone =
+                |at: usize| kernel.signature().is_some_and(|found| found.params.contains(&(at, 8)));
+            let (is_given, has_other) =
+                (near().any(|(word, _)| word == start), near().any(|(word, _)| word != start));
+            if is_given && has_other || near().any(|(_, at)| is_alone(at)) {
+                self.expose(start)?;
+                continue;
+            }
+            for (_, at) in near().filter(|(word, _)| *word == start) {
+                redirected.get_or_insert_with(|| params.to_vec())[at..at + 8]
+                    .copy_from_slice(&address.to_le_bytes());
+            }
         }
         Ok(redirected)
+    }
+
+    fn add_flag_copy(&mut self, flag: u64) -> Result<u64> {
+        let len = self.host.pointer(flag).map_or(0, |buffer| buffer.len);
+        let address = self.claim(len, Kind::Device)?;
+        self.flags.all.insert(flag, Some(FlagCopy { address, agreed: vec![0; len as usize] }));
+        Ok(address)
+    }
+
+    /// Fails if the host has read the address of a copy, which it would take for that of the flag.
+    pub(crate) fn require_no_flag_copy_in(&self, address: u64, data: &[u8]) -> Result<()> {
+        if self
+            .flags
+            .copies()
+            .any(|(_, copy)| words(address, data).any(|word| word == copy.address))
+        {
+            let why = "the host reads back a pointer to a few bytes of mapped memory, for which kernels \
+                       without PTX were given a copy; set WARPGUARD_SHARE_PINNED=1";
+            return Err(Stop::Refused(why.into()).into());
+        }
+        Ok(())
     }
 
     /// Writes to the copies what the host has written to the flags.
@@ -123,11 +152,11 @@ impl Runtime {
         })
     }
 
-    /// Comes after each launch, since any kernel may follow a stored pointer to a copy. `given` is the
-    /// kernel if it was given one.
-    pub(crate) fn flags_may_change(&mut self, given: Option<&Kernel>) -> Result<()> {
+    /// Comes after each launch, since any kernel may follow a stored pointer to a copy. `kernel` is
+    /// `None` for a whole graph.
+    pub(crate) fn flags_may_change(&mut self, kernel: Option<&Kernel>) -> Result<()> {
         self.flags.is_pending = self.flags.all.values().any(Option::is_some);
-        let is_new = given.is_some_and(|kernel| {
+        let is_new = kernel.filter(|_| self.flags.is_pending).is_some_and(|kernel| {
             let launches = self.flags.launches.entry(kernel.id).or_default();
             *launches = launches.saturating_add(1);
             *launches <= FETCHED_LAUNCHES

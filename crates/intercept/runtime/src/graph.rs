@@ -169,10 +169,7 @@ impl Runtime {
         for launch in graph.stored_launches() {
             self.journal.platform.count(match &launch.code {
                 StoredCode::Ptx { counter, .. } => *counter,
-                StoredCode::BlackBox { kernel, variables, .. } => {
-                    if launched != Launched::BySupervisor {
-                        variables.iter().for_each(|variables| variables.mark_dirty());
-                    }
+                StoredCode::BlackBox { kernel, .. } => {
                     kernel.counters[usize::from(launched == Launched::LeftToRuntime)]
                 }
             });

@@ -39,7 +39,7 @@ impl Runtime {
         self.send_flags()?;
         let params = redirected.as_deref().unwrap_or(request.params);
         self.launch_prepared(&LaunchRequest { params, ..*request })?;
-        self.flags_may_change(redirected.map(|_| request.kernel))
+        self.flags_may_change(Some(request.kernel))
     }
 
     fn launch_prepared(&mut self, request: &LaunchRequest) -> Result<()> {
@@ -163,14 +163,10 @@ impl Runtime {
             .journal
             .with_supervisor(|supervisor, state| supervisor.before_opaque(state, launch));
         let by_supervisor = launched.as_ref().is_ok_and(|how| *how == Launched::BySupervisor);
-        let variables = black_box.map_or(&[][..], |usage| usage.variables);
         let result = match &launched {
             Err(error) => Err(error.clone()),
             Ok(_) if by_supervisor => self.leave_running(),
-            Ok(_) => {
-                variables.iter().for_each(|variables| variables.mark_dirty());
-                run(self)
-            }
+            Ok(_) => run(self),
         };
         let error = if let Err(Error::Device(error)) = &result { Some(error) } else { None };
         self.journal.with_supervisor(|supervisor, _| supervisor.after_opaque(error))?;
@@ -178,13 +174,10 @@ impl Runtime {
             self.count(counter(self, &launched.unwrap_or(Launched::BySupervisor)), result)?;
         self.copy_arrays(&arrays, Direction::FromDriver)?;
         self.may_have_written_all(if by_supervisor { Written::View } else { written })?;
-        let opaque = Opaque {
-            name: name.to_owned(),
-            reason: reason.to_owned(),
-            nanos,
-            digest: None,
-            repeat,
-        };
+        let is_untimed = self.lets_launches_run()?;
+        // Only a recording keeps the texts, and it has each launch timed.
+        let text = |text: &str| if is_untimed { String::new() } else { text.to_owned() };
+        let opaque = Opaque { name: text(name), reason: text(reason), nanos, digest: None, repeat };
         self.journal.observe(&Op::Opaque(opaque))?;
         if is_repeatable {
             isolate(&mut self.journal)?;

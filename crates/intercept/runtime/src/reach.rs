@@ -63,12 +63,12 @@ impl Runtime {
     /// which kernels can't reach yet.
     fn scanner(&self) -> impl Fn(u64, &[u8]) -> Vec<u64> + use<> {
         let pinned = (!self.journal.view.hidden.is_empty()).then_some(BASE..=ORIGIN);
-        let spans: Vec<_> = pinned.into_iter().chain(self.span_of_registrations()).collect();
+        let spans = [pinned, self.span_of_registrations()];
         move |address, data| {
             let in_span = |span| {
                 words(address, data).filter(move |word| RangeInclusive::contains(span, word))
             };
-            spans.iter().flat_map(in_span).collect()
+            spans.iter().flatten().flat_map(in_span).collect()
         }
     }
 
@@ -146,11 +146,6 @@ impl Runtime {
         params: &[u8],
         hints: Vec<u64>,
     ) -> Result<()> {
-        let flags = std::mem::take(&mut self.flags.for_covered_kernels);
-        if !flags.is_empty() {
-            flags.into_iter().try_for_each(|flag| self.expose(flag))?;
-            self.log_host_writes()?;
-        }
         if self.journal.view.hidden.is_empty() {
             return Ok(());
         }

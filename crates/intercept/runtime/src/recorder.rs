@@ -33,6 +33,8 @@ pub struct Recorder {
     native_modules: HashMap<u64, u32>,
     /// The images whose variables a launch may have changed that a replay can't run.
     diverged: HashSet<u64>,
+    /// A call has held the address of a black box's variable, which lies elsewhere in a replay.
+    has_seen_variable_address: bool,
 }
 
 fn failed(error: impl std::fmt::Display) -> Stop {
@@ -53,11 +55,17 @@ impl Recorder {
             has_read_results: false,
             native_modules: HashMap::new(),
             diverged: HashSet::new(),
+            has_seen_variable_address: false,
         })
     }
 
     fn append(&mut self, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.writer.append(op).map_err(failed)
+    }
+
+    fn follow_pointers(&mut self, state: State, address: u64, data: &[u8]) {
+        self.has_seen_variable_address |=
+            state.variables.pointers_in(address, data).next().is_some();
     }
 
     /// Writes all effects that are still to be written.
@@ -68,6 +76,7 @@ impl Recorder {
             for address in range.clone().step_by(EFFECT_BYTES as usize) {
                 data.resize(EFFECT_BYTES.min(range.end - address) as usize, 0);
                 state.device.read(address, &mut data).map_err(failed)?;
+                self.follow_pointers(state, address, &data);
                 self.append(&Op::Effect { address, data: &data })?;
             }
         }
@@ -86,9 +95,18 @@ impl Recorder {
 
     /// The ID of the launch's module, if the launch can be run again. The module is written at its
     /// first use.
-    fn native_module(&mut self, state: State, usage: BlackBoxUse) -> Result<Option<u32>, Stop> {
+    fn native_module(
+        &mut self,
+        state: State,
+        usage: BlackBoxUse,
+        params: &[u8],
+    ) -> Result<Option<u32>, Stop> {
         let (image, id) = (&usage.kernel.image, self.native_modules.len() as u32);
-        if !usage.can_be_replayed || self.diverged.contains(&image.id()) {
+        self.follow_pointers(state, 0, params);
+        if !usage.can_be_replayed
+            || self.has_seen_variable_address
+            || self.diverged.contains(&image.id())
+        {
             self.diverged.extend(usage.kernel.has_variables.then(|| image.id()));
             return Ok(None);
         } else if !self.native_modules.contains_key(&image.id())
@@ -134,6 +152,9 @@ impl Supervisor for Recorder {
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.has_launched |= op.is_launch();
+        if let Op::Write { address, data } = *op {
+            self.follow_pointers(state, address, data);
+        }
         let effect = match *op {
             Op::Opaque(ref opaque) => {
                 self.has_covered_launch |= opaque.repeat.is_some();
@@ -167,10 +188,13 @@ impl Supervisor for Recorder {
 
     fn before_opaque(&mut self, state: State, launch: &NativeLaunch) -> Result<Launched, Stop> {
         let usage = launch.code.black_box;
-        let module = usage.map_or(Ok(None), |usage| self.native_module(state, usage))?;
-        if std::mem::replace(&mut self.can_replay_skipped, module.is_some()) != module.is_some() {
+        let module =
+            usage.map_or(Ok(None), |usage| self.native_module(state, usage, launch.params))?;
+        if module.is_some() != self.can_replay_skipped {
             self.write_effects(state)?;
         }
+        let module = module.filter(|_| !self.has_seen_variable_address);
+        self.can_replay_skipped = module.is_some();
         if self.skipping.is_none() {
             let skipping = self.skipping.insert(SkippingReplay::new(state).map_err(failed)?);
             self.digest = Some(skipping.first_digest());

@@ -25,6 +25,8 @@ pub struct Runtime {
     pub(crate) modules: Modules,
     pub(crate) textures: Textures,
     pub(crate) flags: Flags,
+    /// The program is exiting, and the driver may have shut down.
+    pub(crate) has_finished: bool,
     pub(crate) hints: ReachHints,
     pub(crate) black_boxes: BlackBoxes,
     pub(crate) graphs: Graphs,
@@ -66,6 +68,7 @@ impl Runtime {
             modules,
             textures: Textures::new(covers_all),
             flags: Flags::default(),
+            has_finished: false,
             hints: ReachHints::default(),
             black_boxes: BlackBoxes::default(),
             graphs: Graphs::default(),
@@ -317,6 +320,7 @@ impl Runtime {
     /// Waits for the device, and tells the supervisor that the program exits.
     pub fn finish(&mut self) -> Result<()> {
         self.synchronize()?;
+        self.has_finished = true;
         self.journal.with_supervisor(|supervisor, state| supervisor.finish(state))
     }
 }

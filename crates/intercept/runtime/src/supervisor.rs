@@ -68,6 +68,9 @@ pub trait Supervisor: Send {
         Ok(())
     }
 
+    /// Called once the variables of a module have got their copies.
+    fn note_variables(&mut self, _variables: &Arc<Variables>) {}
+
     /// Called before and after an opaque launch whose effects must not be mixed with another's.
     fn isolate_effects(&mut self, _state: State) -> Result<(), Stop> {
         Ok(())

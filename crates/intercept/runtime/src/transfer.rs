@@ -166,6 +166,7 @@ impl Runtime {
                         unsafe { std::slice::from_raw_parts_mut((target + to) as _, len as _) };
                     self.log_host_writes_in(source + from..source + from + len)?;
                     self.journal.read(source + from, data)?;
+                    self.require_no_flag_copy_in(source + from, data)?;
                 }
                 // SAFETY: the caller vouches for both ends.
                 (Place::Host(target), Place::Host(source)) => unsafe {

@@ -13,13 +13,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use warpguard_device::{self as device, Device};
+use warpguard_device::{self as device, Device, RangeSet};
 use warpguard_recording::Op;
 
 /// The alignment of each copy.
 const ALIGNMENT: u64 = 16;
-/// Larger uploads are not searched for pointers to variables.
-const LARGEST_TABLE: usize = 1 << 20;
+/// A larger variable with initial values is taken for a table, which kernels only read.
+const LARGEST_STATE: u64 = 4096;
 
 /// Gives the address and size of a module's variable, if it has one of that name.
 pub type FindVariable<'a> = &'a dyn Fn(&str) -> Option<(u64, u64)>;
@@ -38,15 +38,13 @@ pub struct Variable {
 #[derive(Debug)]
 pub struct Variables {
     pub list: Vec<Variable>,
-    /// A kernel may have written them since they were last collected or distributed.
-    is_dirty: AtomicBool,
     /// Their module has been unloaded, although a graph may still refer to them.
     is_gone: AtomicBool,
 }
 
 impl Variables {
     pub fn new(list: Vec<Variable>) -> Variables {
-        Variables { list, is_dirty: AtomicBool::new(false), is_gone: AtomicBool::new(false) }
+        Variables { list, is_gone: AtomicBool::new(false) }
     }
 
     /// The address and size of the allocation with the copies.
@@ -55,35 +53,27 @@ impl Variables {
         (first.copy, last.copy + last.len - first.copy)
     }
 
-    /// Whether one of them starts as zeros, and so is meant to be written.
-    pub fn has_zeroed(&self) -> bool {
-        self.list.iter().any(|variable| variable.storage == Storage::Zeroed)
-    }
-
-    pub fn mark_dirty(&self) {
-        self.is_dirty.store(true, Relaxed);
-    }
-
-    pub fn is_dirty(&self) -> bool {
-        self.is_dirty.load(Relaxed)
+    /// Those that kernels are likely to write: all but constants and tables.
+    pub fn state(&self) -> impl Iterator<Item = &Variable> {
+        self.list.iter().filter(|variable| match variable.storage {
+            Storage::Zeroed => true,
+            Storage::Initialised => variable.len <= LARGEST_STATE,
+            Storage::Constant | Storage::Managed => false,
+        })
     }
 
     pub fn is_gone(&self) -> bool {
         self.is_gone.load(Relaxed)
     }
 
-    /// Brings the copies up to date.
+    /// Brings the copies up to date. Any kernel may have written the variables, through a pointer.
     pub fn collect(&self, device: &dyn Device) -> device::Result<()> {
-        if !self.is_dirty.swap(false, Relaxed) {
-            return Ok(());
-        }
         let mut written = self.list.iter().filter(|found| found.storage != Storage::Constant);
         written.try_for_each(|v| device.native().copy_variable(v.copy, v.native, v.len))
     }
 
     /// Gives the variables the values of their copies.
     pub fn distribute(&self, device: &dyn Device) -> device::Result<()> {
-        self.is_dirty.store(false, Relaxed);
         self.list.iter().try_for_each(|v| device.native().copy_variable(v.native, v.copy, v.len))
     }
 }
@@ -104,9 +94,10 @@ pub enum ModuleState {
 pub struct NativeVariables {
     /// By the ID of the module's image.
     pub modules: HashMap<u64, ModuleState>,
-    /// By each variable's own address, its module and its index there. Only the modules in which
-    /// the host has looked a variable up are here, since no pointer can lead into the others.
-    exposed: BTreeMap<u64, (Arc<Variables>, usize)>,
+    /// By each variable's own address, its module and its index there.
+    by_address: BTreeMap<u64, (Arc<Variables>, usize)>,
+    /// The addresses of all variables, and of their ends.
+    addresses: RangeSet,
     /// The modules to whose variables the host has uploaded a pointer, so that any kernel may use
     /// them.
     pub in_memory: Vec<Arc<Variables>>,
@@ -117,25 +108,29 @@ pub struct NativeVariables {
 impl NativeVariables {
     /// The variable that holds `address`, and its module's variables.
     pub fn containing(&self, address: u64) -> Option<(&Arc<Variables>, &Variable)> {
-        let (_, (variables, index)) = self.exposed.range(..=address).next_back()?;
+        let (_, (variables, index)) = self.by_address.range(..=address).next_back()?;
         let variable = &variables.list[*index];
         (address - variable.native < variable.len).then_some((variables, variable))
     }
 
-    /// The modules into whose variables the words of `data` point. It lies at `address`.
+    /// The modules into whose variables, or to whose ends, the words of `data` point. It lies at
+    /// `address`.
     pub fn pointed_to(&self, address: u64, data: &[u8]) -> impl Iterator<Item = &Arc<Variables>> {
-        let ends = self.exposed.keys().next().zip(self.exposed.values().next_back());
-        let span = ends.map_or(0..0, |(&first, (variables, index))| {
-            first..variables.list[*index].native + variables.list[*index].len
-        });
-        let data = if span.is_empty() { &[] } else { data };
-        let pointers = words(address, data).filter(move |word| span.contains(word));
-        pointers.filter_map(|pointer| Some(self.containing(pointer)?.0))
+        let holder = |pointer| self.containing(pointer).or(self.containing(pointer - 1));
+        self.pointers_in(address, data).filter_map(move |pointer| Some(holder(pointer)?.0))
+    }
+
+    /// The words of `data` that point into any variable or to its end, whether or not it has a copy.
+    pub fn pointers_in(&self, address: u64, data: &[u8]) -> impl Iterator<Item = u64> {
+        let ranges = self.addresses.ranges();
+        let span =
+            ranges.first().zip(ranges.last()).map_or(0..0, |(low, high)| low.start..high.end);
+        let words = words(address, if span.is_empty() { &[] } else { data });
+        words.filter(move |word| span.contains(word) && self.addresses.contains(*word))
     }
 
     /// Takes note of the pointers to variables in data that the host uploads.
     pub fn follow_data(&mut self, address: u64, data: &[u8]) {
-        let data = if data.len() <= LARGEST_TABLE { data } else { &[] };
         let found: Vec<_> = self.pointed_to(address, data).cloned().collect();
         found.into_iter().for_each(|variables| add_once(&mut self.in_memory, variables));
     }
@@ -152,7 +147,7 @@ impl NativeVariables {
         self.looked_up.remove(&image);
         let ModuleState::Copied(gone) = self.modules.remove(&image)? else { return None };
         gone.is_gone.store(true, Relaxed);
-        self.exposed.retain(|_, (variables, _)| !Arc::ptr_eq(variables, &gone));
+        self.by_address.retain(|_, (variables, _)| !Arc::ptr_eq(variables, &gone));
         self.in_memory.retain(|variables| !Arc::ptr_eq(variables, &gone));
         Some(gone.copies().0)
     }
@@ -173,12 +168,7 @@ impl Runtime {
         name: &str,
         find: Option<FindVariable>,
     ) -> Result<Option<(u64, u64)>> {
-        if let ModuleState::Copied(variables) = self.module_state(image, find)? {
-            let entry =
-                |(index, found): (usize, &Variable)| (found.native, (variables.clone(), index));
-            self.journal.variables.exposed.extend(variables.list.iter().enumerate().map(entry));
-            self.generation += 1;
-        }
+        self.module_state(image, find)?;
         let found = match find {
             Some(find) => find(name),
             None => self.emulated(image)?.variable(name),
@@ -209,6 +199,11 @@ impl Runtime {
                 self.copy_variables(image, &|name| module.variable(name))?
             }
         };
+        if let ModuleState::Copied(variables) = &state {
+            let entry =
+                |(index, found): (usize, &Variable)| (found.native, (variables.clone(), index));
+            self.journal.variables.by_address.extend(variables.list.iter().enumerate().map(entry));
+        }
         self.journal.variables.modules.insert(image.id(), state.clone());
         Ok(state)
     }
@@ -228,6 +223,7 @@ impl Runtime {
                     return Ok(ModuleState::Unknown("the driver hides a variable of its module"));
                 }
             };
+            self.journal.variables.addresses.insert(native..native + len + 1);
             list.push(Variable { name: name.clone(), native, copy: size, len, storage: *storage });
             size += len.next_multiple_of(ALIGNMENT);
         }
@@ -246,7 +242,12 @@ impl Runtime {
         }
         device.read(address, &mut data)?;
         self.store(&Op::Write { address, data: &data })?;
-        Ok(ModuleState::Copied(Arc::new(Variables::new(list))))
+        let variables = Arc::new(Variables::new(list));
+        self.journal.with_supervisor(|supervisor, _| {
+            supervisor.note_variables(&variables);
+            Ok(())
+        })?;
+        Ok(ModuleState::Copied(variables))
     }
 
     /// Comes before the host accesses `address`. If that lies in a variable, this brings the copies

@@ -92,6 +92,14 @@ impl RaceCheck {
     }
 }
 
+/// Zeroes the stack that a call has used. What it left there would become the padding of later kernels'
+/// parameters, and may look like pointers to pinned memory. A restart runs no kernels, so it would find
+/// other such pointers, and make other calls.
+#[inline(never)]
+pub fn clear_stack() {
+    std::hint::black_box(&mut [0u8; 12 << 10]);
+}
+
 /// Makes an answer that depends on timing or on other programs repeatable. A restart gets the value
 /// that the first run got, and any other run gets `answer`.
 pub fn repeatable(answer: u64) -> u64 {

@@ -79,9 +79,12 @@ pub fn is_runtime_context(context: Handle) -> bool {
     device().and_then(CudaDevice::context).is_none_or(|ours| ours == context)
 }
 
-/// Whether the calling thread works in a second context.
+/// Whether the calling thread works in a second context. One that has none may still allocate from a
+/// pool.
 pub fn is_in_other_context() -> bool {
-    real_driver().is_some_and(|driver| !is_runtime_context(driver.current_context()))
+    real_driver()
+        .map(Driver::current_context)
+        .is_some_and(|own| own != 0 && !is_runtime_context(own))
 }
 
 /// Returns the device, first attaching it to the calling thread's context if it has none. The

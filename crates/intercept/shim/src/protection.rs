@@ -27,7 +27,7 @@ pub fn copies_of_memory() -> u64 {
             _ => return 1,
         };
         let policy = serde_json::from_str(text).ok().filter(Policy::mirrors_everything);
-        policy.map_or(1, |policy| policy.mirrors().into())
+        policy.map_or(1, |policy| policy.most_copies().into())
     });
     *COPIES
 }

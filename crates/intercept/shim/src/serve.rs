@@ -57,6 +57,9 @@ fn enter<T>(work: impl FnOnce(&mut Runtime) -> Result<T>) -> Status<T> {
         if real_driver().is_some() { gpu::attach()? } else { cpu::platform() };
     let runtime = locked.get_or_insert_with(|| start(platform));
     let outcome = watchdog::waiting(|| race_check.run(|| work(runtime)));
+    if matches!(process().config.job.mode, Mode::Checkpoint { .. }) {
+        checkpoint::clear_stack();
+    }
     if !runtime.is_busy() {
         watchdog::note_idle();
     }

@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 use warpguard_recording::Op;
-use warpguard_runtime::{BlackBoxUse, Code, Graph, Launch, Ptx};
+use warpguard_runtime::{BlackBoxUse, Code, Graph, Launch, Ptx, Variables};
 
 /// Marks the key of a black box. That of a kernel with PTX is its ID.
 const BLACK_BOX: u32 = 1 << 31;
@@ -115,6 +115,10 @@ impl Dispatcher {
 
     pub fn restore(&mut self, states: &[MethodState]) {
         self.methods.iter_mut().zip(states).for_each(|((_, method), state)| method.restore(state));
+    }
+
+    pub fn note_variables(&mut self, variables: &Arc<Variables>) {
+        self.black_boxes.note_variables(variables);
     }
 
     pub fn has_unchecked_launch(&self) -> bool {
@@ -224,7 +228,6 @@ impl Dispatcher {
         if usage.is_some() || self.is_in_graph {
             self.latest_black_box = Some(number);
         }
-        usage.inspect(|usage| self.black_boxes.note_variables(usage.variables));
         let is_wanted = policy.wants(number);
         let is_first = policy.sample.is_some()
             && is_wanted

@@ -12,6 +12,7 @@ use warpguard_device::printf;
 use warpguard_recording::Op;
 use warpguard_runtime::{
     Graph, HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
+    Variables,
 };
 
 /// The number of the summary's rows that a tally surely has room for. Launches of later rows need a
@@ -235,6 +236,10 @@ impl Supervisor for LiveProtection {
         }
         (0..self.protector.summary().kernels.len()).for_each(|row| self.tally_row(row));
         Ok(Some(handled.into()))
+    }
+
+    fn note_variables(&mut self, variables: &Arc<Variables>) {
+        self.protector.note_variables(variables);
     }
 
     fn set_in_graph(&mut self, is_in_graph: bool) {

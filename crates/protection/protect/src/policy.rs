@@ -181,6 +181,14 @@ impl Policy {
         self.choices().iter().map(|choice| (choice.protect.kind().mirrors)(self)).max().unwrap_or(1)
     }
 
+    /// The most copies of memory that it may take. Black boxes need a snapshot besides the replicas.
+    pub fn most_copies(&self) -> u32 {
+        let replicas = self.choices().iter().map(|choice| choice.protect.copies()).max();
+        replicas
+            .filter(|_| self.takes_black_boxes())
+            .map_or(self.mirrors(), |replicas| replicas + 1)
+    }
+
     /// Whether it can protect black boxes, which have no sandbox.
     pub fn takes_black_boxes(&self) -> bool {
         !self.guard && self.choices().iter().any(|choice| choice.protect.has_replicas())

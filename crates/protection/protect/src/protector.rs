@@ -122,6 +122,11 @@ impl Protector {
         )
     }
 
+    /// Takes note of the variables of a module that runs as it is.
+    pub fn note_variables(&mut self, variables: &std::sync::Arc<warpguard_runtime::Variables>) {
+        self.dispatcher.note_variables(variables);
+    }
+
     /// Starts anew on memory that is all zeros, and keeps what it has built and mapped. The other
     /// choice of kernels must need no more mirrors than the first.
     pub fn start_over(&mut self, kernels: Kernels) {

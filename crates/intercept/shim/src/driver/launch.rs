@@ -239,24 +239,22 @@ impl LaunchCall {
     /// Copies the launch's parameters into one buffer, laid out as the kernel declares them.
     fn pack(&self, function: &Function) -> Status<Vec<u8>> {
         let signature = function.kernel.signature_or(|| signature(function, self.handle));
-        let sources = match self.params.is_null() && !signature.params.is_empty() {
-            false => (0..signature.params.len())
-                .map(|index| Ok(self.params.at(index)?.pointer()))
-                .collect(),
-            true => {
-                let (buffer, len) = self.buffer()?;
-                let at = |&(offset, _): &(usize, usize)| buffer.pointer().wrapping_add(offset);
-                (len >= signature.size())
-                    .then(|| signature.params.iter().map(at).collect())
-                    .ok_or(INVALID)
+        if self.params.is_null() && !signature.params.is_empty() {
+            let (buffer, len) = self.buffer()?;
+            if buffer.is_null() || len < signature.size() {
+                return Err(INVALID);
             }
-        };
-        let sources: Vec<*const u8> = sources?;
-        if sources.iter().any(|source| source.is_null()) {
+            // SAFETY: the program vouches for its buffer.
+            return Ok(unsafe {
+                signature.pack(|index| buffer.pointer().add(signature.params[index].0))
+            });
+        }
+        let source = |index| self.params.at(index).map_or(std::ptr::null(), In::pointer);
+        if (0..signature.params.len()).any(|index| source(index).is_null()) {
             return Err(INVALID);
         }
         // SAFETY: the program vouches for its parameters.
-        Ok(unsafe { signature.pack(|index| sources[index]) })
+        Ok(unsafe { signature.pack(source) })
     }
 
     /// The packed parameters that `extra` names, and their size.

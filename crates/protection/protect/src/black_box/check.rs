@@ -117,13 +117,23 @@ impl BlackBoxes {
         ))
     }
 
-    /// Puts the first mirror and the launch's variables back as the snapshot has them.
-    fn undo(&self, context: &mut Context, launch: &BoxLaunch) -> Result<()> {
+    /// Puts the first mirror and the variables back as the snapshot has them.
+    fn undo(&self, context: &mut Context) -> Result<()> {
         self.restore(context, 0..1)?;
-        Ok(launch
-            .variables
-            .iter()
-            .try_for_each(|variables| variables.distribute(context.device))?)
+        self.distribute_variables(context)
+    }
+
+    /// Runs a launch alone, and brings the copies of the variables up to date. Returns what it has
+    /// printed.
+    pub(super) fn run_alone(
+        &self,
+        context: &Context,
+        launch: &BoxLaunch,
+        mirror: u32,
+        place: Place,
+    ) -> Result<Vec<u8>> {
+        let ((), text) = launch.quietly(context, || launch.start_alone(context, mirror, place))?;
+        self.collect_variables(context).map(|()| text)
     }
 
     /// Runs the launch on two sets. If the runs agree, the next epoch starts from their result.
@@ -136,7 +146,7 @@ impl BlackBoxes {
         sets: [u32; 2],
     ) -> Result<bool> {
         let Some((found, text)) = self.run_pair(context, launch, route, sets)? else {
-            self.undo(context, launch)?;
+            self.undo(context)?;
             return self.restore(context, 1..2).map(|()| false);
         };
         context.report.output.push(text);
@@ -161,20 +171,20 @@ impl BlackBoxes {
     ) -> Result<Option<(Comparison, Vec<u8>)>> {
         let (all, varies) = (context.program.memory.all(), self.facts(launch.key).varies);
         let (other_text, pointers) = if route == Route::Shifted {
-            let text = launch.run(context, 1, Place::Set(second))?;
-            // It must have left the program's own memory alone, and the variables, which all share.
+            let text = self.run_alone(context, launch, 1, Place::Set(second))?;
+            // It must have left the program's own memory alone, and the variables that all share.
             let pair = [[0, super::epoch::SNAPSHOT]];
             if self.passes().compare(context, &all, &pair, Pointers::Shifted)?.differs.is_some() {
                 return Ok(None);
             }
             (text, Pointers::Shifted)
         } else {
-            let text = launch.run(context, 0, Place::Set(second))?;
+            let text = self.run_alone(context, launch, 0, Place::Set(second))?;
             context.copy_mirror(&all, 0, [1])?;
-            self.undo(context, launch)?;
+            self.undo(context)?;
             (text, Pointers::Same)
         };
-        let text = launch.run(context, 0, Place::Set(first))?;
+        let text = self.run_alone(context, launch, 0, Place::Set(first))?;
         let found = self.passes().compare(context, &all, &[[0, 1]], pointers)?;
         let agrees = match &found.differs {
             Some(range) => varies && passes::is_tolerable(context, range)?,
@@ -190,7 +200,7 @@ impl BlackBoxes {
         launch: &BoxLaunch,
         set: u32,
     ) -> Result<(u64, Vec<u8>)> {
-        let text = launch.run(context, 0, Place::Set(set))?;
+        let text = self.run_alone(context, launch, 0, Place::Set(set))?;
         Ok((passes::digest(context)?.wrapping_add(hash_text(&text)), text))
     }
 
@@ -204,7 +214,7 @@ impl BlackBoxes {
     ) -> Result<bool> {
         let (hash, text) = self.run_and_hash(context, launch, set)?;
         if hash != right {
-            return self.undo(context, launch).map(|()| false);
+            return self.undo(context).map(|()| false);
         }
         context.report.output.push(text);
         self.facts(launch.key).is_checked = true;
@@ -217,7 +227,7 @@ impl BlackBoxes {
         for _ in 0..RUNS_PER_SET {
             for (set, hashes) in (0..).zip(&mut results) {
                 hashes.push(self.run_and_hash(context, launch, set)?.0);
-                self.undo(context, launch)?;
+                self.undo(context)?;
             }
         }
         let is_steady = |hashes: &&Vec<u64>| hashes.iter().all(|hash| *hash == hashes[0]);
@@ -231,13 +241,16 @@ impl BlackBoxes {
                 return Ok(Verdict::Steady { hash, sets: [sets[0], sets[1]], faulty });
             }
         }
-        if steady.len() < 2 {
+        // A broken SM gets other blocks in each run, so its set need not agree with itself.
+        let name = &self.facts(launch.key).names.1;
+        let may_vary = has_tolerance(context.policy) || context.policy.admits_uncovered(name);
+        if steady.is_empty() || steady.len() == 1 && may_vary {
             return Ok(Verdict::Varies);
         }
         context.report.summary.detected += 1;
         Err(self.give_up(
             launch,
-            "each set of SMs gives a result of its own. Either an SM is broken, which --protect tmr \
+            "the sets of SMs never give the same result. Either an SM is broken, which --protect tmr \
              can outvote, or the result depends on which SMs run it; then use --scheme serial",
         ))
     }
@@ -292,9 +305,9 @@ impl BlackBoxes {
             device.call(call, Place::Anywhere)?;
             device.stop_timer(started)
         })?;
-        self.undo(context, launch)?;
+        self.undo(context)?;
         let patience = SLOWDOWN * nanos + SPARE_TIME;
         let (ends, _) = launch.quietly(context, || device.ends_on_set(call, set, patience))?;
-        self.undo(context, launch).map(|()| ends)
+        self.undo(context).map(|()| ends)
     }
 }

@@ -10,7 +10,9 @@
 //! | Repeated | Each run in turn | The first run's result | Snapshot |
 //!
 //! A black box may have several right results, and a mixture of them need not be right. So replicas
-//! are outvoted as a whole, and never word by word.
+//! are outvoted as a whole, and never word by word. The first replica is never outvoted at all: a
+//! pointer that wasn't shifted makes all replicas work in its mirror, and leaves the others equal and
+//! wrong. So `tmr` also has a snapshot, in a [fourth copy](super::fourth_copy).
 
 use super::BlackBoxes;
 use super::check::Outcome;
@@ -137,7 +139,23 @@ impl BlackBoxes {
         let is_full =
             matches!(op, Op::Write { data, .. } if uploaded + data.len() as u64 > EPOCH_BYTES);
         let ends = is_full || self.epoch.is_over(&context.program.memory, 2);
-        if self.is_active && ends { self.end_epoch(context) } else { Ok(()) }
+        if self.is_active && ends {
+            self.end_epoch(context)?;
+        }
+        if self.is_active && !self.epoch.relocated.is_empty() {
+            self.save_start(context)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Comes before each step. Before the first, it takes a snapshot if no mirror is free for that.
+    pub(super) fn save_start(&mut self, context: &Context) -> Result<()> {
+        if self.epoch.is_empty() && !self.epoch.has_snapshot() {
+            self.fourth_copy.save(context)
+        } else {
+            Ok(())
+        }
     }
 
     /// Repeats in the other mirrors what the host has done to the program's memory.
@@ -182,7 +200,7 @@ impl BlackBoxes {
             self.vote(context)?;
         }
         context.device.read(address, data)?;
-        if !self.epoch.is_empty() && self.epoch.has_snapshot() {
+        if !self.epoch.is_empty() {
             self.epoch.push(Step::Read(address..address + len, XxHash3_64::oneshot(data)));
         }
         Ok(true)
@@ -234,7 +252,7 @@ impl BlackBoxes {
     /// Goes back to the epoch's start in these mirrors, the first among them.
     fn rewind(&self, context: &mut Context, mirrors: u32) -> Result<()> {
         self.restore(context, 0..mirrors)?;
-        Ok(self.all_variables().try_for_each(|variables| variables.distribute(context.device))?)
+        self.distribute_variables(context)
     }
 
     fn run_again(&self, context: &mut Context, set: u32) -> Result<()> {
@@ -244,16 +262,14 @@ impl BlackBoxes {
 
     /// Compares all memory. If the epoch is repeated, it first runs for the second time, on this set.
     fn compare_all(&self, context: &mut Context, set: u32) -> Result<Comparison> {
-        let (all, collect) = (context.program.memory.all(), |context: &Context| {
-            self.all_variables().try_for_each(|variables| variables.collect(context.device))
-        });
-        collect(context)?;
+        let all = context.program.memory.all();
+        self.collect_variables(context)?;
         if !self.epoch.is_repeated() {
             return self.compare_replicas(context, &all);
         }
         context.copy_mirror(&all, 0, [1])?;
         self.run_again(context, set)?;
-        collect(context)?;
+        self.collect_variables(context)?;
         self.passes().compare(context, &all, &[[0, 1]], Pointers::Same)
     }
 
@@ -287,7 +303,7 @@ impl BlackBoxes {
         let was_repeated = self.epoch.is_repeated();
         let is_fault = match self.epoch.has_snapshot() {
             true => self.retry(context, &what)?,
-            false => self.outvote(context, &what).map(|()| true)?,
+            false => self.outvote(context)?,
         };
         if !is_fault {
             context.report.summary.detected -= 1;
@@ -311,31 +327,30 @@ impl BlackBoxes {
         if let [replica] = wrong[..] { self.sets.blame(context, passes, replica) } else { Ok(()) }
     }
 
-    /// Rebuilds the replica that differs from the two others.
-    fn outvote(&mut self, context: &mut Context, what: &str) -> Result<()> {
-        let copies = self.all_variables().map(|variables| variables.copies());
-        let copies: Vec<_> = copies.map(|(address, len)| vectors(address, len)).collect();
-        // The replicas share these, and only the first has their new values.
-        let differs = |k| self.passes().compare(context, &copies, &[[0, k]], Pointers::Shifted);
-        if differs(1)?.differs.is_some() && differs(2)?.differs.is_some() {
-            return Err(Error::Detected(format!(
-                "{what}: a kernel has written a variable of its module, which it didn't do when it \
-                 was checked; use --protect dmr, which can go back and repeat it"
-            )));
-        }
-        for [first, second, odd] in [[0, 1, 2], [0, 2, 1], [1, 2, 0]] {
+    /// Rebuilds the replica that differs from the two others, or else goes back to the snapshot.
+    /// Returns `false` if the mismatch was no fault.
+    fn outvote(&mut self, context: &mut Context) -> Result<bool> {
+        let has_launches = flatten(&self.epoch.steps).any(|step| matches!(step, Step::Launch(_)));
+        let majorities = [[0, 1, 2], [0, 2, 1], [1, 2, 0]];
+        for [first, second, odd] in
+            majorities.into_iter().filter(|[.., odd]| *odd != 0 || !has_launches)
+        {
             let all = context.program.memory.all();
             let found =
                 self.passes().compare(context, &all, &[[first, second]], Pointers::Shifted)?;
             if found.differs.is_none() {
                 self.passes().rebuild(context, odd, first, &found.relocated)?;
-                return self.accept(context, found);
+                self.distribute_variables(context)?;
+                return self.accept(context, found).map(|()| true);
             }
         }
-        Err(Error::Detected(format!(
-            "a fault could not be corrected: {what}, and no two agree. Either the hardware is broken, \
-             or a kernel's result varies; --protect dmr finds out which"
-        )))
+        if !has_launches {
+            let what = "all three mirrors differ, with no launch since the last vote";
+            return Err(Error::Detected(format!("a fault could not be corrected: {what}")));
+        }
+        self.fourth_copy.load(context)?;
+        self.passes().rebuild(context, SNAPSHOT, 0, &self.epoch.relocated)?;
+        self.check_each_launch(context)
     }
 
     /// Runs the epoch again until two runs agree. Returns `false` if the mismatch was no fault.
@@ -379,10 +394,11 @@ impl BlackBoxes {
                     if !context.policy.admits_uncovered(name) {
                         return Err(Error::Refused(uncovered_message(name, reason)));
                     }
-                    launch.run(context, 0, Place::Anywhere)?;
+                    self.run_alone(context, launch, 0, Place::Anywhere)?;
                     self.accept_own_memory(context)?;
                 }
                 Step::Change(op) => {
+                    self.before_change(context, &borrowed(op))?;
                     context.repeat_in_mirrors(&borrowed(op), 0..1)?;
                     self.after_change(context, &borrowed(op))?;
                 }

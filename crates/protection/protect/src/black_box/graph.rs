@@ -60,12 +60,8 @@ impl BlackBoxes {
                 new
             }
         };
+        self.save_start(context)?;
         context.device.native().launch_graph(protected.id)?;
-        for step in protected.steps.iter() {
-            if let Step::Launch(launch) = step {
-                launch.variables.iter().for_each(|variables| variables.mark_dirty());
-            }
-        }
         self.epoch.push(Step::Graph(protected.steps.clone()));
         context.count_launches(&protected.rows);
         Ok(true)

@@ -5,10 +5,10 @@ use crate::context::Context;
 use crate::{Error, Result};
 use std::sync::Arc;
 use warpguard_device::capture_output::capture;
-use warpguard_device::layout::ORIGIN;
+use warpguard_device::layout::{ORIGIN, mirror};
 use warpguard_device::native::{Call, Place};
 use warpguard_device::{self as device, KernelId, LaunchShape};
-use warpguard_runtime::Variables;
+use warpguard_runtime::{Variable, Variables};
 
 const TABLE: &str = "it may follow a pointer that is stored in memory";
 
@@ -66,7 +66,6 @@ impl BoxLaunch {
 
     /// Starts it in a mirror.
     pub fn start(&self, context: &Context, mirror: u32, place: Place) -> device::Result<()> {
-        self.variables.iter().for_each(|variables| variables.mark_dirty());
         let place = if self.needs_all_sms { Place::Anywhere } else { place };
         context
             .device
@@ -74,18 +73,35 @@ impl BoxLaunch {
             .call(&Call { params: &self.params_in(mirror), ..self.call() }, place)
     }
 
-    /// Starts its shifted replicas. They run side by side, unless they may write the same variables.
-    pub fn start_shifted(&self, context: &Context, copies: u32) -> device::Result<()> {
-        let takes_turns = self.variables.iter().any(|variables| variables.has_zeroed());
-        let place = if takes_turns { Place::Set } else { Place::Mirror };
-        (0..copies).try_for_each(|mirror| self.start(context, mirror, place(mirror)))
+    /// The variables that it is likely to write. The device has one of each for all replicas.
+    fn state(&self) -> impl Iterator<Item = &Variable> {
+        self.variables.iter().flat_map(|variables| variables.state())
     }
 
-    /// Runs it alone, and brings the copies of its variables up to date. Returns what it has printed.
-    pub fn run(&self, context: &Context, mirror: u32, place: Place) -> Result<Vec<u8>> {
-        let ((), text) = self.quietly(context, || self.start(context, mirror, place))?;
-        self.variables.iter().try_for_each(|variables| variables.collect(context.device))?;
-        Ok(text)
+    /// Starts one replica with those variables set from its own mirror, to which they then go back.
+    /// Before and after, they have the first replica's values.
+    pub fn start_alone(&self, context: &Context, replica: u32, place: Place) -> device::Result<()> {
+        if replica == 0 {
+            return self.start(context, 0, place);
+        }
+        let (device, offset) = (context.device.native(), mirror(replica));
+        let save =
+            |at| self.state().try_for_each(|v| device.copy_variable(v.copy + at, v.native, v.len));
+        let load =
+            |at| self.state().try_for_each(|v| device.copy_variable(v.native, v.copy + at, v.len));
+        save(0).and_then(|()| load(offset))?;
+        self.start(context, replica, place)?;
+        save(offset).and_then(|()| load(0))
+    }
+
+    /// Starts its shifted replicas. They run side by side, unless they may write the same variables.
+    pub fn start_shifted(&self, context: &Context, copies: u32) -> device::Result<()> {
+        match self.state().next() {
+            Some(_) => {
+                (0..copies).rev().try_for_each(|k| self.start_alone(context, k, Place::Set(k)))
+            }
+            None => (0..copies).try_for_each(|k| self.start(context, k, Place::Mirror(k))),
+        }
     }
 
     /// Calls `start`, and returns what the kernel prints in place of showing it.

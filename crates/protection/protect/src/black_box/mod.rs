@@ -15,6 +15,7 @@
 
 mod check;
 mod epoch;
+mod fourth_copy;
 mod graph;
 mod launch;
 mod passes;
@@ -30,6 +31,7 @@ use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::{Choice, Diversity, Error, Handled, KernelProtection, Result, Route, Scheme, Sphere};
 use epoch::{Epoch, Step};
+use fourth_copy::FourthCopy;
 use launch::BoxLaunch;
 use passes::Passes;
 use pointers::Tables;
@@ -76,11 +78,12 @@ pub struct BlackBoxes {
     /// The mirrors hold what the program's own memory does, up to the epoch's steps.
     is_active: bool,
     epoch: Epoch,
+    fourth_copy: FourthCopy,
     tables: Tables,
     sets: Sets,
     /// By the kernel's key in the protector.
     facts: HashMap<u32, Facts>,
-    /// The variables of every module that a launch has used.
+    /// The variables of every module that has been used.
     variables: Vec<Weak<Variables>>,
     graphs: PerGraph<Arc<graph::ProtectedGraph>>,
     /// Goes up whenever a launch may have to be handled in another way than before.
@@ -92,14 +95,22 @@ impl BlackBoxes {
         self.is_active
     }
 
-    /// Takes note of the variables that a launch uses, whether or not it is protected.
-    pub fn note_variables(&mut self, used: &[Arc<Variables>]) {
-        for variables in used {
-            if !self.variables.iter().any(|known| known.as_ptr() == Arc::as_ptr(variables)) {
-                self.variables.retain(|known| known.strong_count() > 0);
-                self.variables.push(Arc::downgrade(variables));
-            }
+    /// Takes note of a module's variables. Any later launch may reach them through a pointer.
+    pub fn note_variables(&mut self, variables: &Arc<Variables>) {
+        if !self.variables.iter().any(|known| known.as_ptr() == Arc::as_ptr(variables)) {
+            self.variables.retain(|known| known.strong_count() > 0);
+            self.variables.push(Arc::downgrade(variables));
         }
+    }
+
+    /// Brings the copies of all variables in the first mirror up to date.
+    fn collect_variables(&self, context: &Context) -> Result<()> {
+        Ok(self.all_variables().try_for_each(|variables| variables.collect(context.device))?)
+    }
+
+    /// Sets all variables from their copies in the first mirror.
+    fn distribute_variables(&self, context: &Context) -> Result<()> {
+        Ok(self.all_variables().try_for_each(|variables| variables.distribute(context.device))?)
     }
 
     fn all_variables(&self) -> impl Iterator<Item = Arc<Variables>> {
@@ -220,7 +231,7 @@ impl BlackBoxes {
     fn activate(&mut self, context: &mut Context) -> Result<()> {
         context.mirrors.use_all(context.device)?;
         context.map_mirrors()?;
-        self.all_variables().try_for_each(|variables| variables.collect(context.device))?;
+        self.collect_variables(context)?;
         self.is_active = true;
         self.accept_own_memory(context)
     }
@@ -249,6 +260,7 @@ impl BlackBoxes {
         let is_timed = context.policy.eager || context.policy.deadline.is_some();
         let start = |this: &mut Self, context: &mut Context| {
             let step = Step::Launch(Arc::new(launch));
+            this.save_start(context)?;
             this.epoch.run(context, &step, 0)?;
             this.epoch.push(step);
             Ok::<(), Error>(())

@@ -15,7 +15,8 @@ use warpguard_recording::Op;
 /// How far a pointer may lie from the program's memory. Libraries subtract a convolution's padding
 /// from an image's address, for example.
 const SLACK: u64 = 64 << 20;
-/// How far before a table a pointer to it may lie, as one for indices that start at 1 does.
+/// How far before a table a pointer to it may lie, as one for indices that start at 1 does. One may
+/// also point to its end.
 const TABLE_SLACK: u64 = 64;
 
 /// Where the device has an address of the program's in a mirror. The first mirror has a private copy
@@ -59,8 +60,14 @@ pub fn word_at(params: &[u8], offset: u16) -> u64 {
     params[offset.into()..].first_chunk().copied().map_or(0, u64::from_le_bytes)
 }
 
-/// The offsets of the pointers in a launch's parameters. A packed structure may have one at any
-/// multiple of 4.
+/// The 64-bit word at each multiple of 4, since a packed structure may have a pointer at any.
+fn packed_words(data: &[u8]) -> impl Iterator<Item = u64> {
+    data.as_chunks::<4>().0.windows(2).map(|halves| {
+        u64::from(u32::from_le_bytes(halves[0])) | u64::from(u32::from_le_bytes(halves[1])) << 32
+    })
+}
+
+/// The offsets of the pointers in a launch's parameters.
 pub fn in_parameters(params: &[u8], memory: &Layout) -> Vec<u16> {
     let windows = Windows::of(memory);
     // Between the reservations lie wide gaps, whose addresses are more likely to be numbers.
@@ -71,12 +78,9 @@ pub fn in_parameters(params: &[u8], memory: &Layout) -> Vec<u16> {
         _ if word < ORIGIN => word >> 44 == 1 && (memory.holds(word) || memory.holds(word - 1)),
         _ => windows.contains(word) && (word < RESERVATIONS.start || is_near_a_mapping(word)),
     };
-    let words = params.as_chunks::<4>().0.windows(2).map(|halves| {
-        u64::from(u32::from_le_bytes(halves[0])) | u64::from(u32::from_le_bytes(halves[1])) << 32
-    });
     (0..=u16::MAX)
         .step_by(4)
-        .zip(words)
+        .zip(packed_words(params))
         .filter(|(_, word)| is_pointer(*word))
         .map(|(at, _)| at)
         .collect()
@@ -113,7 +117,7 @@ impl Tables {
         // What the program maps itself has no borders between buffers.
         let area = || memory.areas().iter().find(|area| area.contains(&address)).cloned();
         let buffer = if address >= RESERVATIONS.start { area() } else { memory.buffer(address) };
-        buffer.inspect(|buffer| self.buffers.insert(buffer.start - TABLE_SLACK..buffer.end));
+        buffer.inspect(|buffer| self.buffers.insert(buffer.start - TABLE_SLACK..buffer.end + 1));
     }
 
     pub fn holds(&self, address: u64) -> bool {
@@ -126,8 +130,8 @@ impl Tables {
             Op::Copy { to, from, .. } if self.holds(from) => to,
             Op::Write { address, data } => {
                 let (windows, host) = (Windows::of(memory), memory.shared_span());
-                let aligned = data.get((address.wrapping_neg() % 8) as usize..).unwrap_or_default();
-                let words = || aligned.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+                let aligned = data.get((address.wrapping_neg() % 4) as usize..).unwrap_or_default();
+                let words = || packed_words(aligned);
                 let leads_to_host = !host.is_empty() && words().any(|word| host.contains(&word));
                 self.lead_to_host |= leads_to_host;
                 if !leads_to_host && !words().any(|word| windows.contains(word)) {

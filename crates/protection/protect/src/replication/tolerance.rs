@@ -53,7 +53,7 @@ pub fn order_dependence(kernel: &Kernel, policy: &Policy) -> Option<String> {
         ))
     } else if adds_floats_in_any_order(kernel) && policy.tolerance.is_exact() {
         Some(format!(
-            "it adds floating-point values in an order that varies, {CONSEQUENCE}; give --rtol or --atol"
+            "it adds floating-point values in an order that varies, {CONSEQUENCE}; give --rtol or --atol, or --deterministic if its result is the same in any order"
         ))
     } else {
         None
