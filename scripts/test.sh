@@ -16,10 +16,10 @@ harness=()
 [[ ${WARPGUARD_ALL-} ]] || harness+=(--skip slow_)
 if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
     harness+=(--include-ignored)
-    # PyTorch is gigabytes, and only a GPU test uses it.
-    if ! python3 -c 'import torch, triton' 2>/dev/null; then
+    # PyTorch is gigabytes, and only GPU tests use it.
+    if ! python3 -c 'import torch, torchvision, triton' 2>/dev/null; then
         PATH=$PWD/.toolchain/python/bin:$PATH
-        python3 -m pip install --quiet --disable-pip-version-check torch==2.11.0
+        python3 -m pip install --quiet --disable-pip-version-check torch==2.11.0 torchvision==0.26.0
     fi
     # One test runs kernels that these libraries compile.
     if ! python3 -c 'import cupy, jax, numba_cuda' 2>/dev/null; then

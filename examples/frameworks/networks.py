@@ -79,19 +79,19 @@ def transformer() -> Step:
     return step
 
 
-def training() -> Step:
-    """A step of SGD on ResNet-18. It returns the loss, and the sum of each weight tensor."""
+def training(name: str, side: int) -> Step:
+    """A step of SGD on 64 images. It returns the loss, and a checksum of the weights."""
     import torch
     import torchvision
 
     torch.manual_seed(1)
     torch.backends.cudnn.deterministic = True
-    model = torchvision.models.resnet18(num_classes=10).cuda()
+    model = torchvision.models.get_model(name, num_classes=10).cuda()
     weights = list(model.parameters())
     optimizer = torch.optim.SGD(weights, lr=0.01, momentum=0.9)
 
     def step() -> bytes:
-        images = torch.randn(64, 3, 64, 64, device="cuda")
+        images = torch.randn(64, 3, side, side, device="cuda")
         labels = torch.randint(10, (64,), device="cuda")
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(images), labels)
@@ -166,9 +166,11 @@ def jax_function() -> Step:
 PROGRAMS: dict[str, Callable[[], Step]] = {
     "resnet-1": lambda: resnet(1),
     "resnet-64": lambda: resnet(64),
+    "resnet-128": lambda: resnet(128),
     "mobilenet": mobilenet,
     "transformer": transformer,
-    "training": training,
+    "training": lambda: training("resnet18", 64),
+    "training-50": lambda: training("resnet50", 224),
     "compiled": compiled,
     "graph": graph,
     "quarter": lambda: large(4),

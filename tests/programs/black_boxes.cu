@@ -132,11 +132,11 @@ __global__ void jitter(float *values) {
 }
 
 void rounding() {
-    float *values, last;
+    float *values, found[N];
     CHECK(cudaMalloc(&values, 4 * N));
     for (int round = 0; round < 3; round++) jitter<<<BLOCKS, THREADS>>>(values);
-    CHECK(cudaMemcpy(&last, values + N - 1, 4, cudaMemcpyDeviceToHost));
-    EXPECT(last >= 1 && last < 1.001);
+    CHECK(cudaMemcpy(found, values, sizeof found, cudaMemcpyDeviceToHost));
+    for (float value : found) EXPECT(value >= 1 && value < 1.001);
 }
 
 __global__ void say(const unsigned *data) { printf("the kernel sees %u\n", data[5]); }

@@ -67,14 +67,20 @@ fn dmr() -> bool {
     compare("--protect dmr", &limits, 8, 15)
 }
 
-/// The rounds together are long enough for one run of sampled launches.
+/// The rounds together are about long enough for one run of sampled launches. As in `checkpoint`, the
+/// first program waits mostly for the host, and the second for the GPU.
 fn sample() -> bool {
-    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02)], 42, 10)
+    compare("--protect dmr --sample 1%", &[("resnet-64", 1.02), ("resnet-128", 1.02)], 42, 10)
 }
 
 fn checkpoint() -> bool {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    compare(&format!("--checkpoint={}", folder.path().display()), &[("training", 1.1)], 20, 8)
+    compare(
+        &format!("--checkpoint={}", folder.path().display()),
+        &[("training", 1.1), ("training-50", 1.1)],
+        16,
+        6,
+    )
 }
 
 fn main() -> ExitCode {

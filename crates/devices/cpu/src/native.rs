@@ -3,7 +3,7 @@
 use crate::machine::SM_COUNT;
 use crate::{CpuDevice, State, find};
 use std::sync::Arc;
-use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place};
+use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place, VariableCopy};
 use warpguard_device::{Device, Error, FaultKind, KernelId, LaunchShape, NativeDevice, Result};
 
 /// As on an H100, the SMs come in groups of 8, and the last group also has the rest.
@@ -115,8 +115,8 @@ impl NativeDevice for CpuDevice {
         state.run_on(call.kernel, &call.shape, call.params, &sms)
     }
 
-    fn copy_variable(&self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.copy(to, from, len)
+    fn copy_variables(&self, mut copies: &mut dyn Iterator<Item = VariableCopy>) -> Result<()> {
+        (&mut copies).try_for_each(|copy| self.copy(copy.to, copy.from, copy.len))
     }
 
     fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()> {

@@ -36,7 +36,7 @@ struct Inner {
     space: AddressSpace,
     kernels: Kernels,
     /// Each [built-in kernel](pages::Builtin), once it has been compiled.
-    builtins: [Option<Kernel>; 3],
+    builtins: [Option<Kernel>; 4],
     /// The largest call stack that was asked for. It is kept here because the driver's limit ends
     /// with its context, and the program can lower it.
     stack: u32,

@@ -24,7 +24,7 @@ pub struct LockedDevice<'a> {
     pub session: &'a mut Session,
     pub space: &'a mut AddressSpace,
     pub kernels: &'a mut Kernels,
-    pub builtins: &'a mut [Option<Kernel>; 3],
+    pub builtins: &'a mut [Option<Kernel>; 4],
 }
 
 impl LockedDevice<'_> {

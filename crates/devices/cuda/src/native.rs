@@ -8,13 +8,16 @@ use crate::sets::Set;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
-use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place};
+use warpguard_device::native::{Call, GraphId, Loader, Occupancy, Place, VariableCopy};
 use warpguard_device::{Dim3, Error, LaunchShape, NativeDevice, Result};
 
 /// The threads in a block of `occupy.ptx`. Whole blocks fill the SM of any GPU.
 const OCCUPYING_THREADS: u32 = 512;
 /// How long the host waits for those blocks to start.
 const START_TIME: Duration = Duration::from_millis(50);
+/// The most copies that `copy_many.ptx` takes, and the most bytes for which it is worth using.
+const COPIES_IN_KERNEL: usize = 170;
+const LONGEST_IN_KERNEL: u64 = 16 << 10;
 
 impl LockedDevice<'_> {
     fn set(&self, set: u32) -> Result<Set> {
@@ -122,10 +125,28 @@ impl NativeDevice for CudaDevice {
         self.with_lock(|mut locked| locked.ends_on_set(self.gpu(), call, set, patience))
     }
 
-    fn copy_variable(&self, to: u64, from: u64, len: u64) -> Result<()> {
-        self.with_lock(|LockedDevice { driver, session, .. }| {
-            // SAFETY: the driver checks that both ends are device memory.
-            Ok(unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, len, session.stream) }?)
+    /// A module of cuDNN has hundreds of small variables, so one kernel copies many.
+    fn copy_variables(&self, copies: &mut dyn Iterator<Item = VariableCopy>) -> Result<()> {
+        let (short, others): (Vec<_>, Vec<_>) =
+            copies.partition(|copy| copy.is_global && copy.len <= LONGEST_IN_KERNEL);
+        if short.is_empty() && others.is_empty() {
+            return Ok(());
+        }
+        self.with_lock(|mut locked| {
+            let (driver, info, stream) = (locked.driver, locked.info, locked.session.stream);
+            for VariableCopy { to, from, len, .. } in others {
+                // SAFETY: the driver checks that both ends are device memory.
+                unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, len, stream) }?;
+            }
+            for copies in short.chunks(COPIES_IN_KERNEL) {
+                let words = copies.iter().flat_map(|copy| [copy.to, copy.from, copy.len]);
+                let mut params: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
+                params.resize(24 * COPIES_IN_KERNEL, 0);
+                let shape =
+                    LaunchShape::new(Dim3::new(copies.len() as u32, 1, 1), Dim3::new(1024, 1, 1));
+                locked.builtin(Builtin::CopyMany)?.start(driver, info, stream, &shape, &params)?;
+            }
+            Ok(())
         })
     }
 
@@ -176,7 +197,8 @@ impl NativeDevice for CudaDevice {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn ptxas_takes_the_kernel_that_occupies_sms() {
+    fn ptxas_takes_its_kernels() {
+        warpguard_testkit::assemble(include_str!("copy_many.ptx"), "sm_90").unwrap();
         warpguard_testkit::assemble(include_str!("occupy.ptx"), "sm_90").unwrap();
     }
 }

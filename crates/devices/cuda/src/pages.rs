@@ -13,6 +13,7 @@ pub enum Builtin {
     HashPages,
     Reconcile,
     Occupy,
+    CopyMany,
 }
 
 /// One launch of a built-in kernel.
@@ -29,6 +30,7 @@ impl Builtin {
             Builtin::HashPages => (include_str!("hash_pages.ptx"), "hash_pages"),
             Builtin::Reconcile => (include_str!("reconcile.ptx"), "reconcile"),
             Builtin::Occupy => (include_str!("occupy.ptx"), "occupy"),
+            Builtin::CopyMany => (include_str!("copy_many.ptx"), "copy_many"),
         };
         (warpguard_ptx::parse(text).expect("the tests parse it"), name)
     }

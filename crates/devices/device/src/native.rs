@@ -40,6 +40,15 @@ pub struct Occupancy {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GraphId(pub u32);
 
+#[derive(Debug, Clone, Copy)]
+pub struct VariableCopy {
+    pub to: u64,
+    pub from: u64,
+    pub len: u64,
+    /// Neither end is a `__constant__` variable, so a kernel can make the copy.
+    pub is_global: bool,
+}
+
 /// A module that a device has loaded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ModuleId(pub usize);
@@ -65,8 +74,9 @@ pub trait NativeDevice: Device {
     /// busy for `patience` nanoseconds only, and the call ends in either case.
     fn ends_on_set(&self, call: &Call, set: u32, patience: u64) -> Result<bool>;
 
-    /// Copies to or from a module's variable, which lies where the driver has put it.
-    fn copy_variable(&self, to: u64, from: u64, len: u64) -> Result<()>;
+    /// Makes copies that don't depend on each other, to or from the variables of a module. Those lie
+    /// where the driver has put them.
+    fn copy_variables(&self, copies: &mut dyn Iterator<Item = VariableCopy>) -> Result<()>;
 
     /// Reads such a variable.
     fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()>;

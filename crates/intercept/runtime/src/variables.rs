@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use warpguard_device::native::VariableCopy;
 use warpguard_device::{self as device, Device, RangeSet};
 use warpguard_recording::Op;
 
@@ -32,6 +33,19 @@ pub struct Variable {
     pub copy: u64,
     pub len: u64,
     storage: Storage,
+}
+
+impl Variable {
+    /// From the variable to its copy in the mirror at this offset.
+    pub fn save(&self, offset: u64) -> VariableCopy {
+        let is_global = self.storage != Storage::Constant;
+        VariableCopy { to: self.copy + offset, from: self.native, len: self.len, is_global }
+    }
+
+    /// The other way round.
+    pub fn load(&self, offset: u64) -> VariableCopy {
+        VariableCopy { to: self.native, from: self.copy + offset, ..self.save(offset) }
+    }
 }
 
 /// The variables of one module. Their copies share one allocation.
@@ -68,13 +82,13 @@ impl Variables {
 
     /// Brings the copies up to date. Any kernel may have written the variables, through a pointer.
     pub fn collect(&self, device: &dyn Device) -> device::Result<()> {
-        let mut written = self.list.iter().filter(|found| found.storage != Storage::Constant);
-        written.try_for_each(|v| device.native().copy_variable(v.copy, v.native, v.len))
+        let written = self.list.iter().filter(|found| found.storage != Storage::Constant);
+        device.native().copy_variables(&mut written.map(|variable| variable.save(0)))
     }
 
     /// Gives the variables the values of their copies.
     pub fn distribute(&self, device: &dyn Device) -> device::Result<()> {
-        self.list.iter().try_for_each(|v| device.native().copy_variable(v.native, v.copy, v.len))
+        device.native().copy_variables(&mut self.list.iter().map(|variable| variable.load(0)))
     }
 }
 
@@ -236,10 +250,8 @@ impl Runtime {
         let address = self.claim(size, Kind::Device)?;
         self.journal.with_supervisor(|supervisor, state| supervisor.settle(state))?;
         let (device, mut data) = (self.journal.device(), vec![0; size as usize]);
-        for variable in &mut list {
-            variable.copy += address;
-            device.native().copy_variable(variable.copy, variable.native, variable.len)?;
-        }
+        list.iter_mut().for_each(|variable| variable.copy += address);
+        device.native().copy_variables(&mut list.iter().map(|variable| variable.save(0)))?;
         device.read(address, &mut data)?;
         self.store(&Op::Write { address, data: &data })?;
         let variables = Arc::new(Variables::new(list));

@@ -85,10 +85,8 @@ impl BoxLaunch {
             return self.start(context, 0, place);
         }
         let (device, offset) = (context.device.native(), mirror(replica));
-        let save =
-            |at| self.state().try_for_each(|v| device.copy_variable(v.copy + at, v.native, v.len));
-        let load =
-            |at| self.state().try_for_each(|v| device.copy_variable(v.native, v.copy + at, v.len));
+        let save = |at| device.copy_variables(&mut self.state().map(|variable| variable.save(at)));
+        let load = |at| device.copy_variables(&mut self.state().map(|variable| variable.load(at)));
         save(0).and_then(|()| load(offset))?;
         self.start(context, replica, place)?;
         save(offset).and_then(|()| load(0))
