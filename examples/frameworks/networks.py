@@ -138,15 +138,20 @@ def graph() -> Step:
 def large(parts: int) -> Step:
     """Linear layers whose weights take one of so many parts of the card's memory."""
     import torch
-    from torch import nn
 
     torch.manual_seed(1)
     width = 16_384
     count = torch.cuda.get_device_properties(0).total_memory // parts // (4 * width * width) + 1
-    layers = [nn.Linear(width, width, device="cuda") for _ in range(count)]
-    model = nn.Sequential(*layers).requires_grad_(False)
     inputs = torch.randn(16, width, device="cuda")
-    return lambda: as_bytes(model(inputs))
+    weights = torch.empty(count, width, width, device="cuda").normal_(std=width**-0.5)
+
+    def step() -> bytes:
+        x = inputs
+        for layer in weights:
+            x = torch.tanh(x @ layer)
+        return as_bytes(x)
+
+    return step
 
 
 def jax_function() -> Step:

@@ -12,7 +12,7 @@ const EXAMPLES: [&str; 7] =
 on_both_devices!(
     replay_agrees_with_the_program_on_the_examples,
     replay_agrees_with_the_program_in_every_group,
-    replay_agrees_with_the_program_on_other_memory_and_calls,
+    slow_replay_agrees_with_the_program_on_other_memory_and_calls,
     a_fault_can_be_run_again,
 );
 
@@ -62,7 +62,7 @@ fn replay_agrees_with_the_program_in_every_group(folder: &TestFolder) {
     }
 }
 
-fn replay_agrees_with_the_program_on_other_memory_and_calls(folder: &TestFolder) {
+fn slow_replay_agrees_with_the_program_on_other_memory_and_calls(folder: &TestFolder) {
     for name in sample(1, ["host_memory", "variables", "calls", "printing", "streams"]) {
         check_replay_agrees(
             folder,

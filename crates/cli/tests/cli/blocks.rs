@@ -10,7 +10,7 @@ use warpguard_testkit::{assemble, sample, scaled};
 on_both_devices!(
     the_examples_agree,
     other_memory_calls_and_judges_agree,
-    generated_kernels_agree_in_blocks_launches_and_shards,
+    slow_generated_kernels_agree_in_blocks_launches_and_shards,
     protected_programs_agree
 );
 
@@ -95,7 +95,7 @@ fn other_memory_calls_and_judges_agree(folder: &TestFolder) {
     }
 }
 
-fn generated_kernels_agree_in_blocks_launches_and_shards(folder: &TestFolder) {
+fn slow_generated_kernels_agree_in_blocks_launches_and_shards(folder: &TestFolder) {
     let seeds = std::env::var("WARPGUARD_SEEDS")
         .map_or(if folder.device == "cpu" { scaled(12, 48) } else { 6 }, |seeds| {
             seeds.parse().unwrap()

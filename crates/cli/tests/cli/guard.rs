@@ -12,7 +12,7 @@ on_both_devices!(
     pointers_and_calls_are_checked,
     debug_builds_are_sandboxed_too,
     blocks_do_not_wait_for_a_crashed_one,
-    thrust_takes_faults,
+    slow_thrust_takes_faults,
     a_workload_that_is_wrong_by_itself_is_contained
 );
 
@@ -69,7 +69,7 @@ fn blocks_do_not_wait_for_a_crashed_one(folder: &TestFolder) {
     );
 }
 
-fn thrust_takes_faults(folder: &TestFolder) {
+fn slow_thrust_takes_faults(folder: &TestFolder) {
     let results =
         folder.inject("-n 150", &["--", &portable_program("tests/programs/thrust.cu"), "6000"]);
     assert_eq!(results.summary["covered"], 1.0);

@@ -8,7 +8,7 @@ use std::fs;
 use warpguard_testkit::root;
 
 on_both_devices!(
-    the_plan_for_the_network_is_optimal_and_meets_its_target,
+    slow_the_plan_for_the_network_is_optimal_and_meets_its_target,
     a_goal_that_cannot_be_met_still_gives_a_plan,
     a_plan_keeps_the_options_that_it_was_verified_with
 );
@@ -50,7 +50,7 @@ fn cost_and_gain(model: &Value, taken: &[Option<&Value>]) -> (f64, f64) {
     )
 }
 
-fn the_plan_for_the_network_is_optimal_and_meets_its_target(folder: &TestFolder) {
+fn slow_the_plan_for_the_network_is_optimal_and_meets_its_target(folder: &TestFolder) {
     let network = path_string(root().join("examples/cifar10/workload.toml"));
     let summary = harden(folder, "--target 45% -n 2000 --cheapest", &[&network]).success().json();
     let (before, after) =

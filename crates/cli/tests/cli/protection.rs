@@ -18,7 +18,7 @@ on_both_devices!(
     auto_chooses_the_scheme_by_the_class_of_the_kernel,
     only_chosen_kernels_are_protected,
     a_kernel_that_varies_is_never_left_out_silently,
-    thrust_and_other_kinds_of_program_are_protected,
+    slow_thrust_and_other_kinds_of_program_are_protected,
     a_late_launch_exits_86,
     results_that_are_never_read_are_voted_on_at_the_exit
 );
@@ -241,7 +241,7 @@ fn a_kernel_that_varies_is_never_left_out_silently(folder: &TestFolder) {
     }
 }
 
-fn thrust_and_other_kinds_of_program_are_protected(folder: &TestFolder) {
+fn slow_thrust_and_other_kinds_of_program_are_protected(folder: &TestFolder) {
     for name in ["calls", "variables", "streams", "threads", "copies", "host_memory"] {
         let target = ["--", &portable_program(&format!("tests/programs/{name}.cu"))];
         for flags in ["--protect dmr", "--protect tmr"] {

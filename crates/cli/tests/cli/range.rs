@@ -7,8 +7,8 @@ use warpguard_testkit::{assemble, ptx, root, sample};
 on_both_devices!(
     values_that_no_fault_hit_are_never_changed,
     a_second_run_starts_from_the_same_memory_and_hides_no_fault,
-    range_checks_remove_misclassifications,
-    harden_chooses_range_checks_and_their_bounds
+    slow_range_checks_remove_misclassifications,
+    slow_harden_chooses_range_checks_and_their_bounds
 );
 
 /// The target that runs the digit classifier in these number formats.
@@ -82,7 +82,7 @@ fn a_profile_counts_the_loads_of_tiles_and_of_copies() {
     assert_eq!(read(&[&ampere_program("examples/gemm.cu"), "f16"]), 2 * 128 * 128 * 2);
 }
 
-fn range_checks_remove_misclassifications(folder: &TestFolder) {
+fn slow_range_checks_remove_misclassifications(folder: &TestFolder) {
     let target = classifier("tf32 bf16 f16");
     let target = borrowed(&target);
     assert!(folder.run("", &target).0.success().stdout.ends_with("\n235 of 256 right\n"));
@@ -111,7 +111,7 @@ fn range_checks_remove_misclassifications(folder: &TestFolder) {
     blocks.assert_same_outcomes(&processes);
 }
 
-fn harden_chooses_range_checks_and_their_bounds(folder: &TestFolder) {
+fn slow_harden_chooses_range_checks_and_their_bounds(folder: &TestFolder) {
     let target = classifier("bf16");
     let target = borrowed(&target);
     let flags =

@@ -115,7 +115,7 @@ fn each_rank_of_an_mpi_program_is_recorded(folder: &TestFolder) {
 }
 
 #[test]
-fn a_killed_shard_is_named_and_resumes() {
+fn slow_a_killed_shard_is_named_and_resumes() {
     let (folder, network) =
         (TestFolder::new("cpu"), path_string(root().join("examples/cifar10/workload.toml")));
     shard(&folder, "-n 6000 --shard 0/3 --out s/0", &network).success();

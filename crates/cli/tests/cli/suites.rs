@@ -277,7 +277,7 @@ fn the_native_build_isolates_its_cases_too() {
 }
 
 #[test]
-fn a_module_that_clang_alone_has_linked_runs_too() {
+fn slow_a_module_that_clang_alone_has_linked_runs_too() {
     let folder = TestFolder::new("cpu");
     let kinds = [
         ("heap", 3_000_000),

@@ -122,7 +122,7 @@ fn a_term_fault_changes_one_result_by_the_error_of_its_product(folder: &TestFold
 }
 
 #[test]
-fn term_faults_agree_on_every_path() {
+fn slow_term_faults_agree_on_every_path() {
     let (folder, gemm) = (TestFolder::new("cpu"), ampere_program("examples/gemm.cu"));
     for format in sample(1, FORMATS) {
         let target = ["--", &gemm, format];
