@@ -146,9 +146,9 @@ mod tests {
     #[test]
     fn the_regions_do_not_overlap() {
         assert!(dirty_byte(MIRRORS_END) <= COUNTS);
-        assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= HOST_ACCESSED);
         assert!(NATIVE_VARIABLES.end <= BASE + mirror(1) && accessed_bytes(ORIGIN) <= DIRTY_MAP);
         const {
+            assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= HOST_ACCESSED);
             assert!(PROGRAM_END + SNAPSHOT_OFFSET <= BASE + PRIVATE_HOST_OFFSET);
             assert!(ORIGIN + PRIVATE_HOST_OFFSET <= TYPE_MAP);
         }

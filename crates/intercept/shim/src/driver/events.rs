@@ -15,8 +15,8 @@ use warpguard_runtime::{Error, Result};
 /// Records an event after all work so far.
 pub fn record(event: Handle) -> Result<()> {
     match real_driver() {
-        // SAFETY: the event is the program's, which vouches for it.
         Some(_) => {
+            // SAFETY: the event is the program's, which vouches for it.
             gpu::on_runtime_stream(|driver, ours| unsafe { driver.cuEventRecord(event, ours) })
         }
         None => cpu::streams::record(event).map_err(|code| Error::Driver(code.0)),

@@ -24,6 +24,9 @@ const PIECE: u64 = 4 << 20;
 /// More than any GPU has.
 const MOST_SMS: u64 = 1024;
 
+/// The addresses of the words that a pass has listed; `None` if they were too many.
+type Listed = Option<Vec<u64>>;
+
 /// What a comparison has found.
 #[derive(Debug, Default)]
 pub struct Comparison {
@@ -105,8 +108,8 @@ impl Passes {
     }
 
     /// Waits for the passes that were started. Returns where they found differences, and the words
-    /// that they listed; `None` if those were too many.
-    fn take_report(&self, context: &Context) -> Result<(Option<Range<u64>>, Option<Vec<u64>>)> {
+    /// that they listed.
+    fn take_report(&self, context: &Context) -> Result<(Option<Range<u64>>, Listed)> {
         let [low, high, count] = context.read_words(REPORT)?;
         if [low, high, count] != [0; 3] {
             context.device.fill(REPORT, LIST - REPORT, 0)?;
