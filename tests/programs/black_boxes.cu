@@ -225,6 +225,34 @@ void flag() {
     CHECK(cudaFreeHost(words));
 }
 
+struct Offset {
+    unsigned *base;
+    int index;
+};
+
+struct __attribute__((packed, aligned(4))) PackedOffset {
+    int index;
+    unsigned *base;
+};
+
+template <typename Place> __global__ void increment(Place place) { place.base[place.index]++; }
+
+// The only pointer to a pinned buffer or a flag is to its end, is before its start, or is packed.
+void pinned() {
+    for (int way = 0; way < 6; way++) {
+        const int count = way % 2 ? 2 : 100;
+        unsigned *words = count == 2 ? mapped_words() : nullptr;
+        if (!words) CHECK(cudaMallocHost(&words, 4 * count));
+        words[0] = 0;
+        if (way / 2 == 0) increment<<<1, 1>>>(Offset{words + count, -count});
+        if (way / 2 == 1) increment<<<1, 1>>>(Offset{words - 1, 1});
+        if (way / 2 == 2) increment<<<1, 1>>>(PackedOffset{0, words});
+        CHECK(cudaDeviceSynchronize());
+        EXPECT(words[0] == 1);
+        CHECK(cudaFreeHost(words));
+    }
+}
+
 void polled_flag() {
     Buffer buffer;
     for (volatile unsigned *words = report_late(buffer); words[1] != 77;) {}
@@ -317,7 +345,8 @@ int main(int count, char **names) {
     } features[] = {FEATURE(parameters), FEATURE(table),    FEATURE(stored),       FEATURE(disguised),
                     FEATURE(varies),     FEATURE(rounding), FEATURE(printing),     FEATURE(managed),
                     FEATURE(broken_sm),  FEATURE(many),     FEATURE(whole_device), FEATURE(variables),
-                    FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag), FEATURE(disguised_later)};
+                    FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag), FEATURE(disguised_later),
+                    FEATURE(pinned)};
     for (int i = 1; i < count; i++) {
         int found = 0;
         for (const auto &feature : features)

@@ -19,7 +19,7 @@ on_both_devices!(
 );
 
 const FEATURES: &str =
-    "managed parameters table stored disguised disguised_later variables printing flag";
+    "managed pinned parameters table stored disguised disguised_later variables printing flag";
 const PRINTED: &str = "the kernel sees 5\nthe kernel sees 6\nok\n";
 
 /// A folder whose commands see no PTX, and the build of `black_boxes.cu` that has these features.

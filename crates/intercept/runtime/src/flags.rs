@@ -12,7 +12,7 @@
 //! are all launches once a kernel has changed any flag. A restart must fetch at the same calls, and a
 //! structure's padding may hold any stale pointer, so none of this depends on the parameters.
 
-use crate::reach::words;
+use crate::reach::{NEAR, words};
 use crate::shadows::{both_wrote, changes, merge};
 use crate::{Kernel, Kind, Pointer, Result, Runtime, Stop};
 use std::collections::{BTreeMap, HashMap};
@@ -20,8 +20,6 @@ use warpguard_recording::Op;
 
 /// The most bytes of a flag.
 const LARGEST: u64 = 8;
-/// A pointer this near a flag may be meant for it.
-const NEAR: u64 = 2048;
 /// How many launches of each kernel are followed by a fetch.
 const FETCHED_LAUNCHES: u32 = 8;
 
@@ -95,18 +93,13 @@ impl Runtime {
                     .zip((0..).step_by(8))
                     .filter(|(word, _)| word.abs_diff(start) < NEAR)
             };
-            if near().next().is_none() {
-                continue;
-            }
             let is_alone =
                 |at: usize| kernel.signature().is_some_and(|found| found.params.contains(&(at, 8)));
-            let (is_given, has_other) =
-                (near().any(|(word, _)| word == start), near().any(|(word, _)| word != start));
-            if is_given && has_other || near().any(|(_, at)| is_alone(at)) {
+            if near().any(|(word, at)| word != start || is_alone(at)) {
                 self.expose(start)?;
                 continue;
             }
-            for (_, at) in near().filter(|(word, _)| *word == start) {
+            for (_, at) in near() {
                 redirected.get_or_insert_with(|| params.to_vec())[at..at + 8]
                     .copy_from_slice(&address.to_le_bytes());
             }

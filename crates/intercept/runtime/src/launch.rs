@@ -182,9 +182,9 @@ impl Runtime {
         if is_repeatable {
             isolate(&mut self.journal)?;
         }
-        // From here on the host may change shared memory. The supervisor must take the launch's
-        // effects now, or it would count the host's writes among them.
-        if is_repeatable || !self.host.shadows.is_empty() {
+        // From here on the host may change shared memory. A supervisor that needs the launch's
+        // effects must take them now, or it would count the host's writes among them.
+        if !self.host.shadows.is_empty() {
             self.journal.before()?;
         }
         self.host.shadows.log_polls(&mut self.journal)

@@ -49,6 +49,7 @@ pub use launch_record::{
 pub use obstacle::Obstacle;
 pub use platform::Platform;
 pub use pointer::{Kind, Pointer};
+pub use reach::NEAR;
 pub use recorder::Recorder;
 pub use runtime::Runtime;
 pub use supervisor::{HostAccess, Launched, Reach, State, Stop, Supervisor};

@@ -22,6 +22,8 @@ use warpguard_passes::Watch;
 /// With no hint that a kernel uses pinned memory, it gets a dry run only if the snapshot for that
 /// has at most this many bytes.
 const CHEAP_COPY: u64 = 256 << 20;
+/// A pointer this near a pinned buffer may be meant for it, as one for indices that start at 1 is.
+pub const NEAR: u64 = 2048;
 
 /// What the runtime knows about which host memory kernels may use.
 ///
@@ -35,6 +37,9 @@ pub struct ReachHints {
     snapshot: RangeSet,
     /// The user has said that kernels may reach all pinned and registered memory.
     pub everything: bool,
+    /// Black boxes are supervised. They have no dry run and nothing watches their accesses, so packed
+    /// pointers count too, and those to a buffer's end or just before its start.
+    pub has_black_boxes: bool,
 }
 
 /// The dry runs of one kernel.
@@ -64,9 +69,12 @@ impl Runtime {
     fn scanner(&self) -> impl Fn(u64, &[u8]) -> Vec<u64> + use<> {
         let pinned = (!self.journal.view.hidden.is_empty()).then_some(BASE..=ORIGIN);
         let spans = [pinned, self.span_of_registrations()];
+        let has_black_boxes = self.hints.has_black_boxes;
         move |address, data| {
+            let packed = if has_black_boxes { data } else { &[] };
             let in_span = |span| {
-                words(address, data).filter(move |word| RangeInclusive::contains(span, word))
+                let all = words(address, data).chain(words(address + 4, packed));
+                all.filter(move |word| RangeInclusive::contains(span, word))
             };
             spans.iter().flatten().flat_map(in_span).collect()
         }
@@ -88,6 +96,11 @@ impl Runtime {
                 continue;
             }
             self.expose(pointer)?;
+            if self.hints.has_black_boxes {
+                let ahead = self.journal.view.hidden.range(pointer..pointer + NEAR).next();
+                let ahead = ahead.map(|(&start, _)| start);
+                ahead.into_iter().chain([pointer - 1]).try_for_each(|near| self.expose(near))?;
+            }
             match self.host.pointer(pointer) {
                 Some(buffer) => hints.extend((buffer.kind == Kind::Pinned).then_some(buffer.start)),
                 None => hints.push(pointer),

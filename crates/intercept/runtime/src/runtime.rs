@@ -62,6 +62,8 @@ impl Runtime {
         if !covers_all {
             crate::image::stop_linking();
         }
+        let mut hints = ReachHints::default();
+        hints.has_black_boxes = supervisor.as_deref().is_some_and(Supervisor::takes_native_state);
         Ok(Runtime {
             journal: Journal::new(platform, supervisor)?,
             host,
@@ -69,7 +71,7 @@ impl Runtime {
             textures: Textures::new(covers_all),
             flags: Flags::default(),
             has_finished: false,
-            hints: ReachHints::default(),
+            hints,
             black_boxes: BlackBoxes::default(),
             graphs: Graphs::default(),
             reservations: Reservations::default(),

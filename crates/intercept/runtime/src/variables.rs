@@ -27,7 +27,6 @@ pub type FindVariable<'a> = &'a dyn Fn(&str) -> Option<(u64, u64)>;
 
 #[derive(Debug)]
 pub struct Variable {
-    pub name: String,
     /// Where the driver has put it.
     pub native: u64,
     pub copy: u64,
@@ -238,7 +237,7 @@ impl Runtime {
                 }
             };
             self.journal.variables.addresses.insert(native..native + len + 1);
-            list.push(Variable { name: name.clone(), native, copy: size, len, storage: *storage });
+            list.push(Variable { native, copy: size, len, storage: *storage });
             size += len.next_multiple_of(ALIGNMENT);
         }
         if list.is_empty() {

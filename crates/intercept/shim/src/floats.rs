@@ -12,7 +12,7 @@ unsafe extern "C" {
     fn fesetenv(saved: *const [u64; 8]) -> i32;
 }
 
-/// Whether nothing needs to be set or put back. Doing so would be a tenth of the time of a launch.
+/// Whether nothing needs to be set or put back. Doing so would be a tenth of the shim's time for a launch.
 ///
 /// On a GPU, warpguard computes next to nothing, so it need not hide the flags that it raises.
 fn is_default() -> bool {

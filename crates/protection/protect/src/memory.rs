@@ -13,6 +13,7 @@ use warpguard_device::layout::{
 };
 use warpguard_device::{Allocation, Arena, Backing, Device, RangeSet};
 use warpguard_recording::Op;
+use warpguard_runtime::NEAR;
 
 /// The device's voter compares this many bytes at a time.
 pub const VECTOR: u64 = 16;
@@ -111,10 +112,11 @@ impl Layout {
         self.high > FIRST_ALLOCATION
     }
 
-    /// A range that holds all host buffers that kernels can reach, and their ends.
+    /// A range that holds all host buffers that kernels can reach, their ends, and what lies
+    /// [near](NEAR) before them.
     pub fn shared_span(&self) -> Range<u64> {
         let ends = self.shared.keys().next().zip(self.shared.values().next_back());
-        ends.map_or(0..0, |(&start, &end)| start..end + 1)
+        ends.map_or(0..0, |(&start, &end)| start - NEAR..end + 1)
     }
 
     /// The bytes that a mirror of everything takes.

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
 use warpguard_device::{Alias, DeviceKind, ElementType, LaunchShape};
 
 /// The first frame of a recording, which says where it came from.
@@ -213,7 +215,21 @@ impl<D> Op<D> {
     }
 }
 
+impl Op<Arc<[u8]>> {
+    /// The same operation, with its data borrowed.
+    pub fn borrowed(&self) -> Op<&[u8]> {
+        let Ok(op) = self.try_map(|data| Ok::<_, Infallible>(&data[..]));
+        op
+    }
+}
+
 impl Op<&[u8]> {
+    /// The same operation, with a copy of its data.
+    pub fn owned(&self) -> Op<Arc<[u8]>> {
+        let Ok(op) = self.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
+        op
+    }
+
     /// The address and length that this operation writes. `None` if it writes nothing, or is a
     /// launch, whose writes only the kernel decides.
     pub fn written(&self) -> Option<(u64, u64)> {

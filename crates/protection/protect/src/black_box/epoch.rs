@@ -10,9 +10,9 @@
 //! | Repeated | Each run in turn | The first run's result | Snapshot |
 //!
 //! A black box may have several right results, and a mixture of them need not be right. So replicas
-//! are outvoted as a whole, and never word by word. The first replica is never outvoted at all: a
-//! pointer that wasn't shifted makes all replicas work in its mirror, and leaves the others equal and
-//! wrong. So `tmr` also has a snapshot, in a [fourth copy](super::fourth_copy).
+//! are outvoted as a whole, and never word by word. After a launch, the first replica is never
+//! outvoted: a pointer that wasn't shifted makes all replicas work in its mirror, and leaves the others
+//! equal and wrong. So `tmr` also has a snapshot, in a [fourth copy](super::fourth_copy).
 
 use super::BlackBoxes;
 use super::check::Outcome;
@@ -23,7 +23,6 @@ use crate::context::Context;
 use crate::memory::{Layout, VECTOR, vectors};
 use crate::replication::{EPOCH_BYTES, OUTSIDE_WRITE};
 use crate::{Error, Result, Route, uncovered_message};
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 use twox_hash::XxHash3_64;
@@ -58,12 +57,6 @@ pub struct Epoch {
     pub relocated: Vec<u64>,
     /// How many votes have found a mismatch in the whole run.
     mismatches: u64,
-}
-
-/// An operation that owns its data, in the form that borrows it.
-fn borrowed(op: &Op<Arc<[u8]>>) -> Op<&[u8]> {
-    let Ok(op) = op.try_map(|data| Ok::<_, Infallible>(&data[..]));
-    op
 }
 
 /// The steps, with each graph replaced by its own.
@@ -110,7 +103,7 @@ impl Epoch {
                 launch.start(context, 0, Place::Set(set))?
             }
             Step::Launch(launch) => launch.start_shifted(context, self.copies)?,
-            Step::Change(op) => context.repeat_in_mirrors(&borrowed(op), 0..self.replicas())?,
+            Step::Change(op) => context.repeat_in_mirrors(&op.borrowed(), 0..self.replicas())?,
             Step::Read(range, hash) => require_same_read(context, range, *hash)?,
             Step::Graph(steps) => steps.iter().try_for_each(|step| self.run(context, step, set))?,
         }
@@ -176,9 +169,8 @@ impl BlackBoxes {
             return Ok(context.repeat_change(op, 1..MIRRORS)?);
         }
         context.repeat_change(op, 1..self.epoch.replicas())?;
-        let Ok(owned) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
         self.epoch.uploaded += if let Op::Write { data, .. } = op { data.len() as u64 } else { 0 };
-        self.epoch.push(Step::Change(owned));
+        self.epoch.push(Step::Change(op.owned()));
         Ok(())
     }
 
@@ -398,9 +390,9 @@ impl BlackBoxes {
                     self.accept_own_memory(context)?;
                 }
                 Step::Change(op) => {
-                    self.before_change(context, &borrowed(op))?;
-                    context.repeat_in_mirrors(&borrowed(op), 0..1)?;
-                    self.after_change(context, &borrowed(op))?;
+                    self.before_change(context, &op.borrowed())?;
+                    context.repeat_in_mirrors(&op.borrowed(), 0..1)?;
+                    self.after_change(context, &op.borrowed())?;
                 }
                 Step::Read(range, hash) => require_same_read(context, range, *hash)?,
                 Step::Graph(_) => {}

@@ -6,7 +6,6 @@ use super::epoch::Step;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::{Choice, Error, Result};
-use std::convert::Infallible;
 use std::sync::Arc;
 use warpguard_device::native::GraphId;
 use warpguard_recording::Op;
@@ -82,8 +81,7 @@ impl BlackBoxes {
                     return Ok(None);
                 }
                 GraphStep::Change(op) => {
-                    let Ok(op) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
-                    steps.push(Step::Change(op));
+                    steps.push(Step::Change(op.owned()));
                     continue;
                 }
             };

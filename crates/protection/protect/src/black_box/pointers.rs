@@ -11,6 +11,7 @@ use std::ops::Range;
 use warpguard_device::RangeSet;
 use warpguard_device::layout::{ORIGIN, PRIVATE_HOST_OFFSET, PROGRAM_END, RESERVATIONS, mirror};
 use warpguard_recording::Op;
+use warpguard_runtime::NEAR;
 
 /// How far a pointer may lie from the program's memory. Libraries subtract a convolution's padding
 /// from an image's address, for example.
@@ -74,8 +75,11 @@ pub fn in_parameters(params: &[u8], memory: &Layout) -> Vec<u16> {
     let is_near_a_mapping = |word: u64| {
         memory.areas().iter().any(|area| (area.start - SLACK..area.end + SLACK).contains(&word))
     };
+    let is_shared = |address: u64| address < ORIGIN && memory.holds(address);
     let is_pointer = |word: u64| match word {
-        _ if word < ORIGIN => word >> 44 == 1 && (memory.holds(word) || memory.holds(word - 1)),
+        _ if word < ORIGIN => {
+            word >> 44 == 1 && [word - 1, word, word + NEAR - 1].into_iter().any(is_shared)
+        }
         _ => windows.contains(word) && (word < RESERVATIONS.start || is_near_a_mapping(word)),
     };
     (0..=u16::MAX)

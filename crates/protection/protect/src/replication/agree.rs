@@ -15,7 +15,6 @@ use super::suspicion::Suspicion;
 use super::vote::Receiver;
 use crate::context::Context;
 use crate::{Error, Result, VoteRequest};
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::{STRAY_STORE_FLAG, mirror};
@@ -222,10 +221,7 @@ impl Epoch {
         for step in &self.steps {
             match step {
                 Step::Launch(number, launch) => runner.run(context, launch, *number, true)?,
-                Step::Change(op) => {
-                    let Ok(op) = op.try_map(|data| Ok::<_, Infallible>(&data[..]));
-                    context.repeat_in_mirrors(&op, 0..self.copies)?
-                }
+                Step::Change(op) => context.repeat_in_mirrors(&op.borrowed(), 0..self.copies)?,
             }
         }
         Ok(())

@@ -40,7 +40,6 @@ use agree::{Epoch, Step};
 use launch::ReplicatedLaunch;
 use planning::Plans;
 use runner::Runner;
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::ORIGIN;
@@ -180,7 +179,7 @@ impl Method for Replication {
         let mirrors = 1..if is_open { epoch.copies } else { all_mirrors };
         context.repeat_change(op, mirrors)?;
         if is_open && epoch.copies < all_mirrors {
-            let Ok(owned) = op.try_map(|data| Ok::<_, Infallible>(Arc::from(*data)));
+            let owned = op.owned();
             epoch.uploaded += if matches!(op, Op::Write { .. }) { len } else { 0 };
             epoch.steps.push(Step::Change(owned));
         }
