@@ -271,6 +271,15 @@ void disguised_later() {
     buffer.check();
 }
 
+void disguised_pinned() {
+    unsigned *words;
+    CHECK(cudaMallocHost(&words, 4 * N));
+    memset(words, 0, 4 * N);
+    add_disguised<<<BLOCKS, THREADS>>>(~reinterpret_cast<size_t>(words), 1);
+    CHECK(cudaDeviceSynchronize());
+    EXPECT(words[0] == 1);
+}
+
 // It computes wrongly on SM 17, as if that were broken.
 __global__ void mix_badly(unsigned *data, unsigned round, bool is_broken, size_t inverted) {
     // On the CPU device, a wrong first replica can't be told from a write by the host.
@@ -346,7 +355,7 @@ int main(int count, char **names) {
                     FEATURE(varies),     FEATURE(rounding), FEATURE(printing),     FEATURE(managed),
                     FEATURE(broken_sm),  FEATURE(many),     FEATURE(whole_device), FEATURE(variables),
                     FEATURE(breaking_sm), FEATURE(flag), FEATURE(polled_flag), FEATURE(disguised_later),
-                    FEATURE(pinned)};
+                    FEATURE(pinned), FEATURE(disguised_pinned)};
     for (int i = 1; i < count; i++) {
         int found = 0;
         for (const auto &feature : features)

@@ -10,6 +10,7 @@ on_both_devices!(
     a_planted_corruption_is_corrected_on_each_route,
     a_result_that_varies_is_told_from_a_fault,
     a_kernel_may_write_the_variable_of_another_module,
+    a_write_to_the_host_that_no_vote_would_see_is_refused,
     a_grid_that_needs_the_whole_device_gets_it,
     a_broken_sm_is_outvoted_and_avoided,
     a_sample_takes_whole_runs_of_launches,
@@ -111,6 +112,13 @@ fn a_kernel_may_write_the_variable_of_another_module(folder: &TestFolder) {
     }
 }
 
+fn a_write_to_the_host_that_no_vote_would_see_is_refused(folder: &TestFolder) {
+    let (output, _) = run(folder, "--protect dmr", "disguised_pinned");
+    output.assert_exit(3, &["`add_disguised`", "changes host memory"]);
+    let (output, _) = run(folder, "--protect dmr --kernel mix", "disguised_pinned parameters");
+    assert_eq!(output.success().stdout, "ok\n");
+}
+
 fn a_grid_that_needs_the_whole_device_gets_it(folder: &TestFolder) {
     let (output, summary) = run(folder, "--protect dmr", "whole_device");
     assert_eq!(output.success().stdout, "ok\n");
@@ -175,4 +183,17 @@ fn a_replay_runs_them_again(folder: &TestFolder) {
 
     // Only a replay that really runs this kernel gets other values than were recorded.
     record("rounding").0.assert_exit(0, &["differ from the recording"]);
+}
+
+/// These kernels have PTX that the rewriter refuses.
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_with_clusters_are_black_boxes() {
+    let program = path_string(program("tests/programs/clusters.cu", &["-arch=sm_90"]));
+    for protect in ["--protect dmr", "--protect tmr"] {
+        let (output, summary) = TestFolder::new("cuda").run(protect, &["--", &program]);
+        assert_eq!(output.success().stdout, "ok\n");
+        assert_protected(&summary, 0);
+        assert_eq!(values(&summary, "by_attribute", "route"), ["shifted"]);
+    }
 }

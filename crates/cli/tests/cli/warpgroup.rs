@@ -1,5 +1,6 @@
 //! Kernels that use `wgmma`. The tests on a GPU need a Hopper.
 
+use crate::black_boxes::assert_protected;
 use crate::support::{CommandOutput, TestFolder, on_both_devices, path_string, words};
 use std::path::Path;
 use std::process::Command;
@@ -8,6 +9,7 @@ use warpguard_testkit::{assemble, cached, program, root, tool};
 on_both_devices!(
     tritons_products_are_right,
     accumulators_take_faults,
+    they_are_protected_as_black_boxes,
     unsupported_faults_are_refused_with_the_reason
 );
 
@@ -77,6 +79,13 @@ fn accumulators_take_faults(folder: &TestFolder) {
     assert!(folder.inject("--group accumulator --bit 0 -n 50", &["own.wgr"]).count("masked") > 25);
 }
 
+fn they_are_protected_as_black_boxes(folder: &TestFolder) {
+    let (output, summary) =
+        folder.run("--protect dmr --plant 1", &borrowed(&triton("fp16 plain 32")));
+    output.success();
+    assert_protected(&summary, 1);
+}
+
 fn unsupported_faults_are_refused_with_the_reason(folder: &TestFolder) {
     let run_triton =
         |flags: &str, kernel| folder.warpguard(&[words(flags), borrowed(&triton(kernel))].concat());
@@ -116,4 +125,12 @@ fn cutlass_takes_faults_in_its_accumulators() {
         .inject("--group accumulator --bit 30 -n 200 --strict", &["--", &cutlass()]);
     // Four tiles of two warpgroups, with 16 products each.
     assert_eq!((results.count("sdc"), &results.summary["sites"]), (200, &(4 * 256 * 16).into()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cutlass_with_bulk_copies_is_protected_as_a_black_box() {
+    let (output, summary) = TestFolder::new("cuda").run("--protect tmr", &["--", &cutlass()]);
+    output.success();
+    assert_protected(&summary, 0);
 }

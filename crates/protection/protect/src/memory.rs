@@ -119,6 +119,14 @@ impl Layout {
         ends.map_or(0..0, |(&start, &end)| start - NEAR..end + 1)
     }
 
+    /// The whole pages from the first host buffer to the last, whether kernels can reach them or not.
+    pub fn host_span(&self) -> Range<u64> {
+        let buffers = self.arena.allocations().take_while(|buffer| buffer.address < ORIGIN);
+        let ranges = buffers.map(|buffer| buffer.address..buffer.address + buffer.size);
+        let all = ranges.reduce(|all, next| all.start..next.end);
+        all.map_or(0..0, |all| all.start / PAGE * PAGE..all.end.next_multiple_of(PAGE))
+    }
+
     /// The bytes that a mirror of everything takes.
     pub fn size(&self) -> u64 {
         self.areas().iter().chain([&self.extent()]).map(|range| range.end - range.start).sum()

@@ -118,7 +118,7 @@ impl BlackBoxes {
     }
 
     /// Puts the first mirror and the variables back as the snapshot has them.
-    fn undo(&self, context: &mut Context) -> Result<()> {
+    pub(super) fn undo(&self, context: &mut Context) -> Result<()> {
         self.restore(context, 0..1)?;
         self.distribute_variables(context)
     }
@@ -184,7 +184,7 @@ impl BlackBoxes {
             self.undo(context)?;
             (text, Pointers::Same)
         };
-        let text = self.run_alone(context, launch, 0, Place::Set(first))?;
+        let text = self.run_watching_host(context, launch, Place::Set(first))?;
         let found = self.passes().compare(context, &all, &[[0, 1]], pointers)?;
         let agrees = match &found.differs {
             Some(range) => varies && passes::is_tolerable(context, range)?,

@@ -17,6 +17,7 @@ mod check;
 mod epoch;
 mod fourth_copy;
 mod graph;
+mod host_writes;
 mod launch;
 mod passes;
 mod plant;
