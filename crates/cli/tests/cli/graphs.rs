@@ -34,6 +34,8 @@ fn each_kernel_of_a_graph_is_a_protected_launch(folder: &TestFolder) {
         let (output, summary) = folder.run(&format!("--strict --protect {protect}"), &target);
         assert_eq!((&*output.success().stdout, &summary["launches"]), ("ok\n", &LAUNCHES.into()));
         assert_protected(&summary, 0);
+        let is_whole = ["dmr", "tmr"].contains(&protect);
+        assert_eq!(summary["protected_graphs"].as_u64() > Some(3), is_whole, "{summary}");
     });
 }
 

@@ -38,6 +38,8 @@ pub struct RunSummary {
     pub device: DeviceKind,
     pub launches: u64,
     pub protected_launches: u64,
+    /// How often a graph was protected as a whole.
+    pub protected_graphs: u64,
     pub detected: u64,
     pub corrected: u64,
     pub uncovered: Vec<Uncovered>,
@@ -261,6 +263,7 @@ impl RunSummary {
             device: session.device.kind,
             launches,
             protected_launches: 0,
+            protected_graphs: 0,
             detected: 0,
             corrected: 0,
             uncovered,
@@ -278,6 +281,7 @@ impl RunSummary {
     }
 
     fn add(&mut self, protected: Summary) {
+        self.protected_graphs = protected.protected_graphs;
         let Summary {
             protected_launches,
             detected,

@@ -15,6 +15,9 @@ pub struct Summary {
     /// The votes that found a fault, and those of them after which the program could go on.
     pub detected: u64,
     pub corrected: u64,
+    /// How often a graph was protected as a whole, and not kernel by kernel.
+    #[serde(default)]
+    pub protected_graphs: u64,
     /// How many corruptions `--plant` has made.
     #[serde(default)]
     pub planted: u64,
@@ -201,6 +204,7 @@ impl Summary {
         self.detected += other.detected;
         self.corrected += other.corrected;
         self.planted += other.planted;
+        self.protected_graphs += other.protected_graphs;
         self.self_tests += other.self_tests;
         self.suspects.extend(other.suspects);
         self.skipped.extend(other.skipped);

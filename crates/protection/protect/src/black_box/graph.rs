@@ -63,6 +63,7 @@ impl BlackBoxes {
         context.device.native().launch_graph(protected.id)?;
         self.epoch.push(Step::Graph(protected.steps.clone()));
         context.count_launches(&protected.rows);
+        context.report.summary.protected_graphs += 1;
         Ok(true)
     }
 
