@@ -46,21 +46,14 @@ impl Loader for CudaDevice {
         })
     }
 
-    fn write_variable(&self, module: ModuleId, name: &str, data: &[u8]) -> Result<()> {
-        let (text, mut address, mut len) = (c_string(name)?, 0, 0);
-        self.with_lock(|LockedDevice { driver, session, .. }| {
+    fn variable(&self, module: ModuleId, name: &str) -> Option<(u64, u64)> {
+        let (name, mut address, mut len) = (c_string(name).ok()?, 0, 0);
+        let found = self.with_lock(|LockedDevice { driver, .. }| {
             // SAFETY: the module is loaded.
-            unsafe {
-                driver.cuModuleGetGlobal_v2(&mut address, &mut len, module.0, text.as_ptr())
-            }?;
-            if len != data.len() as u64 {
-                return Err(Error::Failed(format!("the variable `{name}` has another size")));
-            }
-            // SAFETY: both ends have that length, and `data` outlives the wait.
-            unsafe {
-                driver.cuMemcpyHtoDAsync_v2(address, data.as_ptr() as u64, len, session.stream)
-            }?;
-            Ok(session.wait(driver)?)
-        })
+            Ok(unsafe {
+                driver.cuModuleGetGlobal_v2(&mut address, &mut len, module.0, name.as_ptr())
+            }?)
+        });
+        found.ok().map(|()| (address, len))
     }
 }

@@ -103,8 +103,8 @@ pub trait Loader {
     /// parameters.
     fn kernel(&self, module: ModuleId, name: &str) -> Result<(KernelId, usize)>;
 
-    /// Sets a whole variable.
-    fn write_variable(&self, module: ModuleId, name: &str, data: &[u8]) -> Result<()>;
+    /// The address and size of a variable, if the driver shows it.
+    fn variable(&self, module: ModuleId, name: &str) -> Option<(u64, u64)>;
 }
 
 /// Whether a fill of device memory can be part of a graph. A copy can if its ends don't overlap.

@@ -25,13 +25,13 @@ const LARGEST_STATE: u64 = 4096;
 /// Gives the address and size of a module's variable, if it has one of that name.
 pub type FindVariable<'a> = &'a dyn Fn(&str) -> Option<(u64, u64)>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Variable {
     /// Where the driver has put it.
     pub native: u64,
     pub copy: u64,
     pub len: u64,
-    storage: Storage,
+    pub storage: Storage,
 }
 
 impl Variable {

@@ -75,11 +75,12 @@ impl<'s> Bench<'s> {
             .max()
             .map_or(Ok(()), |limit| device.reserve_stack(limit))?;
         let kernels = compile_all(&*device, script, |at| Ok(script.kernels[at].prepared.clone()))?;
+        let black_boxes = BlackBoxes::load(&*device, script)?;
         Ok(Bench {
             device,
             script,
             kernels,
-            black_boxes: BlackBoxes::default(),
+            black_boxes,
             substitutes: Vec::new(),
             protection: None,
             protects: false,
@@ -115,7 +116,7 @@ impl<'s> Bench<'s> {
         mut visit: impl FnMut(usize, &Read, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let script = self.script;
-        self.black_boxes.load(&*self.device, script)?;
+        self.black_boxes.reset(&*self.device)?;
         for step in self.black_boxes.steps(script) {
             match *step {
                 Step::Change(ref op) => op.store(&*self.device)?,
@@ -144,7 +145,7 @@ impl<'s> Bench<'s> {
         }
         let Range { start, end } = script.extent;
         (0..mirrors).try_for_each(|copy| self.device.fill(start + mirror(copy), end - start, 0))?;
-        self.black_boxes.load(&*self.device, script)?;
+        self.black_boxes.reset(&*self.device)?;
         let mut steps = self.black_boxes.steps(script);
         let mut run =
             Run { bench: self, granularity, times: Times::default(), running: None, extent: 0..0 };

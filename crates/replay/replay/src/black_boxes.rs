@@ -1,73 +1,126 @@
 //! Runs the black boxes of a recording again, on the kind of device that recorded them.
+//!
+//! The variables of their modules lie where the driver puts them. They have copies at
+//! [`VARIABLE_COPIES`], through which a replay sets them, compares them and puts them back.
 
 use crate::{Script, ScriptLaunch, Step, Work};
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use warpguard_device::layout::{GRANULE, VARIABLE_COPIES};
 use warpguard_device::native::{Call, ModuleId, Place};
-use warpguard_device::{self as device, Device, KernelId};
+use warpguard_device::{self as device, Backing, Device, KernelId};
 use warpguard_error::{Error, Result};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 use warpguard_runtime::emulation::{EmulatedModule, Emulator};
+use warpguard_runtime::image::native::{Storage, Symbols};
+use warpguard_runtime::{Variable, Variables};
 
-enum Module {
+enum Code {
     Loaded(ModuleId),
     Emulated(Box<EmulatedModule>),
+}
+
+/// One of a script's modules, loaded on a device.
+struct Module {
+    code: Code,
+    /// The name of each of the variables.
+    names: Vec<String>,
+    variables: Variables,
 }
 
 /// A script's black boxes, loaded on a device.
 #[derive(Default)]
 pub struct BlackBoxes {
     emulator: Emulator,
-    modules: Vec<Module>,
+    modules: Vec<Arc<Module>>,
     /// The kernel of each launch that can be run again.
     kernels: Vec<Option<KernelId>>,
+    /// What the copies of the variables held when the modules had just been loaded.
+    first_values: Vec<u8>,
 }
 
 impl Module {
+    /// Loads a module. The copies of its variables start at `next_copy`, which is moved past them.
+    fn load(
+        device: &dyn Device,
+        emulator: &mut Emulator,
+        image: &[u8],
+        next_copy: &mut u64,
+    ) -> Result<Module> {
+        let code = match device.native().loader() {
+            Some(loader) => Code::Loaded(loader.load(image)?),
+            None => {
+                let module = warpguard_ptx::parse(&String::from_utf8_lossy(image))
+                    .map_err(|error| Error::Input(format!("the PTX of a black box, {error}")))?;
+                Code::Emulated(emulator.load(device, module)?.into())
+            }
+        };
+        let (mut names, mut list) = (Vec::new(), Vec::new());
+        for (name, storage) in Symbols::of(image).unwrap_or_default().variables {
+            let found = match &code {
+                Code::Loaded(id) => device.native().loader().and_then(|l| l.variable(*id, &name)),
+                Code::Emulated(module) => module.variable(&name),
+            };
+            let Some((native, len)) = found else { continue };
+            list.push(Variable { native, copy: *next_copy, len, storage });
+            names.push(name);
+            *next_copy += len.next_multiple_of(16);
+        }
+        Ok(Module { code, names, variables: Variables::new(list) })
+    }
+
     /// A kernel, and the size of its parameters if that isn't checked at its launch.
     fn kernel(&self, device: &dyn Device, name: &str) -> device::Result<(KernelId, usize)> {
-        match (self, device.native().loader()) {
-            (Module::Loaded(module), Some(loader)) => loader.kernel(*module, name),
-            (Module::Emulated(module), _) => Ok((module.compile(device, name)?, 0)),
-            (Module::Loaded(_), None) => unreachable!("the loader has loaded it"),
+        match (&self.code, device.native().loader()) {
+            (Code::Loaded(module), Some(loader)) => loader.kernel(*module, name),
+            (Code::Emulated(module), _) => Ok((module.compile(device, name)?, 0)),
+            (Code::Loaded(_), None) => unreachable!("the loader has loaded it"),
         }
     }
 
-    fn write_variable(&self, device: &dyn Device, name: &str, value: &[u8]) -> device::Result<()> {
-        match (self, device.native().loader()) {
-            (Module::Loaded(module), Some(loader)) => loader.write_variable(*module, name, value),
-            (Module::Emulated(module), _) => {
-                let found = module.variable(name).filter(|(_, len)| *len == value.len() as u64);
-                let missing = || device::Error::Failed(format!("it has no such variable `{name}`"));
-                device.write(found.ok_or_else(missing)?.0, value)
-            }
-            (Module::Loaded(_), None) => unreachable!("the loader has loaded it"),
+    /// Sets a variable and its copy. One that can hold nothing isn't listed, and is left alone.
+    fn write_variable(&self, device: &dyn Device, name: &str, value: &[u8]) -> Result<()> {
+        let Some(index) = self.names.iter().position(|known| known == name) else { return Ok(()) };
+        let variable = &self.variables.list[index];
+        if variable.len != value.len() as u64 {
+            return Err(Error::Input(format!("the variable `{name}` has another size")));
         }
+        device.write(variable.copy, value)?;
+        Ok(device.native().copy_variables(&mut std::iter::once(variable.load(0)))?)
     }
 }
 
 impl BlackBoxes {
-    /// Loads the modules afresh, so that their variables have their first values. It loads none if
-    /// the device is of another kind.
-    pub fn load(&mut self, device: &dyn Device, script: &Script) -> Result<()> {
+    /// Loads the modules, unless the device is of another kind. A device can have them only once.
+    pub fn load(device: &dyn Device, script: &Script) -> Result<BlackBoxes> {
+        let mut loaded = BlackBoxes::default();
         if !script.has_black_boxes_for(device.info()) {
-            return Ok(());
+            return Ok(loaded);
         }
-        let mut load = |code: &[u8]| -> Result<Module> {
-            if let Some(loader) = device.native().loader() {
-                return Ok(Module::Loaded(loader.load(code)?));
-            }
-            let module = warpguard_ptx::parse(&String::from_utf8_lossy(code))
-                .map_err(|error| Error::Input(format!("the PTX of a black box, {error}")))?;
-            Ok(Module::Emulated(self.emulator.load(device, module)?.into()))
-        };
-        self.modules =
-            script.native_modules.iter().map(|module| load(module.code)).collect::<Result<_>>()?;
+        let mut end = VARIABLE_COPIES;
+        for module in &script.native_modules {
+            loaded
+                .modules
+                .push(Module::load(device, &mut loaded.emulator, module.code, &mut end)?.into());
+        }
+        loaded.first_values = vec![0; (end - VARIABLE_COPIES) as usize];
+        if end > VARIABLE_COPIES {
+            device.map(loaded.granules(), Backing::Device)?;
+            device.native().copy_variables(&mut loaded.variables().map(|found| found.save(0)))?;
+            device.read(VARIABLE_COPIES, &mut loaded.first_values)?;
+        }
+        loaded.kernels = loaded.find_kernels(device, script)?;
+        Ok(loaded)
+    }
+
+    fn find_kernels(&self, device: &dyn Device, script: &Script) -> Result<Vec<Option<KernelId>>> {
         let mut known = HashMap::new();
-        self.kernels.clear();
+        let mut kernels = Vec::new();
         for launch in &script.launches {
             let (Some(call), Work::Opaque(opaque)) = (&launch.native, &launch.work) else {
-                self.kernels.push(None);
+                kernels.push(None);
                 continue;
             };
             let within = || format!("the kernel `{}`", plain_name(&opaque.name));
@@ -80,9 +133,62 @@ impl BlackBoxes {
                     within()
                 )));
             }
-            self.kernels.push(Some(kernel));
+            kernels.push(Some(kernel));
         }
-        Ok(())
+        Ok(kernels)
+    }
+
+    /// The same black boxes with variables of their own, so that both can run at once. The addresses of
+    /// the copies are the same.
+    pub fn duplicate(&mut self, device: &dyn Device, script: &Script) -> Result<BlackBoxes> {
+        let mut twin = BlackBoxes::default();
+        for (module, image) in self.modules.iter().zip(&script.native_modules) {
+            let list = &module.variables.list;
+            twin.modules.push(match list.iter().any(|found| found.storage != Storage::Constant) {
+                true => {
+                    Module::load(device, &mut self.emulator, image.code, &mut { list[0].copy })?
+                        .into()
+                }
+                false => module.clone(),
+            });
+        }
+        twin.kernels = twin.find_kernels(device, script)?;
+        Ok(twin)
+    }
+
+    fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.modules.iter().flat_map(|module| &module.variables.list)
+    }
+
+    /// Where the copies of the variables lie.
+    pub fn copies(&self) -> Range<u64> {
+        VARIABLE_COPIES..VARIABLE_COPIES + self.first_values.len() as u64
+    }
+
+    /// The whole granules of the [copies](Self::copies).
+    pub fn granules(&self) -> Range<u64> {
+        VARIABLE_COPIES..self.copies().end.next_multiple_of(GRANULE)
+    }
+
+    /// Gives the variables the values that they had when they were loaded.
+    pub fn reset(&self, device: &dyn Device) -> Result<()> {
+        if !self.first_values.is_empty() {
+            device.write(VARIABLE_COPIES, &self.first_values)?;
+        }
+        self.distribute(device, 0)
+    }
+
+    /// Brings the copies that lie `offset` above the usual ones up to date.
+    pub fn collect(&self, device: &dyn Device, offset: u64) -> Result<()> {
+        let written = self.variables().filter(|found| found.storage != Storage::Constant);
+        Ok(device.native().copy_variables(&mut written.map(|found| found.save(offset)))?)
+    }
+
+    /// Sets the variables from those copies. Constants are set only from the usual ones.
+    pub fn distribute(&self, device: &dyn Device, offset: u64) -> Result<()> {
+        let set =
+            self.variables().filter(|found| offset == 0 || found.storage != Storage::Constant);
+        Ok(device.native().copy_variables(&mut set.map(|found| found.load(offset)))?)
     }
 
     /// The call of the launch with this index, if it can be run again.
