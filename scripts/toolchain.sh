@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need. System packages come from apt, and the rest goes under .toolchain/:
 #
-#   cuda/      nvcc, ptxas, cuobjdump, the CUDA 13 runtime, Thrust and CUB
+#   cuda/      nvcc, ptxas, cuobjdump, the CUDA 13 runtime, NVTX, Thrust and CUB
 #   cuda12/    the CUDA 12 runtime (include/ and lib/)
 #   cutlass/   CUTLASS's headers (include/)
 #   python/    a virtual environment with Triton, ruff and mypy
@@ -17,6 +17,7 @@ cuda=(
     nvidia-nvvm==13.0.88
     nvidia-cuda-runtime==13.0.96
     nvidia-cuda-cccl==13.0.85
+    nvidia-nvtx==13.0.85
     nvidia-cuda-cuobjdump==13.5.76
     nvidia-cuda-nvdisasm==13.5.76
 )

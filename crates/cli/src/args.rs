@@ -96,6 +96,9 @@ pub enum Command {
                       Source that file, or save it as ~/.local/share/bash-completion/completions/warpguard. \
                       For zsh, save it as _warpguard in a folder of $fpath; for fish, as ~/.config/fish/completions/warpguard.fish.")]
     Completions { shell: clap_complete::Shell },
+    /// Run the trials that a campaign sends
+    #[command(hide = true, name = warpguard_campaign::follower::COMMAND)]
+    Follow,
 }
 
 #[derive(Args)]
@@ -230,7 +233,7 @@ pub struct Report {
     /// Also write every trial to this file
     #[arg(long, value_name = "FILE")]
     pub csv: Option<PathBuf>,
-    /// Print the names of the files as JSON
+    /// Print as JSON the names of the files, and the rates by buffer, bit and bit error rate
     #[arg(long)]
     pub json: bool,
 }

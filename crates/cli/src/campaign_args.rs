@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use std::ops::Range;
 use std::path::PathBuf;
 use warpguard_device::ElementType;
-use warpguard_fault::{self as fault, Group, Model, Tolerance};
+use warpguard_fault::{self as fault, BitErrorRate, Group, Model, Shape, Tolerance};
 use warpguard_results::{Goal, Isolation, Judge, Settings, Shard};
 use warpguard_workflow::{Error, HardenOptions, InjectOptions, Result};
 
@@ -77,6 +77,21 @@ struct FaultFlags {
     /// Only these launches, counted from 0; B is left out
     #[arg(long, value_name = "A..B", value_parser = values::launches)]
     launch: Option<Range<u64>>,
+    /// Only launches inside an NVTX range whose name matches, such as a network's layer
+    #[arg(long, value_name = "REGEX")]
+    range: Option<String>,
+    /// Only buffers whose name matches: activations with --group output, weights with --group memory
+    #[arg(long, value_name = "REGEX")]
+    buffer: Option<String>,
+    /// The elements that a fault in data changes
+    #[arg(long, default_value = "element", value_parser = values::one_of(&Shape::ALL))]
+    shape: Shape,
+    /// The number of faults in data that each trial has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    faults: u32,
+    /// Flip each bit of the data with this chance; the trials take several rates in turn
+    #[arg(long, value_name = "P,...", value_delimiter = ',')]
+    bit_error_rate: Vec<BitErrorRate>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -101,6 +116,12 @@ pub struct OutcomeFlags {
     /// The type of all data that the host reads [default: as the kernels store it]
     #[arg(long, value_parser = values::one_of(&ElementType::ALL))]
     dtype: Option<ElementType>,
+    /// A row of scores is tolerable if it has the same K highest classes
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
+    top_k: Option<u32>,
+    /// A shell command that is sent the results of each trial, and answers whether they are right
+    #[arg(long, value_name = "CMD")]
+    metric: Option<String>,
     /// What counts as wrong: the data that the host reads, or the program's output [default: device]
     #[arg(long)]
     judge: Option<JudgeChoice>,
@@ -117,7 +138,7 @@ pub struct OutcomeFlags {
     /// How a trial runs: by single blocks where that is exact, by whole launches, or in the real program
     #[arg(long, default_value = "auto")]
     isolate: IsolateChoice,
-    /// Let corrupted data reach kernels that are not covered, at the risk of faulting the GPU
+    /// Let any corrupted data reach kernels that have no sandbox, at the risk of faulting the GPU
     #[arg(long)]
     unguarded: bool,
     /// About how many instructions a thread may run in one launch without a fault
@@ -154,7 +175,13 @@ impl OutcomeFlags {
             _ => return Err(Error::Input("--check, --file and --ignore-lines judge the program's output; add --judge program".into())),
         };
         Ok(Settings {
-            tolerance: Tolerance { rtol: self.rtol, atol: self.atol, dtype: self.dtype },
+            tolerance: Tolerance {
+                rtol: self.rtol,
+                atol: self.atol,
+                dtype: self.dtype,
+                top_k: self.top_k,
+            },
+            metric: self.metric.clone(),
             judge,
             isolation: match self.isolate {
                 IsolateChoice::Auto => Isolation::Block,
@@ -194,8 +221,8 @@ impl Inject {
 
     /// The campaign's settings without protection.
     fn unprotected_settings(&self) -> Result<Settings> {
-        let FaultFlags { seed, group, model, bit, duration, active, ref kernel, ref launch } =
-            self.faults;
+        let flags @ &FaultFlags { seed, group, model, bit, duration, active, shape, .. } =
+            &self.faults;
         let duration = match (duration, active) {
             (DurationChoice::Intermittent, _) => {
                 fault::Duration::Intermittent(active.unwrap_or(DEFAULT_ACTIVE_PERCENT))
@@ -212,8 +239,13 @@ impl Inject {
             model,
             bit,
             duration,
-            kernel: kernel.clone(),
-            launches: launch.clone(),
+            kernel: flags.kernel.clone(),
+            launches: flags.launch.clone(),
+            range: flags.range.clone(),
+            buffer: flags.buffer.clone(),
+            shape,
+            faults: Some(flags.faults).filter(|count| *count > 1),
+            bit_error_rates: flags.bit_error_rate.clone(),
             ..self.outcomes.settings()?
         })
     }

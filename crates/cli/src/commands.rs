@@ -32,6 +32,7 @@ pub fn execute(command: Command) -> Result<i32> {
         Command::Doctor(args) => doctor(&args),
         Command::Ptx(args) => ptx::ptx(&args),
         Command::Demo(args) => demo(args),
+        Command::Follow => workflow::follow().map(|never| match never {}),
         Command::Completions { shell } => completions(shell),
     }
 }
@@ -165,7 +166,7 @@ fn report(args: &Report) -> Result<i32> {
     let files = workflow::report(&args.folders, args.out.as_deref(), args.csv.as_deref())?;
     if args.json {
         let name = |path: &Path| path.to_string_lossy().into_owned();
-        let names = serde_json::json!({"report": name(&files.report), "csv": files.csv.as_deref().map(name)});
+        let names = serde_json::json!({"report": name(&files.report), "csv": files.csv.as_deref().map(name), "rates": files.rates});
         Stdout::take(false)?.write(&json(&names))?;
     }
     say(&format!("The report is {}", files.report.display()));

@@ -60,10 +60,17 @@ pub fn campaign(summary: &Summary) -> String {
             .chain([estimate, rate.interval()])
             .collect()
     };
-    let heads =
-        ["kernel", "trials"].into_iter().chain(columns.iter().map(|outcome| outcome.name()));
+    // A network's kernels have names that say little, and serve many layers.
+    let is_by_layer = !summary.layers.is_empty() && summary.group.hits_data();
+    let heads = [if is_by_layer { "layer" } else { "kernel" }, "trials"]
+        .into_iter()
+        .chain(columns.iter().map(|outcome| outcome.name()));
     let mut rows = vec![heads.chain(["SDC rate", "95% interval"]).map(str::to_owned).collect()];
-    for kernel in &summary.kernels {
+    for layer in summary.layers.iter().filter(|_| is_by_layer) {
+        let name = if layer.name.is_empty() { "-" } else { &layer.name };
+        rows.push(row(short_name(name), &layer.outcomes, &layer.sdc_rate));
+    }
+    for kernel in summary.kernels.iter().filter(|_| !is_by_layer) {
         let mark = if kernel.depends_on_scheduling.is_some() { " *" } else { "" };
         rows.push(row(short_name(&kernel.name) + mark, &kernel.outcomes, &kernel.sdc_rate));
     }
@@ -76,8 +83,9 @@ pub fn campaign(summary: &Summary) -> String {
         }
     }
     text += &format!(
-        "\nSilent data corruption (SDC): {} of faults ({}), {}.\n",
+        "\nSilent data corruption (SDC): {} of {} ({}), {}.\n",
         summary.estimate(),
+        summary.unit(),
         summary.sdc_rate.interval(),
         summary.scope()
     );
@@ -92,7 +100,8 @@ pub fn campaign(summary: &Summary) -> String {
     text += &format!(
         "Group {}, model {}, seed {}; {:.0} trials a second on {}.\n",
         summary.group,
-        summary.manner(),
+        summary.manner()
+            + &summary.amount().map(|amount| format!(", {amount}")).unwrap_or_default(),
         summary.seed,
         summary.trials_per_second,
         summary.device_name

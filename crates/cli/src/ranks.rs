@@ -46,6 +46,7 @@ pub fn adapt(command: &mut Command) -> Result<()> {
         Command::Merge(_)
         | Command::Report(_)
         | Command::Ptx(_)
+        | Command::Follow
         | Command::Completions { .. }
         | Command::Checkpoint(_)
         | Command::FtiConfig(_) => return Ok(()),

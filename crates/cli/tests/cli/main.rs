@@ -24,6 +24,7 @@ mod limits;
 mod linking;
 mod manual;
 mod messy;
+mod networks;
 mod out_folders;
 mod passes;
 mod pinned;

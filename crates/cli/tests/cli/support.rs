@@ -69,6 +69,10 @@ pub struct Row {
     /// The largest absolute error, and the largest relative one.
     pub errors: [Option<f64>; 2],
     pub reason: Option<String>,
+    /// These are missing in older results. The buffer comes with the element's index.
+    pub layer: Option<String>,
+    pub buffer: Option<(String, u64)>,
+    pub wrong_samples: Option<u64>,
 }
 
 /// A finished campaign: its summary, its trials, and the folder that holds them.
@@ -358,6 +362,9 @@ pub fn rows(folder: &Path) -> rusqlite::Result<Vec<Row>> {
             elements: row.get("elements")?,
             errors: [row.get("max_abs_error")?, row.get("max_rel_error")?],
             reason: row.get("reason")?,
+            layer: row.get("layer").ok(),
+            buffer: row.get("buffer").ok().zip(row.get("element").ok()),
+            wrong_samples: row.get("wrong_samples").ok(),
         })
     });
     rows?.collect()

@@ -15,7 +15,7 @@ use std::thread::ScopedJoinHandle;
 use warpguard_error::Result;
 use warpguard_fault::{Model, Outcome};
 use warpguard_ir::{Family, Instruction};
-use warpguard_results::{Row, Store, Summary};
+use warpguard_results::{Rate, Row, Store, Summary};
 
 /// The powers of ten into which relative errors are sorted. Smaller and larger errors count with
 /// the first and the last.
@@ -52,6 +52,14 @@ pub struct ValueKind {
 const FORMATS: [(&str, (&str, u32)); 3] =
     [(".tf32", ("TF32", 10)), (".bf16", ("BF16", 7)), (".f16", ("FP16", 10))];
 
+/// The trials at one bit error rate.
+#[derive(Default, Clone)]
+pub struct AtRate {
+    pub hits: Hits,
+    /// The sum over the trials of the share of the samples that kept their classes, and of its square.
+    pub right: [f64; 2],
+}
+
 #[derive(Default)]
 pub struct Breakdown {
     /// The trials by line, each with the mnemonic of one instruction that was hit there.
@@ -59,6 +67,9 @@ pub struct Breakdown {
     /// By the kind of value, and the lowest bit that changed.
     pub bits: BTreeMap<ValueKind, BTreeMap<u32, Hits>>,
     pub families: BTreeMap<Family, Hits>,
+    pub buffers: BTreeMap<String, Hits>,
+    /// For each of the campaign's bit error rates.
+    pub rates: Vec<AtRate>,
     /// Corruptions by the size of their error, as sums of weights.
     pub sizes: BTreeMap<ErrorSize, f64>,
     /// Corruptions by the power of ten of their number of wrong elements, as sums of weights.
@@ -105,10 +116,18 @@ impl Breakdown {
         weights: &Weights,
         trials: &Range<u64>,
     ) -> Result<(Breakdown, HitInstructions)> {
-        let by_bit = matches!(summary.model, Model::Bit | Model::TwoBits);
+        let by_bit =
+            matches!(summary.model, Model::Bit | Model::TwoBits) && summary.amount().is_none();
         let (mut values, mut instructions) = (Breakdown::default(), HitInstructions::new());
+        values.rates.resize(summary.bit_error_rates.len(), AtRate::default());
         store.rows_of(trials, |row| {
             let hit = weights.hit(&row);
+            row.buffer
+                .as_deref()
+                .inspect(|name| values.buffers.entry((*name).into()).or_default().add(hit));
+            if let Some(turn) = row.trial.checked_rem(values.rates.len() as u64) {
+                values.rates[turn as usize].add(&row, hit, summary.samples);
+            }
             values.add_value(&row, hit, by_bit, summary.group.hits_terms());
             if let Some((mnemonic, line)) = row.instruction.as_deref().zip(row.ptx_line) {
                 HitInstruction::find_or_add(instructions.entry(line).or_default(), &row, mnemonic)
@@ -120,7 +139,15 @@ impl Breakdown {
         Ok((values, instructions))
     }
 
-    fn join_values(&mut self, Breakdown { bits, sizes, spreads, .. }: Breakdown) {
+    fn join_values(&mut self, Breakdown { bits, sizes, spreads, buffers, rates, .. }: Breakdown) {
+        buffers
+            .into_iter()
+            .for_each(|(name, hits)| self.buffers.entry(name).or_default().join(&hits));
+        self.rates.resize(rates.len(), AtRate::default());
+        for (total, AtRate { hits, right }) in self.rates.iter_mut().zip(rates) {
+            total.hits.join(&hits);
+            total.right = [total.right[0] + right[0], total.right[1] + right[1]];
+        }
         for (value, bits) in bits {
             let totals = self.bits.entry(value).or_default();
             bits.into_iter().for_each(|(bit, hits)| totals.entry(bit).or_default().join(&hits));
@@ -184,6 +211,30 @@ impl Breakdown {
         };
         let lines = self.lines.entry(text).or_default();
         lines.entry(line).or_insert((Hits::default(), mnemonic)).0.join(&hits);
+    }
+}
+
+impl AtRate {
+    /// A trial that has not given its results has no sample right.
+    fn add(&mut self, row: &Row, hit: Hit, samples: Option<u64>) {
+        let has_results =
+            matches!(row.outcome, Outcome::Masked | Outcome::Tolerable | Outcome::Sdc);
+        let counts = row.wrong_samples.zip(samples).filter(|_| has_results);
+        let right = counts.map_or(0.0, |(wrong, all)| 1.0 - wrong as f64 / all as f64);
+        self.hits.add(hit);
+        self.right = [self.right[0] + right, self.right[1] + right * right];
+    }
+
+    /// The mean share of samples that kept their classes. A trial's samples share its faults, so the
+    /// interval counts trials, as many more as their shares vary less than all or nothing would.
+    pub fn accuracy(&self, samples: u64) -> Rate {
+        let (trials, [sum, squares]) = (self.hits.trials() as f64, self.right);
+        let mean = sum / trials.max(1.0);
+        let (variance, widest) = (squares / trials.max(1.0) - mean * mean, mean * (1.0 - mean));
+        let gain =
+            if variance > 1e-12 { (widest / variance).clamp(1.0, samples as f64) } else { 1.0 };
+        let counted = (trials * gain).round();
+        Rate { estimate: mean, ..Rate::of((mean * counted).round() as u64, counted as u64) }
     }
 }
 

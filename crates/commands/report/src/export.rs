@@ -27,7 +27,13 @@ pub fn csv(folders: &[Folder], to: impl Write) -> Result<()> {
         let mut name = campaign.path.to_string_lossy();
         escape_formula(&mut name);
         campaign.store.rows(|mut row| {
-            let optional = [&mut row.instruction, &mut row.source_file, &mut row.reason];
+            let optional = [
+                &mut row.instruction,
+                &mut row.source_file,
+                &mut row.reason,
+                &mut row.layer,
+                &mut row.buffer,
+            ];
             optional.into_iter().flatten().chain([&mut row.kernel]).for_each(escape_formula);
             writer
                 .serialize((CampaignColumn { campaign: &name }, row))

@@ -12,6 +12,7 @@ pub mod figures;
 mod folder;
 mod hits;
 mod listing;
+mod networks;
 mod page;
 mod sections;
 pub mod simulation;
@@ -22,5 +23,6 @@ mod verdict;
 
 pub use export::csv;
 pub use folder::Folder;
+pub use networks::Rates;
 pub use page::html;
 pub use table::Table;

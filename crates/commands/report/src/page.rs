@@ -31,10 +31,8 @@ pub fn html(folders: &[Folder]) -> Result<String> {
     let sections = sections::ALL.into_iter().map(section);
     let sections =
         sections.filter(|section| section.columns.iter().any(|column| !column.1.is_empty()));
-    let overview = (folders.len() > 1).then(|| Section {
-        title: "",
-        columns: vec![("", vec![Block::Table(sections::comparison(folders))])],
-    });
+    let overview = (folders.len() > 1)
+        .then(|| Section { title: "", columns: vec![("", sections::comparison(folders))] });
     let sections = overview.into_iter().chain(sections).collect();
     let mut targets: Vec<String> = folders.iter().map(sections::target).collect();
     targets.dedup();

@@ -4,8 +4,8 @@ use crate::block::Block::{self, *};
 use crate::campaign::Campaign;
 use crate::folder::{Folder, Hardened};
 use crate::table::{self, Cell};
-use crate::{charts, figures, listing, units, verdict};
-use warpguard_fault::Outcome;
+use crate::{charts, figures, listing, networks, units, verdict};
+use warpguard_fault::{Group, Outcome};
 use warpguard_protect::{Audit, KernelProtection};
 use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
 
@@ -13,10 +13,13 @@ use warpguard_results::{Counts, KernelSummary, Rate, Summary, percent};
 pub type Blocks = fn(&Folder) -> Vec<Block>;
 
 /// Each section's title and content, in the order of the page.
-pub const ALL: [(&str, Blocks); 10] = [
+pub const ALL: [(&str, Blocks); 13] = [
     ("", verdict::verdict),
     ("Protection", plan),
+    ("Bit error rates", networks::bit_error_rates),
+    ("Outcomes by layer", networks::layers),
     ("Outcomes by kernel", outcomes),
+    ("Outcomes by buffer", networks::buffers),
     ("Where corruptions start", lines),
     ("Sensitivity", sensitivity),
     ("Error sizes", errors),
@@ -35,7 +38,7 @@ pub fn target(folder: &Folder) -> String {
 }
 
 /// The table that compares several folders, with a row for each.
-pub fn comparison(folders: &[Folder]) -> table::Table {
+pub fn comparison(folders: &[Folder]) -> Vec<Block> {
     let row = |Folder { name, campaign: Campaign { summary, .. }, hardened, .. }: &Folder| {
         let plan = hardened.as_ref().map(|hardened| &hardened.summary);
         let of_plan = [
@@ -44,7 +47,8 @@ pub fn comparison(folders: &[Folder]) -> table::Table {
             plan.map(|plan| plan.overhead),
         ];
         let protected = if summary.protection.is_empty() { "" } else { ", protected" };
-        let faults = format!("{}, {}{protected}", summary.group, summary.manner());
+        let amount = summary.amount().map(|amount| format!(", {amount}")).unwrap_or_default();
+        let faults = format!("{}, {}{amount}{protected}", summary.group, summary.manner());
         [Cell::text(name), Cell::text(faults), Cell::count(summary.trials)]
             .into_iter()
             .chain(Cell::rate(&summary.sdc_rate, summary.outcomes.corruptions().1))
@@ -56,7 +60,12 @@ pub fn comparison(folders: &[Folder]) -> table::Table {
     };
     let of_plan = ["with the plan", "removed", "added time"];
     let heads = ["folder", "faults", "trials", "SDC rate", "95% interval", "per run"];
-    table::Table::new(heads.into_iter().chain(of_plan), folders.iter().map(row))
+    let is_output = |folder: &Folder| folder.campaign.summary.group == Group::Output;
+    let mixed = (folders.iter().any(is_output) && !folders.iter().all(is_output)).then(|| {
+        Text("These campaigns are at two levels, so their rates can't be compared. A fault of the group output has always changed what a launch wrote, whereas most others are masked before that, or crash.".into())
+    });
+    let table = table::Table::new(heads.into_iter().chain(of_plan), folders.iter().map(row));
+    std::iter::once(Table(table)).chain(mixed).collect()
 }
 
 fn plan(folder: &Folder) -> Vec<Block> {
@@ -156,7 +165,9 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
 
 fn lines(folder: &Folder) -> Vec<Block> {
     let (listings, shown) = listing::listings(folder);
-    if listings.is_empty() {
+    if folder.campaign.identity.settings.hits_elements() {
+        return Vec::new();
+    } else if listings.is_empty() {
         return vec![Text("No fault in an instruction corrupted data.".into())];
     }
     let mut text = format!(
@@ -236,7 +247,9 @@ fn profile(folder: &Folder) -> Vec<Block> {
         .collect()
 }
 
-fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folder) -> Vec<Block> {
+fn uncovered(
+    Folder { campaign: Campaign { summary, identity, .. }, hardened, .. }: &Folder,
+) -> Vec<Block> {
     let uncovered =
         hardened.as_ref().map_or(&summary.uncovered, |hardened| &hardened.summary.uncovered);
     let rows = uncovered.iter().map(|kernel| {
@@ -248,12 +261,24 @@ fn uncovered(Folder { campaign: Campaign { summary, .. }, hardened, .. }: &Folde
         _ => Some(Table(table::Table::new(["kernel", "launches", "why, and the remedy"], rows))),
     };
     let scope = (summary.launches_left_out > 0).then(|| {
-        Text(format!("Launches that --kernel or --launch left out: {}.", summary.launches_left_out))
+        Text(format!(
+            "Launches that --kernel, --launch or --range left out: {}.",
+            summary.launches_left_out
+        ))
     });
     let notes = hardened.as_ref().map_or(&summary.notes, |hardened| &hardened.summary.notes);
     let notes = notes.iter().take(50).map(|note| Text(format!("Note: {}", Cell::text(note).text)));
-    let limits = "Faults hit PTX, not machine code, and only values in registers and memory, one at a time. Rates are for each fault, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification.";
-    list.into_iter().chain(scope).chain(notes).chain([Remark(limits.into())]).collect()
+    let level = match identity.settings.hits_elements() {
+        true => "Faults hit data between launches, and no instructions.",
+        false => {
+            "Faults hit PTX, not machine code, and only values in registers and memory, one at a time."
+        }
+    };
+    let each = if summary.amount().is_some() { "trial" } else { "fault" };
+    let limits = format!(
+        "{level} Rates are for each {each}, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification."
+    );
+    list.into_iter().chain(scope).chain(notes).chain([Remark(limits)]).collect()
 }
 
 fn reproduce(folder: &Folder) -> Vec<Block> {

@@ -36,8 +36,9 @@ fn of_inject(summary: &Summary) -> Vec<Block> {
     let Summary { sdc_rate, sdc_rate_read, trials, outcomes, strata, tail, .. } = summary;
     let sentence =
         format!(
-            "{} of faults corrupt the {}program's data silently ({}), {}.",
+            "{} of {} corrupt the {}program's data silently ({}), {}.",
             summary.estimate(),
+            summary.unit(),
             if summary.protection.is_empty() { "" } else { "protected " },
             sdc_rate.interval(),
             summary.scope()

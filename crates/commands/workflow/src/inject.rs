@@ -10,6 +10,7 @@ use warpguard_campaign::process::Program;
 use warpguard_campaign::{Campaign, RunRequest};
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
+use warpguard_recording::Recording;
 use warpguard_replay::{Script, Uncovered};
 use warpguard_results::{Goal, Identity, Provenance, Settings, Setup, Shard, Summary};
 
@@ -42,6 +43,11 @@ pub fn inject(
     settings.validate(matches!(target, Target::Program { .. }))?;
     validate_max_sdc(goal.limit)?;
     protection::require_no_plant(&settings)?;
+    if goal.limit.is_some() && settings.bit_error_rates.len() > 1 {
+        return Err(Error::Input(
+            "--max-sdc would judge a mixture of bit error rates; give one".into(),
+        ));
+    }
     let settings = &mut protection::for_faults(session, &settings);
     // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
     // be resumed with a different one.
@@ -53,7 +59,7 @@ pub fn inject(
     };
     let _ = requirements.allowed()?;
     let LoadedTarget { recording, program } = session.load(target)?;
-    let script = warpguard_campaign::script_for_faults(&recording, settings)?;
+    let script = session.script_for_faults(&recording, settings)?;
     session.check_script(&script, settings, requirements)?;
     let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
     let identity = Identity { shard, ..session.identity(campaign_target, settings)? };
@@ -86,6 +92,15 @@ fn hash_of(program: &Program) -> Result<u64> {
 }
 
 impl Session<'_> {
+    pub(crate) fn script_for_faults<'r>(
+        &self,
+        recording: &'r Recording,
+        settings: &Settings,
+    ) -> Result<Script<'r>> {
+        let describe = || Ok(devices::open(self.device.kind, 1, None)?.info().clone());
+        warpguard_campaign::script_for_faults(recording, settings, describe)
+    }
+
     /// What a stored campaign must have in common with this one to be resumed by it.
     pub(crate) fn identity(
         &self,
@@ -177,7 +192,7 @@ impl Session<'_> {
             script,
             settings.clone(),
             program,
-            devices,
+            (devices, self.threads),
             devices::open_helper,
             &scratch,
         )?;

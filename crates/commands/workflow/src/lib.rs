@@ -6,6 +6,7 @@ pub mod cluster;
 mod demo;
 mod devices;
 mod doctor;
+mod follow;
 mod harden;
 mod inject;
 mod merge;
@@ -31,6 +32,7 @@ pub use checkpoint::{
 };
 pub use demo::unpack_demo;
 pub use doctor::{Diagnosis, KernelCoverage, Machine, SelfTest, TargetDiagnosis, doctor};
+pub use follow::follow;
 pub use harden::{HardenOptions, HardenResult, harden};
 pub use inject::{CampaignResult, InjectOptions, inject};
 pub use merge::merge;

@@ -69,6 +69,7 @@ fn policy(root: Node) -> Parsed<Policy> {
         rtol: root.read("rtol", non_negative)?.unwrap_or(0.0),
         atol: root.read("atol", non_negative)?.unwrap_or(0.0),
         dtype: root.read("dtype", |node| one_of(node, &ElementType::ALL, ""))?,
+        top_k: None,
     };
     policy.deterministic = root.read("deterministic", pattern)?;
     policy.allow_uncovered = root.read("allow_uncovered", pattern)?;

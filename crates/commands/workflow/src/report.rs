@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 use warpguard_harden::Summary;
 use warpguard_protect::Kernels;
-use warpguard_report::Folder;
+use warpguard_report::{Folder, Rates};
 use warpguard_results::Store;
 
-/// The files that were written.
+/// The files that were written, and the rates in them that no summary has.
 #[derive(Debug, Clone)]
 pub struct ReportFiles {
     pub report: PathBuf,
     pub csv: Option<PathBuf>,
+    /// For each folder.
+    pub rates: Vec<Rates>,
 }
 
 /// Writes the report. `out` is an HTML file or a folder for one. By default, the report of one
@@ -44,7 +46,11 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
         warpguard_report::csv(&opened, file)
             .map_err(|error| error.within(&path.display().to_string()))?;
     }
-    Ok(ReportFiles { report, csv: csv.map(Path::to_owned) })
+    Ok(ReportFiles {
+        report,
+        csv: csv.map(Path::to_owned),
+        rates: opened.iter().map(Folder::rates).collect(),
+    })
 }
 
 /// Writes the report of a campaign that has just ended, whose results need no second check.

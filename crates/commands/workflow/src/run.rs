@@ -9,12 +9,12 @@ use warpguard_campaign::process::{Output, ProgramExit};
 use warpguard_campaign::{Campaign, KeepRead};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
-use warpguard_fault::{Fault, Outcome};
+use warpguard_fault::{Fault, Outcome, Place};
 use warpguard_launcher::{Checkpointing, DETECTED, Mode, SUSPENDED};
 use warpguard_protect::{Audit, KernelProtection, Policy, Summary, Suspect};
 use warpguard_ptx::plain_name;
 use warpguard_replay::{Script, Uncovered};
-use warpguard_results::{Settings, Trial};
+use warpguard_results::{Settings, Store, Trial};
 
 pub struct RunResult {
     pub summary: RunSummary,
@@ -140,11 +140,10 @@ pub fn run(
     }
     protection::require_no_plant(settings)?;
     let LoadedTarget { recording, program } = session.load(target)?;
-    let script = match fault.map(|fault| fault.selection().group) {
-        Some(group) => warpguard_campaign::script_for_faults(
-            &recording,
-            &Settings { group, ..settings.clone() },
-        )?,
+    let settings =
+        &fault.map_or(Ok(settings.clone()), |fault| aimed_as(fault, target, settings))?;
+    let script = match fault {
+        Some(_) => session.script_for_faults(&recording, settings)?,
         None => Script::new(&recording)?,
     };
     let has_black_boxes =
@@ -209,6 +208,27 @@ pub fn run(
         None => 0,
     };
     Ok(RunResult::new(summary, code, None))
+}
+
+/// The settings, with the group of the fault. The several faults of a trial also need their campaign's
+/// aim, which is taken from the results beside the recording.
+fn aimed_as(fault: &Fault, target: &Target, settings: &Settings) -> Result<Settings> {
+    let settings =
+        Settings { group: fault.selection().group, duration: fault.duration(), ..settings.clone() };
+    let Place::Several { .. } = fault.place else {
+        return Ok(Settings { buffer: fault.is_in_data().then(String::new), ..settings });
+    };
+    let results =
+        if let Target::File(file) = target { Some(file.with_file_name(Store::FILE)) } else { None };
+    let store = results.filter(|path| path.is_file()).map(|path| Store::read(&path)).transpose()?;
+    let Some(campaign) = store.map(|store| store.identity()).transpose()?.flatten() else {
+        return Err(Error::Input(format!(
+            "where the faults of {fault} are depends on its campaign; give the recording.wgr in the campaign's folder"
+        )));
+    };
+    let Settings { kernel, launches, range, buffer, shape, faults, bit_error_rates, .. } =
+        campaign.settings;
+    Ok(Settings { kernel, launches, range, buffer, shape, faults, bit_error_rates, ..settings })
 }
 
 /// Replays a script that has passed the sandbox once more, and runs its black boxes too. Returns the

@@ -17,6 +17,8 @@ pub struct NativeState {
     /// The work so far of the graph that is being captured.
     captured: Option<Vec<Work>>,
     graphs: Vec<Vec<Work>>,
+    /// The first error of a call for which hardware would have ended the context.
+    fault: Option<FaultKind>,
 }
 
 /// An operation that can be part of a graph.
@@ -48,16 +50,24 @@ impl State {
             captured.push(work);
             return Ok(());
         }
-        match work {
+        let outcome = match work {
             Work::Copy { to, from, len } => self.memory.copy(to, from, len),
             Work::Fill { address, len, pattern } => self.memory.fill(address, len, pattern),
             Work::Launch { kernel, shape, params, sms } => {
-                self.run_on(kernel, &shape, &params, &sms)?.then_some(()).ok_or_else(|| {
-                    let message = "a kernel's blocks wait for more blocks than its SMs hold".into();
-                    Error::Fault { kind: FaultKind::Deadlock, message }
+                self.run_on(kernel, &shape, &params, &sms).and_then(|has_ended| {
+                    let message =
+                        || "a kernel's blocks wait for more blocks than its SMs hold".into();
+                    has_ended.then_some(()).ok_or_else(|| Error::Fault {
+                        kind: FaultKind::Deadlock,
+                        message: message(),
+                    })
                 })
             }
+        };
+        if let Err(Error::Fault { kind, .. }) = outcome {
+            self.native.fault.get_or_insert(kind);
         }
+        outcome
     }
 
     /// Runs a launch, and returns whether these SMs were enough for it.
@@ -121,6 +131,10 @@ impl NativeDevice for CpuDevice {
 
     fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()> {
         self.read(address, data)
+    }
+
+    fn fault(&self) -> Option<FaultKind> {
+        self.state().native.fault
     }
 
     fn loader(&self) -> Option<&dyn Loader> {

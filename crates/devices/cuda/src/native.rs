@@ -185,6 +185,24 @@ impl NativeDevice for CudaDevice {
         })
     }
 
+    /// Each call has a stream of its own in place of the main one.
+    fn side_by_side(&self, count: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        let (main, streams) = self.with_lock(|LockedDevice { driver, session, .. }| {
+            Ok((session.stream, session.begin_fork(driver, count)?))
+        })?;
+        let outcome = streams.into_iter().enumerate().try_for_each(|(index, stream)| {
+            self.with_lock_unjoined(|locked| {
+                Ok(_ = std::mem::replace(&mut locked.session.stream, stream))
+            })?;
+            work(index)
+        });
+        let joined = self.with_lock_unjoined(|LockedDevice { driver, session, .. }| {
+            session.stream = main;
+            Ok(session.end_fork(driver, count)?)
+        });
+        outcome.and(joined)
+    }
+
     fn free_graph(&self, graph: GraphId) {
         let _ = self.with_lock_unjoined(|LockedDevice { driver, session, .. }| {
             let executable = std::mem::take(&mut session.graphs[graph.0 as usize]);

@@ -160,25 +160,39 @@ impl Session {
         count: usize,
         mut enqueue: impl FnMut(usize, Handle) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Some(others) = count.checked_sub(1) else { return Ok(()) };
+        let streams = self.begin_fork(driver, count)?;
+        let enqueued =
+            streams.into_iter().enumerate().try_for_each(|(index, stream)| enqueue(index, stream));
+        self.end_fork(driver, count)?;
+        enqueued
+    }
+
+    /// Gives `count` streams that start after the main one's work so far. The first is the main one.
+    pub fn begin_fork(&mut self, driver: &Driver, count: usize) -> Result<Vec<Handle>, Failure> {
+        let others = count.saturating_sub(1);
         self.add_side_streams(driver, others)?;
-        // SAFETY: the streams and the events are ours.
-        unsafe {
-            let side_streams = &self.side_streams[..others];
-            for &[stream, event] in side_streams {
+        let side_streams = &self.side_streams[..others];
+        for &[stream, event] in side_streams {
+            // SAFETY: the streams and the events are ours.
+            unsafe {
                 driver.cuEventRecord(event, self.stream)?;
                 driver.cuStreamWaitEvent(stream, event, 0)?;
             }
-            let streams =
-                [self.stream].into_iter().chain(side_streams.iter().map(|&[stream, _]| stream));
-            let enqueued =
-                streams.enumerate().try_for_each(|(index, stream)| enqueue(index, stream));
-            for &[stream, event] in side_streams {
+        }
+        let side_streams = side_streams.iter().map(|&[stream, _]| stream);
+        Ok([self.stream].into_iter().chain(side_streams).take(count).collect())
+    }
+
+    /// Makes the main stream wait for the others of [`begin_fork`](Self::begin_fork).
+    pub fn end_fork(&mut self, driver: &Driver, count: usize) -> Result<(), Failure> {
+        for &[stream, event] in &self.side_streams[..count.saturating_sub(1)] {
+            // SAFETY: the streams and the events are ours.
+            unsafe {
                 driver.cuEventRecord(event, stream)?;
                 driver.cuStreamWaitEvent(self.stream, event, 0)?;
             }
-            enqueued
         }
+        Ok(())
     }
 
     /// Frees the resources. Failures are ignored: after a kernel's fault every call fails, and the

@@ -12,6 +12,10 @@ pub struct Tolerance {
     pub atol: f64,
     /// The type of all data. Without it, the tolerance holds for data known to be floating-point.
     pub dtype: Option<ElementType>,
+    /// In place of `rtol` and `atol`: a row of scores is tolerable if it has the same highest classes,
+    /// this many of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top_k: Option<u32>,
 }
 
 /// How far data is from its fault-free form.
@@ -19,7 +23,7 @@ pub struct Tolerance {
 pub struct Difference {
     /// The number of elements that differ. Where the type is unknown, each byte is an element.
     pub elements: u64,
-    /// How many of the differing elements are beyond the tolerance.
+    /// How many of the differing elements are beyond the tolerance; with `top_k`, how many rows are.
     pub intolerable: u64,
     /// How many of the differing elements aren't floating-point numbers.
     pub not_float: u64,
@@ -103,6 +107,33 @@ impl Tolerance {
         total
     }
 
+    /// Compares whole rows of `classes` floating-point scores by their `k` highest classes.
+    pub fn compare_classes(
+        found: &[u8],
+        expected: &[u8],
+        (ty, classes): (ElementType, usize),
+        k: usize,
+    ) -> Difference {
+        let scores = |row: &[u8]| -> Vec<f64> {
+            let score = |bytes| match Number::read(bytes, ty) {
+                Number::Float(value) => value,
+                Number::Integer(value) => value as f64,
+            };
+            row.chunks_exact(ty.size()).map(score).collect()
+        };
+        let (mut total, size) = (Difference::default(), classes * ty.size());
+        for (found, expected) in
+            found.chunks(size).zip(expected.chunks(size)).filter(|(a, b)| a != b)
+        {
+            let difference = Tolerance::default().compare(found, expected, Some(ty));
+            let [found, expected] = [found, expected].map(scores);
+            let has_new_nan = found.iter().zip(&expected).any(|(a, b)| a.is_nan() && !b.is_nan());
+            let is_wrong = has_new_nan || highest(&found, k) != highest(&expected, k);
+            total.add(&Difference { intolerable: is_wrong.into(), ..difference });
+        }
+        total
+    }
+
     /// Compares data at `address` whose types are given by its part of the type map.
     pub fn compare_tagged(
         &self,
@@ -172,6 +203,20 @@ impl Tolerance {
     }
 }
 
+/// The indices of the `k` highest scores, in ascending order. Of equal scores, the first is higher.
+fn highest(scores: &[f64], k: usize) -> Vec<usize> {
+    let mut classes: Vec<usize> = (0..scores.len()).collect();
+    // Adding zero makes -0 equal to 0.
+    let order =
+        |a: &usize, b: &usize| (scores[*b] + 0.0).total_cmp(&(scores[*a] + 0.0)).then(a.cmp(b));
+    if k < classes.len() {
+        classes.select_nth_unstable_by(k, order);
+    }
+    classes.truncate(k);
+    classes.sort_unstable();
+    classes
+}
+
 /// Splits `len` bytes at `address` into runs that have one tag.
 ///
 /// The bytes before a run's first aligned element may be the rest of an overwritten element, so
@@ -211,7 +256,7 @@ fn is_computed_nan(nan: &[u8], ty: ElementType) -> bool {
 
 /// Whether data with a floating-point type is more likely an integer. Read as floating-point
 /// numbers, small positive integers are subnormal and negative ones are NaNs.
-fn is_likely_integer(bytes: &[u8], ty: ElementType) -> bool {
+pub fn is_likely_integer(bytes: &[u8], ty: ElementType) -> bool {
     let Some((sign, fraction)) = masks(ty) else { return false };
     // Subnormal numbers are ordinary in 16 bits.
     let is_subnormal = ty.size() > 2 && (1..=fraction).contains(&bits(bytes));
@@ -251,7 +296,7 @@ mod tests {
 
     #[test]
     fn a_nan_equals_only_another_nan() {
-        let loose = Tolerance { rtol: 1e30, atol: 1e30, dtype: None };
+        let loose = Tolerance { rtol: 1e30, atol: 1e30, dtype: None, top_k: None };
         assert_eq!(floats(Tolerance::default(), f32::from_bits(0x7fff_ffff), f32::NAN), (0, 0));
         assert_eq!(floats(loose, f32::NAN, 1.0), (1, 1));
         assert_eq!(floats(loose, 1.0, f32::NAN), (1, 1));
@@ -283,7 +328,7 @@ mod tests {
 
     #[test]
     fn integers_that_pass_through_floats_are_compared_by_their_bits() {
-        let loose = Tolerance { rtol: 0.1, atol: 0.1, dtype: None };
+        let loose = Tolerance { rtol: 0.1, atol: 0.1, dtype: None, top_k: None };
         let copied = |found: i32, expected: i32| {
             let [found, expected] = [found, expected].map(i32::to_le_bytes);
             loose.compare_tagged(&found, &expected, 0, &[F32.tag() | ElementType::COPIED; 2])

@@ -67,6 +67,8 @@ pub const AUDIT: Range<u64> = PLACEMENT + GRANULE..PLACEMENT + 768 * (1 << 20);
 /// For black boxes: the findings of a pass over memory, and then the addresses of the words that it
 /// has listed.
 pub const LISTED_WORDS: Range<u64> = CONTROL + 800 * (1 << 20)..CONTROL + 808 * (1 << 20);
+/// The list of changes that a fault in data makes.
+pub const PATCHES: Range<u64> = CONTROL + 816 * (1 << 20)..CONTROL + 896 * (1 << 20);
 /// One byte that a kernel sets when it accesses any host-visible memory.
 pub const HOST_ACCESSED: u64 = CONTROL + 896 * (1 << 20);
 /// Two bytes for each host-visible page from [`BASE`] on. Kernels set the first when they read the
@@ -107,6 +109,12 @@ pub const MIRRORS: u32 = 3;
 pub const MIRRORS_END: u64 = END + mirror(MIRRORS - 1);
 /// The end of the last mirror of the [`RESERVATIONS`].
 pub const ADDRESSES_END: u64 = RESERVATIONS.end + mirror(MIRRORS - 1);
+
+/// In a replay without protection, which needs no mirrors: copies of the program's memory, in which
+/// trials run side by side.
+pub const SLOTS: Range<u64> = BASE + mirror(1)..END + mirror(1);
+/// For those trials: their results, and the data that the host uploads.
+pub const SLOT_DATA: u64 = BASE + mirror(2);
 
 /// The mirror in which an address lies.
 pub const fn mirror_of(address: u64) -> u32 {
@@ -152,7 +160,8 @@ mod tests {
         assert!(dirty_byte(MIRRORS_END) <= COUNTS);
         assert!(NATIVE_VARIABLES.end <= BASE + mirror(1) && accessed_bytes(ORIGIN) <= DIRTY_MAP);
         const {
-            assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= HOST_ACCESSED);
+            assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= PATCHES.start);
+            assert!(PATCHES.end <= HOST_ACCESSED);
             assert!(PROGRAM_END + SNAPSHOT_OFFSET <= BASE + PRIVATE_HOST_OFFSET);
             assert!(ORIGIN + PRIVATE_HOST_OFFSET <= TYPE_MAP);
         }

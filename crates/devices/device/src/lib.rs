@@ -15,7 +15,7 @@ mod range_set;
 
 pub use alias::Alias;
 pub use arena::{ALIGN, Allocation, Arena, granules};
-pub use compare::{Contents, Difference, Tolerance};
+pub use compare::{Contents, Difference, Tolerance, is_likely_integer};
 pub use element::ElementType;
 pub use growing_area::GrowingArea;
 pub use launch::{Dim3, LaunchShape};
@@ -49,7 +49,7 @@ pub enum Error {
     Failed(String),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FaultKind {
     IllegalAddress,
     MisalignedAddress,

@@ -3,7 +3,7 @@
 //! Such a kernel can't choose its own SMs, so the device does. The SMs come in fixed *groups*, and
 //! [`NativeDevice::divide`] combines groups into disjoint *sets*, one for each replica.
 
-use crate::{Device, KernelId, LaunchShape, Result};
+use crate::{Device, Error, FaultKind, KernelId, LaunchShape, Result};
 
 /// One launch of a kernel as it is.
 #[derive(Debug, Clone, Copy)]
@@ -81,6 +81,11 @@ pub trait NativeDevice: Device {
     /// Reads such a variable.
     fn read_variable(&self, address: u64, data: &mut [u8]) -> Result<()>;
 
+    /// The error of a kernel that has ended the device's context, if one has.
+    fn fault(&self) -> Option<FaultKind> {
+        if let Err(Error::Fault { kind, .. }) = self.synchronize() { Some(kind) } else { None }
+    }
+
     /// `None` if the device runs nothing but PTX that has been prepared.
     fn loader(&self) -> Option<&dyn Loader>;
 
@@ -89,6 +94,13 @@ pub trait NativeDevice: Device {
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<GraphId>;
 
     fn launch_graph(&self, graph: GraphId) -> Result<()>;
+
+    /// Calls `work` with each index below `count`. What the calls start may run at the same time, after
+    /// all earlier operations and before all later ones. They may only start graphs, and what a graph
+    /// can hold.
+    fn side_by_side(&self, count: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        (0..count).try_for_each(work)
+    }
 
     /// Frees a graph, once its launches have ended.
     fn free_graph(&self, graph: GraphId);

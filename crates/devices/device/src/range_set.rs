@@ -23,6 +23,20 @@ impl RangeSet {
         self.0.splice(first..last, [joined]);
     }
 
+    pub fn remove(&mut self, range: &Range<u64>) {
+        let first = self.0.partition_point(|known| known.end <= range.start);
+        let last = self.0.partition_point(|known| known.start < range.end);
+        if first < last && !range.is_empty() {
+            let ends = [self.0[first].start..range.start, range.end..self.0[last - 1].end];
+            self.0.splice(first..last, ends.into_iter().filter(|rest| !rest.is_empty()));
+        }
+    }
+
+    /// Whether the set has all of `range`.
+    pub fn covers(&self, range: &Range<u64>) -> bool {
+        self.missing(range).is_empty()
+    }
+
     pub fn contains(&self, address: u64) -> bool {
         let next = self.0.partition_point(|known| known.end <= address);
         self.0.get(next).is_some_and(|known| known.start <= address)
@@ -62,6 +76,10 @@ mod tests {
                 assert_eq!(set.missing(&range).into_iter().flatten().collect::<Vec<_>>(), missing);
                 missing.iter().for_each(|&at| flags[at as usize] = true);
                 set.insert(range);
+                let start = mix(!step, seed) % 40;
+                let hole = start..start + mix(!seed, step) % 6;
+                flags[hole.start as usize..hole.end as usize].fill(false);
+                set.remove(&hole);
                 assert_eq!(set.size(), flags.iter().filter(|flag| **flag).count() as u64);
                 assert!(set.ranges().windows(2).all(|pair| pair[0].end < pair[1].start));
             }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use warpguard_device::{Device, Dim3, LaunchShape};
-use warpguard_passes::injection::{Group, SiteSelection};
+use warpguard_passes::injection::SiteSelection;
 use warpguard_passes::instrument::{BuildKind, Options};
 use warpguard_passes::replicate::Prologue;
 use warpguard_passes::sandbox::ReplicaRole;
@@ -100,7 +100,7 @@ impl<'a> SandboxedLaunch<'a> {
         // All blocks of a cooperative launch must fit on the device at once.
         let resident = grid.count().div_ceil(device.info().sm_count.into());
         Options {
-            sites: self.sites.filter(|sites| sites.group != Group::Memory),
+            sites: self.sites.filter(|sites| !sites.group.hits_data()),
             // Rounding lets one build serve many block sizes. Up to 256 threads, registers are no limit.
             threads: if cooperative { threads } else { threads.next_multiple_of(256) },
             resident_blocks: if cooperative { resident as u32 } else { 1 },

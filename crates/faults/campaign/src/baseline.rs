@@ -12,14 +12,17 @@ use recorded::RecordedDifference;
 use replay::{recording_differs, replay};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{
-    BuildKind, Contents, Expected, LaunchMode, Limits, Reference, SiteTally, Tolerance,
+    BuildKind, Census, Contents, Expected, Group, LaunchMode, Limits, Reference, SiteTally,
+    Tolerance,
 };
 use warpguard_ir::{Instruction, Type};
+use warpguard_protect::Policy;
 use warpguard_ptx::plain_name;
-use warpguard_replay::{Digest, Kernel, Machine, Protected, Script, Step};
+use warpguard_replay::{Digest, Kernel, Machine, OpenCpu, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
 
 /// The number of runs without a fault: usually, and where a kernel shows signs of depending on
@@ -30,7 +33,7 @@ const RUNS_IF_SUSPECT: u64 = 8;
 /// What one launch does without a fault.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct LaunchBaseline {
-    /// The digest of memory after the launch; or before it, if the launch is opaque.
+    /// The digest of memory after the launch; or before it, if the launch is skipped.
     pub digest: Digest,
     /// The number of fault sites that it executes.
     pub sites: u64,
@@ -38,6 +41,8 @@ pub struct LaunchBaseline {
     pub fuel: u64,
     /// A hash of what it prints; `None` if that varies between runs.
     pub printed: Option<u64>,
+    /// The number of its replicas; 1 if it isn't protected.
+    pub replicas: u32,
 }
 
 /// What the runs without a fault have shown, for trials to be compared with.
@@ -58,6 +63,8 @@ pub struct Baseline {
     /// Set if the replay differs from the recorded results for no known reason.
     pub differs: Option<Invalid>,
     pub protection: Option<ProtectedBaseline>,
+    /// How long the longest of the runs took.
+    pub time: Duration,
 }
 
 /// What the protected run without a fault has shown.
@@ -80,50 +87,8 @@ impl Baseline {
         file: &Path,
     ) -> Result<Baseline> {
         let script = machine.script;
-        let limits = Limits::fault_free(settings.max_steps);
-        machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
-        let mut reference = Reference::create(file)?;
-        let has_halves = script.kernels.iter().any(computes_halves);
-        let (mut reads, mut contents) = (Vec::new(), Contents::default());
-        let launches = replay(machine, limits, true, |machine, _, read| {
-            let (device, range) = (&*machine.device, (read.address, read.len, read.dtype));
-            reads.push(reference.keep(device, read.address, read.len, read.dtype, has_halves)?);
-            Ok(Reference::add_contents(&mut contents, device, range, &settings.tolerance)?)
-        })?;
-        let scheduling: Vec<_> =
-            script.kernels.iter().map(|kernel| kernel.scheduling.describe()).collect();
-        let suspect = scheduling.iter().any(Option::is_some);
-        let mut baseline = Baseline {
-            launches,
-            reads,
-            reference,
-            contents,
-            unread: Vec::new(),
-            scheduling,
-            unsteady: false,
-            notes: Vec::new(),
-            differs: None,
-            protection: None,
-        };
-
-        let mut variation = Variation::default();
-        let mut read_varies = vec![false; script.reads.len()];
-        for run in 1..if suspect { RUNS_IF_SUSPECT } else { RUNS } {
-            machine.device.reorder(run);
-            let again = replay(machine, limits, false, |machine, index, _| {
-                let found = baseline.reference.compare_device(
-                    &*machine.device,
-                    &baseline.reads[index],
-                    &settings.tolerance,
-                )?;
-                variation.add(index, &found);
-                read_varies[index] |= !found.is_none();
-                Ok(())
-            })?;
-            baseline.compare_run(script, &again);
-        }
-        machine.device.reorder(0);
-
+        let (mut baseline, mut variation, read_varies) = Baseline::repeat(machine, settings, file)?;
+        let suspect = script.kernels.iter().any(|kernel| kernel.scheduling.describe().is_some());
         let recorded = RecordedDifference::find(script, &baseline, &settings.tolerance)?;
         if fresh && suspect {
             variation.merge(&recorded.variation);
@@ -161,9 +126,142 @@ impl Baseline {
         Ok(baseline)
     }
 
+    /// As [`measure`](Self::measure), on a machine that runs black boxes. They may vary by themselves,
+    /// but must give the recorded results within the tolerance.
+    pub fn measure_with_black_boxes(
+        machine: &mut Machine,
+        settings: &Settings,
+        file: &Path,
+    ) -> Result<Baseline> {
+        let script = machine.script;
+        let (mut baseline, mut variation, _) = Baseline::repeat(machine, settings, file)?;
+        variation
+            .merge(&RecordedDifference::find(script, &baseline, &settings.tolerance)?.variation);
+        let culprit = "a black box gives other results when it is run again".to_owned();
+        baseline.notes.extend(variation.verdict(script, settings, &[culprit])?);
+        Ok(baseline)
+    }
+
+    /// Runs the script several times. Gives how the runs differ, and for each read whether it does.
+    fn repeat(
+        machine: &mut Machine,
+        settings: &Settings,
+        file: &Path,
+    ) -> Result<(Baseline, Variation, Vec<bool>)> {
+        let script = machine.script;
+        let limits = Limits::fault_free(settings.max_steps);
+        machine.build_ahead(limits, &[BuildKind::WholeLaunch], |_| true);
+        let mut reference = Reference::create(file)?;
+        let has_halves = script.kernels.iter().any(computes_halves);
+        let (mut reads, mut contents, started) = (Vec::new(), Contents::default(), Instant::now());
+        let launches = replay(machine, limits, true, |machine, _, read| {
+            let (device, range) = (&*machine.device, (read.address, read.len, read.dtype));
+            let mut kept =
+                reference.keep(device, read.address, read.len, read.dtype, has_halves)?;
+            kept.classes = read.shape.last().copied().unwrap_or(0);
+            reads.push(kept);
+            Ok(Reference::add_contents(&mut contents, device, range, &settings.tolerance)?)
+        })?;
+        let scheduling: Vec<_> =
+            script.kernels.iter().map(|kernel| kernel.scheduling.describe()).collect();
+        let suspect = scheduling.iter().any(Option::is_some);
+        let mut baseline = Baseline {
+            launches,
+            reads,
+            reference,
+            contents,
+            unread: Vec::new(),
+            scheduling,
+            unsteady: false,
+            notes: Vec::new(),
+            differs: None,
+            protection: None,
+            time: started.elapsed(),
+        };
+
+        let mut variation = Variation::default();
+        let mut read_varies = vec![false; script.reads.len()];
+        for run in 1..if suspect { RUNS_IF_SUSPECT } else { RUNS } {
+            machine.device.reorder(run);
+            let again = replay(machine, limits, false, |machine, index, _| {
+                let found = baseline.reference.compare_device(
+                    &*machine.device,
+                    &baseline.reads[index],
+                    &settings.tolerance,
+                )?;
+                variation.add(index, &found);
+                read_varies[index] |= !found.is_none();
+                Ok(())
+            })?;
+            baseline.compare_run(script, &again);
+        }
+        machine.device.reorder(0);
+        Ok((baseline, variation, read_varies))
+    }
+
+    /// Protects the machines, and [measures](Self::protect) the first.
+    pub fn add_protection(
+        &mut self,
+        machines: &mut [Machine],
+        policy: &Policy,
+        settings: &Settings,
+        open_cpu: OpenCpu,
+    ) -> Result<()> {
+        let sites = Some(settings.selection());
+        machines
+            .iter_mut()
+            .try_for_each(|machine| machine.add_protection(policy, open_cpu, sites))?;
+        if settings.duration.lasts() {
+            Census::clear(&*machines[0].device)?;
+        }
+        let started = Instant::now();
+        self.protect(&mut machines[0], settings)?;
+        self.time = self.time.max(started.elapsed());
+        let limits = self
+            .protection
+            .as_ref()
+            .map(|protection| protection.limits.clone())
+            .unwrap_or_default();
+        for protected in machines.iter_mut().flat_map(|machine| &mut machine.protected) {
+            protected.run.set_limits(limits.clone(), self.other_limits());
+        }
+        Ok(())
+    }
+
+    /// For each launch, the number of copies of its data that faults can hit.
+    pub fn copies(&self, settings: &Settings) -> Vec<u32> {
+        let copies = |launch: &LaunchBaseline| {
+            if settings.group == Group::Output { launch.replicas } else { settings.stored_copies() }
+        };
+        self.launches.iter().map(copies).collect()
+    }
+
+    /// With `--top-k`, the number of rows of scores that are judged. Fails if there are none.
+    pub fn samples(&self, script: &Script, tolerance: &Tolerance) -> Result<Option<u64>> {
+        let Some(k) = tolerance.top_k else { return Ok(None) };
+        let judged = script
+            .reads
+            .iter()
+            .zip(&self.reads)
+            .filter(|(read, _)| read.after > script.labels.start);
+        let rows: Vec<_> = judged
+            .filter_map(|(read, expected)| Some((read.len, expected.scores(tolerance)?)))
+            .collect();
+        if let Some((_, (_, classes))) =
+            rows.iter().find(|(_, (_, classes))| *classes <= k as usize)
+        {
+            return Err(Error::Input(format!(
+                "--top-k {k} would accept any row of {classes} scores; give a smaller one, or a tolerance"
+            )));
+        } else if rows.is_empty() {
+            return Err(Error::Input("--top-k needs floating-point scores, and the host reads none whose type is known; give --dtype".into()));
+        }
+        Ok(Some(rows.iter().map(|(len, (ty, classes))| len / (ty.size() * classes) as u64).sum()))
+    }
+
     /// Replays on a machine that is now protected, and takes the digests and sites from that run.
     /// Fails if protection finds an error or changes the results.
-    pub fn protect(&mut self, machine: &mut Machine, settings: &Settings) -> Result<()> {
+    fn protect(&mut self, machine: &mut Machine, settings: &Settings) -> Result<()> {
         let (script, mut variation) = (machine.script, Variation::default());
         let measured =
             replay(machine, Limits::fault_free(settings.max_steps), false, |machine, index, _| {
@@ -230,7 +328,10 @@ impl Baseline {
     fn compare_run(&mut self, script: &Script, again: &[LaunchBaseline]) {
         let mut same_so_far = true;
         for ((kept, other), launch) in self.launches.iter_mut().zip(again).zip(&script.launches) {
-            let Some(kernel) = launch.kernel() else { continue };
+            let Some(kernel) = launch.kernel() else {
+                same_so_far &= kept.digest == other.digest;
+                continue;
+            };
             if same_so_far && (kept.digest, kept.sites) != (other.digest, other.sites) {
                 self.scheduling[kernel]
                     .get_or_insert("its runs without a fault differ, which suggests a race");

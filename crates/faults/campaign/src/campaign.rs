@@ -7,17 +7,19 @@ mod verdict;
 pub use run::{Progress, RunRequest};
 
 use crate::baseline::{self, Baseline};
-use crate::launch_replay;
+use crate::data::survey;
+use crate::metric::Metric;
 use crate::process::{Program, ProgramExit, Rerun};
 use crate::runner::TrialRunner;
-use crate::targets::{id_hash, targets};
+use crate::targets::{id_hash, kernel_sites};
 use crate::workers::Worker;
+use crate::{follower, launch_replay};
 use std::path::Path;
 use std::sync::OnceLock;
 use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
 use warpguard_fault::{Census, Fault, Limits, Place};
-use warpguard_replay::{Machine, OpenCpu, Script};
+use warpguard_replay::{BlackBoxRole, Machine, OpenCpu, Script};
 use warpguard_results::{Invalid, Isolation, LaunchScope, Population, Settings, Strata, Trial};
 
 /// The number of other block and warp orders in which a fault is tried, to see whether it causes a
@@ -51,19 +53,19 @@ pub struct Campaign<'s> {
 
 impl<'s> Campaign<'s> {
     /// Runs the script without a fault. `program` is what was just recorded as `script`, if anything
-    /// was. `scratch` is an empty folder that outlives the campaign.
+    /// was. `scratch` is an empty folder that outlives the campaign. A follower may use `threads` cores.
     pub fn new(
         script: &'s Script<'s>,
         settings: Settings,
         program: Option<&'s Program>,
-        devices: Devices,
+        (devices, threads): (Devices, usize),
         open_cpu: OpenCpu,
         scratch: &Path,
     ) -> Result<Self> {
         script.require_covered_launch()?;
         if script.has_wgmma_kernel() && settings.needs_program() {
             return Err(warpguard_error::Error::Input(
-                "faults in wgmma's accumulators run only in replays; leave out --isolate process, --judge program and --unguarded".into(),
+                "faults in wgmma's accumulators run only in replays; leave out --isolate process and --judge program".into(),
             ));
         }
         if script.has_wgmma_kernel() && settings.duration.lasts() {
@@ -71,16 +73,7 @@ impl<'s> Campaign<'s> {
                 "faults in wgmma's accumulators are transient; leave out --duration".into(),
             ));
         }
-        let chosen_launches = targets(script, &settings)?;
-        let mut kernel_sites = vec![None; script.kernels.len()];
-        for call in script
-            .launches
-            .iter()
-            .zip(&chosen_launches)
-            .filter_map(|(launch, chosen)| launch.call().filter(|_| *chosen))
-        {
-            kernel_sites[call.kernel as usize] = Some(settings.selection());
-        }
+        let kernel_sites = kernel_sites(script, &settings)?;
         let machines = devices
             .into_iter()
             .map(|device| Machine::new(device, script, kernel_sites.clone(), false));
@@ -96,38 +89,49 @@ impl<'s> Campaign<'s> {
         };
         let mut census = take_census(&machines[0])?;
         let plain_sites = sites::plain(script, &settings, &baseline, census.as_ref());
+        let needs_follower = script.black_box_role == BlackBoxRole::Target;
+        let surveys = settings.hits_elements() && !needs_follower;
+        let mut regions = surveys
+            .then(|| survey(&mut machines[0], &baseline, &settings))
+            .transpose()?
+            .map(|found| found.regions);
         if let Some(policy) = &settings.protection {
-            let sites = Some(settings.selection());
-            machines
-                .iter_mut()
-                .try_for_each(|machine| machine.add_protection(policy, open_cpu, sites))?;
-            if settings.duration.lasts() {
-                Census::clear(&*machines[0].device)?;
-            }
-            baseline.protect(&mut machines[0], &settings)?;
+            baseline.add_protection(&mut machines, policy, &settings, open_cpu)?;
             census = take_census(&machines[0])?;
-            let limits = baseline
-                .protection
-                .as_ref()
-                .map(|protection| protection.limits.clone())
-                .unwrap_or_default();
-            for protected in machines.iter_mut().flat_map(|machine| &mut machine.protected) {
-                protected.run.set_limits(limits.clone(), baseline.other_limits());
-            }
+            regions.iter_mut().for_each(|regions| regions.copies = baseline.copies(&settings));
         }
-        let lanes = sites::lanes(&settings, census.as_ref());
-        let runner = TrialRunner {
+        let (device, metric) =
+            (machines[0].device.info().kind, settings.metric.as_ref().filter(|_| !needs_follower));
+        let mut runner = TrialRunner {
             script,
             id_hash: id_hash(script, &settings),
-            settings,
-            device: machines[0].device.info().kind,
-            baseline,
+            device,
             kernel_sites,
-            lanes,
+            lanes: sites::lanes(&settings, census.as_ref()),
             program: program.filter(|_| !script.has_wgmma_kernel()),
             scratch: scratch.to_owned(),
             rerun: OnceLock::new(),
+            regions,
+            samples: baseline.samples(script, &settings.tolerance)?,
+            metric: metric.map(|command| Metric::start(command, script, &baseline)).transpose()?,
+            follower_setup: follower::Setup {
+                recording: script.recording.path().to_owned(),
+                settings: settings.clone(),
+                typed_redux: settings.typed_redux,
+                device,
+                threads,
+                scratch: scratch.to_owned(),
+            },
+            follower: OnceLock::new(),
+            settings,
+            baseline,
         };
+        if needs_follower {
+            let ready = runner.follower()?.1.clone();
+            ready.regions.unread.iter().for_each(|&launch| runner.baseline.unread[launch] = true);
+            runner.baseline.notes.extend(ready.notes);
+            runner.regions = Some(ready.regions);
+        }
         let population = sites::population(&runner, &plain_sites, None)?;
         if runner.settings.needs_program() {
             runner.rerun()?;
@@ -179,7 +183,14 @@ impl<'s> Campaign<'s> {
 
     /// What protection does in a run without a fault.
     pub fn protection(&self) -> Option<&warpguard_protect::Summary> {
-        self.runner.baseline.protection.as_ref().map(|protection| &protection.summary)
+        let follower = self.runner.follower.get().filter(|_| self.runner.needs_follower());
+        let of_follower = follower.and_then(|started| started.as_ref().ok()?.1.protection.as_ref());
+        of_follower.or(self
+            .runner
+            .baseline
+            .protection
+            .as_ref()
+            .map(|protection| &protection.summary))
     }
 
     /// The places from which faults are drawn.
@@ -189,7 +200,7 @@ impl<'s> Campaign<'s> {
 
     /// The share of the launches whose results nothing reads.
     pub fn unread_launches(&self) -> f64 {
-        let unread = &self.runner.baseline.unread;
+        let unread = &self.runner.baseline.unread[self.runner.script.labels.start..];
         unread.iter().filter(|unread| **unread).count() as f64 / unread.len() as f64
     }
 
@@ -218,7 +229,10 @@ impl<'s> Campaign<'s> {
                 sms - 1
             )));
         }
-        let trial = self.runner.run(&mut self.workers[0].machine, fault)?;
+        let replay = self.runner.replay(&mut self.workers[0].machine, fault)?;
+        let in_program =
+            &self.runner.trial_fault(fault, self.runner.may_reach_black_boxes(&replay))?;
+        let trial = self.runner.finish(fault, Some(replay))?;
         let Some(program) = self.runner.program else { return Ok((trial, None)) };
         let TrialRunner { script, settings, baseline, kernel_sites, scratch, .. } = &self.runner;
         let finish = Rerun::run_on_real_files(
@@ -228,7 +242,7 @@ impl<'s> Campaign<'s> {
             baseline,
             kernel_sites,
             scratch,
-            fault,
+            in_program,
         )?;
         Ok((trial, Some(finish)))
     }
@@ -244,16 +258,18 @@ impl<'s> Campaign<'s> {
         // race.
         let can_tell =
             machine.device.info().kind == DeviceKind::Cpu && !trial.fault.duration().lasts();
-        if !can_tell || trial.path != Isolation::Launch {
+        let has_black_boxes = self.runner.script.black_box_role != BlackBoxRole::Skipped;
+        if !can_tell || has_black_boxes || trial.path != Isolation::Launch {
             return Ok(None);
         }
         let mut differs = false;
         for order in 1..=OTHER_ORDERS {
             self.runner.seek(machine, trial.fault.launch as usize)?;
             machine.device.reorder(order);
-            let TrialRunner { baseline, settings, .. } = &self.runner;
+            let damage = self.runner.trial_fault(&trial.fault, false)?.damage;
+            let fault = (&trial.fault, damage.as_ref());
             let replayed =
-                launch_replay::replay(machine, baseline, &settings.tolerance, &trial.fault);
+                launch_replay::replay(machine, self.runner.rules(), fault, &mut |_| Ok(()));
             machine.device.reorder(0);
             differs |= replayed?.0.outcome() != trial.outcome;
         }

@@ -1,14 +1,19 @@
 //! One trial by a replay of whole launches.
 
 use crate::baseline::Baseline;
+use crate::data::Guard;
+use crate::metric::{Change, Metric};
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use warpguard_error::Result;
-use warpguard_fault::{Difference, Evidence, Fault, LaunchMode, Sandbox, Tolerance, Unit};
+use warpguard_fault::{Damage, Difference, Evidence, Fault, LaunchMode, Moment, Sandbox, Unit};
 use warpguard_passes::sandbox::ControlBlock;
 use warpguard_recording::Op;
-use warpguard_replay::{Digest, Machine, Step, Work};
+use warpguard_replay::{Digest, Machine, Script, Step};
+use warpguard_results::Settings;
 
 /// Where a replay left a trial.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ending {
     /// The evidence is complete.
     Settled,
@@ -18,90 +23,216 @@ pub enum Ending {
     ReachedUncovered,
 }
 
-/// Runs `fault` on a machine that is at its launch, and stops once the outcome is certain.
+/// What the replays of all trials go by.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    pub baseline: &'a Baseline,
+    pub settings: &'a Settings,
+    pub metric: Option<&'a Metric>,
+    /// Only a machine that runs black boxes has these.
+    pub guards: Option<&'a HashMap<usize, Guard>>,
+}
+
+impl Rules<'_> {
+    /// Compares a part of a read. A metric's verdict comes later, so the part then joins `changes`.
+    pub fn compare(
+        &self,
+        (read, offset): (usize, u64),
+        found: &[u8],
+        changes: &mut Vec<Change>,
+    ) -> Result<Difference> {
+        let Baseline { reference, reads, .. } = self.baseline;
+        let mut difference =
+            reference.compare_piece(found, offset, &reads[read], &self.settings.tolerance)?;
+        if self.metric.is_some() && !difference.is_none() {
+            changes.push(Change { read, offset, data: found.to_vec() });
+            difference.intolerable = 0;
+        }
+        Ok(difference)
+    }
+
+    /// Ends a trial whose host has read all that it does, and nothing intolerable so far.
+    pub fn conclude(
+        &self,
+        script: &Script,
+        mut evidence: Evidence,
+        changes: &[Change],
+    ) -> Result<(Evidence, Ending)> {
+        if let Some(metric) = self.metric.filter(|_| !changes.is_empty()) {
+            evidence.difference.intolerable = u64::from(!metric.accepts(changes)?);
+        }
+        let is_tolerable = !evidence.difference.is_none() && evidence.difference.intolerable == 0;
+        Ok(if is_tolerable && script.launches_after_reading() {
+            diverged(evidence)
+        } else {
+            (evidence, Ending::Settled)
+        })
+    }
+}
+
+/// Ends the replay of a trial in which the host may react to a tolerable error.
+pub fn diverged(evidence: Evidence) -> (Evidence, Ending) {
+    let reason = "the host read a tolerable error, and only the program can show what follows";
+    (Evidence { unresolved: Some(reason.into()), ..evidence }, Ending::Diverged)
+}
+
+/// Whether the host may have chosen this step by what it has read.
+pub fn may_depend_on_reads(step: &Step) -> bool {
+    !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. } | Op::Effect { .. }))
+}
+
+/// Is told of a trial's evidence before corrupted data reaches a black box, and gets `None` once the
+/// device has survived that.
+pub type Watch<'a> = dyn FnMut(Option<&Evidence>) -> Result<()> + 'a;
+
+/// Runs `fault` on a machine that is at its launch, and stops once the outcome is certain. A fault in
+/// data comes with its `damage`.
 pub fn replay(
     machine: &mut Machine,
-    baseline: &Baseline,
-    tolerance: &Tolerance,
-    fault: &Fault,
+    rules: Rules,
+    (fault, damage): (&Fault, Option<&Damage>),
+    watch: &mut Watch,
 ) -> Result<(Evidence, Ending)> {
-    let script = machine.script;
-    let (first, lasts) = (fault.launch as usize, fault.duration().lasts());
+    let (script, first) = (machine.script, fault.launch as usize);
     // Where runs differ, the right digest after the launch has to come from this very snapshot.
     let first_digest = match script.launches[first].call() {
-        Some(call) if baseline.unsteady && !lasts => {
-            machine.digest_ahead(call, baseline.limits(script, first))?
+        Some(call) if rules.baseline.unsteady && !fault.duration().lasts() => {
+            machine.digest_ahead(call, rules.baseline.limits(script, first))?
         }
         _ => None,
     };
-    let mut run = Run { machine, baseline, fault, evidence: Evidence::default(), printed: Some(0) };
+    let mut run = Run {
+        machine,
+        rules,
+        fault,
+        damage,
+        first_digest,
+        evidence: Evidence::default(),
+        printed: Some(0),
+        changes: Vec::new(),
+        is_following: false,
+        has_damaged: false,
+    };
     for step in &script.steps[script.launches[first].step..] {
-        let continues = !matches!(step, Step::Read(_) | Step::Change(Op::Free { .. }));
-        if continues && !run.evidence.difference.is_none() {
+        if may_depend_on_reads(step) && !run.evidence.difference.is_none() {
             run.stopped()?;
-            return Ok(run.diverged());
+            return Ok(diverged(run.evidence));
         }
-        let settled = match *step {
-            Step::Change(ref op) => run.machine.change(op).map(|()| false)?,
-            Step::Read(index) => run.read(index, tolerance)?,
-            Step::Launch(index) => match &script.launches[index].work {
-                Work::Kernel(call) => {
-                    let mode =
-                        if index == first { LaunchMode::Inject(fault) } else { LaunchMode::Plain };
-                    run.machine.injector.set_launch(index as u64);
-                    run.machine.launch(call, baseline.limits(script, index), mode)?;
-                    let measured = baseline.launches[index];
-                    run.printed =
-                        run.printed.zip(measured.printed).map(|(sum, hash)| sum.wrapping_add(hash));
-                    // Measuring the digest costs a wait for the device, so it is done ever less
-                    // often.
-                    let measures = (index - first + 1).is_power_of_two()
-                        || script.kernels[call.kernel as usize].prints;
-                    let right = first_digest.filter(|_| index == first).unwrap_or(measured.digest);
-                    let control = measures.then(|| run.machine.measure()).transpose()?;
-                    control.is_some_and(|control| run.is_certain(&control, right))
-                }
-                Work::Opaque(opaque) => {
-                    // The other mirrors are out of date from here on, whatever they hold.
-                    run.machine.skip_opaque_launch()?;
-                    let (control, right) =
-                        (run.machine.measure()?, baseline.launches[index].digest.0);
-                    let settled = run.is_certain(&control, (right, control.mirrors));
-                    if !(settled || lasts && control.digest == right) {
-                        run.evidence.unresolved = Some(Evidence::reached_uncovered(&opaque.name));
-                        return Ok((run.evidence, Ending::ReachedUncovered));
-                    }
-                    settled
-                }
-            },
+        let ending = match *step {
+            Step::Change(ref op) => run.machine.change(op).map(|()| None)?,
+            Step::Read(index) => run.read(index)?.then_some(Ending::Settled),
+            Step::Launch(index) => run.launch(index, watch)?,
         };
-        if settled || run.machine.detected().is_some() && run.stopped()? {
+        if let Some(ending) = ending {
+            return Ok((run.evidence, ending));
+        } else if run.machine.detected().is_some() && run.stopped()? {
             return Ok((run.evidence, Ending::Settled));
         }
     }
     run.machine.finish()?;
-    if !run.stopped()? && !run.evidence.difference.is_none() && script.launches_after_reading() {
-        return Ok(run.diverged());
+    if run.stopped()? {
+        return Ok((run.evidence, Ending::Settled));
     }
-    Ok((run.evidence, Ending::Settled))
+    watch(None)?;
+    rules.conclude(script, run.evidence, &run.changes)
 }
 
 /// A trial whose replay is under way.
 struct Run<'a, 's> {
     machine: &'a mut Machine<'s>,
-    baseline: &'a Baseline,
+    rules: Rules<'a>,
     fault: &'a Fault,
+    damage: Option<&'a Damage>,
+    /// The right digest after the first launch, if it isn't the baseline's.
+    first_digest: Option<Digest>,
     evidence: Evidence,
     /// The sum of hashes of what should have been printed so far; `None` while that isn't known.
     printed: Option<u64>,
+    changes: Vec<Change>,
+    /// A black box has run on data that may be corrupted.
+    is_following: bool,
+    /// Some of the damage has been done.
+    has_damaged: bool,
 }
 
 impl Run<'_, '_> {
-    /// Ends the replay of a trial in which the host may react to a tolerable error.
-    fn diverged(mut self) -> (Evidence, Ending) {
-        let reason = "the host read a tolerable error, and only the program can show what follows";
-        self.evidence.unresolved = Some(reason.into());
-        (self.evidence, Ending::Diverged)
+    /// Runs a launch with the part of the fault that belongs to it. Returns the trial's ending, if
+    /// it ends here.
+    fn launch(&mut self, index: usize, watch: &mut Watch) -> Result<Option<Ending>> {
+        let (script, baseline, first) =
+            (self.machine.script, self.rules.baseline, self.fault.launch as usize);
+        self.damage(Moment { launch: index as u64, is_after: false })?;
+        let call = script.launches[index].call();
+        if let Some(call) = call {
+            let mode =
+                if index == first { LaunchMode::Inject(self.fault) } else { LaunchMode::Plain };
+            self.machine.injector.set_launch(index as u64);
+            self.machine.launch(call, baseline.limits(script, index), mode)?;
+        } else if !self.machine.runs_black_box(index) {
+            return self.reach_opaque_launch(index);
+        } else if let Some(ending) = self.launch_black_box(index, watch)? {
+            return Ok(Some(ending));
+        }
+        self.damage(Moment { launch: index as u64, is_after: true })?;
+        let measured = baseline.launches[index];
+        self.printed = self.printed.zip(measured.printed).map(|(sum, hash)| sum.wrapping_add(hash));
+        // Measuring the digest costs a wait for the device, so it is done ever less often.
+        let measures = (index - first + 1).is_power_of_two()
+            || call.is_some_and(|call| script.kernels[call.kernel as usize].prints);
+        let right = self.first_digest.filter(|_| index == first).unwrap_or(measured.digest);
+        let control = measures.then(|| self.machine.measure()).transpose()?;
+        let is_certain = control.is_some_and(|control| self.is_certain(&control, right, index + 1));
+        Ok(is_certain.then_some(Ending::Settled))
+    }
+
+    fn damage(&mut self, moment: Moment) -> Result<()> {
+        let Some(damage) = self.damage else { return Ok(()) };
+        self.has_damaged |= !damage.at(moment).is_empty();
+        Ok(self.machine.injector.damage(&*self.machine.device, self.fault, damage, moment)?)
+    }
+
+    /// The trial goes on past a launch that can't be run only if memory is right.
+    fn reach_opaque_launch(&mut self, index: usize) -> Result<Option<Ending>> {
+        // The other mirrors are out of date from here on, whatever they hold.
+        self.machine.launch_opaque(index)?;
+        let (control, right) =
+            (self.machine.measure()?, self.rules.baseline.launches[index].digest.0);
+        if self.is_certain(&control, (right, control.mirrors), index) {
+            return Ok(Some(Ending::Settled));
+        } else if control.digest == right {
+            return Ok(None);
+        }
+        self.evidence.unresolved =
+            Some(Evidence::reached_uncovered(self.machine.script.kernel_name(index)));
+        Ok(Some(Ending::ReachedUncovered))
+    }
+
+    /// Runs a black box, unless data that may be an index or a pointer is corrupted.
+    fn launch_black_box(&mut self, index: usize, watch: &mut Watch) -> Result<Option<Ending>> {
+        let script = self.machine.script;
+        let is_corrupted = self.has_damaged || self.damage.is_none();
+        let is_after_ptx =
+            index > self.fault.launch as usize && script.launches[index - 1].call().is_some();
+        if is_corrupted && (is_after_ptx || !self.is_following) {
+            if self.stopped()? {
+                return Ok(Some(Ending::Settled));
+            }
+            watch(Some(&self.evidence))?;
+        }
+        let has_other_data = self.damage.is_some_and(|damage| damage.has_other_data);
+        if is_corrupted && (is_after_ptx || has_other_data) && !self.rules.settings.unguarded {
+            let guard = self.rules.guards.and_then(|guards| guards.get(&index));
+            let is_following = self.is_following && !has_other_data;
+            if !guard
+                .map_or(Ok(false), |guard| guard.passes(&*self.machine.device, is_following))?
+            {
+                self.evidence.unresolved =
+                    Some(Evidence::reached_black_box(script.kernel_name(index)));
+                return Ok(Some(Ending::ReachedUncovered));
+            }
+        }
+        self.is_following |= is_corrupted;
+        self.machine.launch_opaque(index).map(|()| None)
     }
 
     /// Adds what kernels and the protector have reported to the evidence. Returns whether that ends
@@ -123,10 +254,12 @@ impl Run<'_, '_> {
         Ok(self.add_reports(&Sandbox::report(&*self.machine.device)?))
     }
 
-    /// Whether the outcome is certain, given the digest that memory should have.
-    fn is_certain(&mut self, control: &ControlBlock, digest: Digest) -> bool {
+    /// Whether the outcome is certain, given the digest that memory should have before the launch
+    /// `next`.
+    fn is_certain(&mut self, control: &ControlBlock, digest: Digest, next: usize) -> bool {
+        let last_patch = self.damage.and_then(|damage| damage.patches.last());
         let may_still_fire = match self.fault.unit {
-            Unit::Replica(_) => false,
+            Unit::Replica(_) => last_patch.is_some_and(|patch| patch.moment.launch >= next as u64),
             Unit::Vote(_) => !self.machine.has_reached_target(),
             Unit::All => true,
         };
@@ -141,11 +274,18 @@ impl Run<'_, '_> {
     }
 
     /// Compares one read of the host. Returns whether the outcome is now certain.
-    fn read(&mut self, index: usize, tolerance: &Tolerance) -> Result<bool> {
-        let Baseline { reference, reads, .. } = self.baseline;
-        let script = self.machine.script;
-        self.machine.before_read(&script.reads[index])?;
-        let found = reference.compare_device(&*self.machine.device, &reads[index], tolerance)?;
+    fn read(&mut self, index: usize) -> Result<bool> {
+        let Baseline { reference, reads, .. } = self.rules.baseline;
+        let read = &self.machine.script.reads[index];
+        self.machine.before_read(read)?;
+        let device = &*self.machine.device;
+        let mut found =
+            reference.compare_device(device, &reads[index], &self.rules.settings.tolerance)?;
+        if self.rules.metric.is_some() && !found.is_none() {
+            let mut data = vec![0; read.len as usize];
+            device.read(read.address, &mut data)?;
+            found = self.rules.compare((index, 0), &data, &mut self.changes)?;
+        }
         // After a halt, the program would never have got to this read.
         if !found.is_none() && self.stopped()? {
             return Ok(true);

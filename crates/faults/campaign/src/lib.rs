@@ -5,11 +5,15 @@
 
 mod baseline;
 mod campaign;
+mod data;
+pub mod follower;
 mod hit_lines;
 mod launch_replay;
+mod metric;
 pub mod process;
 mod runner;
 mod sample;
+mod slots;
 mod sweep;
 mod targets;
 mod trial_counts;

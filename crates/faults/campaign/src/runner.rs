@@ -1,17 +1,20 @@
 //! The ways in which a trial runs, and the choice between them.
 
 use crate::baseline::Baseline;
-use crate::launch_replay::{self, Ending};
-use crate::process::{Program, Rerun, gives_crashes};
+use crate::data::Regions;
+use crate::follower::{self, Follower, Ready, Replay};
+use crate::launch_replay::{self, Ending, Rules};
+use crate::metric::Metric;
+use crate::process::{Program, Rerun, TrialFault, gives_crashes};
 use crate::{sample, sweep};
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{
-    BlockReplay, BuildKind, Evidence, Fault, Limits, Place, ReplayResult, SiteSelection,
+    BlockReplay, BuildKind, Evidence, Fault, Group, Limits, Place, ReplayResult, SiteSelection,
 };
-use warpguard_replay::{Machine, Script, ScriptLaunch, Step, Work};
+use warpguard_replay::{BlackBoxRole, Machine, Script, ScriptLaunch, Step, Work};
 use warpguard_results::{Draw, Isolation, Judge, Settings, Trial};
 
 /// Corruption that is passed on from a launch of fewer blocks than this soon affects all of them.
@@ -33,6 +36,14 @@ pub struct TrialRunner<'s> {
     pub scratch: PathBuf,
     /// Set up when the first trial needs the real program.
     pub rerun: OnceLock<Result<Rerun<'s>>>,
+    /// Where faults in data can hit, if those are the faults.
+    pub regions: Option<Regions>,
+    /// With `--top-k`, the rows of scores that are judged.
+    pub samples: Option<u64>,
+    pub metric: Option<Metric>,
+    pub follower_setup: follower::Setup,
+    /// Started when the first trial needs it.
+    pub follower: OnceLock<Result<(Mutex<Follower>, Ready)>>,
 }
 
 impl<'s> TrialRunner<'s> {
@@ -56,6 +67,38 @@ impl<'s> TrialRunner<'s> {
         self.rerun.get_or_init(set_up).as_ref().map_err(Error::clone)
     }
 
+    /// The process that runs black boxes, which is started on first use.
+    pub fn follower(&self) -> Result<&(Mutex<Follower>, Ready)> {
+        let start = || {
+            Follower::start(self.follower_setup.clone())
+                .map(|(new, ready)| (Mutex::new(new), ready))
+        };
+        self.follower.get_or_init(start).as_ref().map_err(Error::clone)
+    }
+
+    /// Whether all trials run in the follower.
+    pub fn needs_follower(&self) -> bool {
+        self.script.black_box_role == BlackBoxRole::Target
+    }
+
+    /// See [`Follower::run`].
+    pub fn follow(
+        &self,
+        faults: &[Fault],
+        done: &mut dyn FnMut(Vec<(usize, Replay)>) -> Result<()>,
+    ) -> Result<()> {
+        self.follower()?.0.lock().expect("no worker panics").run(faults, done)
+    }
+
+    pub fn rules(&self) -> Rules<'_> {
+        Rules {
+            baseline: &self.baseline,
+            settings: &self.settings,
+            metric: self.metric.as_ref(),
+            guards: None,
+        }
+    }
+
     fn fault_free(&self) -> Limits {
         Limits::fault_free(self.settings.max_steps)
     }
@@ -68,6 +111,10 @@ impl<'s> TrialRunner<'s> {
     pub fn locate(&self, machine: &mut Machine<'s>, draws: &[Draw]) -> Result<Vec<Fault>> {
         if self.settings.duration.lasts() {
             return Ok(sample::in_lanes(self.id_hash, &self.settings, &self.lanes, draws));
+        }
+        if let Some(regions) = &self.regions {
+            let places = draws.iter().map(|draw| regions.place(&self.settings, draw));
+            return Ok(sample::faults(self.id_hash, &self.settings, draws, places.collect()));
         }
         self.seek(machine, draws[0].launch)?;
         let tallies = self
@@ -97,7 +144,10 @@ impl<'s> TrialRunner<'s> {
         // block ran.
         let sampled =
             self.settings.protection.as_ref().is_some_and(|policy| policy.sample.is_some());
-        let whole = self.settings.duration.lasts() || sampled;
+        let whole = self.settings.duration.lasts()
+            || sampled
+            || self.regions.is_some()
+            || self.metric.is_some();
         !saves_nothing && !whole && self.kernel_suits_blocks(call.kernel as usize)
     }
 
@@ -140,36 +190,117 @@ impl<'s> TrialRunner<'s> {
 
     /// The finished trial, with the outcome that its evidence gives.
     pub fn settled(&self, fault: Fault, evidence: Evidence, path: Isolation) -> Trial {
-        let call =
-            self.script.launches[warpguard_results::launch_of(&fault, &evidence) as usize].call();
-        let kernel = call.expect("faults are aimed at covered launches").kernel;
-        let kernel = self.script.kernels[kernel as usize].name.clone();
-        Trial { fault, kernel, outcome: evidence.outcome(), evidence, path }
+        let launch = warpguard_results::launch_of(&fault, &evidence) as usize;
+        let is_several = matches!(fault.place, Place::Several { .. });
+        let buffer = match (fault.place, &self.regions) {
+            (Place::Data { elements, .. }, Some(regions)) => {
+                regions.holding(launch, elements.address).map(|region| {
+                    let buffer = &regions.buffers[region.buffer];
+                    (
+                        buffer.name.clone(),
+                        (elements.address - buffer.range.start) / u64::from(region.size),
+                    )
+                })
+            }
+            _ => None,
+        };
+        Trial {
+            fault,
+            kernel: if is_several { String::new() } else { self.script.kernel_name(launch).into() },
+            layer: Some(self.layer(launch)).filter(|layer| !layer.is_empty()).map(str::to_owned),
+            buffer,
+            wrong_samples: self.samples.map(|all| evidence.difference.intolerable.min(all)),
+            outcome: evidence.outcome(),
+            evidence,
+            path,
+        }
+    }
+
+    /// The layer that the faults of a launch count for. A fault that is there for longer has none.
+    pub fn layer(&self, launch: usize) -> &str {
+        let Settings { duration, group, .. } = self.settings;
+        let is_in_launch = duration.is_transient()
+            && group != Group::Memory
+            && !self.settings.has_several_faults();
+        if is_in_launch { self.script.labels.layer(launch) } else { "" }
+    }
+
+    /// A fault as a trial in the real program needs it.
+    pub fn trial_fault(&self, fault: &Fault, may_reach_black_boxes: bool) -> Result<TrialFault> {
+        let damage = self
+            .regions
+            .as_ref()
+            .map(|regions| regions.damage(&self.settings, fault))
+            .transpose()?;
+        Ok(TrialFault { fault: *fault, damage, may_reach_black_boxes })
+    }
+
+    /// Runs one trial by a replay of whole launches: on this machine, or else in the follower.
+    pub fn replay(&self, machine: &mut Machine<'s>, fault: &Fault) -> Result<Replay> {
+        let mut replay = None;
+        if !self.needs_follower() {
+            self.seek(machine, fault.launch as usize)?;
+            let damage = self.trial_fault(fault, false)?.damage;
+            let (evidence, ending) = launch_replay::replay(
+                machine,
+                self.rules(),
+                (fault, damage.as_ref()),
+                &mut |_| Ok(()),
+            )?;
+            // Black boxes that can't be run again leave the trial unresolved.
+            let goes_on = ending == Ending::ReachedUncovered
+                && self.script.black_box_role == BlackBoxRole::Followed
+                && !matches!(self.follower(), Err(Error::Target(_)));
+            if !goes_on {
+                return Ok(Replay { evidence, ending, path: Isolation::Launch });
+            }
+        }
+        self.follow(&[*fault], &mut |mut done| Ok(replay = done.pop()))?;
+        Ok(replay.expect("the follower gives each fault's result").1)
+    }
+
+    /// Whether a replay has shown that a trial's data may reach the black boxes of the real program.
+    pub fn may_reach_black_boxes(&self, replay: &Replay) -> bool {
+        self.script.black_box_role != BlackBoxRole::Skipped
+            && replay.ending != Ending::ReachedUncovered
     }
 
     /// Runs one trial by a replay of whole launches, and in the real program if that doesn't settle
     /// it.
     pub fn run(&self, machine: &mut Machine<'s>, fault: &Fault) -> Result<Trial> {
-        let in_trial = |error: Error| error.within(&format!("the trial {fault}"));
-        if self.settings.isolation != Isolation::Process {
-            self.seek(machine, fault.launch as usize)?;
-            let (evidence, ending) =
-                launch_replay::replay(machine, &self.baseline, &self.settings.tolerance, fault)
-                    .map_err(in_trial)?;
+        let has_black_boxes = self.script.black_box_role != BlackBoxRole::Skipped;
+        let replay = (self.settings.isolation != Isolation::Process || has_black_boxes)
+            .then(|| self.replay(machine, fault));
+        self.finish(
+            fault,
+            replay.transpose().map_err(|error| error.within(&format!("the trial {fault}")))?,
+        )
+    }
+
+    /// Makes a trial of its replay, or runs it in the real program if that doesn't settle it.
+    pub fn finish(&self, fault: &Fault, replay: Option<Replay>) -> Result<Trial> {
+        let may_reach_black_boxes =
+            replay.as_ref().is_some_and(|replay| self.may_reach_black_boxes(replay));
+        if let Some(Replay { evidence, ending, path }) =
+            replay.filter(|_| self.settings.isolation != Isolation::Process)
+        {
             let needs_program = match ending {
                 Ending::Settled => self.needs_program(&evidence),
+                _ if self.settings.metric.is_some() => false,
                 Ending::Diverged => match self.program.map(|_| self.rerun()) {
                     // Only a program that can't be run again leaves the trial unresolved.
                     None | Some(Err(Error::Target(_))) => false,
                     Some(rerun) => rerun.map(|_| true)?,
                 },
-                Ending::ReachedUncovered => self.settings.unguarded,
+                Ending::ReachedUncovered => self.settings.unguarded && self.program.is_some(),
             };
             if !needs_program {
-                return Ok(self.settled(*fault, evidence, Isolation::Launch));
+                return Ok(self.settled(*fault, evidence, path));
             }
         }
-        let (outcome, evidence) = self.rerun()?.trial(fault).map_err(in_trial)?;
+        let trial = self.rerun()?.trial(&self.trial_fault(fault, may_reach_black_boxes)?);
+        let (outcome, evidence) =
+            trial.map_err(|error| error.within(&format!("the trial {fault}")))?;
         Ok(Trial { outcome, ..self.settled(*fault, evidence, Isolation::Process) })
     }
 }

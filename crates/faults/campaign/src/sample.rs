@@ -36,7 +36,7 @@ pub fn in_lanes(id_hash: u32, settings: &Settings, lanes: &[Place], draws: &[Dra
     faults(id_hash, settings, draws, places.collect())
 }
 
-fn faults(
+pub fn faults(
     recording: u32,
     settings: &Settings,
     draws: &[Draw],

@@ -92,7 +92,7 @@ impl Sweep<'_, '_> {
                         self.machine.launch(call, limits, LaunchMode::Plain)?
                     }
                     Some(call) => self.machine.launch(call, self.limits, LaunchMode::Plain)?,
-                    None => self.machine.skip_opaque_launch()?,
+                    None => self.machine.launch_opaque(index)?,
                 }
                 // Where runs differ, what the host should read isn't known bit for bit.
                 if call.is_none() || self.baseline.unsteady {

@@ -1,11 +1,13 @@
 //! Which launches take faults.
 
+use std::collections::{HashMap, HashSet};
+use warpguard_device::DeviceInfo;
 use warpguard_error::{Error, Result};
-use warpguard_fault::{Fault, Group, Place, Unit};
+use warpguard_fault::{Fault, Group, Place, SiteSelection, Unit};
 use warpguard_ptx::plain_name;
 use warpguard_recording::Recording;
-use warpguard_replay::{Script, ScriptLaunch, Work};
-use warpguard_results::{Isolation, Settings, kernel_filter};
+use warpguard_replay::{BlackBoxRole, Script, ScriptLaunch, Work};
+use warpguard_results::{Isolation, Settings, kernel_filter, name_filter};
 
 /// The hash of the code, as fault IDs and results hold it.
 ///
@@ -19,10 +21,22 @@ pub fn sites_hash(script: &Script, settings: &Settings) -> u32 {
         ^ if differs && !selection.typed_redux { u32::from_be_bytes(*b"redx") } else { 0 }
 }
 
-/// The hash that the IDs of these faults start with. Protection adds code, so it changes the hash.
+/// The hash that the IDs of these faults start with. Protection adds code, so it changes the hash. So
+/// does all that decides where the several faults of a trial are.
 pub(crate) fn id_hash(script: &Script, settings: &Settings) -> u32 {
     let hash = |text: String| twox_hash::XxHash3_64::oneshot(text.as_bytes()) as u32;
+    let Settings { kernel, launches, range, buffer, shape, .. } = settings;
+    let aim = || {
+        serde_json::json!([
+            kernel,
+            launches.clone().map(|all| [all.start, all.end]),
+            range,
+            buffer,
+            shape
+        ])
+    };
     sites_hash(script, settings)
+        ^ if settings.has_several_faults() { hash(aim().to_string()) } else { 0 }
         ^ settings.protection.as_ref().map_or(0, |policy| hash(policy.fingerprint()))
 }
 
@@ -34,18 +48,26 @@ pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Resu
     let is_typed = [&typed, &current].map(|settings| id_hash(script, settings) == fault.recording)
         == [true, false];
     let settings = if is_typed { &typed } else { &current };
-    let call = script.launches.get(fault.launch as usize).and_then(ScriptLaunch::call);
-    let fits = call.is_some_and(|call| match (fault.unit, fault.place) {
-        (Unit::Replica(copy), Place::Memory { address }) => {
-            copy < settings.stored_copies() && call.extent.contains(&address)
-        }
-        (_, Place::Thread { .. }) if settings.protection.is_some() => true,
-        (Unit::Replica(0), Place::Thread { block, thread, .. }) => {
-            block < call.shape.grid.count() && u64::from(thread) < call.shape.block.count()
-        }
-        (_, Place::Lane { .. }) => script.first_covered() == Some(fault.launch as usize),
-        _ => false,
-    });
+    let launch = script.launches.get(fault.launch as usize);
+    let is_covered = launch.is_some_and(|launch| script.is_covered(launch));
+    let copies = settings.protection.as_ref().map_or(1, |policy| policy.mirrors());
+    let fits = is_covered
+        && fault.is_in_data()
+        && matches!(fault.unit, Unit::Replica(copy) if copy < copies);
+    let fits = fits
+        || launch.and_then(ScriptLaunch::call).is_some_and(|call| {
+            match (fault.unit, fault.place) {
+                (Unit::Replica(copy), Place::Memory { address }) => {
+                    copy < settings.stored_copies() && call.extent.contains(&address)
+                }
+                (_, Place::Thread { .. }) if settings.protection.is_some() => true,
+                (Unit::Replica(0), Place::Thread { block, thread, .. }) => {
+                    block < call.shape.grid.count() && u64::from(thread) < call.shape.block.count()
+                }
+                (_, Place::Lane { .. }) => script.first_covered() == Some(fault.launch as usize),
+                _ => false,
+            }
+        });
     if fault.recording == id_hash(script, settings) && !fits {
         return Err(Error::Input(format!(
             "{fault} is not a fault of this target, which has no such launch or place; copy the ID from the campaign's results"
@@ -58,12 +80,21 @@ pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Resu
         )));
     }
     let duration = fault.duration();
+    let isolation = settings.isolation.max(Isolation::Launch);
+    if let Place::Several { .. } = fault.place {
+        return Ok(Settings {
+            model: fault.corruption.model,
+            bit: fault.corruption.bit,
+            isolation,
+            ..settings.clone()
+        });
+    }
     let settings = Settings {
         duration,
         model: fault.corruption.model,
         bit: fault.corruption.bit,
         kernel: None,
-        isolation: settings.isolation.max(Isolation::Launch),
+        isolation,
         launches: duration.is_transient().then(|| fault.launch..fault.launch + 1),
         ..settings.clone()
     };
@@ -75,10 +106,13 @@ pub fn settings_for(script: &Script, fault: &Fault, settings: &Settings) -> Resu
 pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
     let pattern = settings.kernel.as_deref().unwrap_or_default();
     let matches = kernel_filter(Some(pattern))?;
-    let chosen: Vec<bool> = script.kernels.iter().map(|kernel| matches(&kernel.name)).collect();
-    let named =
-        |launch: &ScriptLaunch| launch.call().is_some_and(|call| chosen[call.kernel as usize]);
-    if !script.launches.iter().any(named) {
+    let (in_range, mut known) = (name_filter("--range", &settings.range)?, HashMap::new());
+    let is_named = |(index, launch): (usize, &ScriptLaunch)| {
+        script.is_covered(launch)
+            && *known.entry(script.kernel_name(index)).or_insert_with_key(|name| matches(name))
+    };
+    let named: Vec<bool> = script.launches.iter().enumerate().map(is_named).collect();
+    if !named.contains(&true) {
         let opaque = script.launches.iter().find_map(|launch| match &launch.work {
             Work::Opaque(opaque) if matches(&opaque.name) => Some(opaque),
             _ => None,
@@ -100,12 +134,33 @@ pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
         return Ok(script.launches.iter().map(|launch| launch.call().is_some()).collect());
     }
     let range = settings.launches.clone().unwrap_or(0..u64::MAX);
-    let targets: Vec<bool> = script
-        .launches
-        .iter()
-        .zip(0..)
-        .map(|(launch, n)| named(launch) && range.contains(&n))
-        .collect();
+    let labels = &script.labels;
+    let is_inside = |launch: usize| {
+        settings.range.is_none() || labels.ranges[launch].iter().any(|name| in_range(name))
+    };
+    let studied = labels.start..script.launches.len();
+    if !studied.clone().any(is_inside) {
+        let mut seen = HashSet::new();
+        let names = studied
+            .flat_map(|launch| labels.ranges[launch].iter())
+            .filter(|name| seen.insert(*name));
+        let names: Vec<&str> = names.take(8).map(String::as_str).collect();
+        return Err(Error::Input(match (&settings.range, names.is_empty()) {
+            (None, _) => "no launch comes after the mark `warpguard start`".into(),
+            (Some(_), true) => "--range needs NVTX ranges, and no launch lies in one".into(),
+            (Some(pattern), false) => format!(
+                "--range `{pattern}` matches no range of a launch; there are such ones as {}",
+                names.join(", ")
+            ),
+        }));
+    }
+    let is_chosen = |launch: usize| {
+        named[launch]
+            && launch >= labels.start
+            && range.contains(&(launch as u64))
+            && is_inside(launch)
+    };
+    let targets: Vec<bool> = (0..named.len()).map(is_chosen).collect();
     if !targets.contains(&true) {
         return Err(Error::Input(format!(
             "--launch selects no launch of a covered, chosen kernel; the launches are 0..{}, and a range leaves out its end",
@@ -115,9 +170,35 @@ pub fn targets(script: &Script, settings: &Settings) -> Result<Vec<bool>> {
     Ok(targets)
 }
 
-/// The script of a recording, with every kernel that can take the faults of `settings`.
-pub fn script_for_faults<'r>(recording: &'r Recording, settings: &Settings) -> Result<Script<'r>> {
+/// For each kernel, its fault sites if it takes faults.
+pub(crate) fn kernel_sites(
+    script: &Script,
+    settings: &Settings,
+) -> Result<Vec<Option<SiteSelection>>> {
+    let mut sites = vec![None; script.kernels.len()];
+    for (launch, _) in
+        script.launches.iter().zip(targets(script, settings)?).filter(|(_, is_chosen)| *is_chosen)
+    {
+        launch.kernel().inspect(|&kernel| sites[kernel] = Some(settings.selection()));
+    }
+    Ok(sites)
+}
+
+/// The script of a recording, with every kernel that can take the faults of `settings`. `device`
+/// describes the campaign's device, and is called only if there are black boxes.
+pub fn script_for_faults<'r>(
+    recording: &'r Recording,
+    settings: &Settings,
+    device: impl FnOnce() -> Result<DeviceInfo>,
+) -> Result<Script<'r>> {
     let is_chosen = kernel_filter(settings.kernel.as_deref())?;
     let reaches_wgmma = settings.group == Group::Accumulator && settings.protection.is_none();
-    Script::with_wgmma(recording, &|name| reaches_wgmma && is_chosen(name))
+    let mut script = Script::with_wgmma(recording, &|name| reaches_wgmma && is_chosen(name))?;
+    // A fault that lasts would have to hit the black boxes too, and `wgmma` notes no types.
+    let can_follow = settings.duration.is_transient() && !script.has_wgmma_kernel();
+    if can_follow && !script.native_modules.is_empty() && script.has_black_boxes_for(&device()?) {
+        script.black_box_role =
+            if settings.hits_elements() { BlackBoxRole::Target } else { BlackBoxRole::Followed };
+    }
+    Ok(script)
 }

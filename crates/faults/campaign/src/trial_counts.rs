@@ -13,7 +13,7 @@ pub struct TrialCounts {
     /// The outcomes of the trials whose fault hit a vote.
     pub voter: Counts,
     /// The number of trials that each [`Isolation`] has settled.
-    pub paths: [u64; 3],
+    pub paths: [u64; 4],
     /// The instructions that were hit, by kernel, PTX line and source line, with the source file.
     pub places: BTreeMap<(u32, u32, u32), Option<String>>,
     /// The kernel of each launch.
@@ -44,7 +44,7 @@ impl TrialCounts {
             judge: judge.clone(),
             outcomes: vec![Counts::default(); script.launches.len()],
             voter: Counts::default(),
-            paths: [0; 3],
+            paths: [0; 4],
             places: BTreeMap::new(),
             kernels: kernels.collect(),
         }

@@ -4,7 +4,7 @@ use crate::targets::targets;
 use std::collections::BTreeMap;
 use warpguard_error::Result;
 use warpguard_ptx::plain_name;
-use warpguard_replay::{Script, Work};
+use warpguard_replay::Script;
 use warpguard_results::{Cause, Invalid, Settings};
 
 /// The most kernels that a detail names.
@@ -30,13 +30,13 @@ pub fn invalid_causes(
     allowed: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<Invalid>> {
     let (mut opaque, mut left_out) = (BTreeMap::<&str, u64>::new(), BTreeMap::<&str, u64>::new());
-    for (launch, chosen) in script.launches.iter().zip(targets(script, settings)?) {
-        match &launch.work {
-            Work::Opaque(launch) => *opaque.entry(&launch.name).or_default() += 1,
-            Work::Kernel(_) if chosen => {}
-            Work::Kernel(call) => {
-                *left_out.entry(&script.kernels[call.kernel as usize].name).or_default() += 1
-            }
+    for (index, chosen) in
+        targets(script, settings)?.into_iter().enumerate().skip(script.labels.start)
+    {
+        let list =
+            if script.is_covered(&script.launches[index]) { &mut left_out } else { &mut opaque };
+        if !chosen {
+            *list.entry(script.kernel_name(index)).or_default() += 1;
         }
     }
     let without_faults = |launches: BTreeMap<&str, u64>, why: &str| {
@@ -55,7 +55,7 @@ pub fn invalid_causes(
         });
     let causes = [
         without_faults(opaque, "which warpguard doesn't cover"),
-        without_faults(left_out, "which --kernel or --launch leaves out"),
+        without_faults(left_out, "which --kernel, --launch or --range leaves out"),
         refused,
     ];
     Ok(causes.into_iter().flatten().collect())

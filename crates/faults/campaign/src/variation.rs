@@ -72,7 +72,10 @@ impl Variation {
         let cause = culprits.first().map(|culprit| format!(" ({culprit})")).unwrap_or_default();
         let finding = format!("results vary without any fault{cause}: {}", self.describe(script));
         let suggestion = self.suggestion();
-        if self.total.intolerable == 0 || settings.judge != Judge::Device {
+        if self.total.intolerable == 0
+            || settings.judge != Judge::Device
+            || settings.metric.is_some()
+        {
             let advice = suggestion
                 .map(|flag| format!("; a tolerance of {flag} leaves room for that"))
                 .unwrap_or_default();

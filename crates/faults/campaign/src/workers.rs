@@ -3,6 +3,7 @@
 //! A batch takes up to three passes through the recording: one turns draws into faults, one runs
 //! them by block replay, and one replays whole launches for the trials that are left.
 
+use crate::launch_replay::Ending;
 use crate::runner::TrialRunner;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -139,6 +140,9 @@ impl<'s> WorkerPool<'_, 's> {
         let launches = draws.chunk_by(|a, b| a.launch == b.launch);
         let launches: Vec<LaunchTrials> =
             launches.map(|draws| LaunchTrials { draws, faults: OnceLock::new() }).collect();
+        if self.runner.needs_follower() {
+            return self.follow(workers, &launches);
+        }
         let has_block_replay = workers.iter().all(|worker| worker.block_replay.is_some());
         let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) =
             launches.iter().partition(|launch| {
@@ -186,6 +190,38 @@ impl<'s> WorkerPool<'_, 's> {
             self.send(others.into_iter().filter_map(corrected));
         }
         self.replay(workers, left).map(drop)
+    }
+
+    /// Runs all trials in the follower. Those that need the real program then share the workers.
+    fn follow(&self, workers: &mut [Worker<'s>], launches: &[LaunchTrials]) -> Result<()> {
+        let (mut numbers, mut faults, mut open) = (Vec::new(), Vec::new(), Vec::new());
+        for launch in launches {
+            numbers.extend(launch.draws.iter().map(|draw| draw.trial));
+            faults.extend(self.faults(&mut workers[0].machine, launch)?);
+        }
+        self.runner.follow(&faults, &mut |replays| {
+            let mut done = Vec::new();
+            for (at, replay) in replays {
+                if replay.ending == Ending::Settled && !self.runner.settings.needs_program() {
+                    done.push((
+                        numbers[at],
+                        self.runner.settled(faults[at], replay.evidence, replay.path),
+                    ));
+                } else {
+                    open.push((at, replay));
+                }
+            }
+            self.send(done.into_iter());
+            if self.stopped.load(Relaxed) {
+                Err(Error::Tool("the campaign has stopped".into()))
+            } else {
+                Ok(())
+            }
+        })?;
+        self.each(workers, &open, |_, (at, replay)| {
+            let trial = self.runner.finish(&faults[*at], Some(replay.clone()))?;
+            Ok(self.send(std::iter::once((numbers[*at], trial))))
+        })
     }
 
     fn send(&self, mut done: impl Iterator<Item = NumberedTrial>) {

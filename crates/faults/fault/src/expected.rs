@@ -33,7 +33,7 @@ pub struct Expected {
     pub address: u64,
     pub len: u64,
     /// The element type, if all of the data has the same.
-    dtype: Option<ElementType>,
+    pub dtype: Option<ElementType>,
     /// The offset in the file of this read's tags. They are kept only if they are not all equal.
     #[serde(rename = "tags")]
     tags_offset: Option<u64>,
@@ -41,8 +41,34 @@ pub struct Expected {
     copied: bool,
     /// A kernel stored some of it with a type that isn't clear.
     pub unclear: bool,
+    /// The elements in each row of scores; 0 if the whole read is one row.
+    pub classes: u64,
     /// The offset in the file of this read's bytes. The hash of each page follows them.
     offset: u64,
+}
+
+impl Expected {
+    /// The type and the number of the scores in each row, if the read is judged by its classes.
+    pub fn scores(&self, tolerance: &Tolerance) -> Option<(ElementType, usize)> {
+        let ty = tolerance.top_k.and(tolerance.dtype.or(self.dtype)).filter(|ty| ty.is_float())?;
+        let classes = if self.classes == 0 { self.len / ty.size() as u64 } else { self.classes };
+        let is_whole = classes > 0 && self.len.is_multiple_of(classes * ty.size() as u64);
+        is_whole.then_some((ty, classes as usize))
+    }
+
+    /// Widens a part of the read to whole rows of scores. `None` if it isn't judged by those.
+    fn rows(&self, (start, end): (u64, u64), tolerance: &Tolerance) -> Option<(u64, u64)> {
+        let row = self.scores(tolerance).map(|(ty, classes)| (ty.size() * classes) as u64)?;
+        Some((start / row * row, end.next_multiple_of(row)))
+    }
+
+    /// Splits a part of the read into pieces that can each be compared alone.
+    fn pieces(&self, part: (u64, u64), tolerance: &Tolerance) -> Vec<(u64, usize)> {
+        match self.rows(part, tolerance) {
+            Some((start, end)) => vec![(start, (end - start) as usize)],
+            None => pieces(part.0, part.1).collect(),
+        }
+    }
 }
 
 /// The file with the fault-free data of every read, against which trials are compared.
@@ -117,6 +143,7 @@ impl Reference {
             tags_offset: None,
             copied: false,
             unclear: false,
+            classes: 0,
             offset,
         };
         if dtype.is_none() && len > 0 {
@@ -171,8 +198,9 @@ impl Reference {
         Ok(())
     }
 
-    /// Compares `found` with the expected bytes from `at` on.
-    fn compare_piece(
+    /// Compares `found` with the expected bytes from `at` on. It must not start or end within an
+    /// element, or within a row of scores.
+    pub fn compare_piece(
         &self,
         found: &[u8],
         at: u64,
@@ -198,6 +226,9 @@ impl Reference {
         expected: &Expected,
         tolerance: &Tolerance,
     ) -> Result<Difference> {
+        if let Some((scores, k)) = expected.scores(tolerance).zip(tolerance.top_k) {
+            return Ok(Tolerance::compare_classes(found, right, scores, k as usize));
+        }
         let Some(tags_offset) = expected.tags_offset.filter(|_| found != right) else {
             return Ok(tolerance.compare_stored(found, right, expected.dtype, expected.copied));
         };
@@ -216,6 +247,16 @@ impl Reference {
         tolerance: &Tolerance,
     ) -> Result<Option<Difference>> {
         let (&Expected { address, len, .. }, mut total) = (expected, Difference::default());
+        if expected.scores(tolerance).is_some() {
+            let hull = delta.runs(&(address..address + len)).reduce(|all, run| all.start..run.end);
+            let part =
+                hull.map(|run| (run.start.saturating_sub(address), len.min(run.end - address)));
+            let (start, end) =
+                part.and_then(|part| expected.rows(part, tolerance)).unwrap_or_default();
+            let mut found = self.data(expected, start, (end - start) as usize)?.into_owned();
+            delta.apply(address + start, &mut found);
+            return self.compare_piece(&found, start, expected, tolerance).map(Some);
+        }
         for run in delta.runs(&(address..address + len)) {
             if expected.tags_offset.is_some() && !address.is_multiple_of(WIDEST_ELEMENT) {
                 return Ok(None);
@@ -229,6 +270,11 @@ impl Reference {
             total.add(&self.compare_typed(&found, &right, start, expected, tolerance)?);
         }
         Ok(Some(total))
+    }
+
+    /// A part of a read's fault-free data.
+    pub fn data(&self, expected: &Expected, at: u64, size: usize) -> Result<Cow<'_, [u8]>> {
+        self.bytes(expected.offset + at, size)
     }
 
     /// Reads from the file, through the memory map if the read is small.
@@ -253,7 +299,7 @@ impl Reference {
         tolerance: &Tolerance,
     ) -> Result<Difference> {
         let mut total = Difference::default();
-        for (at, size) in pieces(0, expected.len) {
+        for (at, size) in expected.pieces((0, expected.len), tolerance) {
             total.add(&self.compare_piece(
                 &data[at as usize..][..size],
                 at,
@@ -273,7 +319,7 @@ impl Reference {
         is_excused: impl Fn(u64) -> bool,
     ) -> Result<Difference> {
         let mut total = Difference::default();
-        for (at, size) in pieces(0, expected.len) {
+        for (at, size) in expected.pieces((0, expected.len), tolerance) {
             let right = self.bytes(expected.offset + at, size)?;
             let mut found = data[at as usize..][..size].to_vec();
             for ((found, right), address) in
@@ -296,8 +342,13 @@ impl Reference {
         tolerance: &Tolerance,
     ) -> Result<Difference> {
         let mut total = Difference::default();
-        for (start, end) in self.suspect_ranges(device, expected)? {
-            for (at, size) in pieces(start, end) {
+        let mut suspects = self.suspect_ranges(device, expected)?;
+        if expected.scores(tolerance).is_some() {
+            suspects =
+                suspects.into_iter().reduce(|all, next| (all.0, next.1)).into_iter().collect();
+        }
+        for part in suspects {
+            for (at, size) in expected.pieces(part, tolerance) {
                 let mut found = vec![0; size];
                 device.read(expected.address + at, &mut found)?;
                 total.add(&self.compare_piece(&found, at, expected, tolerance)?);

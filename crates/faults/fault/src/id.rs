@@ -5,8 +5,11 @@
 //!
 //! A lasting fault names an SM, a lane and an opcode, and starts at its launch:
 //! `5e1f03aa.all.l0.sm12.lane5.gp-1a2b3c4d.permanent.bit.9c41d07e`.
+//!
+//! A fault in data names its elements, `5e1f03aa.r0.l3.output-200000100040-w4.bit.9c41d07e`, and a
+//! trial with several names their seed: `5e1f03aa.r0.l0.output-n5-77e1.bit.9c41d07e`.
 
-use crate::{Corruption, Duration, Group, Model, SiteSelection};
+use crate::{Amount, Corruption, Duration, Elements, Group, Model, SiteSelection};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -42,6 +45,10 @@ pub enum Place {
     Memory { address: u64 },
     /// Each result of `group` that this lane of this SM computes with this opcode.
     Lane { group: Group, sm: u32, lane: u32, opcode: u32, duration: Duration },
+    /// Elements that the launch has written, or for the group `memory` those of a buffer before it.
+    Data { group: Group, elements: Elements },
+    /// Several such faults, from the launch on. The campaign's settings and the seed decide where.
+    Several { group: Group, amount: Amount, seed: u64 },
 }
 
 impl Fault {
@@ -49,6 +56,7 @@ impl Fault {
     pub fn selection(&self) -> SiteSelection {
         let group = match self.place {
             Place::Thread { group, .. } | Place::Lane { group, .. } => group,
+            Place::Data { group, .. } | Place::Several { group, .. } => group,
             Place::Memory { .. } => Group::Memory,
         };
         let transient = self.corruption.model.selection(group, self.corruption.bit);
@@ -60,6 +68,11 @@ impl Fault {
             Place::Lane { duration, .. } => duration,
             _ => Duration::Transient,
         }
+    }
+
+    /// Whether it is a list of patches: see [`Damage`](crate::Damage).
+    pub fn is_in_data(&self) -> bool {
+        matches!(self.place, Place::Data { .. } | Place::Several { .. })
     }
 
     /// Whether it hits a thread of the launch itself, and neither memory nor a vote.
@@ -100,6 +113,13 @@ impl fmt::Display for Fault {
             Place::Lane { group, sm, lane, opcode, duration } => {
                 write!(f, "sm{sm}.lane{lane}.{group}-{opcode:08x}.{duration}")?
             }
+            Place::Data { group, elements } => write!(f, "{group}-{elements}")?,
+            Place::Several { group, amount: Amount::Count(count), seed } => {
+                write!(f, "{group}-n{count}-{seed:x}")?
+            }
+            Place::Several { group, amount: Amount::Rate(rate), seed } => {
+                write!(f, "{group}-p{rate}-{seed:x}")?
+            }
         }
         let Corruption { model, bit, draw } = self.corruption;
         write!(f, ".{model}{}.{draw:08x}", bit.map(|bit| format!("@{bit}")).unwrap_or_default())
@@ -123,6 +143,21 @@ fn named<T: fmt::Display>(all: impl IntoIterator<Item = T>, name: &str) -> Optio
     all.into_iter().find(|item| item.to_string() == name)
 }
 
+fn parse_data(text: &str) -> Option<Place> {
+    let (group, rest) = text.split_once('-')?;
+    let group = named(Group::ALL, group).copied().filter(|group| group.hits_data())?;
+    let Some((front, last)) = rest.rsplit_once('-') else {
+        let address = u64::from_str_radix(rest, 16).ok().filter(|_| group == Group::Memory)?;
+        return Some(Place::Memory { address });
+    };
+    let amount = match front.split_at_checked(1)? {
+        ("n", count) => Amount::Count(count.parse().ok()?),
+        ("p", rate) => Amount::Rate(rate.parse().ok()?),
+        _ => return Some(Place::Data { group, elements: Elements::parse(rest)? }),
+    };
+    Some(Place::Several { group, amount, seed: u64::from_str_radix(last, 16).ok()? })
+}
+
 fn parse(text: &str) -> Option<Fault> {
     let parts: Vec<&str> = text.split('.').collect();
     let [recording, unit, launch, place @ .., model, draw] = parts.as_slice() else { return None };
@@ -134,13 +169,11 @@ fn parse(text: &str) -> Option<Fault> {
     };
     let hex = |digits: &str| u32::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 8);
     let place = match place {
-        [word] => {
-            Place::Memory { address: u64::from_str_radix(word.strip_prefix("memory-")?, 16).ok()? }
-        }
+        [word] => parse_data(word)?,
         [block, thread, site] => {
             let (group, occurrence) = site.rsplit_once('-')?;
             Place::Thread {
-                group: named(Group::ALL, group).copied().filter(|group| *group != Group::Memory)?,
+                group: named(Group::ALL, group).copied().filter(|group| !group.hits_data())?,
                 block: block.strip_prefix('b')?.parse().ok()?,
                 thread: thread.strip_prefix('t')?.parse().ok()?,
                 occurrence: occurrence.parse().ok()?,
@@ -197,6 +230,11 @@ mod tests {
             "00000001.r2.l0.memory-200000100040.zero.00000000",
             "00000001.all.l0.sm131.lane31.gp-0a2b3c4d.permanent.stuck-1@3.00000000",
             "00000001.all.l2.sm0.lane0.fp32-1a2b3c4d.intermittent-25.bit.00000000",
+            "00000001.r0.l3.output-200000100040-w4.bit.00000000",
+            "00000001.r1.l3.memory-200000100042-w2x8.bit@14.00000000",
+            "00000001.r0.l3.output-200000100040-w8x4y16p4096.zero.00000000",
+            "00000001.r0.l0.output-n5-77e1.bit.00000000",
+            "00000001.r0.l0.memory-p25e-7-0.bit.00000000",
             "00000001.v1.l0.b0.t0.gp-0.bit.00000000",
         ];
         for id in others.into_iter().chain([fault.to_string().as_str()]) {

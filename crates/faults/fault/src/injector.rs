@@ -1,7 +1,7 @@
 //! Runs sandboxed launches that count fault sites or take a fault.
 
 use crate::lasting::ActiveFault;
-use crate::{Census, Fault, Fired, Place, Unit};
+use crate::{Census, Damage, Fault, Fired, Moment, Patcher, Place, Unit};
 use std::ops::Range;
 use warpguard_device::layout::{self, CONTROL, COUNTS, GRID_WORKSPACE};
 use warpguard_device::{Device, GrowingArea, Result};
@@ -35,6 +35,8 @@ pub struct Injector {
     pub sandbox: Sandbox,
     counts: GrowingArea,
     injected: Option<Injected>,
+    /// `None` until the first fault in data.
+    patcher: Option<Patcher>,
     lasting: Option<ActiveFault<BuildKey>>,
 }
 
@@ -42,7 +44,13 @@ impl Injector {
     /// Without `prints`, a kernel's `printf` only adds to a hash.
     pub fn new(device: &dyn Device, prints: bool) -> Result<Injector> {
         let sandbox = Sandbox::new(device, prints)?;
-        Ok(Injector { sandbox, counts: GrowingArea::at(COUNTS), injected: None, lasting: None })
+        Ok(Injector {
+            sandbox,
+            counts: GrowingArea::at(COUNTS),
+            injected: None,
+            patcher: None,
+            lasting: None,
+        })
     }
 
     /// Sets the first `len` bytes of the counts to zero.
@@ -112,6 +120,31 @@ impl Injector {
         Ok(())
     }
 
+    pub fn patcher(&mut self, device: &dyn Device) -> Result<&mut Patcher> {
+        Ok(match &mut self.patcher {
+            Some(patcher) => patcher,
+            none => none.insert(Patcher::new(device)?),
+        })
+    }
+
+    /// Does the part of a fault in data that is due at this moment.
+    pub fn damage(
+        &mut self,
+        device: &dyn Device,
+        fault: &Fault,
+        damage: &Damage,
+        moment: Moment,
+    ) -> Result<()> {
+        let replica = if let Unit::Replica(replica) = fault.unit { replica } else { 0 };
+        let fired = match damage.at(moment) {
+            // At a low bit error rate, a trial may have no fault at all. It counts all the same.
+            [] => damage.patches.is_empty().then(|| damage.fired(0)),
+            _ => self.patcher(device)?.damage(device, (damage, moment), replica)?,
+        };
+        self.injected = fired.map(Injected::InMemory).or(self.injected.take());
+        Ok(())
+    }
+
     /// Says which launch of the program comes next, so that a lasting fault can report where it first fired.
     pub fn set_launch(&mut self, launch: u64) {
         self.lasting.iter_mut().for_each(|fault| fault.launch = launch);
@@ -171,10 +204,6 @@ impl LaunchMode<'_> {
     /// Adds this mode's parameters to `plain`, which are those of the sandbox.
     fn params(self, plain: KernelParams) -> KernelParams {
         match self {
-            LaunchMode::Plain
-            | LaunchMode::Inject(Fault {
-                place: Place::Memory { .. } | Place::Lane { .. }, ..
-            }) => plain,
             LaunchMode::Tally { types } => {
                 let flags =
                     plain.flags | KernelParams::TALLY | if types { KernelParams::TYPES } else { 0 };
@@ -199,6 +228,7 @@ impl LaunchMode<'_> {
                 target: occurrence.saturating_add(1),
                 ..corruption.params(64, plain)
             },
+            LaunchMode::Plain | LaunchMode::Inject(_) => plain,
         }
     }
 }

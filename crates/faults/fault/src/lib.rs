@@ -4,6 +4,7 @@
 //! nothing that is too heavy for the shim.
 
 mod blocks;
+mod data;
 mod duration;
 mod expected;
 mod id;
@@ -17,6 +18,7 @@ mod protected_run;
 mod trial_config;
 
 pub use blocks::{ActiveTrial, BlockReplay, Delta, OutvotedReplica, ReplayResult};
+pub use data::{Amount, BitErrorRate, Damage, Elements, Moment, Patch, Patcher, Shape};
 pub use duration::Duration;
 pub use expected::{Expected, Reference};
 pub use id::{Fault, Place, Unit};

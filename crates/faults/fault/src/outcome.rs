@@ -114,6 +114,14 @@ impl Evidence {
         halt.or(self.unresolved.clone()).or(self.detected.clone())
     }
 
+    /// The reason for a trial that ends at a black box which could run.
+    pub fn reached_black_box(name: &str) -> String {
+        format!(
+            "corrupted data that is not known to be floating-point would reach `{}`, which has no sandbox",
+            warpguard_ptx::plain_name(name)
+        )
+    }
+
     /// The reason for a trial that ends at a launch which can't run in the sandbox.
     pub fn reached_uncovered(name: &str) -> String {
         format!(

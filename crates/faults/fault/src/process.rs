@@ -2,8 +2,8 @@
 
 use crate::trial_config::read_json;
 use crate::{
-    Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, ProtectedRun,
-    Reference, TrialConfig, TrialRequest,
+    Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, Moment,
+    ProtectedRun, Reference, TrialConfig, TrialRequest,
 };
 use std::path::Path;
 use warpguard_device::{self as device, FaultKind};
@@ -186,6 +186,23 @@ impl ProcessTrial {
         self.save_evidence().map(|()| done)
     }
 
+    /// Does what a fault in data does right before the latest launch, or right after it.
+    fn damage(&mut self, state: State, is_after: bool) -> Result<(), Stop> {
+        let (Some(fault), Some(damage)) = (&self.request.fault, &self.request.damage) else {
+            return Ok(());
+        };
+        let moment = Moment { launch: self.launches - 1, is_after };
+        if moment.launch < fault.launch {
+            return Ok(());
+        }
+        self.started = true;
+        let mirrors = self.run.as_ref().map_or(1, |run| run.protector.policy().mirrors());
+        let injector = injector(&mut self.injector, state)?;
+        injector.sandbox.cover(state.device, &state.memory.arena().extent(), mirrors)?;
+        injector.damage(state.device, fault, damage, moment)?;
+        self.collect_reports(state).map(drop)
+    }
+
     fn compare_final_buffers(&mut self, state: State) -> Result<(), Stop> {
         while let Some(&ExpectedCall::Final(expected)) =
             self.next.and_then(|next| self.config.events.get(next))
@@ -227,7 +244,11 @@ impl Supervisor for ProcessTrial {
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.feed(state, Event::Changed(op))?;
         match *op {
-            Op::Opaque(_) => self.compare_final_buffers(state)?,
+            Op::Opaque(_) => {
+                self.damage(state, true)?;
+                self.save_evidence()?;
+                self.compare_final_buffers(state)?
+            }
             Op::Read { address, len, data: Some(data), .. } => {
                 let same = |_: &ProcessTrial, event| match event {
                     ExpectedCall::Read(expected)
@@ -281,6 +302,7 @@ impl Supervisor for ProcessTrial {
             prepared.sandbox.cover(state.device, &sandboxed.extent, mirrors).map_err(failed)?;
             prepared.begin_fault(state.device, fault, &sandboxed.extent).map_err(failed)?;
         }
+        self.damage(state, false)?;
         if self.feed(state, Event::Launch((*launch).into()))? != Some(Handled::Fully) {
             let mode = fault.as_ref().filter(|fault| fault.is_in_a_replica());
             let mode = mode.map_or(LaunchMode::Plain, LaunchMode::Inject);
@@ -288,6 +310,7 @@ impl Supervisor for ProcessTrial {
                 .launch(state.device, &sandboxed, mode)
                 .map_err(failed)?;
         }
+        self.damage(state, true)?;
         state.device.synchronize().map_err(failed)?;
         let agreed = self.run.as_mut().map_or(0, |run| run.take_output(true));
         let printed = self.collect_reports(state)?.wrapping_add(agreed);
@@ -306,15 +329,22 @@ impl Supervisor for ProcessTrial {
             if let ExpectedCall::Opaque { digest } = event { Some(digest) } else { None }
         })?;
         self.launches += 1;
-        // As in a replay, a black box takes no faults and needs no replicas.
+        self.damage(state, false)?;
+        // As in a replay, a black box needs no replicas.
         self.feed(state, Event::Launch(NativeLaunch::named(launch.code.name).into()))?;
-        if !self.started || self.config.unguarded {
-            return Ok(Launched::LeftToRuntime);
+        // The replay can't know what a host does that has read an error.
+        let is_safe = self.request.may_reach_black_boxes && self.evidence.difference.is_none();
+        if !self.started || self.config.unguarded || is_safe {
+            return self.save_evidence().map(|()| Launched::LeftToRuntime);
         }
+        let is_damaged = self.request.damage.as_ref().is_some_and(|damage| {
+            let now = Moment { launch: self.launches - 1, is_after: false };
+            damage.patches.first().is_some_and(|first| first.moment <= now)
+        });
         let intact = match expected {
             _ if !self.evidence.difference.is_none() => false,
             Some(Some(digest)) => state.memory.digest(state.device).map_err(failed)? == digest,
-            Some(None) => true,
+            Some(None) => !is_damaged,
             None => false,
         };
         if !intact {

@@ -1,6 +1,6 @@
 //! What a campaign tells a trial in the real program.
 
-use crate::{Evidence, Expected, Fault, Limits, SiteSelection, Tolerance};
+use crate::{Damage, Evidence, Expected, Fault, Limits, SiteSelection, Tolerance};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -63,6 +63,10 @@ pub struct TrialRequest {
     pub config: PathBuf,
     /// `None` for a run without a fault, which is judged from its start.
     pub fault: Option<Fault>,
+    /// What the fault does, if it is in data.
+    pub damage: Option<Damage>,
+    /// A replay has shown that what the fault corrupts may reach black boxes.
+    pub may_reach_black_boxes: bool,
     /// Where to keep the [`Evidence`] up to date.
     pub evidence: PathBuf,
 }

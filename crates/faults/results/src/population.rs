@@ -19,6 +19,8 @@ const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 pub struct LaunchSites<'a> {
     /// The kernel's mangled name.
     pub kernel: &'a str,
+    /// Its innermost NVTX range, if it has one.
+    pub layer: &'a str,
     pub sites: [u64; 2],
     /// Whether nothing reads the results.
     pub unread: [bool; 2],
@@ -58,10 +60,11 @@ impl Population {
             if sites == 0 {
                 return (0, 0);
             }
-            let key = (launch.kernel.to_owned(), voter, unread);
-            let at = *known.entry(key).or_insert_with_key(|(kernel, ..)| {
+            let key = (launch.kernel.to_owned(), launch.layer.to_owned(), voter, unread);
+            let at = *known.entry(key).or_insert_with_key(|(kernel, layer, ..)| {
                 strata.push(Stratum {
                     kernel: kernel.clone(),
+                    layer: layer.clone(),
                     voter,
                     unread,
                     ..Stratum::default()

@@ -22,5 +22,9 @@ CREATE TABLE trials (
     max_rel_error REAL,
     reason        TEXT,
     path          TEXT NOT NULL,
-    checksum      INTEGER NOT NULL
+    checksum      INTEGER NOT NULL,
+    layer         TEXT,
+    buffer        TEXT,
+    element       INTEGER,
+    wrong_samples INTEGER
 ) STRICT;

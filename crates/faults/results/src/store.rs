@@ -22,7 +22,7 @@ use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
 
 /// The format version that this release writes.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 /// SQLite's mark of the file's format: "WGRS".
 const APPLICATION_ID: u32 = 0x5747_5253;
 const CACHE_KIB: i32 = 16 << 10;

@@ -9,11 +9,14 @@ use warpguard_fault::Outcome;
 /// The share of the trials that is divided equally among the strata, as the least that each gets.
 const FLOOR: f64 = 0.2;
 
-/// The sites of one kernel, or of the votes that follow it. The field names are its JSON.
+/// The sites of one kernel in one layer, or of the votes that follow it. The field names are its JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stratum {
     /// The kernel's mangled name. Lasting faults have a single stratum, in which it is empty.
     pub kernel: String,
+    /// The innermost NVTX range of its launches, if they have one.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub layer: String,
     /// Whether the sites are those of the votes.
     pub voter: bool,
     /// Whether nothing reads the results of its launches.
@@ -147,6 +150,11 @@ impl Strata {
     /// As [`corruptions`](Self::corruptions), in one kernel and its votes.
     pub fn corruptions_in(&self, kernel: &str, over: LaunchScope) -> Sample {
         self.sample(|stratum| stratum.kernel == kernel && over.has(stratum), Stratum::corruptions)
+    }
+
+    /// As [`corruptions`](Self::corruptions), in one layer.
+    pub fn corruptions_in_layer(&self, layer: &str) -> Sample {
+        self.sample(|stratum| stratum.layer == layer, Stratum::corruptions)
     }
 
     /// The sample of crashes and hangs per fault.

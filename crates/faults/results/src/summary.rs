@@ -8,7 +8,7 @@ use crate::validity::BLIND_AFTER;
 use crate::{Cause, Counts, Invalid, LaunchScope, Rate, Setup, Shard, Strata, TAIL};
 use serde::{Deserialize, Serialize};
 use warpguard_device::DeviceKind;
-use warpguard_fault::{Duration, Group, Model};
+use warpguard_fault::{BitErrorRate, Duration, Group, Model, Shape};
 use warpguard_protect::KernelProtection;
 use warpguard_replay::Uncovered;
 
@@ -28,13 +28,25 @@ pub struct Summary {
     pub model: Model,
     #[serde(default, skip_serializing_if = "Duration::is_transient")]
     pub duration: Duration,
+    #[serde(default, skip_serializing_if = "Shape::is_element")]
+    pub shape: Shape,
+    /// These two are set if a trial has several faults.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub faults_per_trial: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bit_error_rates: Vec<BitErrorRate>,
+    /// With `--top-k`, the rows of scores that each trial is judged by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
     pub trials: u64,
     pub trials_per_second: f64,
     /// Trials that an earlier command had finished.
     pub resumed_trials: u64,
-    /// Trials by where they were settled: in single blocks, in whole launches, in the real program.
+    /// Trials by where they were settled: in single blocks, side by side, in whole launches, in the real program.
     #[serde(default)]
     pub block_trials: u64,
+    #[serde(default)]
+    pub parallel_trials: u64,
     #[serde(default)]
     pub launch_trials: u64,
     pub process_trials: u64,
@@ -65,6 +77,9 @@ pub struct Summary {
     #[serde(default = "usual_tail")]
     pub tail: f64,
     pub kernels: Vec<KernelSummary>,
+    /// The innermost NVTX ranges, in the order of their first launches.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<LayerSummary>,
     #[serde(default)]
     pub strata: Strata,
     pub uncovered: Vec<Uncovered>,
@@ -111,6 +126,7 @@ impl Summary {
                 false => row.outcomes.sdc_rate(),
             };
         }
+        self.layers = LayerSummary::of(strata, tail);
         // A little wrong data that goes unseen proves nothing, but no gate may pass because of it.
         let unseen = strata.never_seen();
         let decides =
@@ -137,6 +153,7 @@ impl Summary {
         // One shard's judge may have seen what another's didn't.
         self.invalid.retain(|item| !item.is_from_trials());
         self.block_trials += other.block_trials;
+        self.parallel_trials += other.parallel_trials;
         self.launch_trials += other.launch_trials;
         self.process_trials += other.process_trials;
         // Shards of one campaign have the same kernels in the same order.
@@ -174,4 +191,39 @@ pub struct KernelSummary {
     pub sdc_rate: Rate,
     /// Why its results or its faults may differ from run to run, if they may.
     pub depends_on_scheduling: Option<String>,
+}
+
+/// The trials of the launches that have one innermost NVTX range.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LayerSummary {
+    /// Empty for the launches outside all ranges.
+    pub name: String,
+    pub sites: u64,
+    pub trials: u64,
+    pub outcomes: Counts,
+    pub sdc_rate: Rate,
+}
+
+impl LayerSummary {
+    /// None if no launch lies in a range.
+    fn of(strata: &Strata, tail: f64) -> Vec<LayerSummary> {
+        let mut layers: Vec<LayerSummary> = Vec::new();
+        for stratum in &strata.0 {
+            let at =
+                layers.iter().rposition(|layer| layer.name == stratum.layer).unwrap_or_else(|| {
+                    layers.push(LayerSummary {
+                        name: stratum.layer.clone(),
+                        sites: 0,
+                        trials: 0,
+                        outcomes: Counts::default(),
+                        sdc_rate: strata.corruptions_in_layer(&stratum.layer).rate(tail),
+                    });
+                    layers.len() - 1
+                });
+            layers[at].sites = layers[at].sites.saturating_add(stratum.sites);
+            layers[at].trials += stratum.outcomes.total();
+            layers[at].outcomes.add(&stratum.outcomes);
+        }
+        if layers.iter().all(|layer| layer.name.is_empty()) { Vec::new() } else { layers }
+    }
 }

@@ -9,6 +9,12 @@ pub struct Trial {
     pub fault: Fault,
     /// The mangled name of its launch's kernel.
     pub kernel: String,
+    /// The innermost NVTX range of its launch, if that has one.
+    pub layer: Option<String>,
+    /// For a fault in data: the buffer's name, and the index of the first element that it changed.
+    pub buffer: Option<(String, u64)>,
+    /// With `--top-k`, the rows of scores whose classes were wrong.
+    pub wrong_samples: Option<u64>,
     pub outcome: Outcome,
     pub evidence: Evidence,
     /// Where the outcome was settled.

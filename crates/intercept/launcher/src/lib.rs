@@ -40,6 +40,9 @@ impl Error {
     }
 }
 
+/// Names the library to which NVTX sends a program's ranges and marks.
+const NVTX: &str = "NVTX_INJECTION64_PATH";
+
 /// A command that runs the program under the shims. Its paths are absolute, so the caller may set
 /// another working folder. `exchange_dir` is created if need be, and serves one run at a time.
 pub fn command(
@@ -88,6 +91,12 @@ pub fn command(
                 Ok(())
             })
         };
+    }
+    // A profiler that the user has started keeps its ranges, except in a recording.
+    if matches!(job.mode, Mode::Record { .. })
+        || job.mode != Mode::Plain && env::var_os(NVTX).is_none()
+    {
+        command.env(NVTX, unpack::core_library()?);
     }
     command.args(args).env(EXCHANGE, exchange);
     // A program's DT_RPATH takes precedence over the search path, so the shims are preloaded too.

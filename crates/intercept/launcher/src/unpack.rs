@@ -49,6 +49,11 @@ pub fn shims(device: DeviceKind) -> Result<Shims> {
     })
 }
 
+/// The shim's own library, which the others load.
+pub fn core_library() -> Result<PathBuf> {
+    Ok(unpacked()?.join(FILES[0].0))
+}
+
 /// The library that logs what a checkpointed program learns from its host.
 pub fn host_inputs_library() -> Result<PathBuf> {
     Ok(unpacked()?.join(FILES[4].0))

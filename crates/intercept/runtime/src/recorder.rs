@@ -10,7 +10,7 @@ use crate::{
 };
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
-use warpguard_recording::{Header, NativeCall, Op, Opaque, Writer};
+use warpguard_recording::{Header, Label, NativeCall, Op, Opaque, Writer};
 
 /// The most bytes in an [`Op::Effect`] of whole pages.
 const EFFECT_BYTES: u64 = 16 << 20;
@@ -35,6 +35,8 @@ pub struct Recorder {
     diverged: HashSet<u64>,
     /// A call has held the address of a black box's variable, which lies elsewhere in a replay.
     has_seen_variable_address: bool,
+    /// The ranges of the next launch, if they have changed since the latest.
+    ranges: Option<Label>,
 }
 
 fn failed(error: impl std::fmt::Display) -> Stop {
@@ -56,6 +58,7 @@ impl Recorder {
             native_modules: HashMap::new(),
             diverged: HashSet::new(),
             has_seen_variable_address: false,
+            ranges: None,
         })
     }
 
@@ -150,7 +153,32 @@ impl Supervisor for Recorder {
         Reach::DryRun
     }
 
+    fn label(&mut self, state: State, label: Label) -> Result<(), Stop> {
+        match &label {
+            Label::Ranges(_) => return Ok(_ = self.ranges.replace(label)),
+            Label::Buffer(buffer) | Label::Output(buffer) => {
+                let (range, size) = (buffer.range(), buffer.dtype.size() as u64);
+                let holder = state.memory.arena().containing(range.start);
+                let is_inside = holder.is_some_and(|found| range.end <= found.address + found.size);
+                if range.is_empty() {
+                    return Ok(());
+                } else if !is_inside || !range.start.is_multiple_of(size) {
+                    return Err(Stop::Refused(format!(
+                        "the buffer `{}` is not an aligned array within one allocation from cudaMalloc; \
+                         check the address, type and shape in its mark",
+                        buffer.name
+                    )));
+                }
+            }
+            Label::Start => {}
+        }
+        self.append(&Op::Label(label))
+    }
+
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
+        if let Some(ranges) = self.ranges.take_if(|_| op.is_launch()) {
+            self.append(&Op::Label(ranges))?;
+        }
         self.has_launched |= op.is_launch();
         if let Op::Write { address, data } = *op {
             self.follow_pointers(state, address, data);

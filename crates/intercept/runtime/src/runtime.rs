@@ -15,7 +15,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use warpguard_device::layout::{BASE, END, ORIGIN, PAGE, RESERVATIONS};
 use warpguard_device::{self as device, Backing};
-use warpguard_recording::Op;
+use warpguard_recording::{Label, Op};
 
 /// The state of one program on one device. Each call is done when it returns, as far as any later
 /// call can tell.
@@ -52,6 +52,11 @@ pub struct Runtime {
 }
 
 impl Runtime {
+    /// Tells the supervisor of a name that the program has given.
+    pub fn label(&mut self, label: Label) -> Result<()> {
+        self.journal.with_supervisor(|supervisor, state| supervisor.label(state, label))
+    }
+
     pub fn new(
         platform: Arc<dyn Platform>,
         supervisor: Option<Box<dyn Supervisor>>,

@@ -7,7 +7,7 @@ use crate::{Graph, NativeLaunch, OpaqueDetails, PtxLaunch, Variables};
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::{Alias, Device};
-use warpguard_recording::{Memory, Op};
+use warpguard_recording::{Label, Memory, Op};
 
 /// Sees every device call of a program, one at a time and in one order.
 ///
@@ -81,6 +81,11 @@ pub trait Supervisor: Send {
 
     /// Called once `op` is done, and before the program sees its result.
     fn observe(&mut self, _state: State, _op: &Op<&[u8]>) -> Result<(), Stop> {
+        Ok(())
+    }
+
+    /// Called when the program names its launches or its memory.
+    fn label(&mut self, _state: State, _label: Label) -> Result<(), Stop> {
         Ok(())
     }
 

@@ -28,6 +28,7 @@ mod graphs;
 mod handles;
 mod jit_link;
 mod locks;
+mod nvtx;
 mod process;
 mod protection;
 mod serve;

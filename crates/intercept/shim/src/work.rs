@@ -110,6 +110,7 @@ impl KernelWork {
             cluster: self.cluster,
             own_build: build.as_ref().map(|build| build as _),
         };
+        crate::nvtx::tell_ranges(runtime)?;
         let shares_host_memory = runtime.shares_host_memory();
         watchdog::launching(&self.function, stream, shares_host_memory, || runtime.launch(&request))
     }

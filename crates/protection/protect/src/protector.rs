@@ -109,6 +109,12 @@ impl Protector {
         })
     }
 
+    /// The number of replicas of the latest launch that was protected.
+    pub fn latest_replicas(&self) -> u32 {
+        let row = self.report.summary.kernels.get(self.report.latest_row);
+        row.and_then(|row| row.protect).map_or(1, |protect| protect.copies())
+    }
+
     pub fn feed(
         &mut self,
         device: &dyn Device,

@@ -5,6 +5,7 @@
 
 mod error;
 mod frame;
+mod label;
 mod memory;
 mod op;
 mod reader;
@@ -12,6 +13,7 @@ mod writer;
 
 pub use error::Error;
 pub use frame::{VERSION, has_magic};
+pub use label::{Label, MARK_PREFIX, NamedBuffer};
 pub use memory::Memory;
 pub use op::{Header, NativeCall, Op, Opaque, RecordedLaunch, Refused, Repeat};
 pub use reader::{Recording, Span};

@@ -1,5 +1,6 @@
 //! What a recording holds. The field names here are the stored format.
 
+use crate::Label;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -110,6 +111,7 @@ pub enum Op<D> {
         address: u64,
         data: D,
     },
+    Label(Label),
 }
 
 /// A launch of a kernel that has PTX. `kernel` is the ID of an earlier [`Op::Kernel`].
@@ -205,6 +207,7 @@ impl<D> Op<D> {
                 })
             }
             Op::Opaque(ref opaque) => Op::Opaque(opaque.clone()),
+            Op::Label(ref label) => Op::Label(label.clone()),
             Op::Effect { address, ref data } => Op::Effect { address, data: convert(data)? },
         })
     }

@@ -2,7 +2,7 @@
 
 use crate::frame::{self, Frame};
 use crate::op::Ending;
-use crate::{Error, Header, Op, Refused};
+use crate::{Error, Header, Label, Op, Refused};
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use std::convert::Infallible;
@@ -156,6 +156,9 @@ impl Checker {
             }
             Op::Read { address, len, .. } | Op::Copy { from: address, len, .. } => {
                 self.inside(address, len)?
+            }
+            Op::Label(Label::Buffer(ref buffer) | Label::Output(ref buffer)) => {
+                self.inside(buffer.address, buffer.range().end - buffer.address)?
             }
             Op::Launch(ref launch) if launch.kernel >= self.kernels => {
                 return Err("an unknown kernel");

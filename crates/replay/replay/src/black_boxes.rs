@@ -141,7 +141,8 @@ impl BlackBoxes {
     /// The same black boxes with variables of their own, so that both can run at once. The addresses of
     /// the copies are the same.
     pub fn duplicate(&mut self, device: &dyn Device, script: &Script) -> Result<BlackBoxes> {
-        let mut twin = BlackBoxes::default();
+        let mut twin =
+            BlackBoxes { first_values: self.first_values.clone(), ..BlackBoxes::default() };
         for (module, image) in self.modules.iter().zip(&script.native_modules) {
             let list = &module.variables.list;
             twin.modules.push(match list.iter().any(|found| found.storage != Storage::Constant) {
@@ -175,20 +176,24 @@ impl BlackBoxes {
         if !self.first_values.is_empty() {
             device.write(VARIABLE_COPIES, &self.first_values)?;
         }
-        self.distribute(device, 0)
+        Ok(self.distribute(device)?)
     }
 
     /// Brings the copies that lie `offset` above the usual ones up to date.
-    pub fn collect(&self, device: &dyn Device, offset: u64) -> Result<()> {
+    pub fn collect(&self, device: &dyn Device, offset: u64) -> device::Result<()> {
         let written = self.variables().filter(|found| found.storage != Storage::Constant);
-        Ok(device.native().copy_variables(&mut written.map(|found| found.save(offset)))?)
+        device.native().copy_variables(&mut written.map(|found| found.save(offset)))
     }
 
-    /// Sets the variables from those copies. Constants are set only from the usual ones.
-    pub fn distribute(&self, device: &dyn Device, offset: u64) -> Result<()> {
-        let set =
-            self.variables().filter(|found| offset == 0 || found.storage != Storage::Constant);
-        Ok(device.native().copy_variables(&mut set.map(|found| found.load(offset)))?)
+    /// Sets the variables from the usual copies.
+    pub fn distribute(&self, device: &dyn Device) -> device::Result<()> {
+        device.native().copy_variables(&mut self.variables().map(|found| found.load(0)))
+    }
+
+    /// As [`distribute`](Self::distribute), for those that kernels can write.
+    pub fn distribute_state(&self, device: &dyn Device) -> device::Result<()> {
+        let written = self.variables().filter(|found| found.storage != Storage::Constant);
+        device.native().copy_variables(&mut written.map(|found| found.load(0)))
     }
 
     /// The call of the launch with this index, if it can be run again.

@@ -6,6 +6,7 @@
 
 mod black_boxes;
 mod kernel;
+mod labels;
 mod machine;
 mod script;
 mod uncovered;
@@ -13,6 +14,7 @@ mod wgmma;
 
 pub use black_boxes::BlackBoxes;
 pub use kernel::Kernel;
+pub use labels::{Labels, Named};
 pub use machine::{CountedThreads, Digest, Machine, OpenCpu, Protected};
-pub use script::{Call, Read, Script, ScriptLaunch, Step, Work, follow};
+pub use script::{BlackBoxRole, Call, Read, Script, ScriptLaunch, Step, Work, follow};
 pub use uncovered::Uncovered;

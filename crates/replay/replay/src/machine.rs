@@ -8,9 +8,10 @@ mod protected;
 
 pub use protected::{OpenCpu, Protected};
 
+use crate::BlackBoxes;
 use crate::script::{Call, Read, Script, ScriptLaunch, Step};
 use std::ops::Range;
-use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
+use warpguard_device::layout::{CONTROL, COUNTS, GRANULE, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
 use warpguard_error::{Error, Result};
@@ -47,6 +48,10 @@ pub struct Machine<'a> {
     pub block_replay: Option<BlockReplay>,
     /// Whether what kernels print is written out.
     echo: bool,
+    /// The black boxes that it runs. It takes the results of all others from the recording.
+    pub black_boxes: BlackBoxes,
+    /// The latest launch was a black box that has run, so its recorded results are not needed.
+    skips_effects: bool,
 }
 
 /// The digests of the arena and of the other mirrors.
@@ -92,34 +97,70 @@ impl<'a> Machine<'a> {
             protected: None,
             block_replay: None,
             echo,
+            black_boxes: BlackBoxes::default(),
+            skips_effects: false,
         })
     }
 
-    /// The program's memory in each mirror.
-    fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+    /// From now on, it runs the black boxes that this device can run again. Nothing guards them, so
+    /// the device's context may not survive that.
+    pub fn load_black_boxes(&mut self) -> Result<()> {
+        self.black_boxes = BlackBoxes::load(&*self.device, self.script)?;
+        let Range { start, end } = self.black_boxes.granules();
+        if start < end {
+            self.device.map(start + SNAPSHOT_OFFSET..end + SNAPSHOT_OFFSET, Backing::Device)?;
+            let marks =
+                dirty_byte(start) / GRANULE * GRANULE..dirty_byte(end).next_multiple_of(GRANULE);
+            self.device.map(marks, Backing::Device)?;
+        }
+        self.rewind()
+    }
+
+    /// Whether the launch with this index is a black box that it runs.
+    pub fn runs_black_box(&self, launch: usize) -> bool {
+        self.black_boxes.call(self.script, launch).is_some()
+    }
+
+    /// The program's memory in each mirror, with the mirror's number. The first also has the copies of
+    /// the black boxes' variables.
+    fn mirrors(&self) -> impl Iterator<Item = (Range<u64>, u32)> + use<> {
         let Range { start, end } = self.script.extent;
         let count = self
             .protected
             .as_ref()
             .map_or(1, |protected| protected.run.protector.policy().mirrors());
-        (0..count).map(mirror).map(move |offset| start + offset..end + offset)
+        let variables =
+            Some((self.black_boxes.granules(), 0)).filter(|(range, _)| !range.is_empty());
+        (0..count)
+            .map(move |number| (start + mirror(number)..end + mirror(number), number))
+            .chain(variables)
     }
 
     /// Goes back to the state before the first step.
     pub fn rewind(&mut self) -> Result<()> {
-        for Range { start, end } in self.mirrors() {
+        for (Range { start, end }, _) in self.mirrors() {
             self.device.fill(start, end - start, 0)?;
             self.device.fill(start + SNAPSHOT_OFFSET, end - start, 0)?;
             self.device.fill(dirty_byte(start), dirty_byte(end) - dirty_byte(start), 0)?;
         }
         (self.position, self.digest, self.digest_ahead) = (0, (0, 0), None);
+        self.skips_effects = false;
+        self.black_boxes.reset(&*self.device)?;
         self.protected.iter_mut().for_each(Protected::rewind);
         self.injector.end_lasting_fault();
         Ok(())
     }
 
+    /// Whether the next step's change is the result of a black box that has run.
+    pub fn skips(&self, op: &Op<&[u8]>) -> bool {
+        self.skips_effects && matches!(op, Op::Effect { .. })
+    }
+
     /// Applies the host's change to memory, and tells protection and block replay of it.
     pub fn change(&mut self, op: &Op<&[u8]>) -> Result<()> {
+        if self.skips(op) {
+            return Ok(());
+        }
         self.feed(Event::WillChange(op))?;
         op.store(&*self.device)?;
         op.written().map_or(Ok(()), |(address, len)| Sandbox::mark(&*self.device, address, len))?;
@@ -138,9 +179,19 @@ impl<'a> Machine<'a> {
         self.feed(Event::Read { address: read.address, len: read.len, data: None }).map(drop)
     }
 
-    /// Tells protection of a launch that isn't replayed.
-    pub fn skip_opaque_launch(&mut self) -> Result<()> {
-        self.feed(Event::Launch(NativeLaunch::named("").into())).map(drop)
+    /// Runs a launch that has no PTX if it can, and otherwise only tells protection of it.
+    pub fn launch_opaque(&mut self, launch: usize) -> Result<()> {
+        self.feed(Event::Launch(NativeLaunch::named("").into()))?;
+        self.skips_effects = self.black_boxes.launch(&*self.device, self.script, launch)?;
+        if self.skips_effects {
+            self.mark_all()?;
+        }
+        Ok(())
+    }
+
+    /// Takes note that any of the program's memory may have been written.
+    pub fn mark_all(&self) -> Result<()> {
+        Ok(Sandbox::mark(&*self.device, self.script.extent.start, self.script.memory())?)
     }
 
     /// Tells protection that the program has ended, so that it checks what is left.
@@ -149,14 +200,14 @@ impl<'a> Machine<'a> {
     }
 
     /// Does a step with no fault.
-    fn step(&mut self, step: &Step<'a>, limits: Limits) -> Result<()> {
+    pub fn step(&mut self, step: &Step<'a>, limits: Limits) -> Result<()> {
         let script = self.script;
         match *step {
             Step::Change(ref op) => self.change(op),
             Step::Read(index) => self.before_read(&script.reads[index]),
             Step::Launch(index) => match script.launches[index].call() {
                 Some(call) => self.launch(call, limits, LaunchMode::Plain),
-                None => self.skip_opaque_launch(),
+                None => self.launch_opaque(index),
             },
         }
     }
@@ -193,6 +244,7 @@ impl<'a> Machine<'a> {
     /// Runs one launch, under protection or block replay if the machine has them.
     pub fn launch(&mut self, call: &Call<'a>, limits: Limits, mut mode: LaunchMode) -> Result<()> {
         let kernel = &self.script.kernels[call.kernel as usize];
+        self.skips_effects = false;
         if let LaunchMode::Inject(fault) = mode {
             self.set_target(InjectionTarget::Inject(*fault));
             self.injector.begin_fault(&*self.device, fault, &call.extent)?;
@@ -229,7 +281,10 @@ impl<'a> Machine<'a> {
     /// digests.
     fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
         self.device.fill(DIGESTS[0], 16, 0)?;
-        for (range, number) in self.mirrors().zip(0..) {
+        let copies = self.black_boxes.copies();
+        self.black_boxes.collect(&*self.device, 0)?;
+        Sandbox::mark(&*self.device, copies.start, copies.end - copies.start)?;
+        for (range, number) in self.mirrors() {
             self.device.reconcile(range, action(DIGESTS[usize::from(number > 0)]))?;
         }
         let control = Sandbox::report(&*self.device)?;
@@ -259,7 +314,14 @@ impl<'a> Machine<'a> {
 
     /// Puts memory back as the snapshot has it, and forgets what kernels reported.
     pub fn restore(&mut self) -> Result<()> {
-        self.mirrors().try_for_each(|range| self.device.reconcile(range, Reconcile::Restore))?;
+        let copies = self.black_boxes.copies();
+        Sandbox::mark(&*self.device, copies.start, copies.end - copies.start)?;
+        self.mirrors()
+            .try_for_each(|(range, _)| self.device.reconcile(range, Reconcile::Restore))?;
+        match self.position {
+            0 => self.black_boxes.reset(&*self.device)?,
+            _ => self.black_boxes.distribute(&*self.device)?,
+        }
         self.protected.iter_mut().for_each(Protected::restore);
         self.injector.end_lasting_fault();
         self.clear()

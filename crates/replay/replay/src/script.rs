@@ -1,9 +1,9 @@
 //! A recording made ready for replay: its kernels prepared, and its operations as steps.
 
 use crate::wgmma::WgmmaSelector;
-use crate::{Kernel, Uncovered};
+use crate::{Kernel, Labels, Uncovered};
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
@@ -26,6 +26,9 @@ pub struct Script<'r> {
     pub steps: Vec<Step<'r>>,
     pub launches: Vec<ScriptLaunch<'r>>,
     pub reads: Vec<Read<'r>>,
+    pub labels: Labels,
+    /// What a campaign does with the black boxes that have a [call](ScriptLaunch::native).
+    pub black_box_role: BlackBoxRole,
     /// All the memory that the program ever has.
     pub extent: Range<u64>,
     /// The largest call stack that the program asks for, if it does.
@@ -34,6 +37,16 @@ pub struct Script<'r> {
     pub code_hash: u32,
     /// A hash of all operations with their data.
     pub data_hash: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BlackBoxRole {
+    /// Their results are taken from the recording.
+    Skipped,
+    /// They run again on corrupted data.
+    Followed,
+    /// As `Followed`, and they take faults.
+    Target,
 }
 
 pub enum Step<'r> {
@@ -86,6 +99,10 @@ pub struct Read<'r> {
     pub recorded: Option<&'r [u8]>,
     pub dtype: Option<ElementType>,
     pub name: Option<String>,
+    /// The name of the buffer that holds it, if the program has given one.
+    pub buffer: Option<String>,
+    /// The shape of its buffer, if the program has named that and the read is of whole rows.
+    pub shape: Vec<u64>,
     /// The number of launches before it.
     pub after: usize,
     /// Whether it only stands for a final buffer, in a program that reads no results.
@@ -99,6 +116,12 @@ impl<'r> ScriptLaunch<'r> {
             Work::Kernel(call) => Some(call),
             Work::Opaque(_) => None,
         }
+    }
+
+    /// Its parameters, if the recording has them.
+    pub fn params(&self) -> &[u8] {
+        let native = self.native.as_ref().map(|call| call.params);
+        self.call().map(|call| &*call.params).or(native).unwrap_or_default()
     }
 
     /// The index of its kernel among the script's; `None` if it is opaque.
@@ -126,6 +149,8 @@ impl<'r> Script<'r> {
             steps: Vec::new(),
             launches: Vec::new(),
             reads: Vec::new(),
+            labels: Labels::default(),
+            black_box_role: BlackBoxRole::Skipped,
             extent: Arena::default().extent(),
             stack_limit: None,
             code_hash: 0,
@@ -142,7 +167,9 @@ impl<'r> Script<'r> {
             (false, WgmmaSelector::new(recording, wanted));
         let mut native = None;
         for op in recording.ops() {
-            if !matches!(op, Op::Effect { .. }) && std::mem::take(&mut needs_final_buffers) {
+            if !matches!(op, Op::Effect { .. } | Op::Label(_))
+                && std::mem::take(&mut needs_final_buffers)
+            {
                 script.add_final_buffers(&arena);
             }
             needs_final_buffers |=
@@ -207,11 +234,25 @@ impl<'r> Script<'r> {
                         recorded: data,
                         dtype,
                         name,
+                        buffer: None,
+                        shape: Vec::new(),
                         after,
                         implied: false,
                     });
                 }
+                Op::Label(label) => script.labels.add(label),
                 change => {
+                    match (&change, change.written()) {
+                        (Op::Effect { .. }, _) => {}
+                        (_, Some((address, len))) => {
+                            script.labels.add_write(address..address + len)
+                        }
+                        (&Op::Free { address }, _) => {
+                            let size = arena.containing(address).map_or(0, |freed| freed.size);
+                            script.labels.end_names(&(address..address + size))
+                        }
+                        _ => {}
+                    }
                     follow(&mut arena, &change);
                     script.steps.push(Step::Change(change));
                 }
@@ -237,11 +278,23 @@ impl<'r> Script<'r> {
     }
 
     fn add_launch(&mut self, nanos: u64, work: Work<'r>, native: Option<NativeCall<&'r [u8]>>) {
+        self.labels.add_launch();
         self.launches.push(ScriptLaunch { step: self.steps.len(), nanos, work, native });
         self.steps.push(Step::Launch(self.launches.len() - 1));
     }
 
-    fn add_read(&mut self, read: Read<'r>) {
+    fn add_read(&mut self, mut read: Read<'r>) {
+        if let Some(buffer) = self.labels.holder(&(read.address..read.address + read.len)) {
+            let (size, offset) = (buffer.dtype.size() as u64, read.address - buffer.address);
+            let row = buffer.shape.last().unwrap_or(&1) * size;
+            read.dtype = read.dtype.or(offset.is_multiple_of(size).then_some(buffer.dtype));
+            read.buffer = Some(buffer.name.clone());
+            if buffer.range() == (read.address..read.address + read.len) {
+                read.shape = buffer.shape.clone();
+            } else if offset.is_multiple_of(row) && read.len.is_multiple_of(row) {
+                read.shape = vec![read.len / row, row / size];
+            }
+        }
         self.steps.push(Step::Read(self.reads.len()));
         self.reads.push(read);
     }
@@ -258,6 +311,8 @@ impl<'r> Script<'r> {
                 recorded: None,
                 dtype,
                 name: None,
+                buffer: None,
+                shape: Vec::new(),
                 after,
                 implied: true,
             });
@@ -327,6 +382,20 @@ impl<'r> Script<'r> {
         self.steps.iter().enumerate().filter_map(exposure).collect()
     }
 
+    /// Whether faults can hit this launch.
+    pub fn is_covered(&self, launch: &ScriptLaunch) -> bool {
+        launch.call().is_some()
+            || self.black_box_role == BlackBoxRole::Target && launch.native.is_some()
+    }
+
+    /// The mangled name of a launch's kernel.
+    pub fn kernel_name(&self, launch: usize) -> &str {
+        match &self.launches[launch].work {
+            Work::Kernel(call) => &self.kernels[call.kernel as usize].name,
+            Work::Opaque(opaque) => &opaque.name,
+        }
+    }
+
     /// The shortest of a kernel's plain name, signature and mangled name that no other kernel has.
     pub fn display_name(&self, kernel: usize) -> String {
         let (names, all) =
@@ -353,7 +422,7 @@ impl<'r> Script<'r> {
     /// Whether the host launches a kernel after it has read results. It may then decide by any
     /// read, even its last, whether to launch more, as a loop does that runs until it converges.
     pub fn launches_after_reading(&self) -> bool {
-        let first = self.reads.iter().find(|read| read.after > 0);
+        let first = self.reads.iter().find(|read| read.after > self.labels.start);
         first.is_some_and(|read| read.after < self.launches.len())
     }
 
@@ -373,16 +442,11 @@ impl<'r> Script<'r> {
 
     /// The mangled names of the kernels that are covered.
     pub fn covered_kernels(&self) -> Vec<&str> {
-        let mut launched = vec![false; self.kernels.len()];
-        self.launches
-            .iter()
-            .filter_map(ScriptLaunch::call)
-            .for_each(|call| launched[call.kernel as usize] = true);
-        self.kernels
-            .iter()
-            .zip(launched)
-            .filter(|(_, launched)| *launched)
-            .map(|(kernel, _)| kernel.name.as_str())
+        let (covered, mut seen) = (self.launches.iter().enumerate(), HashSet::new());
+        let covered = covered.filter(|(_, launch)| self.is_covered(launch));
+        covered
+            .map(|(index, _)| self.kernel_name(index))
+            .filter(|name| seen.insert(*name))
             .collect()
     }
 
@@ -394,7 +458,7 @@ impl<'r> Script<'r> {
     /// As [`uncovered`](Self::uncovered), without the kernels whose mangled name is `allowed`.
     pub fn uncovered_except(&self, allowed: &dyn Fn(&str) -> bool) -> Vec<Uncovered> {
         let mut launches: BTreeMap<(&str, &str), u64> = BTreeMap::new();
-        for launch in &self.launches {
+        for launch in self.launches.iter().filter(|launch| !self.is_covered(launch)) {
             if let Work::Opaque(opaque) = &launch.work {
                 *launches.entry((&opaque.name, &opaque.reason)).or_default() += 1;
             }
@@ -413,7 +477,7 @@ impl<'r> Script<'r> {
         let covered: f64 = self
             .launches
             .iter()
-            .filter(|launch| launch.call().is_some())
+            .filter(|launch| self.is_covered(launch))
             .map(time)
             .fold(0.0, |sum, time| sum + time);
         if self.launches.is_empty() {
@@ -434,7 +498,14 @@ impl<'r> Script<'r> {
     /// Fails unless there is a launch that can take faults.
     pub fn require_covered_launch(&self) -> Result<()> {
         match self.uncovered().first() {
-            _ if self.first_covered().is_some() => Ok(()),
+            _ if self.launches.iter().any(|launch| self.is_covered(launch)) => Ok(()),
+            Some(first) if self.black_box_role == BlackBoxRole::Followed => {
+                Err(Error::Target(format!(
+                    "no kernel takes faults in its instructions. `{}`: {}. Faults in what kernels write \
+                 need no PTX: give --group output",
+                    first.name, first.reason
+                )))
+            }
             Some(first) => Err(Error::Target(format!(
                 "no kernel is covered. `{}`: {}",
                 first.name, first.reason

@@ -9,7 +9,7 @@ use warpguard_input::suggest;
 use warpguard_input::toml::Node;
 use warpguard_input::toml::Number;
 use warpguard_input::toml::{Error, Result};
-use warpguard_recording::{Op, Writer};
+use warpguard_recording::{Label, NamedBuffer, Op, Writer};
 
 /// Contents are made and written this many bytes at a time.
 const CHUNK: u64 = 16 << 20;
@@ -87,6 +87,9 @@ impl Buffer {
 
     /// Records the writes of the initial contents. The memory must already be allocated.
     pub fn write(&self, writer: &mut Writer) -> warpguard_error::Result<()> {
+        let (name, address, dtype) = (self.name.clone(), self.address, self.ty);
+        let named = NamedBuffer { name, address, dtype, shape: vec![self.count] };
+        writer.append(&Op::Label(Label::Buffer(named)))?;
         let Some(mut source) = self.source.clone() else { return Ok(()) };
         let element = self.ty.size() as u64;
         let mut data = Vec::new();

@@ -10,7 +10,7 @@ use std::path::Path;
 pub const SCRATCH: &str = "warpguard-";
 
 /// Why a command has failed, as a message for the user.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Error {
     /// An argument or a file is wrong.
     #[error("{0}")]

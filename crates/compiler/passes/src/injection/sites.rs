@@ -32,10 +32,17 @@ pub enum Group {
     MmaSubtract,
     /// A result of `mma` or `wgmma`. No other group reaches a kernel that uses `wgmma`.
     Accumulator,
+    /// What a launch has written, right after it. It has no sites in code, so it reaches every kernel.
+    Output,
 }
 
 impl Group {
     pub const ALL: &[Group] = Group::VARIANTS;
+
+    /// Whether its faults hit data in memory, and no instruction.
+    pub fn hits_data(self) -> bool {
+        matches!(self, Group::Memory | Group::Output)
+    }
 
     /// Whether its faults hit single products inside a tensor core.
     pub fn hits_terms(self) -> bool {
@@ -128,7 +135,9 @@ impl Group {
             Group::Int => computed.is_some_and(|ty| !ty.is_float()),
             Group::Load => effects.family == Family::Load || instruction.stands_for.is_some(),
             Group::Accumulator => instruction.opcode == Opcode::Mma,
-            Group::Address | Group::Memory | Group::Mma | Group::MmaSubtract => false,
+            Group::Address | Group::Memory | Group::Output | Group::Mma | Group::MmaSubtract => {
+                false
+            }
         }
     }
 }

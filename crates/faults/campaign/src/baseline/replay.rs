@@ -29,6 +29,7 @@ pub(super) fn replay(
     for (at, step) in script.steps.iter().enumerate() {
         match *step {
             _ if machine.detected().is_some() => break,
+            Step::Change(ref op) if machine.skips(op) => {}
             Step::Change(ref op) => {
                 machine.change(op)?;
                 if types {
@@ -46,7 +47,7 @@ pub(super) fn replay(
                 let call = script.launches[index].call();
                 match call {
                     Some(call) => machine.launch(call, limits, LaunchMode::Tally { types })?,
-                    None => machine.skip_opaque_launch()?,
+                    None => machine.launch_opaque(index)?,
                 }
                 let control = machine.commit(at + 1)?;
                 if let Some((call, halted)) = call.zip(Sandbox::halted(&control)) {
@@ -62,6 +63,7 @@ pub(super) fn replay(
                     sites,
                     fuel,
                     printed: Some(control.printed),
+                    replicas: machine.protected.as_ref().map_or(1, |protected| protected.replicas),
                 });
             }
         }

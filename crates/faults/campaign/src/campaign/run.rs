@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::time::Instant;
 use warpguard_error::{Error, Result};
 use warpguard_fault::Outcome;
+use warpguard_replay::BlackBoxRole;
 use warpguard_results::{Goal, Invalid, Look, Provenance, Setup, Shard, Store, Summary};
 
 /// The most trials that go through the recording together.
@@ -62,13 +63,20 @@ impl Campaign<'_> {
     /// Runs some of the stored trials again, and fails unless they end as they did. Hashes of files
     /// don't cover all that a program depends on, such as its environment or a file that only a
     /// faulty run reads.
-    fn require_stored_trials_to_repeat(&self, store: &Store) -> Result<()> {
+    fn require_stored_trials_to_repeat(&mut self, store: &Store) -> Result<()> {
         if self.runner.program.is_none() || self.runner.baseline.unsteady {
             return Ok(());
         }
         for stored in [Outcome::Masked, Outcome::Tolerable, Outcome::Sdc, Outcome::Detected] {
             for id in store.faults_in_program(stored, REPEATED_PER_OUTCOME)? {
                 let fault = id.parse().map_err(|error| Error::Input(format!("{id}: {error}")))?;
+                let has_black_boxes = self.runner.script.black_box_role != BlackBoxRole::Skipped;
+                let replay = has_black_boxes
+                    .then(|| self.runner.replay(&mut self.workers[0].machine, &fault));
+                let may_reach = replay
+                    .transpose()?
+                    .is_some_and(|replay| self.runner.may_reach_black_boxes(&replay));
+                let fault = self.runner.trial_fault(&fault, may_reach)?;
                 let repeat = || Ok::<_, Error>(self.runner.rerun()?.trial(&fault)?.0);
                 let now = repeat()?;
                 // A fault may cause a race, whose outcome varies.

@@ -1,9 +1,11 @@
 //! The fault sites of each launch, from the runs without a fault.
 
 use crate::baseline::Baseline;
+use crate::data::Regions;
 use crate::runner::TrialRunner;
 use crate::sample;
 use crate::targets::targets;
+use std::ops::Range;
 use warpguard_error::Result;
 use warpguard_fault::{Census, Group, Place};
 use warpguard_replay::{Script, Step};
@@ -47,6 +49,9 @@ pub fn population(
     stored: Option<Vec<u64>>,
 ) -> Result<Population> {
     let TrialRunner { script, settings, baseline, lanes, .. } = runner;
+    if let Some(regions) = &runner.regions {
+        return Population::new(&in_data(runner, regions), settings);
+    }
     // A fault in memory, or one that lasts, is there for later launches too.
     let in_one_launch = settings.duration.is_transient() && settings.group != Group::Memory;
     let sites = stored
@@ -75,6 +80,7 @@ pub fn population(
             } else {
                 &script.kernels[call.kernel as usize].name
             },
+            layer: runner.layer(index),
             sites: [sites[index] - voter, voter],
             unread: [unread, unread && !matches!(host_reads, Some(Step::Read(_)))],
             plain_sites: plain[index],
@@ -83,4 +89,24 @@ pub fn population(
     let launches: Vec<_> =
         targets(script, settings)?.into_iter().enumerate().map(describe).collect();
     Population::new(&launches, settings)
+}
+
+/// The sites of each launch for faults in data. Trials with several faults all count for the first.
+fn in_data<'a>(runner: &'a TrialRunner, regions: &Regions) -> Vec<LaunchSites<'a>> {
+    let TrialRunner { script, settings, baseline, .. } = runner;
+    let describe = |launch: usize| {
+        if settings.has_several_faults() {
+            let sites = if regions.first_launch() == Some(launch) { regions.total() } else { 0 };
+            return LaunchSites { sites: [sites, 0], plain_sites: sites, ..LaunchSites::default() };
+        }
+        let Range { start, end } = regions.of_launch(launch);
+        LaunchSites {
+            kernel: script.kernel_name(launch),
+            layer: runner.layer(launch),
+            sites: [(end - start) * u64::from(regions.copies(launch)), 0],
+            unread: [settings.group == Group::Output && baseline.unread[launch], false],
+            plain_sites: end - start,
+        }
+    };
+    (0..script.launches.len()).map(describe).collect()
 }

@@ -4,7 +4,9 @@ use super::{Campaign, Progress};
 use crate::runner::TrialRunner;
 use crate::targets::targets;
 use crate::trial_counts::TrialCounts;
+use std::collections::HashSet;
 use warpguard_error::Result;
+use warpguard_fault::Outcome;
 use warpguard_ptx::{demangle, plain_name};
 use warpguard_replay::Uncovered;
 use warpguard_results::{Counts, KernelSummary, LaunchScope, Rate, Store, Summary, TAIL, Voter};
@@ -30,9 +32,20 @@ impl Campaign<'_> {
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
             None => {}
         }
-        let [block_trials, launch_trials, process_trials] = counts.paths;
-        let launches = script.launches.iter().zip(targets(script, settings)?);
-        let left_out = launches.filter(|(launch, chosen)| launch.call().is_some() && !chosen);
+        if let Some(Err(error)) = self.runner.follower.get() {
+            notes.push(format!(
+                "some trials are unresolved, since the black boxes can't be run again: {error}"
+            ));
+        } else if self.runner.follower.get().is_some()
+            && outcomes[Outcome::Unresolved] > 0
+            && !settings.unguarded
+        {
+            notes.push("only floating-point data is followed through black boxes; for its type to be known, name its buffer or give --dtype. --unguarded follows all data".into());
+        }
+        let [block_trials, parallel_trials, launch_trials, process_trials] = counts.paths;
+        let chosen = targets(script, settings)?;
+        let launches = script.launches.iter().zip(&chosen).skip(script.labels.start);
+        let left_out = launches.filter(|(launch, chosen)| script.is_covered(launch) && !**chosen);
         let info = self.workers[0].machine.device.info();
         Ok(Summary {
             device: info.kind,
@@ -41,10 +54,15 @@ impl Campaign<'_> {
             group: settings.group,
             model: settings.model,
             duration: settings.duration,
+            shape: settings.shape,
+            faults_per_trial: settings.faults,
+            bit_error_rates: settings.bit_error_rates.clone(),
+            samples: self.runner.samples,
             trials: outcomes.total(),
             trials_per_second: if seconds > 0.0 { store.len()? as f64 / seconds } else { 0.0 },
             resumed_trials: state.resumed,
             block_trials,
+            parallel_trials,
             launch_trials,
             process_trials,
             sites: counts.strata.0.iter().fold(0, |sum, stratum| stratum.sites.saturating_add(sum)),
@@ -62,7 +80,8 @@ impl Campaign<'_> {
             invalid: Vec::new(),
             setup: None,
             strata: counts.strata.clone(),
-            kernels: self.kernel_summaries(counts),
+            kernels: self.kernel_summaries(counts, &chosen),
+            layers: Vec::new(),
             uncovered: [
                 script.uncovered(),
                 self.protection().map(Uncovered::by_protection).unwrap_or_default(),
@@ -79,28 +98,30 @@ impl Campaign<'_> {
     }
 
     /// The kernels that faults were aimed at, in the order of their first launch.
-    fn kernel_summaries(&self, counts: &TrialCounts) -> Vec<KernelSummary> {
-        let TrialRunner { script, baseline, kernel_sites, .. } = &self.runner;
+    fn kernel_summaries(&self, counts: &TrialCounts, chosen: &[bool]) -> Vec<KernelSummary> {
+        let TrialRunner { script, settings, baseline, .. } = &self.runner;
+        let names =
+            (0..chosen.len()).filter(|&launch| chosen[launch] && !settings.has_several_faults());
+        let names: HashSet<&str> = names.map(|launch| script.kernel_name(launch)).collect();
         let mut rows: Vec<KernelSummary> = Vec::new();
-        for (index, launch) in script.launches.iter().enumerate() {
-            let Some(kernel) = launch
-                .call()
-                .map(|call| call.kernel as usize)
-                .filter(|kernel| kernel_sites[*kernel].is_some())
-            else {
+        for (index, launch) in script.launches.iter().enumerate().skip(script.labels.start) {
+            let mangled = script.kernel_name(index);
+            if !script.is_covered(launch) || !names.contains(mangled) {
                 continue;
-            };
-            let mangled = &script.kernels[kernel].name;
-            let at = rows.iter().position(|row| row.mangled == *mangled).unwrap_or_else(|| {
+            }
+            let at = rows.iter().position(|row| row.mangled == mangled).unwrap_or_else(|| {
                 rows.push(KernelSummary {
                     name: plain_name(mangled),
-                    mangled: mangled.clone(),
+                    mangled: mangled.into(),
                     launches: 0,
                     sites: 0,
                     trials: 0,
                     outcomes: Counts::default(),
                     sdc_rate: Rate::UNKNOWN,
-                    depends_on_scheduling: baseline.scheduling[kernel].map(str::to_owned),
+                    depends_on_scheduling: launch
+                        .kernel()
+                        .and_then(|kernel| baseline.scheduling[kernel])
+                        .map(str::to_owned),
                 });
                 rows.len() - 1
             });

@@ -11,4 +11,4 @@ mod rerun;
 
 pub use program::{Output, Program, ProgramExit};
 pub use relay::relayed_signal;
-pub(crate) use rerun::{Rerun, gives_crashes};
+pub(crate) use rerun::{Rerun, TrialFault, gives_crashes};

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{
-    Evidence, ExpectedCall, Fault, Outcome, SiteSelection, TrialConfig, TrialRequest,
+    Damage, Evidence, ExpectedCall, Fault, Outcome, SiteSelection, TrialConfig, TrialRequest,
 };
 use warpguard_launcher::Mode;
 use warpguard_replay::{Script, Step, Work};
@@ -128,15 +128,28 @@ pub(crate) fn gives_crashes(settings: &Settings) -> bool {
     settings.judge != Judge::Device && settings.protection.is_none()
 }
 
+/// A fault, with what a run of the real program can't find out about it.
+#[derive(Clone)]
+pub struct TrialFault {
+    pub fault: Fault,
+    pub damage: Option<Damage>,
+    pub may_reach_black_boxes: bool,
+}
+
 /// Writes the request for one run into its folder `files`. Returns it, with the shim's mode that
 /// names it.
 fn write_request(
     config: &Path,
-    fault: Option<Fault>,
+    fault: Option<&TrialFault>,
     files: &Path,
 ) -> Result<(TrialRequest, Mode)> {
-    let request =
-        TrialRequest { config: config.to_owned(), fault, evidence: files.join("evidence.json") };
+    let request = TrialRequest {
+        config: config.to_owned(),
+        fault: fault.map(|trial| trial.fault),
+        damage: fault.and_then(|trial| trial.damage.clone()),
+        may_reach_black_boxes: fault.is_some_and(|trial| trial.may_reach_black_boxes),
+        evidence: files.join("evidence.json"),
+    };
     let path = files.join("trial-request.json");
     write_json(&path, &request)?;
     Ok((request, Mode::Trial { order: path }))
@@ -256,7 +269,7 @@ impl<'s> Rerun<'s> {
         Ok(run)
     }
 
-    fn run(&self, fault: Option<Fault>, limits: Limits) -> Result<Run> {
+    fn run(&self, fault: Option<&TrialFault>, limits: Limits) -> Result<Run> {
         let mut files = PrivateRun::new(&self.scratch, &self.hidden)?;
         let folder = files.folder().to_owned();
         let (request, mode) = write_request(&self.config, fault, &folder)?;
@@ -268,10 +281,10 @@ impl<'s> Rerun<'s> {
 
     /// Runs the program with a fault. It is run again if the machine may have ended it: by a lack
     /// of memory, or by having grown slow.
-    fn run_with(&self, fault: &Fault) -> Result<Run> {
+    fn run_with(&self, fault: &TrialFault) -> Result<Run> {
         let (mut limits, mut attempts) = (self.limits, 0);
         loop {
-            let run = self.run(Some(*fault), limits)?;
+            let run = self.run(Some(fault), limits)?;
             if run.finish.status.is_none() {
                 let now = self.run_without_fault()?.limits();
                 if now.time <= 3 * limits.time / 2 {
@@ -294,7 +307,7 @@ impl<'s> Rerun<'s> {
     }
 
     /// Runs one trial, and judges it by the data that the host read and by how the program ended.
-    pub fn trial(&self, fault: &Fault) -> Result<(Outcome, Evidence)> {
+    pub fn trial(&self, fault: &TrialFault) -> Result<(Outcome, Evidence)> {
         let mut run = self.run_with(fault)?;
         let ended_early = || {
             Error::Tool(format!(
@@ -302,7 +315,8 @@ impl<'s> Rerun<'s> {
                 run.finish.code()
             ))
         };
-        let unguarded_crash = run.finish.report.device_fault.is_some() && self.unguarded;
+        let is_unguarded = self.unguarded || fault.may_reach_black_boxes;
+        let unguarded_crash = run.finish.report.device_fault.is_some() && is_unguarded;
         if unguarded_crash && !self.gives_crashes {
             return Ok((Outcome::Crash, run.evidence.ok_or_else(ended_early)?));
         }
@@ -322,7 +336,7 @@ impl<'s> Rerun<'s> {
             return Ok((by_data, evidence));
         }
         let outcome = match (run.finish.status, &self.judge) {
-            (None, _) if self.unguarded || by_data != Outcome::Masked => Outcome::Hang,
+            (None, _) if is_unguarded || by_data != Outcome::Masked => Outcome::Hang,
             // The host saw nothing of the fault, so anything else that went wrong is not its doing.
             _ if by_data == Outcome::Masked => {
                 let failure = |_| {
@@ -364,7 +378,7 @@ impl<'s> Rerun<'s> {
         baseline: &Baseline,
         sites: &[Option<SiteSelection>],
         scratch: &Path,
-        fault: &Fault,
+        fault: &TrialFault,
     ) -> Result<ProgramExit> {
         let files = TempDir::new_in(scratch).map_err(Error::io(scratch))?;
         let path = files.path().join("trial-config.json");
@@ -372,7 +386,7 @@ impl<'s> Rerun<'s> {
             &path,
             &TrialConfig { to_the_end: true, ..config(script, settings, baseline, sites, scratch) },
         )?;
-        let (request, mode) = write_request(&path, Some(*fault), files.path())?;
+        let (request, mode) = write_request(&path, Some(fault), files.path())?;
         let mut finish = program.run(mode, &files.path().join("exchange"), Output::Shown, None)?;
         finish.require_handled()?;
         let evidence = request.read_evidence().map_err(Error::Tool)?.unwrap_or_default();

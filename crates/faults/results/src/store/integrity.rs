@@ -64,6 +64,13 @@ impl Checksum {
         self.real(row.max_rel_error);
         self.text(row.reason.as_deref());
         self.text(Some(row.path.name()));
+        // A row without these has the checksum that it had in version 2.
+        if row.layer.is_some() || row.buffer.is_some() || row.wrong_samples.is_some() {
+            self.text(row.layer.as_deref());
+            self.text(row.buffer.as_deref());
+            self.number(row.element);
+            self.number(row.wrong_samples);
+        }
         self.finish()
     }
 }
@@ -131,34 +138,50 @@ impl Store {
         }
     }
 
-    /// Brings results of version 1 to the present version, all at once or not at all.
+    /// Brings older results to the present version, all at once or not at all.
     pub(super) fn upgrade(&self) -> Result<()> {
-        if self.has_checksums() {
+        if self.version.get() == FORMAT_VERSION {
             return Ok(());
         }
         let transaction = self.connection.unchecked_transaction().map_err(self.failed())?;
+        if !self.has_checksums() {
+            self.add_checksums()?;
+        }
+        let added = transaction.execute_batch(&format!(
+            "ALTER TABLE trials ADD layer TEXT;
+             ALTER TABLE trials ADD buffer TEXT;
+             ALTER TABLE trials ADD element INTEGER;
+             ALTER TABLE trials ADD wrong_samples INTEGER;
+             PRAGMA user_version = {FORMAT_VERSION};"
+        ));
+        added
+            .and_then(|()| transaction.commit())
+            .map(|()| self.version.set(FORMAT_VERSION))
+            .map_err(self.failed())
+    }
+
+    fn add_checksums(&self) -> Result<()> {
         let (entries, mut trials, mut checksum) =
             (self.entries()?, Vec::new(), Checksum::default());
         self.rows_of(&(0..u64::MAX), |row| {
             trials.push((row.trial, checksum.of_row(&row)));
             Ok(())
         })?;
-        let upgrade = || {
-            transaction.execute_batch(&format!(
+        let add = || {
+            self.connection.execute_batch(
                 "ALTER TABLE campaign ADD checksum INTEGER NOT NULL DEFAULT 0;
-                 ALTER TABLE trials ADD checksum INTEGER NOT NULL DEFAULT 0;
-                 PRAGMA user_version = {FORMAT_VERSION};"
-            ))?;
+                 ALTER TABLE trials ADD checksum INTEGER NOT NULL DEFAULT 0;",
+            )?;
             for (key, value, _) in entries {
                 let values = params![key, Checksum::of_entry(&key, &value)];
-                transaction.execute("UPDATE campaign SET checksum = ?2 WHERE key = ?1", values)?;
+                self.connection
+                    .execute("UPDATE campaign SET checksum = ?2 WHERE key = ?1", values)?;
             }
             let update = "UPDATE trials SET checksum = ?2 WHERE trial = ?1";
-            for trial in trials {
-                transaction.prepare_cached(update)?.execute(trial)?;
-            }
-            transaction.commit()
+            trials.into_iter().try_for_each(|trial| {
+                self.connection.prepare_cached(update)?.execute(trial).map(drop)
+            })
         };
-        upgrade().map(|()| self.version.set(FORMAT_VERSION)).map_err(self.failed())
+        add().map_err(self.failed())
     }
 }

@@ -33,6 +33,10 @@ pub struct Row<'a> {
     pub max_rel_error: Option<f64>,
     pub reason: Option<Cow<'a, str>>,
     pub path: Isolation,
+    pub layer: Option<Cow<'a, str>>,
+    pub buffer: Option<Cow<'a, str>>,
+    pub element: Option<u64>,
+    pub wrong_samples: Option<u64>,
 }
 
 impl Store {
@@ -71,7 +75,7 @@ impl Store {
         let mut rows = query.query([trials.start]).map_err(&failed)?;
         let (mut next, mut checksum) = (trials.start, Checksum::default());
         while let Some(stored) = rows.next().map_err(&failed)? {
-            let row = read_row(stored).map_err(&failed)?;
+            let row = read_row(stored, self.version.get()).map_err(&failed)?;
             let is_whole = !self.has_checksums() || stored.get(20) == Ok(checksum.of_row(&row));
             if !is_whole || row.trial < next {
                 return Err(self.damaged(format!("trial {} is not what was stored", row.trial)));
@@ -85,7 +89,7 @@ impl Store {
     }
 }
 
-fn read_row<'a>(row: &'a rusqlite::Row) -> rusqlite::Result<Row<'a>> {
+fn read_row<'a>(row: &'a rusqlite::Row, version: u32) -> rusqlite::Result<Row<'a>> {
     let optional = |column: usize| {
         Ok::<_, rusqlite::Error>(row.get_ref(column)?.as_str_or_null()?.map(Cow::Borrowed))
     };
@@ -114,6 +118,10 @@ fn read_row<'a>(row: &'a rusqlite::Row) -> rusqlite::Result<Row<'a>> {
         max_rel_error: row.get(17)?,
         reason: optional(18)?,
         path: path.parse().map_err(|_| unknown(&path))?,
+        layer: if version >= 3 { optional(21)? } else { None },
+        buffer: if version >= 3 { optional(22)? } else { None },
+        element: if version >= 3 { row.get(23)? } else { None },
+        wrong_samples: if version >= 3 { row.get(24)? } else { None },
     })
 }
 

@@ -41,6 +41,10 @@ impl Inserter<'_> {
             row.reason,
             row.path.name(),
             self.checksum.of_row(row),
+            row.layer,
+            row.buffer,
+            row.element,
+            row.wrong_samples,
         ];
         self.statement.execute(values).map(drop).map_err(|error| self.store.failed()(error))
     }
@@ -55,7 +59,7 @@ impl Store {
         self.require_no_other_writer()?;
         self.upgrade()?;
         let transaction = self.connection.unchecked_transaction().map_err(self.failed())?;
-        let statement = format!("INSERT INTO trials VALUES (?{})", ", ?".repeat(20));
+        let statement = format!("INSERT INTO trials VALUES (?{})", ", ?".repeat(24));
         let statement = self.connection.prepare_cached(&statement).map_err(self.failed())?;
         work(&mut Inserter { store: self, statement, checksum: Checksum::default() })?;
         transaction.commit().map_err(self.failed())
@@ -76,10 +80,10 @@ impl Store {
 
 /// The row of a trial. Its texts are written into the three buffers.
 fn as_row<'a>(number: u64, trial: &'a Trial, [id, before, after]: &'a mut [String; 3]) -> Row<'a> {
-    let Trial { fault, kernel, outcome, evidence, path } = trial;
+    let Trial { fault, kernel, layer, buffer, wrong_samples, outcome, evidence, path } = trial;
     let (block, thread) = match fault.place {
         Place::Thread { block, thread, .. } => (Some(block), Some(thread.into())),
-        Place::Memory { .. } | Place::Lane { .. } => (None, None),
+        _ => (None, None),
     };
     let fired = evidence.fired.as_ref();
     let instruction = fired.and_then(|fired| fired.instruction.as_ref());
@@ -109,6 +113,10 @@ fn as_row<'a>(number: u64, trial: &'a Trial, [id, before, after]: &'a mut [Strin
         max_rel_error: size(difference.max_rel),
         reason: evidence.reason().map(Cow::Owned),
         path: *path,
+        layer: layer.as_deref().map(Cow::Borrowed),
+        buffer: buffer.as_ref().map(|(name, _)| name.into()),
+        element: buffer.as_ref().map(|(_, index)| *index),
+        wrong_samples: *wrong_samples,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Gate, Summary};
 use crate::{LaunchScope, percent};
-use warpguard_fault::Duration;
+use warpguard_fault::{Duration, Group};
 
 /// The most ranges of missing shards that are named.
 const NAMED: usize = 50;
@@ -34,7 +34,19 @@ impl Summary {
         let stale = (!changed.is_empty())
             .then(|| format!("The plan was made for other code of `{}`.", changed.join("`, `")));
         let weighted = self.strata.is_weighted().then(|| "Small kernels and launches that are read got more than their share of the trials, so the rates are weighted by sites, and the counts are not.".into());
-        let scope = [none, left_out(self.launches_left_out), shard, self.missing(), lasting, stale];
+        let level = (self.group == Group::Output).then(|| "These faults hit what launches wrote, and no instructions. Faults that a kernel masks by itself, or that crash it, are not among them, so don't compare this rate with that of another group.".into());
+        let several = (self.bit_error_rates.len() > 1)
+            .then(|| "That is over all the bit error rates; the report has each.".into());
+        let scope = [
+            none,
+            left_out(self.launches_left_out),
+            several,
+            level,
+            shard,
+            self.missing(),
+            lasting,
+            stale,
+        ];
         scope.into_iter().flatten().chain(self.other_rates()).chain(weighted).collect()
     }
 
@@ -106,7 +118,8 @@ impl Summary {
     /// How faults change a value, and for how long if they last.
     pub fn manner(&self) -> String {
         match self.duration {
-            Duration::Transient => self.model.to_string(),
+            Duration::Transient if self.shape.is_element() => self.model.to_string(),
+            Duration::Transient => format!("{}, shape {}", self.model, self.shape),
             Duration::Permanent => format!("{} (permanent)", self.model),
             Duration::Intermittent(percent) => {
                 format!("{} (intermittent, active in {percent}% of kernel runs)", self.model)
@@ -117,7 +130,28 @@ impl Summary {
     /// Describes the faults that the rates are of.
     pub fn faults(&self) -> String {
         let transient = if self.duration.is_transient() { "transient " } else { "" };
-        format!("single {transient}faults of group {}, model {}", self.group, self.manner())
+        match self.amount() {
+            Some(amount) => {
+                format!("faults of group {}, model {}, {amount}", self.group, self.manner())
+            }
+            None => {
+                format!("single {transient}faults of group {}, model {}", self.group, self.manner())
+            }
+        }
+    }
+
+    /// How many faults a trial has, if it has several.
+    pub fn amount(&self) -> Option<String> {
+        let rates = self.bit_error_rates.iter().map(|rate| format!("{:e}", f64::from(*rate)));
+        let rates = rates
+            .reduce(|all, next| all + ", " + &next)
+            .map(|all| format!("at a bit error rate of {all}"));
+        self.faults_per_trial.map(|count| format!("{count} in a trial")).or(rates)
+    }
+
+    /// What the SDC rate is a share of.
+    pub fn unit(&self) -> &'static str {
+        if self.amount().is_some() { "trials" } else { "faults" }
     }
 
     /// The sentence about the faults that hit the voter, if there were any.
@@ -134,8 +168,12 @@ impl Summary {
     /// How many trials took each path, for people.
     pub fn paths(&self) -> String {
         let (block, process) = (self.block_trials, self.process_trials);
-        let launch = self.trials - block - process;
-        format!("{block} by block replay, {launch} by launch replay, {process} in the real program")
+        let launch = self.trials - block - process - self.parallel_trials;
+        let first = match self.parallel_trials {
+            0 => format!("{block} by block replay"),
+            parallel => format!("{parallel} side by side"),
+        };
+        format!("{first}, {launch} by launch replay, {process} in the real program")
     }
 }
 
@@ -144,7 +182,7 @@ pub fn left_out(launches: u64) -> Option<String> {
     let ending = if launches == 1 { "" } else { "es" };
     (launches > 0).then(|| {
         format!(
-            "That says nothing of the {launches} launch{ending} that --kernel or --launch left out."
+            "That says nothing of the {launches} launch{ending} that --kernel, --launch or --range left out."
         )
     })
 }

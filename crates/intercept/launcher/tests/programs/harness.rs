@@ -170,7 +170,7 @@ impl Run {
             Op::Read { len, .. } => Some(format!("read {len}")),
             Op::StackLimit { bytes } => Some(format!("stack {bytes}")),
             Op::Launch(launch) => Some(kernels[launch.kernel as usize].clone()),
-            Op::NativeModule { .. } | Op::NativeCall(_) => None,
+            Op::NativeModule { .. } | Op::NativeCall(_) | Op::Label(_) => None,
             Op::Opaque(opaque) => {
                 Some(format!("opaque {}", warpguard_ptx::plain_name(&opaque.name)))
             }

@@ -248,6 +248,7 @@ impl Part {
             }
             Part::Alone(work) => serve(|runtime| run(runtime, work, stream)),
             Part::Device(works, graph) => serve(|runtime| {
+                crate::nvtx::tell_ranges(runtime)?;
                 let known = graph.take().filter(|graph| runtime.is_current(graph));
                 if !known.as_ref().map_or(Ok(false), |graph| runtime.launch_graph(graph))? {
                     let each = |runtime: &mut Runtime| {

@@ -24,6 +24,8 @@ pub struct Protected {
     saved: RunSnapshot,
     /// A sum of hashes of what the replicas have printed.
     pub printed: u64,
+    /// The number of replicas of the latest launch.
+    pub replicas: u32,
     /// Why the protector has stopped the program. It does nothing more until it is restored.
     detected: Option<String>,
 }
@@ -66,7 +68,8 @@ impl<'a> Machine<'a> {
             })?;
         }
         let (first, saved) = (run.snapshot(), run.snapshot());
-        self.protected = Some(Protected { run, first, saved, printed: 0, detected: None });
+        self.protected =
+            Some(Protected { run, first, saved, printed: 0, replicas: 1, detected: None });
         self.rewind()
     }
 
@@ -78,13 +81,23 @@ impl<'a> Machine<'a> {
         else {
             return Ok(None);
         };
+        let is_launch = matches!(event, Event::Launch(_));
         match protected.run.feed(
             &*self.device,
             &mut self.injector,
             self.block_replay.as_mut(),
             event,
         ) {
-            Ok(done) => return Ok(Some(done)),
+            Ok(done) => {
+                if is_launch {
+                    protected.replicas = if done == Handled::Fully {
+                        protected.run.protector.latest_replicas()
+                    } else {
+                        1
+                    };
+                }
+                return Ok(Some(done));
+            }
             Err(protect::Error::Detected(message)) => protected.detected = Some(message),
             Err(other) => return Err(other.into()),
         }
