@@ -137,10 +137,14 @@ impl Protection {
             .copied()
             .filter(|scheme| !matches!(scheme, Scheme::Auto | Scheme::Cpu));
         // Shared inputs have no protection against faults in memory, and little against stray stores.
-        let hits_data = matches!(settings.group, Group::Memory | Group::Address);
+        let hits_data = settings.group.hits_data() || settings.group == Group::Address;
         let candidates = Candidates {
             protect: self.protect.filter(|_| !only_range).unwrap_or(Redundancy::Dmr),
-            range: only_range || self.protect.is_none() && self.scheme.is_none() && !self.guard,
+            range: only_range
+                || self.protect.is_none()
+                    && self.scheme.is_none()
+                    && !self.guard
+                    && !settings.hits_elements(),
             schemes: self
                 .scheme
                 .map_or(all_schemes.filter(|_| !only_range).collect(), |scheme| vec![scheme]),

@@ -11,7 +11,7 @@ use warpguard_device::{self as device, DeviceKind, capture_output};
 use warpguard_protect::LiveProtection;
 use warpguard_protocol::{Note, Word};
 use warpguard_ptx::plain_name;
-use warpguard_recording::Op;
+use warpguard_recording::{Label, Op};
 use warpguard_runtime::{
     Graph, HostAccess, Launch, Launched, NativeLaunch, OpaqueDetails, PtxLaunch, Reach, State,
     Stop, Supervisor, Variables,
@@ -114,6 +114,10 @@ impl Supervisor for Checkpointer {
 
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {
         self.with_protection(|protection| protection.before_change(state, op))
+    }
+
+    fn label(&mut self, state: State, label: Label) -> Result<()> {
+        self.with_protection(|protection| protection.label(state, label))
     }
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<()> {

@@ -12,6 +12,8 @@ on_both_devices!(
     the_real_program_gives_the_same_outcomes,
     faults_in_instructions_go_on_only_in_floats,
     a_trial_may_have_several_faults,
+    protection_corrects_faults_in_outputs,
+    harden_chooses_among_layers_and_its_plan_runs,
 );
 
 /// Hides the PTX of `network.cu`, and leaves that of `network_ptx.cu`.
@@ -162,6 +164,74 @@ fn a_trial_may_have_several_faults(folder: &TestFolder) {
             );
         }
     }
+}
+
+fn protection_corrects_faults_in_outputs(folder: &TestFolder) {
+    let without_ptx = &hidden(folder);
+    let cases = [
+        (without_ptx, "dmr", "variables ptx", "corrected"),
+        (without_ptx, "tmr", "table", "corrected"),
+        (without_ptx, "dmr --retries 0", "", "detected"),
+        (folder, "dmr", "", "corrected"),
+    ];
+    in_parallel(cases.into_iter(), |(folder, protect, features, outcome)| {
+        let results = inject(
+            folder,
+            &format!("--group output --buffer : -n 40 --protect {protect}"),
+            features,
+        );
+        assert!(results.count(outcome) > 5, "{protect}: {}", results.summary);
+        assert_eq!(
+            results.count(outcome) + results.count("masked"),
+            40,
+            "{protect}: {}",
+            results.summary
+        );
+        assert!(results.rows.iter().any(|row| row.id.contains(".r1.")));
+    });
+}
+
+fn harden_chooses_among_layers_and_its_plan_runs(folder: &TestFolder) {
+    let (folder, program) = (hidden(folder), network(""));
+    let flags = "harden --json --out out --group output --bit 30 --top-k 1 --target 30% -n 200 --";
+    let summary =
+        folder.warpguard(&[&words(flags)[..], &[&program, "warm"]].concat()).success().json();
+    let protected = summary["protected"].as_array().unwrap();
+    assert!(
+        (1..11).contains(&protected.len()) && summary["removed"]["low"].as_f64() > Some(0.3),
+        "{summary}"
+    );
+    let after =
+        crate::support::rows(&folder.path("out").join(summary["after"].as_str().unwrap())).unwrap();
+    let is_protected = |row: &Row| protected.contains(&row.layer.clone().into());
+    assert!(
+        after.iter().all(|row| row.outcome != if is_protected(row) { "sdc" } else { "corrected" })
+    );
+
+    let (output, run) = folder.run("--plan out/plan.toml --plant 0", &["--", &program, "warm"]);
+    assert_eq!(output.success().stdout, folder.run("", &["--", &program]).0.stdout);
+    assert_eq!([&run["protected_launches"], &run["corrected"]], [protected.len(), 1]);
+}
+
+#[test]
+fn a_layer_of_a_plan_includes_those_within_it() {
+    let folder = hidden(&TestFolder::new("cpu"));
+    let sample =
+        std::fs::read_to_string(warpguard_testkit::root().join("tests/samples/v2/plan.toml"))
+            .unwrap();
+    let run = |plan: String| {
+        folder.write("plan.toml", plan);
+        folder.run("--plan plan.toml", &["--", &network("")])
+    };
+    let (output, summary) = run(sample.clone());
+    assert_eq!(
+        (output.success().stdout.lines().count(), &summary["protected_launches"]),
+        (8, &3.into())
+    );
+    run(sample.replace("block1", "block9")).0.assert_exit(3, &["`block9`", "name_layers"]);
+    run(sample.replace("name = \"\"", "name = \"other\""))
+        .0
+        .assert_exit(3, &["no range that the plan names"]);
 }
 
 /// This must never run on a GPU.

@@ -124,7 +124,11 @@ fn the_export_has_every_trial_and_no_formula() {
     let output = folder
         .warpguard(&["report", "=a,\"b", "--csv", "trials.csv", "--out", "deep/er", "--json"])
         .success();
-    assert_eq!(output.json(), json!({"report": "deep/er/report.html", "csv": "trials.csv"}));
+    let printed = output.json();
+    assert_eq!(
+        json!([printed["report"], printed["csv"]]),
+        json!(["deep/er/report.html", "trials.csv"])
+    );
     assert!(
         fs::read_to_string(folder.path("deep/er/report.html")).unwrap().contains("PTX of low_byte")
     );

@@ -70,6 +70,8 @@ pub struct Breakdown {
     pub buffers: BTreeMap<String, Hits>,
     /// For each of the campaign's bit error rates.
     pub rates: Vec<AtRate>,
+    /// See [`Weights::by_launch`].
+    pub weights: Vec<[f64; 2]>,
     /// Corruptions by the size of their error, as sums of weights.
     pub sizes: BTreeMap<ErrorSize, f64>,
     /// Corruptions by the power of ten of their number of wrong elements, as sums of weights.
@@ -105,7 +107,7 @@ impl Breakdown {
                 all.add_instruction(line, instruction, &campaign.provenance.sources)
             });
         }
-        Ok(all)
+        Ok(Breakdown { weights: weights.by_launch(), ..all })
     }
 
     /// Sums up one range of trials. The sums by line and by family are left empty, and are made

@@ -117,7 +117,7 @@ pub fn run(profile: &Profile) -> Vec<(String, String)> {
 }
 
 /// A row for each kernel: its shares of the corruptions and the time, and its protection and cost.
-pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
+pub fn plan(summary @ Summary { plan, model, .. }: &Summary) -> Table {
     let times: u64 = model.kernels.iter().map(|kernel| kernel.time_ns).sum();
     let share = |part: u64, whole: u64| Cell::share(part as f64 / whole.max(1) as f64);
     let row = |(entry, kernel): (&PlanEntry, &KernelCosts)| {
@@ -134,7 +134,7 @@ pub fn plan(Summary { plan, model, .. }: &Summary) -> Table {
     };
     let kernels = model.kernels.iter().filter(|kernel| !kernel.mangled.is_empty());
     Table::new(
-        ["kernel", "corruptions", "time", "~cost", "protection"],
+        [summary.unit(), "corruptions", "time", "~cost", "protection"],
         plan.iter().zip(kernels).map(row),
     )
 }

@@ -83,6 +83,17 @@ impl Weights {
         })
     }
 
+    /// For each launch, the weight of its trials and of those in its votes. It is empty for a uniform sample.
+    pub fn by_launch(&self) -> Vec<[f64; 2]> {
+        let Some(population) = &self.population else { return Vec::new() };
+        let weight = |launch, voter| {
+            self.strata.get(population.stratum_of(launch, voter)).map_or(1.0, |found| found.1)
+        };
+        (0..population.launch_count())
+            .map(|launch| [weight(launch, false), weight(launch, true)])
+            .collect()
+    }
+
     pub fn hit(&self, row: &Row) -> Hit {
         let stratum = self
             .population

@@ -46,6 +46,7 @@ pub struct Rates {
     by_buffer: Vec<ByBuffer>,
     by_bit: Vec<ByBit>,
     by_bit_error_rate: Vec<ByRate>,
+    weights: Vec<[f64; 2]>,
 }
 
 impl Folder {
@@ -75,6 +76,7 @@ impl Folder {
                 .collect(),
             by_bit: bits.collect(),
             by_bit_error_rate: rates,
+            weights: breakdown.weights.clone(),
         }
     }
 }

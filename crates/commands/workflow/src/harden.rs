@@ -13,11 +13,12 @@ use evaluator::PlanEvaluator;
 use std::path::{Path, PathBuf};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
+use warpguard_fault::Group;
 use warpguard_harden::{
     Candidates, CurvePoint, Evaluator, Goal, Model, Plan, Summary, Trials, Verified,
 };
 use warpguard_protect::Policy;
-use warpguard_replay::{Script, Uncovered};
+use warpguard_replay::Uncovered;
 use warpguard_results::{Gate, KernelSummary, Settings};
 
 /// The audit log is written under this name first, so that an earlier result keeps its own log
@@ -77,7 +78,17 @@ pub fn harden(
     options.policy.validate().map_err(Error::Input)?;
     validate_max_sdc(options.goal.max_sdc)?;
     let LoadedTarget { recording, program } = session.load(target)?;
-    let script = Script::new(&recording)?;
+    if options.settings.has_several_faults()
+        || options.settings.group == Group::Memory && options.settings.hits_elements()
+    {
+        return Err(Error::Input(
+            "harden weighs each kernel or layer by the single faults that start in it; use --group output, without --faults and --bit-error-rate".into(),
+        ));
+    }
+    let protected =
+        Settings { protection: Some(options.policy.clone()), ..options.settings.clone() };
+    protected.validate(program.is_some())?;
+    let script = session.script_for_faults(&recording, &protected)?;
     session.check_script(&script, &options.settings, options.requirements())?;
     let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
     let identity = session.identity(campaign_target, &options.settings)?;
@@ -138,8 +149,9 @@ pub fn harden(
     notes.extend(unhit.filter(|kernel| !protected.contains(&kernel.name)).map(|kernel| {
         format!("no fault of the first campaign hit `{}`, so its share is unknown, and it stays unprotected; raise -n", kernel.name)
     }));
-    let same_name =
-        model.kernels.iter().filter(|kernel| !kernel.mangled.is_empty() && kernel.code.is_none());
+    let same_name = model.kernels.iter().filter(|kernel| {
+        kernel.code.is_none() && script.kernels.iter().any(|other| other.name == kernel.mangled)
+    });
     notes.extend(same_name.map(|kernel| {
         format!("several kernels are named `{}`, so the plan treats them as one, and won't notice if they change", kernel.name)
     }));
@@ -209,5 +221,12 @@ fn unprotectable(model: &Model, before: &warpguard_results::Summary) -> Vec<Unco
         let reason = format!("it can't be protected: {}", kernel.obstacle.as_ref()?);
         Some(Uncovered { name: kernel.name.clone(), reason, launches: row.launches })
     };
-    before.kernels.iter().filter_map(entry).collect()
+    let layers =
+        model.kernels.iter().filter(|layer| layer.is_layer() && !layer.left_out).filter_map(
+            |layer| {
+                let reason = format!("it can't be protected: {}", layer.obstacle.as_ref()?);
+                Some(Uncovered { name: layer.name.clone(), reason, launches: 0 })
+            },
+        );
+    before.kernels.iter().filter_map(entry).chain(layers).collect()
 }

@@ -1,4 +1,4 @@
-//! Reads a plan: a choice of protection for each kernel. docs/protection.md describes the file.
+//! Reads a plan: a choice of protection for each kernel or layer. docs/protection.md describes the file.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -17,12 +17,13 @@ mod write;
 
 pub use write::write;
 
-/// The format version that this release reads and writes.
-const VERSION: u64 = 1;
+/// The newest format version. Only plans of layers need it, so others are written as version 1.
+const VERSION: u64 = 2;
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "version",
     "kernel",
+    "layer",
     "vote",
     "retries",
     "eager",
@@ -85,15 +86,23 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
     root.allow_versions(VERSION)?;
     root.allow(&KEYS)?;
     let (mut entries, mut names) = (Vec::new(), HashSet::new());
-    for table in root
-        .get("kernel")
-        .ok_or_else(|| root.error("the plan is empty; add a `[[kernel]]` table"))?
-        .items()
-    {
-        table.allow(&["name", "protect", "scheme", "sphere", "bound", "code"])?;
+    let (tables, is_layer) = match (root.get("kernel"), root.get("layer")) {
+        (None, None) => return Err(root.error("the plan is empty; add a `[[kernel]]` table")),
+        (Some(_), Some(layers)) => {
+            return Err(layers.error("a plan has either kernels or layers; remove one kind"));
+        }
+        (Some(kernels), None) => (kernels, false),
+        (None, Some(layers)) => (layers, true),
+    };
+    for table in tables.items() {
+        let keys = ["name", "protect", "scheme", "sphere", "bound", "code"];
+        table.allow(if is_layer { &keys[..3] } else { &keys })?;
         let name = table.require("name", "\"matmul\"")?;
         if !names.insert(name.string()?) {
-            return Err(name.error("the plan has this kernel twice; remove one"));
+            return Err(name.error(format!(
+                "the plan has this {} twice; remove one",
+                if is_layer { "layer" } else { "kernel" }
+            )));
         }
         let protect = table.require("protect", "\"dmr\"")?;
         let protect = match protect.word()? == "none" {
@@ -124,7 +133,7 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
                 .map_err(|_| node.expected("the hash that `harden` wrote; or remove it"))
         };
         let code = table.read("code", hash)?;
-        entries.push(PlanEntry { name: name.string()?.to_owned(), choice, code });
+        entries.push(PlanEntry { name: name.string()?.to_owned(), is_layer, choice, code });
     }
     Ok(entries)
 }

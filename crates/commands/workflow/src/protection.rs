@@ -3,7 +3,7 @@
 use crate::Session;
 use std::collections::HashSet;
 use warpguard_error::{Error, Result};
-use warpguard_protect::{Kernels, Policy, Summary, uncovered_message};
+use warpguard_protect::{Kernels, PlanEntry, Policy, Summary, uncovered_message};
 use warpguard_ptx::spellings;
 use warpguard_replay::Work;
 use warpguard_replay::{Script, Uncovered};
@@ -95,7 +95,15 @@ pub fn require_any_protected(
     names.sort_unstable();
     names.dedup();
     let names = names.join(", ");
-    if let Kernels::Plan(entries) = &policy.kernels {
+    let is_absent = |layer: &&PlanEntry| {
+        layer.choice.is_some() && !layer.name.is_empty() && !summary.layers.contains(&layer.name)
+    };
+    if let Some(PlanEntry { name, .. }) = policy.layers().iter().find(is_absent) {
+        return Err(Error::Target(format!(
+            "the plan protects the layer `{name}`, but no launch lay in an NVTX range of that name. \
+             A PyTorch program must call warpguard.name_layers(model)"
+        )));
+    } else if let (Kernels::Plan(entries), []) = (&policy.kernels, policy.layers()) {
         let launched: HashSet<String> =
             summary.kernels.iter().flat_map(|row| spellings(&row.mangled)).collect();
         let absent =

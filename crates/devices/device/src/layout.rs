@@ -54,10 +54,6 @@ pub const RESERVATIONS: Range<u64> = BASE + mirror(MIRRORS)..BASE + mirror(MIRRO
 /// lie outside the layout.
 pub const NATIVE_VARIABLES: Range<u64> = END..END + 256 * GIB;
 
-/// In a replay: copies of the variables of black boxes. A replay needs twice the program's memory, so
-/// that never grows this far.
-pub const VARIABLE_COPIES: u64 = PROGRAM_END - 16 * GIB;
-
 /// One granule in which sandboxed kernels report to the host.
 pub const CONTROL: u64 = PROGRAM_END + GIB;
 /// One granule that controls on which SMs, and when, the blocks of replicas run.

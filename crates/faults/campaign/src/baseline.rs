@@ -22,7 +22,7 @@ use warpguard_fault::{
 use warpguard_ir::{Instruction, Type};
 use warpguard_protect::Policy;
 use warpguard_ptx::plain_name;
-use warpguard_replay::{Digest, Kernel, Machine, OpenCpu, Protected, Script, Step};
+use warpguard_replay::{BlackBoxRole, Digest, Kernel, Machine, OpenCpu, Protected, Script, Step};
 use warpguard_results::{Invalid, Settings};
 
 /// The number of runs without a fault: usually, and where a kernel shows signs of depending on
@@ -215,6 +215,14 @@ impl Baseline {
             Census::clear(&*machines[0].device)?;
         }
         let started = Instant::now();
+        // The first run checks each black box, with a vote right after it. Trials then have no checks.
+        if machines[0].script.black_box_role == BlackBoxRole::Target {
+            self.protect(&mut machines[0], settings)?;
+            machines[0]
+                .protected
+                .iter_mut()
+                .for_each(|protected| protected.run.protector.start_over(policy.kernels.clone()));
+        }
         self.protect(&mut machines[0], settings)?;
         self.time = self.time.max(started.elapsed());
         let limits = self

@@ -95,7 +95,11 @@ impl<'s> Campaign<'s> {
             .then(|| survey(&mut machines[0], &baseline, &settings))
             .transpose()?
             .map(|found| found.regions);
-        if let Some(policy) = &settings.protection {
+        if needs_follower && settings.protection.is_some() && settings.needs_program() {
+            return Err(warpguard_error::Error::Input(
+                "faults in protected black boxes run only in replays; leave out --isolate process and --judge program".into(),
+            ));
+        } else if let Some(policy) = settings.protection.as_ref().filter(|_| !needs_follower) {
             baseline.add_protection(&mut machines, policy, &settings, open_cpu)?;
             census = take_census(&machines[0])?;
             regions.iter_mut().for_each(|regions| regions.copies = baseline.copies(&settings));
@@ -108,7 +112,9 @@ impl<'s> Campaign<'s> {
             device,
             kernel_sites,
             lanes: sites::lanes(&settings, census.as_ref()),
-            program: program.filter(|_| !script.has_wgmma_kernel()),
+            program: program.filter(|_| {
+                !(script.has_wgmma_kernel() || needs_follower && settings.protection.is_some())
+            }),
             scratch: scratch.to_owned(),
             rerun: OnceLock::new(),
             regions,

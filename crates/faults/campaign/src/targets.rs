@@ -195,7 +195,9 @@ pub fn script_for_faults<'r>(
     let reaches_wgmma = settings.group == Group::Accumulator && settings.protection.is_none();
     let mut script = Script::with_wgmma(recording, &|name| reaches_wgmma && is_chosen(name))?;
     // A fault that lasts would have to hit the black boxes too, and `wgmma` notes no types.
-    let can_follow = settings.duration.is_transient() && !script.has_wgmma_kernel();
+    let can_follow = settings.duration.is_transient()
+        && !script.has_wgmma_kernel()
+        && !script.host_shares_variables();
     if can_follow && !script.native_modules.is_empty() && script.has_black_boxes_for(&device()?) {
         script.black_box_role =
             if settings.hits_elements() { BlackBoxRole::Target } else { BlackBoxRole::Followed };

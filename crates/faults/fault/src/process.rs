@@ -9,7 +9,7 @@ use std::path::Path;
 use warpguard_device::{self as device, FaultKind};
 use warpguard_passes::sandbox::Halt;
 use warpguard_protect::{self as protect, Event, Handled, OpenCpu};
-use warpguard_recording::Op;
+use warpguard_recording::{Label, Op};
 use warpguard_runtime::{Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor};
 use warpguard_sandbox::{Sandbox, SandboxedLaunch};
 
@@ -229,6 +229,13 @@ impl Supervisor for ProcessTrial {
     fn before_change(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
         self.report_crash()?;
         self.feed(state, Event::WillChange(op)).map(drop)
+    }
+
+    fn label(&mut self, _: State, label: Label) -> Result<(), Stop> {
+        if let (Some(run), Label::Ranges(ranges)) = (&mut self.run, label) {
+            run.protector.set_ranges(&ranges);
+        }
+        Ok(())
     }
 
     fn synchronized(&mut self, _: State) -> Result<(), Stop> {

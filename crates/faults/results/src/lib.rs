@@ -31,7 +31,7 @@ pub use setup::Setup;
 pub use shard::Shard;
 pub use stats::{Part, Rate, Sample, TAIL, percent};
 pub use store::{FORMAT_VERSION, Row, Store};
-pub use strata::{LaunchScope, Strata, Stratum};
+pub use strata::{LAYER, LaunchScope, Strata, Stratum};
 pub use summary::{Gate, KernelSummary, LayerSummary, Summary, Voter, left_out};
 pub use trial::{Trial, launch_of};
 pub use validity::{Cause, Invalid, require_valid};

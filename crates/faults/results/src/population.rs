@@ -92,6 +92,10 @@ impl Population {
         Ok(Population { strata, launches })
     }
 
+    pub fn launch_count(&self) -> u64 {
+        self.launches.len() as u64
+    }
+
     /// The number of sites in a launch and its votes.
     pub fn sites_of(&self, launch: usize) -> u64 {
         self.launches[launch].iter().map(|(sites, _)| sites).sum()

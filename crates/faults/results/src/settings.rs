@@ -143,6 +143,9 @@ impl Settings {
         let choices = self.protection.as_ref().map(Policy::choices).unwrap_or_default();
         let keeps_replicas =
             |choice: &Choice| choice.protect.has_replicas() && choice.sphere == Sphere::All;
+        let votes_at_once = self.protection.as_ref().is_some_and(|policy| {
+            policy.unobserved().eager || policy.guard || policy.sample.is_some()
+        });
         Err(if is_aimed && !self.group.hits_data() {
             "--buffer, --shape, --faults and --bit-error-rate are for faults in data; add --group output \
              for activations, or --group memory for weights"
@@ -152,9 +155,9 @@ impl Settings {
             "--bit-error-rate flips single bits; leave out --faults, --model and --shape"
         } else if self.has_several_faults() && self.protection.is_some() {
             "protection is tested with one fault in a trial; leave out --faults and --bit-error-rate"
-        } else if self.hits_elements() && !choices.iter().all(keeps_replicas) {
-            "faults in data come after the vote of --sphere outputs and the check of --protect range; \
-             test those with another --group"
+        } else if self.hits_elements() && (votes_at_once || !choices.iter().all(keeps_replicas)) {
+            "faults in data would come after the votes of --eager, --guard, --deadline, --sample and --sphere outputs, \
+             and after the check of --protect range; test those with another --group"
         } else if judges.into_iter().filter(|is_given| *is_given).count() > 1 {
             "give only one of --top-k, --metric, and --rtol or --atol"
         } else if self.metric.is_some() && self.needs_program() {

@@ -9,6 +9,9 @@ use warpguard_fault::Outcome;
 /// The share of the trials that is divided equally among the strata, as the least that each gets.
 const FLOOR: f64 = 0.2;
 
+/// Tells a layer's name from a kernel's mangled one, which has no space.
+pub const LAYER: &str = "layer ";
+
 /// The sites of one kernel in one layer, or of the votes that follow it. The field names are its JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stratum {
@@ -177,10 +180,14 @@ impl Strata {
         self.corruptions(over).rate(tail).times(self.exposure(over))
     }
 
-    /// The part of the estimate per run that starts in one kernel.
-    pub fn per_run_in(&self, kernel: &str, over: LaunchScope) -> f64 {
+    /// The part of the estimate per run that starts in one kernel, or in a layer whose name follows
+    /// [`LAYER`].
+    pub fn per_run_in(&self, name: &str, over: LaunchScope) -> f64 {
         let weights = self.weights(over);
-        let in_kernel = self.0.iter().zip(weights).filter(|(stratum, _)| stratum.kernel == kernel);
+        let has = |stratum: &Stratum| {
+            name.strip_prefix(LAYER).map_or(stratum.kernel == name, |layer| stratum.layer == layer)
+        };
+        let in_kernel = self.0.iter().zip(weights).filter(|(stratum, _)| has(stratum));
         in_kernel.map(|(stratum, weight)| weight * stratum.corruptions() as f64).sum::<f64>()
             * self.exposure(over)
     }

@@ -4,7 +4,7 @@
 //! finds out what else it may use, and offers the launch to the supervisor.
 
 use crate::emulation::{EmulatedModule, Emulator};
-use crate::image::Image;
+use crate::image::{Image, Target};
 use crate::shadows::Written;
 use crate::variables::{FindVariable, ModuleState, add_once};
 use crate::{BlackBoxUse, Error, LaunchRequest, Native, Obstacle};
@@ -60,6 +60,28 @@ pub struct BlackBox {
     is_self_contained: bool,
     /// Its module has variables.
     pub(crate) has_variables: bool,
+}
+
+impl BlackBox {
+    /// A kernel of a recording, which a replay has loaded.
+    pub fn recorded(id: u32, name: &str, kernel: KernelId) -> BlackBox {
+        BlackBox {
+            id,
+            image: Image::missing("", Target { architecture: 0, driver: None }).into(),
+            name: name.into(),
+            kernel,
+            prepared: None,
+            prints: false,
+            has_fixed_addresses: false,
+            reason: String::new(),
+            counters: [0; 2],
+            variables: None,
+            unmodelled: None,
+            uses_wgmma: false,
+            is_self_contained: true,
+            has_variables: false,
+        }
+    }
 }
 
 #[derive(Default)]

@@ -226,7 +226,7 @@ impl Runtime {
             return Ok(ModuleState::Unknown("its module's variables can't be found"));
         };
         let (mut list, mut size) = (Vec::new(), 0);
-        for (name, storage) in &symbols.variables {
+        for (name, storage, _) in &symbols.variables {
             let (native, len) = match find(name) {
                 _ if *storage == Storage::Managed => {
                     return Ok(ModuleState::Unknown("its module has a managed variable"));

@@ -3,13 +3,14 @@
 
 use crate::model::corruptions;
 use crate::{Adjacency, KernelCosts, Model, Offer};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use warpguard_error::{Error, Result};
+use warpguard_fault::Group;
 use warpguard_ir::Mma;
 use warpguard_profile::{Bench, Granularity, Times, median_times, median_times_until};
 use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
-use warpguard_replay::{Kernel, Script, ScriptLaunch};
-use warpguard_results::Summary;
+use warpguard_replay::{Kernel, Script};
+use warpguard_results::{LAYER, Summary};
 
 /// What a plan may use.
 #[derive(Debug, Clone)]
@@ -43,6 +44,8 @@ struct CostMeasurement<'a, 's> {
     of_kernel: Vec<Option<usize>>,
     /// For each of the script's launches, its kernel's index in the model.
     of_launch: Vec<usize>,
+    /// For each kernel or layer of the model, the mangled names of its launches.
+    names: Vec<BTreeSet<&'s str>>,
 }
 
 /// Measures the model of a program. `campaign` is that of the unprotected program; only its kernels
@@ -56,8 +59,17 @@ pub fn measure<'s>(
 ) -> Result<Model> {
     let mut measurement = CostMeasurement::new(bench, script, campaign);
     measurement.measure_borders(Choice::new(*protect, Scheme::Serial))?;
-    let chosen =
-        |kernel: &KernelCosts| campaign.kernels.iter().any(|row| row.mangled == kernel.mangled);
+    let chosen = |kernel: &KernelCosts| !kernel.mangled.is_empty() && !kernel.left_out;
+    // A plan protects all its layers alike, and a black box has only one way.
+    let only = [schemes
+        .iter()
+        .copied()
+        .find(|scheme| *scheme == Scheme::Half)
+        .or(schemes.first().copied())];
+    let has_one_way = measurement.model.kernels[0].is_layer()
+        || script.covered_kernels().len() > script.kernels.len();
+    let schemes: &Vec<_> =
+        &if has_one_way { only.into_iter().flatten().collect() } else { schemes.clone() };
     for &scheme in schemes {
         stage(&format!("measuring the cost of {protect} with {scheme}"));
         let choice = Choice { sphere: spheres[0], ..Choice::new(*protect, scheme) };
@@ -109,49 +121,62 @@ fn unique_code_hash(script: &Script, mangled: &str) -> Option<u64> {
 
 impl<'a, 's> CostMeasurement<'a, 's> {
     fn new(bench: &'a mut Bench<'s>, script: &'s Script<'s>, campaign: &Summary) -> Self {
-        let (mut kernels, mut of_kernel) =
-            (Vec::<KernelCosts>::new(), vec![None; script.kernels.len()]);
-        let mut place = |launch: &ScriptLaunch| {
-            let index = launch.kernel();
-            let mangled = index.map_or("", |index| &script.kernels[index].name);
-            let at =
-                kernels.iter().position(|kernel| kernel.mangled == mangled).unwrap_or_else(|| {
-                    let trials = campaign.kernels.iter().find(|row| row.mangled == mangled);
-                    kernels.push(KernelCosts {
-                        name: index.map_or("launches that are not covered".into(), |index| {
-                            script.display_name(index)
-                        }),
-                        mangled: mangled.into(),
-                        code: unique_code_hash(script, mangled),
-                        left_out: index.is_some() && trials.is_none(),
-                        sdc: corruptions(
-                            &campaign.strata,
-                            campaign.strata.harmful(),
-                            mangled,
-                            campaign.trials,
-                        ),
-                        obstacle: index
-                            .is_none()
-                            .then(|| "they take no faults, and can't be protected".into()),
-                        ..KernelCosts::default()
-                    });
-                    kernels.len() - 1
+        let is_by_layer = campaign.group == Group::Output && !campaign.layers.is_empty();
+        let (model, of_kernel) = (Model::default(), vec![None; script.kernels.len()]);
+        let mut new =
+            CostMeasurement { bench, model, of_kernel, of_launch: Vec::new(), names: Vec::new() };
+        let add = |new: &mut Self, key: String, name: &dyn Fn() -> String| {
+            let kernels = &mut new.model.kernels;
+            kernels.iter().rposition(|kernel| kernel.mangled == key).unwrap_or_else(|| {
+                let has_faults = match key.strip_prefix(LAYER) {
+                    Some(layer) => campaign.layers.iter().any(|row| row.name == layer),
+                    None => campaign.kernels.iter().any(|row| row.mangled == key),
+                };
+                kernels.push(KernelCosts {
+                    name: name(),
+                    code: unique_code_hash(script, &key),
+                    left_out: !key.is_empty() && !has_faults,
+                    sdc: corruptions(
+                        &campaign.strata,
+                        campaign.strata.harmful(),
+                        &key,
+                        campaign.trials,
+                    ),
+                    obstacle: key
+                        .is_empty()
+                        .then(|| "they take no faults, and can't be protected".into()),
+                    mangled: key,
+                    ..KernelCosts::default()
                 });
-            index.inspect(|&index| of_kernel[index] = Some(at));
-            at
+                new.names.push(BTreeSet::new());
+                kernels.len() - 1
+            })
         };
-        let of_launch = script.launches.iter().map(&mut place).collect();
-        CostMeasurement {
-            bench,
-            model: Model { kernels, ..Model::default() },
-            of_kernel,
-            of_launch,
+        for (index, launch) in script.launches.iter().enumerate() {
+            let (mangled, layer) = (script.kernel_name(index), script.labels.layer(index));
+            let at = match launch.kernel() {
+                _ if is_by_layer => add(&mut new, format!("{LAYER}{layer}"), &|| layer.into()),
+                Some(kernel) => add(&mut new, mangled.into(), &|| script.display_name(kernel)),
+                None if script.is_covered(launch) => {
+                    add(&mut new, mangled.into(), &|| mangled.into())
+                }
+                None => add(&mut new, String::new(), &|| "launches that are not covered".into()),
+            };
+            launch.kernel().inspect(|&kernel| new.of_kernel[kernel] = Some(at));
+            new.names[at].insert(mangled);
+            new.of_launch.push(at);
         }
+        // A program that is given the plan may launch kernels outside all layers.
+        if is_by_layer {
+            add(&mut new, LAYER.into(), &String::new);
+        }
+        new
     }
 
     fn plan(&self, choices: &[Choice]) -> Kernels {
         let entry = |(kernel, choice): (&KernelCosts, &Choice)| PlanEntry {
-            name: kernel.mangled.clone(),
+            name: if kernel.is_layer() { kernel.name.clone() } else { kernel.mangled.clone() },
+            is_layer: kernel.is_layer(),
             choice: Some(*choice),
             code: None,
         };
@@ -200,7 +225,11 @@ impl<'a, 's> CostMeasurement<'a, 's> {
         let mut wanted: Vec<Option<Choice>> = self.model.kernels.iter().map(wanted).collect();
         let (plain, protected) = loop {
             let Some(any) = wanted.iter().flatten().next() else { return Ok(()) };
-            let filler = Choice::new(any.protect, Scheme::Serial);
+            let filler = if self.model.kernels[0].is_layer() {
+                *any
+            } else {
+                Choice::new(any.protect, Scheme::Serial)
+            };
             let plan = self
                 .plan(&wanted.iter().map(|choice| choice.unwrap_or(filler)).collect::<Vec<_>>());
             let bench = &mut *self.bench;
@@ -233,7 +262,8 @@ impl<'a, 's> CostMeasurement<'a, 's> {
             (self.by_kernel(&plain), self.by_kernel(&protected), self.bench.summary());
         for (index, kernel) in self.model.kernels.iter_mut().enumerate() {
             let Some(choice) = wanted[index] else { continue };
-            let mut rows = summary.kernels.iter().filter(|row| row.mangled == kernel.mangled);
+            let mut rows =
+                summary.kernels.iter().filter(|row| self.names[index].contains(&*row.mangled));
             match rows.find(|row| row.sphere != Some(choice.sphere)) {
                 Some(row) => kernel.obstacle = row.uncovered.clone().or(row.note.clone()),
                 // No offer is free, whatever the noise says.

@@ -2,14 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use warpguard_protect::{Choice, PlanEntry, Sphere};
-use warpguard_results::{LaunchScope, Strata};
+use warpguard_results::{LAYER, LaunchScope, Strata};
 
 /// The costs and gains of all kernels of one program.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// The device time of the unprotected run.
     pub device_ns: u64,
-    /// In the order of their first launches. Launches with no PTX are one kernel with no offers.
+    /// The kernels or the layers, in the order of their first launches. Launches that take no faults are
+    /// one kernel with no offers.
     pub kernels: Vec<KernelCosts>,
     pub borders: Vec<Adjacency>,
 }
@@ -18,7 +19,7 @@ pub struct Model {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KernelCosts {
     pub name: String,
-    /// Empty for the launches with no PTX.
+    /// Empty for the launches that take no faults. For a layer, its name after [`LAYER`].
     pub mangled: String,
     /// The hash of its code; `None` where several kernels have this name, as static ones may.
     pub code: Option<u64>,
@@ -48,6 +49,10 @@ pub struct Offer {
 }
 
 impl KernelCosts {
+    pub fn is_layer(&self) -> bool {
+        self.mangled.starts_with(LAYER)
+    }
+
     /// The offer for `choice`. If there is none, as for an unprotected kernel, the cheapest offer.
     pub fn offer_or_cheapest(&self, choice: Option<Choice>) -> Option<&Offer> {
         let taken = self.offers.iter().find(|offer| Some(offer.choice) == choice);
@@ -139,6 +144,7 @@ impl Model {
     pub fn entries(&self, Plan(taken): &Plan) -> Vec<PlanEntry> {
         let entry = |(kernel, offer): (&KernelCosts, &Option<Offer>)| PlanEntry {
             name: kernel.name.clone(),
+            is_layer: kernel.is_layer(),
             choice: offer.map(|offer| offer.choice),
             code: kernel.code,
         };

@@ -88,10 +88,15 @@ pub struct CurvePoint {
 }
 
 impl Summary {
+    /// What the plan chooses among: `kernel` or `layer`.
+    pub fn unit(&self) -> &'static str {
+        if self.plan.iter().any(|entry| entry.is_layer) { "layer" } else { "kernel" }
+    }
+
     /// The verdict in a few sentences.
     pub fn verdict(&self) -> String {
         let (count, all) = (self.protected.len(), self.plan.len());
-        let plural = if all == 1 { "" } else { "s" };
+        let (plural, kernel) = (if all == 1 { "" } else { "s" }, self.unit());
         let result = match count {
             0 if self.sdc_before.estimate == 0.0 => format!(
                 "No fault corrupted data silently (at most {}), so the plan protects nothing.",
@@ -102,10 +107,10 @@ impl Summary {
                 percent(self.sdc_before.estimate)
             ),
             _ if self.removed.estimate <= 0.0 => format!(
-                "Protecting {count} of {all} kernel{plural} doesn't make silent corruptions rarer for a run."
+                "Protecting {count} of {all} {kernel}{plural} doesn't make silent corruptions rarer for a run."
             ),
             _ => format!(
-                "Protecting {count} of {all} kernel{plural} removes {} of silent corruptions ({}) for {} more {}{}.",
+                "Protecting {count} of {all} {kernel}{plural} removes {} of silent corruptions ({}) for {} more {}{}.",
                 percent(self.removed.estimate),
                 if self.removed.low > 0.0 {
                     format!("at least {}", self.removed.at_least())

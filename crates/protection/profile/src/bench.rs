@@ -14,7 +14,6 @@ use warpguard_protect::{
 use warpguard_ptx::plain_name;
 use warpguard_recording::Op;
 use warpguard_replay::{BlackBoxes, Call, OpenCpu, Read, Script, Step, Work};
-use warpguard_runtime::NativeLaunch;
 
 /// How finely a replay is timed. Each stop of the timer waits for the device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,6 +93,7 @@ impl<'s> Bench<'s> {
     pub fn add_protection(&mut self, policy: &Policy, open_cpu: OpenCpu) -> Result<()> {
         let mut protector = Protector::new(policy.clone(), Box::new(open_cpu))?;
         protector.reserve(&*self.device, &self.script.extent)?;
+        self.black_boxes.introduce(&mut protector);
         self.protection = Some((protector, warpguard_protect::launcher(policy)));
         Ok(())
     }
@@ -116,13 +116,13 @@ impl<'s> Bench<'s> {
         mut visit: impl FnMut(usize, &Read, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let script = self.script;
-        self.black_boxes.reset(&*self.device)?;
+        self.reset_variables()?;
         for step in self.black_boxes.steps(script) {
             match *step {
                 Step::Change(ref op) => op.store(&*self.device)?,
                 Step::Launch(index) => match script.launches[index].call() {
                     Some(call) => self.launch(index, call)?,
-                    None => _ = self.black_boxes.launch(&*self.device, script, index)?,
+                    None => _ = self.launch_black_box(index)?,
                 },
                 Step::Read(index) => {
                     let read = &script.reads[index];
@@ -145,7 +145,7 @@ impl<'s> Bench<'s> {
         }
         let Range { start, end } = script.extent;
         (0..mirrors).try_for_each(|copy| self.device.fill(start + mirror(copy), end - start, 0))?;
-        self.black_boxes.reset(&*self.device)?;
+        self.reset_variables()?;
         let mut steps = self.black_boxes.steps(script);
         let mut run =
             Run { bench: self, granularity, times: Times::default(), running: None, extent: 0..0 };
@@ -160,6 +160,30 @@ impl<'s> Bench<'s> {
             run.bench.feed(Event::End)?;
         }
         run.stop().map(|()| run.times)
+    }
+
+    fn reset_variables(&mut self) -> Result<()> {
+        self.black_boxes
+            .first_operations(self.script)
+            .iter()
+            .try_for_each(|op| self.store(&op.borrowed()))?;
+        Ok(self.black_boxes.distribute(&*self.device)?)
+    }
+
+    /// Runs a launch that has no PTX, if it can. Returns whether it has.
+    fn launch_black_box(&mut self, index: usize) -> Result<bool> {
+        // The launch borrows them while the protector is fed.
+        let (black_boxes, script) = (std::mem::take(&mut self.black_boxes), self.script);
+        let mut launch = || {
+            black_boxes.prepare(&*self.device, script, index)?;
+            let handled =
+                self.feed(Event::Launch(black_boxes.for_protector(script, index).into()))?;
+            Ok(handled == Some(Handled::Fully)
+                || black_boxes.launch(&*self.device, script, index)?)
+        };
+        let has_run = launch();
+        (self.black_boxes, self.latest) = (black_boxes, None);
+        has_run
     }
 
     /// Passes an event to the protector. Returns `None` in a replay without protection.
@@ -183,6 +207,9 @@ impl<'s> Bench<'s> {
         let Some((protector, launcher)) = self.protection.as_mut().filter(|_| self.protects) else {
             return Ok(None);
         };
+        if !self.script.prepare_protector(protector, &event) {
+            return Ok(Some(Handled::Fully));
+        }
         let handled = feed(protector, &*self.device, &mut **launcher, event);
         protector.take_output();
         self.refused = matches!(handled, Err(protect::Error::Refused(_)));
@@ -276,6 +303,9 @@ impl Run<'_, '_> {
                 }
             }
             Step::Launch(index) => {
+                if index == script.labels.start && index > 0 {
+                    self.leave_out_warm_up()?;
+                }
                 if self.granularity > Granularity::Run {
                     self.stop()?;
                     self.times.launches.push(0);
@@ -284,12 +314,10 @@ impl Run<'_, '_> {
                 match &script.launches[index].work {
                     Work::Kernel(call) => self.bench.launch(index, call)?,
                     Work::Opaque(opaque) => {
-                        self.bench.feed(Event::Launch(NativeLaunch::named(&opaque.name).into()))?;
                         // A time from another kind of device would mean nothing here.
                         let same =
                             script.recording.header().device == Some(self.bench.device.info().kind);
-                        let has_run =
-                            self.bench.black_boxes.launch(&*self.bench.device, script, index)?;
+                        let has_run = self.bench.launch_black_box(index)?;
                         self.add(if same && !has_run { opaque.nanos } else { 0 });
                     }
                 }
@@ -297,10 +325,20 @@ impl Run<'_, '_> {
                     self.stop()?;
                 }
                 if self.granularity == Granularity::Borders {
-                    self.time_border(script.launches[index].call())?;
+                    self.time_border(index)?;
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Forgets the times so far, which are those of the work before the program's mark.
+    fn leave_out_warm_up(&mut self) -> Result<()> {
+        self.bench.feed(Event::Suspend)?;
+        self.stop()?;
+        let Times { device, to_device, to_host, launches, .. } = &mut self.times;
+        (*device, *to_device, *to_host) = (0, 0, 0);
+        launches.fill(0);
         Ok(())
     }
 
@@ -328,15 +366,17 @@ impl Run<'_, '_> {
 
     /// Times the border after a launch. Only a protected launch leaves anything to vote on, so
     /// other launches take over the latest border.
-    fn time_border(&mut self, call: Option<&Call>) -> Result<()> {
+    fn time_border(&mut self, launch: usize) -> Result<()> {
+        let script = self.bench.script;
+        let extent = script.launches[launch].call().map_or(&script.extent, |call| &call.extent);
         let unvoted = self
             .bench
             .protection
             .as_ref()
             .is_some_and(|(protector, _)| protector.has_unchecked_launch());
         let mut border = self.times.borders.last().copied().unwrap_or_default();
-        if let Some(call) = call.filter(|call| unvoted && call.extent != self.extent) {
-            self.extent = call.extent.clone();
+        if unvoted && *extent != self.extent && launch >= script.labels.start {
+            self.extent = extent.clone();
             border = Border {
                 leave: self.bench.time(|bench| bench.feed(Event::Suspend).map(drop))?,
                 enter: self.bench.time(|bench| bench.feed(Event::Resume).map(drop))?,

@@ -22,6 +22,8 @@ const BLACK_BOX: u32 = 1 << 31;
 const AMONG_BLACK_BOXES: u64 = 1024;
 const REGISTERED: &str = "it can't be rewritten, and may reach registered host memory; use \
                           cudaHostAlloc or cudaMalloc";
+const SHARED_IN_REPLAY: &str =
+    "a replay can't protect it, since it may reach managed or mapped host memory";
 const SURFACE: &str = "it can't be rewritten, and may write a surface";
 
 /// The methods, and all that decides which of them gets a launch.
@@ -38,6 +40,8 @@ pub struct Dispatcher {
     latest_black_box: Option<u64>,
     sampled_runs: SampledRuns,
     pub is_in_graph: bool,
+    /// The index of the plan's entry for the layer of the next launch, if it has one.
+    pub layer: Option<usize>,
 }
 
 /// The key of a launch's kernel, and how it is used if it is a black box. `None` for other work.
@@ -80,6 +84,30 @@ fn can_be_black_box(context: &Context, code: Ptx, kernel: &Kernel, choice: Choic
         && (policy.tolerance.is_exact() || !may_round)
 }
 
+/// The choice for a launch of a kernel. Under a plan of layers, that depends on the entry for its
+/// `layer`, which is noted as launched.
+fn choice_in_layer(
+    context: &mut Context,
+    kernel: &Kernel,
+    layer: Option<usize>,
+) -> std::result::Result<Option<Choice>, String> {
+    let (layers, launched) = (context.policy.layers(), &mut context.report.summary.layers);
+    match layer.map(|index| &layers[index]) {
+        None if layers.is_empty() => kernel.choice.clone(),
+        None => {
+            Err("it lies in no range that the plan names; add the layer \"\" for such launches"
+                .into())
+        }
+        Some(entry) => {
+            if !launched.contains(&entry.name) {
+                launched.insert(entry.name.clone());
+                context.report.row_changes += 1;
+            }
+            entry.choice.map_or(Ok(None), |_| kernel.choice.clone())
+        }
+    }
+}
+
 /// The summary's row for the launches of a kernel that `flag` leaves out.
 fn left_out_row(context: &mut Context, kernel: &mut Kernel, flag: &'static str) -> usize {
     if let Some((_, row)) = kernel.left_out_rows.iter().find(|(known, _)| *known == flag) {
@@ -99,21 +127,27 @@ impl Dispatcher {
                 methods.push((kind.method, (kind.start)(policy)));
             }
         }
-        Dispatcher { methods, ..Dispatcher::default() }
+        Dispatcher { methods, layer: policy.layer_of(&[]), ..Dispatcher::default() }
     }
 
     /// The policy now chooses other kernels, and the summary has lost its rows.
     pub fn forget_kernels(&mut self) {
         self.kernels.clear();
+        self.black_boxes.forget_rows();
         self.methods.iter_mut().for_each(|(_, method)| method.forget_plans());
     }
 
-    /// The state of each method. Only live runs have black boxes, and those are never restored.
+    /// The state of each method.
     pub fn save(&self) -> Vec<MethodState> {
         self.methods.iter().map(|(_, method)| method.save()).collect()
     }
 
+    pub fn has_active_black_boxes(&self) -> bool {
+        self.black_boxes.is_active()
+    }
+
     pub fn restore(&mut self, states: &[MethodState]) {
+        self.black_boxes.abandon();
         self.methods.iter_mut().zip(states).for_each(|((_, method), state)| method.restore(state));
     }
 
@@ -143,8 +177,11 @@ impl Dispatcher {
             }
             Event::Changed(op) => self.after_change(context, op)?,
             Event::Read { address, len, mut data } => {
-                let read = |data| self.black_boxes.before_read(context, address, data);
-                let mut is_read = data.as_deref_mut().map_or(Ok(false), read)?;
+                // A retry of black boxes must know what was read, even if the caller doesn't ask.
+                let is_unasked = data.is_none() && self.black_boxes.is_active();
+                let mut unasked = vec![0; if is_unasked { len as usize } else { 0 }];
+                let bytes = data.as_deref_mut().unwrap_or(&mut unasked);
+                let mut is_read = self.black_boxes.before_read(context, address, bytes)?;
                 for (_, method) in &mut self.methods {
                     is_read |= method.before_read(context, address, len, data.as_deref_mut())?;
                 }
@@ -163,6 +200,13 @@ impl Dispatcher {
             Event::Graph(graph) => return self.launch_graph(context, graph),
             Event::Skipped(launch) => self.note_skipped(context, launch),
             Event::Suspend => self.suspend_all(context)?,
+            Event::Resume
+                if self
+                    .latest_black_box
+                    .is_some_and(|latest| latest + 1 == context.program.launches) =>
+            {
+                self.black_boxes.activate(context)?
+            }
             Event::Resume => self.each(|method| method.resume(context))?,
             Event::SelfTest => self.each(|method| method.self_test(context))?,
             Event::End => {
@@ -240,7 +284,7 @@ impl Dispatcher {
                 kernel.name
             )));
         }
-        let flag = match kernel.choice.clone() {
+        let flag = match choice_in_layer(context, kernel, self.layer) {
             _ if !is_wanted => "--launch",
             Ok(Some(_)) if !is_sampled => "--sample",
             Ok(None) if matches!(policy.kernels, Kernels::Plan(_)) => "the plan",
@@ -302,7 +346,11 @@ impl Dispatcher {
                 self.methods[chosen].1.launch(context, request).map(|()| Handled::Fully)
             }
             _ => {
-                if let Some(obstacle) = key_of(&launch).and_then(|(_, usage)| obstacle_of(&usage?))
+                let memory = &context.program.memory;
+                if memory.has_shared() && !memory.whole_pages {
+                    return Ok(Handled::Uncovered(SHARED_IN_REPLAY.into()));
+                } else if let Some(obstacle) =
+                    key_of(&launch).and_then(|(_, usage)| obstacle_of(&usage?))
                 {
                     return Ok(Handled::Uncovered(obstacle));
                 }
@@ -323,8 +371,11 @@ impl Dispatcher {
             Some((key, *kernels.get(&key)?.choice.as_ref().ok()?.as_ref()?))
         };
         let chosen = graph.launches().next().and_then(|launch| choice_of(&self.kernels, &launch));
-        let is_plain =
-            policy.wants(first) && policy.wants(last) && !policy.eager && policy.deadline.is_none();
+        let is_plain = policy.wants(first)
+            && policy.wants(last)
+            && !policy.eager
+            && policy.deadline.is_none()
+            && policy.layers().is_empty();
         let Some((_, choice)) = chosen.filter(|_| is_plain) else { return Ok(Handled::StepByStep) };
         self.self_test_if_due(context)?;
         self.latest_black_box = Some(last);
@@ -370,7 +421,7 @@ impl Dispatcher {
         let Some((key, usage)) = key_of(&launch) else { return };
         let kernel = kernel_of(&mut self.kernels, key, &launch, policy);
         let (mut protect, mut uncovered) = (None, None);
-        match (kernel.choice.clone(), launch.code) {
+        match (choice_in_layer(context, kernel, self.layer), launch.code) {
             _ if !policy.wants(number) => {}
             (Ok(None), _) => {}
             (Err(obstacle), _) => uncovered = Some(obstacle),

@@ -99,6 +99,8 @@ impl Kernel {
             Kernels::Matching { pattern, choice } => Ok(kernel_filter(pattern.as_deref())
                 .is_ok_and(|matches| matches(mangled))
                 .then_some(*choice)),
+            // All layers that are protected have the same choice.
+            Kernels::Plan(_) if !policy.layers().is_empty() => Ok(policy.choices().pop()),
             Kernels::Plan(_) => policy
                 .plan_entry(mangled)
                 .map(|entry| entry.choice)

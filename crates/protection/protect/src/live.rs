@@ -9,7 +9,7 @@ use crate::{Audit, CpuCopies, Error, Event, Handled, Launcher, Policy, Protector
 use std::collections::HashSet;
 use std::sync::Arc;
 use warpguard_device::printf;
-use warpguard_recording::Op;
+use warpguard_recording::{Label, Op};
 use warpguard_runtime::{
     Graph, HostAccess, Launch, Launched, NativeLaunch, PtxLaunch, Reach, State, Stop, Supervisor,
     Variables,
@@ -187,6 +187,13 @@ impl Supervisor for LiveProtection {
     /// A pointer that the host stores in shared memory must be seen whole, to be recognised.
     fn takes_whole_words(&self) -> bool {
         self.policy().takes_black_boxes()
+    }
+
+    fn label(&mut self, _state: State, label: Label) -> Result<(), Stop> {
+        if let Label::Ranges(ranges) = label {
+            self.protector.set_ranges(&ranges);
+        }
+        Ok(())
     }
 
     fn expect_outside_writes(&mut self) {

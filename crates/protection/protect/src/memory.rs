@@ -28,7 +28,7 @@ pub struct Layout {
     /// Start and end of each host buffer that kernels can reach, and the lowest there ever was.
     shared: BTreeMap<u64, u64>,
     low: Option<u64>,
-    /// Whether those host buffers count to the end of their last page.
+    /// Whether those host buffers count to the end of their last page, as they do in a live run.
     pub whole_pages: bool,
 }
 

@@ -13,8 +13,12 @@ use warpguard_runtime::GRAPH_LAUNCH;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlanEntry {
-    /// The kernel's mangled name, plain name or signature.
+    /// The kernel's mangled name, plain name or signature; or the layer's name.
     pub name: String,
+    /// It is for the launches in the NVTX range of that name, or with no name for those in no other
+    /// entry's range. Either all entries of a plan are, or none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_layer: bool,
     /// `None` leaves it unprotected on purpose.
     pub choice: Option<Choice>,
     /// The [`code_hash`](crate::code_hash) of the kernel for which the choice was made.
@@ -150,7 +154,23 @@ impl Policy {
     pub(crate) fn plan_entry(&self, kernel: &str) -> Option<&PlanEntry> {
         let Kernels::Plan(entries) = &self.kernels else { return None };
         let names = spellings(kernel);
-        entries.iter().find(|entry| names.contains(&entry.name))
+        entries.iter().find(|entry| !entry.is_layer && names.contains(&entry.name))
+    }
+
+    /// The plan's entries, if they are for layers.
+    pub fn layers(&self) -> &[PlanEntry] {
+        match &self.kernels {
+            Kernels::Plan(entries) if entries.first().is_some_and(|entry| entry.is_layer) => {
+                entries
+            }
+            _ => &[],
+        }
+    }
+
+    /// The index of the entry for the innermost of these ranges that has one.
+    pub(crate) fn layer_of(&self, ranges: &[String]) -> Option<usize> {
+        let mut names = ranges.iter().rev().map(String::as_str).chain([""]);
+        names.find_map(|name| self.layers().iter().position(|entry| entry.name == name))
     }
 
     /// Whether `--kernel`, or a plan's `none`, leaves out the kernel with this mangled name.
@@ -261,6 +281,10 @@ impl Policy {
             return Err(
                 "--clamp needs --protect range with --bound, or a plan with a bound for each kernel that has range".into()
             );
+        } else if !self.layers().is_empty()
+            && (unreplicated.is_some() || choices.iter().any(|choice| *choice != choices[0]))
+        {
+            return Err("a plan must protect all its layers alike, with dmr or tmr".into());
         } else if self.sample.is_some_and(|sample| !(sample.share > 0.0 && sample.share <= 1.0)) {
             return Err("--sample is above 0 and at most 1, such as 0.01 or 1%".into());
         } else if self.self_test.is_some()

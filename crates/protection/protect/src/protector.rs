@@ -140,6 +140,7 @@ impl Protector {
         if kernels != self.policy.kernels {
             self.policy.kernels = kernels;
             self.dispatcher.forget_kernels();
+            self.set_ranges(&[]);
             rows.clear();
         }
         self.report.summary = empty_summary(&self.policy);
@@ -161,7 +162,8 @@ impl Protector {
         }
     }
 
-    /// The mirrors must hold what they held when the snapshot was taken.
+    /// The mirrors must hold what they held when the snapshot was taken. No black boxes may have been
+    /// [active](Self::has_active_black_boxes) then.
     pub fn restore(&mut self, snapshot: &Snapshot) {
         self.program.clone_from(&snapshot.program);
         self.dispatcher.first_launches.clone_from(&snapshot.first_launches);
@@ -186,6 +188,26 @@ impl Protector {
     /// else. Neighbouring buffers can then be compared as one range.
     pub(crate) fn take_whole_host_pages(&mut self) {
         self.program.memory.whole_pages = true;
+    }
+
+    /// Says in which NVTX ranges the next launches lie, from the outermost to the innermost.
+    pub fn set_ranges(&mut self, ranges: &[String]) {
+        self.dispatcher.layer = self.policy.layer_of(ranges);
+    }
+
+    /// Maps all the mirrors that black boxes need.
+    pub fn expect_black_boxes(&mut self, device: &dyn Device) -> Result<()> {
+        self.mirrors.use_all(device)
+    }
+
+    /// Whether the mirrors are in use for black boxes.
+    pub fn has_active_black_boxes(&self) -> bool {
+        self.dispatcher.has_active_black_boxes()
+    }
+
+    /// The bytes of the allocation that holds an address.
+    pub fn allocation_size(&self, address: u64) -> Option<u64> {
+        self.program.memory.buffer(address).map(|buffer| buffer.end - buffer.start)
     }
 
     /// Says whether the launches that follow are the steps of a graph.

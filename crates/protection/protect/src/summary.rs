@@ -5,6 +5,7 @@
 
 use crate::{Bound, Choice, Redundancy, Scheme, Sphere};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use strum::{Display, VariantArray};
 use warpguard_ptx::{demangle, plain_name};
 
@@ -27,6 +28,9 @@ pub struct Summary {
     pub worst_launch_ns: Option<u64>,
     /// A row for each way in which a kernel ran.
     pub kernels: Vec<KernelProtection>,
+    /// The layers of the plan that have had a launch.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub layers: BTreeSet<String>,
     #[serde(default)]
     pub suspects: Vec<Suspect>,
     /// The self-tests that were passed. One that fails stops the program.
@@ -206,6 +210,7 @@ impl Summary {
         self.planted += other.planted;
         self.protected_graphs += other.protected_graphs;
         self.self_tests += other.self_tests;
+        self.layers.extend(other.layers);
         self.suspects.extend(other.suspects);
         self.skipped.extend(other.skipped);
         other.audit.inspect(|audit| self.audit.get_or_insert_default().add(audit));

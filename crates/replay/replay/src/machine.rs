@@ -8,10 +8,10 @@ mod protected;
 
 pub use protected::{OpenCpu, Protected};
 
-use crate::BlackBoxes;
 use crate::script::{Call, Read, Script, ScriptLaunch, Step};
+use crate::{BlackBoxRole, BlackBoxes};
 use std::ops::Range;
-use warpguard_device::layout::{CONTROL, COUNTS, GRANULE, SNAPSHOT_OFFSET, dirty_byte, mirror};
+use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
 use warpguard_error::{Error, Result};
@@ -22,7 +22,6 @@ use warpguard_fault::{
 use warpguard_passes::sandbox::{ControlBlock, ControlField};
 use warpguard_protect::Event;
 use warpguard_recording::Op;
-use warpguard_runtime::NativeLaunch;
 
 /// The most threads whose sites are counted in one run of a launch.
 const COUNTED_THREADS: u64 = 1 << 23;
@@ -106,13 +105,6 @@ impl<'a> Machine<'a> {
     /// the device's context may not survive that.
     pub fn load_black_boxes(&mut self) -> Result<()> {
         self.black_boxes = BlackBoxes::load(&*self.device, self.script)?;
-        let Range { start, end } = self.black_boxes.granules();
-        if start < end {
-            self.device.map(start + SNAPSHOT_OFFSET..end + SNAPSHOT_OFFSET, Backing::Device)?;
-            let marks =
-                dirty_byte(start) / GRANULE * GRANULE..dirty_byte(end).next_multiple_of(GRANULE);
-            self.device.map(marks, Backing::Device)?;
-        }
         self.rewind()
     }
 
@@ -121,34 +113,38 @@ impl<'a> Machine<'a> {
         self.black_boxes.call(self.script, launch).is_some()
     }
 
-    /// The program's memory in each mirror, with the mirror's number. The first also has the copies of
-    /// the black boxes' variables.
-    fn mirrors(&self) -> impl Iterator<Item = (Range<u64>, u32)> + use<> {
+    /// The program's memory in each mirror.
+    fn mirrors(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let Range { start, end } = self.script.extent;
-        let count = self
-            .protected
-            .as_ref()
-            .map_or(1, |protected| protected.run.protector.policy().mirrors());
-        let variables =
-            Some((self.black_boxes.granules(), 0)).filter(|(range, _)| !range.is_empty());
-        (0..count)
-            .map(move |number| (start + mirror(number)..end + mirror(number), number))
-            .chain(variables)
+        let count =
+            self.protected.as_ref().map_or(1, |protected| protected.run.protector.mirrors());
+        (0..count).map(mirror).map(move |offset| start + offset..end + offset)
     }
 
     /// Goes back to the state before the first step.
     pub fn rewind(&mut self) -> Result<()> {
-        for (Range { start, end }, _) in self.mirrors() {
+        for Range { start, end } in self.mirrors() {
             self.device.fill(start, end - start, 0)?;
             self.device.fill(start + SNAPSHOT_OFFSET, end - start, 0)?;
             self.device.fill(dirty_byte(start), dirty_byte(end) - dirty_byte(start), 0)?;
         }
         (self.position, self.digest, self.digest_ahead) = (0, (0, 0), None);
         self.skips_effects = false;
-        self.black_boxes.reset(&*self.device)?;
         self.protected.iter_mut().for_each(Protected::rewind);
         self.injector.end_lasting_fault();
-        Ok(())
+        let operations = self.black_boxes.first_operations(self.script);
+        for op in &operations {
+            op.borrowed().store(&*self.device)?;
+            if self.script.black_box_role == BlackBoxRole::Target {
+                self.feed(Event::Changed(&op.borrowed()))?;
+            }
+        }
+        self.black_boxes.distribute(&*self.device)?;
+        if operations.is_empty() {
+            Ok(())
+        } else {
+            self.mark_all().and_then(|()| self.commit(0).map(drop))
+        }
     }
 
     /// Whether the next step's change is the result of a black box that has run.
@@ -181,17 +177,21 @@ impl<'a> Machine<'a> {
 
     /// Runs a launch that has no PTX if it can, and otherwise only tells protection of it.
     pub fn launch_opaque(&mut self, launch: usize) -> Result<()> {
-        self.feed(Event::Launch(NativeLaunch::named("").into()))?;
-        self.skips_effects = self.black_boxes.launch(&*self.device, self.script, launch)?;
-        if self.skips_effects {
-            self.mark_all()?;
+        self.black_boxes.prepare(&*self.device, self.script, launch)?;
+        let is_protected = self.offer_black_box(launch)?;
+        self.skips_effects = self.runs_black_box(launch);
+        if self.skips_effects && !is_protected {
+            self.black_boxes.launch(&*self.device, self.script, launch)?;
+            self.black_boxes.collect(&*self.device, 0)?;
         }
-        Ok(())
+        if self.skips_effects { self.mark_all() } else { Ok(()) }
     }
 
-    /// Takes note that any of the program's memory may have been written.
+    /// Takes note that any of the program's memory may have been written, in any mirror.
     pub fn mark_all(&self) -> Result<()> {
-        Ok(Sandbox::mark(&*self.device, self.script.extent.start, self.script.memory())?)
+        Ok(self.mirrors().try_for_each(|range| {
+            Sandbox::mark(&*self.device, range.start, self.script.memory())
+        })?)
     }
 
     /// Tells protection that the program has ended, so that it checks what is left.
@@ -281,10 +281,7 @@ impl<'a> Machine<'a> {
     /// digests.
     fn reconcile(&self, action: fn(u64) -> Reconcile) -> Result<ControlBlock> {
         self.device.fill(DIGESTS[0], 16, 0)?;
-        let copies = self.black_boxes.copies();
-        self.black_boxes.collect(&*self.device, 0)?;
-        Sandbox::mark(&*self.device, copies.start, copies.end - copies.start)?;
-        for (range, number) in self.mirrors() {
+        for (range, number) in self.mirrors().zip(0..) {
             self.device.reconcile(range, action(DIGESTS[usize::from(number > 0)]))?;
         }
         let control = Sandbox::report(&*self.device)?;
@@ -314,14 +311,8 @@ impl<'a> Machine<'a> {
 
     /// Puts memory back as the snapshot has it, and forgets what kernels reported.
     pub fn restore(&mut self) -> Result<()> {
-        let copies = self.black_boxes.copies();
-        Sandbox::mark(&*self.device, copies.start, copies.end - copies.start)?;
-        self.mirrors()
-            .try_for_each(|(range, _)| self.device.reconcile(range, Reconcile::Restore))?;
-        match self.position {
-            0 => self.black_boxes.reset(&*self.device)?,
-            _ => self.black_boxes.distribute(&*self.device)?,
-        }
+        self.mirrors().try_for_each(|range| self.device.reconcile(range, Reconcile::Restore))?;
+        self.black_boxes.distribute(&*self.device)?;
         self.protected.iter_mut().for_each(Protected::restore);
         self.injector.end_lasting_fault();
         self.clear()
@@ -339,6 +330,10 @@ impl<'a> Machine<'a> {
             return Ok(());
         }
         script.steps[self.position..target].iter().try_for_each(|step| self.step(step, limits))?;
+        // What protects black boxes is not part of a snapshot.
+        if self.run().is_some_and(|run| run.protector.has_active_black_boxes()) {
+            self.feed(Event::Suspend)?;
+        }
         let control = self.commit(target)?;
         self.require_running(&control).and_then(|()| self.clear())
     }

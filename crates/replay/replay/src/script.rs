@@ -7,14 +7,19 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
-use warpguard_device::layout::ORIGIN;
+use warpguard_device::layout::{GRANULE, ORIGIN, PROGRAM_END};
 use warpguard_device::{Alias, Allocation, Arena, DeviceInfo, ElementType, LaunchShape};
 use warpguard_error::{Error, Result};
 use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
 use warpguard_passes::{Placement, alias, prepare};
+use warpguard_protect::{Event, Protector};
 use warpguard_ptx::{Function, Module, plain_name};
 use warpguard_recording::{NativeCall, Op, Recording};
+use warpguard_runtime::image::native::{Storage, Symbols};
 use warpguard_runtime::{Ptx, PtxLaunch};
+
+/// The most bytes of a flag, rounded up as protection rounds allocations.
+const FLAG_BYTES: u64 = 16;
 
 /// A recording as a list of steps, which refer to its launches and reads.
 pub struct Script<'r> {
@@ -29,8 +34,9 @@ pub struct Script<'r> {
     pub labels: Labels,
     /// What a campaign does with the black boxes that have a [call](ScriptLaunch::native).
     pub black_box_role: BlackBoxRole,
-    /// All the memory that the program ever has.
+    /// All the memory that the program ever has, and then the copies of the black boxes' variables.
     pub extent: Range<u64>,
+    pub variable_copies: Range<u64>,
     /// The largest call stack that the program asks for, if it does.
     pub stack_limit: Option<u32>,
     /// A hash of the kernels and the launches' shapes.
@@ -72,6 +78,8 @@ pub struct NativeModule<'r> {
     pub code: &'r [u8],
     /// The compute capability and the SMs of the device that recorded it.
     pub device: (u32, u32),
+    /// Its variables, each with the addresses of its copy.
+    pub variables: Vec<(String, Storage, Range<u64>)>,
 }
 
 /// What a launch runs.
@@ -152,6 +160,7 @@ impl<'r> Script<'r> {
             labels: Labels::default(),
             black_box_role: BlackBoxRole::Skipped,
             extent: Arena::default().extent(),
+            variable_copies: 0..0,
             stack_limit: None,
             code_hash: 0,
             data_hash: 0,
@@ -186,7 +195,11 @@ impl<'r> Script<'r> {
                     script.add_kernel(module as usize, name, &aliases)?
                 }
                 Op::NativeModule { code, architecture, sms, .. } => {
-                    script.native_modules.push(NativeModule { code, device: (architecture, sms) })
+                    script.native_modules.push(NativeModule {
+                        code,
+                        device: (architecture, sms),
+                        variables: Vec::new(),
+                    })
                 }
                 Op::NativeCall(call) => native = Some(call),
                 Op::StackLimit { bytes } => {
@@ -263,8 +276,39 @@ impl<'r> Script<'r> {
         }
         script.kernels.extend(selector.kernels);
         script.extent = arena.extent();
+        script.place_variables()?;
         (script.code_hash, script.data_hash) = script.hashes();
         Ok(script)
+    }
+
+    /// Makes room for a copy of each variable of the black boxes.
+    fn place_variables(&mut self) -> Result<()> {
+        let mut copies = self.extent.end..self.extent.end;
+        for module in &mut self.native_modules {
+            for (name, storage, len) in Symbols::of(module.code).unwrap_or_default().variables {
+                let end = copies.end.saturating_add(len);
+                if end > PROGRAM_END {
+                    return Err(Error::Input(format!("the variable `{name}` is too large")));
+                }
+                module.variables.push((name, storage, copies.end..end));
+                copies.end = end.next_multiple_of(16);
+            }
+        }
+        self.extent.end = copies.end.next_multiple_of(GRANULE);
+        self.variable_copies = copies;
+        Ok(())
+    }
+
+    /// Whether the host has looked up a variable that black boxes may write. A replay sets it to its
+    /// recorded value before each launch, which would erase an error.
+    pub fn host_shares_variables(&self) -> bool {
+        self.launches.iter().filter_map(|launch| launch.native.as_ref()).any(|call| {
+            let mut variables = self.native_modules[call.module as usize].variables.iter();
+            !call.variables.is_empty()
+                && variables.any(|(name, storage, _)| {
+                    *storage != Storage::Constant && call.variables.contains_key(name)
+                })
+        })
     }
 
     fn add_kernel(&mut self, module: usize, name: String, aliases: &[Alias]) -> Result<()> {
@@ -380,6 +424,24 @@ impl<'r> Script<'r> {
             Some((self.launches.partition_point(|launch| launch.step < index) as u64, *address))
         };
         self.steps.iter().enumerate().filter_map(exposure).collect()
+    }
+
+    /// Tells a protector the ranges of a launch that it is about to be fed. Returns `false` if it must not
+    /// be fed this event.
+    pub fn prepare_protector(&self, protector: &mut Protector, event: &Event) -> bool {
+        match *event {
+            Event::Launch(_) => {
+                protector.set_ranges(&self.labels.ranges[protector.launches() as usize])
+            }
+            // As in the program itself, a library's mapped flag is no reason to vote after each launch.
+            Event::Changed(&Op::Expose { address })
+                if self.black_box_role == BlackBoxRole::Target =>
+            {
+                return protector.allocation_size(address) > Some(FLAG_BYTES);
+            }
+            _ => {}
+        }
+        true
     }
 
     /// Whether faults can hit this launch.

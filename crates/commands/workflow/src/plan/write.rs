@@ -36,9 +36,11 @@ fn text(summary: &Summary, policy: &Policy) -> String {
         "Measured on the {}. Use: warpguard run --plan plan.toml -- PROGRAM",
         summary.profile.device_name
     ));
-    text +=
-        &comment("After an edit, verify it again: warpguard inject --plan plan.toml -- PROGRAM");
-    text += &format!("version = {VERSION}\n");
+    let group = if policy.layers().is_empty() { "" } else { " --group output" };
+    text += &comment(&format!(
+        "After an edit, verify it again: warpguard inject{group} --plan plan.toml -- PROGRAM"
+    ));
+    text += &format!("version = {}\n", if policy.layers().is_empty() { 1 } else { VERSION });
     let (default, tolerance) = (Policy::of(policy.kernels.clone()), policy.tolerance);
     let options = [
         ("vote", (policy.vote != default.vote).then(|| quoted(policy.vote))),
@@ -65,10 +67,10 @@ fn text(summary: &Summary, policy: &Policy) -> String {
     text
 }
 
-/// One kernel's `[[kernel]]` table, under a comment with its share of the corruptions and its cost.
+/// The table of one kernel or layer, under a comment with its share of the corruptions and its cost.
 fn table(
     summary: &Summary,
-    PlanEntry { name, choice, code }: &PlanEntry,
+    PlanEntry { name, choice, code, .. }: &PlanEntry,
     kernel: &KernelCosts,
 ) -> String {
     let share = |part: u64, whole: u64| percent(part as f64 / whole.max(1) as f64);
@@ -85,7 +87,7 @@ fn table(
         true => "It took no faults".into(),
         false => format!("{} of the corruptions", percent(summary.model.share(kernel.sdc))),
     };
-    let mut text = format!("\n{}[[kernel]]\n", comment(&format!("{harm}; {cost}")));
+    let mut text = format!("\n{}[[{}]]\n", comment(&format!("{harm}; {cost}")), summary.unit());
     text += &format!("name = {}\n", quoted(name));
     text +=
         &format!("protect = {}\n", choice.map_or(quoted("none"), |choice| quoted(choice.protect)));

@@ -186,6 +186,7 @@ impl<'s> Surveyor<'_, 's> {
             );
         }
         self.machine.launch_opaque(launch)?;
+        self.types.of_black_boxes.insert(script.variable_copies.clone());
         let pages = written::changed_pages(&*self.machine.device, &script.extent)?;
         let mut written = written::by_changes(&*self.machine.device, &pages, &self.buffers)?;
         pages.into_iter().filter(|_| is_studied).for_each(|run| self.found.written.insert(run));

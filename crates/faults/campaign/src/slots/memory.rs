@@ -27,8 +27,6 @@ const SPACING: u64 = 1 << 32;
 pub struct Slot {
     pub offset: u64,
     results: u64,
-    /// How far above the usual ones the copies of its variables lie.
-    variables: u64,
     black_boxes: BlackBoxes,
     /// The graph that starts a run, and that of each segment.
     pub reset: Option<GraphId>,
@@ -68,9 +66,8 @@ impl<'s> SlotMemory<'s> {
         let (Range { start, end }, launches) =
             (script.extent.clone(), &script.launches[tail.first_launch..]);
         let mean = launches.iter().map(|launch| launch.nanos).sum::<u64>() / launches.len() as u64;
-        let (base, copies) = (start / SPACING * SPACING, black_boxes.copies());
-        let (stride, variables) =
-            ((end - base).next_multiple_of(SPACING), copies.end - copies.start);
+        let base = start / SPACING * SPACING;
+        let stride = (end - base).next_multiple_of(SPACING);
         let room =
             (device.info().memory / 100 * MEMORY_PERCENT).saturating_sub(4 * script.memory());
         let count = (BUSY_NANOS / mean.max(1))
@@ -78,7 +75,7 @@ impl<'s> SlotMemory<'s> {
             .min(room / (script.memory() + tail.results));
         let count = count.min((SLOTS.end - SLOTS.start) / stride);
         let sums = SLOT_DATA + tail.uploaded;
-        let (first_variables, results) = (sums + 8 * MOST, sums + 8 * MOST + count * variables);
+        let results = sums + 8 * MOST;
         let map = |range| match device.map(range, Backing::Device) {
             Err(device::Error::OutOfMemory(_)) => Ok(false),
             other => other.map(|()| true),
@@ -95,7 +92,6 @@ impl<'s> SlotMemory<'s> {
             slots.push(Slot {
                 offset,
                 results: results + number * tail.results,
-                variables: first_variables + number * variables - copies.start,
                 black_boxes: black_boxes.duplicate(&**device, script)?,
                 reset: None,
                 segments: Vec::new(),
@@ -126,6 +122,7 @@ impl<'s> SlotMemory<'s> {
     /// Copies all memory to the slots, and learns what runs without a fault give.
     pub fn refresh(&mut self, machine: &mut Machine<'s>, limits: Limits) -> Result<()> {
         let (script, mut written) = (self.tail.script, RangeSet::default());
+        self.written.insert(script.variable_copies.clone());
         for range in self.written.ranges() {
             let previous =
                 written.ranges().last().map(|last| last.end).filter(|end| range.start < end + GAP);
@@ -135,18 +132,10 @@ impl<'s> SlotMemory<'s> {
         }
         self.written = written;
         machine.seek(self.tail.first_launch, limits)?;
-        let (device, copies) = (machine.device.native(), machine.black_boxes.copies());
+        let device = machine.device.native();
         self.others = self.hash_others(device, 0)?;
         for slot in &mut self.slots {
             device.copy(script.extent.start + slot.offset, script.extent.start, script.memory())?;
-            // The constants among the variables are never collected.
-            if !copies.is_empty() {
-                device.copy(
-                    copies.start + slot.variables,
-                    copies.start,
-                    copies.end - copies.start,
-                )?;
-            }
             let reset = device.capture(&mut || {
                 let copy = |range: &Range<u64>| {
                     device.copy(range.start + slot.offset, range.start, range.end - range.start)
@@ -158,7 +147,7 @@ impl<'s> SlotMemory<'s> {
         }
         self.digests.clear();
         for steps in self.tail.borders.windows(2) {
-            self.start_digest(&*machine.device, (0, 0), &machine.black_boxes, self.sums)?;
+            self.start_digest(&*machine.device, 0, &machine.black_boxes, self.sums)?;
             self.digests.push(self.read_digests(&*machine.device)?[0]);
             script.steps[steps[0]..steps[1]]
                 .iter()
@@ -192,28 +181,20 @@ impl<'s> SlotMemory<'s> {
     /// Starts to sum up a slot's memory and variables, for [`read_digests`](Self::read_digests).
     pub fn start_slot_digest(&self, device: &dyn Device, number: usize) -> device::Result<()> {
         let slot = &self.slots[number];
-        self.start_digest(
-            device,
-            (slot.offset, slot.variables),
-            &slot.black_boxes,
-            self.sums + 8 * number as u64,
-        )
+        self.start_digest(device, slot.offset, &slot.black_boxes, self.sums + 8 * number as u64)
     }
 
     fn start_digest(
         &self,
         device: &dyn Device,
-        offsets: (u64, u64),
+        offset: u64,
         black_boxes: &BlackBoxes,
         sum: u64,
     ) -> device::Result<()> {
         const THREADS: u64 = 256;
         device.fill(sum, 8, 0)?;
-        black_boxes.collect(device, offsets.1)?;
-        let memory = self.written.ranges().iter().map(|range| (range.clone(), offsets.0));
-        for (Range { start, end }, offset) in
-            memory.chain([(black_boxes.copies(), offsets.1)]).filter(|(range, _)| !range.is_empty())
-        {
+        black_boxes.collect(device, offset)?;
+        for &Range { start, end } in self.written.ranges() {
             let count = (end - start) / 8;
             let blocks = count.div_ceil(8 * THREADS).min(8 * u64::from(device.info().sm_count));
             let shape =

@@ -212,7 +212,6 @@ impl<'a, 's> Slots<'a, 's> {
                 let next = first[0].0.fault.launch as usize;
                 let steps = &script.steps[script.launches[launch].step..script.launches[next].step];
                 steps.iter().try_for_each(|step| machine.step(step, self.limits))?;
-                machine.black_boxes.collect(&*machine.device, 0)?;
                 let taken = self.wave(machine, runs, &mut done, tell)?;
                 (launch, runs) = (next, &runs[taken..]);
             }

@@ -26,8 +26,7 @@ pub fn step_of(script: &Script, moment: Moment) -> usize {
 type Schedule = Vec<(usize, Range<usize>)>;
 
 impl SlotMemory<'_> {
-    /// Runs each list of patches, which must be in order, in a slot. The machine must be at `launch`,
-    /// with the copies of its variables up to date.
+    /// Runs each list of patches, which must be in order, in a slot. The machine must be at `launch`.
     pub fn run_wave(
         &self,
         machine: &mut Machine,

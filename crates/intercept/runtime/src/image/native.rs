@@ -65,7 +65,8 @@ pub enum Storage {
 /// The variables of a module, and the functions of the driver that its kernels call.
 #[derive(Debug, Default)]
 pub struct Symbols {
-    pub variables: Vec<(String, Storage)>,
+    /// Each with its size in bytes.
+    pub variables: Vec<(String, Storage, u64)>,
     /// By the kernel's name. A kernel that calls none may be missing.
     calls: HashMap<String, Vec<String>>,
     /// Functions that the module imports, but that no kernel is known to call. Any kernel may.
@@ -101,7 +102,7 @@ impl Symbols {
                 (_, None) => Storage::Zeroed,
             };
             if is_state(&variable.name, variable.size()) {
-                symbols.variables.push((variable.name.clone(), storage));
+                symbols.variables.push((variable.name.clone(), storage, variable.size()));
             }
         }
         let defined: HashSet<&str> = module.definitions().map(|found| &*found.name).collect();
@@ -140,7 +141,7 @@ impl Symbols {
                 _ => Storage::Initialised,
             };
             if is_state(name, symbol.st_size(endian)) {
-                symbols.variables.push((name.to_owned(), storage));
+                symbols.variables.push((name.to_owned(), storage, symbol.st_size(endian)));
             }
         }
         let mut unattributed = imported.clone();

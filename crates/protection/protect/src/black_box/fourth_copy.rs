@@ -3,11 +3,11 @@
 use crate::context::Context;
 use crate::{Error, Result};
 use std::ops::Range;
-use warpguard_device::layout::{ORIGIN, SNAPSHOT_OFFSET, mirror};
+use warpguard_device::layout::{ORIGIN, PRIVATE_HOST_OFFSET, mirror};
 use warpguard_device::{self as device, GrowingArea};
 
-/// Only a replay has snapshots of the other mirrors, and it has no black boxes.
-const START: u64 = ORIGIN + mirror(1) + SNAPSHOT_OFFSET;
+/// Only the first mirror uses these addresses for anything else.
+const START: u64 = ORIGIN + mirror(1) + PRIVATE_HOST_OFFSET;
 
 /// A copy of the program's own memory, with its ranges one after another.
 pub struct FourthCopy {

@@ -155,7 +155,7 @@ impl BlackBoxes {
         let unshiftable = [
             (usage.is_some_and(|usage| usage.may_read_textures), HAS_TEXTURES),
             (usage.is_some_and(|usage| usage.kernel.has_fixed_addresses), HAS_ADDRESSES),
-            (memory.has_plain_addresses(), PLAIN_ADDRESSES),
+            (memory.has_plain_addresses() && memory.whole_pages, PLAIN_ADDRESSES),
             (facts.must_repeat, FAILED_CHECK),
         ];
         Ok(BoxLaunch {
@@ -229,7 +229,7 @@ impl BlackBoxes {
 
     /// Copies the program's memory to the mirrors. Even `dmr` without retries needs the third, as the
     /// snapshot for checks and for repeating.
-    fn activate(&mut self, context: &mut Context) -> Result<()> {
+    pub fn activate(&mut self, context: &mut Context) -> Result<()> {
         context.mirrors.use_all(context.device)?;
         context.map_mirrors()?;
         self.collect_variables(context)?;
@@ -325,6 +325,16 @@ impl BlackBoxes {
             self.is_active = false;
         }
         Ok(())
+    }
+
+    /// Memory has been put back to a time at which it wasn't active. What it knows of kernels stays.
+    pub fn abandon(&mut self) {
+        (self.is_active, self.epoch) = (false, Epoch::default());
+    }
+
+    /// The summary has lost its rows.
+    pub fn forget_rows(&mut self) {
+        self.facts.values_mut().for_each(|facts| facts.rows.clear());
     }
 
     /// The program's context ends, and with it the sets and the graphs.

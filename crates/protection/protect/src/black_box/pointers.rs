@@ -9,13 +9,17 @@ use crate::context::Context;
 use crate::memory::Layout;
 use std::ops::Range;
 use warpguard_device::RangeSet;
-use warpguard_device::layout::{ORIGIN, PRIVATE_HOST_OFFSET, PROGRAM_END, RESERVATIONS, mirror};
+use warpguard_device::layout::{
+    FIRST_ALLOCATION, ORIGIN, PRIVATE_HOST_OFFSET, PROGRAM_END, RESERVATIONS, mirror,
+};
 use warpguard_recording::Op;
 use warpguard_runtime::NEAR;
 
 /// How far a pointer may lie from the program's memory. Libraries subtract a convolution's padding
 /// from an image's address, for example.
 const SLACK: u64 = 64 << 20;
+/// Where device memory starts at the origin, lower values are a small number beside 8192.
+const LOWEST: u64 = FIRST_ALLOCATION - (512 << 10);
 /// How far before a table a pointer to it may lie, as one for indices that start at 1 does. One may
 /// also point to its end.
 const TABLE_SLACK: u64 = 64;
@@ -37,7 +41,7 @@ impl Windows {
         let around =
             |areas: &[Range<u64>]| Some(areas.first()?.start - SLACK..areas.last()?.end + SLACK);
         Windows([
-            around(allocated).unwrap_or(ORIGIN..memory.extent().end),
+            around(allocated).unwrap_or(LOWEST..memory.extent().end),
             around(mapped).unwrap_or(0..0),
         ])
     }

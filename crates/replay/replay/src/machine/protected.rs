@@ -4,12 +4,14 @@
 //! part of the machine's snapshot, and its state is saved and restored with that.
 
 use super::Machine;
-use crate::script::Call;
+use crate::script::{BlackBoxRole, Call, Script};
 use std::ops::Range;
-use warpguard_device::Backing;
 use warpguard_device::layout::{SNAPSHOT_OFFSET, mirror};
+use warpguard_device::{Backing, Device};
 use warpguard_error::{Error, Result};
-use warpguard_fault::{InjectionTarget, ProtectedRun, RunSnapshot, SiteSelection};
+use warpguard_fault::{
+    BlockReplay, InjectionTarget, Injector, ProtectedRun, RunSnapshot, Sandbox, SiteSelection,
+};
 use warpguard_protect::{self as protect, Event, Handled, Policy};
 
 /// Opens the CPU device on which the scheme `cpu` runs its replicas.
@@ -40,6 +42,43 @@ impl Protected {
         self.saved = self.run.snapshot();
     }
 
+    fn feed(
+        &mut self,
+        device: &dyn Device,
+        injector: &mut Injector,
+        block_replay: Option<&mut BlockReplay>,
+        script: &Script,
+        event: Event,
+    ) -> Result<Option<Handled>> {
+        if self.detected.is_some() {
+            return Ok(None);
+        } else if !script.prepare_protector(&mut self.run.protector, &event) {
+            return Ok(Some(Handled::Fully));
+        }
+        let (is_launch, had_black_boxes) =
+            (matches!(event, Event::Launch(_)), self.run.protector.has_active_black_boxes());
+        let outcome = self.run.feed(device, injector, block_replay, event);
+        // Black boxes mark nothing, and a vote may run them again.
+        for number in (0..self.run.protector.mirrors()).filter(|_| had_black_boxes) {
+            Sandbox::mark(device, script.extent.start + mirror(number), script.memory())?;
+        }
+        match outcome {
+            Ok(done) => {
+                if is_launch {
+                    self.replicas = if done == Handled::Fully {
+                        self.run.protector.latest_replicas()
+                    } else {
+                        1
+                    };
+                }
+                return Ok(Some(done));
+            }
+            Err(protect::Error::Detected(message)) => self.detected = Some(message),
+            Err(other) => return Err(other.into()),
+        }
+        Ok(None)
+    }
+
     pub fn restore(&mut self) {
         self.run.restore(&self.saved);
         self.run.set_target(InjectionTarget::Nothing);
@@ -58,10 +97,15 @@ impl<'a> Machine<'a> {
         let (device, extent @ Range { start, end }) = (&*self.device, &self.script.extent);
         let mut run = ProtectedRun::new(policy, Box::new(open_cpu), sites, true)?;
         run.protector.reserve(device, extent)?;
-        self.injector.sandbox.cover(device, extent, policy.mirrors())?;
-        for offset in (1..policy.mirrors()).map(|number| mirror(number) + SNAPSHOT_OFFSET) {
+        if self.script.black_box_role == BlackBoxRole::Target {
+            self.black_boxes.introduce(&mut run.protector);
+            run.protector.expect_black_boxes(device)?;
+        }
+        let mirrors = run.protector.mirrors();
+        self.injector.sandbox.cover(device, extent, mirrors)?;
+        for offset in (1..mirrors).map(|number| mirror(number) + SNAPSHOT_OFFSET) {
             device.map(start + offset..end + offset, Backing::Device).map_err(|error| {
-                let (copies, size) = (2 * policy.mirrors(), self.script.memory() >> 20);
+                let (copies, size) = (2 * mirrors, self.script.memory() >> 20);
                 Error::from(error).within(&format!(
                     "a protected replay needs {copies} times the program's {size} MiB"
                 ))
@@ -76,32 +120,18 @@ impl<'a> Machine<'a> {
     /// Passes an event to the protector. Returns `None` if there is none, or it has stopped the
     /// program.
     pub fn feed(&mut self, event: Event) -> Result<Option<Handled>> {
-        let Some(protected) =
-            self.protected.as_mut().filter(|protected| protected.detected.is_none())
-        else {
-            return Ok(None);
-        };
-        let is_launch = matches!(event, Event::Launch(_));
-        match protected.run.feed(
-            &*self.device,
-            &mut self.injector,
-            self.block_replay.as_mut(),
-            event,
-        ) {
-            Ok(done) => {
-                if is_launch {
-                    protected.replicas = if done == Handled::Fully {
-                        protected.run.protector.latest_replicas()
-                    } else {
-                        1
-                    };
-                }
-                return Ok(Some(done));
-            }
-            Err(protect::Error::Detected(message)) => protected.detected = Some(message),
-            Err(other) => return Err(other.into()),
-        }
-        Ok(None)
+        let Machine { device, injector, block_replay, protected, script, .. } = self;
+        let Some(protected) = protected else { return Ok(None) };
+        protected.feed(&**device, injector, block_replay.as_mut(), script, event)
+    }
+
+    /// Offers an opaque launch to the protector. Returns `false` if the caller is still to run it.
+    pub(super) fn offer_black_box(&mut self, launch: usize) -> Result<bool> {
+        let Machine { device, injector, protected, script, black_boxes, block_replay, .. } = self;
+        let Some(protected) = protected else { return Ok(false) };
+        let event = Event::Launch(black_boxes.for_protector(script, launch).into());
+        let handled = protected.feed(&**device, injector, block_replay.as_mut(), script, event)?;
+        Ok(handled.is_none_or(|handled| handled == Handled::Fully))
     }
 
     /// Offers a launch to the protector. Returns `false` if the caller is still to run it. With

@@ -24,6 +24,7 @@ fn describe(op: &Op<Vec<u8>>) -> String {
         Op::Read { address, len, data: None, dtype: Some(dtype), name: Some(name) } => {
             format!("read {address:#x} {len} {dtype} {name}\n")
         }
+        Op::Label(_) => String::new(),
         other => panic!("a workload has no {other:?}"),
     }
 }
