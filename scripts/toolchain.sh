@@ -4,7 +4,7 @@
 #   cuda/      nvcc, ptxas, cuobjdump, the CUDA 13 runtime, NVTX, Thrust and CUB
 #   cuda12/    the CUDA 12 runtime (include/ and lib/)
 #   cutlass/   CUTLASS's headers (include/)
-#   python/    a virtual environment with Triton, ruff and mypy
+#   python/    a virtual environment with Triton, ruff, mypy, and what the Python package needs
 #
 # Whatever is there already is left alone, so a second run needs no network.
 set -euo pipefail
@@ -23,7 +23,7 @@ cuda=(
 )
 cuda12=(nvidia-cuda-runtime-cu12==12.8.90)
 cutlass=(nvidia-cutlass==4.2.0.0)
-python=(triton==3.6.0 ruff==0.17.8 mypy==2.5.0)
+python=(triton==3.6.0 cloudpickle==3.1.3 pandas==3.1.2 ruff==0.17.8 mypy==2.5.0)
 
 have() { command -v "$1" >/dev/null; }
 builds() { printf '#include <errno.h>\nint main(void) { return errno; }' | "$@" -x c - -o /dev/null 2>/dev/null; }

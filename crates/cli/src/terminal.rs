@@ -23,6 +23,16 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Whether another program shows the progress, as the Python package does.
+fn is_relayed() -> bool {
+    std::env::var_os("WARPGUARD_PROGRESS").is_some()
+}
+
+/// Prints progress for that program, on a line that starts with a carriage return.
+fn relay(text: &str) {
+    _ = writeln!(io::stderr(), "\r{}", printable(text));
+}
+
 /// Shows a command's stage and progress on standard error.
 #[derive(Default)]
 pub struct Terminal {
@@ -44,7 +54,9 @@ impl Terminal {
             (now, now)
         });
         let text = describe((now - started).as_secs_f64());
-        if !io::stderr().is_terminal() && now - logged >= LOG_EVERY {
+        if is_relayed() {
+            relay(&text);
+        } else if !io::stderr().is_terminal() && now - logged >= LOG_EVERY {
             say(&text);
             logged = now;
         }
@@ -75,6 +87,7 @@ impl Drop for Terminal {
 impl Observer for Terminal {
     fn stage(&self, text: &str) {
         self.times.set(None);
+        is_relayed().then(|| relay(text));
         if text.is_empty() {
             self.clear()
         } else {

@@ -34,6 +34,7 @@ mod protected_endings;
 mod protected_faults;
 mod protection;
 mod protection_input;
+mod python;
 mod range;
 mod renaming;
 mod report;
