@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The `run` of a bundle (see bundle.sh). With no arguments it runs all tests and benchmarks.
-# It needs nvcc on PATH, and for two tests a python3 with PyTorch, Triton, CuPy, JAX and Numba.
+# It needs nvcc on PATH, and a python3 with the packages that scripts/test.sh installs where there is a GPU.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")" || exit 2
 export WARPGUARD_ALL=1 WARPGUARD_ROOT=$PWD WARPGUARD_BIN=$PWD/bin/warpguard

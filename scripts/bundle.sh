@@ -24,7 +24,8 @@ while read -r line; do
 done < <(grep '"executable":"' "$work/built")
 
 # The tests read their sources and data. Programs that are compiled already needn't be again.
-cp -r --parents examples tests crates/*/tests crates/*/*/tests crates/*/benches crates/*/*/benches crates/suites/ctest/{c,src/ir} "$bundle"
+cp -r --parents examples tests crates/*/tests crates/*/*/tests crates/*/benches crates/*/*/benches crates/suites/ctest/{c,src/ir} \
+    crates/python/warpguard docs/guide "$bundle"
 [[ ! -d target/test-programs ]] || cp -r target/test-programs "$bundle/target"
 cp scripts/bundle-run.sh "$bundle/run"
 tar -C "$work" -caf "$archive" warpguard-bundle

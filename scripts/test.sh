@@ -17,9 +17,10 @@ harness=()
 if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
     harness+=(--include-ignored)
     # PyTorch is gigabytes, and only GPU tests use it.
-    if ! python3 -c 'import torch, torchvision, triton' 2>/dev/null; then
+    if ! python3 -c 'import cloudpickle, pandas, skimage, timm, torch, torchvision, triton' 2>/dev/null; then
         PATH=$PWD/.toolchain/python/bin:$PATH
-        python3 -m pip install --quiet --disable-pip-version-check torch==2.11.0 torchvision==0.26.0
+        python3 -m pip install --quiet --disable-pip-version-check \
+            torch==2.11.0 torchvision==0.26.0 timm==1.0.32 scikit-image==0.26.0
     fi
     # One test runs kernels that these libraries compile.
     if ! python3 -c 'import cupy, jax, numba_cuda' 2>/dev/null; then

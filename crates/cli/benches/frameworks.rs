@@ -1,7 +1,8 @@
 //! What protection and checkpoints cost for PyTorch's programs, against the same steps without
-//! warpguard. It needs a GPU, and fails if a target is missed.
+//! warpguard, and the speed of campaigns against pytorchfi. It needs a GPU, and fails if a target is
+//! missed.
 //!
-//! The arguments `dmr`, `sample` and `checkpoint` choose its parts; all run by default.
+//! The arguments `dmr`, `sample`, `checkpoint` and `pytorchfi` choose its parts; all run by default.
 
 mod support;
 
@@ -83,10 +84,24 @@ fn checkpoint() -> bool {
     )
 }
 
+fn pytorchfi() -> bool {
+    let (mut command, package) = (Command::new("python3"), root().join("crates/python"));
+    let others = std::env::var_os("PYTHONPATH").unwrap_or_default();
+    let folders = [package.clone()].into_iter().chain(std::env::split_paths(&others));
+    command.arg(package.join("benches/peer.py")).env("WARPGUARD_BIN", warpguard(&[]).get_program());
+    command.env("PYTHONPATH", std::env::join_paths(folders).expect("no path has a colon"));
+    command.status().expect("Python starts").success()
+}
+
 fn main() -> ExitCode {
     if !print_machine() {
         println!("skipped: it needs a GPU");
         return ExitCode::SUCCESS;
     }
-    run_parts(&[("dmr", &dmr), ("sample", &sample), ("checkpoint", &checkpoint)])
+    run_parts(&[
+        ("dmr", &dmr),
+        ("sample", &sample),
+        ("checkpoint", &checkpoint),
+        ("pytorchfi", &pytorchfi),
+    ])
 }

@@ -119,6 +119,9 @@ pub struct OutcomeFlags {
     /// A row of scores is tolerable if it has the same K highest classes
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
     top_k: Option<u32>,
+    /// The length of a row of scores [default: that of the buffer's shape]
+    #[arg(long, value_name = "N", requires = "top_k", value_parser = value_parser!(u32).range(2..))]
+    classes: Option<u32>,
     /// A shell command that is sent the results of each trial, and answers whether they are right
     #[arg(long, value_name = "CMD")]
     metric: Option<String>,
@@ -181,6 +184,7 @@ impl OutcomeFlags {
                 dtype: self.dtype,
                 top_k: self.top_k,
             },
+            classes: self.classes.map(u64::from),
             metric: self.metric.clone(),
             judge,
             isolation: match self.isolate {

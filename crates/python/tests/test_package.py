@@ -12,7 +12,6 @@ import unittest
 from pathlib import Path
 
 import numpy
-
 import warpguard
 
 NETWORK = [os.environ["NETWORK"]]
@@ -45,8 +44,8 @@ class Package(unittest.TestCase):
         self.assertFalse(folder.exists())
 
     def test_a_workload_resumes_in_its_folder(self) -> None:
-        warpguard.inject(WORKLOAD, trials=50, launch=range(0, 1), out="kept", progress=False)
-        result = warpguard.inject(WORKLOAD, trials=20, launch=range(0, 1), out="kept")
+        warpguard.inject(WORKLOAD, trials=50, launch=range(1), out="kept", progress=False)
+        result = warpguard.inject(WORKLOAD, trials=20, launch=range(1), out="kept")
         self.assertEqual((result.summary["resumed_trials"], len(result.to_pandas())), (20, 20))
         self.assertTrue(result.by_layer().empty)
 

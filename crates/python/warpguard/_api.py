@@ -84,7 +84,7 @@ def _campaign(
         elif isinstance(subject, str | os.PathLike):
             target = [os.path.abspath(subject)]
         else:
-            target = ["--", *map(os.fspath, subject)]
+            target = ["--", *(os.fspath(word) for word in subject)]
         if callable(metric):
             path = Path(scratch, "metric")
             _save(path, (metric, torch_settings is not None), "the metric")

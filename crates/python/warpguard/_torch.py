@@ -66,7 +66,7 @@ def _plain(inputs: Any) -> Any:
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
-def _mark(kind: str, tensor: Any, name: str) -> None:
+def _mark(kind: str, tensor: torch.Tensor, name: str) -> None:
     """Names a tensor, if it is on the GPU and its elements leave no gaps."""
     if (
         not tensor.is_cuda
@@ -109,12 +109,12 @@ class Layers:
         modules.register_module_forward_pre_hook(self._enter)
         modules.register_module_forward_hook(self._leave, always_call=True)
 
-    def _enter(self, module: Any, _inputs: object) -> None:
+    def _enter(self, module: torch.nn.Module, _inputs: object) -> None:
         if module in self.names:
             self.open.append(self.names[module])
             _labels.push_range(self.names[module])
 
-    def _leave(self, module: Any, _inputs: object, _output: object) -> None:
+    def _leave(self, module: torch.nn.Module, _inputs: object, _output: object) -> None:
         if module in self.names:
             self.open.pop()
             _labels.pop_range()
@@ -146,7 +146,7 @@ def _finding_roots() -> Iterator[list[Any]]:
     roots: list[Any] = []
     known: set[Any] = set()
 
-    def note(module: Any, _inputs: object) -> None:
+    def note(module: torch.nn.Module, _inputs: object) -> None:
         if module not in known:
             roots.append(module)
             known.update(module.modules())
@@ -201,6 +201,6 @@ def run(
             tensor.cpu()
 
 
-def tensor(data: bytearray, dtype: str, shape: Sequence[int]) -> Any:
+def tensor(data: bytearray, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     kind = next(kind for kind, name in TYPES.items() if name == dtype)
     return torch.frombuffer(data, dtype=kind).reshape(shape)

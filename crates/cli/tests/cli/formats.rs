@@ -1,7 +1,7 @@
 //! What earlier releases stored must open in this one. The samples are never changed; a new format
 //! version adds its own.
 
-use crate::support::{Results, TestFolder, path_string, rows};
+use crate::support::{Results, TestFolder, path_string, rows, words};
 use warpguard_testkit::root;
 
 /// These samples and the next test's together hold every kind of operation.
@@ -54,14 +54,13 @@ fn folders_of_version_1_make_a_report_and_their_plan_runs() {
 }
 
 /// Resumes a copy of a sample campaign from 40 trials to 60, and checks that the 40 are unchanged.
-fn resume(sample: &str) -> (TestFolder, Results) {
+fn resume(sample: &str, flags: &str) -> (TestFolder, Results) {
     let folder = TestFolder::new("cpu");
     folder.copy_in(&root().join("tests/samples").join(sample), "old");
     let stored = rows(&folder.path("old")).unwrap();
     folder.warpguard(&["report", "old"]).success();
-    let output = folder
-        .warpguard(&["inject", "--json", "--out", "old", "-n", "60", "old/recording.wgr"])
-        .success();
+    let command = format!("inject --json --out old -n 60 {flags} old/recording.wgr");
+    let output = folder.warpguard(&words(&command)).success();
     let resumed = Results::read(&output.stdout, &folder.path("old"));
     assert_eq!(
         (&resumed.rows[..40], &resumed.summary["resumed_trials"]),
@@ -74,7 +73,10 @@ fn resume(sample: &str) -> (TestFolder, Results) {
 
 #[test]
 fn results_of_each_version_resume_and_their_ids_name_the_same_faults() {
-    for (folder, resumed) in ["v1/campaign", "v2/campaign"].map(resume) {
-        assert_eq!(resumed.rows, folder.inject("-n 60", &["old/recording.wgr"]).rows);
+    let in_data = "--group output --shape mixed --top-k 1 --range block";
+    for (sample, flags) in [("v1/campaign", ""), ("v2/campaign", ""), ("v3/campaign", in_data)] {
+        let (folder, resumed) = resume(sample, flags);
+        let fresh = folder.inject(&format!("-n 60 {flags}"), &["old/recording.wgr"]);
+        assert_eq!(resumed.rows, fresh.rows);
     }
 }

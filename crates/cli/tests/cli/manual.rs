@@ -67,6 +67,7 @@ fn example_folder() -> (TestFolder, String) {
     link(portable_program(program).into(), "classify");
     folder.copy_in(Path::new(&portable_program(program)), "app");
     link(root().join(program), "scale.cu");
+    link(crate::networks::network("").into(), "network");
     link(root().join("examples"), "examples");
     link(ampere_program("examples/gemm.cu").into(), "gemm");
     link(ampere_program("examples/digits/digits.cu").into(), "digits");

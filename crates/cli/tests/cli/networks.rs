@@ -95,7 +95,7 @@ fn trials_side_by_side_end_as_they_do_alone(folder: &TestFolder) {
         ("rescale", "--top-k 1 --bit 30"),
         ("table", "--top-k 1"),
         ("variables", "--bit 24"),
-        ("unnamed", "--dtype f32 --shape tile"),
+        ("unnamed", "--dtype f32 --shape tile --top-k 1 --classes 5"),
     ];
     in_parallel(cases.into_iter(), |(features, flags)| {
         let (folder, flags) = (hidden(folder), format!("--group output -n 250 {flags}"));
@@ -321,7 +321,8 @@ fn what_can_not_be_done_is_refused_with_the_remedy() {
         ("--group output --range conv", "", 2, "block0, dense0"),
         ("--group output --range (", "", 2, "--range: "),
         ("--group output --top-k 5", "", 2, "any row of 5 scores"),
-        ("--group output --top-k 1", "unnamed", 2, "--dtype"),
+        ("--group output --top-k 1 --classes 5", "unnamed", 2, "--dtype"),
+        ("--group output --top-k 1 --dtype f32", "unnamed", 2, "--classes"),
         ("--group output --top-k 1 --rtol 0.1", "", 2, "only one of"),
         ("--group output --bit-error-rate 1", "", 2, "below 1"),
         ("--group output --faults 9999999", "", 2, "lower --faults"),

@@ -176,8 +176,5 @@ pub fn bit_error_rates(folder: &Folder) -> Vec<Block> {
         .into_iter()
         .chain(more.into_iter().flatten());
     let remark = more.map(|_| Remark("Accuracy is measured against the classes without any fault, and not against labels. A trial that crashes, hangs or is unresolved has no sample right.".into()));
-    [Charts(vec![chart]), Table(table::Table::new(heads, rows.into_iter()))]
-        .into_iter()
-        .chain(remark)
-        .collect()
+    [Charts(vec![chart]), Table(table::Table::new(heads, rows))].into_iter().chain(remark).collect()
 }

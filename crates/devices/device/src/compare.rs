@@ -304,6 +304,20 @@ mod tests {
     }
 
     #[test]
+    fn a_row_is_wrong_if_its_highest_classes_are() {
+        let wrong = |found: [f32; 4], k| {
+            let [found, right] = [found, [1.0, 4.0, 3.0, 2.0]].map(|row| row.map(f32::to_le_bytes));
+            Tolerance::compare_classes(found.as_flattened(), right.as_flattened(), (F32, 4), k)
+                .intolerable
+        };
+        assert_eq!([1, 2].map(|k| wrong([1.0, 3.0, 4.0, 2.0], k)), [1, 0]);
+        assert_eq!([1, 2].map(|k| wrong([1.0, 9.0, 1.5, 2.0], k)), [0, 1]);
+        // Of equal scores the first counts, as in `argmax`.
+        assert_eq!([wrong([4.0, 4.0, 3.0, 2.0], 1), wrong([1.0, 4.0, 4.0, 2.0], 1)], [1, 0]);
+        assert_eq!(wrong([1.0, 4.0, 3.0, f32::NAN], 1), 1);
+    }
+
+    #[test]
     fn the_tolerance_is_relative_to_the_fault_free_value() {
         let half = Tolerance { rtol: 0.5, ..Tolerance::default() };
         assert_eq!(floats(half, 1.0, 2.0), (1, 0));

@@ -255,7 +255,10 @@ impl<'s> TrialRunner<'s> {
                 return Ok(Replay { evidence, ending, path: Isolation::Launch });
             }
         }
-        self.follow(&[*fault], &mut |mut done| Ok(replay = done.pop()))?;
+        self.follow(&[*fault], &mut |mut done| {
+            replay = done.pop();
+            Ok(())
+        })?;
         Ok(replay.expect("the follower gives each fault's result").1)
     }
 

@@ -220,7 +220,8 @@ impl<'s> WorkerPool<'_, 's> {
         })?;
         self.each(workers, &open, |_, (at, replay)| {
             let trial = self.runner.finish(&faults[*at], Some(replay.clone()))?;
-            Ok(self.send(std::iter::once((numbers[*at], trial))))
+            self.send(std::iter::once((numbers[*at], trial)));
+            Ok(())
         })
     }
 

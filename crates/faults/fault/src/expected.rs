@@ -41,7 +41,7 @@ pub struct Expected {
     copied: bool,
     /// A kernel stored some of it with a type that isn't clear.
     pub unclear: bool,
-    /// The elements in each row of scores; 0 if the whole read is one row.
+    /// The elements in each row of scores; 0 if it has no such rows.
     pub classes: u64,
     /// The offset in the file of this read's bytes. The hash of each page follows them.
     offset: u64,
@@ -51,7 +51,7 @@ impl Expected {
     /// The type and the number of the scores in each row, if the read is judged by its classes.
     pub fn scores(&self, tolerance: &Tolerance) -> Option<(ElementType, usize)> {
         let ty = tolerance.top_k.and(tolerance.dtype.or(self.dtype)).filter(|ty| ty.is_float())?;
-        let classes = if self.classes == 0 { self.len / ty.size() as u64 } else { self.classes };
+        let classes = self.classes;
         let is_whole = classes > 0 && self.len.is_multiple_of(classes * ty.size() as u64);
         is_whole.then_some((ty, classes as usize))
     }

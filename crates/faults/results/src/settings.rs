@@ -34,6 +34,9 @@ pub struct Settings {
     /// The chances that a bit flips. The trials take them in turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bit_error_rates: Vec<BitErrorRate>,
+    /// For `--top-k`, the length of a row of scores, in place of that of a buffer's shape.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub classes: Option<u64>,
     /// A shell command that judges what the host reads, in place of a tolerance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metric: Option<String>,
@@ -66,6 +69,7 @@ impl Default for Settings {
             shape: Shape::Element,
             faults: None,
             bit_error_rates: Vec::new(),
+            classes: None,
             metric: None,
             tolerance: Tolerance::default(),
             judge: Judge::Device,

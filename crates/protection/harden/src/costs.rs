@@ -58,7 +58,7 @@ pub fn measure<'s>(
     stage: &dyn Fn(&str),
 ) -> Result<Model> {
     let mut measurement = CostMeasurement::new(bench, script, campaign);
-    measurement.measure_borders(Choice::new(*protect, Scheme::Serial))?;
+    measurement.measure_borders(Choice::new(*protect, Scheme::Serial), script.labels.start)?;
     let chosen = |kernel: &KernelCosts| !kernel.mangled.is_empty() && !kernel.left_out;
     // A plan protects all its layers alike, and a black box has only one way.
     let only = [schemes
@@ -188,7 +188,7 @@ impl<'a, 's> CostMeasurement<'a, 's> {
     }
 
     /// Measures the unprotected times, and what each border costs under the choice `serial`.
-    fn measure_borders(&mut self, serial: Choice) -> Result<()> {
+    fn measure_borders(&mut self, serial: Choice, first_timed: usize) -> Result<()> {
         let plan = self.plan(&vec![serial; self.model.kernels.len()]);
         let bench = &mut *self.bench;
         let [whole, each, crossed] = median_times(|| {
@@ -206,7 +206,8 @@ impl<'a, 's> CostMeasurement<'a, 's> {
         let first =
             crossed.borders.iter().copied().find(|border| border.leave > 0).unwrap_or_default();
         let mut sums: BTreeMap<(usize, usize), (u64, u64)> = BTreeMap::new();
-        for (pair, border) in self.of_launch.windows(2).zip(crossed.borders) {
+        let pairs = self.of_launch.windows(2).zip(crossed.borders);
+        for (pair, border) in pairs.skip(first_timed.saturating_sub(1)) {
             let border = if border.leave > 0 { border } else { first };
             if pair[0] != pair[1] {
                 let sum = sums.entry((pair[0], pair[1])).or_default();

@@ -150,16 +150,17 @@ impl<'s> Bench<'s> {
         let mut run =
             Run { bench: self, granularity, times: Times::default(), running: None, extent: 0..0 };
         steps.try_for_each(|step| run.step(step))?;
-        if run
-            .bench
-            .protection
-            .as_ref()
-            .is_some_and(|(protector, _)| plan.is_some() && protector.has_unchecked_launch())
-        {
+        if run.bench.has_unchecked_launch() {
             run.start()?;
             run.bench.feed(Event::End)?;
         }
         run.stop().map(|()| run.times)
+    }
+
+    /// Whether the replay is protected, and has launches that no vote has covered yet.
+    fn has_unchecked_launch(&self) -> bool {
+        let protection = self.protection.as_ref().filter(|_| self.protects);
+        protection.is_some_and(|(protector, _)| protector.has_unchecked_launch())
     }
 
     fn reset_variables(&mut self) -> Result<()> {
@@ -334,7 +335,11 @@ impl Run<'_, '_> {
 
     /// Forgets the times so far, which are those of the work before the program's mark.
     fn leave_out_warm_up(&mut self) -> Result<()> {
-        self.bench.feed(Event::Suspend)?;
+        // Its votes are done now. Protection that was active stays so, as in a program's steady state.
+        if self.bench.has_unchecked_launch() {
+            self.bench.feed(Event::Suspend)?;
+            self.bench.feed(Event::Resume)?;
+        }
         self.stop()?;
         let Times { device, to_device, to_host, launches, .. } = &mut self.times;
         (*device, *to_device, *to_host) = (0, 0, 0);
@@ -369,11 +374,7 @@ impl Run<'_, '_> {
     fn time_border(&mut self, launch: usize) -> Result<()> {
         let script = self.bench.script;
         let extent = script.launches[launch].call().map_or(&script.extent, |call| &call.extent);
-        let unvoted = self
-            .bench
-            .protection
-            .as_ref()
-            .is_some_and(|(protector, _)| protector.has_unchecked_launch());
+        let unvoted = self.bench.has_unchecked_launch();
         let mut border = self.times.borders.last().copied().unwrap_or_default();
         if unvoted && *extent != self.extent && launch >= script.labels.start {
             self.extent = extent.clone();

@@ -1,21 +1,19 @@
 //! A recording made ready for replay: its kernels prepared, and its operations as steps.
 
-use crate::wgmma::WgmmaSelector;
+mod build;
+mod hashes;
+
 use crate::{Kernel, Labels, Uncovered};
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
-use std::hash::Hasher;
 use std::ops::Range;
-use twox_hash::XxHash3_64;
-use warpguard_device::layout::{GRANULE, ORIGIN, PROGRAM_END};
-use warpguard_device::{Alias, Allocation, Arena, DeviceInfo, ElementType, LaunchShape};
+use warpguard_device::{Arena, DeviceInfo, ElementType, LaunchShape};
 use warpguard_error::{Error, Result};
-use warpguard_passes::sandbox::DEFAULT_STACK_LIMIT;
-use warpguard_passes::{Placement, alias, prepare};
+use warpguard_passes::Placement;
 use warpguard_protect::{Event, Protector};
-use warpguard_ptx::{Function, Module, plain_name};
+use warpguard_ptx::{Module, plain_name};
 use warpguard_recording::{NativeCall, Op, Recording};
-use warpguard_runtime::image::native::{Storage, Symbols};
+use warpguard_runtime::image::native::Storage;
 use warpguard_runtime::{Ptx, PtxLaunch};
 
 /// The most bytes of a flag, rounded up as protection rounds allocations.
@@ -139,166 +137,6 @@ impl<'r> ScriptLaunch<'r> {
 }
 
 impl<'r> Script<'r> {
-    pub fn new(recording: &'r Recording) -> Result<Script<'r>> {
-        Script::with_wgmma(recording, &|_| false)
-    }
-
-    /// As [`new`](Self::new), but kernels that use `wgmma` run if `wanted` accepts their mangled
-    /// name. Others stay opaque.
-    pub fn with_wgmma(
-        recording: &'r Recording,
-        wanted: &dyn Fn(&str) -> bool,
-    ) -> Result<Script<'r>> {
-        let mut script = Script {
-            recording,
-            modules: Vec::new(),
-            kernels: Vec::new(),
-            native_modules: Vec::new(),
-            steps: Vec::new(),
-            launches: Vec::new(),
-            reads: Vec::new(),
-            labels: Labels::default(),
-            black_box_role: BlackBoxRole::Skipped,
-            extent: Arena::default().extent(),
-            variable_copies: 0..0,
-            stack_limit: None,
-            code_hash: 0,
-            data_hash: 0,
-        };
-        let launches = recording.ops().filter(Op::is_launch).count();
-        let reads_results = recording
-            .ops()
-            .skip_while(|op| !op.is_launch())
-            .any(|op| matches!(op, Op::Read { .. }));
-        let mut arena = Arena::default();
-        let mut stack_limit = DEFAULT_STACK_LIMIT;
-        let (mut needs_final_buffers, mut selector) =
-            (false, WgmmaSelector::new(recording, wanted));
-        let mut native = None;
-        for op in recording.ops() {
-            if !matches!(op, Op::Effect { .. } | Op::Label(_))
-                && std::mem::take(&mut needs_final_buffers)
-            {
-                script.add_final_buffers(&arena);
-            }
-            needs_final_buffers |=
-                op.is_launch() && script.launches.len() + 1 == launches && !reads_results;
-            match op {
-                Op::Module { id, ptx, variables } => {
-                    let module =
-                        warpguard_ptx::parse(&String::from_utf8_lossy(ptx)).map_err(|error| {
-                            Error::Input(format!("the PTX of module {id}, {error}"))
-                        })?;
-                    script.modules.push((module, Placement { module: id, variables }));
-                }
-                Op::Kernel { module, name, aliases, .. } => {
-                    script.add_kernel(module as usize, name, &aliases)?
-                }
-                Op::NativeModule { code, architecture, sms, .. } => {
-                    script.native_modules.push(NativeModule {
-                        code,
-                        device: (architecture, sms),
-                        variables: Vec::new(),
-                    })
-                }
-                Op::NativeCall(call) => native = Some(call),
-                Op::StackLimit { bytes } => {
-                    (stack_limit, script.stack_limit) = (bytes, script.stack_limit.max(Some(bytes)))
-                }
-                Op::Launch(warpguard_recording::RecordedLaunch {
-                    kernel,
-                    shape,
-                    params,
-                    nanos,
-                }) => {
-                    let params = params.into();
-                    let call = Call { kernel, shape, params, extent: arena.extent(), stack_limit };
-                    script.add_launch(nanos, Work::Kernel(call), None);
-                }
-                Op::Opaque(opaque) => {
-                    let call = opaque.repeat.as_ref().and_then(|repeat| {
-                        let (kernel, params) = (
-                            selector.kernel(&script.modules, &opaque.name, repeat)?,
-                            repeat.params.clone().into(),
-                        );
-                        Some(Call {
-                            kernel,
-                            shape: repeat.shape,
-                            params,
-                            extent: arena.extent(),
-                            stack_limit,
-                        })
-                    });
-                    let (nanos, native) = (opaque.nanos, native.take().filter(|_| call.is_none()));
-                    script.add_launch(
-                        nanos,
-                        call.map_or(Work::Opaque(opaque), Work::Kernel),
-                        native,
-                    );
-                }
-                // A launch that is replayed after all has its effects by itself.
-                Op::Effect { .. }
-                    if script.launches.last().is_some_and(|launch| launch.call().is_some()) => {}
-                Op::Read { address, len, data, dtype, name } => {
-                    let after = script.launches.len();
-                    script.add_read(Read {
-                        address,
-                        len,
-                        recorded: data,
-                        dtype,
-                        name,
-                        buffer: None,
-                        shape: Vec::new(),
-                        after,
-                        implied: false,
-                    });
-                }
-                Op::Label(label) => script.labels.add(label),
-                change => {
-                    match (&change, change.written()) {
-                        (Op::Effect { .. }, _) => {}
-                        (_, Some((address, len))) => {
-                            script.labels.add_write(address..address + len)
-                        }
-                        (&Op::Free { address }, _) => {
-                            let size = arena.containing(address).map_or(0, |freed| freed.size);
-                            script.labels.end_names(&(address..address + size))
-                        }
-                        _ => {}
-                    }
-                    follow(&mut arena, &change);
-                    script.steps.push(Step::Change(change));
-                }
-            }
-        }
-        if needs_final_buffers {
-            script.add_final_buffers(&arena);
-        }
-        script.kernels.extend(selector.kernels);
-        script.extent = arena.extent();
-        script.place_variables()?;
-        (script.code_hash, script.data_hash) = script.hashes();
-        Ok(script)
-    }
-
-    /// Makes room for a copy of each variable of the black boxes.
-    fn place_variables(&mut self) -> Result<()> {
-        let mut copies = self.extent.end..self.extent.end;
-        for module in &mut self.native_modules {
-            for (name, storage, len) in Symbols::of(module.code).unwrap_or_default().variables {
-                let end = copies.end.saturating_add(len);
-                if end > PROGRAM_END {
-                    return Err(Error::Input(format!("the variable `{name}` is too large")));
-                }
-                module.variables.push((name, storage, copies.end..end));
-                copies.end = end.next_multiple_of(16);
-            }
-        }
-        self.extent.end = copies.end.next_multiple_of(GRANULE);
-        self.variable_copies = copies;
-        Ok(())
-    }
-
     /// Whether the host has looked up a variable that black boxes may write. A replay sets it to its
     /// recorded value before each launch, which would erase an error.
     pub fn host_shares_variables(&self) -> bool {
@@ -309,111 +147,6 @@ impl<'r> Script<'r> {
                     *storage != Storage::Constant && call.variables.contains_key(name)
                 })
         })
-    }
-
-    fn add_kernel(&mut self, module: usize, name: String, aliases: &[Alias]) -> Result<()> {
-        let (whole, placement) = &self.modules[module];
-        let refused = |refusal| {
-            Error::Target(format!("the kernel `{}` can't be handled: {refusal}", plain_name(&name)))
-        };
-        let prepared = alias(prepare(whole, &name, placement).map_err(refused)?, aliases);
-        self.kernels.push(Kernel::new(name, module, prepared, false));
-        Ok(())
-    }
-
-    fn add_launch(&mut self, nanos: u64, work: Work<'r>, native: Option<NativeCall<&'r [u8]>>) {
-        self.labels.add_launch();
-        self.launches.push(ScriptLaunch { step: self.steps.len(), nanos, work, native });
-        self.steps.push(Step::Launch(self.launches.len() - 1));
-    }
-
-    fn add_read(&mut self, mut read: Read<'r>) {
-        if let Some(buffer) = self.labels.holder(&(read.address..read.address + read.len)) {
-            let (size, offset) = (buffer.dtype.size() as u64, read.address - buffer.address);
-            let row = buffer.shape.last().unwrap_or(&1) * size;
-            read.dtype = read.dtype.or(offset.is_multiple_of(size).then_some(buffer.dtype));
-            read.buffer = Some(buffer.name.clone());
-            if buffer.range() == (read.address..read.address + read.len) {
-                read.shape = buffer.shape.clone();
-            } else if offset.is_multiple_of(row) && read.len.is_multiple_of(row) {
-                read.shape = vec![read.len / row, row / size];
-            }
-        }
-        self.steps.push(Step::Read(self.reads.len()));
-        self.reads.push(read);
-    }
-
-    /// Adds an implied read of each buffer in device memory.
-    fn add_final_buffers(&mut self, arena: &Arena) {
-        for Allocation { address, size: len } in
-            arena.allocations().filter(|buffer| buffer.address >= ORIGIN)
-        {
-            let (dtype, after) = (None, self.launches.len());
-            self.add_read(Read {
-                address,
-                len,
-                recorded: None,
-                dtype,
-                name: None,
-                buffer: None,
-                shape: Vec::new(),
-                after,
-                implied: true,
-            });
-        }
-    }
-
-    /// The code hash and the data hash. Fault IDs hold the first, so its formula must not change.
-    /// It leaves out the kernels' names: nvcc puts a number that changes with each build into those
-    /// of unnamed namespaces.
-    fn hashes(&self) -> (u32, u64) {
-        let (mut code, mut data) = (XxHash3_64::new(), XxHash3_64::new());
-        let mut aliases_by_kernel = Vec::new();
-        for op in self.recording.ops() {
-            match &op {
-                Op::Kernel { module, name, aliases, .. } => {
-                    aliases_by_kernel.push(aliases.clone());
-                    let kernel = self.modules[*module as usize].0.function(name);
-                    kernel
-                        .into_iter()
-                        .flat_map(Function::instructions)
-                        .for_each(|i| code.write(i.mnemonic().as_bytes()));
-                }
-                Op::Launch(launch) => {
-                    let LaunchShape { grid: g, block: b, shared, .. } = launch.shape;
-                    [launch.kernel, g.x, g.y, g.z, b.x, b.y, b.z, shared]
-                        .iter()
-                        .for_each(|n| code.write(&n.to_le_bytes()));
-                    let kernel = &self.kernels[launch.kernel as usize];
-                    let aliases = &aliases_by_kernel[launch.kernel as usize];
-                    let params = Alias::with_arena_addresses(aliases, launch.params);
-                    let used =
-                        kernel.used_params.iter().filter_map(|range| params.get(range.clone()));
-                    used.for_each(|bytes| data.write(bytes));
-                }
-                Op::Opaque(opaque) => {
-                    code.write(b"opaque");
-                    opaque.repeat.as_ref().inspect(|repeat| {
-                        code.write(
-                            &[repeat.shape.grid.count(), repeat.shape.block.count()]
-                                .map(u64::to_le_bytes)
-                                .concat(),
-                        )
-                    });
-                }
-                Op::Module { ptx: bytes, .. } | Op::Write { data: bytes, .. } => data.write(bytes),
-                Op::Fill { pattern, .. } => data.write(&pattern.to_le_bytes()),
-                Op::Read { address, len, .. } | Op::Copy { from: address, len, .. } => {
-                    data.write(&[address.to_le_bytes(), len.to_le_bytes()].concat());
-                }
-                _ => {}
-            }
-            if let Some((address, len)) = op.written().filter(|_| !matches!(op, Op::Effect { .. }))
-            {
-                data.write(&[address.to_le_bytes(), len.to_le_bytes()].concat());
-            }
-        }
-        (code.finish() as u32, data.finish() ^ code.finish())
     }
 
     /// The host buffers that kernels come to reach: the number of launches before that, and the

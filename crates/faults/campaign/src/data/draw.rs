@@ -14,7 +14,7 @@ const LONGEST: u64 = 16;
 /// Of 1,000 faults in instructions that change a kernel's output, how many leave each shape there.
 /// `docs/benchmarks.md` has the campaigns.
 const MIXED: [(Shape, u64); 4] =
-    [(Shape::Element, 700), (Shape::Run, 100), (Shape::Warp, 100), (Shape::Tile, 100)];
+    [(Shape::Element, 720), (Shape::Run, 60), (Shape::Warp, 50), (Shape::Tile, 170)];
 /// No fault changes more patches than this.
 const LARGEST: u64 = 2 * LONGEST * LONGEST;
 

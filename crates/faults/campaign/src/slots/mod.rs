@@ -149,8 +149,7 @@ impl<'a, 's> Slots<'a, 's> {
             }
             return Ok(candidates.iter().map(|&candidate| vec![(candidate, None)]).collect());
         }
-        let mut by_buffer: BTreeMap<(usize, usize), Vec<(Candidate, &Region, Elements)>> =
-            BTreeMap::new();
+        let mut by_buffer: BTreeMap<_, Vec<(Candidate, &Region, Elements)>> = BTreeMap::new();
         for &candidate in candidates {
             let Place::Data { elements, .. } = candidate.fault.place else { continue };
             let Some(region) = regions.holding(candidate.fault.launch as usize, elements.address)
