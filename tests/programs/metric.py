@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """A command for --metric: scores are right if none is more than 0.05 off."""
 
 import array

@@ -44,6 +44,13 @@ __global__ void rescale(const float *in, float *out) {
     SAMPLE(out)[threadIdx.x] = SAMPLE(in)[threadIdx.x] * scale;
 }
 
+// Two samples depend on each other, but only while the largest value lies in a narrow range.
+__global__ void pairs(const float *in, float *out) {
+    float largest = 0;
+    for (int i = 0; i < WIDTH; i++) largest = fmaxf(largest, in[(blockIdx.x ^ 1) * WIDTH + i]);
+    SAMPLE(out)[threadIdx.x] = largest > 30 && largest < 1e12f ? 0 : SAMPLE(in)[threadIdx.x];
+}
+
 __global__ void copy_through(float *const *in, float *out) { SAMPLE(out)[threadIdx.x] = SAMPLE(*in)[threadIdx.x]; }
 
 __global__ void choose(int *order) { SAMPLE(order)[threadIdx.x] = WIDTH - 1 - threadIdx.x; }
@@ -124,6 +131,7 @@ void run_on_device() {
         if (has("ptx")) step("scale", true, [&] { scale_with_ptx(now, order); });
         if (has("blend")) step("blend", false, [&] { blend<<<SAMPLES, WIDTH>>>(now, next); });
         if (has("rescale")) step("rescale", false, [&] { rescale<<<SAMPLES, WIDTH>>>(now, next); });
+        if (has("pairs")) step("pairs", false, [&] { pairs<<<SAMPLES, WIDTH>>>(now, next); });
         if (has("table")) CHECK(cudaMemcpy(table, &now, sizeof now, cudaMemcpyHostToDevice));
         if (has("table")) step("table", false, [&] { copy_through<<<SAMPLES, WIDTH>>>(table, next); });
         if (has("indices")) choose<<<SAMPLES, WIDTH>>>(order), name("output", order, "i32", SAMPLES, WIDTH, "order");

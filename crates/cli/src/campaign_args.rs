@@ -138,7 +138,7 @@ pub struct OutcomeFlags {
     /// Lines to leave out of that comparison, such as timings
     #[arg(long, value_name = "REGEX")]
     ignore_lines: Vec<String>,
-    /// How a trial runs: by single blocks where that is exact, by whole launches, or in the real program
+    /// How a trial runs: in the quickest way that is exact, side by side, by whole launches, or in the real program
     #[arg(long, default_value = "auto")]
     isolate: IsolateChoice,
     /// Let any corrupted data reach kernels that have no sandbox, at the risk of faulting the GPU
@@ -158,6 +158,7 @@ enum JudgeChoice {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum IsolateChoice {
     Auto,
+    Parallel,
     Launch,
     Process,
 }
@@ -189,6 +190,7 @@ impl OutcomeFlags {
             judge,
             isolation: match self.isolate {
                 IsolateChoice::Auto => Isolation::Block,
+                IsolateChoice::Parallel => Isolation::Parallel,
                 IsolateChoice::Launch => Isolation::Launch,
                 IsolateChoice::Process => Isolation::Process,
             },

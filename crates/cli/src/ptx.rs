@@ -48,6 +48,8 @@ pub enum PassChoice {
     Survey,
     /// For block replay: inject, and run single blocks on private memory
     Jobs,
+    /// The same, for trials side by side in copies of memory
+    Views,
 }
 
 impl From<PassChoice> for Pass {
@@ -60,6 +62,7 @@ impl From<PassChoice> for Pass {
             PassChoice::Inject => Pass::Inject,
             PassChoice::Survey => Pass::AccessTrace,
             PassChoice::Jobs => Pass::BlockJobs,
+            PassChoice::Views => Pass::InViews,
         }
     }
 }

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 import unittest
 from pathlib import Path
 
@@ -100,6 +101,18 @@ class Models(unittest.TestCase):
         self.assertGreater(together.summary["parallel_trials"], 900)
         self.assertEqual(together.outcomes["unresolved"], 0)
         self.assertIn("1.layers.1", together.by_layer().index)
+
+    def test_a_metric_gets_the_output_as_the_model_has_made_it(self) -> None:
+        layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]).cuda()
+
+        def model(values: torch.Tensor) -> tuple:
+            return None, {"0": layers[0](values)}, types.SimpleNamespace(last=layers[1](values))
+
+        def has_last(output: tuple, reference: tuple) -> bool:
+            return output[1]["0"].shape == (4, 8) and torch.equal(output[2].last, reference[2].last)
+
+        result = warpguard.inject(model, torch.randn(4, 8), trials=100, metric=has_last)
+        self.assertEqual(list(result.by_layer()["sdc_rate"]), [0, 1])
 
     def test_a_compiled_model_takes_faults_in_instructions(self) -> None:
         torch.manual_seed(1)

@@ -1,6 +1,5 @@
 """The two campaigns, for a model, a program, a recording or a workload."""
 
-import hashlib
 import os
 import pickle
 import shlex
@@ -14,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from . import _command
+from ._model import OUTPUT_FILE
 from ._results import Folder, Plan, Result
 
 PathName = str | os.PathLike[str]
@@ -76,6 +76,7 @@ def _campaign(
         if callable(subject):
             torch_settings, stdin = _prepare_model(subject, inputs, options), Path(scratch, "model")
             _save(stdin, (subject, inputs, torch_settings), "the model")
+            environment[OUTPUT_FILE] = str(Path(scratch, "output"))
             for name in ALLOCATOR_SETTINGS:
                 environment.pop(name, None)
             target = ["--", sys.executable, "-c", start + "_model as model; model.main()"]
@@ -89,12 +90,7 @@ def _campaign(
             path = Path(scratch, "metric")
             _save(path, (metric, torch_settings is not None), "the metric")
             environment["WARPGUARD_METRIC"] = str(path)
-            # The hash makes another metric another campaign.
-            code, digest = (
-                start + "_metric as metric; metric.main()",
-                hashlib.sha256(path.read_bytes()),
-            )
-            metric = shlex.join([sys.executable, "-c", code, digest.hexdigest()])
+            metric = shlex.join([sys.executable, "-c", start + "_metric as metric; metric.main()"])
         folder = Folder(out)
         flags = _command.as_flags({**options, "metric": metric, "out": folder.path, "json": True})
         summary, verdict = _command.run(

@@ -30,6 +30,11 @@ def mark_start() -> None:
     _mark(b"warpguard start")
 
 
+def mark_end() -> None:
+    """No launch follows, whatever the results are."""
+    _mark(b"warpguard end")
+
+
 def mark_buffer(kind: str, address: int, dtype: str, shape: Sequence[int], name: str) -> None:
     """`kind` is `buffer` for a name that lasts, and `output` for the latest launch's result."""
     extents = "x".join(map(str, shape or [1]))

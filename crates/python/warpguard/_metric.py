@@ -3,46 +3,42 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy
 
-from ._model import load
+from ._model import OUTPUT_FILE, load
 
 
-def _array(data: bytearray, read: Mapping[str, Any], uses_torch: bool) -> Any:
+def _array(data: bytearray, read: Mapping[str, Any]) -> Any:
     dtype, shape = read["dtype"] or "u8", read["shape"] or [-1]
-    if uses_torch:
-        from . import _torch
-
-        return _torch.tensor(data, dtype, shape)
     if dtype == "bf16":
         return (numpy.frombuffer(data, "u2").astype("u4") << 16).view("f4").reshape(shape)
     return numpy.frombuffer(data, f"{dtype[0]}{int(dtype[1:]) // 8}").reshape(shape)
 
 
-def _nested(named: Sequence[tuple[list[str], Any]]) -> Any:
-    """Rebuilds the model's output from the paths of its tensors."""
-    if not named[0][0]:
-        return named[0][1]
-    keys = dict.fromkeys(path[0] for path, _ in named)
-    items = {
-        key: _nested([(path[1:], value) for path, value in named if path[0] == key]) for key in keys
-    }
-    return tuple(items.values()) if all(map(str.isdigit, keys)) else items
+def _builder(
+    reads: Sequence[Mapping[str, Any]], uses_torch: bool
+) -> Callable[[Sequence[bytearray]], Any]:
+    """The function that makes a metric's argument of the contents of the reads."""
 
+    def arrays(contents: Sequence[bytearray]) -> Any:
+        found = tuple(map(_array, contents, reads))
+        return found[0] if len(found) == 1 else found
 
-def _output(
-    contents: Sequence[bytearray], reads: Sequence[Mapping[str, Any]], uses_torch: bool
-) -> Any:
-    pairs = [
-        (read, _array(data, read, uses_torch)) for data, read in zip(contents, reads, strict=True)
-    ]
-    if uses_torch:
-        paths = [((read["name"] or "").split("."), array) for read, array in pairs]
-        return _nested([(path[1:], array) for path, array in paths if path[0] == "output"])
-    return pairs[0][1] if len(pairs) == 1 else tuple(array for _, array in pairs)
+    if not uses_torch:
+        return arrays
+    from . import _torch
+
+    if [read["name"] for read in reads] != [f"the output {index}" for index in range(len(reads))]:
+        raise SystemExit(
+            "a metric sees only tensors of real numbers that the model returns on the GPU;"
+            " leave out its calls of .cpu() and .item()"
+        )
+    saved = Path(os.environ[OUTPUT_FILE]).read_bytes()
+    return lambda contents: _torch.output_of(contents, saved)
 
 
 def main() -> None:
@@ -51,18 +47,17 @@ def main() -> None:
     os.dup2(2, 1)
     with open(os.environ["WARPGUARD_METRIC"], "rb") as file:
         metric, uses_torch = load(file)
-    reads: list[dict[str, Any]] = []
     right: list[bytes] = []
     for line in sys.stdin.buffer:
         message = json.loads(line)
         if "reads" in message:
-            reads = message["reads"]
-            right = [sys.stdin.buffer.read(read["bytes"]) for read in reads]
+            right = [sys.stdin.buffer.read(read["bytes"]) for read in message["reads"]]
+            build = _builder(message["reads"], uses_torch)
         found, reference = [*map(bytearray, right)], [*map(bytearray, right)]
         for change in message.get("changes", []):
             start, size = change["offset"], change["bytes"]
             found[change["read"]][start : start + size] = sys.stdin.buffer.read(size)
-        verdict = metric(_output(found, reads, uses_torch), _output(reference, reads, uses_torch))
+        verdict = metric(build(found), build(reference))
         value = verdict.item() if hasattr(verdict, "item") else verdict
         if not isinstance(value, bool):
             raise SystemExit(

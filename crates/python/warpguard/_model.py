@@ -7,6 +7,9 @@ from typing import IO, Any
 
 from . import _labels
 
+# The variable that names the file with a model's output, less its tensors on the GPU.
+OUTPUT_FILE = "WARPGUARD_OUTPUT"
+
 
 def load(file: IO[bytes]) -> Any:
     """Reads what the parent process has saved."""
@@ -34,3 +37,4 @@ def main() -> None:
     for array in output if isinstance(output, tuple | list) else [output]:
         if hasattr(array, "__dlpack_device__"):
             getattr(array, "get", array.__array__)()
+    _labels.mark_end()

@@ -164,5 +164,4 @@ class Plan(_Stored):
         return Path(shutil.copyfile(self.folder / "plan.toml", path))
 
     def __repr__(self) -> str:
-        counts = f"{len(self.protected)} of {len(self.summary['plan'])}"
-        return f"Protecting {counts} removes {self.removed} for {self.overhead:+.1%} device time{self._caveats()}"
+        return f"Protecting {len(self.protected)} layers or kernels removes {self.removed} for {self.overhead:+.1%} device time{self._caveats()}"

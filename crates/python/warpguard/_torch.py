@@ -5,15 +5,20 @@ those that the model runs without warpguard.
 """
 
 import contextlib
+import io
+import os
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import torch
 from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _labels
+from ._model import OUTPUT_FILE
 
 TYPES = {
     torch.float16: "f16",
@@ -180,7 +185,7 @@ def run(
         layers = Layers(roots)
         for name, tensor in layers.weights:
             if tensor.is_floating_point():
-                _mark("buffer", tensor, name)
+                _mark("buffer", tensor, name.replace(" ", "_"))
         for name, tensor in _named_tensors(inputs, "input"):
             _mark("buffer", tensor, f"the {name}")
         if has_names:
@@ -188,19 +193,41 @@ def run(
         torch.cuda.synchronize()
         _labels.mark_start()
         with _NameResults(layers) if has_names else contextlib.nullcontext():
-            output = call(model, inputs)
-            results = [
-                (name, tensor.contiguous()) for name, tensor in _named_tensors(output, "output")
-            ]
-        if not results:
-            raise SystemExit(
-                f"the model returns no tensor, but {type(output).__name__}; wrap it in a function that does"
-            )
-        for name, tensor in results:
-            _mark("buffer", tensor, name)
+            results = _Results(call(model, inputs))
+        if not results.tensors:
+            raise SystemExit("the model returns no tensor that is on the GPU")
+        for index, tensor in enumerate(results.tensors):
+            _mark("buffer", tensor, f"the output {index}")
             tensor.cpu()
+        _labels.mark_end()
 
 
-def tensor(data: bytearray, dtype: str, shape: Sequence[int]) -> torch.Tensor:
-    kind = next(kind for kind, name in TYPES.items() if name == dtype)
-    return torch.frombuffer(data, dtype=kind).reshape(shape)
+class _Results(cloudpickle.Pickler):
+    """Finds the GPU's tensors in a model's output, wherever they are, and saves all the rest of it."""
+
+    def __init__(self, output: Any) -> None:
+        self.tensors: list[torch.Tensor] = []
+        with open(os.environ[OUTPUT_FILE], "wb") as file:
+            super().__init__(file)
+            self.dump(output)
+
+    def persistent_id(self, value: Any) -> object:
+        if not torch.is_tensor(value) or not value.is_cuda:
+            return None
+        if value.numel() > 0:
+            self.tensors.append(value.contiguous())
+        return value.dtype, tuple(value.shape)
+
+
+def output_of(contents: Sequence[bytearray], saved: bytes) -> Any:
+    """Makes the model's output of what `_Results` has saved, and of the contents of its tensors."""
+    remaining = iter(contents)
+
+    class Loader(pickle.Unpickler):
+        def persistent_load(self, description: Any) -> torch.Tensor:
+            dtype, shape = description
+            if 0 in shape:
+                return torch.empty(shape, dtype=dtype)
+            return torch.frombuffer(next(remaining), dtype=dtype).reshape(shape)
+
+    return Loader(io.BytesIO(saved)).load()

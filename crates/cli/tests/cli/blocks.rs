@@ -14,7 +14,7 @@ on_both_devices!(
     protected_programs_agree
 );
 
-const FAULTS: [&str; 6] =
+pub const FAULTS: [&str; 6] =
     ["gp", "address", "int --model random", "load --model two-bits --rtol 1e-4", "pred", "memory"];
 
 /// Runs a campaign with block replay and with launch replay, and checks that they agree.
@@ -27,7 +27,10 @@ fn compare_replays(folder: &TestFolder, flags: &str, target: &[&str]) -> (Result
         |results: &Results, path: &str| results.summary[format!("{path}_trials")].as_u64().unwrap();
     let trials = blocks.rows.len() as u64;
     assert_eq!(
-        ["block", "launch", "process"].map(|path| count(&blocks, path)).iter().sum::<u64>(),
+        ["block", "parallel", "launch", "process"]
+            .map(|path| count(&blocks, path))
+            .iter()
+            .sum::<u64>(),
         trials
     );
     assert_eq!((count(&launches, "block"), launches.rows.len() as u64), (0, trials));
@@ -41,7 +44,7 @@ fn compare_replays(folder: &TestFolder, flags: &str, target: &[&str]) -> (Result
 /// On a GPU, a fault that sends a thread to another's data makes a race, which differs from run to
 /// run. So there a few trials may differ, but not in whether they run to their end.
 #[track_caller]
-fn assert_same_trials(folder: &TestFolder, first: &Results, second: &Results, what: &str) {
+pub fn assert_same_trials(folder: &TestFolder, first: &Results, second: &Results, what: &str) {
     let key = |row: &Row| (row.id.clone(), row.outcome.clone(), row.before, row.after);
     let pairs = first.rows.iter().zip(&second.rows);
     let differing: Vec<_> = pairs
@@ -179,7 +182,10 @@ fn ptxas_accepts_the_builds_for_block_replay() {
             "5.ptx --protect dmr --scheme reshape",
         ],
     ) {
-        for pass in ["survey", "jobs"] {
+        for pass in ["survey", "jobs", "views"]
+            .into_iter()
+            .filter(|pass| *pass != "views" || !flags.contains("protect"))
+        {
             let output =
                 folder.warpguard(&words(&format!("ptx {flags} --pass {pass}"))).success().stdout;
             for target in ["sm_75", "sm_90"] {

@@ -53,4 +53,5 @@ mod textures;
 mod trial_files;
 mod uncovered;
 mod validity;
+mod views;
 mod warpgroup;

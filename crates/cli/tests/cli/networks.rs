@@ -2,7 +2,7 @@
 //! the slower ways of running a trial.
 
 use crate::support::{CommandOutput, Results, Row, TestFolder, command_like};
-use crate::support::{in_parallel, on_both_devices, path_string, words};
+use crate::support::{in_parallel, on_both_devices, path_string, portable_program, words};
 use std::collections::BTreeSet;
 use warpguard_testkit::program;
 
@@ -12,7 +12,7 @@ on_both_devices!(
     the_real_program_gives_the_same_outcomes,
     faults_in_instructions_go_on_only_in_floats,
     a_trial_may_have_several_faults,
-    protection_corrects_faults_in_outputs,
+    protection_corrects_faults_in_data,
     harden_chooses_among_layers_and_its_plan_runs,
 );
 
@@ -93,6 +93,7 @@ fn trials_side_by_side_end_as_they_do_alone(folder: &TestFolder) {
         ("", "--shape mixed --model random --rtol 0.01"),
         ("blend", "--top-k 2"),
         ("rescale", "--top-k 1 --bit 30"),
+        ("pairs", "--top-k 1 --model random"),
         ("table", "--top-k 1"),
         ("variables", "--bit 24"),
         ("unnamed", "--dtype f32 --shape tile --top-k 1 --classes 5"),
@@ -166,7 +167,7 @@ fn a_trial_may_have_several_faults(folder: &TestFolder) {
     }
 }
 
-fn protection_corrects_faults_in_outputs(folder: &TestFolder) {
+fn protection_corrects_faults_in_data(folder: &TestFolder) {
     let without_ptx = &hidden(folder);
     let cases = [
         (without_ptx, "dmr", "variables ptx", "corrected"),
@@ -174,12 +175,13 @@ fn protection_corrects_faults_in_outputs(folder: &TestFolder) {
         (without_ptx, "dmr --retries 0", "", "detected"),
         (folder, "dmr", "", "corrected"),
     ];
-    in_parallel(cases.into_iter(), |(folder, protect, features, outcome)| {
-        let results = inject(
-            folder,
-            &format!("--group output --buffer : -n 40 --protect {protect}"),
-            features,
-        );
+    let outputs = cases.into_iter().map(|case| ("output --buffer :", case));
+    let weights = ["dmr", "tmr"].map(|protect| {
+        ("memory --buffer weight --bit 30", (without_ptx, protect, "", "corrected"))
+    });
+    in_parallel(outputs.chain(weights), |(faults, (folder, protect, features, outcome))| {
+        let results =
+            inject(folder, &format!("--group {faults} -n 40 --protect {protect}"), features);
         assert!(results.count(outcome) > 5, "{protect}: {}", results.summary);
         assert_eq!(
             results.count(outcome) + results.count("masked"),
@@ -327,9 +329,51 @@ fn what_can_not_be_done_is_refused_with_the_remedy() {
         ("--group output --bit-error-rate 1", "", 2, "below 1"),
         ("--group output --faults 9999999", "", 2, "lower --faults"),
         ("--group output --bit-error-rate 0.1,0.2 --max-sdc 5%", "", 2, "give one"),
+        ("--group output --buffer ^dense --max-sdc 90%", "", 3, "which --buffer leaves out"),
+        ("--group memory --buffer weight --protect dmr --kernel relu", "", 2, "all launches"),
         ("--group output", "bad_mark", 3, "`many` is no shape"),
     ];
     in_parallel(cases.into_iter(), |(flags, features, code, part)| {
         refusal(&folder, flags, features).assert_exit(code, &[part]);
     });
+}
+
+#[test]
+fn a_folder_is_not_resumed_with_other_faults_or_with_a_metric() {
+    let (folder, program) = (hidden(&TestFolder::new("cpu")), network(""));
+    let run = |flags: &str| {
+        folder.warpguard(&words(&format!(
+            "inject --group output -n 5 --out out {flags} -- {program}"
+        )))
+    };
+    run("--top-k 1").success();
+    for flag in [
+        "--bit-error-rate 0.1",
+        "--faults 2",
+        "--shape run",
+        "--buffer relu",
+        "--range block",
+        "--classes 5",
+    ] {
+        run(&format!("--top-k 1 {flag}")).assert_exit(2, &[&format!("no {}", words(flag)[0])]);
+    }
+    std::fs::remove_dir_all(folder.path("out")).unwrap();
+    let metric = format!(
+        "--metric {}",
+        warpguard_testkit::root().join("tests/programs/metric.py").display()
+    );
+    run(&metric).success();
+    run(&metric).assert_exit(2, &["a metric, which may have changed"]);
+}
+
+#[test]
+fn a_captured_kernel_has_no_layer_and_names_no_output() {
+    let (folder, program) =
+        (hidden(&TestFolder::new("cpu")), portable_program("tests/programs/captured_layer.cu"));
+    let plan = |name, protect| format!("[[layer]]\nname = '{name}'\nprotect = '{protect}'\n");
+    folder
+        .write("plan.toml", format!("version = 2\n{}{}", plan("second", "dmr"), plan("", "none")));
+    folder.run("--plan plan.toml", &["--", &program]).0.assert_exit(3, &["`second` is captured"]);
+    let rows = folder.inject("--group output --launch 0 -n 20", &["--", &program]).rows;
+    assert!(rows.iter().all(|row| row.buffer.as_ref().unwrap().0 == "first"));
 }

@@ -32,7 +32,7 @@ fn the_package_drives_programs_workloads_and_callables() {
 fn the_package_takes_models_of_pytorch() {
     let folder = TestFolder::new("cuda");
     CommandOutput::of(&mut tests(&folder, Path::new("python3"), "test_torch.Models"))
-        .assert_exit(0, &["Ran 6 tests"]);
+        .assert_exit(0, &["Ran 7 tests"]);
 }
 
 #[test]

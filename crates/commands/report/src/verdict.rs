@@ -95,17 +95,22 @@ fn facts(
 ) -> Vec<(String, String)> {
     let tolerance = identity.settings.tolerance;
     let judge = match &identity.settings.judge {
+        Judge::Device if let Some(metric) = &identity.settings.metric => {
+            format!("the metric `{metric}`")
+        }
         Judge::Device => "the data that the host reads".to_owned(),
         Judge::Program { check: Some(check), .. } => {
             format!("the program's output, with the check `{check}`")
         }
         Judge::Program { .. } => "the program's output".to_owned(),
     };
-    let within =
-        match tolerance.is_exact() {
-            true => "none".to_owned(),
-            false => format!("rtol {}, atol {}", tolerance.rtol, tolerance.atol),
-        } + &tolerance.dtype.map(|dtype| format!("; all data is {dtype}")).unwrap_or_default();
+    let within = match tolerance.is_exact() {
+        true => tolerance.top_k.map_or("none".into(), |k| format!("the same {k} highest classes")),
+        false => format!("rtol {}, atol {}", tolerance.rtol, tolerance.atol),
+    } + &tolerance
+        .dtype
+        .map(|dtype| format!("; all data is {dtype}"))
+        .unwrap_or_default();
     let version = setup.map_or(&provenance.version, |setup| &setup.warpguard_version);
     let hashes = setup.map(|setup| {
         Vec::from_iter(

@@ -7,9 +7,9 @@ use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
 use warpguard_protect::Policy;
 
-/// Together, the devices of a campaign take at most three times the program's memory plus this.
-const SPARE_MEMORY: u64 = 512 << 20;
-/// What a CPU device needs besides the program's memory and its snapshot.
+/// The copies of the program's memory that a replay takes, rounded up.
+const COPIES: u64 = 4;
+/// What a CPU device needs besides those.
 const DEVICE_OVERHEAD: u64 = 16 << 20;
 /// Each CPU device reserves a tebibyte of the process's address space. With mirrors and a helper
 /// device, it reserves eight.
@@ -91,9 +91,24 @@ pub fn open_for_campaign(
     protection: Option<&Policy>,
 ) -> Result<Devices> {
     let memory = memory * u64::from(protection.map_or(1, Policy::mirrors));
-    let affordable = (3 * memory + SPARE_MEMORY) / (2 * memory + DEVICE_OVERHEAD);
+    let affordable = available_memory() / 2 / (COPIES * memory + DEVICE_OVERHEAD);
     let most = if protection.is_some() { MAX_PROTECTED_DEVICES } else { MAX_DEVICES };
     let count =
         if kind == DeviceKind::Cpu { threads.min(affordable as usize).clamp(1, most) } else { 1 };
     (0..count).map(|_| open(kind, threads / count, protection)).collect()
+}
+
+/// The bytes that this process can still take: what the machine has available, or less if its control group says so.
+fn available_memory() -> u64 {
+    let number = |text: &str| text.split_whitespace().next()?.parse::<u64>().ok();
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let machine =
+        read("/proc/meminfo").split_once("MemAvailable:").and_then(|(_, rest)| number(rest));
+    let groups = read("/proc/self/cgroup");
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let limit = |group: &std::path::Path| {
+        number(&read(&format!("/sys/fs/cgroup{}/memory.max", group.display())))
+    };
+    let limits = std::path::Path::new(group).ancestors().filter_map(limit);
+    limits.fold(machine.unwrap_or(0) << 10, u64::min)
 }

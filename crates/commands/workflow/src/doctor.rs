@@ -166,7 +166,7 @@ fn examine(session: &Session, target: &Target, found: &mut TargetDiagnosis) -> R
     found.invalid = warpguard_campaign::invalid_causes(&script, &Settings::default(), &|_| false)?;
     let campaign: Campaign =
         session.campaign(&script, &Settings::default(), loaded.program.as_ref())?;
-    found.invalid.extend(campaign.invalid());
+    found.invalid.extend(campaign.invalid(&|_| false));
     found.unread_launches = campaign.unread_launches();
     found.notes.extend_from_slice(campaign.notes());
     for kernel in &script.kernels {

@@ -134,7 +134,7 @@ impl Session<'_> {
     ) -> Result<(Summary, Option<String>)> {
         let mut invalid = self.check_script(script, &identity.settings, requirements)?;
         let mut campaign = self.campaign_with(script, &identity.settings, program, requirements)?;
-        invalid.extend(campaign.invalid());
+        invalid.extend(campaign.invalid(&requirements.allowed()?));
         requirements.require(&invalid, self.strict)?;
         if identity.shard.is_some() {
             let fixed = goal.for_shards(campaign.strata());

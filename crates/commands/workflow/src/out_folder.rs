@@ -132,7 +132,16 @@ impl OutFolder {
         if path.join(RESULTS).exists() {
             let (store, _) = folder.opened.insert(folder.open()?);
             let stored = store.identity()?.filter(|_| store.is_empty() != Ok(true));
-            if let Some(difference) = stored.and_then(|stored| difference(&stored, identity, &path))
+            // Nothing tells which code a metric runs.
+            let metric = || {
+                identity
+                    .settings
+                    .metric
+                    .as_ref()
+                    .map(|_| "a metric, which may have changed since".into())
+            };
+            if let Some(difference) =
+                stored.and_then(|stored| difference(&stored, identity, &path).or_else(metric))
             {
                 return Ok(Err(difference));
             }
@@ -233,15 +242,19 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
         let isolation = settings.isolation.max(Isolation::Launch);
         serde_json::to_value(Settings { isolation, ..settings.clone() }).unwrap_or_default()
     });
-    if let Some((key, value)) =
-        was.as_object()?.iter().find(|(key, value)| is.get(key) != Some(value))
-    {
+    // A setting that has its default may be left out on either side.
+    let mut keys = was.as_object()?.keys().chain(is.as_object()?.keys());
+    if let Some(key) = keys.find(|key| was[key] != is[key]) {
+        let value = &was[key];
         let flag = match key.as_str() {
             "launches" => "--launch".into(),
-            "tolerance" => "--rtol, --atol or --dtype".into(),
+            "tolerance" => "--rtol, --atol, --dtype or --top-k".into(),
+            "bit_error_rates" => "--bit-error-rate".into(),
+            "duration" if value.is_null() => return Some("--duration transient".into()),
             "duration" if !value.is_string() => "--duration or --active".into(),
             "isolation" => "--isolate".into(),
-            "protection" => return Some("other protection".into()),
+            "protection" if !value.is_null() => return Some("other protection".into()),
+            "protection" => "protection".into(),
             _ => format!("--{}", key.replace('_', "-")),
         };
         return Some(match value {
@@ -259,8 +272,6 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
                 format!("the shard {shard} (resume with as many ranks as before)")
             }),
         ),
-        (is.get("protection").is_some() && was.get("protection").is_none(), "no protection".into()),
-        (stored.settings.duration != new.settings.duration, "--duration transient".into()),
         (
             stored.tensor_cores != new.tensor_cores,
             format!("--tensor-cores {}", stored.tensor_cores),

@@ -29,6 +29,7 @@ pub enum Pass {
     AccessTrace,
     /// The second half of block replay: runs single blocks with a fault.
     BlockJobs,
+    InViews,
 }
 
 /// Translates a WebAssembly module to the kernel that `warpguard test` uses for a case's first run.
@@ -80,6 +81,11 @@ pub fn ptx(
     }
     match passes.iter().copied().chain(protection.map(|_| Pass::Place)).max() {
         None => {}
+        Some(Pass::InViews) if protection.is_some() => {
+            return Err(Error::Input(
+                "protected programs don't run in views; leave out --protect".into(),
+            ));
+        }
         Some(Pass::Contract) => {
             let unreadable = |refusal| Error::Input(format!("{}: {refusal}", path.display()));
             let mut lowered = warpguard_ir::lower_all(&module).map_err(unreadable)?;
@@ -92,6 +98,7 @@ pub fn ptx(
                 Pass::Inject => (Some(sites), BuildKind::WholeLaunch),
                 Pass::AccessTrace => (None, BuildKind::AccessTrace),
                 Pass::BlockJobs => (Some(sites), BuildKind::BlockJobs),
+                Pass::InViews => (Some(sites), BuildKind::InViews),
                 _ => (None, BuildKind::WholeLaunch),
             };
             let mut options = Options { sites, kind, ..Options::default() };

@@ -1,7 +1,7 @@
 //! Makes the builds that a campaign runs: a kernel in the [`sandbox`], with the code of [`injection`]
 //! and perhaps of [`block_replay`] added to it.
 
-use crate::block_replay::{self, AccessTrace, BlockJobs};
+use crate::block_replay::{self, AccessTrace, BlockJobs, InViews};
 use crate::injection::{self, Group, Injection, Site, SiteSelection};
 use crate::replicate::Prologue;
 use crate::sandbox::{
@@ -38,6 +38,8 @@ pub enum BuildKind {
     AccessTrace,
     /// Each block replays one block of a traced launch, as a [`BlockJob`](block_replay::BlockJob).
     BlockJobs,
+    /// Each block runs in the view of one trial: see [`ViewHeader`](block_replay::ViewHeader).
+    InViews,
     /// It runs the whole launch of a kernel that uses `wgmma`. That can't be sandboxed, and takes
     /// faults only where an analysis shows that they are harmless to the device.
     Wgmma,
@@ -101,10 +103,13 @@ pub fn instrument(
         BuildKind::WholeLaunch => sandbox_with(prepared, options, None)?,
         BuildKind::AccessTrace => sandbox_with(prepared, options, Some(&AccessTrace))?,
         BuildKind::BlockJobs => sandbox_with(prepared, options, Some(&BlockJobs))?,
+        BuildKind::InViews => sandbox_with(prepared, options, Some(&InViews))?,
     };
     if options.kind == BuildKind::BlockJobs {
         prologue.inspect(|prologue| prologue.attach_without_claims(&mut module));
         block_replay::take_identity_from_job(&mut module);
+    } else if options.kind == BuildKind::InViews {
+        block_replay::take_identity_from_view(&mut module);
     } else {
         prologue.inspect(|prologue| prologue.attach_to_sandboxed(&mut module));
     }
@@ -120,7 +125,8 @@ fn sandbox_with(
     let Options { sites, threads, resident_blocks, stack_limit, mirrors, role, timed, kind } =
         *options;
     let runs_jobs = kind == BuildKind::BlockJobs;
-    let isolation = runs_jobs.then_some(block_replay::JOB_ISOLATION);
+    let in_views = (kind == BuildKind::InViews).then_some(block_replay::VIEW_ISOLATION);
+    let isolation = runs_jobs.then_some(block_replay::JOB_ISOLATION).or(in_views);
     let config = Config { threads, resident_blocks, stack_limit, mirrors, role, timed, isolation };
     let injection = Injection::new(sites, runs_jobs);
     let extensions: Vec<&dyn Extension> =

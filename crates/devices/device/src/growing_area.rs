@@ -14,6 +14,10 @@ impl GrowingArea {
         GrowingArea { start, mapped: 0 }
     }
 
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
     pub fn reserve(&mut self, device: &dyn Device, len: u64) -> Result<()> {
         let size = len.next_multiple_of(GRANULE);
         if size > self.mapped {

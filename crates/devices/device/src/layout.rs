@@ -100,6 +100,20 @@ pub const TABLES: u64 = JOBS + GIB;
 /// For block replay: the private copies of those lines.
 pub const PRIVATE: u64 = TABLES + GIB;
 
+/// For trials in views: their memory, and two lists of their private lines.
+pub const VIEWS: Range<u64> = PROGRAM_END + 4 * GIB..PROGRAM_END + 56 * GIB;
+pub const VIEW_LINES: [u64; 2] = [VIEWS.end, VIEWS.end + 4 * GIB];
+/// For views: the header and the records, and the further arrays that their kernels describe.
+pub const VIEW_HEADER: u64 = PRIVATE + GIB;
+pub const VIEW_PRIVATE_BITS: u64 = VIEW_HEADER + GIB;
+pub const VIEW_JOBS: u64 = VIEW_PRIVATE_BITS + GIB;
+pub const VIEW_HAS_JOB: u64 = VIEW_JOBS + GIB;
+pub const VIEW_FIRST_WRITTEN: u64 = VIEW_HAS_JOB + GIB;
+pub const VIEW_TOTALS: u64 = VIEW_FIRST_WRITTEN + GIB;
+/// These two can be as large as a view. Only a live run has other use for their addresses.
+pub const VIEW_NEXT_WRITTEN: u64 = BASE + PRIVATE_HOST_OFFSET;
+pub const VIEW_TAGS: u64 = VIEW_NEXT_WRITTEN + 32 * GIB;
+
 /// The number of copies of the layout, one for each replica. The arena itself is mirror 0.
 pub const MIRRORS: u32 = 3;
 pub const MIRRORS_END: u64 = END + mirror(MIRRORS - 1);
@@ -158,6 +172,7 @@ mod tests {
         const {
             assert!(AUDIT.end <= LISTED_WORDS.start && LISTED_WORDS.end <= PATCHES.start);
             assert!(PATCHES.end <= HOST_ACCESSED);
+            assert!(VIEW_LINES[1] + 4 * GIB <= BASE + SNAPSHOT_OFFSET && VIEW_TOTALS + GIB <= END);
             assert!(PROGRAM_END + SNAPSHOT_OFFSET <= BASE + PRIVATE_HOST_OFFSET);
             assert!(ORIGIN + PRIVATE_HOST_OFFSET <= TYPE_MAP);
         }

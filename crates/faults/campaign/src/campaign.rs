@@ -12,13 +12,16 @@ use crate::metric::Metric;
 use crate::process::{Program, ProgramExit, Rerun};
 use crate::runner::TrialRunner;
 use crate::targets::{id_hash, kernel_sites};
+use crate::validity::without_faults;
 use crate::workers::Worker;
 use crate::{follower, launch_replay};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::OnceLock;
 use warpguard_device::{Device, DeviceKind};
 use warpguard_error::Result;
-use warpguard_fault::{Census, Fault, Limits, Place};
+use warpguard_fault::{Census, Fault, Group, Limits, Place};
+use warpguard_protect::{Kernels, Policy};
 use warpguard_replay::{BlackBoxRole, Machine, OpenCpu, Script};
 use warpguard_results::{Invalid, Isolation, LaunchScope, Population, Settings, Strata, Trial};
 
@@ -53,7 +56,7 @@ pub struct Campaign<'s> {
 
 impl<'s> Campaign<'s> {
     /// Runs the script without a fault. `program` is what was just recorded as `script`, if anything
-    /// was. `scratch` is an empty folder that outlives the campaign. A follower may use `threads` cores.
+    /// was. `scratch` is an empty folder that outlives the campaign. Trials may use `threads` cores.
     pub fn new(
         script: &'s Script<'s>,
         settings: Settings,
@@ -95,9 +98,18 @@ impl<'s> Campaign<'s> {
             .then(|| survey(&mut machines[0], &baseline, &settings))
             .transpose()?
             .map(|found| found.regions);
+        let is_partial =
+            |policy: &Policy| !matches!(policy.kernels, Kernels::Matching { pattern: None, .. });
         if needs_follower && settings.protection.is_some() && settings.needs_program() {
             return Err(warpguard_error::Error::Input(
                 "faults in protected black boxes run only in replays; leave out --isolate process and --judge program".into(),
+            ));
+        } else if needs_follower
+            && settings.group == Group::Memory
+            && settings.protection.as_ref().is_some_and(is_partial)
+        {
+            return Err(warpguard_error::Error::Input(
+                "faults in the buffers of black boxes are tested only with all launches protected; leave out --plan and --kernel, or use --group output".into(),
             ));
         } else if let Some(policy) = settings.protection.as_ref().filter(|_| !needs_follower) {
             baseline.add_protection(&mut machines, policy, &settings, open_cpu)?;
@@ -117,6 +129,11 @@ impl<'s> Campaign<'s> {
             }),
             scratch: scratch.to_owned(),
             rerun: OnceLock::new(),
+            answered: OnceLock::new(),
+            gpu: Default::default(),
+            threads,
+            answered_trials: Default::default(),
+            blocks_in_views: Default::default(),
             regions,
             samples: baseline.samples(script, &settings.tolerance)?,
             metric: metric.map(|command| Metric::start(command, script, &baseline)).transpose()?,
@@ -142,9 +159,10 @@ impl<'s> Campaign<'s> {
         if runner.settings.needs_program() {
             runner.rerun()?;
         }
+        let count = machines.len();
         let workers = machines
             .into_iter()
-            .map(|machine| Worker::new(&runner, machine))
+            .map(|machine| Worker::new(&runner, machine, count))
             .collect::<Result<_>>()?;
         Ok(Campaign { runner, workers, plain_sites, population, census, has_run: false })
     }
@@ -210,13 +228,27 @@ impl<'s> Campaign<'s> {
         unread.iter().filter(|unread| **unread).count() as f64 / unread.len() as f64
     }
 
-    /// The causes that make the experiment invalid, as far as the runs without a fault show them.
-    pub fn invalid(&self) -> Vec<Invalid> {
+    /// The causes that make the experiment invalid, as far as the runs without a fault show them. Kernels
+    /// whose mangled name is `allowed` need take no faults.
+    pub fn invalid(&self, allowed: &dyn Fn(&str) -> bool) -> Vec<Invalid> {
+        let mut left_out = BTreeMap::new();
+        for launch in self.runner.regions.iter().flat_map(|regions| &regions.left_out) {
+            *left_out.entry(self.runner.script.kernel_name(*launch)).or_default() += 1;
+        }
+        let left_out = without_faults(
+            left_out,
+            allowed,
+            "or some of what they write, which --buffer leaves out",
+        );
         let is_blind =
             self.strata().sites(LaunchScope::Read) == 0.0 || self.unread_launches() == 1.0;
         let nan = Invalid::of_reference(&self.runner.baseline.contents);
-        let causes =
-            [self.runner.baseline.differs.clone(), nan, is_blind.then(Invalid::nothing_is_read)];
+        let causes = [
+            left_out,
+            self.runner.baseline.differs.clone(),
+            nan,
+            is_blind.then(Invalid::nothing_is_read),
+        ];
         causes.into_iter().flatten().collect()
     }
 
@@ -238,7 +270,7 @@ impl<'s> Campaign<'s> {
         let replay = self.runner.replay(&mut self.workers[0].machine, fault)?;
         let in_program =
             &self.runner.trial_fault(fault, self.runner.may_reach_black_boxes(&replay))?;
-        let trial = self.runner.finish(fault, Some(replay))?;
+        let trial = self.runner.finish(self.runner.after_replay(fault, Some(replay))?)?;
         let Some(program) = self.runner.program else { return Ok((trial, None)) };
         let TrialRunner { script, settings, baseline, kernel_sites, scratch, .. } = &self.runner;
         let finish = Rerun::run_on_real_files(

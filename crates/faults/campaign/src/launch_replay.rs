@@ -12,6 +12,9 @@ use warpguard_recording::Op;
 use warpguard_replay::{Digest, Machine, Script, Step};
 use warpguard_results::Settings;
 
+const BEFORE_BLACK_BOXES: &str = "the host read a tolerable error, and may pass anything to the kernels without a \
+                                  sandbox that follow; --unguarded lets the program go on";
+
 /// Where a replay left a trial.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ending {
@@ -113,10 +116,19 @@ pub fn replay(
         is_following: false,
         has_damaged: false,
     };
-    for step in &script.steps[script.launches[first].step..] {
+    for (at, step) in script.steps.iter().enumerate().skip(script.launches[first].step) {
         if may_depend_on_reads(step) && !run.evidence.difference.is_none() {
             run.stopped()?;
-            return Ok(diverged(run.evidence));
+            let mut later = script.launches.iter().skip_while(|launch| launch.step < at);
+            return Ok(
+                match rules.settings.unguarded || later.all(|launch| launch.call().is_some()) {
+                    true => diverged(run.evidence),
+                    false => (
+                        Evidence { unresolved: Some(BEFORE_BLACK_BOXES.into()), ..run.evidence },
+                        Ending::ReachedUncovered,
+                    ),
+                },
+            );
         }
         let ending = match *step {
             Step::Change(ref op) => run.machine.change(op).map(|()| None)?,
@@ -188,6 +200,9 @@ impl Run<'_, '_> {
     fn damage(&mut self, moment: Moment) -> Result<()> {
         let Some(damage) = self.damage else { return Ok(()) };
         self.has_damaged |= !damage.at(moment).is_empty();
+        if !moment.is_after && !damage.at(moment).is_empty() {
+            self.machine.fill_mirrors_for(moment.launch as usize)?;
+        }
         Ok(self.machine.injector.damage(&*self.machine.device, self.fault, damage, moment)?)
     }
 

@@ -8,6 +8,7 @@ mod campaign;
 mod data;
 pub mod follower;
 mod hit_lines;
+mod in_views;
 mod launch_replay;
 mod metric;
 pub mod process;

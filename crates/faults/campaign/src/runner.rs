@@ -5,14 +5,16 @@ use crate::data::Regions;
 use crate::follower::{self, Follower, Ready, Replay};
 use crate::launch_replay::{self, Ending, Rules};
 use crate::metric::Metric;
-use crate::process::{Program, Rerun, TrialFault, gives_crashes};
+use crate::process::{AnswersFile, Program, Rerun, TrialFault, gives_crashes};
 use crate::{sample, sweep};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{
-    BlockReplay, BuildKind, Evidence, Fault, Group, Limits, Place, ReplayResult, SiteSelection,
+    BlockReplay, BuildKind, Evidence, Fault, Group, Limits, NEEDS_DEVICE, Place, ReplayResult,
+    SiteSelection,
 };
 use warpguard_replay::{BlackBoxRole, Machine, Script, ScriptLaunch, Step, Work};
 use warpguard_results::{Draw, Isolation, Judge, Settings, Trial};
@@ -36,6 +38,14 @@ pub struct TrialRunner<'s> {
     pub scratch: PathBuf,
     /// Set up when the first trial needs the real program.
     pub rerun: OnceLock<Result<Rerun<'s>>>,
+    pub answered: OnceLock<Option<Rerun<'s>>>,
+    /// On a GPU, only one real program at a time has a context.
+    pub gpu: Mutex<()>,
+    /// The cores that trials may use.
+    pub threads: usize,
+    /// The trials that the real program has finished with answers, and the blocks that have run in views.
+    pub answered_trials: AtomicU64,
+    pub blocks_in_views: AtomicU64,
     /// Where faults in data can hit, if those are the faults.
     pub regions: Option<Regions>,
     /// With `--top-k`, the rows of scores that are judged.
@@ -60,7 +70,7 @@ impl<'s> TrialRunner<'s> {
                 self.script,
                 &self.settings,
                 &self.baseline,
-                &self.kernel_sites,
+                (&self.kernel_sites, false),
                 &self.scratch,
             )
         };
@@ -125,7 +135,7 @@ impl<'s> TrialRunner<'s> {
         sample::locate(machine, &self.settings, self.id_hash, self.fault_free(), tallies, draws)
     }
 
-    fn kernel_suits_blocks(&self, kernel: usize) -> bool {
+    pub fn kernel_suits_blocks(&self, kernel: usize) -> bool {
         self.baseline.scheduling[kernel].is_none() && self.script.kernels[kernel].runs_by_block
     }
 
@@ -148,19 +158,31 @@ impl<'s> TrialRunner<'s> {
             || sampled
             || self.regions.is_some()
             || self.metric.is_some();
-        !saves_nothing && !whole && self.kernel_suits_blocks(call.kernel as usize)
+        self.settings.isolation == Isolation::Block
+            && !saves_nothing
+            && !whole
+            && self.kernel_suits_blocks(call.kernel as usize)
     }
 
     /// Sets up block replay on a machine. Returns `None` if it isn't wanted, suits no launch, or
-    /// has no room.
-    pub fn set_up_block_replay(&self, machine: &mut Machine<'s>) -> Result<Option<BlockReplay>> {
-        let Settings { isolation, protection, .. } = &self.settings;
+    /// has no room. Views need its traces.
+    pub fn set_up_block_replay(
+        &self,
+        machine: &mut Machine<'s>,
+        has_views: bool,
+    ) -> Result<Option<BlockReplay>> {
+        let protection = &self.settings.protection;
         let suits = (0..self.script.launches.len()).any(|launch| self.suits_blocks(launch));
-        if *isolation != Isolation::Block || !suits {
+        if !suits && !has_views {
             return Ok(None);
         }
         if protection.is_none() {
-            let kinds = [BuildKind::AccessTrace, BuildKind::BlockJobs];
+            let kinds = [
+                Some(BuildKind::AccessTrace),
+                suits.then_some(BuildKind::BlockJobs),
+                has_views.then_some(BuildKind::InViews),
+            ];
+            let kinds: Vec<_> = kinds.into_iter().flatten().collect();
             machine
                 .build_ahead(self.fault_free(), &kinds, |kernel| self.kernel_suits_blocks(kernel));
         }
@@ -232,7 +254,7 @@ impl<'s> TrialRunner<'s> {
             .as_ref()
             .map(|regions| regions.damage(&self.settings, fault))
             .transpose()?;
-        Ok(TrialFault { fault: *fault, damage, may_reach_black_boxes })
+        Ok(TrialFault { fault: *fault, damage, may_reach_black_boxes, answers: None })
     }
 
     /// Runs one trial by a replay of whole launches: on this machine, or else in the follower.
@@ -268,20 +290,24 @@ impl<'s> TrialRunner<'s> {
             && replay.ending != Ending::ReachedUncovered
     }
 
-    /// Runs one trial by a replay of whole launches, and in the real program if that doesn't settle
-    /// it.
-    pub fn run(&self, machine: &mut Machine<'s>, fault: &Fault) -> Result<Trial> {
+    /// Does the part of a trial that needs a machine: a replay of whole launches, and the answers for the
+    /// real program if that must finish it.
+    pub fn begin(&self, machine: &mut Machine<'s>, fault: &Fault) -> Result<BegunTrial> {
         let has_black_boxes = self.script.black_box_role != BlackBoxRole::Skipped;
+        let within = |error: Error| error.within(&format!("the trial {fault}"));
         let replay = (self.settings.isolation != Isolation::Process || has_black_boxes)
             .then(|| self.replay(machine, fault));
-        self.finish(
-            fault,
-            replay.transpose().map_err(|error| error.within(&format!("the trial {fault}")))?,
-        )
+        let mut begun = self.after_replay(fault, replay.transpose().map_err(within)?)?;
+        if let BegunTrial::NeedsProgram(_, answers) = &mut begun
+            && self.answered().is_some()
+        {
+            *answers = Some(self.find_answers(machine, fault).map_err(within)?);
+        }
+        Ok(begun)
     }
 
-    /// Makes a trial of its replay, or runs it in the real program if that doesn't settle it.
-    pub fn finish(&self, fault: &Fault, replay: Option<Replay>) -> Result<Trial> {
+    /// Makes a trial of its replay, if that settles it.
+    pub fn after_replay(&self, fault: &Fault, replay: Option<Replay>) -> Result<BegunTrial> {
         let may_reach_black_boxes =
             replay.as_ref().is_some_and(|replay| self.may_reach_black_boxes(replay));
         if let Some(Replay { evidence, ending, path }) =
@@ -298,12 +324,43 @@ impl<'s> TrialRunner<'s> {
                 Ending::ReachedUncovered => self.settings.unguarded && self.program.is_some(),
             };
             if !needs_program {
-                return Ok(self.settled(*fault, evidence, path));
+                return Ok(BegunTrial::Settled(self.settled(*fault, evidence, path)));
             }
         }
-        let trial = self.rerun()?.trial(&self.trial_fault(fault, may_reach_black_boxes)?);
-        let (outcome, evidence) =
-            trial.map_err(|error| error.within(&format!("the trial {fault}")))?;
-        Ok(Trial { outcome, ..self.settled(*fault, evidence, Isolation::Process) })
+        Ok(BegunTrial::NeedsProgram(self.trial_fault(fault, may_reach_black_boxes)?, None))
     }
+
+    /// Runs the real program, if the trial needs it: with its answers, or else on the device.
+    pub fn finish(&self, begun: BegunTrial) -> Result<Trial> {
+        let (trial, answers) = match begun {
+            BegunTrial::Settled(trial) => return Ok(trial),
+            BegunTrial::NeedsProgram(trial, answers) => (trial, answers),
+        };
+        let answered = answers.as_ref().zip(self.answered.get().and_then(Option::as_ref)).map(
+            |(answers, rerun)| {
+                rerun.trial(&TrialFault { answers: Some(answers.0.clone()), ..trial.clone() })
+            },
+        );
+        let ended = match answered
+            .filter(|ended| !matches!(ended, Err(Error::Tool(why)) if why == NEEDS_DEVICE))
+        {
+            Some(ended) => {
+                self.answered_trials.fetch_add(1, Relaxed);
+                ended
+            }
+            None => {
+                let _turn = (self.device == DeviceKind::Cuda).then(|| self.gpu.lock());
+                self.rerun()?.trial(&trial)
+            }
+        };
+        let (outcome, evidence) =
+            ended.map_err(|error| error.within(&format!("the trial {}", trial.fault)))?;
+        Ok(Trial { outcome, ..self.settled(trial.fault, evidence, Isolation::Process) })
+    }
+}
+
+/// A trial that needs no machine any more.
+pub enum BegunTrial {
+    Settled(Trial),
+    NeedsProgram(TrialFault, Option<AnswersFile>),
 }

@@ -117,19 +117,12 @@ fn find_threads(
     mut found: impl FnMut(usize, u64, u64),
 ) -> Result<()> {
     while !open.is_empty() {
-        open.sort_unstable_by(|a, b| b.cmp(a));
-        let mut passed = 0;
-        machine.count_sites(counted, limits, |first, counts| {
-            for (thread, count) in
-                (first..).zip(counts.iter().map(|count| u64::from_le_bytes(*count)))
-            {
-                while let Some((site, at)) = open.pop_if(|(site, _)| *site < passed + count) {
-                    found(at, thread, site - passed);
-                }
-                passed += count;
-            }
-            !open.is_empty()
-        })?;
+        open.sort_unstable();
+        let sites: Vec<u64> = open.iter().map(|(site, _)| *site).collect();
+        let (places, passed) = machine.find_sites(counted, limits, &sites)?;
+        for ((_, at), (thread, occurrence)) in open.drain(..places.len()).zip(places) {
+            found(at, thread, occurrence);
+        }
         // A kernel that depends on scheduling may have run fewer instructions this time.
         open.retain_mut(|(site, _)| {
             site.checked_rem(passed).map(|within| *site = within).is_some()

@@ -22,6 +22,18 @@ fn listed<'a>(launches: impl Iterator<Item = (&'a str, u64)>) -> Option<String> 
     (!entries.is_empty()).then(|| entries.join(", "))
 }
 
+/// The cause that these numbers of launches of each kernel take no faults, unless all are `allowed`.
+pub(crate) fn without_faults(
+    launches: BTreeMap<&str, u64>,
+    allowed: &dyn Fn(&str) -> bool,
+    why: &str,
+) -> Option<Invalid> {
+    let list = listed(launches.into_iter().filter(|(name, _)| !allowed(name)))?;
+    let detail =
+        format!("no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX");
+    Some(Invalid { cause: Cause::Uncovered, detail })
+}
+
 /// The causes of an invalid experiment that the recording itself shows. It is no cause that a
 /// kernel takes no faults, if its mangled name is `allowed`.
 pub fn invalid_causes(
@@ -39,12 +51,6 @@ pub fn invalid_causes(
             *list.entry(script.kernel_name(index)).or_default() += 1;
         }
     }
-    let without_faults = |launches: BTreeMap<&str, u64>, why: &str| {
-        let list = listed(launches.into_iter().filter(|(name, _)| !allowed(name)))?;
-        let detail =
-            format!("no fault can hit {list}, {why}; to accept that, give --allow-uncovered REGEX");
-        Some(Invalid { cause: Cause::Uncovered, detail })
-    };
     let refused =
         script.recording.refused().iter().map(|refused| (&*refused.name, refused.launches));
     let refused = listed(refused).map(|list| Invalid {
@@ -54,8 +60,8 @@ pub fn invalid_causes(
             ),
         });
     let causes = [
-        without_faults(opaque, "which warpguard doesn't cover"),
-        without_faults(left_out, "which --kernel, --launch or --range leaves out"),
+        without_faults(opaque, allowed, "which warpguard doesn't cover"),
+        without_faults(left_out, allowed, "which --kernel, --launch or --range leaves out"),
         refused,
     ];
     Ok(causes.into_iter().flatten().collect())

@@ -1,16 +1,17 @@
 //! Runs batches of trials on all machines, while the calling thread stores the results.
 //!
-//! A batch takes up to three passes through the recording: one turns draws into faults, one runs
-//! them by block replay, and one replays whole launches for the trials that are left.
+//! A batch takes several passes through the recording: one turns draws into faults, one runs
+//! them by block replay, some run them in views, and one replays whole launches for the trials that are left.
 
 use crate::launch_replay::Ending;
-use crate::runner::TrialRunner;
+use crate::runner::{BegunTrial, TrialRunner};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use warpguard_error::{Error, Result};
 use warpguard_fault::{BlockReplay, Evidence, Fault, Outcome, OutvotedReplica, ReplayResult, Unit};
+use warpguard_fault::{ViewRequest, Views};
 use warpguard_replay::Machine;
 use warpguard_results::{Draw, Isolation, Trial};
 
@@ -31,14 +32,24 @@ pub struct Worker<'s> {
     pub machine: Machine<'s>,
     /// `None` if this worker replays only whole launches.
     pub block_replay: Option<BlockReplay>,
+    /// The views, and for each launch whether its trials are to use them.
+    views: Option<(Views, Vec<bool>)>,
     /// The most trials that it takes for its next sweep.
     sweep_size: usize,
 }
 
 impl<'s> Worker<'s> {
-    pub fn new(runner: &TrialRunner<'s>, mut machine: Machine<'s>) -> Result<Self> {
-        let block_replay = runner.set_up_block_replay(&mut machine)?;
-        Ok(Worker { machine, block_replay, sweep_size: TRIALS_PER_MESSAGE })
+    /// `workers` is the number of them all.
+    pub fn new(runner: &TrialRunner<'s>, mut machine: Machine<'s>, workers: usize) -> Result<Self> {
+        let views =
+            runner.set_up_views(&machine, workers).zip(Some(runner.launches_for_views(&machine)));
+        let views = views.filter(|(_, launches)| launches.contains(&true));
+        let block_replay = runner.set_up_block_replay(&mut machine, views.is_some())?;
+        Ok(Worker { machine, block_replay, views, sweep_size: TRIALS_PER_MESSAGE })
+    }
+
+    fn has_view_for(&self, launch: usize) -> bool {
+        self.views.as_ref().is_some_and(|(_, launches)| launches[launch])
     }
 }
 
@@ -146,9 +157,11 @@ impl<'s> WorkerPool<'_, 's> {
         let has_block_replay = workers.iter().all(|worker| worker.block_replay.is_some());
         let (swept, others): (Vec<&LaunchTrials>, Vec<&LaunchTrials>) =
             launches.iter().partition(|launch| {
+                let index = launch.draws[0].launch;
                 has_block_replay
                     && launch.draws.len() >= WORTH_A_TRACE
-                    && self.runner.suits_blocks(launch.draws[0].launch)
+                    && self.runner.suits_blocks(index)
+                    && !(workers[0].has_view_for(index) && self.runner.prefers_views(index))
             });
         self.each(workers, &swept, |worker, launch| {
             self.faults(&mut worker.machine, launch).map(drop)
@@ -168,6 +181,8 @@ impl<'s> WorkerPool<'_, 's> {
                 _ => left.push(entry),
             }
         }
+
+        let left = self.run_in_views(workers, left)?;
 
         // The protector's response to each outvoted replica is replayed for one trial. If that
         // trial is corrected, so are the others.
@@ -219,7 +234,9 @@ impl<'s> WorkerPool<'_, 's> {
             }
         })?;
         self.each(workers, &open, |_, (at, replay)| {
-            let trial = self.runner.finish(&faults[*at], Some(replay.clone()))?;
+            let trial = self
+                .runner
+                .finish(self.runner.after_replay(&faults[*at], Some(replay.clone()))?)?;
             self.send(std::iter::once((numbers[*at], trial)));
             Ok(())
         })
@@ -263,21 +280,9 @@ impl<'s> WorkerPool<'_, 's> {
             };
             let (started, faults): (_, Vec<Fault>) =
                 (Instant::now(), chunk.iter().filter_map(fault).collect());
-            let (mut done, mut left) = (Vec::with_capacity(chunk.len()), Vec::new());
-            for (at, result) in
-                self.runner.sweep(&mut worker.machine, &mut worker.block_replay, &faults)?
-            {
-                match result {
-                    ReplayResult::Settled(evidence) if !self.runner.needs_program(&evidence) => {
-                        done.push((
-                            number(&chunk[at]),
-                            self.runner.settled(faults[at], evidence, Isolation::Block),
-                        ))
-                    }
-                    result => left.push((chunk[at], result)),
-                }
-            }
-            self.send(done.into_iter());
+            let results =
+                self.runner.sweep(&mut worker.machine, &mut worker.block_replay, &faults)?;
+            let left = self.send_settled(chunk, results, Isolation::Block);
             open.lock().expect("no worker panics").extend(left);
             if started.elapsed() < LONG_SWEEP {
                 worker.sweep_size = (2 * chunk.len())
@@ -286,6 +291,61 @@ impl<'s> WorkerPool<'_, 's> {
             Ok(true)
         })?;
         Ok(open.into_inner().expect("no worker panics"))
+    }
+
+    /// Runs those trials in views for which that pays, and gives the ones that aren't settled.
+    fn run_in_views<'l>(
+        &self,
+        workers: &mut [Worker<'s>],
+        all: Vec<TrialRef<'l>>,
+    ) -> Result<Vec<TrialRef<'l>>> {
+        let (mut chosen, left): (Vec<TrialRef>, Vec<TrialRef>) = all
+            .into_iter()
+            .partition(|(launch, _)| workers[0].has_view_for(launch.draws[0].launch));
+        chosen.sort_by_key(|(launch, at)| (launch.draws[0].launch, *at));
+        self.each(workers, &chosen, |worker, (launch, _)| {
+            self.faults(&mut worker.machine, launch).map(drop)
+        })?;
+        let (left, shares) = (Mutex::new(left), Vec::from_iter(0..workers.len().min(chosen.len())));
+        self.each(workers, &shares, |Worker { machine, block_replay, views, .. }, share| {
+            let (views, _) = views.as_mut().expect("all workers are alike");
+            let request = |trial| {
+                Some(ViewRequest { trial, fault: fault(&chosen[trial])?, stays_whole: false })
+            };
+            let requests =
+                (*share..chosen.len()).step_by(shares.len()).filter_map(request).collect();
+            let done = &mut |results: Vec<(usize, ReplayResult)>| {
+                let open = self.send_settled(&chosen, results, Isolation::Parallel);
+                left.lock()
+                    .expect("no worker panics")
+                    .extend(open.into_iter().map(|(entry, _)| entry));
+                !self.stopped.load(Relaxed)
+            };
+            self.runner
+                .run_in_views((machine, block_replay, views), requests, done)
+                .map_err(|error| error.within("trials side by side, which --isolate launch avoids"))
+        })?;
+        Ok(left.into_inner().expect("no worker panics"))
+    }
+
+    /// Sends the trials that a replay has settled, and gives the others. `results` has indices into `all`.
+    fn send_settled<'l>(
+        &self,
+        all: &[TrialRef<'l>],
+        results: Vec<(usize, ReplayResult)>,
+        path: Isolation,
+    ) -> Vec<(TrialRef<'l>, ReplayResult)> {
+        let mut open = Vec::new();
+        self.send(results.into_iter().filter_map(|(at, result)| match result {
+            ReplayResult::Settled(evidence) if !self.runner.needs_program(&evidence) => {
+                Some((number(&all[at]), self.runner.settled(fault(&all[at])?, evidence, path)))
+            }
+            result => {
+                open.push((all[at], result));
+                None
+            }
+        }));
+        open
     }
 
     /// Runs the trials by whole launches, and gives their outcomes by trial number. They go in the
@@ -298,19 +358,44 @@ impl<'s> WorkerPool<'_, 's> {
         all.sort_by_key(|(launch, at)| (launch.draws[0].launch, *at));
         let outcomes = Mutex::new(BTreeMap::new());
         let held = Mutex::new((Vec::new(), Instant::now()));
-        let ran = self.each(workers, &all, |Worker { machine, .. }, entry @ (launch, at)| {
-            let fault = self.faults(machine, launch)?[*at];
-            let trial = self.runner.run(machine, &fault)?;
-            outcomes.lock().expect("no worker panics").insert(number(entry), trial.outcome);
+        let finish = |(number, begun): (u64, BegunTrial)| {
+            let trial = self.runner.finish(begun)?;
+            outcomes.lock().expect("no worker panics").insert(number, trial.outcome);
             let mut held = held.lock().expect("no worker panics");
-            held.0.push((number(entry), trial));
+            held.0.push((number, trial));
             if held.0.len() >= TRIALS_PER_MESSAGE || held.1.elapsed() >= FLUSH_EVERY / 2 {
                 self.send(
                     std::mem::replace(&mut *held, (Vec::new(), Instant::now())).0.into_iter(),
                 );
             }
             Ok(())
+        };
+        // The cores that have no machine run the real program, for trials that have their answers.
+        let (spare_cores, failure) =
+            (self.runner.threads.saturating_sub(workers.len()), OnceLock::new());
+        let (sender, answered) = mpsc::sync_channel(spare_cores);
+        let answered = Mutex::new(answered);
+        let help = || {
+            let next = || answered.lock().expect("no worker panics").recv().ok();
+            std::iter::from_fn(next)
+                .for_each(|trial| _ = finish(trial).map_err(|error| failure.set(error)))
+        };
+        let ran = std::thread::scope(|scope| {
+            let (sender, helpers) = (sender, OnceLock::new());
+            self.each(workers, &all, |Worker { machine, .. }, entry @ (launch, at)| {
+                let fault = self.faults(machine, launch)?[*at];
+                match self.runner.begin(machine, &fault)? {
+                    begun @ BegunTrial::NeedsProgram(_, Some(_)) if spare_cores > 0 => {
+                        helpers
+                            .get_or_init(|| (0..spare_cores).for_each(|_| drop(scope.spawn(help))));
+                        _ = sender.send((number(entry), begun));
+                        failure.get().cloned().map_or(Ok(()), Err)
+                    }
+                    begun => finish((number(entry), begun)),
+                }
+            })
         });
+        let ran = ran.and(failure.into_inner().map_or(Ok(()), Err));
         self.send(held.into_inner().expect("no worker panics").0.into_iter());
         ran?;
         Ok(outcomes.into_inner().expect("no worker panics"))

@@ -272,6 +272,16 @@ impl Reference {
         Ok(Some(total))
     }
 
+    /// The tags by which a read is compared: one for each two bytes, or one for all.
+    pub(crate) fn tags(&self, expected: &Expected, tolerance: &Tolerance) -> Result<Cow<'_, [u8]>> {
+        let copied = if expected.copied { ElementType::COPIED } else { 0 };
+        let known = expected.dtype.map_or(0, |ty| ty.tag() | copied);
+        match expected.tags_offset.filter(|_| tolerance.dtype.is_none()) {
+            Some(offset) => self.bytes(offset, tag_count(expected.address, expected.len)),
+            None => Ok(vec![tolerance.dtype.map_or(known, ElementType::tag)].into()),
+        }
+    }
+
     /// A part of a read's fault-free data.
     pub fn data(&self, expected: &Expected, at: u64, size: usize) -> Result<Cow<'_, [u8]>> {
         self.bytes(expected.offset + at, size)

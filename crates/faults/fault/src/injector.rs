@@ -1,10 +1,10 @@
 //! Runs sandboxed launches that count fault sites or take a fault.
 
 use crate::lasting::ActiveFault;
-use crate::{Census, Damage, Fault, Fired, Moment, Patcher, Place, Unit};
+use crate::{Census, Damage, Fault, Fired, Moment, Patcher, Place, SiteCounts, Unit};
 use std::ops::Range;
-use warpguard_device::layout::{self, CONTROL, COUNTS, GRID_WORKSPACE};
-use warpguard_device::{Device, GrowingArea, Result};
+use warpguard_device::layout::{self, CONTROL, GRID_WORKSPACE};
+use warpguard_device::{Device, Result};
 use warpguard_passes::instrument::BuildKind;
 use warpguard_passes::sandbox::{ControlBlock, KernelParams, TALLY_OFFSET, TALLY_SLOTS};
 use warpguard_sandbox::{BuildKey, PendingLaunch, Sandbox, SandboxedLaunch};
@@ -33,7 +33,7 @@ enum Injected {
 /// A [`Sandbox`], and the fault that its launches take.
 pub struct Injector {
     pub sandbox: Sandbox,
-    counts: GrowingArea,
+    pub counts: SiteCounts,
     injected: Option<Injected>,
     /// `None` until the first fault in data.
     patcher: Option<Patcher>,
@@ -46,16 +46,11 @@ impl Injector {
         let sandbox = Sandbox::new(device, prints)?;
         Ok(Injector {
             sandbox,
-            counts: GrowingArea::at(COUNTS),
+            counts: SiteCounts::default(),
             injected: None,
             patcher: None,
             lasting: None,
         })
-    }
-
-    /// Sets the first `len` bytes of the counts to zero.
-    pub fn clear_counts(&mut self, device: &dyn Device, len: u64) -> Result<()> {
-        self.counts.clear(device, len)
     }
 
     /// Erases what kernels have reported.
@@ -115,6 +110,7 @@ impl Injector {
         if let (Place::Memory { address }, Unit::Replica(mirror)) = (fault.place, fault.unit) {
             let word = extent.contains(&address).then_some(address + layout::mirror(mirror));
             let fired = word.map(|word| corrupt_memory(device, fault, word)).transpose()?;
+            word.map_or(Ok(()), |word| Sandbox::mark(device, word, 1))?;
             self.injected = fired.flatten().map(Injected::InMemory);
         }
         Ok(())
@@ -202,7 +198,7 @@ impl LaunchMode<'_> {
     }
 
     /// Adds this mode's parameters to `plain`, which are those of the sandbox.
-    fn params(self, plain: KernelParams) -> KernelParams {
+    pub(crate) fn params(self, plain: KernelParams) -> KernelParams {
         match self {
             LaunchMode::Tally { types } => {
                 let flags =
@@ -234,7 +230,11 @@ impl LaunchMode<'_> {
 }
 
 /// Returns `None`, and changes nothing, if `address` is not that of a whole word.
-fn corrupt_memory(device: &dyn Device, fault: &Fault, address: u64) -> Result<Option<Fired>> {
+pub(crate) fn corrupt_memory(
+    device: &dyn Device,
+    fault: &Fault,
+    address: u64,
+) -> Result<Option<Fired>> {
     let size = Fault::word_size(fault.selection());
     if !address.is_multiple_of(size) {
         return Ok(None);
@@ -244,6 +244,5 @@ fn corrupt_memory(device: &dyn Device, fault: &Fault, address: u64) -> Result<Op
     let (before, width) = (u64::from_le_bytes(word), 8 * size as u32);
     let after = fault.corruption.apply(before, width);
     device.write(address, &after.to_le_bytes()[..size as usize])?;
-    Sandbox::mark(device, address, size)?;
     Ok(Some(Fired { instruction: None, source: None, width, before, after, launch: None }))
 }

@@ -190,7 +190,7 @@ impl Launcher for InjectingLauncher<'_> {
         let (device, injector) = self.device_of(main, batch)?;
         if batch.cpu.is_some() {
             injector.clear(device)?;
-            injector.clear_counts(device, counted_bytes)?;
+            injector.counts.clear(device, counted_bytes / 8)?;
         } else if tallies {
             Injector::clear_tallies(device)?;
         }

@@ -3,7 +3,9 @@
 //! A campaign's replay and a trial inside the real program both build on this crate, so it holds
 //! nothing that is too heavy for the shim.
 
+mod answers;
 mod blocks;
+mod counts;
 mod data;
 mod duration;
 mod expected;
@@ -16,8 +18,11 @@ mod outcome;
 mod process;
 mod protected_run;
 mod trial_config;
+mod views;
 
+pub use answers::{Answers, NEEDS_DEVICE, hash_of_change, hash_of_launch, hash_of_read};
 pub use blocks::{ActiveTrial, BlockReplay, Delta, OutvotedReplica, ReplayResult};
+pub use counts::SiteCounts;
 pub use data::{Amount, BitErrorRate, Damage, Elements, Moment, Patch, Patcher, Shape};
 pub use duration::Duration;
 pub use expected::{Expected, Reference};
@@ -30,6 +35,7 @@ pub use outcome::{Evidence, Fired, Outcome};
 pub use process::process_trial;
 pub use protected_run::{ProtectedRun, RunSnapshot};
 pub use trial_config::{ExpectedCall, TrialConfig, TrialRequest};
+pub use views::{ViewRequest, ViewResult, Views};
 pub use warpguard_device::{Contents, Difference, Tolerance};
 pub use warpguard_passes::injection::{Group, SiteSelection};
 pub use warpguard_passes::instrument::BuildKind;

@@ -1,5 +1,7 @@
 //! A trial inside the real program: the supervisor that the shim installs.
 
+mod answered;
+
 use crate::trial_config::read_json;
 use crate::{
     Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, Moment,
@@ -35,6 +37,7 @@ pub fn process_trial(request: &Path, open_cpu: OpenCpu) -> Result<Box<dyn Superv
         next: Some(0),
         evidence: Evidence::default(),
         saved: None,
+        progress: answered::Progress::default(),
     }))
 }
 
@@ -55,6 +58,7 @@ struct ProcessTrial {
     evidence: Evidence,
     /// The evidence as the file has it.
     saved: Option<Evidence>,
+    progress: answered::Progress,
 }
 
 fn failed(error: impl ToString) -> Stop {
@@ -79,7 +83,9 @@ impl ProcessTrial {
         let Some(next) = self.next else { return Ok(None) };
         let found = self.config.events.get(next).and_then(|event| matches(self, *event));
         self.next = found.as_ref().map(|_| next + 1);
-        if found.is_none() && self.evidence.difference.is_none() && !self.config.unguarded {
+        if found.is_none() && self.is_answered() {
+            return Err(failed(crate::NEEDS_DEVICE));
+        } else if found.is_none() && self.evidence.difference.is_none() && !self.config.unguarded {
             return Err(failed(format!(
                 "after {} launches it made other device calls than when it was recorded",
                 self.launches
@@ -244,11 +250,15 @@ impl Supervisor for ProcessTrial {
 
     fn read(&mut self, state: State, address: u64, data: &mut [u8]) -> Result<(), Stop> {
         self.report_crash()?;
+        if self.is_answered() {
+            return self.answer_read(address, data);
+        }
         self.feed(state, Event::Read { address, len: data.len() as u64, data: None })?;
         state.device.read(address, data).map_err(failed)
     }
 
     fn observe(&mut self, state: State, op: &Op<&[u8]>) -> Result<(), Stop> {
+        self.require_answered(op)?;
         self.feed(state, Event::Changed(op))?;
         match *op {
             Op::Opaque(_) => {
@@ -296,6 +306,9 @@ impl Supervisor for ProcessTrial {
         let fault = self.request.fault.filter(|fault| fault.launch == self.launches);
         self.launches += 1;
         self.started |= fault.is_some();
+        if self.is_answered() {
+            return self.answer_launch(launch).map(|()| Launched::BySupervisor);
+        }
         let limits = expected.map_or(self.config.other_limits, |(limits, _)| limits);
         let sandboxed = SandboxedLaunch {
             sites: self.config.targets.contains(&name).then_some(self.config.sites),

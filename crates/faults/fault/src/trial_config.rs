@@ -1,6 +1,6 @@
 //! What a campaign tells a trial in the real program.
 
-use crate::{Damage, Evidence, Expected, Fault, Limits, SiteSelection, Tolerance};
+use crate::{Answers, Damage, Evidence, Expected, Fault, Limits, SiteSelection, Tolerance};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -33,6 +33,8 @@ pub struct TrialConfig {
     pub gives_crashes: bool,
     /// Whether corrupted data may reach kernels that can't run in the sandbox.
     pub unguarded: bool,
+    /// If trials have [`Answers`], and no kernel runs: the hash of each recorded change, launch and read.
+    pub answered_calls: Option<Vec<u64>>,
     /// The policy, and the limits for the replicas of each launch.
     pub protection: Option<(Policy, Vec<Limits>)>,
 }
@@ -67,6 +69,7 @@ pub struct TrialRequest {
     pub damage: Option<Damage>,
     /// A replay has shown that what the fault corrupts may reach black boxes.
     pub may_reach_black_boxes: bool,
+    pub answers: Option<Answers>,
     /// Where to keep the [`Evidence`] up to date.
     pub evidence: PathBuf,
 }

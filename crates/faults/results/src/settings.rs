@@ -209,7 +209,7 @@ pub enum Isolation {
     /// Only the blocks that the fault affects are replayed, wherever that gives what `Launch`
     /// would.
     Block,
-    /// Black boxes are replayed for many trials side by side, wherever that gives what `Launch` would.
+    /// Launches are replayed for many trials side by side, wherever that gives what `Launch` would.
     Parallel,
     /// Whole launches are replayed, from a snapshot taken before the fault's launch.
     Launch,

@@ -30,6 +30,8 @@ pub struct Summary {
     pub duration: Duration,
     #[serde(default, skip_serializing_if = "Shape::is_element")]
     pub shape: Shape,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub buffer: Option<String>,
     /// These two are set if a trial has several faults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub faults_per_trial: Option<u32>,
@@ -50,6 +52,12 @@ pub struct Summary {
     #[serde(default)]
     pub launch_trials: u64,
     pub process_trials: u64,
+    /// Of those that the latest command ran in the real program, the ones whose calls a replay answered.
+    #[serde(default)]
+    pub answered_trials: u64,
+    /// The blocks that it ran in views.
+    #[serde(default)]
+    pub blocks_in_views: u64,
     /// The number of places from which faults were drawn.
     pub sites: u64,
     pub outcomes: Counts,
@@ -156,6 +164,8 @@ impl Summary {
         self.parallel_trials += other.parallel_trials;
         self.launch_trials += other.launch_trials;
         self.process_trials += other.process_trials;
+        self.answered_trials += other.answered_trials;
+        self.blocks_in_views += other.blocks_in_views;
         // Shards of one campaign have the same kernels in the same order.
         for (kernel, other) in self.kernels.iter_mut().zip(other.kernels) {
             kernel.outcomes.add(&other.outcomes);

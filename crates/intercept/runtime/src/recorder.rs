@@ -170,7 +170,7 @@ impl Supervisor for Recorder {
                     )));
                 }
             }
-            Label::Start => {}
+            Label::Start | Label::End => {}
         }
         self.append(&Op::Label(label))
     }

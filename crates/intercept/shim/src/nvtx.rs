@@ -11,7 +11,7 @@ use crate::serve;
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use warpguard_recording::{Label, MARK_PREFIX};
 use warpguard_runtime::{Result, Runtime};
 
@@ -32,17 +32,16 @@ thread_local! {
 static STARTED: Mutex<Vec<(u64, OpenRange)>> = Mutex::new(Vec::new());
 /// The number of ranges so far.
 static RANGES: AtomicU64 = AtomicU64::new(0);
+/// The latest launch has gone into a graph, and has no output yet.
+static IS_CAPTURED: AtomicBool = AtomicBool::new(false);
 /// The ranges of which the runtime was last told.
 static TOLD: Mutex<Vec<String>> = Mutex::new(Vec::new());
 /// The names of the domains, each ending in a zero.
 static DOMAINS: Mutex<Vec<&'static CStr>> = Mutex::new(Vec::new());
 
-/// Tells the runtime of the calling thread's ranges, if they are not those of the latest launch.
-pub fn tell_ranges(runtime: &mut Runtime) -> Result<()> {
-    if RANGES.load(Relaxed) == 0 {
-        return Ok(());
-    }
-    let (started, mut told) = (lock(&STARTED), lock(&TOLD));
+/// The calling thread's ranges, unless they are the `known` ones.
+fn ranges_other_than(known: &[String]) -> Option<Vec<String>> {
+    let started = lock(&STARTED);
     let changed = PUSHED.try_with(|pushed| {
         let pushed = pushed.borrow();
         let open = || started.iter().map(|(_, range)| range).chain(pushed.iter());
@@ -50,11 +49,36 @@ pub fn tell_ranges(runtime: &mut Runtime) -> Result<()> {
             let of_libraries = open().filter(|range| range.domain != 0);
             of_libraries.chain(open().filter(|range| range.domain == 0)).map(|range| &range.name)
         };
-        names().ne(told.iter()).then(|| names().cloned().collect::<Vec<_>>())
+        names().ne(known).then(|| names().cloned().collect::<Vec<_>>())
     });
-    let Ok(Some(names)) = changed else { return Ok(()) };
+    changed.ok().flatten()
+}
+
+/// Tells the runtime of the calling thread's ranges, if they are not those of the latest launch.
+pub fn tell_ranges(runtime: &mut Runtime) -> Result<()> {
+    IS_CAPTURED.store(false, Relaxed);
+    if RANGES.load(Relaxed) == 0 {
+        return Ok(());
+    }
+    let mut told = lock(&TOLD);
+    let Some(names) = ranges_other_than(&told) else { return Ok(()) };
     told.clone_from(&names);
     runtime.label(Label::Ranges(names))
+}
+
+/// Notes that a launch goes into a graph. It will have the ranges in which the graph is launched, so a plan
+/// can't protect it by those that it has now.
+pub fn note_captured_launch() {
+    IS_CAPTURED.store(true, Relaxed);
+    let Some((policy, ranges)) = crate::protection::policy().zip(ranges_other_than(&[])) else {
+        return;
+    };
+    if let Some(layer) = policy.layer_protected_by_name(&ranges) {
+        process::unsupported(format!(
+            "the layer `{layer}` is captured into a CUDA graph, whose kernels don't keep their NVTX ranges; \
+             launch it without a graph, or protect all kernels with --protect"
+        ));
+    }
 }
 
 /// `nvtxEventAttributes_t`.
@@ -134,6 +158,7 @@ extern "C" fn end_in_domain(_: Domain, id: u64) {
 fn mark(_: Domain, text: String) {
     let Some(words) = text.strip_prefix(MARK_PREFIX) else { return };
     match words.parse() {
+        Ok(Label::Output(_)) if IS_CAPTURED.load(Relaxed) => {}
         // An error of the device reaches the program at its next call.
         Ok(label) => _ = serve::serve_if_started(|runtime| runtime.label(label)),
         Err(problem) => process::unsupported(format!("the NVTX mark `{text}`: {problem}")),

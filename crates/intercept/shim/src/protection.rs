@@ -19,17 +19,22 @@ pub fn open_cpu() -> OpenCpu {
     Box::new(|| Ok(Box::new(CpuDevice::with_mirrors(process().config.job.threads)?)))
 }
 
+/// The policy of a protected run.
+pub fn policy() -> Option<&'static Policy> {
+    static POLICY: LazyLock<Option<Policy>> = LazyLock::new(|| match &process().config.job.mode {
+        Mode::Protect { policy } | Mode::Checkpoint { policy: Some(policy), .. } => {
+            serde_json::from_str(policy).ok()
+        }
+        _ => None,
+    });
+    POLICY.as_ref()
+}
+
 /// How many copies protection keeps of each buffer, counting the program's own.
 pub fn copies_of_memory() -> u64 {
-    static COPIES: LazyLock<u64> = LazyLock::new(|| {
-        let text = match &process().config.job.mode {
-            Mode::Protect { policy } | Mode::Checkpoint { policy: Some(policy), .. } => policy,
-            _ => return 1,
-        };
-        let policy = serde_json::from_str(text).ok().filter(Policy::mirrors_everything);
-        policy.map_or(1, |policy| policy.most_copies().into())
-    });
-    *COPIES
+    policy()
+        .filter(|policy| policy.mirrors_everything())
+        .map_or(1, |policy| policy.most_copies().into())
 }
 
 /// Creates the supervisor of a protected run. `policy` is JSON.

@@ -95,7 +95,11 @@ impl Summary {
 
     /// The verdict in a few sentences.
     pub fn verdict(&self) -> String {
-        let (count, all) = (self.protected.len(), self.plan.len());
+        let is_counted = |name: &String| !name.is_empty() || self.protected.contains(name);
+        let (count, all) = (
+            self.protected.len(),
+            self.plan.iter().filter(|entry| is_counted(&entry.name)).count(),
+        );
         let (plural, kernel) = (if all == 1 { "" } else { "s" }, self.unit());
         let result = match count {
             0 if self.sdc_before.estimate == 0.0 => format!(

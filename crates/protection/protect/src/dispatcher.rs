@@ -130,6 +130,11 @@ impl Dispatcher {
             {
                 self.black_boxes.activate(context)?
             }
+            Event::ResumeBlackBoxes if self.black_boxes.is_active() => {}
+            Event::ResumeBlackBoxes => {
+                self.suspend_all(context)?;
+                self.black_boxes.activate(context)?
+            }
             Event::Resume => self.each(|method| method.resume(context))?,
             Event::SelfTest => self.each(|method| method.self_test(context))?,
             Event::End => {

@@ -167,6 +167,16 @@ impl Policy {
         }
     }
 
+    /// The layer that is protected in these ranges, if launches outside all ranges are not.
+    pub fn layer_protected_by_name(&self, ranges: &[String]) -> Option<&str> {
+        let protected = |ranges| {
+            self.layer_of(ranges)
+                .map(|index| &self.layers()[index])
+                .filter(|entry| entry.choice.is_some())
+        };
+        protected(ranges).filter(|_| protected(&[]).is_none()).map(|entry| &*entry.name)
+    }
+
     /// The index of the entry for the innermost of these ranges that has one.
     pub(crate) fn layer_of(&self, ranges: &[String]) -> Option<usize> {
         let mut names = ranges.iter().rev().map(String::as_str).chain([""]);

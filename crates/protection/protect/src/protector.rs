@@ -37,6 +37,8 @@ pub enum Event<'a> {
     Suspend,
     /// Does the work that comes before the first protected kernel after an unprotected one.
     Resume,
+    /// The same, for a black box.
+    ResumeBlackBoxes,
     /// Tests the device, and fails as [`Error::Detected`] if it is broken. The policy must have
     /// replicas, and the arena's first granule must be mapped.
     SelfTest,

@@ -16,6 +16,8 @@ pub enum Label {
     Ranges(Vec<String>),
     /// The launches so far have only prepared the work that is to be studied.
     Start,
+    /// The host launches nothing more, whatever it has read.
+    End,
     /// This memory has a name from now on, until it is freed or gets another.
     Buffer(NamedBuffer),
     /// This memory is the result of the latest launch.
@@ -48,12 +50,14 @@ impl FromStr for Label {
         let words: Vec<&str> = text.trim().splitn(5, ' ').collect();
         let (kind, address, dtype, shape, name) = match words[..] {
             ["start"] => return Ok(Label::Start),
+            ["end"] => return Ok(Label::End),
             [kind @ ("buffer" | "output"), address, dtype, shape, name] => {
                 (kind, address, dtype, shape, name)
             }
             _ => {
                 return Err(
-                    "write `start`, or `buffer` or `output` with ADDRESS TYPE SHAPE NAME".into()
+                    "write `start`, `end`, or `buffer` or `output` with ADDRESS TYPE SHAPE NAME"
+                        .into(),
                 );
             }
         };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use warpguard_ir::analysis::{Scheduling, used_parameters};
 use warpguard_passes::Prepared;
-use warpguard_passes::block_replay::runs_by_block;
+use warpguard_passes::block_replay::{runs_by_block, runs_in_views};
 use warpguard_ptx::spellings;
 
 /// A kernel that is prepared for the passes.
@@ -20,10 +20,12 @@ pub struct Kernel {
     pub prints: bool,
     /// Whether block replay can run its blocks alone.
     pub runs_by_block: bool,
+    /// Whether it can run for several trials in one launch, each in its own copy of memory.
+    pub runs_in_views: bool,
     /// Whether it uses `wgmma`. It is then safe by analysis, and runs without the sandbox's checks.
     pub uses_wgmma: bool,
     /// The bytes of its parameters that it can read. The padding between them may hold anything.
-    pub(crate) used_params: Vec<Range<usize>>,
+    pub used_params: Vec<Range<usize>>,
 }
 
 impl Kernel {
@@ -35,6 +37,7 @@ impl Kernel {
             module,
             scheduling: Scheduling::of(&prepared),
             runs_by_block: runs_by_block(&prepared),
+            runs_in_views: runs_in_views(&prepared),
             uses_wgmma,
             used_params: used_parameters(prepared.kernel()),
             prepared,

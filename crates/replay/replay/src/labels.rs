@@ -18,6 +18,8 @@ pub struct Named {
 pub struct Labels {
     /// The first launch of the work that is to be studied.
     pub start: usize,
+    /// The program has said that no launch follows its last, whatever it reads.
+    pub has_ended: bool,
     /// For each launch, its NVTX ranges, from the outermost to the innermost.
     pub ranges: Vec<Arc<[String]>>,
     pub buffers: Vec<Named>,
@@ -41,6 +43,7 @@ impl Labels {
     pub(crate) fn add_launch(&mut self) {
         self.ranges.push(self.open_ranges.clone());
         self.written.clear();
+        self.has_ended = false;
     }
 
     pub(crate) fn add_write(&mut self, range: Range<u64>) {
@@ -52,6 +55,7 @@ impl Labels {
         match label {
             Label::Ranges(names) => self.open_ranges = names.into(),
             Label::Start => self.start = next,
+            Label::End => self.has_ended = true,
             Label::Buffer(buffer) => {
                 self.end_names(&buffer.range());
                 self.current.insert(buffer.address, self.buffers.len());
@@ -76,9 +80,21 @@ impl Labels {
         }
     }
 
-    /// The buffer that has its name now, and that holds all of this memory.
+    /// The buffer that holds all of this memory: one that has its name now, or else an output of the latest launch.
     pub(crate) fn holder(&self, range: &Range<u64>) -> Option<&NamedBuffer> {
-        let buffer = &self.buffers[*self.current.range(..=range.start).next_back()?.1].buffer;
-        (range.end <= buffer.range().end).then_some(buffer)
+        let named =
+            self.current.range(..=range.start).next_back().map(|(_, index)| &self.buffers[*index]);
+        let outputs = self
+            .buffers
+            .iter()
+            .rev()
+            .take_while(|named| named.launches.start + 1 >= self.ranges.len());
+        let outputs = outputs.filter(|named| {
+            named.is_output && !self.written.iter().any(|written| overlap(written, range))
+        });
+        let holds = |buffer: &&NamedBuffer| {
+            buffer.address <= range.start && range.end <= buffer.range().end
+        };
+        named.into_iter().chain(outputs).map(|named| &named.buffer).find(holds)
     }
 }

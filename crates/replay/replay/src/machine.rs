@@ -11,7 +11,7 @@ pub use protected::{OpenCpu, Protected};
 use crate::script::{Call, Read, Script, ScriptLaunch, Step};
 use crate::{BlackBoxRole, BlackBoxes};
 use std::ops::Range;
-use warpguard_device::layout::{CONTROL, COUNTS, SNAPSHOT_OFFSET, dirty_byte, mirror};
+use warpguard_device::layout::{CONTROL, SNAPSHOT_OFFSET, dirty_byte, mirror};
 use warpguard_device::pages::Reconcile;
 use warpguard_device::{Backing, Device};
 use warpguard_error::{Error, Result};
@@ -212,7 +212,8 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn sandboxed<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
+    /// A launch as the sandbox takes it.
+    pub fn sandboxed<'c>(&self, call: &'c Call<'a>, limits: Limits) -> SandboxedLaunch<'c>
     where
         'a: 'c,
     {
@@ -363,25 +364,24 @@ impl<'a> Machine<'a> {
         Ok(self.digest_ahead)
     }
 
-    /// Counts the fault sites that each thread executes, some blocks at a time. The machine must be
-    /// at the launch.
+    /// Finds `sites`, which are in ascending order, by counting those that each thread executes, some blocks at
+    /// a time. The machine must be at the launch.
     ///
-    /// `visit` gets the index of a first thread over the whole grid, and the counts of the threads
-    /// from that one on. It returns whether to go on.
-    pub fn count_sites(
+    /// Gives each site's thread over the whole grid, and its index within that thread. If there are too few
+    /// sites for that, the list is shorter, and their number follows.
+    pub fn find_sites(
         &mut self,
         CountedThreads { launch, vote, blocks, threads }: CountedThreads,
         limits: Limits,
-        mut visit: impl FnMut(u64, &[[u8; 8]]) -> bool,
-    ) -> Result<()> {
+        sites: &[u64],
+    ) -> Result<(Vec<(u64, u64)>, u64)> {
         let script = self.script;
         let call = script.launches[launch].call().expect("opaque launches have no sites");
         let window = (COUNTED_THREADS / threads).min(blocks);
-        let mut counts = Vec::new();
+        let (mut found, mut passed) = (Vec::new(), 0);
         for first in (0..blocks).step_by(window as usize) {
             let blocks = first..blocks.min(first + window);
-            counts.resize((8 * (blocks.end - first) * threads) as usize, 0);
-            self.injector.clear_counts(&*self.device, counts.len() as u64)?;
+            self.injector.counts.clear(&*self.device, (blocks.end - first) * threads)?;
             self.set_target(InjectionTarget::Count {
                 launch: launch as u64,
                 vote,
@@ -399,12 +399,17 @@ impl<'a> Machine<'a> {
             if vote.is_some() && !self.has_reached_target() {
                 self.finish()?;
             }
-            self.device.read(COUNTS, &mut counts)?;
+            let open = sites[found.len()..].iter().map(|site| site - passed);
+            let (places, count) = self.injector.counts.find(&*self.device, open)?;
+            found.extend(
+                places.into_iter().map(|(thread, index)| (first * threads + thread, index)),
+            );
+            passed += count;
             self.restore()?;
-            if !visit(first * threads, counts.as_chunks().0) {
+            if found.len() == sites.len() {
                 break;
             }
         }
-        Ok(())
+        Ok((found, passed))
     }
 }

@@ -218,7 +218,7 @@ impl<'r> Script<'r> {
     /// read, even its last, whether to launch more, as a loop does that runs until it converges.
     pub fn launches_after_reading(&self) -> bool {
         let first = self.reads.iter().find(|read| read.after > self.labels.start);
-        first.is_some_and(|read| read.after < self.launches.len())
+        !self.labels.has_ended && first.is_some_and(|read| read.after < self.launches.len())
     }
 
     pub fn launch_count(&self) -> u64 {

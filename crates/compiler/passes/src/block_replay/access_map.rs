@@ -8,7 +8,6 @@
 //! Each trace numbers its blocks from a higher number on, its *epoch*. So no map needs clearing: an
 //! entry with a lower number is out of date.
 
-use crate::sandbox::Param;
 use crate::word_struct::word_struct;
 use std::ops::Range;
 use warpguard_device::layout::{BOUNDS, OWNERS, PAGE, mirror};
@@ -134,7 +133,7 @@ word_struct! {
         /// All that is private, or that the launch writes, lies in this range of each mirror.
         hot_low HotLow,
         hot_size HotSize,
-        /// In place of the [`KernelParams`](crate::sandbox::KernelParams) of these names.
+        /// In place of the [`KernelParams`](crate::sandbox::KernelParams) from `first_block` to `flip64`.
         first_block FirstBlock,
         blocks Blocks,
         thread Thread,
@@ -146,25 +145,5 @@ word_struct! {
         flip19 Flip19,
         flip32 Flip32,
         flip64 Flip64,
-    }
-}
-
-impl JobField {
-    /// The field that replaces one of the kernel's parameters, if any does.
-    pub(super) fn in_place_of(param: Param) -> Option<JobField> {
-        Some(match param {
-            Param::FirstBlock => JobField::FirstBlock,
-            Param::Blocks => JobField::Blocks,
-            Param::Thread => JobField::Thread,
-            Param::Target => JobField::Target,
-            Param::Pick => JobField::Pick,
-            Param::Keep => JobField::Keep,
-            Param::Flip1 => JobField::Flip1,
-            Param::Flip16 => JobField::Flip16,
-            Param::Flip19 => JobField::Flip19,
-            Param::Flip32 => JobField::Flip32,
-            Param::Flip64 => JobField::Flip64,
-            _ => return None,
-        })
     }
 }

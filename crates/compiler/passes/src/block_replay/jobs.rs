@@ -17,21 +17,23 @@ use crate::specials::{GRID, check_single_axes, substitute};
 use warpguard_device::layout;
 use warpguard_ir::Type::{B32, B64};
 use warpguard_ir::analysis::Scheduling;
-use warpguard_ir::{Builder, Coordinates, Instruction, Label, Module, Opcode, Operand, Qualifier};
+use warpguard_ir::{
+    Builder, Coordinates, Function, Instruction, Label, Module, Opcode, Operand, Qualifier,
+};
 use warpguard_ir::{Reg, Type, at, op, unless, when};
 
 /// The address of this block's job.
-const RECORD: Reg = Reg::reserved("job_record", B64);
+pub(super) const RECORD: Reg = Reg::reserved("job_record", B64);
 /// The fields of the job that each access needs.
 const HOT_LOW: Reg = Reg::reserved("job_hot_low", B64);
 const HOT_SIZE: Reg = Reg::reserved("job_hot_size", B64);
 const TABLE: Reg = Reg::reserved("job_table", B64);
 const SHIFT: Reg = Reg::reserved("job_shift", B32);
-const OWNED: Reg = Reg::reserved("job_owned", B32);
+pub(super) const OWNED: Reg = Reg::reserved("job_owned", B32);
 
 pub const JOB_ISOLATION: Isolation = Isolation {
     record: RECORD,
-    offset_of: |param| JobField::in_place_of(param).map(JobField::offset),
+    offset_of: |param| Some(JobField::FirstBlock.offset() + param.offset_in_fault()?),
 };
 
 /// Whether a block of this kernel does the same whenever and wherever it runs, given the same memory.
@@ -52,21 +54,26 @@ fn load(code: &mut Builder, field: JobField, ty: Type) -> Reg {
 /// This is the last step for a build of jobs, after any replica's prologue.
 pub fn take_identity_from_job(module: &mut Module) {
     use JobField::{GridX, GridY, GridZ, X, Y, Z};
-    let (fields, specials) = ([X, Y, Z, GridX, GridY, GridZ], GRID.map(Coordinates::axes).concat());
+    let fields = [X, Y, Z, GridX, GridY, GridZ];
     for function in &mut module.functions {
         let mut code = Builder::new("job", function);
         let number = code.compute(op!(Mov.U32, Coordinates::BlockIndex.x()));
         code.push(op!(Mad.Wide.U32, RECORD, number, BlockJob::SIZE, layout::JOBS));
         let mut loaded = [None; 6];
-        for instruction in function.instructions_mut() {
-            substitute(instruction, |special| {
-                let index = specials.iter().position(|replaced| *replaced == special)?;
-                let value =
-                    loaded[index].get_or_insert_with(|| load(&mut code, fields[index], B32));
-                Some(Operand::Reg(*value))
-            });
-        }
+        substitute_grid(function, |index| {
+            *loaded[index].get_or_insert_with(|| load(&mut code, fields[index], B32))
+        });
         code.prepend_to(function);
+    }
+}
+
+/// Replaces the three axes of the block's index, and then those of the grid's size, by `value` of 0 to 5.
+pub(super) fn substitute_grid(function: &mut Function, mut value: impl FnMut(usize) -> Reg) {
+    let specials = GRID.map(Coordinates::axes).concat();
+    for instruction in function.instructions_mut() {
+        substitute(instruction, |special| {
+            Some(Operand::Reg(value(specials.iter().position(|replaced| *replaced == special)?)))
+        });
     }
 }
 
@@ -104,21 +111,34 @@ impl Extension for BlockJobs {
         let (index, code) = (first_word(emitter, offsets, access.bytes), &mut emitter.code);
         let (private, is_private) = look_up(code, index, access.address);
         code.push_if(when(is_private), op!(Mov.B64, target, private));
-        let cells = cells(code, index, access.bytes).into_iter();
-        let cell_values: Vec<Reg> =
-            cells.map(|cell| code.compute(op!(Ld.Global.U32, cell))).collect();
-        let strays = if access.writes {
-            check_store(code, &cell_values, is_private)
-        } else {
-            leave_unless_foreign(emitter, &cell_values, done);
-            check_load(emitter, &cell_values, is_private, target)
-        };
+        let in_turn = |code: &mut Builder| load(code, JobField::InTurn, B32);
+        let strays = strays(emitter, access, index, (is_private, target), in_turn, done);
         let code = &mut emitter.code;
         code.push_if(when(strays), op!(St.Global.U32, JobField::Strayed.at(RECORD), 1));
         code.push(op!(Or.Pred, BAD, BAD, strays));
         code.place(done);
         Some(target)
     }
+}
+
+/// Returns whether an access strays, whose first word has this `index`. It may instead go to `done`, if the
+/// access doesn't. A load's `target` may move to the snapshot.
+pub(super) fn strays(
+    emitter: &mut Emitter,
+    access: &CheckedAccess,
+    index: Reg,
+    (is_private, target): (Reg, Reg),
+    in_turn: impl FnOnce(&mut Builder) -> Reg,
+    done: Label,
+) -> Reg {
+    let code = &mut emitter.code;
+    let cells = cells(code, index, access.bytes).into_iter();
+    let cell_values: Vec<Reg> = cells.map(|cell| code.compute(op!(Ld.Global.U32, cell))).collect();
+    if access.writes {
+        return check_store(code, &cell_values, is_private);
+    }
+    leave_unless_foreign(emitter, &cell_values, done);
+    check_load(emitter, &cell_values, is_private, target, in_turn)
 }
 
 /// Returns whether a store strays: it may go only to private memory, and to words that the block owns.
@@ -146,9 +166,15 @@ fn leave_unless_foreign(emitter: &mut Emitter, cell_values: &[Reg], done: Label)
 }
 
 /// Returns whether a load of another block's words strays. If a later block writes them, `address` moves to the snapshot.
-fn check_load(emitter: &mut Emitter, cell_values: &[Reg], found: Reg, address: Reg) -> Reg {
+fn check_load(
+    emitter: &mut Emitter,
+    cell_values: &[Reg],
+    found: Reg,
+    address: Reg,
+    in_turn: impl FnOnce(&mut Builder) -> Reg,
+) -> Reg {
     let (lowest_valid, code) = (lowest_current(emitter), &mut emitter.code);
-    let in_turn = load(code, JobField::InTurn, B32);
+    let in_turn = in_turn(code);
     let [earlier, later, contested] = [(); 3].map(|()| code.compute(op!(Mov.Pred, 0)));
     for cell_value in cell_values {
         let flags = code.compute(op!(And.B32, cell_value, Cell::WRITTEN | Cell::SHARED));

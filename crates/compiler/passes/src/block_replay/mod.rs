@@ -1,8 +1,9 @@
-//! The two builds of a kernel that let a campaign replay single blocks in place of whole launches.
+//! The builds of a kernel that let a campaign replay single blocks in place of whole launches.
 //!
 //! Most faults change what one block writes and nothing else. So the launch first runs once without
 //! a fault and with an [access trace](access_trace), which notes in an [`AccessMap`] the blocks
 //! that touch each word. Then one launch of [jobs] replays the blocks of many trials side by side.
+//! Trials whose errors have spread further run in [views].
 //!
 //! # Terms
 //!
@@ -21,8 +22,11 @@ mod access_map;
 mod access_trace;
 mod cells;
 mod jobs;
+mod views;
 
 pub use access_map::{AccessMap, BlockJob, Cell, JobField, LINE, MULTIPLIERS};
 pub(crate) use access_trace::AccessTrace;
 pub use jobs::runs_by_block;
 pub(crate) use jobs::{BlockJobs, JOB_ISOLATION, take_identity_from_job};
+pub(crate) use views::{InViews, VIEW_ISOLATION, take_identity_from_view};
+pub use views::{ViewHeader, ViewRecord, runs_in_views};

@@ -56,6 +56,14 @@ word_struct! {
     }
 }
 
+impl Param {
+    /// For the parameters that describe a fault, how far they lie after the first of those.
+    pub(crate) fn offset_in_fault(self) -> Option<u64> {
+        let offset = self.offset().checked_sub(Param::FirstBlock.offset())?;
+        (self.offset() <= Param::Flip64.offset()).then_some(offset)
+    }
+}
+
 impl KernelParams {
     /// Add up sites and fuel in the tallies.
     pub const TALLY: u64 = 1;

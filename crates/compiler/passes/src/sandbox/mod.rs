@@ -71,7 +71,7 @@ pub(crate) struct Config {
 }
 
 /// Makes the blocks of a launch independent of each other, as block replay needs. Each has a record
-/// in global memory that takes the place of the [`ControlBlock`] and of some [`KernelParams`]. None
+/// in global memory, or shares that of its view, which takes the place of the [`ControlBlock`] and of some [`KernelParams`]. None
 /// waits for another or writes to the arena.
 #[derive(Clone, Copy)]
 pub(crate) struct Isolation {

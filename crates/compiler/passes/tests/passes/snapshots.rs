@@ -75,6 +75,7 @@ fn the_sandbox_injection_and_block_replay() {
         ),
         ("access_trace", sum(), None, BuildKind::AccessTrace),
         ("block_jobs", sum(), transient, BuildKind::BlockJobs),
+        ("in_views", sum(), transient, BuildKind::InViews),
     ] {
         let (module, _) =
             instrument(&kernel, None, &Options { sites, kind, ..Options::default() }).unwrap();

@@ -40,7 +40,7 @@ impl DataFlow {
         let table = Record::SIZE * (script.launch_count() + 1);
         machine.rewind()?;
         machine.clear()?;
-        machine.injector.clear_counts(&*machine.device, table)?;
+        machine.injector.counts.clear(&*machine.device, table.div_ceil(8))?;
         let mut trace = Trace { read: vec![false; script.launches.len()], ..Trace::default() };
         for step in &script.steps {
             let device = &*machine.device;

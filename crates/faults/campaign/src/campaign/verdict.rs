@@ -5,6 +5,8 @@ use crate::runner::TrialRunner;
 use crate::targets::targets;
 use crate::trial_counts::TrialCounts;
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use warpguard_device::DeviceKind;
 use warpguard_error::Result;
 use warpguard_fault::Outcome;
 use warpguard_ptx::{demangle, plain_name};
@@ -32,6 +34,11 @@ impl Campaign<'_> {
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
             None => {}
         }
+        if self.runner.device == DeviceKind::Cuda
+            && self.runner.answered.get().is_some_and(Option::is_none)
+        {
+            notes.push("each trial in the real program has made a CUDA context, which is slow; most need none if the program is linked with -cudart shared".into());
+        }
         if let Some(Err(error)) = self.runner.follower.get() {
             notes.push(format!(
                 "some trials are unresolved, since the black boxes can't be run again: {error}"
@@ -40,7 +47,7 @@ impl Campaign<'_> {
             && outcomes[Outcome::Unresolved] > 0
             && !settings.unguarded
         {
-            notes.push("only floating-point data is followed through black boxes; for its type to be known, name its buffer or give --dtype. --unguarded follows all data".into());
+            notes.push("only floating-point data is followed through black boxes; for its type to be known, name its buffer or give --dtype. Nor is a trial followed through them once the host has read a tolerable error. --unguarded follows all".into());
         }
         let [block_trials, parallel_trials, launch_trials, process_trials] = counts.paths;
         let chosen = targets(script, settings)?;
@@ -55,6 +62,7 @@ impl Campaign<'_> {
             model: settings.model,
             duration: settings.duration,
             shape: settings.shape,
+            buffer: settings.buffer.clone(),
             faults_per_trial: settings.faults,
             bit_error_rates: settings.bit_error_rates.clone(),
             samples: self.runner.samples,
@@ -65,6 +73,8 @@ impl Campaign<'_> {
             parallel_trials,
             launch_trials,
             process_trials,
+            answered_trials: self.runner.answered_trials.load(Relaxed),
+            blocks_in_views: self.runner.blocks_in_views.load(Relaxed),
             sites: counts.strata.0.iter().fold(0, |sum, stratum| stratum.sites.saturating_add(sum)),
             outcomes,
             voter: Voter { trials: voter.total(), outcomes: voter },

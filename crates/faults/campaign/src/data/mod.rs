@@ -55,6 +55,9 @@ pub struct Regions {
     pub copies: Vec<u32>,
     /// The launches of black boxes whose results a later launch only makes again.
     pub unread: Vec<usize>,
+    /// The launches with outputs that `--buffer` leaves out. Memory without a name doesn't count, as long as only
+    /// named buffers are chosen: it is a library's scratch space.
+    pub left_out: Vec<usize>,
 }
 
 impl Regions {

@@ -87,7 +87,7 @@ pub fn survey(machine: &mut Machine, baseline: &Baseline, settings: &Settings) -
                 for region in regions {
                     match is_wanted(&surveyor.buffers.all[region.buffer].name) {
                         true => surveyor.found.regions.push(region),
-                        false if seen.len() < MOST_REGIONS => seen.push(region.buffer),
+                        false if seen.len() < MOST_REGIONS => seen.push((index, region.buffer)),
                         false => {}
                     }
                 }
@@ -104,9 +104,16 @@ pub fn survey(machine: &mut Machine, baseline: &Baseline, settings: &Settings) -
     if found.regions.total() == 0 && !seen.is_empty() {
         return Err(no_buffer_matches(
             settings,
-            seen.iter().map(|&index| &*found.regions.buffers[index].name),
+            seen.iter().map(|&(_, index)| &*found.regions.buffers[index].name),
         ));
     }
+    let is_named = |buffer: usize| buffer < script.labels.buffers.len();
+    let has_only_named = found.regions.regions.iter().all(|region| is_named(region.buffer));
+    seen.retain(|(_, buffer)| {
+        settings.group == Group::Output && (is_named(*buffer) || !has_only_named)
+    });
+    found.regions.left_out = seen.into_iter().map(|(launch, _)| launch).collect();
+    found.regions.left_out.dedup();
     found.regions.require_room(settings)?;
     machine.rewind().map(|()| found)
 }

@@ -87,9 +87,20 @@ impl Program {
         output: Output,
         private: Option<(&mut FileIsolation, Limits)>,
     ) -> Result<ProgramExit> {
+        self.run_on(self.device, mode, exchange, output, private)
+    }
+
+    pub(super) fn run_on(
+        &self,
+        device: DeviceKind,
+        mode: Mode,
+        exchange: &Path,
+        output: Output,
+        private: Option<(&mut FileIsolation, Limits)>,
+    ) -> Result<ProgramExit> {
         // Trials run side by side, one on each core.
         let threads = if private.is_some() { 1 } else { self.threads };
-        let job = Job { device: self.device, threads, mode };
+        let job = Job { device, threads, mode };
         let mut command = warpguard_launcher::command(&self.name, &self.args, &job, exchange)?;
         if let Output::Captured(folder) = output {
             let create = |name: &str| File::create(folder.join(name)).map_err(Error::io(folder));

@@ -1,21 +1,20 @@
 //! Runs the real program again with a fault, and judges the outcome.
 
+use super::answered::hashes_of_calls;
 use super::first_run::Stamps;
 use super::judge::{Outputs, ProgramJudge, require_steady};
 use super::private::{PrivateRun, failed};
+use super::request::{TrialFault, config, gives_crashes, write_json, write_request};
 use super::{Output, Program, ProgramExit};
 use crate::baseline::Baseline;
-use serde::Serialize;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::TempDir;
+use warpguard_device::DeviceKind;
 use warpguard_error::{Error, Result};
-use warpguard_fault::{
-    Damage, Evidence, ExpectedCall, Fault, Outcome, SiteSelection, TrialConfig, TrialRequest,
-};
-use warpguard_launcher::Mode;
-use warpguard_replay::{Script, Step, Work};
+use warpguard_fault::{Evidence, Outcome, SiteSelection, TrialConfig};
+use warpguard_replay::Script;
 use warpguard_results::{Judge, Settings};
 use warpguard_tracer::Limits;
 
@@ -26,6 +25,7 @@ const ATTEMPTS: u32 = 3;
 /// Runs trials in the real program, each with private files.
 pub struct Rerun<'s> {
     program: &'s Program,
+    device: DeviceKind,
     scratch: PathBuf,
     config: PathBuf,
     /// The files that the first run has left, and that trials don't see.
@@ -71,107 +71,30 @@ impl Run {
     }
 }
 
-fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let json = serde_json::to_vec(value)
-        .map_err(|error| Error::Tool(format!("{}: {error}", path.display())))?;
-    std::fs::write(path, json).map_err(Error::io(path))
-}
-
-/// What the shim needs to know of the baseline.
-fn config(
-    script: &Script,
-    settings: &Settings,
-    baseline: &Baseline,
-    sites: &[Option<SiteSelection>],
-    scratch: &Path,
-) -> TrialConfig {
-    let expected_call = |step: &Step| match *step {
-        Step::Change(_) => None,
-        Step::Read(index) if script.reads[index].implied => {
-            Some(ExpectedCall::Final(baseline.reads[index]))
-        }
-        Step::Read(index) => Some(ExpectedCall::Read(baseline.reads[index])),
-        Step::Launch(index) => Some(match &script.launches[index].work {
-            Work::Opaque(opaque) => ExpectedCall::Opaque { digest: opaque.digest },
-            Work::Kernel(call) => ExpectedCall::Launch {
-                kernel: call.kernel,
-                shape: call.shape,
-                limits: baseline.limits(script, index),
-                printed: baseline.launches[index].printed,
-            },
-        }),
-    };
-    let names = || script.kernels.iter().map(|kernel| kernel.name.clone());
-    TrialConfig {
-        events: script.steps.iter().filter_map(expected_call).collect(),
-        exposed: script.exposures(),
-        reference: scratch.join(Rerun::REFERENCE),
-        kernels: names().collect(),
-        targets: names()
-            .zip(sites)
-            .filter(|(_, sites)| sites.is_some())
-            .map(|(name, _)| name)
-            .collect(),
-        sites: settings.selection(),
-        other_limits: baseline.other_limits(),
-        tolerance: settings.tolerance,
-        to_the_end: settings.judge != Judge::Device,
-        gives_crashes: gives_crashes(settings),
-        unguarded: settings.unguarded,
-        protection: (settings.protection.clone())
-            .zip(baseline.protection.as_ref().map(|protection| protection.limits.to_vec())),
-    }
-}
-
-/// Whether a kernel's crash is the program's to handle. Under protection, it ends the program.
-pub(crate) fn gives_crashes(settings: &Settings) -> bool {
-    settings.judge != Judge::Device && settings.protection.is_none()
-}
-
-/// A fault, with what a run of the real program can't find out about it.
-#[derive(Clone)]
-pub struct TrialFault {
-    pub fault: Fault,
-    pub damage: Option<Damage>,
-    pub may_reach_black_boxes: bool,
-}
-
-/// Writes the request for one run into its folder `files`. Returns it, with the shim's mode that
-/// names it.
-fn write_request(
-    config: &Path,
-    fault: Option<&TrialFault>,
-    files: &Path,
-) -> Result<(TrialRequest, Mode)> {
-    let request = TrialRequest {
-        config: config.to_owned(),
-        fault: fault.map(|trial| trial.fault),
-        damage: fault.and_then(|trial| trial.damage.clone()),
-        may_reach_black_boxes: fault.is_some_and(|trial| trial.may_reach_black_boxes),
-        evidence: files.join("evidence.json"),
-    };
-    let path = files.join("trial-request.json");
-    write_json(&path, &request)?;
-    Ok((request, Mode::Trial { order: path }))
-}
-
 impl<'s> Rerun<'s> {
     /// The name of the file of fault-free results, in the scratch folder.
     pub const REFERENCE: &'static str = "reference";
 
-    /// Checks that the program, without a fault, does again what was recorded.
+    /// Checks that the program, without a fault, does again what was recorded. If it `is_answered`, no
+    /// kernel runs, and each trial needs its answers.
     pub fn new(
         program: &'s Program,
         script: &Script,
         settings: &Settings,
         baseline: &Baseline,
-        sites: &[Option<SiteSelection>],
+        (sites, is_answered): (&[Option<SiteSelection>], bool),
         scratch: &Path,
     ) -> Result<Self> {
-        let path = scratch.join("trial-config.json");
-        write_json(&path, &config(script, settings, baseline, sites, scratch))?;
+        let path =
+            scratch.join(if is_answered { "answered-config.json" } else { "trial-config.json" });
+        let answered_calls = is_answered.then(|| hashes_of_calls(script));
+        write_json(
+            &path,
+            &TrialConfig { answered_calls, ..config(script, settings, baseline, sites, scratch) },
+        )?;
         let mut rerun = Rerun {
             program,
+            device: if is_answered { DeviceKind::Cpu } else { program.device },
             scratch: scratch.to_owned(),
             config: path,
             hidden: BTreeSet::new(),
@@ -274,7 +197,13 @@ impl<'s> Rerun<'s> {
         let folder = files.folder().to_owned();
         let (request, mode) = write_request(&self.config, fault, &folder)?;
         let (exchange, private) = (folder.join("exchange"), Some((&mut files.tracer, limits)));
-        let finish = self.program.run(mode, &exchange, Output::Captured(&folder), private)?;
+        let finish = self.program.run_on(
+            self.device,
+            mode,
+            &exchange,
+            Output::Captured(&folder),
+            private,
+        )?;
         finish.traced.iter().try_for_each(|run| self.stamps.require_unchanged(&run.read))?;
         Ok(Run { evidence: request.read_evidence().map_err(Error::Tool)?, files, finish })
     }

@@ -4,8 +4,10 @@
 //! The machine moves through the script without a fault. Each run starts from its memory at the launch
 //! of the run's first fault, and stops once the slot's memory is right again.
 //!
-//! Where a batch's samples are independent, one run has a trial in each sample but one. That one must
-//! keep its results. Neither the shifting nor the independence is assumed: see [`probe`].
+//! Where a batch's samples are independent, one run has a trial in most samples. The others are *controls*,
+//! which must keep their results. Neither the shifting nor the independence is assumed: see [`probe`].
+//! Samples may also interact only under rare values. So the results of shared runs are held back until all
+//! have ended, and are dropped if any control has changed.
 //!
 //! A trial that gets no result here is left to a replay of whole launches.
 
@@ -19,10 +21,11 @@ use crate::data::{Region, Regions};
 use crate::launch_replay::{Ending, Rules};
 use memory::SlotMemory;
 use probe::Route;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 use tail::Tail;
 use warpguard_device::RangeSet;
+use warpguard_device::pages::mix;
 use warpguard_error::Result;
 use warpguard_fault::{Damage, Elements, Evidence, Fault, Limits, Patcher, Place};
 use warpguard_replay::Machine;
@@ -30,6 +33,10 @@ use warpguard_results::Isolation;
 
 /// Fewer trials than this aren't worth a probe.
 const WORTH_A_PROBE: usize = 4;
+/// So many of a batch's trials get a control each, and every run has one at least. An interaction shows in a
+/// control about as often as in a trial. So on average, at most one trial in 1,000 is changed by one that
+/// stays unseen.
+const CONTROLLED: u64 = 400;
 /// Results wait about this long for the slots to be compared.
 const COMPARE_EVERY: Duration = Duration::from_millis(300);
 
@@ -43,8 +50,11 @@ pub enum Event {
     /// These trials are about to run in so many slots. With none, a probe is.
     Running(Vec<usize>, u32),
     Survived,
-    Done(Vec<(usize, (Evidence, Ending))>),
+    Done(Vec<TrialResult>),
 }
+
+/// A trial's number, and how it has ended.
+type TrialResult = (usize, (Evidence, Ending));
 
 type Tell<'a> = dyn FnMut(Event) -> Result<()> + 'a;
 
@@ -71,7 +81,7 @@ impl<'a, 's> Slots<'a, 's> {
         written: RangeSet,
     ) -> Result<Option<Self>> {
         let (settings, limits) = (rules.settings, Limits::fault_free(rules.settings.max_steps));
-        let is_wanted = settings.isolation == Isolation::Block
+        let is_wanted = settings.isolation <= Isolation::Parallel
             && settings.protection.is_none()
             && !rules.baseline.unsteady;
         let first = regions.first_launch().filter(|_| is_wanted);
@@ -127,7 +137,7 @@ impl<'a, 's> Slots<'a, 's> {
         {
             return Ok(Route::Alone);
         }
-        tell(Event::Running(Vec::new(), 3))?;
+        tell(Event::Running(Vec::new(), 5))?;
         let route = self.probe(machine, &all)?;
         self.routes.insert(key, route);
         tell(Event::Survived).map(|()| route)
@@ -163,7 +173,15 @@ impl<'a, 's> Slots<'a, 's> {
         }
         // For each sample, the first of the shared runs that may still have room for it.
         let (mut shared, mut next) = (Vec::<Run>::new(), HashMap::<u64, usize>::new());
-        let most = self.samples.unwrap_or(0).saturating_sub(1) as usize;
+        let (count, salt) = (
+            candidates.len() as u64,
+            candidates.first().map_or(0, |first| first.fault.corruption.draw),
+        );
+        let samples = self.samples.unwrap_or(1);
+        let is_control = |run: usize, sample: u64| {
+            let seed = mix(run as u64, salt.into());
+            sample == seed % samples || mix(sample, seed) % count.max(2 * CONTROLLED) < CONTROLLED
+        };
         for trials in by_buffer.into_values() {
             let route = self.route(machine, trials[0].1, trials.len(), tell)?;
             for (candidate, region, elements) in
@@ -176,15 +194,13 @@ impl<'a, 's> Slots<'a, 's> {
                     continue;
                 };
                 let next = next.entry(sample).or_default();
-                let at = (*next..shared.len())
-                    .find(|&at| shared[at].len() < most)
-                    .unwrap_or(shared.len());
+                let at = (*next..).find(|&at| !is_control(at, sample)).expect("few are controls");
                 shared.resize(shared.len().max(at + 1), Run::new());
                 shared[at].push((candidate, Some(sample)));
                 *next = at + 1;
             }
         }
-        runs.extend(shared);
+        runs.extend(shared.into_iter().filter(|run| !run.is_empty()));
         runs.sort_by_key(|run| run[0].0.fault.launch);
         Ok(runs)
     }
@@ -197,7 +213,8 @@ impl<'a, 's> Slots<'a, 's> {
         tell: &mut Tell,
     ) -> Result<()> {
         let runs = self.plan(machine, candidates, tell)?;
-        let (mut runs, script) = (&runs[..], machine.script);
+        let (mut runs, script, mut held) = (&runs[..], machine.script, Vec::new());
+        let mut told = HashSet::new();
         while let Some(first) = runs.first() {
             if !self.memory.is_intact(&*machine.device)? {
                 self.memory.refresh(machine, self.limits)?;
@@ -211,26 +228,36 @@ impl<'a, 's> Slots<'a, 's> {
                 let next = first[0].0.fault.launch as usize;
                 let steps = &script.steps[script.launches[launch].step..script.launches[next].step];
                 steps.iter().try_for_each(|step| machine.step(step, self.limits))?;
-                let taken = self.wave(machine, runs, &mut done, tell)?;
+                let Some(taken) = self.wave(machine, runs, &mut done, tell)? else {
+                    // The samples interact. Trials that have no result yet get a run each.
+                    (self.samples, self.routes) = (None, HashMap::new());
+                    let open = candidates.iter().filter(|trial| !told.contains(&trial.number));
+                    return self.run(machine, &open.copied().collect::<Vec<_>>(), tell);
+                };
                 (launch, runs) = (next, &runs[taken..]);
             }
             if self.memory.is_intact(&*machine.device)? {
-                tell(Event::Done(done))?;
+                let (shared, alone): (Vec<_>, Vec<_>) =
+                    done.into_iter().partition(|(is_shared, _)| *is_shared);
+                held.extend(shared.into_iter().map(|(_, result)| result));
+                told.extend(alone.iter().map(|(_, (number, _))| *number));
+                tell(Event::Done(alone.into_iter().map(|(_, result)| result).collect()))?;
             } else {
                 self.memory.refresh(machine, self.limits)?;
             }
         }
-        Ok(())
+        tell(Event::Done(held))
     }
 
-    /// Runs as many of the first runs as fit, and returns their number.
+    /// Runs as many of the first runs as fit, and returns their number; `None` if a control has changed. `done`
+    /// gets each result, with whether its run was shared.
     fn wave(
         &self,
         machine: &mut Machine<'s>,
         runs: &[Run],
-        done: &mut Vec<(usize, (Evidence, Ending))>,
+        done: &mut Vec<(bool, TrialResult)>,
         tell: &mut Tell,
-    ) -> Result<usize> {
+    ) -> Result<Option<usize>> {
         let (mut damages, mut room) = (Vec::new(), Patcher::MOST);
         for run in runs.iter().take(self.memory.slots.len()) {
             let each =
@@ -259,16 +286,14 @@ impl<'a, 's> Slots<'a, 's> {
         for ((run, (each, patches)), finished) in runs.iter().zip(&damages).zip(&finished) {
             let has_trial = |sample| run.iter().any(|(_, taken)| *taken == Some(sample));
             if run[0].1.is_some() && !self.changes_only(finished, &has_trial)? {
-                continue;
+                return Ok(None);
             }
             let reads = self.changed_reads(finished)?;
             for ((trial, sample), damage) in run.iter().zip(each) {
-                done.push((
-                    trial.number,
-                    self.judge((finished, patches, &reads), damage, *sample)?,
-                ));
+                let ending = self.judge((finished, patches, &reads), damage, *sample)?;
+                done.push((sample.is_some(), (trial.number, ending)));
             }
         }
-        Ok(runs.len())
+        Ok(Some(runs.len()))
     }
 }

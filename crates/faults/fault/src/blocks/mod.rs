@@ -20,10 +20,11 @@ mod delta;
 mod memory;
 mod table;
 
+pub(crate) use access_trace::{AccessTrace, MOST_BLOCKS, TraceRecorder};
 pub use delta::Delta;
+pub(crate) use memory::gather;
 
 use crate::{Evidence, Fault, Fired, Injector, Place, SandboxedLaunch, Unit};
-use access_trace::{MOST_BLOCKS, TraceRecorder};
 use batch::{BatchRunner, BlockRequest, BlockResult};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -98,6 +99,11 @@ impl BlockReplay {
             results: Vec::new(),
             position: (0, 0),
         }))
+    }
+
+    /// What makes its traces. Views use them too.
+    pub fn tracer(&mut self) -> &mut TraceRecorder {
+        &mut self.recorder
     }
 
     /// Whether no trial is active or waiting for its fault.

@@ -117,14 +117,17 @@ impl Summary {
 
     /// How faults change a value, and for how long if they last.
     pub fn manner(&self) -> String {
-        match self.duration {
+        let buffers =
+            self.buffer.as_ref().map(|pattern| format!(", in buffers that match `{pattern}`"));
+        let change = match self.duration {
             Duration::Transient if self.shape.is_element() => self.model.to_string(),
             Duration::Transient => format!("{}, shape {}", self.model, self.shape),
             Duration::Permanent => format!("{} (permanent)", self.model),
             Duration::Intermittent(percent) => {
                 format!("{} (intermittent, active in {percent}% of kernel runs)", self.model)
             }
-        }
+        };
+        change + &buffers.unwrap_or_default()
     }
 
     /// Describes the faults that the rates are of.
@@ -169,9 +172,10 @@ impl Summary {
     pub fn paths(&self) -> String {
         let (block, process) = (self.block_trials, self.process_trials);
         let launch = self.trials - block - process - self.parallel_trials;
-        let first = match self.parallel_trials {
-            0 => format!("{block} by block replay"),
-            parallel => format!("{parallel} side by side"),
+        let first = match (block, self.parallel_trials) {
+            (_, 0) => format!("{block} by block replay"),
+            (0, parallel) => format!("{parallel} side by side"),
+            (_, parallel) => format!("{block} by block replay, {parallel} side by side"),
         };
         format!("{first}, {launch} by launch replay, {process} in the real program")
     }

@@ -146,6 +146,7 @@ impl LaunchCall {
             call.forward()?;
             return self.count(driver, &function, stream);
         } else if capture::takes(call, stream, || self.to_work().map(Work::Launch))? {
+            crate::nvtx::note_captured_launch();
             return crate::graphs::note_kernel(self.handle);
         }
         let work = self.to_work()?;

@@ -143,12 +143,15 @@ impl BlackBoxes {
     }
 
     /// Comes before each step. Before the first, it takes a snapshot if no mirror is free for that.
-    pub(super) fn save_start(&mut self, context: &Context) -> Result<()> {
-        if self.epoch.is_empty() && !self.epoch.has_snapshot() {
-            self.fourth_copy.save(context)
-        } else {
-            Ok(())
+    pub(super) fn save_start(&mut self, context: &mut Context) -> Result<()> {
+        if !self.epoch.is_empty() || self.epoch.has_snapshot() {
+            return Ok(());
         }
+        // The last vote may be long ago, and the snapshot must not keep a fault that has come since.
+        if self.compare_replicas(context, &context.program.memory.all())?.differs.is_some() {
+            self.vote(context)?;
+        }
+        self.fourth_copy.save(context)
     }
 
     /// Repeats in the other mirrors what the host has done to the program's memory.

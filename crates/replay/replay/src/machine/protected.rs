@@ -125,6 +125,15 @@ impl<'a> Machine<'a> {
         protected.feed(&**device, injector, block_replay.as_mut(), script, event)
     }
 
+    /// Fills the mirrors for a black box now, and not at its launch, where they would take over a fault in
+    /// memory.
+    pub fn fill_mirrors_for(&mut self, launch: usize) -> Result<()> {
+        if self.protected.is_none() || !self.runs_black_box(launch) {
+            return Ok(());
+        }
+        self.feed(Event::ResumeBlackBoxes).and_then(|_| self.mark_all())
+    }
+
     /// Offers an opaque launch to the protector. Returns `false` if the caller is still to run it.
     pub(super) fn offer_black_box(&mut self, launch: usize) -> Result<bool> {
         let Machine { device, injector, protected, script, black_boxes, block_replay, .. } = self;

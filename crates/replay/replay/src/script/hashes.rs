@@ -47,6 +47,7 @@ impl Script<'_> {
                     });
                 }
                 Op::Module { ptx: bytes, .. } | Op::Write { data: bytes, .. } => data.write(bytes),
+                Op::Label(label) => data.write(&serde_json::to_vec(label).unwrap_or_default()),
                 Op::Fill { pattern, .. } => data.write(&pattern.to_le_bytes()),
                 Op::Read { address, len, .. } | Op::Copy { from: address, len, .. } => {
                     data.write(&[address.to_le_bytes(), len.to_le_bytes()].concat());
