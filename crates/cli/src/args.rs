@@ -2,9 +2,10 @@
 //!
 //! The doc comments on commands, fields and values are the text of `--help`.
 
-use crate::campaign_args::{Harden, Inject, OutcomeFlags};
+use crate::campaign_args::{Harden, Inject};
 use crate::checkpoint::{Checkpoint, CheckpointFlags, FtiConfig};
 use crate::common_args::{Common, TargetArgs};
+use crate::outcome_args::OutcomeFlags;
 use crate::protection::Protection;
 use crate::ptx::Ptx;
 use crate::suite::Test;

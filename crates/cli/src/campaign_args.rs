@@ -1,20 +1,17 @@
 //! The flags of the commands that run campaigns.
 
 use crate::common_args::{Common, TargetArgs};
+use crate::fault_args::{FaultFlags, FaultKind};
+use crate::outcome_args::OutcomeFlags;
 use crate::protection::Protection;
 use crate::values;
-use clap::{Args, ValueEnum, value_parser};
-use std::ops::Range;
+use clap::{Args, value_parser};
 use std::path::PathBuf;
-use warpguard_device::ElementType;
-use warpguard_fault::{self as fault, BitErrorRate, Group, Model, Shape, Tolerance};
-use warpguard_results::{Goal, Isolation, Judge, Settings, Shard};
-use warpguard_workflow::{Error, HardenOptions, InjectOptions, Result};
+use warpguard_results::{Goal, Settings, Shard};
+use warpguard_workflow::{CombinedOptions, Error, HardenOptions, InjectOptions, Result};
 
 /// The share of silent corruptions that `harden` removes if it is given no goal.
 const DEFAULT_TARGET: f64 = 0.95;
-/// The default of `--active`, in percent.
-const DEFAULT_ACTIVE_PERCENT: u8 = 10;
 /// SQLite's integers are signed.
 const MAX_TRIALS: u64 = i64::MAX as u64;
 
@@ -30,7 +27,16 @@ pub struct Inject {
     /// The number of trials over all shards, or the most with --margin [default: 1000, or as many as --max-sdc needs]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     trials: Option<u64>,
-    /// Run until the 95% interval of the SDC rate is within this of its estimate
+    /// The level of the intervals, and of the bound over several campaigns [default: 95%]
+    #[arg(long, value_name = "P", value_parser = values::confidence)]
+    confidence: Option<f64>,
+    /// A file with a line of further arguments for each input of the program; each gets its campaigns
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
+    /// A TOML file with the hardware's raw failure rates, to get failures per hour and rows for an FMEDA
+    #[arg(long, value_name = "FILE")]
+    rates: Option<PathBuf>,
+    /// Run until the interval of the SDC rate is within this of its estimate
     #[arg(long, value_name = "P", value_parser = values::margin)]
     margin: Option<f64>,
     /// Run only this part of the trials; K counts from 0 [default: by the rank under MPI or Slurm]
@@ -50,170 +56,32 @@ pub struct Inject {
     pub protection: Protection,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Faults")]
-struct FaultFlags {
-    /// The same seed gives the same faults
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    seed: u64,
-    /// The values that faults hit
-    #[arg(long, default_value = "gp", value_parser = values::one_of(&Group::ALL))]
-    group: Group,
-    /// How a value changes
-    #[arg(long, default_value = "bit", value_parser = values::one_of(&Model::ALL))]
-    model: Model,
-    /// Always hit this bit, counted from the lowest, and only values that have it
-    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(0..64))]
-    bit: Option<u32>,
-    /// How long a fault lasts
-    #[arg(long, default_value = "transient")]
-    duration: DurationChoice,
-    /// The share of kernel runs in which an intermittent fault is active, from 1% to 99% [default: 10%]
-    #[arg(long, value_name = "P", value_parser = values::whole_percent)]
-    active: Option<u8>,
-    /// Hit, and protect, only kernels whose mangled or plain name matches
-    #[arg(long, value_name = "REGEX")]
-    kernel: Option<String>,
-    /// Only these launches, counted from 0; B is left out
-    #[arg(long, value_name = "A..B", value_parser = values::launches)]
-    launch: Option<Range<u64>>,
-    /// Only launches inside an NVTX range whose name matches, such as a network's layer
-    #[arg(long, value_name = "REGEX")]
-    range: Option<String>,
-    /// Only buffers whose name matches: activations with --group output, weights with --group memory
-    #[arg(long, value_name = "REGEX")]
-    buffer: Option<String>,
-    /// The elements that a fault in data changes
-    #[arg(long, default_value = "element", value_parser = values::one_of(&Shape::ALL))]
-    shape: Shape,
-    /// The number of faults in data that each trial has
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    faults: u32,
-    /// Flip each bit of the data with this chance; the trials take several rates in turn
-    #[arg(long, value_name = "P,...", value_delimiter = ',')]
-    bit_error_rate: Vec<BitErrorRate>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum DurationChoice {
-    /// One value, once
-    Transient,
-    /// Every result of one opcode, in one lane of one SM; --kernel then only chooses what is protected
-    Permanent,
-    /// As permanent, but only in some kernel runs
-    Intermittent,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Outcomes")]
-pub struct OutcomeFlags {
-    /// Differences within atol + rtol * |right value| are tolerable
-    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = values::tolerance)]
-    rtol: f64,
-    /// See --rtol
-    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = values::tolerance)]
-    atol: f64,
-    /// The type of all data that the host reads [default: as the kernels store it]
-    #[arg(long, value_parser = values::one_of(&ElementType::ALL))]
-    dtype: Option<ElementType>,
-    /// A row of scores is tolerable if it has the same K highest classes
-    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
-    top_k: Option<u32>,
-    /// The length of a row of scores [default: that of the buffer's shape]
-    #[arg(long, value_name = "N", requires = "top_k", value_parser = value_parser!(u32).range(2..))]
-    classes: Option<u32>,
-    /// A shell command that is sent the results of each trial, and answers whether they are right
-    #[arg(long, value_name = "CMD")]
-    metric: Option<String>,
-    /// What counts as wrong: the data that the host reads, or the program's output [default: device]
-    #[arg(long)]
-    judge: Option<JudgeChoice>,
-    /// A shell command that exits 0 for a right result. It runs in the current folder, with the
-    /// program's output on its standard input
-    #[arg(long, value_name = "CMD")]
-    check: Option<String>,
-    /// The files to compare besides standard output and error [default: all that the program writes]
-    #[arg(long = "file", value_name = "GLOB")]
-    files: Vec<String>,
-    /// Lines to leave out of that comparison, such as timings
-    #[arg(long, value_name = "REGEX")]
-    ignore_lines: Vec<String>,
-    /// How a trial runs: in the quickest way that is exact, side by side, by whole launches, or in the real program
-    #[arg(long, default_value = "auto")]
-    isolate: IsolateChoice,
-    /// Let any corrupted data reach kernels that have no sandbox, at the risk of faulting the GPU
-    #[arg(long)]
-    unguarded: bool,
-    /// About how many instructions a thread may run in one launch without a fault
-    #[arg(long, value_name = "N", default_value_t = Settings::default().max_steps, value_parser = value_parser!(u64).range(1..))]
-    max_steps: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum JudgeChoice {
-    Device,
-    Program,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum IsolateChoice {
-    Auto,
-    Parallel,
-    Launch,
-    Process,
-}
-
-impl OutcomeFlags {
-    /// The settings that these flags decide. The others have their defaults.
-    pub fn settings(&self) -> Result<Settings> {
-        let patterns: Vec<String> =
-            self.ignore_lines.iter().map(|pattern| format!("(?:{pattern})")).collect();
-        let program = Judge::Program {
-            check: self.check.clone(),
-            files: self.files.clone(),
-            ignore_lines: (!patterns.is_empty()).then(|| patterns.join("|")),
-        };
-        let judge = match self.judge {
-            Some(JudgeChoice::Program) => program,
-            _ if self.check.is_none() && self.files.is_empty() && patterns.is_empty() => Judge::Device,
-            _ => return Err(Error::Input("--check, --file and --ignore-lines judge the program's output; add --judge program".into())),
-        };
-        Ok(Settings {
-            tolerance: Tolerance {
-                rtol: self.rtol,
-                atol: self.atol,
-                dtype: self.dtype,
-                top_k: self.top_k,
-            },
-            classes: self.classes.map(u64::from),
-            metric: self.metric.clone(),
-            judge,
-            isolation: match self.isolate {
-                IsolateChoice::Auto => Isolation::Block,
-                IsolateChoice::Parallel => Isolation::Parallel,
-                IsolateChoice::Launch => Isolation::Launch,
-                IsolateChoice::Process => Isolation::Process,
-            },
-            unguarded: self.unguarded,
-            max_steps: self.max_steps,
-            ..Settings::default()
-        })
-    }
-}
-
 impl Inject {
-    pub fn options(&self) -> Result<InjectOptions> {
+    /// The campaign of each group and duration. There is at least one.
+    pub fn options(&self) -> Result<CombinedOptions> {
         let Inject { trials, margin, max_sdc: limit, shard, .. } = *self;
-        Ok(InjectOptions {
-            settings: self.settings()?,
-            goal: Goal { trials, margin, limit, ..Goal::default() },
-            shard,
-            allow_uncovered: self.allow_uncovered.clone(),
-        })
+        let rates = self.rates.as_deref().map(warpguard_workflow::read_rates).transpose()?;
+        let goal = Goal { trials, margin, limit, ..Goal::default() };
+        let goal = self.confidence.map_or(goal, |confidence| Goal {
+            confidence,
+            tail: (1.0 - confidence) / 2.0,
+            ..goal
+        });
+        let campaign = |kind| {
+            let allow_uncovered = self.allow_uncovered.clone();
+            Ok(InjectOptions { settings: self.settings(kind)?, goal, shard, allow_uncovered })
+        };
+        let campaigns =
+            self.faults.kinds(rates.as_ref())?.into_iter().map(campaign).collect::<Result<_>>()?;
+        let options = CombinedOptions { campaigns, inputs: self.inputs.clone(), rates };
+        if shard.is_some() && !options.is_single() {
+            return Err(Error::Input("several campaigns don't run in shards; give one --group and --duration, and no --inputs or --rates".into()));
+        }
+        Ok(options)
     }
 
-    fn settings(&self) -> Result<Settings> {
-        let settings = self.unprotected_settings()?;
+    fn settings(&self, kind: FaultKind) -> Result<Settings> {
+        let settings = self.faults.settings(kind, self.outcomes.settings()?);
         if settings.duration.lasts() && self.margin.is_some() && self.shard.is_some() {
             return Err(Error::Input("shards can't know how many faults that last will fire, so --margin can't be kept; give -n".into()));
         } else if settings.duration.lasts()
@@ -223,37 +91,6 @@ impl Inject {
             return Err(Error::Input("a fault that lasts hits every kernel, and --kernel only chooses what is protected; leave it out, or add --protect".into()));
         }
         Ok(Settings { protection: self.protection.policy(&settings)?, ..settings })
-    }
-
-    /// The campaign's settings without protection.
-    fn unprotected_settings(&self) -> Result<Settings> {
-        let flags @ &FaultFlags { seed, group, model, bit, duration, active, shape, .. } =
-            &self.faults;
-        let duration = match (duration, active) {
-            (DurationChoice::Intermittent, _) => {
-                fault::Duration::Intermittent(active.unwrap_or(DEFAULT_ACTIVE_PERCENT))
-            }
-            (_, Some(_)) => {
-                return Err(Error::Input("--active goes with --duration intermittent".into()));
-            }
-            (DurationChoice::Permanent, _) => fault::Duration::Permanent,
-            (DurationChoice::Transient, _) => fault::Duration::Transient,
-        };
-        Ok(Settings {
-            seed,
-            group,
-            model,
-            bit,
-            duration,
-            kernel: flags.kernel.clone(),
-            launches: flags.launch.clone(),
-            range: flags.range.clone(),
-            buffer: flags.buffer.clone(),
-            shape,
-            faults: Some(flags.faults).filter(|count| *count > 1),
-            bit_error_rates: flags.bit_error_rate.clone(),
-            ..self.outcomes.settings()?
-        })
     }
 }
 
@@ -265,7 +102,7 @@ impl Inject {
     mut_arg("scheme", |arg| arg.help("Use only this scheme [default: each kernel's cheaper of half and srrs, which guarantee diversity]")),
     mut_arg("sphere", |arg| arg.help("Use only this sphere [default: each kernel's cheapest]")),
     mut_args(|arg| match arg.get_id().as_str() {
-        "shard" | "duration" | "active" | "sample" | "self_test" | "bound" | "clamp" | "plan" | "deadline" | "stagger" | "audit" | "audit_log" => arg.hide(true),
+        "shard" | "confidence" | "inputs" | "rates" | "sm" | "lane" | "opcode" | "duration" | "active" | "sample" | "self_test" | "bound" | "clamp" | "plan" | "deadline" | "stagger" | "audit" | "audit_log" => arg.hide(true),
         _ => arg,
     })
 )]
@@ -285,7 +122,12 @@ pub struct Harden {
 
 impl Harden {
     pub fn options(&self) -> Result<HardenOptions> {
-        let settings = self.campaign.unprotected_settings()?;
+        let Inject { confidence, inputs, rates, faults, .. } = &self.campaign;
+        let kinds = faults.kinds(None)?;
+        if kinds.len() > 1 || confidence.is_some() || inputs.is_some() || rates.is_some() {
+            return Err(Error::Input("harden takes one group and one input, at 95% confidence; for more, try its plan with `inject --plan FILE`".into()));
+        }
+        let settings = faults.settings(kinds[0], self.campaign.outcomes.settings()?);
         if settings.duration.lasts() {
             return Err(Error::Input("harden weighs kernels by transient faults; try its plan against faults that last with `inject --plan FILE --duration permanent`".into()));
         }

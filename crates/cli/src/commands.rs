@@ -60,7 +60,11 @@ fn in_session<T>(common: &Common, work: impl FnOnce(&Session) -> Result<T>) -> R
 }
 
 fn inject(args: &Inject) -> Result<i32> {
-    let (target, options) = (args.target.required()?, args.options()?);
+    let (target, mut options) = (args.target.required()?, args.options()?);
+    if !options.is_single() {
+        return inject_combined(args, &target, options);
+    }
+    let options = options.campaigns.remove(0);
     let (result, stdout) = in_session(&args.common, |session| {
         workflow::inject(session, &target, options, args.out.as_deref())
     })?;
@@ -71,6 +75,24 @@ fn merge(args: &Merge) -> Result<i32> {
     let merged =
         workflow::merge(&args.folders, &args.out, args.max_sdc, args.strict, &Terminal::default())?;
     finish_campaign(merged, &Stdout::take(false)?, args.json)
+}
+
+fn inject_combined(
+    args: &Inject,
+    target: &workflow::Target,
+    options: workflow::CombinedOptions,
+) -> Result<i32> {
+    let (workflow::CombinedResult { summary, folder, notes, refusal }, stdout) =
+        in_session(&args.common, |session| {
+            workflow::inject_combined(session, target, options, args.out.as_deref())
+        })?;
+    notes.iter().for_each(|note| say(&format!("note: {note}")));
+    stdout.write_summary(args.common.json, &summary, print::combined)?;
+    let rows = if summary.fmeda.is_some() && refusal.is_none() { ", with fmeda.csv" } else { "" };
+    say(&format!("Results and report.html are in {}{rows}", folder.display()));
+    refusal.map_or(Ok(()), Err)?;
+    summary.gate_verdict().inspect(|verdict| say(verdict));
+    Ok(if summary.gate.is_none_or(|gate| gate.passed) { 0 } else { GATE_FAILED })
 }
 
 /// Prints a campaign's summary, and returns the exit code that its gate decides.

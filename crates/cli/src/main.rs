@@ -5,6 +5,8 @@ mod campaign_args;
 mod checkpoint;
 mod commands;
 mod common_args;
+mod fault_args;
+mod outcome_args;
 mod output;
 mod print;
 mod print_costs;

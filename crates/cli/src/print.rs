@@ -6,7 +6,7 @@ use std::time::Duration;
 use warpguard_fault::Outcome;
 use warpguard_protect::{Audit, KernelProtection, Reshaping};
 use warpguard_replay::Uncovered;
-use warpguard_results::{Counts, Invalid, Rate, Summary, percent};
+use warpguard_results::{Combined, Counts, Invalid, Rate, Summary, percent};
 use warpguard_workflow::{
     CampaignResult, CheckpointSummary, Diagnosis, FaultSummary, RecordSummary, RunSummary, SelfTest,
 };
@@ -65,7 +65,8 @@ pub fn campaign(summary: &Summary) -> String {
     let heads = [if is_by_layer { "layer" } else { "kernel" }, "trials"]
         .into_iter()
         .chain(columns.iter().map(|outcome| outcome.name()));
-    let mut rows = vec![heads.chain(["SDC rate", "95% interval"]).map(str::to_owned).collect()];
+    let interval = summary.interval_head();
+    let mut rows = vec![heads.chain(["SDC rate", &interval]).map(str::to_owned).collect()];
     for layer in summary.layers.iter().filter(|_| is_by_layer) {
         let name = if layer.name.is_empty() { "-" } else { &layer.name };
         rows.push(row(short_name(name), &layer.outcomes, &layer.sdc_rate));
@@ -110,6 +111,16 @@ pub fn campaign(summary: &Summary) -> String {
     text + &protection(&summary.protection)
         + &also_uncovered(&summary.uncovered, &summary.protection)
         + &invalid(&summary.invalid)
+}
+
+pub fn combined(summary: &Combined) -> String {
+    let mut text =
+        table(&warpguard_report::parts_table(summary).texts()) + "\n" + &summary.verdict() + "\n";
+    if let Some(fmeda) = summary.fmeda.as_ref().filter(|_| summary.invalid.is_empty()) {
+        text += &format!("\n{}", table(&warpguard_report::fmeda_table(fmeda).texts()));
+        text += "\nA FIT is one failure in 10⁹ hours. The report says what these rows leave out.\n";
+    }
+    text + &invalid(&summary.invalid)
 }
 
 fn invalid(causes: &[Invalid]) -> String {

@@ -34,6 +34,12 @@ pub fn share(text: &str) -> Result<f64, String> {
         .ok_or("give a fraction from 0 to 1, such as 0.05, or 5%".into())
 }
 
+pub fn confidence(text: &str) -> Result<f64, String> {
+    fraction(text)
+        .filter(|value| (0.5..=0.999_999).contains(value))
+        .ok_or("give a level from 50% to 99.9999%, such as 0.99 or 99%".into())
+}
+
 /// A launch's number, and after a colon perhaps a replica's. The second replica is the default.
 pub fn plant(text: &str) -> Result<warpguard_protect::Plant, String> {
     let (launch, replica) = text.split_once(':').unwrap_or((text, "1"));

@@ -49,6 +49,14 @@ class Package(unittest.TestCase):
         self.assertEqual((result.summary["resumed_trials"], len(result.to_pandas())), (20, 20))
         self.assertTrue(result.by_layer().empty)
 
+    def test_several_groups_give_a_result_with_parts(self) -> None:
+        result = warpguard.inject(WORKLOAD, trials=30, group=["gp", "address"], progress=False)
+        self.assertEqual(len(result.parts["transient-address"].to_pandas()), 30)
+        self.assertEqual(
+            result.sdc_rate.high, max(part.sdc_rate.high for part in result.parts.values())
+        )
+        self.assertRaisesRegex(warpguard.Error, "choose one", result.to_pandas)
+
     def test_bit_error_rates_come_as_a_list(self) -> None:
         rates = numpy.logspace(-5, -2, 2)
         flags = {"group": "memory", "buffer": "weight", "bit_error_rate": rates}

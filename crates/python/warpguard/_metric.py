@@ -32,7 +32,7 @@ def _builder(
         return arrays
     from . import _torch
 
-    if [read["name"] for read in reads] != [f"the output {index}" for index in range(len(reads))]:
+    if any(read["name"] != f"the output {index}" for index, read in enumerate(reads)):
         raise SystemExit(
             "a metric sees only tensors of real numbers that the model returns on the GPU;"
             " leave out its calls of .cpu() and .item()"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import sqlite3
@@ -22,7 +23,7 @@ PathName = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Rate:
-    """A share from 0 to 1, with the ends of its 95% interval."""
+    """A share from 0 to 1, with the ends of its interval."""
 
     estimate: float
     low: float
@@ -35,7 +36,8 @@ class Rate:
 class Folder:
     """A folder of results. One that the user hasn't named is removed with this object."""
 
-    def __init__(self, out: PathName | None) -> None:
+    def __init__(self, out: PathName | None, parent: "Folder | None" = None) -> None:
+        self.parent = parent
         self.path = Path(
             tempfile.mkdtemp(prefix="warpguard-results-") if out is None else out
         ).absolute()
@@ -97,15 +99,34 @@ class Result(_Stored):
         """The number of trials with each outcome."""
         return dict(self.summary["outcomes"])
 
+    @property
+    def parts(self) -> dict[str, "Result"]:
+        """With several groups, durations or inputs: the campaign of each, by its folder's name."""
+        folders = {
+            part["folder"]: Folder(self.folder / part["folder"], self._folder)
+            for part in self.summary.get("parts", [])
+        }
+        return {
+            name: Result(folder, json.loads((folder.path / "summary.json").read_text()))
+            for name, folder in folders.items()
+        }
+
+    def _single(self) -> dict[str, Any]:
+        """The summary, which must be that of a single campaign."""
+        if "parts" in self.summary:
+            raise _command.Error("this result has several campaigns; choose one from `parts`", 2)
+        return self.summary
+
     def to_pandas(self) -> "DataFrame":
         """A row for each trial. Its `weight` makes up for the extra trials that small layers get."""
         import pandas
 
+        weights = self._rates["weights"]
         with contextlib.closing(sqlite3.connect(self.folder / "results.sqlite")) as database:
             query = "SELECT * FROM trials WHERE trial < (SELECT value FROM campaign WHERE key = 'end') ORDER BY trial"
             trials = pandas.read_sql(query, database, index_col="trial").drop(columns="checksum")
         counts = ["block", "thread", "ptx_line", "source_line", "width", "element", "wrong_samples"]
-        weights, places = self._rates["weights"], zip(trials["launch"], trials["id"], strict=True)
+        places = zip(trials["launch"], trials["id"], strict=True)
         # The ID of a fault in a vote has a `v` there.
         trials["weight"] = [
             weights[launch][id[9] == "v"] if weights else 1.0 for launch, id in places
@@ -114,10 +135,10 @@ class Result(_Stored):
 
     def by_layer(self) -> "DataFrame":
         """A row for each layer, in the order in which they run."""
-        return _frame(self.summary.get("layers", []), ["name"]).rename_axis("layer")
+        return _frame(self._single().get("layers", []), ["name"]).rename_axis("layer")
 
     def by_kernel(self) -> "DataFrame":
-        return _frame(self.summary["kernels"], ["name"]).rename_axis("kernel")
+        return _frame(self._single()["kernels"], ["name"]).rename_axis("kernel")
 
     def by_buffer(self) -> "DataFrame":
         return _frame(self._rates["by_buffer"], ["buffer"])
@@ -132,6 +153,7 @@ class Result(_Stored):
 
     @functools.cached_property
     def _rates(self) -> Any:
+        self._single()
         return _command.run(["report", "--json", str(self.folder)])[0]["rates"][0]
 
     def __repr__(self) -> str:

@@ -194,8 +194,8 @@ def run(
         _labels.mark_start()
         with _NameResults(layers) if has_names else contextlib.nullcontext():
             results = _Results(call(model, inputs))
-        if not results.tensors:
-            raise SystemExit("the model returns no tensor that is on the GPU")
+        if not results.has_tensor:
+            raise SystemExit("the model returns no tensor; wrap it in a function that does")
         for index, tensor in enumerate(results.tensors):
             _mark("buffer", tensor, f"the output {index}")
             tensor.cpu()
@@ -207,11 +207,13 @@ class _Results(cloudpickle.Pickler):
 
     def __init__(self, output: Any) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.has_tensor = False
         with open(os.environ[OUTPUT_FILE], "wb") as file:
             super().__init__(file)
             self.dump(output)
 
     def persistent_id(self, value: Any) -> object:
+        self.has_tensor |= torch.is_tensor(value)
         if not torch.is_tensor(value) or not value.is_cuda:
             return None
         if value.numel() > 0:

@@ -4,6 +4,7 @@ use crate::support::{Row, TestFolder, in_parallel, on_both_devices, portable_pro
 
 on_both_devices!(
     a_broken_lane_hits_every_warp,
+    a_fault_can_be_aimed_at_an_sm_a_lane_and_an_opcode,
     an_intermittent_fault_is_active_in_its_share_of_runs,
     a_fault_waits_for_the_kernel_that_uses_its_opcode,
     only_diverse_schemes_stop_a_broken_lane,
@@ -39,6 +40,22 @@ fn a_broken_lane_hits_every_warp(folder: &TestFolder) {
         let all = folder
             .inject("--duration permanent -n 1", &[folder.known_workload(&["low_byte"], "3")]);
         assert_eq!(all.summary["sites"], 3 * 32 * 5, "three SMs and five opcodes");
+    }
+}
+
+fn a_fault_can_be_aimed_at_an_sm_a_lane_and_an_opcode(folder: &TestFolder) {
+    let target = [folder.known_workload(&["low_byte"], GRID)];
+    let aimed = folder.inject("--duration permanent --sm 2 --lane 7 --opcode ^and -n 20", &target);
+    assert_eq!(aimed.summary["sites"], 1);
+    for row in &aimed.rows {
+        assert!(row.id.contains(".sm2.") && lane(row) == 7, "{row:?}");
+        assert_eq!(row.instruction.as_deref(), Some("and.b32"));
+    }
+    for (flags, message) in
+        [("--sm 2", "aim a fault that lasts"), ("--duration permanent --opcode fma", "--opcode")]
+    {
+        let command = format!("inject {flags} {}", target[0]);
+        folder.warpguard(&words(&command)).assert_exit(2, &[message]);
     }
 }
 

@@ -6,6 +6,7 @@ mod black_boxes;
 mod blocks;
 mod builds;
 mod checkpoints;
+mod combined;
 mod demo;
 mod formats;
 mod frameworks;

@@ -11,7 +11,8 @@ use std::process::Command;
 use warpguard_testkit::{cuda_libraries, nvcc, ptx, root, sample};
 
 /// Parts of the manual's commands that take too long or can't work here, and what replaces them.
-const SUBSTITUTIONS: [(&str, &str); 7] = [
+const SUBSTITUTIONS: [(&str, &str); 8] = [
+    ("-n 1000 --out evidence", "-n 20 --out evidence"),
     ("-n 10000000", "-n 80"),
     ("-n 1000000", "-n 80"),
     ("viterbi 100000", "viterbi 20"),
@@ -96,6 +97,7 @@ fn example_folder() -> (TestFolder, String) {
         .write("add.config", "input: int a 1\ninput: int b 2\nresult: int sum function: add RET\n");
     folder.write("tests.txt", "1 3 4\n");
     folder.write("frames.bin", [0; 688]);
+    folder.write("rates.toml", &blocks(&root().join("docs/assessment.md"), "toml")[0]);
 
     let entry = |name| format!("[[kernel]]\nname = '{name}'\nprotect = 'dmr'\nscheme = 'serial'\n");
     folder.write("plan.toml", ["scale", "dense"].map(entry).concat());

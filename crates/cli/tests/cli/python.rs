@@ -24,7 +24,7 @@ fn the_package_drives_programs_workloads_and_callables() {
     let mut command = tests(&folder, &root().join(".toolchain/python/bin/python"), "test_package");
     command.env("NETWORK", network("")).env("LIBRARY", library);
     command.env("WORKLOAD", folder.known_workload(&["low_byte", "low_byte"], "1"));
-    CommandOutput::of(&mut command).assert_exit(0, &["Ran 6 tests"]);
+    CommandOutput::of(&mut command).assert_exit(0, &["Ran 7 tests"]);
 }
 
 #[test]

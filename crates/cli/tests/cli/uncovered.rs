@@ -53,7 +53,7 @@ fn corrupted_data_never_reaches_an_uncovered_launch(folder: &TestFolder) {
             .warpguard(&["inject", "-n", "9", recording])
             .success()
             .stdout
-            .contains("25.0% of device time covered")
+            .contains("take 25.0% of the device time")
     );
     folder
         .warpguard(&["inject", "--strict", recording])

@@ -229,14 +229,14 @@ impl AtRate {
 
     /// The mean share of samples that kept their classes. A trial's samples share its faults, so the
     /// interval counts trials, as many more as their shares vary less than all or nothing would.
-    pub fn accuracy(&self, samples: u64) -> Rate {
+    pub fn accuracy(&self, samples: u64, tail: f64) -> Rate {
         let (trials, [sum, squares]) = (self.hits.trials() as f64, self.right);
         let mean = sum / trials.max(1.0);
         let (variance, widest) = (squares / trials.max(1.0) - mean * mean, mean * (1.0 - mean));
         let gain =
             if variance > 1e-12 { (widest / variance).clamp(1.0, samples as f64) } else { 1.0 };
         let counted = (trials * gain).round();
-        Rate { estimate: mean, ..Rate::of((mean * counted).round() as u64, counted as u64) }
+        Rate { estimate: mean, ..Rate::binomial((mean * counted).round(), counted, tail) }
     }
 }
 

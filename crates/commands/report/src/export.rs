@@ -12,7 +12,7 @@ struct CampaignColumn<'a> {
 }
 
 /// Puts a quote before text that a spreadsheet would take for a formula.
-fn escape_formula(text: &mut Cow<str>) {
+pub(crate) fn escape_formula(text: &mut Cow<str>) {
     if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
         text.to_mut().insert(0, '\'');
     }

@@ -7,6 +7,7 @@ mod block;
 mod breakdown;
 mod campaign;
 mod charts;
+mod combined;
 mod export;
 pub mod figures;
 mod folder;
@@ -21,6 +22,7 @@ mod table;
 pub mod units;
 mod verdict;
 
+pub use combined::{CombinedFolder, fmeda_csv, fmeda_table, parts_table};
 pub use export::csv;
 pub use folder::Folder;
 pub use networks::Rates;

@@ -64,7 +64,7 @@ impl Folder {
             summary.bit_error_rates.iter().zip(&breakdown.rates).map(|(&rate, trials)| ByRate {
                 bit_error_rate: rate.into(),
                 all: of(&trials.hits),
-                accuracy: summary.samples.map(|samples| trials.accuracy(samples)),
+                accuracy: summary.samples.map(|samples| trials.accuracy(samples, summary.tail)),
             });
         let mut rates: Vec<ByRate> = rates.filter(|rate| rate.all.trials > 0).collect();
         rates.sort_by(|a, b| a.bit_error_rate.total_cmp(&b.bit_error_rate));
@@ -118,20 +118,22 @@ pub fn layers(folder: &Folder) -> Vec<Block> {
             cells(name, &Trials { trials, sdc, sdc_rate: rate }).into_iter().chain(extra).collect(),
         );
     }
-    let heads = ["layer", "trials", "sdc", "SDC rate", "95% interval", "sites", "of all sdc"];
+    let interval = summary.interval_head();
+    let heads = ["layer", "trials", "sdc", "SDC rate", &interval, "sites", "of all sdc"];
     let remark = "A launch's layer is its innermost NVTX range. Its share of all corruptions is its rate times its sites.";
-    vec![
-        Charts(vec![chart]),
-        Table(table::Table::new(heads, rows.into_iter())),
-        Remark(remark.into()),
-    ]
+    let chart = (all > 0.0).then(|| Charts(vec![chart]));
+    chart
+        .into_iter()
+        .chain([Table(table::Table::new(heads, rows)), Remark(remark.into())])
+        .collect()
 }
 
 pub fn buffers(folder: &Folder) -> Vec<Block> {
     let mut buffers = folder.rates().by_buffer;
     buffers.sort_by(|a, b| b.all.sdc_rate.low.total_cmp(&a.all.sdc_rate.low));
     let rows = buffers.iter().map(|row| cells(&row.buffer, &row.all));
-    let table = table::Table::new(["buffer", "trials", "sdc", "SDC rate", "95% interval"], rows);
+    let interval = folder.campaign.summary.interval_head();
+    let table = table::Table::new(["buffer", "trials", "sdc", "SDC rate", &interval], rows);
     if buffers.is_empty() { Vec::new() } else { vec![Table(table)] }
 }
 
@@ -171,8 +173,9 @@ pub fn bit_error_rates(folder: &Folder) -> Vec<Block> {
         rows.push(cells(name, all).into_iter().chain(accuracy).collect());
     }
     chart.line("curve", &points);
-    let more = first.accuracy.map(|_| ["accuracy", "95% interval"]);
-    let heads = ["bit error rate", "trials", "sdc", "SDC rate", "95% interval"]
+    let interval = folder.campaign.summary.interval_head();
+    let more = first.accuracy.map(|_| ["accuracy", &interval]);
+    let heads = ["bit error rate", "trials", "sdc", "SDC rate", &interval]
         .into_iter()
         .chain(more.into_iter().flatten());
     let remark = more.map(|_| Remark("Accuracy is measured against the classes without any fault, and not against labels. A trial that crashes, hangs or is unresolved has no sample right.".into()));

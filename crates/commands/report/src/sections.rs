@@ -59,7 +59,10 @@ pub fn comparison(folders: &[Folder]) -> Vec<Block> {
             .collect()
     };
     let of_plan = ["with the plan", "removed", "added time"];
-    let heads = ["folder", "faults", "trials", "SDC rate", "95% interval", "per run"];
+    let summaries = folders.iter().map(|folder| &folder.campaign.summary);
+    let least_sure = summaries.min_by(|a, b| a.confidence.total_cmp(&b.confidence));
+    let interval = least_sure.map(Summary::interval_head).unwrap_or_default();
+    let heads = ["folder", "faults", "trials", "SDC rate", &interval, "per run"];
     let is_output = |folder: &Folder| folder.campaign.summary.group == Group::Output;
     let mixed = (folders.iter().any(is_output) && !folders.iter().all(is_output)).then(|| {
         Text("These campaigns are at two levels, so their rates can't be compared. A fault of the group output has always changed what a launch wrote, whereas most others are masked before that, or crash.".into())
@@ -140,10 +143,11 @@ fn by_kernel(summary: &Summary) -> Vec<Block> {
         )
     });
     let names: Vec<_> = columns.iter().map(|outcome| outcome.name()).collect();
+    let interval = summary.interval_head();
     let heads = ["kernel", "trials", "outcomes"]
         .into_iter()
         .chain(names.clone())
-        .chain(["SDC rate", "95% interval"]);
+        .chain(["SDC rate", &interval]);
     let table = table::Table {
         total: row("all".into(), &summary.outcomes, &summary.sdc_rate),
         ..table::Table::new(heads, rows)
@@ -182,7 +186,13 @@ fn lines(folder: &Folder) -> Vec<Block> {
 }
 
 fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
-    let tail = campaign.summary.tail;
+    let (tail, interval) = (campaign.summary.tail, campaign.summary.interval_head());
+    // Each bit has few trials, so the charts would show nothing but wide intervals.
+    if campaign.summary.outcomes.corruptions().0 == 0 && !breakdown.bits.is_empty() {
+        return vec![Text(
+            "No fault corrupted data silently, in any bit or kind of instruction.".into(),
+        )];
+    }
     let by_bit = breakdown
         .bits
         .iter()
@@ -196,13 +206,13 @@ fn sensitivity(Folder { breakdown, campaign, .. }: &Folder) -> Vec<Block> {
             .chain(Cell::rate(&hits.rate(tail), hits.trials()))
             .collect()
     });
-    let heads = ["instruction group", "trials", "sdc", "of all sdc", "SDC rate", "95% interval"];
+    let heads = ["instruction group", "trials", "sdc", "of all sdc", "SDC rate", &interval];
     let charts = Some(by_bit.collect::<Vec<_>>()).filter(|charts| !charts.is_empty());
     let remark = charts.as_ref().map(|_| {
         let wide = breakdown.bits.keys().any(|kind| kind.width == 64);
         let addresses =
             if wide { " Most 64-bit values are addresses, whose upper bits crash." } else { "" };
-        Remark(format!("The lines are 95% intervals.{addresses}"))
+        Remark(format!("The lines are {interval}s.{addresses}"))
     });
     let table = (!breakdown.families.is_empty()).then(|| Table(table::Table::new(heads, rows)));
     [charts.map(Charts), remark, table].into_iter().flatten().collect()

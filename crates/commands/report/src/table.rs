@@ -70,7 +70,7 @@ impl Cell {
         Cell::number(share, percent(share))
     }
 
-    /// Two cells: the estimate, and its interval as text and as a picture.
+    /// Two cells: the estimate, and its interval as text. If the estimate is above 0, that is a picture too.
     pub fn rate(rate: &Rate, trials: u64) -> [Cell; 2] {
         let Rate { estimate, low, high } = *rate;
         let mark =
@@ -78,7 +78,9 @@ impl Cell {
         let interval = Cell::number(high, rate.interval());
         match trials {
             0 => [Cell::absent(), Cell::absent()],
-            _ => [Cell::share(estimate), Cell { mark: Some(mark), ..interval }],
+            _ => {
+                [Cell::share(estimate), Cell { mark: (estimate > 0.0).then_some(mark), ..interval }]
+            }
         }
     }
 

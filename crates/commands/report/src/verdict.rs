@@ -16,12 +16,13 @@ pub fn verdict(folder: &Folder) -> Vec<Block> {
             (of_harden(hardened, folder.plan_is_edited), &plan.invalid, &plan.setup)
         }
     };
-    let warn = |item: &Invalid| {
-        Verdict(format!("This experiment is not valid: {}.", Cell::text(item).text), "missed")
-    };
-    blocks.splice(0..0, invalid.iter().map(warn));
+    blocks.splice(0..0, invalid.iter().map(not_valid));
     blocks.push(Facts(facts(&folder.campaign, setup.as_ref())));
     blocks
+}
+
+pub fn not_valid(cause: &Invalid) -> Block {
+    Verdict(format!("This experiment is not valid: {}.", Cell::text(cause).text), "missed")
 }
 
 fn figure(name: &str, value: String, remark: String) -> [String; 3] {

@@ -37,45 +37,80 @@ pub struct CampaignResult {
 pub fn inject(
     session: &Session,
     target: &Target,
-    InjectOptions { settings, goal, shard, allow_uncovered }: InjectOptions,
+    options: InjectOptions,
     out: Option<&Path>,
 ) -> Result<CampaignResult> {
-    settings.validate(matches!(target, Target::Program { .. }))?;
-    validate_max_sdc(goal.limit)?;
-    protection::require_no_plant(&settings)?;
-    if goal.limit.is_some() && settings.bit_error_rates.len() > 1 {
-        return Err(Error::Input(
-            "--max-sdc would judge a mixture of bit error rates; give one".into(),
-        ));
+    let gate = options.goal.limit.map(|_| "--max-sdc");
+    let campaign = Prepared::new(session, target, options, gate)?;
+    campaign.run(session, (target, &session.load(target)?), out)
+}
+
+/// A campaign whose options have been checked.
+#[derive(Clone)]
+pub(crate) struct Prepared {
+    pub settings: Settings,
+    pub goal: Goal,
+    pub shard: Option<Shard>,
+    pub allow_uncovered: Option<String>,
+    /// The flag that needs a valid experiment, if any does.
+    pub gate: Option<&'static str>,
+}
+
+impl Prepared {
+    pub fn new(
+        session: &Session,
+        target: &Target,
+        InjectOptions { settings, goal, shard, allow_uncovered }: InjectOptions,
+        gate: Option<&'static str>,
+    ) -> Result<Prepared> {
+        settings.validate(matches!(target, Target::Program { .. }))?;
+        validate_max_sdc(goal.limit)?;
+        protection::require_no_plant(&settings)?;
+        if goal.limit.is_some() && settings.bit_error_rates.len() > 1 {
+            return Err(Error::Input(
+                "--max-sdc would judge a mixture of bit error rates; give one".into(),
+            ));
+        }
+        let mut settings = protection::for_faults(session, &settings);
+        // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
+        // be resumed with a different one.
+        let of_plan = settings.protection.as_mut().and_then(|policy| policy.allow_uncovered.take());
+        let prepared =
+            Prepared { settings, goal, shard, allow_uncovered: allow_uncovered.or(of_plan), gate };
+        let _ = prepared.requirements().allowed()?;
+        Ok(prepared)
     }
-    let settings = &mut protection::for_faults(session, &settings);
-    // `allow_uncovered` changes no trial. It is taken out of the settings, so that a campaign can
-    // be resumed with a different one.
-    let of_plan = settings.protection.as_mut().and_then(|policy| policy.allow_uncovered.take());
-    let allow_uncovered = allow_uncovered.or(of_plan);
-    let requirements = Requirements {
-        gate: goal.limit.map(|_| "--max-sdc"),
-        allow_uncovered: allow_uncovered.as_deref(),
-    };
-    let _ = requirements.allowed()?;
-    let LoadedTarget { recording, program } = session.load(target)?;
-    let script = session.script_for_faults(&recording, settings)?;
-    session.check_script(&script, settings, requirements)?;
-    let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
-    let identity = Identity { shard, ..session.identity(campaign_target, settings)? };
-    let shard_folder = |shard: Shard| {
-        OutFolder::for_shards(&target.short_name(), &identity)
-            .join(format!("shard-{}", shard.index))
-    };
-    let out = out.map(Path::to_owned).or(shard.map(shard_folder));
-    let mut folder =
-        OutFolder::find(out.as_deref(), &target.short_name(), Owner::Inject, &identity)?;
-    let (summary, example) =
-        session.run_campaign(campaign_target, &identity, goal, requirements, &mut folder)?;
-    session.observer.stage("writing the report");
-    crate::report::report_new_results(&folder.root)?;
-    let refusal = requirements.require(&summary.invalid, session.strict).err();
-    Ok(CampaignResult { summary, folder: folder.root, example, refusal })
+
+    pub fn requirements(&self) -> Requirements<'_> {
+        Requirements { gate: self.gate, allow_uncovered: self.allow_uncovered.as_deref() }
+    }
+
+    pub fn run(
+        &self,
+        session: &Session,
+        (target, LoadedTarget { recording, program }): (&Target, &LoadedTarget),
+        out: Option<&Path>,
+    ) -> Result<CampaignResult> {
+        let (&Prepared { ref settings, goal, shard, .. }, requirements) =
+            (self, self.requirements());
+        let script = session.script_for_faults(recording, settings)?;
+        session.check_script(&script, settings, requirements)?;
+        let campaign_target = CampaignTarget { script: &script, program: program.as_ref() };
+        let identity = Identity { shard, ..session.identity(campaign_target, settings)? };
+        let shard_folder = |shard: Shard| {
+            OutFolder::for_shards(&target.short_name(), &identity)
+                .join(format!("shard-{}", shard.index))
+        };
+        let out = out.map(Path::to_owned).or(shard.map(shard_folder));
+        let mut folder =
+            OutFolder::find(out.as_deref(), &target.short_name(), Owner::Inject, &identity)?;
+        let (summary, example) =
+            session.run_campaign(campaign_target, &identity, goal, requirements, &mut folder)?;
+        session.observer.stage("writing the report");
+        crate::report::report_new_results(&folder.root)?;
+        let refusal = requirements.require(&summary.invalid, session.strict).err();
+        Ok(CampaignResult { summary, folder: folder.root, example, refusal })
+    }
 }
 
 /// What a campaign injects faults into: a script, and the program that it was just recorded from,

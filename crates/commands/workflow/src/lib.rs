@@ -3,6 +3,7 @@
 
 mod checkpoint;
 pub mod cluster;
+mod combined;
 mod demo;
 mod devices;
 mod doctor;
@@ -16,6 +17,7 @@ mod plan;
 mod profile;
 mod protection;
 mod ptx;
+mod rates;
 mod record;
 mod report;
 mod run;
@@ -30,6 +32,7 @@ pub use checkpoint::{
     CheckpointDetails, CheckpointInfo, CheckpointSummary, UninterruptedKernel, checkpoints,
     library_flags,
 };
+pub use combined::{CombinedOptions, CombinedResult, inject_combined};
 pub use demo::unpack_demo;
 pub use doctor::{Diagnosis, KernelCoverage, Machine, SelfTest, TargetDiagnosis, doctor};
 pub use follow::follow;
@@ -39,6 +42,7 @@ pub use merge::merge;
 pub use plan::read_plan;
 pub use profile::profile;
 pub use ptx::{Pass, ptx};
+pub use rates::read_rates;
 pub use record::{RecordSummary, record};
 pub use report::{ReportFiles, report};
 pub use run::{FaultSummary, RunResult, RunSummary, run, run_checkpointed};

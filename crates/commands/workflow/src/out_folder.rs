@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 use warpguard_harden::Summary as HardenSummary;
 use warpguard_input::Claim;
-use warpguard_results::{Identity, Isolation, Settings, Store, Summary};
+use warpguard_results::{Combined, Fmeda, Identity, Isolation, Settings, Store, Summary};
 
 /// Without `--out`, campaigns get numbered folders in this one.
-const DEFAULT_PARENT: &str = "warpguard-out";
+pub const DEFAULT_PARENT: &str = "warpguard-out";
 const RESULTS: &str = Store::FILE;
 pub const REPORT: &str = "report.html";
 pub const PLAN: &str = "plan.toml";
@@ -24,6 +24,8 @@ pub const BEFORE: &str = "before";
 pub enum Owner {
     Inject,
     Harden,
+    /// `inject` with several campaigns, each in a folder of its own within this one.
+    Combined,
 }
 
 pub struct OutFolder {
@@ -37,7 +39,7 @@ pub struct OutFolder {
 }
 
 /// `STEM-1`, `STEM-2` and so on.
-fn numbered_paths(stem: &Path) -> impl Iterator<Item = PathBuf> {
+pub fn numbered_paths(stem: &Path) -> impl Iterator<Item = PathBuf> {
     (1..).map(move |number| {
         let mut name = stem.as_os_str().to_owned();
         name.push(format!("-{number}"));
@@ -48,15 +50,17 @@ fn numbered_paths(stem: &Path) -> impl Iterator<Item = PathBuf> {
 impl Owner {
     /// Fails if the folder is the other command's, or has a file of the user's that this one would replace.
     pub fn require(self, root: &Path) -> Result<()> {
-        let (marks, command) = match self {
-            Owner::Harden => (vec![root.join(RESULTS)], "inject"),
-            Owner::Inject => {
-                (vec![root.join(HardenSummary::FILE), root.join(BEFORE).join(RESULTS)], "harden")
-            }
-        };
-        if marks.iter().any(|mark| mark.exists()) {
+        let marks = [
+            (Owner::Inject, root.join(RESULTS), "`inject`"),
+            (Owner::Harden, root.join(HardenSummary::FILE), "`harden`"),
+            (Owner::Harden, root.join(BEFORE).join(RESULTS), "`harden`"),
+            (Owner::Combined, root.join(Combined::FILE), "several campaigns"),
+        ];
+        if let Some((.., command)) =
+            marks.iter().find(|(owner, mark, _)| *owner != self && mark.exists())
+        {
             return Err(Error::Input(format!(
-                "{} holds the results of `{command}`; choose another --out",
+                "{} holds the results of {command}; choose another --out",
                 root.display()
             )));
         }
@@ -69,6 +73,7 @@ impl Owner {
         let names = match self {
             Owner::Inject => &[SUMMARY, REPORT][..],
             Owner::Harden => &[HardenSummary::FILE, HardenSummary::AUDIT, REPORT],
+            Owner::Combined => &[Combined::FILE, Fmeda::FILE, REPORT],
         };
         names.iter().try_for_each(|name| require_ours(&root.join(name)))?;
         if self == Owner::Harden { Owner::Inject.require(&root.join(BEFORE)) } else { Ok(()) }
@@ -153,7 +158,7 @@ impl OutFolder {
     /// The folder with the campaign's own files.
     fn campaign(&self) -> PathBuf {
         match self.owner {
-            Owner::Inject => self.root.clone(),
+            Owner::Inject | Owner::Combined => self.root.clone(),
             Owner::Harden => self.root.join(BEFORE),
         }
     }
@@ -249,6 +254,7 @@ pub fn difference(stored: &Identity, new: &Identity, folder: &Path) -> Option<St
         let flag = match key.as_str() {
             "launches" => "--launch".into(),
             "tolerance" => "--rtol, --atol, --dtype or --top-k".into(),
+            "aim" => "--sm, --lane or --opcode".into(),
             "bit_error_rates" => "--bit-error-rate".into(),
             "duration" if value.is_null() => return Some("--duration transient".into()),
             "duration" if !value.is_string() => "--duration or --active".into(),

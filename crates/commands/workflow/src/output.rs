@@ -7,7 +7,9 @@ use warpguard_error::{Error, Result};
 
 /// For each kind of file that warpguard writes: the end of its name, and a text that every release
 /// has put near its start.
-const SIGNATURES: [(&str, &str); 7] = [
+const SIGNATURES: [(&str, &str); 9] = [
+    ("combined.json", "\"worst\":"),
+    ("fmeda.csv", "element,duration,group,input,raw_fit"),
     (".html", "<title>warpguard: "),
     (".htm", "<title>warpguard: "),
     ("summary.json", "\"trials_per_second\":"),

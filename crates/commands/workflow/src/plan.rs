@@ -139,7 +139,7 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
 }
 
 /// Reads one of `all` by its name. `also` is appended to the list of names in the error message.
-fn one_of<T: Display + Copy>(node: Node, all: &[T], also: &str) -> Parsed<T> {
+pub(crate) fn one_of<T: Display + Copy>(node: Node, all: &[T], also: &str) -> Parsed<T> {
     let (text, names) = (node.word()?, all.iter().map(T::to_string).collect::<Vec<_>>());
     let found = names.iter().position(|name| *name == text);
     found

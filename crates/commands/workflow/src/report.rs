@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use warpguard_error::{Error, Result};
 use warpguard_harden::Summary;
 use warpguard_protect::Kernels;
-use warpguard_report::{Folder, Rates};
-use warpguard_results::Store;
+use warpguard_report::{CombinedFolder, Folder, Rates};
+use warpguard_results::{Combined, Fmeda, Store};
 
 /// The files that were written, and the rates in them that no summary has.
 #[derive(Debug, Clone)]
@@ -22,7 +22,7 @@ pub struct ReportFiles {
 /// Writes the report. `out` is an HTML file or a folder for one. By default, the report of one
 /// folder goes into that folder, and the report of several into the current one.
 pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Result<ReportFiles> {
-    let opened = folders.iter().map(|path| open(path)).collect::<Result<Vec<_>>>()?;
+    let (opened, page) = open_all(folders)?;
     opened.iter().try_for_each(Folder::verify)?;
     csv.map_or(Ok(()), require_not_a_result_file)?;
     let is_page = |path: &Path| {
@@ -40,7 +40,7 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
         (None, _) => REPORT.into(),
     };
     warpguard_input::require_distinct([report.as_path()], csv).map_err(Error::Input)?;
-    write_page(&opened, &report)?;
+    replace(&report, |draft| std::fs::write(draft, page))?;
     if let Some(path) = csv {
         let file = std::fs::File::create(path).map_err(Error::input(path))?;
         warpguard_report::csv(&opened, file)
@@ -55,12 +55,23 @@ pub fn report(folders: &[PathBuf], out: Option<&Path>, csv: Option<&Path>) -> Re
 
 /// Writes the report of a campaign that has just ended, whose results need no second check.
 pub(crate) fn report_new_results(folder: &Path) -> Result<()> {
-    write_page(&[open(folder)?], &folder.join(REPORT))
+    let (_, page) = open_all(&[folder.to_owned()])?;
+    replace(&folder.join(REPORT), |draft| std::fs::write(draft, page))
 }
 
-fn write_page(folders: &[Folder], path: &Path) -> Result<()> {
-    let page = warpguard_report::html(folders)?;
-    replace(path, |draft| std::fs::write(draft, page))
+/// The campaigns in the folders, and their page. Beside other folders, one with several campaigns counts as those.
+fn open_all(folders: &[PathBuf]) -> Result<(Vec<Folder>, String)> {
+    let mut opened = Vec::new();
+    for path in folders {
+        match path.join(Combined::FILE).exists().then(|| CombinedFolder::open(path)).transpose()? {
+            Some(combined) if folders.len() == 1 => {
+                return combined.html().map(|page| (combined.parts, page));
+            }
+            Some(combined) => opened.extend(combined.parts),
+            None => opened.push(open(path)?),
+        }
+    }
+    warpguard_report::html(&opened).map(|page| (opened, page))
 }
 
 fn open(path: &Path) -> Result<Folder> {
@@ -79,10 +90,21 @@ fn open(path: &Path) -> Result<Folder> {
 }
 
 fn require_not_a_result_file(csv: &Path) -> Result<()> {
-    let ours = [Store::FILE, PLAN, RECORDING, REPORT, SUMMARY, Summary::FILE, Summary::AUDIT];
+    let ours = [
+        Store::FILE,
+        PLAN,
+        RECORDING,
+        REPORT,
+        SUMMARY,
+        Summary::FILE,
+        Summary::AUDIT,
+        Combined::FILE,
+        Fmeda::FILE,
+    ];
     let Ok(real) = csv.canonicalize() else { return Ok(()) };
-    let among_results =
-        [Store::FILE, Summary::FILE].iter().any(|mark| real.with_file_name(mark).exists());
+    let among_results = [Store::FILE, Summary::FILE, Combined::FILE]
+        .iter()
+        .any(|mark| real.with_file_name(mark).exists());
     if among_results && ours.iter().any(|name| real.ends_with(name)) {
         return Err(Error::Input(format!(
             "--csv would overwrite {}, which is part of the results; choose another name",

@@ -87,8 +87,9 @@ impl<'s> Campaign<'s> {
             program.is_some(),
             &scratch.join(Rerun::REFERENCE),
         )?;
+        let is_aimed = warpguard_results::name_filter("--opcode", &settings.aim.opcode)?;
         let take_census = |Machine { injector, device, .. }: &Machine| {
-            settings.duration.lasts().then(|| injector.census(&**device)).transpose()
+            settings.duration.lasts().then(|| injector.census(&**device, &is_aimed)).transpose()
         };
         let mut census = take_census(&machines[0])?;
         let plain_sites = sites::plain(script, &settings, &baseline, census.as_ref());
@@ -154,6 +155,13 @@ impl<'s> Campaign<'s> {
             ready.regions.unread.iter().for_each(|&launch| runner.baseline.unread[launch] = true);
             runner.baseline.notes.extend(ready.notes);
             runner.regions = Some(ready.regions);
+        }
+        if runner.lanes.is_empty() && !runner.settings.aim.is_anywhere() {
+            return Err(warpguard_error::Error::Input(format!(
+                "without a fault, nothing of the group {} ran{}; choose another --sm, --lane or --opcode",
+                runner.settings.group,
+                runner.settings.aim.describe().replace(',', "")
+            )));
         }
         let population = sites::population(&runner, &plain_sites, None)?;
         if runner.settings.needs_program() {

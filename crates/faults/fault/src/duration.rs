@@ -20,6 +20,15 @@ impl Duration {
         !self.is_transient()
     }
 
+    /// Its name without a share.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Duration::Transient => "transient",
+            Duration::Permanent => "permanent",
+            Duration::Intermittent(_) => "intermittent",
+        }
+    }
+
     pub fn is_transient(&self) -> bool {
         *self == Duration::Transient
     }
@@ -28,9 +37,8 @@ impl Duration {
 impl std::fmt::Display for Duration {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
-            Duration::Transient => f.write_str("transient"),
-            Duration::Permanent => f.write_str("permanent"),
-            Duration::Intermittent(percent) => write!(f, "intermittent-{percent}"),
+            Duration::Intermittent(percent) => write!(f, "{}-{percent}", self.name()),
+            _ => f.write_str(self.name()),
         }
     }
 }

@@ -150,9 +150,16 @@ impl Injector {
         self.lasting = None;
     }
 
-    /// The opcodes that lanes have run since [`Census::clear`].
-    pub fn census(&self, device: &dyn Device) -> Result<Census> {
-        Census::read(device, self.sandbox.all_sites().map(|site| site.opcode()).collect())
+    /// The opcodes that lanes have run since [`Census::clear`], of those whose name `is_wanted`.
+    pub fn census(&self, device: &dyn Device, is_wanted: impl Fn(&str) -> bool) -> Result<Census> {
+        Census::read(
+            device,
+            self.sandbox
+                .all_sites()
+                .filter(|site| is_wanted(&site.instruction))
+                .map(|site| site.opcode())
+                .collect(),
+        )
     }
 
     /// Where the latest injected fault fired, if it did.

@@ -27,9 +27,9 @@ impl Counts {
     }
 
     /// The unweighted rate, which is right only for trials that are a uniform sample.
-    pub(crate) fn sdc_rate(&self) -> Rate {
+    pub(crate) fn sdc_rate(&self, tail: f64) -> Rate {
         let (hits, trials) = self.corruptions();
-        Rate::of(hits, trials)
+        Rate::binomial(hits as f64, trials as f64, tail)
     }
 }
 

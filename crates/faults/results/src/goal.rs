@@ -41,11 +41,20 @@ pub struct Goal {
     pub limit: Option<f64>,
     /// The chance that the truth may lie beyond each end of the final interval.
     pub tail: f64,
+    /// The level that the verdict states. Its campaigns may share a tail, and so each have a smaller one.
+    pub confidence: f64,
 }
 
 impl Default for Goal {
     fn default() -> Goal {
-        Goal { trials: None, margin: None, margin_per_run: false, limit: None, tail: TAIL }
+        Goal {
+            trials: None,
+            margin: None,
+            margin_per_run: false,
+            limit: None,
+            tail: TAIL,
+            confidence: stats::CONFIDENCE,
+        }
     }
 }
 
@@ -80,7 +89,7 @@ impl Goal {
     /// fixed in advance.
     pub fn for_shards(self, strata: &Strata) -> Goal {
         let needed = self.margin.map(|margin| {
-            (stats::trials_for_any_rate(margin) as f64 * strata.thinning()).ceil() as u64
+            (stats::trials_for_any_rate(margin, self.tail) as f64 * strata.thinning()).ceil() as u64
         });
         let trials = needed.into_iter().chain(self.trials).min().unwrap_or(DEFAULT_TRIALS);
         Goal { trials: Some(trials), margin: None, ..self }

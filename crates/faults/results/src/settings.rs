@@ -34,6 +34,8 @@ pub struct Settings {
     /// The chances that a bit flips. The trials take them in turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bit_error_rates: Vec<BitErrorRate>,
+    #[serde(default, skip_serializing_if = "LaneAim::is_anywhere")]
+    pub aim: LaneAim,
     /// For `--top-k`, the length of a row of scores, in place of that of a buffer's shape.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classes: Option<u64>,
@@ -69,6 +71,7 @@ impl Default for Settings {
             shape: Shape::Element,
             faults: None,
             bit_error_rates: Vec::new(),
+            aim: LaneAim::default(),
             classes: None,
             metric: None,
             tolerance: Tolerance::default(),
@@ -118,12 +121,15 @@ impl Settings {
     pub fn validate(&self, has_program: bool) -> Result<()> {
         let _ = kernel_filter(self.kernel.as_deref())?;
         let _ = (name_filter("--range", &self.range)?, name_filter("--buffer", &self.buffer)?);
+        let _ = name_filter("--opcode", &self.aim.opcode)?;
         self.protection.as_ref().map_or(Ok(()), Policy::validate).map_err(Error::Input)?;
         self.validate_for_data().map_err(|problem| Error::Input(problem.into()))?;
         let problem = if self.needs_program() && !has_program {
             "--isolate process and --judge program need the program itself; give it after `--`"
         } else if self.bit.is_some() && matches!(self.model, Model::Random | Model::Zero) {
             "--bit goes with a --model that changes bits; random and zero change the whole value"
+        } else if !self.aim.is_anywhere() && !self.duration.lasts() {
+            "--sm, --lane and --opcode aim a fault that lasts; give only --duration permanent or intermittent"
         } else if self.model.sticks() && !self.duration.lasts() {
             "only a fault that lasts can stick; add --duration permanent or intermittent"
         } else if self.duration.lasts() && (self.group.hits_data() || self.group.hits_terms()) {
@@ -177,6 +183,33 @@ pub fn name_filter(flag: &str, pattern: &Option<String>) -> Result<impl Fn(&str)
     let regex = pattern.as_deref().map(regex::Regex::new).transpose();
     let regex = regex.map_err(|error| Error::Input(format!("{flag}: {error}")))?;
     Ok(move |name: &str| regex.as_ref().is_none_or(|regex| regex.is_match(name)))
+}
+
+/// The places that a lasting fault may have. `None` allows all.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneAim {
+    pub sm: Option<u32>,
+    pub lane: Option<u32>,
+    /// A regular expression for the mnemonic with its modifiers.
+    pub opcode: Option<String>,
+}
+
+impl LaneAim {
+    pub fn is_anywhere(&self) -> bool {
+        *self == LaneAim::default()
+    }
+
+    /// Its conditions, each after a comma.
+    pub fn describe(&self) -> String {
+        let opcode =
+            self.opcode.as_ref().map(|pattern| format!(", in opcodes that match `{pattern}`"));
+        let parts = [
+            self.sm.map(|sm| format!(", on SM {sm}")),
+            self.lane.map(|lane| format!(", in lane {lane}")),
+            opcode,
+        ];
+        parts.into_iter().flatten().collect()
+    }
 }
 
 /// What counts as wrong.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use statrs::function::beta::beta_reg;
 use statrs::function::erf::erfc_inv;
 
-/// An estimate with its two-sided interval, which covers the truth at least 95% of the time.
+/// An estimate with its two-sided interval, which usually covers the truth at least 95% of the time.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Rate {
     pub estimate: f64,
@@ -16,7 +16,8 @@ pub struct Rate {
     pub high: f64,
 }
 
-/// The chance that the truth may lie beyond each end of an interval.
+/// The usual level of an interval, and the chance that the truth may then lie beyond each end.
+pub const CONFIDENCE: f64 = 0.95;
 pub const TAIL: f64 = 0.025;
 /// Beyond this many hits and as many misses, the beta function's series converges too slowly, and
 /// Wilson's interval with a continuity correction agrees with the exact one to many digits.
@@ -33,7 +34,7 @@ impl Rate {
         Rate::binomial(hits as f64, trials as f64, TAIL)
     }
 
-    fn binomial(hits: f64, trials: f64, tail: f64) -> Rate {
+    pub fn binomial(hits: f64, trials: f64, tail: f64) -> Rate {
         if trials == 0.0 {
             return Rate::UNKNOWN;
         }
@@ -69,6 +70,11 @@ impl Rate {
 /// Formats a share in percent, with enough digits that it is never shown as 0 or 100% unless it is.
 pub fn percent(share: f64) -> String {
     format!("{:.*}%", digits(share), share * 100.0)
+}
+
+/// Formats a level of confidence, such as `95%` or `99.9%`.
+pub fn level(confidence: f64) -> String {
+    format!("{}%", (confidence * 1e11).round() / 1e9)
 }
 
 /// Formats a share in percent. `round` gets it in units of its last digit.
@@ -114,9 +120,9 @@ fn lower(k: f64, n: f64, tail: f64) -> f64 {
 
 /// The number of uniform trials that bring the interval within `margin`, whatever the rate turns
 /// out to be.
-pub fn trials_for_any_rate(margin: f64) -> u64 {
+pub fn trials_for_any_rate(margin: f64, tail: f64) -> u64 {
     // The normal approximation at a rate of one half, and the exact interval's extra width.
-    ((normal_quantile(TAIL) / (2.0 * margin)).powi(2) + 1.0 / margin).ceil() as u64 + 2
+    ((normal_quantile(tail) / (2.0 * margin)).powi(2) + 1.0 / margin).ceil() as u64 + 2
 }
 
 /// The chance of each number of hits in `trials`, for tests that compute coverage exactly.
@@ -180,7 +186,7 @@ mod tests {
     #[test]
     fn a_fixed_number_of_trials_serves_any_rate() {
         for margin in [0.3, 0.1, 0.03, 0.01, 0.001] {
-            let trials = trials_for_any_rate(margin);
+            let trials = trials_for_any_rate(margin, TAIL);
             let widest = (0..=50)
                 .map(|percent| Rate::of(trials * percent / 100, trials).margin())
                 .fold(0.0, f64::max);

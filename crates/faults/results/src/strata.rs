@@ -160,12 +160,21 @@ impl Strata {
         self.sample(|stratum| stratum.layer == layer, Stratum::corruptions)
     }
 
+    /// The sample of these outcomes per fault.
+    pub fn sample_of(&self, over: LaunchScope, outcomes: &[Outcome]) -> Sample {
+        let hits =
+            |stratum: &Stratum| outcomes.iter().map(|outcome| stratum.outcomes[*outcome]).sum();
+        self.sample(|stratum| over.has(stratum), hits)
+    }
+
     /// The sample of crashes and hangs per fault.
     pub fn crashes(&self) -> Sample {
-        self.sample(
-            |_| true,
-            |stratum| stratum.outcomes[Outcome::Crash] + stratum.outcomes[Outcome::Hang],
-        )
+        self.sample_of(LaunchScope::All, &[Outcome::Crash, Outcome::Hang])
+    }
+
+    /// The rate per run of these outcomes, over the launches that a [gate](Self::gated) would choose for them.
+    pub fn highest_per_run(&self, outcomes: &[Outcome], tail: f64) -> (LaunchScope, Rate) {
+        self.highest(tail, |over| self.sample_of(over, outcomes))
     }
 
     /// The factor by which protection has multiplied the sites. A rate per fault times this is the
@@ -173,6 +182,14 @@ impl Strata {
     pub fn exposure(&self, over: LaunchScope) -> f64 {
         let plain = self.sum(over, |stratum| stratum.plain_sites);
         if plain > 0.0 && self.sites(over) > 0.0 { self.sites(over) / plain } else { 1.0 }
+    }
+
+    /// What the reader of a rate per fault must know if protection has multiplied the sites.
+    pub fn exposure_note(&self) -> Option<String> {
+        let exposure = self.exposure(LaunchScope::All);
+        (exposure > 1.005).then(|| {
+            format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
+        })
     }
 
     /// The rate of silent corruptions per run. See [`exposure`](Self::exposure).
@@ -212,11 +229,15 @@ impl Strata {
 
     /// The rate per run over the launches that are read; or over all launches where that reaches
     /// higher, since a fault in an unread launch can still write to a wrong address.
-    fn gated_by(&self, tail: f64, sample: impl Fn(LaunchScope) -> Sample) -> Rate {
-        let rate = |over| sample(over).rate(tail).times(self.exposure(over));
+    fn highest(&self, tail: f64, sample: impl Fn(LaunchScope) -> Sample) -> (LaunchScope, Rate) {
+        let rate = |over| (over, sample(over).rate(tail).times(self.exposure(over)));
         let read = rate(LaunchScope::Read);
         let all = self.0.iter().any(|stratum| stratum.unread).then(|| rate(LaunchScope::All));
-        all.filter(|all| all.high > read.high).unwrap_or(read)
+        all.filter(|all| all.1.high > read.1.high).unwrap_or(read)
+    }
+
+    fn gated_by(&self, tail: f64, sample: impl Fn(LaunchScope) -> Sample) -> Rate {
+        self.highest(tail, sample).1
     }
 
     /// The rate that a gate compares with its limit.

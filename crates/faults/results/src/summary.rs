@@ -5,7 +5,7 @@ mod text;
 pub use text::left_out;
 
 use crate::validity::BLIND_AFTER;
-use crate::{Cause, Counts, Invalid, LaunchScope, Rate, Setup, Shard, Strata, TAIL};
+use crate::{Cause, Counts, Invalid, LaneAim, LaunchScope, Rate, Setup, Shard, Strata, TAIL};
 use serde::{Deserialize, Serialize};
 use warpguard_device::DeviceKind;
 use warpguard_fault::{BitErrorRate, Duration, Group, Model, Shape};
@@ -32,6 +32,9 @@ pub struct Summary {
     pub shape: Shape,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub buffer: Option<String>,
+    /// Where lasting faults were aimed.
+    #[serde(default, skip_serializing_if = "LaneAim::is_anywhere")]
+    pub aim: LaneAim,
     /// These two are set if a trial has several faults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub faults_per_trial: Option<u32>,
@@ -84,6 +87,9 @@ pub struct Summary {
     /// What each end of the intervals leaves out. It is smaller where the campaign has stopped by itself.
     #[serde(default = "usual_tail")]
     pub tail: f64,
+    /// The level that all intervals have at least.
+    #[serde(default = "usual_confidence")]
+    pub confidence: f64,
     pub kernels: Vec<KernelSummary>,
     /// The innermost NVTX ranges, in the order of their first launches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -101,6 +107,10 @@ pub struct Summary {
     /// After a merge, the shards that it lacks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_shards: Vec<u32>,
+}
+
+fn usual_confidence() -> f64 {
+    crate::CONFIDENCE
 }
 
 fn usual_tail() -> f64 {
@@ -123,7 +133,7 @@ impl Summary {
         let is_stratified = !strata.0.is_empty();
         self.sdc_rate = match is_stratified {
             true => strata.corruptions(LaunchScope::All).rate(tail),
-            false => self.outcomes.sdc_rate(),
+            false => self.outcomes.sdc_rate(tail),
         };
         [self.sdc_rate_per_run, self.sdc_rate_read] = [LaunchScope::All, LaunchScope::Read]
             .map(|over| is_stratified.then(|| strata.per_run(over, tail)));
@@ -131,7 +141,7 @@ impl Summary {
             row.trials = row.outcomes.total();
             row.sdc_rate = match is_stratified && self.duration.is_transient() {
                 true => strata.corruptions_in(&row.mangled, LaunchScope::All).rate(tail),
-                false => row.outcomes.sdc_rate(),
+                false => row.outcomes.sdc_rate(tail),
             };
         }
         self.layers = LayerSummary::of(strata, tail);
@@ -154,7 +164,8 @@ impl Summary {
         self.voter.outcomes.add(&other.voter.outcomes);
         (self.trials, self.voter.trials) = (self.outcomes.total(), self.voter.outcomes.total());
         self.strata.add(&other.strata);
-        self.tail = self.tail.min(other.tail);
+        (self.tail, self.confidence) =
+            (self.tail.min(other.tail), self.confidence.max(other.confidence));
         for item in other.invalid {
             self.invalid.extend((!self.invalid.contains(&item)).then_some(item));
         }

@@ -60,7 +60,7 @@ impl<'a, 's> PlanEvaluator<'a, 's> {
             (None, Some(margin)) => (self.options.trials, Some(margin)),
             _ => (trials.or(Some(self.options.base_trials())), None),
         };
-        warpguard_results::Goal { trials, margin, margin_per_run: true, limit: None, tail }
+        warpguard_results::Goal { trials, margin, margin_per_run: true, tail, ..Default::default() }
     }
 
     /// The device for timing, which is opened if it isn't open.

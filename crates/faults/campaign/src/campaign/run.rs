@@ -152,7 +152,14 @@ impl Campaign<'_> {
         hit_lines::add_lines(&mut provenance, self.runner.script, &counts, store)?;
         store.set_provenance(&provenance)?;
         let counted = self.summarise(store, &counts, state)?;
-        let mut summary = Summary { shard, invalid, tail, setup: Some(setup), ..counted };
+        let mut summary = Summary {
+            shard,
+            invalid,
+            tail,
+            confidence: goal.confidence,
+            setup: Some(setup),
+            ..counted
+        };
         summary.conclude(goal.limit);
         if goal.excess(&summary.strata, tail) > 1.0 {
             let trials = summary.trials;

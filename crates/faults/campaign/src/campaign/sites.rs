@@ -9,11 +9,17 @@ use std::ops::Range;
 use warpguard_error::Result;
 use warpguard_fault::{Census, Group, Place};
 use warpguard_replay::{Script, Step};
-use warpguard_results::{LaunchSites, Population, Settings};
+use warpguard_results::{LaneAim, LaunchSites, Population, Settings};
 
 /// Every place that a lasting fault can have; none if faults are transient.
 pub fn lanes(settings: &Settings, census: Option<&Census>) -> Vec<Place> {
-    census.iter().flat_map(|census| census.places(settings.group, settings.duration)).collect()
+    let LaneAim { sm: wanted_sm, lane: wanted_lane, .. } = settings.aim;
+    let is_aimed = |place: &Place| matches!(*place, Place::Lane { sm, lane, .. } if wanted_sm.unwrap_or(sm) == sm && wanted_lane.unwrap_or(lane) == lane);
+    census
+        .iter()
+        .flat_map(|census| census.places(settings.group, settings.duration))
+        .filter(is_aimed)
+        .collect()
 }
 
 /// The sites of each launch. `lanes` is the number of places that a lasting fault can have. They all

@@ -25,10 +25,7 @@ impl Campaign<'_> {
         let (outcomes, voter) = (counts.total(), counts.voter);
         let seconds: f64 = store.get("seconds")?.unwrap_or(0.0);
         let mut notes = baseline.notes.clone();
-        let exposure = counts.strata.exposure(LaunchScope::All);
-        notes.extend((exposure > 1.005).then(|| {
-            format!("protection gives {exposure:.2} times as many places to hit, so compare the rate per run with an unprotected program's, as a gate does")
-        }));
+        notes.extend(counts.strata.exposure_note());
         match self.runner.rerun.get() {
             Some(Ok(rerun)) => notes.extend(rerun.note()),
             Some(Err(error)) => notes.push(format!("some trials are unresolved, since they could not be finished in the program: {error}")),
@@ -81,11 +78,13 @@ impl Campaign<'_> {
             covered: script.covered(),
             launches_left_out: left_out.count() as u64,
             unread_launches: self.unread_launches(),
-            exposure: Some(exposure),
+            exposure: Some(counts.strata.exposure(LaunchScope::All)),
             sdc_rate: Rate::UNKNOWN,
             sdc_rate_per_run: None,
             sdc_rate_read: None,
             tail: TAIL,
+            confidence: warpguard_results::CONFIDENCE,
+            aim: settings.aim.clone(),
             gate: None,
             invalid: Vec::new(),
             setup: None,

@@ -105,10 +105,10 @@ impl Summary {
     pub fn scope(&self) -> String {
         let covered = percent(self.covered);
         match self.launches_left_out {
-            0 => format!("with {covered} of device time covered"),
+            0 => format!("in kernels that take {covered} of the device time"),
             _ if self.covered < 1.0 => {
                 format!(
-                    "in the chosen launches; without a choice, {covered} of device time would be covered"
+                    "in the chosen launches; without a choice, faults could hit kernels that take {covered} of the device time"
                 )
             }
             _ => "in the chosen launches".into(),
@@ -127,7 +127,12 @@ impl Summary {
                 format!("{} (intermittent, active in {percent}% of kernel runs)", self.model)
             }
         };
-        change + &buffers.unwrap_or_default()
+        change + &buffers.unwrap_or_default() + &self.aim.describe()
+    }
+
+    /// The head of a column of intervals.
+    pub fn interval_head(&self) -> String {
+        format!("{} interval", crate::level(self.confidence))
     }
 
     /// Describes the faults that the rates are of.
