@@ -10,18 +10,17 @@ use crate::hits::{Hit, Hits, Weights};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::resume_unwind;
-use std::thread::ScopedJoinHandle;
 use warpguard_error::Result;
-use warpguard_fault::{Model, Outcome};
+use warpguard_fault::{Model, Outcome, in_parallel};
 use warpguard_ir::{Family, Instruction};
 use warpguard_results::{Rate, Row, Store, Summary};
 
 /// The powers of ten into which relative errors are sorted. Smaller and larger errors count with
 /// the first and the last.
 pub const DECADES: std::ops::RangeInclusive<i32> = -8..=3;
-/// The threads that read the trials. Each has a cache of its own, so more would cost memory.
-const READERS: u64 = 4;
+/// The most threads that read the trials, and the fewest trials that one of them reads.
+const READERS: usize = 16;
+const TRIALS_PER_READER: u64 = 1 << 14;
 
 /// The text that a line number refers to: a source file, or the PTX of the kernel with this mangled
 /// name.
@@ -83,20 +82,14 @@ impl Breakdown {
         let (file, summary) = (&campaign.path.join(Store::FILE), &campaign.summary);
         let weights = &Weights::of(campaign)?;
         let end = campaign.store.end()?;
-        let share = end.div_ceil(READERS);
-        let parts = std::thread::scope(|scope| {
-            let read = |part: u64| {
-                let trials = part * share..end.min((part + 1) * share);
-                scope.spawn(move || Breakdown::part(&Store::read(file)?, summary, weights, &trials))
-            };
-            let readers = Vec::from_iter((0..READERS).map(read));
-            let finish = |reader: ScopedJoinHandle<_>| {
-                reader.join().unwrap_or_else(|panic| resume_unwind(panic))
-            };
-            readers.into_iter().map(finish).collect::<Result<Vec<_>>>()
-        })?;
+        let share = end.div_ceil(READERS as u64).max(TRIALS_PER_READER);
+        let read = |start: u64| {
+            Breakdown::part(&Store::read(file)?, summary, weights, &(start..end.min(start + share)))
+        };
+        let parts = in_parallel(READERS, (0..end.max(1)).step_by(share as usize), read);
         let (mut all, mut instructions) = (Breakdown::default(), HitInstructions::new());
-        for (values, part_instructions) in parts {
+        for part in parts {
+            let (values, part_instructions) = part?;
             all.join_values(values);
             for (line, on_line) in part_instructions {
                 instructions.entry(line).or_default().extend(on_line);

@@ -286,7 +286,7 @@ fn uncovered(
     };
     let each = if summary.amount().is_some() { "trial" } else { "fault" };
     let limits = format!(
-        "{level} Rates are for each {each}, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification."
+        "{level} A campaign's rates are for each {each}, not for each hour. Intervals cover sampling and nothing else. warpguard has no safety certification."
     );
     list.into_iter().chain(scope).chain(notes).chain([Remark(limits)]).collect()
 }

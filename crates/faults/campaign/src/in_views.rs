@@ -139,7 +139,7 @@ impl<'s> TrialRunner<'s> {
             if script.launches_after_reading() {
                 views.remove_finished(after_tolerable_error);
             }
-            views.remove_finished(|evidence| Some(ReplayResult::Settled(evidence.clone())));
+            views.remove_finished(|evidence| Some(ReplayResult::Settled(evidence.clone().into())));
             take_results(views);
             self.blocks_in_views.fetch_add(std::mem::take(&mut views.blocks_run), Relaxed);
             machine.require_running(&Sandbox::report(&*machine.device)?)?;

@@ -170,6 +170,7 @@ impl<'s> TrialRunner<'s> {
         &self,
         machine: &mut Machine<'s>,
         has_views: bool,
+        threads: usize,
     ) -> Result<Option<BlockReplay>> {
         let protection = &self.settings.protection;
         let suits = (0..self.script.launches.len()).any(|launch| self.suits_blocks(launch));
@@ -187,7 +188,7 @@ impl<'s> TrialRunner<'s> {
                 .build_ahead(self.fault_free(), &kinds, |kernel| self.kernel_suits_blocks(kernel));
         }
         let mirrors = protection.as_ref().map_or(1, |policy| policy.mirrors());
-        Ok(BlockReplay::new(&*machine.device, &self.script.extent, mirrors)?)
+        Ok(BlockReplay::new(&*machine.device, &self.script.extent, mirrors, threads)?)
     }
 
     /// See [`sweep::sweep`].

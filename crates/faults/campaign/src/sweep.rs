@@ -3,7 +3,7 @@
 use crate::baseline::Baseline;
 use warpguard_error::Result;
 use warpguard_fault::{
-    ActiveTrial, BlockReplay, Fault, LaunchMode, Limits, ReplayResult, Sandbox, Tolerance,
+    BlockReplay, Fault, LaunchMode, Limits, ReplayResult, Sandbox, Tolerance, Verdict,
 };
 use warpguard_recording::Op;
 use warpguard_replay::{Machine, Step};
@@ -106,18 +106,13 @@ impl Sweep<'_, '_> {
     /// Compares what each active trial's host would read with the fault-free data.
     fn read(&mut self, index: usize) -> Result<()> {
         let (Baseline { reference, reads, .. }, tolerance) = (self.baseline, self.tolerance);
-        let mut failure = Ok(());
-        self.block_replay().remove_finished(|trial: &mut ActiveTrial| {
-            match reference.compare_delta(&trial.delta, &reads[index], tolerance) {
-                Ok(Some(found)) => {
-                    trial.evidence.difference.add(&found);
-                    return (found.intolerable > 0).then(|| trial.settle());
-                }
-                Ok(None) => {}
-                Err(error) => failure = Err(error.into()),
-            }
-            Some(ReplayResult::Unsure)
-        });
-        failure
+        Ok(self.block_replay().judge(|trial| {
+            let Some(found) = reference.compare_delta(&trial.delta, &reads[index], tolerance)?
+            else {
+                return Ok(Some(Verdict::Unsure));
+            };
+            trial.evidence.difference.add(&found);
+            Ok((found.intolerable > 0).then_some(Verdict::Settled))
+        })?)
     }
 }

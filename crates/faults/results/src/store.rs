@@ -25,7 +25,8 @@ use warpguard_fault::Outcome;
 pub const FORMAT_VERSION: u32 = 3;
 /// SQLite's mark of the file's format: "WGRS".
 const APPLICATION_ID: u32 = 0x5747_5253;
-const CACHE_KIB: i32 = 16 << 10;
+/// SQLite writes each page with a system call of its own.
+const PAGE_BYTES: u32 = 16 << 10;
 
 /// An open file of results: the trials, and entries of JSON about the campaign.
 pub struct Store {
@@ -80,7 +81,9 @@ impl Store {
                     "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
                 );
                 let schema = include_str!("schema.sql");
-                let created = connection.execute_batch(&format!("BEGIN; {marks} {schema} COMMIT;"));
+                let created = connection.execute_batch(&format!(
+                    "PRAGMA page_size = {PAGE_BYTES}; BEGIN; {marks} {schema} COMMIT;"
+                ));
                 created.map_err(store.failed())?;
             }
             (APPLICATION_ID, version @ 1..=FORMAT_VERSION) => store.version.set(version),
@@ -97,8 +100,6 @@ impl Store {
                 )));
             }
         }
-        // The trials of a batch come in any order, and their pages should be at hand.
-        connection.pragma_update(None, "cache_size", -CACHE_KIB).map_err(unreadable)?;
         store.verify_entries().map(|()| store)
     }
 
@@ -147,7 +148,7 @@ impl Store {
 
     /// Replaces all entries by the identity of a new campaign. The store must have no trials.
     pub fn begin(&self, identity: &Identity) -> Result<()> {
-        self.in_transaction(|_| {
+        self.in_transaction(|| {
             self.connection.execute("DELETE FROM campaign", []).map_err(self.failed())?;
             self.set("identity", identity)
         })

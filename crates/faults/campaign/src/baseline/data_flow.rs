@@ -168,16 +168,7 @@ fn compile(device: &dyn Device, script: &Script) -> Vec<Option<KernelId>> {
         device.compile(&writers::trace_writers(silent, &layout).to_ptx(), &kernel.name).ok()
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    std::thread::scope(|scope| {
-        let chunks = script.kernels.chunks(script.kernels.len().div_ceil(cores).max(1));
-        let threads: Vec<_> = chunks
-            .map(|kernels| scope.spawn(|| kernels.iter().map(build).collect::<Vec<_>>()))
-            .collect();
-        let results = threads.into_iter().map(|thread| thread.join());
-        results
-            .flat_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+    warpguard_fault::in_parallel(cores, &script.kernels, build)
 }
 
 /// Launches the tracing build, and returns whether that was possible. It may need more registers

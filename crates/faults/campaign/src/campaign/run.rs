@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::Instant;
 use warpguard_error::{Error, Result};
-use warpguard_fault::Outcome;
+use warpguard_fault::{Outcome, TRIALS_PER_THREAD, in_parallel};
 use warpguard_replay::BlackBoxRole;
 use warpguard_results::{Goal, Invalid, Look, Provenance, Setup, Shard, Store, Summary};
 
@@ -114,7 +114,7 @@ impl Campaign<'_> {
         let counts =
             TrialCounts::new(self.runner.script, &self.population, &self.runner.settings.judge);
         let shared = RefCell::new((counts, Progress { done: 0, total: 0, resumed: 0 }, progress));
-        let mut last = None;
+        let (mut last, seed, threads) = (None, self.runner.settings.seed, self.runner.threads);
         loop {
             let (reached, total) = {
                 let (counts, state, _) = &mut *shared.borrow_mut();
@@ -135,13 +135,23 @@ impl Campaign<'_> {
                 progress(*state);
                 let missing =
                     batch.map(|nth| part.trial(nth)).filter(|trial| !finished.contains(trial));
-                Ok(missing.map(|trial| sampler.draw(self.runner.settings.seed, trial)).collect())
+                let draw = |trials: &[u64]| {
+                    Vec::from_iter(trials.iter().map(|trial| sampler.draw(seed, *trial)))
+                };
+                Ok(in_parallel(
+                    threads,
+                    Vec::from_iter(missing).chunks(4 * TRIALS_PER_THREAD),
+                    draw,
+                )
+                .concat())
             });
-            workers::run(&self.runner, &mut self.workers, batches, |trials| {
+            workers::run(&self.runner, &mut self.workers, batches, |groups| {
                 let (counts, state, progress) = &mut *shared.borrow_mut();
-                store.insert(trials, earlier_seconds + started.elapsed().as_secs_f64())?;
-                trials.iter().for_each(|(_, trial)| counts.add(trial));
-                state.done += trials.len() as u64;
+                let seconds = earlier_seconds + started.elapsed().as_secs_f64();
+                store.insert(groups.iter().flatten(), seconds, threads)?;
+                groups.iter().flatten().for_each(|(_, trial)| counts.add(trial));
+                state.done += groups.iter().map(Vec::len).sum::<usize>() as u64;
+                in_parallel(threads, groups, drop);
                 progress(*state);
                 Ok(())
             })?;

@@ -2,14 +2,17 @@
 //!
 //! Each block of each trial is a *job*. A trial's jobs work on private copies of the lines that
 //! they write or that the trial has corrupted, and find those through a hash table.
+//!
+//! Several host threads each fill a batch and read its results. They take turns at the device.
 
 use super::access_trace::{AccessTrace, Footprint, MOST_PRIVATE};
 use super::delta::{CLEAN, Delta, Line, xor};
 use super::memory::gather;
 use super::table::{self, Entry};
-use crate::{Fault, Fired, Halted, Injector, LaunchMode, Place, SandboxedLaunch};
+use crate::{ActiveTrial, Fault, Injector, LaunchMode, Place, SandboxedLaunch, in_parallel};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{Mutex, RwLock};
 use warpguard_device::layout::{JOBS, PAGE, PRIVATE, SNAPSHOT_OFFSET, TABLES};
 use warpguard_device::{Dim3, GrowingArea, Result};
 use warpguard_passes::block_replay::{BlockJob, Cell, LINE};
@@ -25,18 +28,11 @@ const LINES_AT_ONCE: usize = 1 << 16;
 pub struct BlockRequest<'a> {
     /// In ascending order. A request with a fault has exactly one block.
     pub blocks: Vec<u32>,
-    /// How the trial's memory differs before the launch.
-    pub delta: &'a Delta,
     /// The fault to inject, with its block numbered consecutively over all replicas.
     pub fault: Option<&'a Fault>,
-}
-
-/// What the replay of a request's blocks has shown.
-pub struct BlockResult {
-    pub fired: Option<Fired>,
-    pub halted: Option<Halted>,
-    /// How the trial's memory differs after the launch.
-    pub delta: Delta,
+    pub trial: ActiveTrial,
+    /// Whether the trial is now as the launch leaves it. If not, only a replay of the whole launch can tell.
+    pub has_run: bool,
 }
 
 /// The fault-free contents of every line that a trial may need a private copy of, before and after
@@ -64,25 +60,21 @@ struct Batch {
     members: Vec<(usize, Range<usize>, Range<usize>)>,
 }
 
-/// Packs requests into batches and runs them on the device.
-pub struct BatchRunner {
+/// Where the device keeps one batch.
+struct BatchMemory {
     jobs: GrowingArea,
     tables: GrowingArea,
     private: GrowingArea,
-    /// The host fills and reads one batch while the device runs the other.
-    batches: [Batch; 2],
 }
 
-impl Default for BatchRunner {
-    fn default() -> Self {
-        BatchRunner {
-            jobs: GrowingArea::at(JOBS),
-            tables: GrowingArea::at(TABLES),
-            private: GrowingArea::at(PRIVATE),
-            batches: Default::default(),
-        }
-    }
+/// Packs requests into batches and runs them on the device.
+pub struct BatchRunner {
+    threads: usize,
+    memory: Mutex<BatchMemory>,
+    spare_batches: Mutex<Vec<Batch>>,
 }
+
+const NO_PANIC: &str = "no thread panics";
 
 impl LineContents {
     fn fetch(trace: &AccessTrace, mut lines: Vec<u64>) -> Result<LineContents> {
@@ -99,29 +91,30 @@ impl LineContents {
 }
 
 impl BatchRunner {
-    /// Gives the result of each request, or `None` where only a replay of the whole launch can
-    /// tell.
+    pub fn new(threads: usize) -> BatchRunner {
+        let [jobs, tables, private] = [JOBS, TABLES, PRIVATE].map(GrowingArea::at);
+        let memory = Mutex::new(BatchMemory { jobs, tables, private });
+        BatchRunner { threads, memory, spare_batches: Mutex::default() }
+    }
+
+    /// Takes each request's trial through the launch, where that can be done by blocks.
     pub fn run(
         &mut self,
         trace: &AccessTrace,
         injector: &mut Injector,
         launch: &SandboxedLaunch,
-        requests: &[BlockRequest],
-    ) -> Result<Vec<Option<BlockResult>>> {
+        requests: &mut [BlockRequest],
+    ) -> Result<()> {
         let footprints =
             trace.footprints(requests.iter().flat_map(|request| request.blocks.iter().copied()))?;
         let changed =
-            requests.iter().flat_map(|request| request.delta.lines()).map(|(line, _)| *line);
+            requests.iter().flat_map(|request| request.trial.delta.lines()).map(|(line, _)| *line);
         let written = footprints.values().flatten().map(|(line, _)| *line);
         let contents = LineContents::fetch(trace, changed.chain(written).collect())?;
         let index_lines = |(block, lines): (u32, Footprint)| {
-            (
-                block,
-                lines
-                    .into_iter()
-                    .map(|(line, words)| (contents.find(line), words, &CLEAN))
-                    .collect(),
-            )
+            let indexed =
+                lines.into_iter().map(|(line, words)| (contents.find(line), words, &CLEAN));
+            (block, indexed.collect())
         };
         let footprints: HashMap<u32, Vec<PrivateLine>> =
             footprints.into_iter().map(index_lines).collect();
@@ -129,45 +122,59 @@ impl BatchRunner {
         let hot =
             pages.fold((u64::MAX, 0), |(low, high), page| (low.min(page), high.max(page + PAGE)));
 
-        let mut results: Vec<_> = requests.iter().map(|_| None).collect();
-        let ([mut batch, mut running], mut lines) = (std::mem::take(&mut self.batches), Vec::new());
-        let mut waiting = requests.iter().enumerate();
-        loop {
-            while !batch.is_full()
-                && let Some((number, request)) = waiting.next()
-            {
+        let injector = RwLock::new(injector);
+        let run_batch = |requests: &mut [BlockRequest]| {
+            let mut batch = self.spare_batches.lock().expect(NO_PANIC).pop().unwrap_or_default();
+            let mut lines = Vec::new();
+            for (number, request) in requests.iter().enumerate() {
                 if private_lines(request, &footprints, &contents, &mut lines).is_some() {
                     batch.add(trace, &contents, (number, request), &lines, hot);
                 }
             }
-            if !running.members.is_empty() {
-                trace.device.read(JOBS, &mut running.jobs)?;
-                trace.device.read(PRIVATE, running.data.as_flattened_mut())?;
-            } else if batch.members.is_empty() {
-                break;
-            }
             if !batch.members.is_empty() {
-                self.launch(trace, injector, launch, &batch)?;
+                self.memory.lock().expect(NO_PANIC).run(trace, &injector, launch, &mut batch)?;
             }
-            for (number, jobs, lines) in &running.members {
-                let fired =
-                    |control: &ControlBlock| injector.fired(control, requests[*number].fault?);
-                results[*number] =
-                    running.result(&contents, requests[*number].delta, jobs, lines, fired);
+            for (number, jobs, lines) in &batch.members {
+                let BlockRequest { fault, trial, has_run, .. } = &mut requests[*number];
+                let Some(control) = batch.control(jobs) else { continue };
+                if let Some(fault) = fault {
+                    trial.evidence.fired = injector.read().expect(NO_PANIC).fired(&control, fault);
+                }
+                trial.evidence.halted = Sandbox::halted(&control);
+                (trial.delta, *has_run) = (batch.delta(&contents, &trial.delta, lines), true);
             }
-            running.clear();
-            std::mem::swap(&mut batch, &mut running);
-        }
-        self.batches = [batch, running];
-        Ok(results)
+            batch.clear();
+            self.spare_batches.lock().expect(NO_PANIC).push(batch);
+            Ok(())
+        };
+        in_parallel(self.threads, split(requests, &footprints), run_batch).into_iter().collect()
     }
+}
 
-    fn launch(
+/// Splits the requests into those of each batch.
+fn split<'r, 'a>(
+    requests: &'r mut [BlockRequest<'a>],
+    footprints: &HashMap<u32, Vec<PrivateLine>>,
+) -> impl Iterator<Item = &'r mut [BlockRequest<'a>]> {
+    let (mut jobs, mut lines) = (0, 0);
+    requests.split_inclusive_mut(move |request| {
+        let written = request.blocks.iter().filter_map(|block| footprints.get(block)).map(Vec::len);
+        jobs += request.blocks.len();
+        lines += MOST_PRIVATE.min(request.trial.delta.lines().len() + written.sum::<usize>());
+        let is_full = jobs >= JOBS_AT_ONCE || lines >= LINES_AT_ONCE;
+        (jobs, lines) = if is_full { (0, 0) } else { (jobs, lines) };
+        is_full
+    })
+}
+
+impl BatchMemory {
+    /// Runs the batch's jobs, and fetches them and their private lines into it.
+    fn run(
         &mut self,
         trace: &AccessTrace,
-        injector: &mut Injector,
+        injector: &RwLock<&mut Injector>,
         launch: &SandboxedLaunch,
-        batch: &Batch,
+        batch: &mut Batch,
     ) -> Result<()> {
         let device = trace.device;
         self.jobs.write(device, &batch.jobs)?;
@@ -178,20 +185,28 @@ impl BatchRunner {
         let mut launch = launch.with_build(BuildKind::BlockJobs);
         launch.launch.shape.grid = Dim3::new((batch.jobs.len() / BlockJob::SIZE) as u32, 1, 1);
         launch.role.halts = 0;
-        injector.launch(device, &launch, LaunchMode::BlockReplay(trace.params()))
+        injector.write().expect(NO_PANIC).launch(
+            device,
+            &launch,
+            LaunchMode::BlockReplay(trace.params()),
+        )?;
+        device.read(JOBS, &mut batch.jobs)?;
+        device.read(PRIVATE, batch.data.as_flattened_mut())
     }
 }
 
 /// Fills `lines` with the lines that are corrupted and those that the request's blocks write, in
 /// ascending order. Returns `None` if a block can't be replayed alone, or the lines are too many.
 fn private_lines<'a>(
-    request: &BlockRequest<'a>,
+    request: &'a BlockRequest,
     footprints: &HashMap<u32, Vec<PrivateLine<'a>>>,
     contents: &LineContents,
     lines: &mut Vec<PrivateLine<'a>>,
 ) -> Option<()> {
     lines.clear();
-    lines.extend(request.delta.lines().iter().map(|(line, bits)| (contents.find(*line), 0, bits)));
+    lines.extend(
+        request.trial.delta.lines().iter().map(|(line, bits)| (contents.find(*line), 0, bits)),
+    );
     for block in &request.blocks {
         lines.extend(footprints.get(block)?);
         (lines.len() <= MOST_PRIVATE).then_some(())?;
@@ -203,10 +218,6 @@ fn private_lines<'a>(
 }
 
 impl Batch {
-    fn is_full(&self) -> bool {
-        self.jobs.len() >= JOBS_AT_ONCE * BlockJob::SIZE || self.lines.len() >= LINES_AT_ONCE
-    }
-
     fn clear(&mut self) {
         self.jobs.clear();
         self.tables.clear();
@@ -231,7 +242,7 @@ impl Batch {
         else {
             return;
         };
-        let changed = request.delta.lines().iter().map(|(line, _)| access_map.within(*line));
+        let changed = request.trial.delta.lines().iter().map(|(line, _)| access_map.within(*line));
         let (low, high) =
             changed.fold(hot, |(low, high), line| (low.min(line), high.max(line + LINE)));
         let mut job = BlockJob {
@@ -270,17 +281,9 @@ impl Batch {
         self.members.push((number, jobs..jobs + request.blocks.len(), first..self.lines.len()));
     }
 
-    /// Reads one request's result from the finished batch. `earlier` is its delta before the
-    /// launch. Returns `None` if a job accessed memory that it must not, or the result depends on
-    /// scheduling.
-    fn result(
-        &self,
-        contents: &LineContents,
-        earlier: &Delta,
-        jobs: &Range<usize>,
-        lines: &Range<usize>,
-        fired: impl Fn(&ControlBlock) -> Option<Fired>,
-    ) -> Option<BlockResult> {
+    /// What one request's finished jobs have reported. `None` if one of them accessed memory that it
+    /// must not, or the result depends on scheduling.
+    fn control(&self, jobs: &Range<usize>) -> Option<ControlBlock> {
         let mut control = ControlBlock::default();
         for job in self.jobs.as_chunks().0[jobs.clone()].iter().map(BlockJob::from_bytes) {
             // Which of two halts comes first is up to the scheduler.
@@ -296,6 +299,11 @@ impl Batch {
                 };
             }
         }
+        Some(control)
+    }
+
+    /// How one request's memory differs after the launch. `earlier` is its delta before that.
+    fn delta(&self, contents: &LineContents, earlier: &Delta, lines: &Range<usize>) -> Delta {
         let mut earlier = earlier.lines().iter().peekable();
         let line = |(&(at, owned), found): (&(u32, u16), &Line)| {
             let (address, right) = (contents.lines[at as usize], &contents.after[at as usize]);
@@ -312,7 +320,6 @@ impl Batch {
             Some((address, now))
         };
         let all = self.lines[lines.clone()].iter().zip(&self.data[lines.clone()]);
-        let delta = Delta::of(all.filter_map(line));
-        Some(BlockResult { fired: fired(&control), halted: Sandbox::halted(&control), delta })
+        Delta::of(all.filter_map(line))
     }
 }

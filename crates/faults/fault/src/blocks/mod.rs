@@ -25,7 +25,8 @@ pub use delta::Delta;
 pub(crate) use memory::gather;
 
 use crate::{Evidence, Fault, Fired, Injector, Place, SandboxedLaunch, Unit};
-use batch::{BatchRunner, BlockRequest, BlockResult};
+use crate::{TRIALS_PER_THREAD, in_parallel};
+use batch::{BatchRunner, BlockRequest};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::layout::{MIRRORS, ORIGIN, mirror};
@@ -44,10 +45,16 @@ const MOST_HELD: usize = 1 << 20;
 #[derive(Debug, Clone, PartialEq)]
 pub enum ReplayResult {
     /// The evidence is complete.
-    Settled(Evidence),
+    Settled(Box<Evidence>),
     /// A vote finds one replica wrong, and no other memory is corrupted.
-    Outvoted(OutvotedReplica, Evidence),
+    Outvoted(OutvotedReplica, Box<Evidence>),
     /// Only a replay of whole launches can tell.
+    Unsure,
+}
+
+/// How [`BlockReplay::judge`] ends a trial: as the [`ReplayResult`] of this name.
+pub enum Verdict {
+    Settled,
     Unsure,
 }
 
@@ -58,7 +65,8 @@ pub type OutvotedReplica = (usize, u32, u32);
 /// A trial whose fault has fired, and whose memory still differs from the fault-free run's.
 pub struct ActiveTrial {
     pub trial: usize,
-    pub evidence: Evidence,
+    /// It is boxed, since moving it from list to list would take a third of the host's time.
+    pub evidence: Box<Evidence>,
     pub delta: Delta,
 }
 
@@ -67,6 +75,7 @@ pub struct ActiveTrial {
 pub struct BlockReplay {
     recorder: TraceRecorder,
     batch_runner: BatchRunner,
+    threads: usize,
     /// For each kernel, whether its blocks can be replayed alone.
     replayable: HashMap<u32, bool>,
     /// The trials whose fault is in the code of this step's launch, and is yet to be injected.
@@ -79,11 +88,12 @@ pub struct BlockReplay {
 }
 
 impl BlockReplay {
-    /// Returns `None` if the device lacks the memory for block replay.
+    /// Returns `None` if the device lacks the memory for block replay. The host's work may use `threads`.
     pub fn new(
         device: &dyn Device,
         extent: &Range<u64>,
         mirrors: u32,
+        threads: usize,
     ) -> Result<Option<BlockReplay>> {
         let Some(access_map) = AccessMap::new(extent, mirrors) else { return Ok(None) };
         let recorder = match TraceRecorder::new(device, access_map, extent, mirrors) {
@@ -92,7 +102,8 @@ impl BlockReplay {
         };
         Ok(Some(BlockReplay {
             recorder,
-            batch_runner: BatchRunner::default(),
+            batch_runner: BatchRunner::new(threads),
+            threads,
             replayable: HashMap::new(),
             waiting: Vec::new(),
             active: Vec::new(),
@@ -140,7 +151,7 @@ impl BlockReplay {
             let delta = Delta::of_bytes((address..).zip((before ^ after).to_le_bytes()));
             self.active.push(ActiveTrial {
                 trial,
-                evidence: Evidence { fired, ..Evidence::default() },
+                evidence: Box::new(Evidence { fired, ..Evidence::default() }),
                 delta,
             });
         }
@@ -163,6 +174,27 @@ impl BlockReplay {
         self.active.retain_mut(|active| {
             result_of(active).map(|result| results.push((active.trial, result))).is_none()
         });
+    }
+
+    /// Calls `judge` for each active trial, on several threads. Those that get a verdict end.
+    pub fn judge(
+        &mut self,
+        judge: impl Fn(&mut ActiveTrial) -> Result<Option<Verdict>> + Sync,
+    ) -> Result<()> {
+        let of_chunk =
+            |chunk: &mut [ActiveTrial]| chunk.iter_mut().map(&judge).collect::<Result<Vec<_>>>();
+        let chunks = in_parallel(self.threads, self.active.chunks_mut(TRIALS_PER_THREAD), of_chunk);
+        let verdicts = chunks.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten();
+        for (active, verdict) in std::mem::take(&mut self.active).into_iter().zip(verdicts) {
+            match verdict {
+                None => self.active.push(active),
+                Some(Verdict::Settled) => {
+                    self.results.push((active.trial, ReplayResult::Settled(active.evidence)))
+                }
+                Some(Verdict::Unsure) => self.results.push((active.trial, ReplayResult::Unsure)),
+            }
+        }
+        Ok(())
     }
 
     /// Leaves every trial that isn't settled to a replay of whole launches.
@@ -266,55 +298,52 @@ impl BlockReplay {
             .collect();
         waiting.sort_unstable_by_key(|entry| entry.0);
         let physical = trace.physical_blocks(waiting.iter().map(|entry| entry.0))?;
-        let (untouched, mut requests, mut trials) = (Delta::default(), Vec::new(), Vec::new());
+        let mut requests = Vec::with_capacity(waiting.len());
         for ((_, trial, fault, renumbered), ran_in) in waiting.iter().zip(physical) {
             let Some(block) = ran_in else {
                 self.waiting.push((*trial, *fault));
                 continue;
             };
+            let trial =
+                ActiveTrial { trial: *trial, evidence: Box::default(), delta: Delta::default() };
             requests.push(BlockRequest {
                 blocks: vec![block],
-                delta: &untouched,
                 fault: Some(renumbered),
+                trial,
+                has_run: false,
             });
-            trials.push((*trial, Evidence::default()));
         }
 
         let accesses = trace.accesses(self.active.iter().map(|active| &active.delta))?;
-        let mut affected = Vec::new();
-        for active in std::mem::take(&mut self.active) {
-            match trace.affected(&accesses, &active.delta, MOST_AFFECTED) {
-                None => self.results.push((active.trial, ReplayResult::Unsure)),
-                Some(blocks) if blocks.is_empty() => self.active.push(active),
+        let of_chunk = |chunk: &[ActiveTrial]| {
+            Vec::from_iter(
+                chunk.iter().map(|trial| trace.affected(&accesses, &trial.delta, MOST_AFFECTED)),
+            )
+        };
+        let affected = in_parallel(self.threads, self.active.chunks(TRIALS_PER_THREAD), of_chunk);
+        for (trial, blocks) in
+            std::mem::take(&mut self.active).into_iter().zip(affected.into_iter().flatten())
+        {
+            match blocks {
+                None => self.results.push((trial.trial, ReplayResult::Unsure)),
+                Some(blocks) if blocks.is_empty() => self.active.push(trial),
                 Some(blocks) => {
-                    trials.push((active.trial, active.evidence));
-                    affected.push((blocks, active.delta));
+                    requests.push(BlockRequest { blocks, fault: None, trial, has_run: false })
                 }
             }
         }
-        let later = affected.iter_mut();
-        requests.extend(later.map(|(blocks, delta)| BlockRequest {
-            blocks: std::mem::take(blocks),
-            delta,
-            fault: None,
-        }));
-        let results = self.batch_runner.run(&trace, injector, launch, &requests)?;
+        self.batch_runner.run(&trace, injector, launch, &mut requests)?;
 
-        for ((trial, mut evidence), result) in trials.into_iter().zip(results) {
-            let Some(BlockResult { fired, halted, delta }) = result else {
-                self.results.push((trial, ReplayResult::Unsure));
-                continue;
-            };
-            (evidence.fired, evidence.halted) = (evidence.fired.or(fired), halted);
-            // Only the protector can say what follows when a contained replica halts.
-            let contained = launch.role.replica == ReplicaRole::Contained;
-            match halted {
-                _ if evidence.fired.is_none() => self.results.push((trial, ReplayResult::Unsure)),
-                Some(_) if contained => self.results.push((trial, ReplayResult::Unsure)),
-                None if !delta.is_empty() => {
-                    self.active.push(ActiveTrial { trial, evidence, delta })
-                }
-                _ => self.results.push((trial, ReplayResult::Settled(evidence))),
+        // Only the protector can say what follows when a contained replica halts.
+        let contained = launch.role.replica == ReplicaRole::Contained;
+        for BlockRequest { trial: active, has_run, .. } in requests {
+            let Evidence { ref fired, halted, .. } = *active.evidence;
+            if !has_run || fired.is_none() || halted.is_some() && contained {
+                self.results.push((active.trial, ReplayResult::Unsure));
+            } else if halted.is_none() && !active.delta.is_empty() {
+                self.active.push(active);
+            } else {
+                self.results.push((active.trial, ReplayResult::Settled(active.evidence)));
             }
         }
         Ok(())

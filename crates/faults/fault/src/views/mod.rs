@@ -40,7 +40,6 @@ pub struct ViewRequest {
 
 /// What a view has found out about a trial.
 #[derive(Debug, Clone, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "nearly all are the large one")]
 pub enum ViewResult {
     Ended(ReplayResult),
     /// It must start again: no view was free, or a job has strayed.
@@ -222,7 +221,7 @@ impl Views {
 }
 
 fn settled(evidence: Evidence) -> ViewResult {
-    ViewResult::Ended(ReplayResult::Settled(evidence))
+    ViewResult::Ended(ReplayResult::Settled(evidence.into()))
 }
 
 impl ActiveView {

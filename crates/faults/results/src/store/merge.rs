@@ -1,6 +1,7 @@
 //! Joins the results of shards.
 
 use super::Store;
+use super::write::NewRows;
 use crate::{Identity, Provenance, Summary};
 use std::collections::BTreeSet;
 use warpguard_error::{Error, Result};
@@ -39,7 +40,18 @@ impl Store {
                 self.set("sites", &shard.get::<Vec<u64>>("sites")?)?;
             }
             shard.verify()?;
-            self.in_transaction(|inserter| shard.rows(|row| inserter.insert(&row)))?;
+            self.in_transaction(|| {
+                let mut rows = NewRows::default();
+                shard.rows(|row| {
+                    rows.push(&row);
+                    if rows.is_full() {
+                        self.insert_rows(&std::mem::take(&mut rows))
+                    } else {
+                        Ok(())
+                    }
+                })?;
+                self.insert_rows(&rows)
+            })?;
             if let Some((ended, seconds)) =
                 shard.get::<f64>("ended")?.zip(shard.get::<f64>("seconds")?)
             {
