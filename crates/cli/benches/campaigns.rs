@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use support::{gpu_memory_taken, peak_memory, print_machine, run_for_json, run_parts, warpguard};
-use warpguard_testkit::program;
+use warpguard_testkit::{cuda_libraries, program};
 
 /// On a GPU: the least trials a second of launch replay.
 const MIN_LAUNCH_REPLAY_RATE: f64 = 300.0;
@@ -39,7 +39,9 @@ impl Example {
     }
 
     fn run(&self, folder: &Path, flags: &[&str], meanwhile: impl FnMut(u32) -> bool) -> Value {
-        let mut command = warpguard(flags);
+        let (mut command, known) =
+            (warpguard(flags), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+        command.env("LD_LIBRARY_PATH", format!("{}:{known}", cuda_libraries().display()));
         command
             .current_dir(folder)
             .args(["--json", "--"])
@@ -167,7 +169,7 @@ fn long(gpu: bool) -> bool {
             (trials as f64 / quick.seconds, 1.0 + quick.number("blocks_in_views") / trials as f64);
         println!(
             "{source} {args} {flags}: {rate:.0} trials a second over the whole command (on a GPU at least {target}), {:.1} times \
-             those of --isolate {other}. A trial runs {blocks_each:.0} blocks, which limits it to {:.0}. {} trials had answers",
+             those of --isolate {other}. A trial runs at least {blocks_each:.0} blocks, which limits the rate to {:.0}. {} trials had answers",
             rate / plain,
             example.ceiling(blocks.into()) / blocks_each,
             quick.number("answered_trials")

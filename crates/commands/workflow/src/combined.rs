@@ -45,7 +45,7 @@ fn targets(target: &Target, inputs: Option<&Path>) -> Result<Vec<(Option<String>
     };
     let (text, mut all) =
         (warpguard_input::read_text(path).map_err(Error::input(path))?, Vec::new());
-    for (line, number) in text.lines().map(str::trim).zip(1..) {
+    for (line, number) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..) {
         let wrong = |problem| Error::Input(format!("{}:{number}: {problem}", path.display()));
         let words = shlex::split(line).filter(|_| !line.contains('\0'));
         let words = words
