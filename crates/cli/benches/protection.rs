@@ -1,6 +1,6 @@
 //! What protection costs on a GPU, against the program on its own. It fails if a target is missed.
 //!
-//! The arguments `targets`, `memory` and `table` choose its parts; all run by default.
+//! The arguments `targets`, `duplicate`, `memory` and `table` choose its parts; all run by default.
 
 mod support;
 
@@ -43,6 +43,15 @@ fn targets() -> bool {
     }
     println!("the best for `chain` is {best:.3} (at most 1.4)");
     met && best <= 1.4
+}
+
+/// With `--eager`, the time includes the host's check.
+fn duplicate() -> bool {
+    let (kernels, limits) = (["relu", "conv2d"], [1.15, 1.7]);
+    let found =
+        ratios("--protect duplicate --eager", "8192", &kernels, &times("", "8192", &kernels));
+    println!("duplicate: {kernels:?} take {found:.3?} times as long (at most {limits:?})");
+    found.iter().zip(limits).all(|(ratio, limit)| *ratio <= limit)
 }
 
 fn memory() -> bool {
@@ -98,5 +107,10 @@ fn main() -> ExitCode {
         println!("skipped: it needs a GPU");
         return ExitCode::SUCCESS;
     }
-    run_parts(&[("targets", &targets), ("memory", &memory), ("table", &table)])
+    run_parts(&[
+        ("targets", &targets),
+        ("duplicate", &duplicate),
+        ("memory", &memory),
+        ("table", &table),
+    ])
 }

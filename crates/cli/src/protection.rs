@@ -15,7 +15,7 @@ use warpguard_workflow::{Error, Result, read_plan};
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Protection", group(ArgGroup::new("protected").args(["protect", "plan"])))]
 pub struct Protection {
-    /// Run kernels twice and again on a mismatch, or three times with a vote; or check the range of tensor cores' sums
+    /// Run kernels twice and again on a mismatch, or three times with a vote; compute twice in each thread; or check the range of tensor cores' sums
     #[arg(long, value_parser = values::one_of(Redundancy::ALL))]
     protect: Option<Redundancy>,
     /// Where and when the copies run; half and srrs guarantee diversity, and auto uses them where it can [default: auto]
@@ -102,7 +102,7 @@ impl Protection {
             (None, Some(path)) => read_plan(path)?,
             (None, None) if *self == Protection::default() => return Ok(None),
             (None, None) => {
-                return Err(Error::Input("these flags say how to protect; add --protect with dmr, tmr or range, or --plan FILE".into()));
+                return Err(Error::Input("these flags say how to protect; add --protect with dmr, tmr, duplicate or range, or --plan FILE".into()));
             }
         };
         self.apply_flags(policy, settings).map(Some)
@@ -127,11 +127,13 @@ impl Protection {
                 "harden finds bounds itself, and doesn't clamp; edit its plan for that".into(),
             ));
         }
-        let only_range = self.protect == Some(Redundancy::Range);
-        if let Some(protect) = self.protect.filter(|protect| !protect.has_replicas() && !only_range)
-        {
-            return Err(Error::Input(format!("harden can't measure {protect}; name it in a plan")));
-        }
+        let only = self.protect.filter(|protect| !protect.has_replicas());
+        let is_free = self.protect.is_none()
+            && self.scheme.is_none()
+            && !self.guard
+            && !settings.group.hits_data();
+        let is_tried =
+            |protect: &Redundancy| only == Some(*protect) || is_free && !protect.has_replicas();
         let all_schemes = Scheme::ALL
             .iter()
             .copied()
@@ -139,15 +141,11 @@ impl Protection {
         // Shared inputs have no protection against faults in memory, and little against stray stores.
         let hits_data = settings.group.hits_data() || settings.group == Group::Address;
         let candidates = Candidates {
-            protect: self.protect.filter(|_| !only_range).unwrap_or(Redundancy::Dmr),
-            range: only_range
-                || self.protect.is_none()
-                    && self.scheme.is_none()
-                    && !self.guard
-                    && !settings.hits_elements(),
+            protect: self.protect.filter(|_| only.is_none()).unwrap_or(Redundancy::Dmr),
+            unreplicated: Redundancy::ALL.iter().copied().filter(is_tried).collect(),
             schemes: self
                 .scheme
-                .map_or(all_schemes.filter(|_| !only_range).collect(), |scheme| vec![scheme]),
+                .map_or(all_schemes.filter(|_| only.is_none()).collect(), |scheme| vec![scheme]),
             spheres: self
                 .sphere
                 .or(hits_data.then_some(Sphere::All))

@@ -24,8 +24,8 @@ pub struct Ptx {
     /// The hooks are those for permanent and intermittent faults
     #[arg(long)]
     pub lasting: bool,
-    /// Make each kernel a replica, after `place`
-    #[arg(long, value_parser = values::one_of(Redundancy::REPLICATED))]
+    /// Make each kernel a replica, or compute twice, after `place`
+    #[arg(long, value_parser = values::one_of(&[Redundancy::Dmr, Redundancy::Tmr, Redundancy::Duplicate]))]
     pub protect: Option<Redundancy>,
     /// The scheme of the replicas
     #[arg(long, requires = "protect", default_value = "auto", value_parser = values::one_of(Scheme::ALL))]

@@ -20,7 +20,7 @@ pub const FAULTS: [&str; 6] =
 /// Runs a campaign with block replay and with launch replay, and checks that they agree.
 /// Returns the first one's results, and the share of its trials that block replay settled.
 #[track_caller]
-fn compare_replays(folder: &TestFolder, flags: &str, target: &[&str]) -> (Results, f64) {
+pub fn compare_replays(folder: &TestFolder, flags: &str, target: &[&str]) -> (Results, f64) {
     let blocks = folder.inject(flags, target);
     let launches = folder.inject(&format!("{flags} --isolate launch"), target);
     let count =

@@ -8,6 +8,7 @@ mod builds;
 mod checkpoints;
 mod combined;
 mod demo;
+mod duplicate;
 mod formats;
 mod frameworks;
 mod fti;

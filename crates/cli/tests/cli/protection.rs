@@ -34,7 +34,7 @@ pub fn run_features(folder: &TestFolder, flags: &str, features: &str) -> (Comman
 }
 
 #[track_caller]
-fn assert_all_protected(flags: &str, summary: &Value) {
+pub fn assert_all_protected(flags: &str, summary: &Value) {
     assert!(summary["launches"].as_u64() > Some(0), "{flags}");
     assert_eq!(summary["protected_launches"], summary["launches"], "{flags}: {summary}");
     assert_eq!((&summary["detected"], &summary["uncovered"]), (&json!(0), &json!([])), "{flags}");

@@ -4,13 +4,14 @@ use std::path::Path;
 use warpguard_device::{Arena, Backing, layout};
 use warpguard_error::{Error, Result};
 use warpguard_input::decode_ptx;
+use warpguard_passes::duplicate::duplicate;
 use warpguard_passes::injection::{Group, SiteSelection, uses_wgmma};
 use warpguard_passes::instrument::{BuildKind, Options, check_sandboxable, instrument};
 use warpguard_passes::replicate::replicate;
 use warpguard_passes::sandbox::ReplicaRole;
 use warpguard_passes::texture_table::{TABLE, TABLE_BYTES};
 use warpguard_passes::{AssemblerOptions, Placement, Refusal, contract, prepare, slice, variables};
-use warpguard_protect::Choice;
+use warpguard_protect::{Choice, Redundancy};
 use warpguard_ptx::{MAX_TEXT, Module, ParseError, combine, plain_name};
 use warpguard_results::kernel_filter;
 use warpguard_wasm::{Build, Program};
@@ -47,7 +48,7 @@ fn translate(path: &Path, module: &[u8], is_plain: bool) -> Result<String> {
 
 /// Returns the file's PTX after `passes`. The passes from `Place` on keep only the kernels that
 /// `kernel` matches. `sites` chooses the hooks of `Inject`. With `protection`, kernels become
-/// replicas after `Place`.
+/// replicas, or compute twice, after `Place`.
 pub fn ptx(
     path: &Path,
     passes: &[Pass],
@@ -102,7 +103,7 @@ pub fn ptx(
                 _ => (None, BuildKind::WholeLaunch),
             };
             let mut options = Options { sites, kind, ..Options::default() };
-            if protection.is_some() {
+            if protection.is_some_and(|choice| choice.protect.has_replicas()) {
                 options.role = ReplicaRole::Contained;
             }
             let rewrite = |name: &str| -> std::result::Result<Module, Refusal> {
@@ -110,7 +111,9 @@ pub fn ptx(
                 if passes.contains(&Pass::Slice) {
                     body = slice(&body)?;
                 }
-                if let Some(choice) = protection {
+                if protection.is_some_and(|choice| choice.protect == Redundancy::Duplicate) {
+                    body = duplicate(&body)?.body;
+                } else if let Some(choice) = protection {
                     check_sandboxable(&body)?;
                     let replica = replicate(&body, &choice.typical_build(&body))?;
                     (body, prologue) = (replica.body, Some(replica.prologue));

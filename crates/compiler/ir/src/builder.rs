@@ -260,16 +260,11 @@ impl Builder {
 fn local_id(leaf: &mut Operand) -> Option<&mut crate::ids::Id> {
     use crate::Address;
     match leaf {
-        Operand::Reg(reg)
-        | Operand::Not(reg)
-        | Operand::Part(reg, _)
-        | Operand::Sum(reg, _)
-        | Operand::Address(Address { base: Base::Reg(reg), .. }) => Some(&mut reg.id),
         Operand::Variable(var, _) | Operand::Address(Address { base: Base::Variable(var), .. }) => {
             (var.space == Space::Param).then_some(&mut var.id)
         }
         Operand::Label(label) => Some(&mut label.0),
-        _ => None,
+        other => other.register_mut().map(|reg| &mut reg.id),
     }
 }
 

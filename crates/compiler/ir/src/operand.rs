@@ -134,6 +134,18 @@ impl Operand {
         }
     }
 
+    /// As [`register`](Self::register), to replace it.
+    pub fn register_mut(&mut self) -> Option<&mut Reg> {
+        match self {
+            Operand::Reg(reg)
+            | Operand::Not(reg)
+            | Operand::Part(reg, _)
+            | Operand::Sum(reg, _) => Some(reg),
+            Operand::Address(Address { base: Base::Reg(reg), .. }) => Some(reg),
+            _ => None,
+        }
+    }
+
     /// The variable that a leaf names, as a value or as the base of an address.
     pub fn variable(&self) -> Option<Var> {
         match self {

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | [`alias`] | reach registered host memory through its copy in the arena |
 //! | [`slice`](fn@slice) | run any range of its blocks, for checkpoints |
-//! | [`replicate`] or [`check_ranges`] | run as one of several replicas, or check its tensor cores |
+//! | [`replicate`], [`duplicate`] or [`check_ranges`] | run as one of several replicas, compute twice in each thread, or check its tensor cores |
 //! | [`instrument`] | safe with faults ([`sandbox`]), able to take one ([`injection`]), and replayable by [block](block_replay) |
 //!
 //! [`watch`] makes a kernel note its accesses to host-visible memory. It comes after all of these,
@@ -33,6 +33,7 @@ pub mod block_replay;
 mod check_ranges;
 pub mod count;
 mod counting_barrier;
+pub mod duplicate;
 mod global_accesses;
 pub mod injection;
 pub mod instrument;

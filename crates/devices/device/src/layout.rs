@@ -35,6 +35,8 @@ pub const VOTE_REPORT: u64 = ORIGIN + 256;
 pub const STRAY_STORE_FLAG: u64 = ORIGIN + 512;
 /// In the same page: the settings and findings of a kernel that checks its accumulators' range.
 pub const RANGE_REPORT: u64 = ORIGIN + 768;
+/// In the same page: the mark of the first launch whose threads have found their two results to differ.
+pub const DUPLICATE_REPORT: u64 = ORIGIN + 1024;
 /// A replica's `printf` calls: the number of bytes, and then the records.
 pub const PRINTED: Range<u64> = ORIGIN + PAGE..FIRST_ALLOCATION - (64 << 10);
 /// Allocations start here. Real programs read a little before their first buffer.

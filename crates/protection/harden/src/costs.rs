@@ -16,8 +16,8 @@ use warpguard_results::{LAYER, Summary};
 #[derive(Debug, Clone)]
 pub struct Candidates {
     pub protect: Redundancy,
-    /// Whether `range` is tried too, for the kernels that use tensor cores.
-    pub range: bool,
+    /// The kinds without replicas that are tried too.
+    pub unreplicated: Vec<Redundancy>,
     pub schemes: Vec<Scheme>,
     pub spheres: Vec<Sphere>,
 }
@@ -28,7 +28,7 @@ impl Candidates {
     pub fn keep_diverse(&mut self) {
         if self.schemes.len() > 1 {
             self.schemes.retain(|scheme| scheme.guarantees_diversity());
-            self.range = false;
+            self.unreplicated.clear();
         }
     }
 }
@@ -54,7 +54,7 @@ pub fn measure<'s>(
     bench: &mut Bench<'s>,
     script: &'s Script<'s>,
     campaign: &Summary,
-    Candidates { protect, range, schemes, spheres }: &Candidates,
+    Candidates { protect, unreplicated, schemes, spheres }: &Candidates,
     stage: &dyn Fn(&str),
 ) -> Result<Model> {
     let mut measurement = CostMeasurement::new(bench, script, campaign);
@@ -84,9 +84,16 @@ pub fn measure<'s>(
     }
     let multiplies =
         |kernel: &Kernel| kernel.prepared.instructions().any(|found| Mma::of(found).is_some());
-    if *range && (schemes.is_empty() || script.kernels.iter().any(multiplies)) {
-        stage("measuring the bounds and the cost of range");
-        let plan = measurement.plan(&vec![Choice::range(None); measurement.model.kernels.len()]);
+    let may_serve = |protect: &&Redundancy| {
+        **protect != Redundancy::Range
+            || schemes.is_empty()
+            || script.kernels.iter().any(multiplies)
+    };
+    for &protect in unreplicated.iter().filter(may_serve) {
+        stage(&format!("measuring the cost of {protect}"));
+        // A first run shows the obstacles, and the bounds of `range`.
+        let plan = measurement
+            .plan(&vec![Choice::new(protect, Scheme::Serial); measurement.model.kernels.len()]);
         measurement.bench.replay(Some(&plan), Granularity::Run)?;
         let rows = measurement.bench.summary().kernels;
         let row = |kernel: &KernelCosts| rows.iter().find(|row| row.mangled == kernel.mangled);

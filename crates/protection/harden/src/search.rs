@@ -11,8 +11,6 @@ use warpguard_results::{Rate, percent};
 const TIMINGS: usize = 6;
 /// The most plans that are verified.
 const VERIFICATIONS: u64 = PLAN_SHARES.len() as u64;
-/// The round of the campaign that measures `range`. No verification has its faults.
-const RANGE_ROUND: u64 = VERIFICATIONS + 1;
 
 /// Times plans, and runs campaigns on them.
 pub trait Evaluator {
@@ -71,7 +69,11 @@ pub fn search(
 ) -> Result<Verified> {
     let (counted_in, timed, weak) = (before.strata.trials(), Vec::new(), Vec::new());
     let mut search = Search { model, goal, before, counted_in, trials, evaluator, timed, weak };
-    search.try_ranges()?;
+    let unreplicated = Redundancy::ALL.iter().filter(|protect| !protect.has_replicas());
+    // No verification has the faults of these rounds.
+    for (protect, round) in unreplicated.zip(VERIFICATIONS + 1..) {
+        search.measure_gain(*protect, round)?;
+    }
     let mut plan = search.choose()?;
     for round in 1.. {
         let verified = search.verify(plan, round)?;
@@ -90,9 +92,10 @@ pub fn search(
 }
 
 impl Search<'_> {
-    /// What `range` removes depends on the data and the judge, so a campaign of its own measures it.
-    fn try_ranges(&mut self) -> Result<()> {
-        let checks = |offer: &Offer| offer.choice.protect == Redundancy::Range;
+    /// What a kind without replicas removes depends on the faults, the data and the judge, so a campaign
+    /// of its own measures it.
+    fn measure_gain(&mut self, protect: Redundancy, round: u64) -> Result<()> {
+        let checks = |offer: &Offer| offer.choice.protect == protect;
         let plan = Plan(
             self.model
                 .kernels
@@ -106,7 +109,7 @@ impl Search<'_> {
         // This campaign only guides the choice. So it uses none of the probability of a wrong
         // verdict, which the verifications divide among them.
         let effort = Sizes { base: self.trials.base, share: 1.0 }.first();
-        let after = self.evaluator.inject(self.model, &plan, RANGE_ROUND, effort)?;
+        let after = self.evaluator.inject(self.model, &plan, round, effort)?;
         for kernel in &mut self.model.kernels {
             let leaves =
                 corruptions(&after.strata, self.before.over, &kernel.mangled, self.counted_in);

@@ -4,7 +4,7 @@ use crate::{Goal, Model, Spread, Timing};
 use serde::{Deserialize, Serialize};
 use warpguard_device::DeviceKind;
 use warpguard_profile::{Energy, Profile};
-use warpguard_protect::{Audit, PlanEntry};
+use warpguard_protect::{Audit, PlanEntry, Redundancy};
 use warpguard_replay::Uncovered;
 use warpguard_results::{Gate, Invalid, Rate, Setup, left_out, percent};
 
@@ -165,6 +165,13 @@ impl Summary {
         let mut choices = self.plan.iter().filter_map(|entry| entry.choice);
         if self.protected.is_empty() || choices.all(|choice| choice.scheme.guarantees_diversity()) {
             "faults that last were not tried"
+        } else if self
+            .plan
+            .iter()
+            .flat_map(|entry| entry.choice)
+            .any(|choice| choice.protect == Redundancy::Duplicate)
+        {
+            "duplicate computes both results in the same lane, so a fault that lasts may corrupt them alike"
         } else {
             "the plan doesn't guarantee that copies differ in SM and time, so a fault that lasts may corrupt them alike"
         }

@@ -110,6 +110,12 @@ impl Context<'_> {
         Ok(())
     }
 
+    /// Copies ranges of the arena to a mirror, which needn't have been mapped there.
+    pub fn save_in_mirror(&mut self, ranges: &[Range<u64>], mirror: u32) -> crate::Result<()> {
+        ranges.iter().try_for_each(|range| self.mirrors.map(self.device, range))?;
+        Ok(self.copy_mirror(ranges, 0, [mirror])?)
+    }
+
     /// Does in each of these mirrors what `op` does in the arena.
     pub fn repeat_in_mirrors(&mut self, op: &Op<&[u8]>, mirrors: Range<u32>) -> Result<()> {
         for offset in mirrors.map(mirror) {

@@ -177,17 +177,18 @@ impl Kernel {
         Some(written)
     }
 
-    /// The buffer that a launch writes, if that is only one, and whether the launch may read it too.
-    pub fn sole_output(
+    /// The [outputs](Self::outputs), and whether the launch may read any of them too.
+    pub fn outputs_and_whether_read(
         &mut self,
         params: &[u8],
         prepared: &Prepared,
         memory: &Layout,
-    ) -> Option<(Range<u64>, bool)> {
-        let [output] = self.outputs(params, prepared, memory)?.try_into().ok()?;
+    ) -> Option<(Vec<Range<u64>>, bool)> {
+        let outputs = self.outputs(params, prepared, memory)?;
         let inputs = self.buffers(self.accesses[&self.pointers(params)].loads, params, memory);
-        let is_read = inputs.into_iter().any(|input| input.is_none_or(|input| input == output));
-        Some((output, is_read))
+        let is_read =
+            inputs.into_iter().any(|input| input.is_none_or(|input| outputs.contains(&input)));
+        Some((outputs, is_read))
     }
 }
 

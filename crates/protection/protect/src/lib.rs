@@ -2,7 +2,8 @@
 //!
 //! A [`Protector`] is fed the program's device calls as [`Event`]s, in order. Live runs, replays and
 //! profiles all use it in that way. For each launch, its [`Policy`] names a kind of protection, and a
-//! *method* carries that out: replication for `dmr` and `tmr`, and a bound on sums for `range`.
+//! *method* carries that out: replication for `dmr` and `tmr`, two computations in each thread for
+//! `duplicate`, and a bound on sums for `range`.
 //!
 //! A kernel that can't be rewritten is protected as a *black box*, by `dmr` and `tmr` only.
 //!
@@ -17,6 +18,7 @@ mod choice;
 mod code;
 mod context;
 mod dispatcher;
+mod duplicate;
 mod error;
 mod kernel;
 mod launcher;

@@ -13,7 +13,6 @@ use crate::context::Context;
 use crate::method::{Kind, Method, MethodState, Request};
 use crate::{Batch, BatchRole, Bound, Build, Error, KernelProtection, Result};
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::RANGE_REPORT;
 use warpguard_passes::{RangeReport, check_ranges};
@@ -100,11 +99,6 @@ impl RangeChecks {
     }
 }
 
-fn save_in_mirror(context: &mut Context, ranges: &[Range<u64>], mirror: u32) -> Result<()> {
-    ranges.iter().try_for_each(|range| context.mirrors.map(context.device, range))?;
-    Ok(context.copy_mirror(ranges, 0, [mirror])?)
-}
-
 impl Method for RangeChecks {
     fn obstacle(&mut self, context: &mut Context, request: &mut Request) -> Option<String> {
         if self.build(context, request).is_none() {
@@ -131,11 +125,14 @@ impl Method for RangeChecks {
             written: u64::MAX,
             ..Default::default()
         };
-        let output = request.kernel.sole_output(
+        let output = request.kernel.outputs_and_whether_read(
             request.launch.params,
             request.launch.code.prepared,
             &context.program.memory,
         );
+        let output = output
+            .filter(|(all, _)| all.len() == 1)
+            .map(|(all, is_read)| (all[0].clone(), is_read));
         if let Some((buffer, is_read)) = &output {
             (limits.start, limits.written) = (buffer.start, buffer.end - buffer.start);
             limits.unread = if *is_read { 0 } else { limits.written };
@@ -146,7 +143,7 @@ impl Method for RangeChecks {
             .as_ref()
             .map_or_else(|| context.program.memory.all(), |(buffer, _)| vec![buffer.clone()]);
         let saved = if clamp || matches!(trusted, Some((_, false))) { &[][..] } else { &written };
-        save_in_mirror(context, saved, BEFORE)?;
+        context.save_in_mirror(saved, BEFORE)?;
 
         let (mut findings, mut strays) = (Vec::new(), known.is_some_and(|learned| learned.strays));
         // Run until nothing is above the bound, or two runs in a row find the same.
@@ -165,7 +162,7 @@ impl Method for RangeChecks {
                 format!("its largest sums were different in each of {} runs", findings.len())
             } else {
                 if earlier.is_none() {
-                    save_in_mirror(context, &written, FIRST_RESULT)?;
+                    context.save_in_mirror(&written, FIRST_RESULT)?;
                 }
                 context.copy_mirror(saved, BEFORE, [0])?;
                 continue;

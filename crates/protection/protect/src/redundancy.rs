@@ -1,7 +1,7 @@
 //! The kinds of protection. Flags, plans and summaries take their names and properties from here.
 
 use crate::method::Kind;
-use crate::{range, replication};
+use crate::{duplicate, range, replication};
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
@@ -18,6 +18,8 @@ pub enum Redundancy {
     Tmr,
     /// One run, which is repeated if a sum of the tensor cores is out of bounds.
     Range,
+    /// One run, in which each thread computes twice. It is repeated if the two results differ.
+    Duplicate,
 }
 
 impl Redundancy {
@@ -30,6 +32,7 @@ impl Redundancy {
             Redundancy::Dmr => &replication::DMR,
             Redundancy::Tmr => &replication::TMR,
             Redundancy::Range => &range::KIND,
+            Redundancy::Duplicate => &duplicate::KIND,
         }
     }
 

@@ -77,7 +77,11 @@ fn table(
     let cost = match (kernel.offer_or_cheapest(*choice), &kernel.obstacle) {
         (Some(offer), _) => format!(
             "{} {} about {} of device time",
-            offer.choice.bound.map_or(offer.choice.scheme.to_string(), |_| "range".into()),
+            if offer.choice.protect.has_replicas() {
+                offer.choice.scheme.to_string()
+            } else {
+                offer.choice.protect.to_string()
+            },
             if Some(offer.choice) == *choice { "adds" } else { "would add" },
             share(offer.added_ns, summary.model.device_ns)
         ),
@@ -93,7 +97,9 @@ fn table(
         &format!("protect = {}\n", choice.map_or(quoted("none"), |choice| quoted(choice.protect)));
     if let Some(Choice { bound: Some(bound), .. }) = choice {
         text += &format!("bound = {bound}\n");
-    } else if let Some(Choice { scheme, sphere, .. }) = choice {
+    } else if let Some(Choice { scheme, sphere, .. }) =
+        choice.as_ref().filter(|choice| choice.protect.has_replicas())
+    {
         text += &format!(
             "scheme = {}{}\n",
             quoted(scheme),
