@@ -102,10 +102,11 @@ int main(int argc, char **argv) {
     }
     if (has("silent")) return cudaFree(data);
     CHECK(cudaMemcpy(host, data, sizeof host, cudaMemcpyDeviceToHost));
-    // These two react to the smallest error: one runs a launch more, and the other a launch less.
+    // These react to the smallest error: `tries_again` runs a launch more, and the other two a launch less.
     bool is_exact = true;
     for (int i = 0; i < N; i++) is_exact &= host[i] == (seed + 1.0f / (i + 1)) * 0.5f;
-    if (has("feedback") || has(is_exact ? "gives_up" : "tries_again")) {
+    if (has("quits") && !is_exact) _exit(0);
+    if (has("feedback") || has("quits") || has(is_exact ? "gives_up" : "tries_again")) {
         for (float &value : host) value *= 64;
         CHECK(cudaMemcpy(data, host, sizeof host, cudaMemcpyHostToDevice));
         halve<<<N / 64, 64>>>(data);

@@ -52,9 +52,8 @@ class Package(unittest.TestCase):
     def test_several_groups_give_a_result_with_parts(self) -> None:
         result = warpguard.inject(WORKLOAD, trials=30, group=["gp", "address"], progress=False)
         self.assertEqual(len(result.parts["transient-address"].to_pandas()), 30)
-        self.assertEqual(
-            result.sdc_rate.high, max(part.sdc_rate.high for part in result.parts.values())
-        )
+        highs = [part.summary["sdc_rate_read"]["high"] for part in result.parts.values()]
+        self.assertEqual(result.sdc_rate.high, max(highs))
         self.assertRaisesRegex(warpguard.Error, "choose one", result.to_pandas)
 
     def test_bit_error_rates_come_as_a_list(self) -> None:

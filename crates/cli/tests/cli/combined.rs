@@ -1,7 +1,8 @@
 //! Several campaigns with one bound, and the rows for an FMEDA.
 
-use crate::support::{TestFolder, path_string, portable_program, rows, words};
+use crate::support::{CommandOutput, TestFolder, path_string, portable_program, rows, words};
 use serde_json::Value;
+use std::io::Write;
 use warpguard_testkit::root;
 
 fn rate(name: &str, group: &str, duration: &str, fit: u32) -> String {
@@ -48,6 +49,10 @@ fn each_part_is_the_campaign_of_its_own_and_the_worst_sets_the_bound() {
     };
     gate("99.9%").assert_exit(0, &["--max-sdc passed"]);
     gate("20%").assert_exit(1, &["--max-sdc failed"]);
+
+    let other = format!("inject --seed 2 {command}");
+    folder.warpguard(&words(&other)).assert_exit(2, &["--seed 1"]);
+    assert!(folder.path("all/report.html").exists(), "a refusal changes nothing");
 
     // A report must not state a bound for trials that have changed.
     let more = format!("inject --group gp -n 90 --out all/input-1-transient-gp -- {program} 32");
@@ -130,6 +135,32 @@ fn an_experiment_that_is_not_valid_gives_no_rows() {
     let command = format!("inject --rates rates.toml --launch 1 --out all {workload}");
     folder.warpguard(&words(&command)).assert_exit(3, &["--rates needs a valid experiment"]);
     assert!(!folder.path("all/fmeda.csv").exists());
+    let command = format!("inject --rates rates.toml --protect dmr --sample 50% {workload}");
+    folder.warpguard(&words(&command)).assert_exit(3, &["sampled_protection"]);
+}
+
+#[test]
+fn several_inputs_never_share_a_pipe() {
+    let (folder, program) = (TestFolder::new("cpu"), portable_program("tests/programs/habits.cu"));
+    folder.write("inputs.txt", "stdin\nstdin\n");
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"5\n").unwrap();
+    let mut command = folder.command(&["inject", "--inputs", "inputs.txt", "--", &program]);
+    CommandOutput::of(command.stdin(reader)).assert_exit(2, &["reads the pipe"]);
+}
+
+#[test]
+fn the_coverage_counts_faults_that_never_fire() {
+    let folder = TestFolder::new("cpu");
+    folder.write("rates.toml", rate("a", "load", "intermittent", 1));
+    // Both replicas run in the broken lane, and the vote gives the fault more chances to fire.
+    let flags = "--rates rates.toml -n 400 --protect dmr --active 30% --scheme rmt-thread-y";
+    let summary =
+        combined(&folder, &format!("{flags} {}", folder.known_workload(&["low_byte"], "1")));
+    let found = &summary["fmeda"]["rows"][0]["diagnostic_coverage"];
+    let residual = |part: usize| number(&summary["parts"][part]["outcomes"]["sdc"]);
+    let exposure = number(&summary["fmeda"]["rows"][0]["exposed_fit"]);
+    assert_near(found, 1.0 - exposure * residual(0) / residual(1), 1e-9);
 }
 
 #[test]

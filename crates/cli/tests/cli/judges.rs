@@ -77,10 +77,13 @@ fn halves_that_pass_through_a_float4_are_not_compared_as_floats() {
 #[test]
 fn other_output_is_not_tolerable_once_the_program_has_left_its_recorded_calls() {
     let flags = "-n 3 --group fp32 --bit 0 --launch 0 --atol 1e-4 --judge program";
-    for habit in ["tries_again", "gives_up"] {
+    for habit in ["tries_again", "gives_up", "quits"] {
         let results = TestFolder::new("cpu").inject(flags, &["--", &habits(), habit]);
         assert_eq!(results.count("sdc"), 3, "{habit}");
     }
+    let results = TestFolder::new("cpu")
+        .inject(&flags.replace("program", "device"), &["--", &habits(), "quits"]);
+    assert_eq!(results.count("unresolved"), 3);
 }
 
 fn a_program_that_reads_nothing_is_judged_by_its_buffers(folder: &TestFolder) {

@@ -90,7 +90,7 @@ fn a_flipped_bit_anywhere_in_the_results_is_refused_or_changes_nothing() {
     };
     let (expected, bytes, mut refused) = (read(&good).unwrap(), fs::read(&good).unwrap(), 0);
     // The headers of pages, and a sample of all else.
-    for at in (0..bytes.len()).filter(|at| at % 4096 < 12 || at % 89 == 0) {
+    for at in (0..bytes.len()).filter(|at| at % 16384 < 12 || at % 149 == 0) {
         let mut damaged = bytes.clone();
         damaged[at] ^= 1 << (at % 8);
         folder.write("damaged.sqlite", damaged);

@@ -29,7 +29,7 @@ fn mistakes_in_a_plan_are_named() {
     let twice = "[[kernel]]\nname = 'twice'\nprotect = 'dmr'\n";
     for (plan, code, parts) in [
         (String::new(), 2, &["plan.toml", "[[kernel]]"][..]),
-        (format!("version = 2\n{twice}"), 2, &["plan.toml:1", "upgrade"]),
+        (format!("version = 3\n{twice}"), 2, &["plan.toml:1", "upgrade"]),
         (format!("{twice}sceme = 'half'"), 2, &["plan.toml:4", "scheme"]),
         (format!("{twice}scheme = 'third'"), 2, &["plan.toml:4", "srrs"]),
         (twice.repeat(2), 2, &["plan.toml:5", "twice"]),

@@ -78,7 +78,7 @@ fn a_verdict_on_chosen_launches_claims_no_cover_of_the_rest() {
     for (target, scope) in [
         (
             partly,
-            "in the chosen launches; without a choice, 25.0% of device time would be covered.",
+            "in the chosen launches; without a choice, faults could hit kernels that take 25.0% of the device time.",
         ),
         (wholly, "in the chosen launches.\nThat says nothing of the 1 launch"),
     ] {

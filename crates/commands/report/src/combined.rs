@@ -89,7 +89,11 @@ impl CombinedFolder {
                 format!("≤ {}", sdc_rate.at_most()),
                 format!("with {} confidence", level(*confidence)),
             ],
-            ["Trials".into(), units::count(summary.trials), format!("in {counted} campaigns")],
+            [
+                "Trials".into(),
+                units::count(summary.trials),
+                format!("in {counted} campaign{}", if counted == 1 { "" } else { "s" }),
+            ],
         ];
         let rows = summary
             .fmeda

@@ -4,10 +4,14 @@ use crate::inject::{InjectOptions, Prepared};
 use crate::out_folder::{DEFAULT_PARENT, Owner, REPORT, lock, numbered_paths};
 use crate::output::{replace, write_json};
 use crate::{Session, Target};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use warpguard_campaign::process::Program;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Duration, Group};
-use warpguard_results::{CampaignPart, Combined, Fmeda, Goal, RawRates, Settings, require_valid};
+use warpguard_results::{
+    CampaignPart, Combined, Fmeda, Goal, RawRates, Settings, Store, require_valid,
+};
 
 const MOST_INPUTS: usize = 1000;
 
@@ -67,6 +71,19 @@ fn targets(target: &Target, inputs: Option<&Path>) -> Result<Vec<(Option<String>
         ))),
         false => Ok(all),
     }
+}
+
+/// Fails if one of several inputs has read a pipe, which the next would find empty.
+fn require_no_pipe(program: Option<&Program>) -> Result<()> {
+    let Some(program) = program else { return Ok(()) };
+    let stdin = program.has_read_standard_input().then_some(Path::new("/dev/stdin"));
+    let mut paths = program.args.iter().map(Path::new).chain(stdin);
+    paths.find(|path| path.metadata().is_ok_and(|data| data.file_type().is_fifo())).map_or(Ok(()), |pipe| {
+        Err(Error::Input(format!(
+            "the program reads the pipe {}, whose data only one of the --inputs would get; save that in a file, and give the file",
+            pipe.display()
+        )))
+    })
 }
 
 /// Fails unless each raw rate has a campaign, and each campaign a raw rate.
@@ -137,17 +154,16 @@ pub fn inject_combined(
 
     let folder = out.map_or_else(|| default_folder(session, target), Path::to_owned);
     Owner::Combined.require(&folder)?;
+    let has_several_inputs = targets.len() > 1;
     let (mut claim, mut parts, mut notes) = (None, Vec::new(), Vec::new());
     for ((input, target), number) in targets.into_iter().zip(1..) {
         let of_input = |error: Error| {
             input.iter().fold(error, |error, line| error.within(&format!("the input `{line}`")))
         };
         let loaded = session.load(&target).map_err(of_input)?;
+        require_no_pipe(loaded.program.as_ref().filter(|_| has_several_inputs))?;
         if claim.is_none() {
             claim = Some(lock(&folder)?);
-            [Combined::FILE, Fmeda::FILE, REPORT]
-                .iter()
-                .for_each(|name| _ = std::fs::remove_file(folder.join(name)));
         }
         for (is_reference, campaign) in &prepared {
             let Settings { group, duration, .. } = campaign.settings;
@@ -169,6 +185,15 @@ pub fn inject_combined(
         }
     }
 
+    let entries = std::fs::read_dir(&folder).map_err(Error::io(&folder))?.flatten();
+    let mut others = entries.filter(|entry| entry.path().join(Store::FILE).exists());
+    if others.any(|entry| parts.iter().all(|(part, _)| *part.folder != entry.file_name())) {
+        notes.push(
+            "the folder also holds campaigns of an earlier command, which this bound leaves out"
+                .into(),
+        );
+    }
+    [Fmeda::FILE, REPORT].iter().for_each(|name| _ = std::fs::remove_file(folder.join(name)));
     let summary = Combined::new(parts, goal.confidence, goal.limit, rates.as_ref());
     if let Some(fmeda) = summary.fmeda.as_ref().filter(|_| summary.invalid.is_empty()) {
         replace(&folder.join(Fmeda::FILE), |draft| {

@@ -38,8 +38,14 @@ fn rate(table: Node) -> toml::Result<RawRate> {
     };
     let node = table.require("fit", "100")?;
     let fit = Some(node.number()?.to_f64()).filter(|fit| *fit > 0.0 && *fit <= MOST_FIT);
+    let name = table.read("name", Node::string)?.filter(|name| !name.is_empty());
+    if name == Some("total") {
+        return Err(
+            table.error("`total` is the name of the rows that sum the others; choose another")
+        );
+    }
     Ok(RawRate {
-        name: table.read("name", Node::string)?.map_or(group.to_string(), str::to_owned),
+        name: name.map_or(group.to_string(), str::to_owned),
         group,
         duration: table.read("duration", duration)?.unwrap_or_default(),
         fit: fit

@@ -25,13 +25,15 @@ impl Requirements<'_> {
     }
 
     /// Fails if the experiment is invalid. A gate refuses every cause. `strict` refuses every cause
-    /// but [`Cause::Uncovered`]: launches that the user has left out are fine, and those that are
+    /// but those of launches that are left out: launches that the user has left out are fine, and those that are
     /// not covered are checked by [`Session::require_allowed`].
     pub fn require(&self, invalid: &[Invalid], strict: bool) -> Result<()> {
         if let Some(gate) = self.gate {
             return require_valid(invalid, gate);
         }
-        let refused = invalid.iter().filter(|item| strict && item.cause != Cause::Uncovered);
+        let refused = invalid.iter().filter(|item| {
+            strict && !matches!(item.cause, Cause::Uncovered | Cause::SampledProtection)
+        });
         require_valid(&refused.cloned().collect::<Vec<_>>(), "--strict")
     }
 }

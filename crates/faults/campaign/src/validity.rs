@@ -59,10 +59,12 @@ pub fn invalid_causes(
                 "without any fault, CUDA refused {list}, so that code never ran; check the launch's error code, and its grid, block and shared memory"
             ),
         });
+    let sample = settings.protection.as_ref().and_then(|policy| policy.sample);
     let causes = [
         without_faults(opaque, allowed, "which warpguard doesn't cover"),
         without_faults(left_out, allowed, "which --kernel, --launch or --range leaves out"),
         refused,
+        sample.filter(|sample| sample.share < 1.0).map(|_| Invalid::sampled_protection()),
     ];
     Ok(causes.into_iter().flatten().collect())
 }

@@ -79,6 +79,9 @@ pub struct Evidence {
     /// What it read from then on has not been compared.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub left_recorded_calls: bool,
+    /// Whether the real program has read a tolerable error, and has yet to make some of the recorded calls.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_calls_left: bool,
     /// Whether protection found the fault and repaired it.
     pub corrected: bool,
     /// The message with which protection stopped the program, if it did.
@@ -95,6 +98,14 @@ pub struct Evidence {
 impl Evidence {
     /// The outcome, judged by the data that the host reads.
     pub fn outcome(&self) -> Outcome {
+        match self.outcome_by_data() {
+            Outcome::Masked | Outcome::Tolerable if self.corrected => Outcome::Corrected,
+            other => other,
+        }
+    }
+
+    /// The same, whether or not protection has repaired anything.
+    pub fn outcome_by_data(&self) -> Outcome {
         match self.halted {
             _ if self.fired.is_none() => Outcome::NotActivated,
             Some(halted) if halted.halt.is_hang() => Outcome::Hang,
@@ -102,9 +113,17 @@ impl Evidence {
             None if self.unresolved.is_some() => Outcome::Unresolved,
             None if self.difference.intolerable > 0 => Outcome::Sdc,
             None if self.detected.is_some() => Outcome::Detected,
-            None if self.corrected => Outcome::Corrected,
             None if self.difference.is_none() => Outcome::Masked,
             None => Outcome::Tolerable,
+        }
+    }
+
+    /// Notes that no later read can be compared. Unless the program's output `is_judged`, that leaves the
+    /// trial unresolved, for this `reason`.
+    pub fn leave_recorded_calls(&mut self, is_judged: bool, reason: &str) {
+        self.left_recorded_calls = true;
+        if !is_judged {
+            self.unresolved = Some(reason.into());
         }
     }
 

@@ -4,7 +4,7 @@ mod answered;
 
 use crate::trial_config::read_json;
 use crate::{
-    Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, Moment,
+    Difference, Evidence, ExpectedCall, InjectionTarget, Injector, LaunchMode, Moment, Outcome,
     ProtectedRun, Reference, TrialConfig, TrialRequest,
 };
 use std::path::Path;
@@ -92,19 +92,13 @@ impl ProcessTrial {
             )));
         }
         if found.is_none() {
-            self.leave_recorded_calls("the program took another path after a tolerable error");
+            self.evidence.leave_recorded_calls(
+                self.config.to_the_end,
+                "the program took another path after a tolerable error",
+            );
             self.save_evidence()?;
         }
         Ok(found)
-    }
-
-    /// Notes that no later read can be compared. Unless the program's output is to judge the trial,
-    /// that leaves it unresolved, for this `reason`.
-    fn leave_recorded_calls(&mut self, reason: &str) {
-        self.evidence.left_recorded_calls = true;
-        if !self.config.to_the_end {
-            self.evidence.unresolved = Some(reason.into());
-        }
     }
 
     /// Adds the errors of one read to the evidence.
@@ -122,6 +116,10 @@ impl ProcessTrial {
 
     /// Saves the evidence, and ends the program if that decides the trial.
     fn save_evidence(&mut self) -> Result<(), Stop> {
+        // The program may end at any moment, and not only through its exit handlers.
+        let has_calls_left = self.next.is_some_and(|next| next < self.config.events.len());
+        self.evidence.has_calls_left =
+            has_calls_left && self.evidence.outcome_by_data() == Outcome::Tolerable;
         if self.started && self.saved.as_ref() != Some(&self.evidence) {
             let json = serde_json::to_vec(&self.evidence).map_err(failed)?;
             warpguard_input::write_atomically(&self.request.evidence, |draft| {
@@ -380,10 +378,6 @@ impl Supervisor for ProcessTrial {
     fn finish(&mut self, state: State) -> Result<(), Stop> {
         if self.run.as_ref().is_some_and(|run| run.protector.has_unchecked_launch()) {
             self.feed(state, Event::End)?;
-        }
-        let unread = self.next.is_some_and(|next| next < self.config.events.len());
-        if unread && !self.evidence.difference.is_none() {
-            self.leave_recorded_calls("the program ended early after a tolerable error");
         }
         self.save_evidence()
     }

@@ -2,8 +2,9 @@
 //!
 //! `docs/assessment.md` defines each figure. A FIT is one failure in 10⁹ hours.
 
-use crate::{CampaignPart, Rate, Summary};
+use crate::{CampaignPart, LaunchScope, Rate, Summary};
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 use warpguard_fault::{Duration, Group, Outcome};
 
 /// What a reader of the rows must know, a sentence each.
@@ -86,9 +87,16 @@ struct Fits {
     safe: f64,
     /// The estimate, and the upper end.
     residual: [f64; 2],
-    /// Without protection: the estimate, and the lower end.
-    reference: [f64; 2],
+    /// Over all launches, and over those that are read.
+    comparisons: [Comparison; 2],
     trials: u64,
+}
+
+/// The residual rates that a diagnostic coverage compares. Each has its estimate, and its less favourable end.
+#[derive(Clone, Copy, Default)]
+struct Comparison {
+    protected: [f64; 2],
+    reference: [f64; 2],
 }
 
 impl Fits {
@@ -96,15 +104,21 @@ impl Fits {
         let sum = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
         (self.raw, self.exposed, self.safe) =
             (self.raw + other.raw, self.exposed + other.exposed, self.safe + other.safe);
-        (self.residual, self.reference) =
-            (sum(self.residual, other.residual), sum(self.reference, other.reference));
+        self.residual = sum(self.residual, other.residual);
+        for (total, other) in self.comparisons.iter_mut().zip(other.comparisons) {
+            (total.protected, total.reference) =
+                (sum(total.protected, other.protected), sum(total.reference, other.reference));
+        }
         self.trials += other.trials;
     }
 
     fn row(&self, element: &str, duration: &str) -> FmedaRow {
         let share = |fit: f64| if self.exposed > 0.0 { fit / self.exposed } else { 0.0 };
         let removed = |at: usize| {
-            (self.reference[at] > 0.0).then(|| 1.0 - self.residual[at] / self.reference[at])
+            let [all, read] = self.comparisons.map(|Comparison { protected, reference }| {
+                (reference[at] > 0.0).then(|| 1.0 - protected[at] / reference[at])
+            });
+            Some(all?.min(read?))
         };
         FmedaRow {
             element: element.into(),
@@ -138,7 +152,7 @@ impl Fmeda {
             &[Outcome::Sdc, Outcome::Unresolved, Outcome::Hang][..3 - usize::from(*has_watchdog)];
         let mut rows = Vec::new();
         for (name, lasts) in [("transient", false), ("permanent", true)] {
-            let (mut total, before) = (Fits::default(), rows.len());
+            let (mut total, mut counted, before) = (Fits::default(), HashSet::new(), rows.len());
             for rate in rates.iter().filter(|rate| rate.duration.lasts() == lasts) {
                 let (part, fits) = fits_of(rate, residual, parts);
                 let (group, input) = (Some(rate.group), part.input.clone());
@@ -147,7 +161,10 @@ impl Fmeda {
                     input,
                     ..fits.row(&rate.name, &part.duration.to_string())
                 });
-                total.add(&fits);
+                total.add(&Fits {
+                    trials: if counted.insert(&part.folder) { fits.trials } else { 0 },
+                    ..fits
+                });
             }
             rows.extend((rows.len() > before).then(|| total.row("total", name)));
         }
@@ -185,19 +202,42 @@ fn fits_of<'a>(
     let exposed = rate.fit * summary.strata.exposure(scope);
     let Rate { estimate: safe, .. } =
         summary.strata.sample_of(scope, &[Outcome::Masked, Outcome::Tolerable]).rate(summary.tail);
-    let same_input = of_rate(true).find(|other| other.0.input == part.input);
-    let lowest = of_rate(true).map(|other| other.3.low).reduce(f64::min);
-    let reference =
-        [same_input.map(|other| other.3.estimate), lowest].map(Option::unwrap_or_default);
-    (
-        part,
-        Fits {
-            raw: rate.fit,
-            exposed,
-            safe: exposed * safe,
-            residual: [found.estimate, found.high],
-            reference,
-            trials: part.trials,
-        },
-    )
+    let compare = |over: LaunchScope| {
+        let rates = |is_reference| {
+            of_rate(is_reference).map(move |(other, summary, ..)| {
+                (
+                    other.input == part.input,
+                    summary.strata.per_run_of_all(residual, over, summary.tail).times(rate.fit),
+                )
+            })
+        };
+        let [with, without] = [false, true].map(|is_reference| {
+            rates(is_reference)
+                .find(|(is_same_input, _)| *is_same_input)
+                .map_or(0.0, |(_, found)| found.estimate)
+        });
+        let highest = rates(false).map(|(_, found)| found.high).fold(0.0, f64::max);
+        let lowest = rates(true).map(|(_, found)| found.low).reduce(f64::min).unwrap_or(0.0);
+        Comparison { protected: [with, highest], reference: [without, lowest] }
+    };
+    let fits = Fits {
+        raw: rate.fit,
+        exposed,
+        safe: exposed * safe,
+        residual: [found.estimate, found.high],
+        comparisons: [LaunchScope::All, LaunchScope::Read].map(compare),
+        trials: part.outcomes.corruptions().1,
+    };
+    (part, fits)
+}
+
+#[test]
+fn the_coverage_is_the_lower_of_the_two_comparisons() {
+    let comparison = |protected, reference| Comparison { protected, reference };
+    let comparisons = [comparison([3.0, 4.0], [2.0, 1.0]), comparison([3.0, 4.0], [12.0, 8.0])];
+    let row = Fits { comparisons, ..Fits::default() }.row("a", "transient");
+    assert_eq!(
+        (row.diagnostic_coverage, row.diagnostic_coverage_at_least),
+        (Some(-0.5), Some(-3.0))
+    );
 }

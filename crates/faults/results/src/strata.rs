@@ -177,6 +177,16 @@ impl Strata {
         self.highest(tail, |over| self.sample_of(over, outcomes))
     }
 
+    /// The rate per run of these outcomes among all faults, even those that never fired. Protection
+    /// makes a lasting fault fire more often, so only this rate can be compared with the unprotected program's.
+    pub fn per_run_of_all(&self, outcomes: &[Outcome], over: LaunchScope, tail: f64) -> Rate {
+        let count = |stratum: &Stratum| {
+            let hits: u64 = outcomes.iter().map(|outcome| stratum.outcomes[*outcome]).sum();
+            over.has(stratum).then(|| [hits as f64, stratum.outcomes.total() as f64])
+        };
+        Sample(self.pools(count).into_values().collect()).rate(tail).times(self.exposure(over))
+    }
+
     /// The factor by which protection has multiplied the sites. A rate per fault times this is the
     /// rate per run: the corruptions for each fault that the unprotected program would meet.
     pub fn exposure(&self, over: LaunchScope) -> f64 {

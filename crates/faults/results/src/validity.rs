@@ -26,6 +26,8 @@ pub enum Cause {
     BlindJudge,
     /// A replay doesn't give the recorded results.
     ReplayDiffers,
+    /// Protection takes a random share of the launches.
+    SampledProtection,
 }
 
 /// One reason why an experiment is invalid.
@@ -76,6 +78,11 @@ impl Invalid {
             "a replay doesn't give the recorded results, {how}, and no kernel's rounding or scheduling explains that, so faults would hit another computation; if the target is a saved recording, give the program itself, and otherwise look for reads of uninitialised shared or local memory with compute-sanitizer"
         );
         Invalid { cause: Cause::ReplayDiffers, detail }
+    }
+
+    pub fn sampled_protection() -> Invalid {
+        let detail = "each real run protects other launches, and the trials protect one fixed choice of them; leave out --sample, and give no protection for the rate of the launches that it leaves out";
+        Invalid { cause: Cause::SampledProtection, detail: detail.into() }
     }
 
     pub fn nothing_is_read() -> Invalid {

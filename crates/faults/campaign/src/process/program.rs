@@ -66,6 +66,11 @@ impl Program {
         Program { name, args, device, threads, input, first_run, inputs }
     }
 
+    /// Whether its first captured run has read standard input.
+    pub fn has_read_standard_input(&self) -> bool {
+        self.first_run().accesses.read_standard_input
+    }
+
     pub(super) fn first_run(&self) -> &FirstRun {
         self.first_run.get_or_init(FirstRun::default)
     }

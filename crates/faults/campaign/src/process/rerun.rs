@@ -250,9 +250,17 @@ impl<'s> Rerun<'s> {
             return Ok((Outcome::Crash, run.evidence.ok_or_else(ended_early)?));
         }
         run.finish.require_handled()?;
-        let evidence = run.evidence.take().ok_or_else(ended_early)?;
+        let mut evidence = run.evidence.take().ok_or_else(ended_early)?;
+        if std::mem::take(&mut evidence.has_calls_left)
+            && run.finish.status.is_some_and(|status| status.code().is_some())
+        {
+            evidence.leave_recorded_calls(
+                self.judge.is_some(),
+                "the program ended early after a tolerable error",
+            );
+        }
         // After a crash, the program goes on with whatever its buffers hold.
-        let by_data = match (Evidence { corrected: false, ..evidence.clone() }).outcome() {
+        let by_data = match evidence.outcome_by_data() {
             Outcome::Crash if self.gives_crashes => Outcome::Sdc,
             _ if unguarded_crash => Outcome::Sdc,
             // Its later reads weren't compared, so nothing shows that they were tolerable too.

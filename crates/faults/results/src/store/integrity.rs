@@ -65,7 +65,10 @@ impl Checksum {
         self.text(row.reason.as_deref());
         self.text(Some(row.path.name()));
         // A row without these has the checksum that it had in version 2.
-        if row.layer.is_some() || row.buffer.is_some() || row.wrong_samples.is_some() {
+        if row.layer.is_some()
+            || row.buffer.is_some()
+            || row.element.or(row.wrong_samples).is_some()
+        {
             self.text(row.layer.as_deref());
             self.text(row.buffer.as_deref());
             self.number(row.element);
