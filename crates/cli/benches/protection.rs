@@ -1,6 +1,6 @@
 //! What protection costs on a GPU, against the program on its own. It fails if a target is missed.
 //!
-//! The arguments `targets`, `duplicate`, `memory` and `table` choose its parts; all run by default.
+//! The arguments `targets`, `duplicate`, `checksum`, `memory` and `table` choose its parts; all run by default.
 
 mod support;
 
@@ -52,6 +52,13 @@ fn duplicate() -> bool {
         ratios("--protect duplicate --eager", "8192", &kernels, &times("", "8192", &kernels));
     println!("duplicate: {kernels:?} take {found:.3?} times as long (at most {limits:?})");
     found.iter().zip(limits).all(|(ratio, limit)| *ratio <= limit)
+}
+
+/// The first launch finds the product, and doesn't count in the median.
+fn checksum() -> bool {
+    let found = ratios("--protect checksum", SIDE, &["matmul"], &times("", SIDE, &["matmul"]))[0];
+    println!("checksum: matmul takes {found:.3} times as long (at most 1.1)");
+    found <= 1.1
 }
 
 fn memory() -> bool {
@@ -110,6 +117,7 @@ fn main() -> ExitCode {
     run_parts(&[
         ("targets", &targets),
         ("duplicate", &duplicate),
+        ("checksum", &checksum),
         ("memory", &memory),
         ("table", &table),
     ])

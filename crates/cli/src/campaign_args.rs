@@ -98,7 +98,7 @@ impl Inject {
 #[command(
     mut_arg("trials", |arg| arg.help("The trials that each campaign begins with; more are added where that settles the goal [default: 4000]")),
     mut_arg("max_sdc", |arg| arg.help("Exit 1 if the interval of the SDC rate per run under the plan reaches above this")),
-    mut_arg("protect", |arg| arg.help("The redundancy of the kernels that the plan protects [default: dmr; with --cheapest, also duplicate and range]")),
+    mut_arg("protect", |arg| arg.help("The redundancy of the kernels that the plan protects [default: dmr; with --cheapest, also duplicate, checksum and range]")),
     mut_arg("scheme", |arg| arg.help("Use only this scheme [default: each kernel's cheaper of half and srrs, which guarantee diversity]")),
     mut_arg("sphere", |arg| arg.help("Use only this sphere [default: each kernel's cheapest]")),
     mut_args(|arg| match arg.get_id().as_str() {

@@ -15,7 +15,7 @@ use warpguard_workflow::{Error, Result, read_plan};
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Protection", group(ArgGroup::new("protected").args(["protect", "plan"])))]
 pub struct Protection {
-    /// Run kernels twice and again on a mismatch, or three times with a vote; compute twice in each thread; or check the range of tensor cores' sums
+    /// Run kernels twice and again on a mismatch, or three times with a vote; compute twice in each thread; or check the sums of a matrix product, or the range of tensor cores' sums
     #[arg(long, value_parser = values::one_of(Redundancy::ALL))]
     protect: Option<Redundancy>,
     /// Where and when the copies run; half and srrs guarantee diversity, and auto uses them where it can [default: auto]
@@ -102,7 +102,7 @@ impl Protection {
             (None, Some(path)) => read_plan(path)?,
             (None, None) if *self == Protection::default() => return Ok(None),
             (None, None) => {
-                return Err(Error::Input("these flags say how to protect; add --protect with dmr, tmr, duplicate or range, or --plan FILE".into()));
+                return Err(Error::Input("these flags say how to protect; add --protect with dmr, tmr, duplicate, checksum or range, or --plan FILE".into()));
             }
         };
         self.apply_flags(policy, settings).map(Some)

@@ -6,6 +6,7 @@ mod black_boxes;
 mod blocks;
 mod builds;
 mod checkpoints;
+mod checksum;
 mod combined;
 mod demo;
 mod duplicate;

@@ -95,7 +95,7 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
         (None, Some(layers)) => (layers, true),
     };
     for table in tables.items() {
-        let keys = ["name", "protect", "scheme", "sphere", "bound", "code"];
+        let keys = ["name", "protect", "scheme", "sphere", "bound", "product", "code"];
         table.allow(if is_layer { &keys[..3] } else { &keys })?;
         let name = table.require("name", "\"matmul\"")?;
         if !names.insert(name.string()?) {
@@ -114,19 +114,23 @@ fn entries(root: Node) -> Parsed<Vec<PlanEntry>> {
         let sphere =
             table.read("sphere", |node| one_of(node, Sphere::ALL, ""))?.unwrap_or(Sphere::All);
         let bound = table.read("bound", non_negative)?.map(|bound| (bound as f32).into());
+        let product = table.read("product", |node| {
+            node.string()?.parse().map_err(|why: String| node.error(why))
+        })?;
         let lacks = |has: fn(Redundancy) -> bool| protect.is_some_and(|protect| !has(protect));
         for (name, is_foreign, kinds) in [
             ("scheme", lacks(Redundancy::has_replicas), "dmr and tmr"),
             ("sphere", lacks(Redundancy::has_replicas), "dmr and tmr"),
             ("bound", lacks(Redundancy::takes_bound), "range"),
+            ("product", lacks(|protect| protect == Redundancy::Checksum), "checksum"),
         ] {
             if let Some(key) = table.get(name).filter(|_| is_foreign) {
                 return Err(key.error(format!("`{name}` is for {kinds} only; remove it")));
             }
         }
         let choice = protect.map(|protect| match protect.has_replicas() {
-            true => Choice { protect, scheme, sphere, bound },
-            false => Choice { bound, ..Choice::new(protect, scheme) },
+            true => Choice { sphere, ..Choice::new(protect, scheme) },
+            false => Choice { bound, product, ..Choice::new(protect, scheme) },
         });
         let hash = |node: Node| {
             u64::from_str_radix(node.string()?, 16)

@@ -115,11 +115,7 @@ impl Tolerance {
         k: usize,
     ) -> Difference {
         let scores = |row: &[u8]| -> Vec<f64> {
-            let score = |bytes| match Number::read(bytes, ty) {
-                Number::Float(value) => value,
-                Number::Integer(value) => value as f64,
-            };
-            row.chunks_exact(ty.size()).map(score).collect()
+            row.chunks_exact(ty.size()).map(|bytes| ty.to_f64(bytes)).collect()
         };
         let (mut total, size) = (Difference::default(), classes * ty.size());
         for (found, expected) in
@@ -266,6 +262,16 @@ pub fn is_likely_integer(bytes: &[u8], ty: ElementType) -> bool {
 enum Number {
     Float(f64),
     Integer(i128),
+}
+
+impl ElementType {
+    /// The value of one element.
+    pub fn to_f64(self, bytes: &[u8]) -> f64 {
+        match Number::read(bytes, self) {
+            Number::Float(value) => value,
+            Number::Integer(value) => value as f64,
+        }
+    }
 }
 
 impl Number {

@@ -37,6 +37,10 @@ pub const STRAY_STORE_FLAG: u64 = ORIGIN + 512;
 pub const RANGE_REPORT: u64 = ORIGIN + 768;
 /// In the same page: the mark of the first launch whose threads have found their two results to differ.
 pub const DUPLICATE_REPORT: u64 = ORIGIN + 1024;
+/// In the same page: not 0 if a product's checksum is off.
+pub const CHECKSUM_REPORT: u64 = ORIGIN + 1280;
+/// The sums that such a check passes from one kernel to the next. No replica's text is waiting there then.
+pub const CHECKSUMS: Range<u64> = PRINTED.start + PAGE..PRINTED.end;
 /// A replica's `printf` calls: the number of bytes, and then the records.
 pub const PRINTED: Range<u64> = ORIGIN + PAGE..FIRST_ALLOCATION - (64 << 10);
 /// Allocations start here. Real programs read a little before their first buffer.

@@ -91,19 +91,26 @@ pub fn measure<'s>(
     };
     for &protect in unreplicated.iter().filter(may_serve) {
         stage(&format!("measuring the cost of {protect}"));
-        // A first run shows the obstacles, and the bounds of `range`.
+        // A first run shows the obstacles, the bounds of `range` and the products of `checksum`.
         let plan = measurement
             .plan(&vec![Choice::new(protect, Scheme::Serial); measurement.model.kernels.len()]);
         measurement.bench.replay(Some(&plan), Granularity::Run)?;
         let rows = measurement.bench.summary().kernels;
         let row = |kernel: &KernelCosts| rows.iter().find(|row| row.mangled == kernel.mangled);
         for kernel in &mut measurement.model.kernels {
-            kernel.obstacle = kernel
-                .obstacle
-                .take()
-                .or(row(kernel).and_then(|row| row.uncovered.clone()).filter(|_| chosen(kernel)));
+            kernel.obstacle = kernel.obstacle.take().or(row(kernel)
+                .and_then(|row| row.uncovered.clone().or(row.note.clone()))
+                .filter(|_| chosen(kernel)));
         }
-        measurement.measure_offers(|kernel| row(kernel)?.choice().filter(|_| chosen(kernel)))?;
+        // Without a product, `checksum` only runs a launch twice.
+        let serves = |choice: &Choice| protect != Redundancy::Checksum || choice.product.is_some();
+        let offer = |kernel: &KernelCosts| {
+            rows.iter()
+                .filter(|row| row.mangled == kernel.mangled)
+                .filter_map(|row| row.choice())
+                .find(serves)
+        };
+        measurement.measure_offers(|kernel| offer(kernel).filter(|_| chosen(kernel)))?;
     }
     for kernel in &mut measurement.model.kernels {
         let left_out = (!chosen(kernel)).then(|| "it is not among the chosen kernels".into());

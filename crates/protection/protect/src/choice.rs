@@ -1,6 +1,6 @@
 //! The ways to protect one kernel, by the names that flags, plans and JSON give them.
 
-use crate::Redundancy;
+use crate::{Product, Redundancy};
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
@@ -117,6 +117,9 @@ pub struct Choice {
     /// For `range`. Without it, the first launch runs twice to find one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bound: Option<Bound>,
+    /// For `checksum`. Without it, the first launch runs twice, and its product is searched for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub product: Option<Product>,
 }
 
 impl Scheme {
@@ -131,12 +134,12 @@ impl Choice {
     /// A kind without replicas ignores `scheme`. It repeats a launch after the first run has ended, and
     /// copies only the memory that the launch writes.
     pub fn new(protect: Redundancy, scheme: Scheme) -> Choice {
-        match protect.has_replicas() {
-            true => Choice { protect, scheme, sphere: Sphere::All, bound: None },
-            false => {
-                Choice { protect, scheme: Scheme::Serial, sphere: Sphere::Outputs, bound: None }
-            }
-        }
+        let (scheme, sphere) = if protect.has_replicas() {
+            (scheme, Sphere::All)
+        } else {
+            (Scheme::Serial, Sphere::Outputs)
+        };
+        Choice { protect, scheme, sphere, bound: None, product: None }
     }
 
     pub fn range(bound: Option<Bound>) -> Choice {
@@ -147,8 +150,9 @@ impl Choice {
 /// As messages and summaries give it.
 impl std::fmt::Display for Choice {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Choice { protect, scheme, sphere, bound } = *self;
+        let Choice { protect, scheme, sphere, bound, product } = *self;
         match (protect.has_replicas(), bound, sphere) {
+            (false, ..) if let Some(product) = product => write!(f, "{protect} of {product}"),
             (false, Some(bound), _) => write!(f, "{protect}, bound {bound}"),
             (false, None, _) => write!(f, "{protect}"),
             (true, _, Sphere::All) => write!(f, "{protect}, {scheme}"),

@@ -116,6 +116,7 @@ impl Dispatcher {
             Event::Slice(Slice { launch, original, first_block }) => {
                 self.kernels.entry(launch.code.id).or_insert_with(|| Kernel {
                     changed: differs_from_plan(original, context.policy),
+                    is_slice: true,
                     ..Kernel::new(launch.code.prepared, context.policy)
                 });
                 return self.launch(context, launch.into(), first_block);

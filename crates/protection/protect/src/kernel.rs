@@ -25,6 +25,8 @@ pub struct Kernel {
     pub choice: Result<Option<Choice>, String>,
     /// Its code is not what the plan was made for.
     pub changed: bool,
+    /// It is the build that runs only some blocks of a launch.
+    pub is_slice: bool,
     /// The words of its parameters that may be pointers.
     pub(crate) roots: Vec<Root>,
     /// The kernel's accesses, for each set of roots that have been pointers in some launch.
@@ -112,6 +114,7 @@ impl Kernel {
             traits: KernelTraits::default(),
             choice,
             changed: false,
+            is_slice: false,
             roots: Vec::new(),
             accesses: HashMap::new(),
             left_out_rows: Vec::new(),

@@ -3,7 +3,7 @@
 //! A [`Protector`] is fed the program's device calls as [`Event`]s, in order. Live runs, replays and
 //! profiles all use it in that way. For each launch, its [`Policy`] names a kind of protection, and a
 //! *method* carries that out: replication for `dmr` and `tmr`, two computations in each thread for
-//! `duplicate`, and a bound on sums for `range`.
+//! `duplicate`, sums of a product's rows for `checksum`, and a bound on sums for `range`.
 //!
 //! A kernel that can't be rewritten is protected as a *black box*, by `dmr` and `tmr` only.
 //!
@@ -14,6 +14,7 @@
 
 mod black_box;
 mod builds;
+mod checksum;
 mod choice;
 mod code;
 mod context;
@@ -34,6 +35,7 @@ mod sandboxed;
 mod summary;
 
 pub use black_box::Plant;
+pub use checksum::Product;
 pub use choice::{Bound, Choice, CpuCopies, Scheme, Sphere, Vote};
 pub use code::code_hash;
 pub use context::OpenCpu;

@@ -1,7 +1,7 @@
 //! The kinds of protection. Flags, plans and summaries take their names and properties from here.
 
 use crate::method::Kind;
-use crate::{duplicate, range, replication};
+use crate::{checksum, duplicate, range, replication};
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
@@ -20,6 +20,8 @@ pub enum Redundancy {
     Range,
     /// One run, in which each thread computes twice. It is repeated if the two results differ.
     Duplicate,
+    /// One run of a matrix product, which is repeated if the sums of its rows are off.
+    Checksum,
 }
 
 impl Redundancy {
@@ -33,6 +35,7 @@ impl Redundancy {
             Redundancy::Tmr => &replication::TMR,
             Redundancy::Range => &range::KIND,
             Redundancy::Duplicate => &duplicate::KIND,
+            Redundancy::Checksum => &checksum::KIND,
         }
     }
 

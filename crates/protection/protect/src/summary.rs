@@ -3,7 +3,7 @@
 //! The summary has a *row*, a [`KernelProtection`], for each kernel and each way in which it was
 //! protected.
 
-use crate::{Bound, Choice, Redundancy, Scheme, Sphere};
+use crate::{Bound, Choice, Product, Redundancy, Scheme, Sphere};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use strum::{Display, VariantArray};
@@ -108,7 +108,13 @@ pub struct KernelProtection {
     /// For `range`, the largest that was in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bound: Option<Bound>,
-    /// For `range`, the launches that ran more than once.
+    /// For `checksum`: the product, and the smallest error that its check sees in all launches, as a share
+    /// of a typical element.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub product: Option<Product>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub smallest_error: Option<Bound>,
+    /// For `range` and `checksum`, the launches that ran more than once.
     #[serde(default)]
     pub repeated: u64,
     /// For `range` that clamps, the launches whose sums it changed.
@@ -181,13 +187,21 @@ impl KernelProtection {
             protect: Some(choice.protect),
             scheme: Some(choice.scheme),
             sphere: Some(choice.sphere),
+            product: choice.product,
             ..row
         }
     }
 
     /// The row as it was before any launch.
     pub(crate) fn uncounted(&self) -> KernelProtection {
-        KernelProtection { launches: 0, repeated: 0, clamped: 0, bound: None, ..self.clone() }
+        KernelProtection {
+            launches: 0,
+            repeated: 0,
+            clamped: 0,
+            bound: None,
+            smallest_error: None,
+            ..self.clone()
+        }
     }
 
     /// `None` if it ran unprotected.
@@ -197,6 +211,7 @@ impl KernelProtection {
             scheme: self.scheme?,
             sphere: self.sphere?,
             bound: self.bound,
+            product: self.product,
         })
     }
 }
@@ -221,6 +236,8 @@ impl Summary {
             self.kernels[at].repeated += row.repeated;
             self.kernels[at].clamped += row.clamped;
             self.kernels[at].bound = self.kernels[at].bound.max(row.bound);
+            self.kernels[at].smallest_error =
+                self.kernels[at].smallest_error.max(row.smallest_error);
         }
     }
 

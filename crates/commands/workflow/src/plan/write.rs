@@ -97,6 +97,8 @@ fn table(
         &format!("protect = {}\n", choice.map_or(quoted("none"), |choice| quoted(choice.protect)));
     if let Some(Choice { bound: Some(bound), .. }) = choice {
         text += &format!("bound = {bound}\n");
+    } else if let Some(Choice { product: Some(product), .. }) = choice {
+        text += &format!("product = {}\n", quoted(product));
     } else if let Some(Choice { scheme, sphere, .. }) =
         choice.as_ref().filter(|choice| choice.protect.has_replicas())
     {
