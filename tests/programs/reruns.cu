@@ -38,6 +38,21 @@ __global__ void carry(const unsigned *from, unsigned *to) {
     to[thread()] = high;
 }
 
+// It reads back what it has stored, until that is small.
+__noinline__ __device__ void halve(unsigned *value) { *value >>= 4; }
+__global__ void shrink(unsigned *values) {
+    while (values[thread()] > 999) halve(values + thread());
+}
+
+__global__ void predicated(const unsigned *from, unsigned *to) {
+    asm("{ .reg .pred odd; setp.ne.u32 odd, %0, 0; @odd st.u32 [%1], 7; }" ::"r"(from[thread()] & 1), "l"(to + thread()) : "memory");
+}
+
+// These three reach a buffer through a pointer into its neighbour. Running them twice gives no third result.
+__global__ void take(unsigned *before, unsigned *to) { to[thread()] = before[thread() + 1], before[thread() + 1] = 0; }
+__global__ void fill(unsigned *end) { end[-1 - thread()] = 5; }
+__global__ void saturate(const unsigned *end, unsigned *to) { to[thread()] = end[thread() - N] >> 20; }
+
 // It changes its input through its output's pointer.
 __global__ void stray(const unsigned *from, unsigned *to, long offset) {
     to[thread()] = from[thread()];
@@ -57,6 +72,11 @@ int main(int, char **words) {
         if (is("count")) count<<<2, 64>>>(a, c), cudaMemset(a, round, N), mix<<<2, 64>>>(c, b);
         if (is("call")) call<<<2, 64>>>(a, c);
         if (is("carry")) carry<<<2, 64>>>(a, b);
+        if (is("shrink")) mix<<<2, 64>>>(b, a), shrink<<<2, 64>>>(a);
+        if (is("predicated")) predicated<<<2, 64>>>(a, b);
+        if (is("take") && round == 0) take<<<2, 64>>>(b - 1, c);
+        if (is("fill")) accumulate<<<2, 64>>>(a, b), fill<<<2, 64>>>(a + N), accumulate<<<2, 64>>>(a, b);
+        if (is("saturate") && round == 0) saturate<<<2, 64>>>(a + N, a);
         if (is("stray")) stray<<<2, 64>>>(a, b, a - b);
     }
     unsigned hash = 0;

@@ -55,6 +55,10 @@ fn a_product_is_found_by_what_a_launch_computes(folder: &TestFolder) {
             "{row}"
         );
     }
+    // A kernel that is no product runs twice, from a copy of all that it may reach.
+    for kind in ["take", "fill", "stray"] {
+        unchanged_run(folder, FLAGS, &["--", &portable_program("tests/programs/reruns.cu"), kind]);
+    }
     for format in sample(1, ["f16", "bf16"]) {
         let row =
             unchanged_run(folder, FLAGS, &["--", &ampere_program("examples/gemm.cu"), format]);

@@ -38,8 +38,8 @@ fn a_launch_that_runs_again_gives_the_right_result(folder: &TestFolder) {
     let program = portable_program("tests/programs/reruns.cu");
     let entry = |(name, protect)| format!("[[kernel]]\nname = '{name}'\nprotect = '{protect}'\n");
     folder.write("plan.toml", [("mix", "dmr"), ("accumulate", "duplicate")].map(entry).concat());
-    let alone =
-        ["chain", "in_place", "neighbour", "count", "call", "carry"].map(|kind| (kind, FLAGS));
+    let alone = ["chain", "in_place", "neighbour", "count", "call", "carry", "shrink"]
+        .map(|kind| (kind, FLAGS));
     in_parallel(alone.into_iter().chain([("in_place", "--plan plan.toml")]), |(kind, flags)| {
         let results = folder.inject(&format!("{flags} -n 300"), &["--", &program, kind]);
         let wrong: Vec<_> = results
@@ -49,6 +49,11 @@ fn a_launch_that_runs_again_gives_the_right_result(folder: &TestFolder) {
             .collect();
         assert!(wrong.is_empty() && results.count("corrected") > 80, "{kind} {flags}: {wrong:#?}");
     });
+    for kind in ["predicated", "shrink"] {
+        let results =
+            folder.inject(&format!("{FLAGS} --group pred -n 150"), &["--", &program, kind]);
+        assert_eq!(results.count("corrected") + results.count("masked"), 150, "{kind}");
+    }
     // A real run has other moments at which it checks.
     let (flags, target) =
         (format!("{FLAGS} -n {}", folder.process_trials(30)), ["--", &program, "in_place"]);
@@ -58,9 +63,13 @@ fn a_launch_that_runs_again_gives_the_right_result(folder: &TestFolder) {
 
 fn what_cannot_run_again_is_detected(folder: &TestFolder) {
     let program = portable_program("tests/programs/reruns.cu");
-    for (flags, kind) in [("", "stray"), ("--retries 0", "in_place")] {
+    for (flags, kind) in ["stray", "take", "fill", "saturate"]
+        .map(|kind| ("", kind))
+        .into_iter()
+        .chain([("--retries 0", "in_place")])
+    {
         let results = folder.inject(&format!("{FLAGS} {flags} -n 150"), &["--", &program, kind]);
-        assert_eq!((results.count("sdc"), results.count("corrected")), (0, 0), "{kind}");
+        assert_eq!(results.count("sdc"), 0, "{kind}");
         let row = results.rows.iter().find(|row| row.outcome == "detected").unwrap();
         let (output, _) =
             folder.run(&format!("{FLAGS} {flags} --fault {}", row.id), &["--", &program, kind]);

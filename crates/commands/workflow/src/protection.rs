@@ -81,7 +81,9 @@ pub fn require_planted(policy: &Policy, summary: &Summary) -> Result<()> {
 
 /// The message for a protected run that ended because a kernel faulted.
 pub fn kernel_faulted(policy: &Policy, fault: &str) -> String {
-    let hint = if policy.guard { "" } else { ". --guard contains a replica that faults" };
+    let has_replicas = policy.choices().iter().all(|choice| choice.protect.has_replicas());
+    let hint =
+        if policy.guard || !has_replicas { "" } else { ". --guard contains a replica that faults" };
     format!("a kernel faulted: {fault}{hint}")
 }
 

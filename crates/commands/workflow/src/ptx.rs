@@ -112,7 +112,7 @@ pub fn ptx(
                     body = slice(&body)?;
                 }
                 if protection.is_some_and(|choice| choice.protect == Redundancy::Duplicate) {
-                    body = duplicate(&body)?.body;
+                    body = duplicate(&body, Default::default())?;
                 } else if let Some(choice) = protection {
                     check_sandboxable(&body)?;
                     let replica = replicate(&body, &choice.typical_build(&body))?;

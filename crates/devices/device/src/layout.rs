@@ -35,7 +35,7 @@ pub const VOTE_REPORT: u64 = ORIGIN + 256;
 pub const STRAY_STORE_FLAG: u64 = ORIGIN + 512;
 /// In the same page: the settings and findings of a kernel that checks its accumulators' range.
 pub const RANGE_REPORT: u64 = ORIGIN + 768;
-/// In the same page: the mark of the first launch whose threads have found their two results to differ.
+/// In the same page: the marks of the first launch whose two results differ, and of the first that strays.
 pub const DUPLICATE_REPORT: u64 = ORIGIN + 1024;
 /// In the same page: not 0 if a product's checksum is off.
 pub const CHECKSUM_REPORT: u64 = ORIGIN + 1280;

@@ -6,16 +6,22 @@
 //! A failed launch is run again from its inputs, which mostly still stand. If it may overwrite what it reads, the
 //! buffers that it writes are *saved* first, in a mirror. One such copy serves all following launches that
 //! write only those buffers: they run again from the launch before which it was made.
+//!
+//! Those buffers are inferred from the arguments, and the kernel checks them. A kernel that has *strayed* from them is taken
+//! to write all memory from then on, and a fault that comes before the host knows that is not corrected.
 
 use crate::context::Context;
 use crate::method::{Kind, Method, MethodState, Request};
 use crate::{Batch, BatchRole, Build, Error, KernelProtection, Result};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use warpguard_device::layout::DUPLICATE_REPORT;
-use warpguard_device::{LaunchShape, RangeSet, pages};
-use warpguard_passes::duplicate::{Duplicated, duplicate, params_with_mark};
+use warpguard_device::{LaunchShape, RangeSet};
+use warpguard_passes::Prepared;
+use warpguard_passes::duplicate::{
+    Expectation, duplicate, duplicated_params, withholds_wrong_stores,
+};
 use warpguard_recording::Op;
 
 pub const KIND: Kind = Kind {
@@ -28,15 +34,25 @@ pub const KIND: Kind = Kind {
 };
 
 const SAVED: u32 = 1;
-const REPORT: Range<u64> = DUPLICATE_REPORT..DUPLICATE_REPORT + 4;
+const REPORT: Range<u64> = DUPLICATE_REPORT..DUPLICATE_REPORT + 8;
+/// A launch that writes more buffers than this is taken to write all memory.
+const MOST_OUTPUTS: usize = 8;
 /// The most launches between two checks. The mark of each is this less its index.
 const MOST_LAUNCHES: usize = 1024;
 
 #[derive(Default)]
 struct Duplication {
-    /// By the kernel's ID: its build and whether that withholds wrong stores, or its obstacle.
-    builds: HashMap<u32, Result<(Arc<Build>, bool), String>>,
+    /// By the kernel's ID. The error is its obstacle.
+    kernels: HashMap<u32, Result<KernelBuilds, String>>,
+    /// The IDs of the kernels that have strayed.
+    strays: Arc<HashSet<u32>>,
     unchecked: Unchecked,
+}
+
+struct KernelBuilds {
+    original: Prepared,
+    withholds_wrong_stores: bool,
+    builds: HashMap<Expectation, Arc<Build>>,
 }
 
 /// The launches since the last check.
@@ -54,7 +70,9 @@ struct Unchecked {
 struct Logged {
     number: u64,
     name: String,
-    build: Arc<Build>,
+    kernel: u32,
+    /// The number of its outputs, unless it may write all memory.
+    outputs: Option<usize>,
     launch: [(LaunchShape, Vec<u8>); 1],
     stack_limit: u32,
     /// The buffers that are saved before it.
@@ -64,21 +82,6 @@ struct Logged {
 }
 
 impl Duplication {
-    fn build(
-        &mut self,
-        context: &mut Context,
-        request: &Request,
-    ) -> Result<(Arc<Build>, bool), String> {
-        let code = request.launch.code;
-        let make = || match duplicate(code.prepared) {
-            Ok(Duplicated { body, withholds_wrong_stores }) => {
-                Ok((context.builds.add(body), withholds_wrong_stores))
-            }
-            Err(refusal) => Err(format!("{refusal}; give it dmr in a plan")),
-        };
-        self.builds.entry(code.id).or_insert_with(make).clone()
-    }
-
     /// Decides what is saved before a launch that `writes` these buffers, and which copy it relies on.
     fn plan_copy(
         &mut self,
@@ -106,76 +109,92 @@ impl Duplication {
     }
 }
 
-impl Logged {
-    fn run(&self, context: &mut Context, is_retry: bool) -> Result<()> {
+impl Duplication {
+    /// With `are_unread`, it also checks that the launch reads none of its outputs.
+    fn run(
+        &mut self,
+        context: &mut Context,
+        logged: &Logged,
+        is_retry: bool,
+        are_unread: bool,
+    ) -> Result<()> {
+        let kernel = self
+            .kernels
+            .get_mut(&logged.kernel)
+            .and_then(|kernel| kernel.as_mut().ok())
+            .expect("it has no obstacle");
+        let expectation = Expectation { outputs: logged.outputs, are_unread };
+        let make = || {
+            context
+                .builds
+                .add(duplicate(&kernel.original, expectation).expect("it has no obstacle"))
+        };
+        let build = kernel.builds.entry(expectation).or_insert_with(make);
         let batch = context.batch(
-            &self.build,
-            BatchRole::Replicas { launch: self.number, is_retry },
-            &self.launch,
+            build,
+            BatchRole::Replicas { launch: logged.number, is_retry },
+            &logged.launch,
         );
         Ok(context
             .launcher
-            .run(context.device, &Batch { mirrors: 1, stack_limit: self.stack_limit, ..batch })?)
+            .run(context.device, &Batch { mirrors: 1, stack_limit: logged.stack_limit, ..batch })?)
     }
 
-    fn save_and_run(&self, context: &mut Context, is_retry: bool) -> Result<()> {
-        context.save_in_mirror(self.saves.ranges(), SAVED)?;
-        self.run(context, is_retry)
+    fn save_and_run(
+        &mut self,
+        context: &mut Context,
+        logged: &Logged,
+        is_retry: bool,
+    ) -> Result<()> {
+        context.save_in_mirror(logged.saves.ranges(), SAVED)?;
+        self.run(context, logged, is_retry, false)
     }
-}
 
-/// The index of the launch that has failed, if one has. The report is cleared.
-fn take_failure(context: &mut Context, launches: &[Arc<Logged>]) -> Result<Option<usize>> {
-    context.launcher.before_report_read(&REPORT);
-    let mut mark = [0; 4];
-    context.device.read(REPORT.start, &mut mark)?;
-    if mark == [0; 4] {
-        return Ok(None);
-    }
-    context.fill(REPORT.start, 4, 0)?;
-    let index = MOST_LAUNCHES
-        .checked_sub(u32::from_le_bytes(mark) as usize)
-        .filter(|index| *index < launches.len());
-    index.map(Some).ok_or_else(|| {
-        context.report.summary.detected += 1;
-        Error::Detected(
-            "a fault could not be corrected: it has hit the word in which kernels report faults"
-                .into(),
-        )
-    })
-}
-
-/// Runs the launch with this index again, and those that were skipped after it. Returns the next that fails.
-fn run_again(
-    context: &mut Context,
-    launches: &[Arc<Logged>],
-    failed: usize,
-) -> Result<Option<usize>> {
-    let first = launches[failed].copy.unwrap_or(failed);
-    let restored = launches[failed].copy.map(|at| launches[at].saves.clone()).unwrap_or_default();
-    let others: Vec<_> =
-        context.program.memory.all().iter().flat_map(|range| restored.missing(range)).collect();
-    // Which buffers a launch uses is only inferred from its arguments. If it does change its own inputs,
-    // running it twice shows that.
-    let mut hashes = [Vec::new(), Vec::new()];
-    for hashes in &mut hashes {
-        context.copy_mirror(restored.ranges(), SAVED, [0])?;
-        launches[first..=failed].iter().try_for_each(|launch| launch.run(context, true))?;
-        if let Some(again) = take_failure(context, launches)? {
-            return Ok(Some(again));
+    /// The indices of the first launch that has failed, and of the first that has strayed. The report is cleared.
+    fn take_report(
+        &mut self,
+        context: &mut Context,
+        launches: &[Arc<Logged>],
+    ) -> Result<[Option<usize>; 2]> {
+        context.launcher.before_report_read(&REPORT);
+        let mut marks = [[0; 4]; 2];
+        context.device.read(REPORT.start, marks.as_flattened_mut())?;
+        let indices = marks.map(|mark| {
+            Some(u32::from_le_bytes(mark) as usize)
+                .filter(|mark| *mark != 0)
+                .map(|mark| MOST_LAUNCHES.wrapping_sub(mark))
+        });
+        if indices.iter().flatten().any(|index| *index >= launches.len()) {
+            return Err(Error::Detected("a fault could not be corrected: it has hit the words in which kernels report faults".into()));
+        } else if indices != [None; 2] {
+            context.fill(REPORT.start, REPORT.end - REPORT.start, 0)?;
+            Arc::make_mut(&mut self.strays)
+                .extend(indices[1].map(|strayed| launches[strayed].kernel));
         }
-        for Range { start, end } in &others {
-            hashes.push(pages::combine(&context.device.hash_pages(*start, end - start)?));
+        Ok(indices)
+    }
+
+    /// Runs the launch with this index again, and those that were skipped after it. Returns the next report.
+    fn run_again(
+        &mut self,
+        context: &mut Context,
+        launches: &[Arc<Logged>],
+        failed: usize,
+    ) -> Result<[Option<usize>; 2]> {
+        let copy = launches[failed].copy;
+        copy.iter()
+            .try_for_each(|at| context.copy_mirror(launches[*at].saves.ranges(), SAVED, [0]))?;
+        for logged in &launches[copy.unwrap_or(failed)..=failed] {
+            self.run(context, logged, true, copy.is_none())?;
         }
+        match self.take_report(context, launches)? {
+            [None, None] => launches[failed + 1..]
+                .iter()
+                .try_for_each(|logged| self.save_and_run(context, logged, true))?,
+            [again, strayed] => return Ok([again.or(Some(failed)), strayed]),
+        }
+        self.take_report(context, launches)
     }
-    if hashes[0] != hashes[1] {
-        return Err(uncorrected(
-            &launches[failed],
-            "it gives another result each time that it runs again; use dmr",
-        ));
-    }
-    launches[failed + 1..].iter().try_for_each(|launch| launch.save_and_run(context, true))?;
-    take_failure(context, launches)
 }
 
 fn uncorrected(Logged { number, name, .. }: &Logged, reason: &str) -> Error {
@@ -185,10 +204,21 @@ fn uncorrected(Logged { number, name, .. }: &Logged, reason: &str) -> Error {
 }
 
 impl Method for Duplication {
-    fn obstacle(&mut self, context: &mut Context, request: &mut Request) -> Option<String> {
+    fn obstacle(&mut self, _: &mut Context, request: &mut Request) -> Option<String> {
         let cooperative =
             "it is cooperative, and may not fit with twice the registers; give it dmr in a plan";
-        self.build(context, request).err().or(request
+        let code = request.launch.code;
+        let kernel = self.kernels.entry(code.id).or_insert_with(|| {
+            duplicate(code.prepared, Expectation::default())
+                .map_err(|refusal| format!("{refusal}; give it dmr in a plan"))?;
+            let withholds_wrong_stores = withholds_wrong_stores(code.prepared);
+            Ok(KernelBuilds {
+                original: code.prepared.clone(),
+                withholds_wrong_stores,
+                builds: HashMap::new(),
+            })
+        });
+        kernel.as_ref().err().cloned().or(request
             .launch
             .shape
             .cooperative
@@ -196,18 +226,20 @@ impl Method for Duplication {
     }
 
     fn launch(&mut self, context: &mut Context, request: Request) -> Result<()> {
-        let (build, withholds_wrong_stores) =
-            self.build(context, &request).expect("it has no obstacle");
         let Request { launch, kernel, choice, number, .. } = request;
         let row = context.report.summary.row(KernelProtection::of(choice, kernel.row()));
         context.report.count_launch(row);
         if self.unchecked.launches.len() == MOST_LAUNCHES {
             self.check_all(context)?;
         }
-        let memory = &context.program.memory;
-        let known = kernel
-            .outputs_and_whether_read(launch.params, launch.code.prepared, memory)
-            .filter(|_| withholds_wrong_stores);
+        let (memory, id) = (&context.program.memory, launch.code.id);
+        let is_contained = !self.strays.contains(&id)
+            && self.kernels[&id].as_ref().is_ok_and(|kernel| kernel.withholds_wrong_stores);
+        let known = kernel.outputs_and_whether_read(launch.params, launch.code.prepared, memory);
+        let known = known.filter(|(outputs, _)| {
+            is_contained && outputs.len() <= MOST_OUTPUTS && context.policy.retries > 0
+        });
+        let outputs = known.as_ref().map(|(outputs, _)| outputs.len());
         let (writes, is_read) = known.unwrap_or_else(|| (memory.all(), true));
         let (saves, copy) =
             self.plan_copy(context, &writes, is_read && context.policy.retries > 0)?;
@@ -215,13 +247,17 @@ impl Method for Duplication {
         let logged = Logged {
             number,
             name: kernel.name.clone(),
-            build,
-            launch: [(launch.shape, params_with_mark(launch.params, mark))],
+            kernel: id,
+            outputs,
+            launch: [(
+                launch.shape,
+                duplicated_params(launch.params, mark, &writes[..outputs.unwrap_or(0)]),
+            )],
             stack_limit: context.program.stack_limit,
             saves,
             copy,
         };
-        logged.save_and_run(context, false)?;
+        self.save_and_run(context, &logged, false)?;
         self.unchecked.launches.push(logged.into());
         // No call tells when the host uses such memory.
         let may_be_seen =
@@ -256,31 +292,32 @@ impl Method for Duplication {
         if launches.is_empty() {
             return Ok(());
         }
-        let Some(mut failed) = take_failure(context, &launches)? else { return Ok(()) };
-        context.report.summary.detected += 1;
-        for _ in 0..context.policy.retries {
-            let Some(again) = run_again(context, &launches, failed)? else {
-                context.report.summary.corrected += 1;
-                return Ok(());
-            };
-            failed = again;
-        }
-        Err(uncorrected(
-            &launches[failed],
-            match context.policy.retries {
-                0 => "--retries is 0",
-                _ => {
-                    "so did one in each retry. The fault may be permanent, or the kernel may have a data race"
+        let (mut report, mut retries) = (self.take_report(context, &launches)?, 0);
+        context.report.summary.detected += u64::from(report[0].is_some());
+        while let [Some(failed), strayed] = report {
+            let reason = match strayed {
+                Some(at) => format!("`{}` reaches other buffers than its arguments point into, so nothing was saved to run it again; use dmr", launches[at].name),
+                None if context.policy.retries == 0 => "--retries is 0".into(),
+                None if retries == context.policy.retries => "so did one in each retry. The fault may be permanent, or the kernel may have a data race".into(),
+                None => {
+                    (report, retries) = (self.run_again(context, &launches, failed)?, retries + 1);
+                    continue;
                 }
-            },
-        ))
+            };
+            return Err(uncorrected(&launches[failed], &reason));
+        }
+        context.report.summary.corrected += u64::from(retries > 0);
+        Ok(())
     }
 
     fn save(&self) -> MethodState {
-        Arc::new(self.unchecked.clone())
+        Arc::new((self.unchecked.clone(), self.strays.clone()))
     }
 
     fn restore(&mut self, state: &MethodState) {
-        self.unchecked.clone_from(state.downcast_ref().expect("it comes from `save`"));
+        (self.unchecked, self.strays) = state
+            .downcast_ref::<(Unchecked, Arc<HashSet<u32>>)>()
+            .expect("it comes from `save`")
+            .clone();
     }
 }

@@ -1,22 +1,24 @@
 //! Adds the shadows and the comparisons to one function.
 
-use super::{Traits, is_repeatable, passes_data};
+use super::{Expectation, Traits, UNIT_BITS, is_repeatable, passes_data};
 use std::collections::{HashMap, HashSet};
 use warpguard_device::layout::DUPLICATE_REPORT;
 use warpguard_ir::Type::{B16, B32, B64, Pred};
 use warpguard_ir::analysis::maybe_undefined;
+use warpguard_ir::{Access, Label, Variable, at, op, unless, when};
 use warpguard_ir::{
     Address, Base, Builder, Flow, Function, FunctionId, Instruction, Operand, Origin,
 };
 use warpguard_ir::{
     Predicate, Qualifier, Refusal, Reg, Space, Statement, Steering, ToOperand, Type,
 };
-use warpguard_ir::{Variable, at, op, unless, when};
 
 /// This thread has found a difference, or knows that another has.
 const FAILED: Reg = Reg::reserved("duplicate_failed", Pred);
 const MARK: Reg = Reg::reserved("duplicate_mark", B32);
 const REPORT: Reg = Reg::reserved("duplicate_report", B64);
+/// Where a thread goes to report and end.
+const GIVE_UP: Label = Label::reserved("duplicate_give_up");
 /// The zero that `ptxas` doesn't know, in each width.
 const ZERO_16: Reg = Reg::reserved("duplicate_zero_16", B16);
 const ZERO_32: Reg = Reg::reserved("duplicate_zero_32", B32);
@@ -28,6 +30,9 @@ const SHADOW_CARRY: Reg = Reg::reserved("duplicate_shadow_carry", B32);
 struct Rewriter {
     code: Builder,
     traits: Traits,
+    expectation: Expectation,
+    /// The first unit of each output, and its number of units.
+    outputs: Vec<[Reg; 2]>,
     shadows: HashMap<Reg, Reg>,
     /// The registers that anything reads, and those of them that the function returns.
     read: HashSet<Reg>,
@@ -46,8 +51,12 @@ struct BasicBlock {
     has_looked: bool,
 }
 
-/// The function gains two parameters: the zero, and the launch's mark.
-pub fn rewrite(function: &mut Function, traits: Traits) -> Result<(), Refusal> {
+/// The function gains parameters for the zero, the launch's mark, and each expected output.
+pub fn rewrite(
+    function: &mut Function,
+    traits: Traits,
+    expectation: Expectation,
+) -> Result<(), Refusal> {
     let returned: Vec<Reg> = function.returns.iter().filter_map(Variable::as_register).collect();
     let read =
         function.instructions().flat_map(Instruction::reads).chain(returned.clone()).collect();
@@ -55,6 +64,8 @@ pub fn rewrite(function: &mut Function, traits: Traits) -> Result<(), Refusal> {
     let mut rewriter = Rewriter {
         code,
         traits,
+        expectation,
+        outputs: Vec::new(),
         shadows: HashMap::new(),
         read,
         returned,
@@ -73,6 +84,10 @@ pub fn rewrite(function: &mut Function, traits: Traits) -> Result<(), Refusal> {
     }
     rewriter.code.origin = Origin::Added;
     rewriter.before_return()?;
+    rewriter.code.push(op!(Ret));
+    rewriter.code.place(GIVE_UP);
+    rewriter.code.push(op!(Red.Global.Max.U32, at(REPORT, 0), MARK));
+    rewriter.code.push(op!(Exit));
     rewriter.code.finish(function);
     Ok(())
 }
@@ -104,7 +119,9 @@ impl Rewriter {
             .find(|origin| origin.is_program())
             .unwrap_or_default();
         let given: Vec<Reg> = function.params.iter().filter_map(Variable::as_register).collect();
-        for reg in [ZERO_32, MARK] {
+        let count = self.expectation.outputs.unwrap_or(0);
+        self.outputs = (0..count).map(|_| [(); 2].map(|()| self.code.register(B32))).collect();
+        for reg in [ZERO_32, MARK].into_iter().chain(self.outputs.concat()) {
             let param = self.code.parameter(B32);
             self.code.push(op!(Ld.Param.B32, reg, at(param.var, 0)));
             function.params.push(param);
@@ -118,8 +135,7 @@ impl Rewriter {
             // A thread that a fault makes leave here reports that.
             let highest = self.code.compute(op!(Ld.Global.B32, at(REPORT, 0)));
             self.code.push(op!(Setp.Gt.U32, FAILED, highest, MARK));
-            self.report();
-            self.code.push_if(when(FAILED), op!(Ret));
+            self.give_up_if_failed();
             self.block.has_looked = true;
         } else {
             self.code.push(op!(Mov.Pred, FAILED, 0));
@@ -129,6 +145,12 @@ impl Rewriter {
     fn rewrite(&mut self, instruction: Instruction) -> Result<(), Refusal> {
         self.code.origin = instruction.origin;
         let (written, passes_data) = (instruction.writes(), passes_data(&instruction));
+        if let Some(access) = instruction
+            .global_access()
+            .filter(|access| access.reads() && self.expectation.are_unread)
+        {
+            self.check_expectation(instruction.predicate, access, true);
+        }
         match is_repeatable(&instruction) {
             true => self.repeat(instruction)?,
             false => self.execute_once(instruction)?,
@@ -213,11 +235,12 @@ impl Rewriter {
             let arguments = [ZERO_32, MARK].map(|value| self.code.argument(B32, value));
             instruction.redirect_call(callee, arguments);
         }
-        if self.traits.withholds_wrong_stores
-            && instruction.global_access().is_some_and(|access| access.writes())
-        {
-            self.look_at_report();
-            instruction.predicate = self.code.both(predicate, unless(FAILED));
+        if let Some(access) = instruction.global_access().filter(Access::writes) {
+            if self.traits.withholds_wrong_stores {
+                self.look_at_report();
+                self.give_up_if_failed();
+            }
+            self.check_expectation(predicate, access, false);
         }
         let mut results = instruction.writes();
         self.code.keep(Statement::Instruction(instruction));
@@ -285,6 +308,35 @@ impl Rewriter {
         self.compare_all(None, self.returned.clone().into_iter()).map(|()| self.report())
     }
 
+    fn give_up_if_failed(&mut self) {
+        self.code.push_if(when(FAILED), op!(Bra, GIVE_UP));
+        self.block.has_reported = true;
+    }
+
+    /// Reports an access as stray if it lies in an output, or unless it does.
+    fn check_expectation(
+        &mut self,
+        predicate: Option<Predicate>,
+        access: Access,
+        is_stray_inside: bool,
+    ) {
+        if self.expectation.outputs.is_none() {
+            return;
+        }
+        let address = self.code.compute(op!(Add.S64, access.address.base, access.address.offset));
+        let shifted = self.code.compute(op!(Shr.U64, address, UNIT_BITS));
+        let unit = self.code.compute(op!(Cvt.U32.U64, shifted));
+        let is_inside = self.code.compute(op!(Mov.Pred, 0));
+        for [first, count] in self.outputs.clone() {
+            let index = self.code.compute(op!(Sub.U32, unit, first));
+            self.code.push(op!(Setp.Lt.Or.U32, is_inside, index, count, is_inside));
+        }
+        let is_stray = self
+            .code
+            .both(predicate, if is_stray_inside { when(is_inside) } else { unless(is_inside) });
+        self.code.push_if(is_stray, op!(Red.Global.Max.U32, at(REPORT, 4), MARK));
+    }
+
     fn report(&mut self) {
         if !std::mem::replace(&mut self.block.has_reported, true) {
             self.code.push_if(when(FAILED), op!(Red.Global.Max.U32, at(REPORT, 0), MARK));
@@ -293,7 +345,8 @@ impl Rewriter {
 
     fn look_at_report(&mut self) {
         if self.traits.passes_data && !std::mem::replace(&mut self.block.has_looked, true) {
-            let highest = self.code.compute(op!(Ld.Global.B32, at(REPORT, 0)));
+            // `ptxas` would move a plain load up, past a shuffle.
+            let highest = self.code.compute(op!(Ld.Relaxed.Cta.Global.B32, at(REPORT, 0)));
             self.code.push(op!(Setp.Ne.Or.B32, FAILED, highest, 0, FAILED));
             self.block.has_reported = false;
         }

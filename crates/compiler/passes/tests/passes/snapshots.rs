@@ -5,7 +5,7 @@
 use crate::{place, prepare};
 use warpguard_device::Alias;
 use warpguard_device::layout::{COUNTS, FIRST_ALLOCATION};
-use warpguard_passes::duplicate::duplicate;
+use warpguard_passes::duplicate::{Expectation, duplicate};
 use warpguard_passes::injection::{Group, SiteSelection};
 use warpguard_passes::instrument::{BuildKind, Options, instrument};
 use warpguard_passes::replicate::{self, Arrangement, Axis, Replica};
@@ -99,7 +99,8 @@ fn replicas_and_range_checks() {
     let Replica { body, prologue } = replica(&sum(), Arrangement::Whole);
     let options = Options { role: ReplicaRole::Contained, ..Options::default() };
     check("replica_in_sandbox", instrument(&body, Some(&prologue), &options).unwrap().0.to_ptx());
-    check("duplicate", duplicate(&sum()).unwrap().body.to_ptx());
+    let expectation = Expectation { outputs: Some(1), are_unread: true };
+    check("duplicate", duplicate(&sum(), expectation).unwrap().to_ptx());
     check("check_ranges", check_ranges(&tile(), false).unwrap().to_ptx());
     assert!(check_ranges(&sum(), false).is_none());
 }

@@ -93,7 +93,7 @@ struct Attempts<'a, 'c> {
     context: &'a mut Context<'c>,
     request: &'a Request<'a>,
     build: &'a Build,
-    /// The buffers that it may write, and whether they have been saved.
+    /// The memory that it may write, and whether that has been saved.
     writes: Vec<Range<u64>>,
     is_saved: bool,
     /// The hash of each run's result, once it has been taken.
@@ -139,7 +139,11 @@ impl Attempts<'_, '_> {
 
     /// The product that the launch has computed, and that is all that it has written. It must have been saved.
     fn search(&mut self, checker: &mut Checker, values: &Values) -> Result<Option<Product>> {
-        let guesses = search::guesses(self.context, values, self.request.kernel, &self.writes)?;
+        let hash = |buffer: &Range<u64>, number| {
+            hash_beside(self.context, std::slice::from_ref(buffer), 0..0, number)
+        };
+        let has_changed = |buffer: &Range<u64>| Ok(hash(buffer, SAVED)? != hash(buffer, 0)?);
+        let guesses = search::guesses(self.context, values, self.request.kernel, has_changed)?;
         for product in guesses.into_iter().take(MOST_GUESSES) {
             let Some(matrices) = checkable(product, values, self.context) else { continue };
             let [before, after] = [SAVED, 0]
@@ -171,10 +175,7 @@ fn hash_of_sizes(values: &Values, kernel: &Kernel) -> u64 {
 
 impl Method for Checksums {
     fn launch(&mut self, context: &mut Context, request: Request) -> Result<()> {
-        let (launch, memory) = (request.launch, &context.program.memory);
-        let (writes, is_read) =
-            (request.kernel.outputs_and_whether_read(launch.params, launch.code.prepared, memory))
-                .unwrap_or_else(|| (memory.all(), true));
+        let launch = request.launch;
         let build = self
             .builds
             .entry(launch.code.id)
@@ -195,8 +196,20 @@ impl Method for Checksums {
         let sizes = hash_of_sizes(&values, request.kernel);
         let is_known = learned.is_some_and(|learned| learned.confined.contains(&sizes));
 
-        // A product overwrites all that an earlier attempt has written, unless it also reads that.
-        let is_saved = is_read || matrices.is_none() || may_search && !is_known;
+        // Arguments can mislead about what a launch writes, so that is all memory until it has been seen. A product
+        // overwrites all that an earlier attempt has written, and needs a copy only if it also reads that.
+        let memory = &context.program.memory;
+        let (writes, is_saved) = match matrices.filter(|_| is_known) {
+            Some([.., c]) => {
+                let traced = request.kernel.outputs_and_whether_read(
+                    launch.params,
+                    launch.code.prepared,
+                    memory,
+                );
+                (vec![c.range()], traced.is_none_or(|(_, is_read)| is_read))
+            }
+            None => (memory.all(), true),
+        };
         if is_saved {
             context.save_in_mirror(&writes, SAVED)?;
         }
@@ -226,7 +239,7 @@ impl Method for Checksums {
         if is_repeated {
             attempts.repeat()?;
         }
-        let searches = is_repeated && may_search && !is_known;
+        let searches = is_repeated && may_search && !(is_known && matrices.is_some());
         if searches {
             let found = attempts.search(&mut self.checker, &values)?;
             (is_checked, product) = (found.is_some(), found.or(product));

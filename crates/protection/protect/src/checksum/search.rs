@@ -105,12 +105,12 @@ fn pointer_offsets(values: &Values, kernel: &Kernel) -> impl Iterator<Item = usi
     })
 }
 
-/// The products that the launch seems to have computed into one of the buffers that it `writes`, the largest first.
+/// The products that the launch seems to have computed in a buffer that `has_changed`, the largest first.
 pub fn guesses(
     context: &Context,
     values: &Values,
     kernel: &Kernel,
-    writes: &[Range<u64>],
+    has_changed: impl Fn(&Range<u64>) -> Result<bool>,
 ) -> Result<Vec<Product>> {
     let memory = &context.program.memory;
     let with_buffer = |pointer| {
@@ -130,13 +130,12 @@ pub fn guesses(
     let fetch = |(_, buffer): &(Argument, Range<u64>)| Ok((buffer.clone(), context.read(buffer)?));
     let (buffers, sizes) =
         (Buffers(pointers.iter().map(fetch).collect::<Result<_>>()?), sizes(values, kernel));
-    let is_written = |(_, buffer): &&(Argument, Range<u64>)| {
-        writes.iter().any(|range| range.contains(&buffer.start))
-    };
+    let mut results = Vec::new();
+    for pointer @ (_, buffer) in &pointers {
+        results.extend(has_changed(buffer)?.then_some(pointer));
+    }
     let mut found = Vec::new();
-    for ((c, _), ((a, a_buffer), (b, _))) in
-        pairs(pointers.iter().filter(is_written), pairs(&pointers, &pointers))
-    {
+    for ((c, _), ((a, a_buffer), (b, _))) in pairs(results, pairs(&pointers, &pointers)) {
         for ((&m, &n), (&input, &output)) in
             pairs(pairs(&sizes, &sizes), pairs(Format::VARIANTS, &Format::VARIANTS[..4]))
         {
