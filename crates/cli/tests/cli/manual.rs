@@ -11,7 +11,9 @@ use std::process::Command;
 use warpguard_testkit::{cuda_libraries, nvcc, ptx, root, sample};
 
 /// Parts of the manual's commands that take too long or can't work here, and what replaces them.
-const SUBSTITUTIONS: [(&str, &str); 8] = [
+const SUBSTITUTIONS: [(&str, &str); 10] = [
+    ("inject --judge program", "inject -n 50 --judge program"),
+    ("-n 1000 --group gp --model bit", "-n 50 --group gp --model bit"),
     ("-n 1000 --out evidence", "-n 20 --out evidence"),
     ("-n 10000000", "-n 80"),
     ("-n 1000000", "-n 80"),
