@@ -4,6 +4,7 @@
 //   scaled               each round has other data, whose scales differ by up to 10^60
 //   biased               it adds a constant, so it is no product
 //   more                 it also writes behind its result
+//   later                it does so from the third round on, and adds to what is there
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <string.h>
@@ -20,7 +21,7 @@ __global__ void product(int m, T *c, const T *a, const T *b, int k, int n, float
     for (int at = 0; at < k; at++)
         sum += Sum(a[A_TRANSPOSED ? at * m + row : row * k + at]) * Sum(b[B_TRANSPOSED ? column * k + at : at * n + column]);
     c[row * n + column] = T(sum + bias);
-    if (writes_more) c[(m + row) * n + column] = T(sum * sum);
+    if (writes_more) c[(m + row) * n + column] = T(Sum(c[(m + row) * n + column]) + sum * sum);
 }
 
 template <class T> std::vector<T> matrix(Random &random, int count, int style) {
@@ -43,7 +44,8 @@ template <class T, class Sum, bool A_TRANSPOSED = false, bool B_TRANSPOSED = fal
     for (int round = 0; round < rounds; round++) {
         const int style = strcmp(kind, "scaled") ? 0 : round;
         DeviceArray<T> a(matrix<T>(random, M * K, style % 8)), b(matrix<T>(random, K * N, style / 8 % 8)), c(std::vector<T>(2 * M * N));
-        product<T, Sum, A_TRANSPOSED, B_TRANSPOSED><<<M, 32>>>(M, c.data(), a.data(), b.data(), K, N, !strcmp(kind, "biased"), !strcmp(kind, "more"));
+        const bool writes_more = !strcmp(kind, "more") || (!strcmp(kind, "later") && round > 1);
+        product<T, Sum, A_TRANSPOSED, B_TRANSPOSED><<<M, 32>>>(M, c.data(), a.data(), b.data(), K, N, !strcmp(kind, "biased"), writes_more);
         const std::vector<T> result = c.download();
         for (size_t at = 0; at < result.size() * sizeof(T); at++) hash = hash * 31 + ((unsigned char *)result.data())[at];
     }

@@ -187,8 +187,10 @@ fn protection(rows: &[KernelProtection]) -> String {
             how += &format!(" ({} ran again)", row.repeated);
         }
         row.smallest_error.inspect(|share| {
-            how +=
-                &format!(" (it sees errors from {:.1e} times a typical element)", f32::from(*share))
+            how += &format!(
+                " (it sees an error in one element from {:.1e} times a typical element)",
+                f32::from(*share)
+            )
         });
         if row.clamped > 0 {
             how += &format!(" ({} clamped)", row.clamped);

@@ -55,6 +55,16 @@ fn a_product_is_found_by_what_a_launch_computes(folder: &TestFolder) {
             "{row}"
         );
     }
+    let late = folder.inject(
+        &format!("{FLAGS} --group fp32 --launch 2 -n 100"),
+        &["--", &program, "later", "3"],
+    );
+    assert!(
+        late.count("sdc") == 0 && late.count("corrected") + late.count("masked") == 100,
+        "{}",
+        late.summary
+    );
+    unchanged_run(folder, FLAGS, &["--", &program, "later", "4"]);
     // A kernel that is no product runs twice, from a copy of all that it may reach.
     for kind in ["take", "fill", "stray"] {
         unchanged_run(folder, FLAGS, &["--", &portable_program("tests/programs/reruns.cu"), kind]);
@@ -74,8 +84,8 @@ fn a_product_is_found_by_what_a_launch_computes(folder: &TestFolder) {
 fn rounding_never_stops_a_program(folder: &TestFolder) {
     let rounds = scaled(256, 1024);
     let row = unchanged_run(folder, FLAGS, &["--", &products(), "scaled", &rounds.to_string()]);
-    // An eighth of each factor's data may overflow or underflow, which always raises suspicion.
-    assert!(row["repeated"].as_u64() < Some(rounds / 4), "{row}");
+    // Data that overflows or underflows always raises suspicion, and such launches have another row.
+    assert!(row["launches"].as_u64() > Some(rounds * 9 / 10) && row["repeated"] == 1, "{row}");
 }
 
 fn only_errors_below_the_stated_size_get_through(folder: &TestFolder) {
@@ -106,7 +116,7 @@ fn a_wrong_declaration_costs_time_and_no_protection(folder: &TestFolder) {
         write_plan(&folder, product);
         assert_eq!(unchanged_run(&folder, "--plan plan.toml", &target)["repeated"], 1, "{product}");
         let results = folder.inject("--plan plan.toml --group fp32 -n 100", &target);
-        assert!(results.count("sdc") == 0 && results.count("corrected") > 30, "{kind} {product}");
+        assert_eq!(results.count("corrected") + results.count("masked"), 100, "{kind} {product}");
     });
 }
 

@@ -8,6 +8,7 @@
 //! | [`alias`] | reach registered host memory through its copy in the arena |
 //! | [`slice`](fn@slice) | run any range of its blocks, for checkpoints |
 //! | [`replicate`], [`duplicate`] or [`check_ranges`] | run as one of several replicas, compute twice in each thread, or check its tensor cores |
+//! | [`confine_stores`], in place of those | store only within one range |
 //! | [`instrument`] | safe with faults ([`sandbox`]), able to take one ([`injection`]), and replayable by [block](block_replay) |
 //!
 //! [`watch`] makes a kernel note its accesses to host-visible memory. It comes after all of these,
@@ -31,6 +32,7 @@ mod assembler_options;
 mod assumptions;
 pub mod block_replay;
 mod check_ranges;
+mod confine_stores;
 pub mod count;
 mod counting_barrier;
 pub mod duplicate;
@@ -52,6 +54,7 @@ pub mod writers;
 pub use alias::alias;
 pub use assembler_options::AssemblerOptions;
 pub use check_ranges::{RangeReport, check_ranges};
+pub use confine_stores::{StoreBounds, confine_stores};
 pub use count::counted;
 pub use prepare::{Placement, Prepared, contract, initial_bytes, may_contract};
 pub use prepare::{prepare, relocate, variables};

@@ -39,6 +39,8 @@ pub const RANGE_REPORT: u64 = ORIGIN + 768;
 pub const DUPLICATE_REPORT: u64 = ORIGIN + 1024;
 /// In the same page: not 0 if a product's checksum is off.
 pub const CHECKSUM_REPORT: u64 = ORIGIN + 1280;
+/// In the same page: the range to which the kernel of such a product may store.
+pub const STORE_BOUNDS: u64 = ORIGIN + 1536;
 /// The sums that such a check passes from one kernel to the next. No replica's text is waiting there then.
 pub const CHECKSUMS: Range<u64> = PRINTED.start + PAGE..PRINTED.end;
 /// A replica's `printf` calls: the number of bytes, and then the records.

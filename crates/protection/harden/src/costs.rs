@@ -8,7 +8,9 @@ use warpguard_error::{Error, Result};
 use warpguard_fault::Group;
 use warpguard_ir::Mma;
 use warpguard_profile::{Bench, Granularity, Times, median_times, median_times_until};
-use warpguard_protect::{Choice, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash};
+use warpguard_protect::{
+    Choice, KernelProtection, Kernels, PlanEntry, Redundancy, Scheme, Sphere, code_hash,
+};
 use warpguard_replay::{Kernel, Script};
 use warpguard_results::{LAYER, Summary};
 
@@ -103,12 +105,12 @@ pub fn measure<'s>(
                 .filter(|_| chosen(kernel)));
         }
         // Without a product, `checksum` only runs a launch twice.
-        let serves = |choice: &Choice| protect != Redundancy::Checksum || choice.product.is_some();
+        let serves = |row: &&KernelProtection| {
+            protect != Redundancy::Checksum || row.smallest_error.is_some()
+        };
         let offer = |kernel: &KernelCosts| {
-            rows.iter()
-                .filter(|row| row.mangled == kernel.mangled)
-                .filter_map(|row| row.choice())
-                .find(serves)
+            let rows = rows.iter().filter(|row| row.mangled == kernel.mangled).filter(serves);
+            rows.max_by_key(|row| row.launches)?.choice()
         };
         measurement.measure_offers(|kernel| offer(kernel).filter(|_| chosen(kernel)))?;
     }

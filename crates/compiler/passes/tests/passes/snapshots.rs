@@ -11,7 +11,9 @@ use warpguard_passes::instrument::{BuildKind, Options, instrument};
 use warpguard_passes::replicate::{self, Arrangement, Axis, Replica};
 use warpguard_passes::sandbox::ReplicaRole;
 use warpguard_passes::writers::{Layout, trace_writers};
-use warpguard_passes::{Prepared, Watch, alias, check_ranges, counted, silence, slice, watch};
+use warpguard_passes::{
+    Prepared, Watch, alias, check_ranges, confine_stores, counted, silence, slice, watch,
+};
 use warpguard_ptx::{Module, parse};
 
 const SUM: &str = include_str!("../kernels/sum.ptx");
@@ -101,6 +103,7 @@ fn replicas_and_range_checks() {
     check("replica_in_sandbox", instrument(&body, Some(&prologue), &options).unwrap().0.to_ptx());
     let expectation = Expectation { outputs: Some(1), are_unread: true };
     check("duplicate", duplicate(&sum(), expectation).unwrap().to_ptx());
+    check("confine_stores", confine_stores(&sum()).unwrap().to_ptx());
     check("check_ranges", check_ranges(&tile(), false).unwrap().to_ptx());
     assert!(check_ranges(&sum(), false).is_none());
 }

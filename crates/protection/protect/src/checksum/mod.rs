@@ -3,8 +3,10 @@
 //! A failed check only raises suspicion. The launch then runs again, and two equal results are right. So rounding
 //! never stops a program, and a launch that computes no product is still protected, at twice the cost.
 //!
-//! A kernel's [`Product`] comes from the plan, or from a [search] after its first launch has run twice.
+//! A kernel's [`Product`] comes from the plan, or from a [search] after its first launch has run twice. The kernel
+//! then runs [confined](confine_stores) to the product's result, so a copy of that is enough to run it again.
 
+mod attempts;
 mod check;
 mod product;
 mod search;
@@ -14,16 +16,13 @@ pub use product::Product;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::method::{Kind, Method, MethodState, Request};
-use crate::{
-    Batch, BatchRole, Bound, Build, Choice, Error, KernelProtection, Policy, Result, kernel_filter,
-};
+use crate::{Bound, Build, Choice, KernelProtection, Policy, Result, kernel_filter};
+use attempts::{Attempts, Verdict};
 use check::{Checker, MOST_TERMS};
 use product::{Matrix, Values};
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::collections::HashMap;
 use std::sync::Arc;
-use warpguard_device::layout::mirror;
-use warpguard_device::{RangeSet, pages};
+use warpguard_passes::confine_stores;
 
 pub const KIND: Kind = Kind {
     copies: 1,
@@ -34,29 +33,24 @@ pub const KIND: Kind = Kind {
     start: |_| Box::new(Checksums::default()),
 };
 
+/// The mirror that keeps memory as it was before the launch.
 const SAVED: u32 = 1;
 /// A search may fail only because a launch's data is zero, so a kernel gets this many.
 const MOST_SEARCHES: u32 = 3;
-/// The most guesses that the device checks in one search.
-const MOST_GUESSES: usize = 8;
-/// The most kinds of launch that are remembered as confined.
-const MOST_CONFINED: usize = 4096;
 
 #[derive(Default)]
 struct Checksums {
-    /// By the kernel's ID.
-    builds: HashMap<u32, Arc<Build>>,
+    /// By the kernel's ID: the kernel as it is, and confined.
+    builds: HashMap<u32, (Arc<Build>, Option<Arc<Build>>)>,
     checker: Checker,
     learned: Arc<HashMap<u32, Learned>>,
 }
 
 /// What the launches of one kernel have shown.
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 struct Learned {
     product: Option<Product>,
     failed_searches: u32,
-    /// The hashes of the shapes and plain arguments with which it has been seen to write nothing but the product.
-    confined: HashSet<u64>,
 }
 
 fn obstacle(kernel: &Kernel, policy: &Policy) -> Option<String> {
@@ -72,83 +66,21 @@ fn obstacle(kernel: &Kernel, policy: &Policy) -> Option<String> {
     Some(format!("{why}, so checksum can't compare two runs of it; give it dmr in a plan"))
 }
 
-/// The hash of these ranges in one mirror, without the `result`.
-fn hash_beside(
-    context: &Context,
-    ranges: &[Range<u64>],
-    result: Range<u64>,
-    number: u32,
-) -> Result<u64> {
-    let (mut rest, mut hashes) = (RangeSet::default(), Vec::new());
-    ranges.iter().for_each(|range| rest.insert(range.clone()));
-    rest.remove(&result);
-    for Range { start, end } in rest.ranges() {
-        hashes.extend(context.device.hash_pages(start + mirror(number), end - start)?);
-    }
-    Ok(pages::combine(&hashes))
+fn checkable(product: Product, values: &Values, context: &Context) -> Option<[Matrix; 3]> {
+    product.matrices(values, &context.program.memory).filter(|[a, ..]| a.columns <= MOST_TERMS)
 }
 
-/// One launch on its way to a result that can be trusted.
-struct Attempts<'a, 'c> {
-    context: &'a mut Context<'c>,
-    request: &'a Request<'a>,
-    build: &'a Build,
-    /// The memory that it may write, and whether that has been saved.
-    writes: Vec<Range<u64>>,
-    is_saved: bool,
-    /// The hash of each run's result, once it has been taken.
-    results: Vec<u64>,
-}
-
-impl Attempts<'_, '_> {
-    fn run(&mut self, is_retry: bool) -> Result<()> {
-        let (context, Request { launch, number, .. }) = (&mut *self.context, self.request);
-        let launches = [(launch.shape, launch.params.to_vec())];
-        let batch =
-            context.batch(self.build, BatchRole::Replicas { launch: *number, is_retry }, &launches);
-        Ok(context.launcher.run(context.device, &Batch { mirrors: 1, ..batch })?)
-    }
-
-    /// Whether the latest run has the result of an earlier one.
-    fn note_result(&mut self) -> Result<bool> {
-        self.writes.iter().for_each(|range| self.context.launcher.before_report_read(range));
-        let hash = hash_beside(self.context, &self.writes, 0..0, 0)?;
-        let is_known = self.results.contains(&hash);
-        self.results.push(hash);
-        Ok(is_known)
-    }
-
-    /// Runs the launch again until two runs agree.
-    fn repeat(&mut self) -> Result<()> {
-        while !self.note_result()? {
-            self.context.report.summary.detected += u64::from(self.results.len() == 2);
-            if self.results.len() > 1 + self.context.policy.retries as usize {
-                return Err(Error::Detected(format!(
-                    "a fault could not be corrected: launch {} of `{}` gave another result in each of {} runs",
-                    self.request.number,
-                    self.request.kernel.name,
-                    self.results.len()
-                )));
-            }
-            self.context.copy_mirror(if self.is_saved { &self.writes } else { &[] }, SAVED, [0])?;
-            self.run(true)?;
-        }
-        self.context.report.summary.corrected += u64::from(self.results.len() > 2);
-        Ok(())
-    }
-
-    /// The product that the launch has computed, and that is all that it has written. It must have been saved.
-    fn search(&mut self, checker: &mut Checker, values: &Values) -> Result<Option<Product>> {
-        let hash = |buffer: &Range<u64>, number| {
-            hash_beside(self.context, std::slice::from_ref(buffer), 0..0, number)
-        };
-        let has_changed = |buffer: &Range<u64>| Ok(hash(buffer, SAVED)? != hash(buffer, 0)?);
-        let guesses = search::guesses(self.context, values, self.request.kernel, has_changed)?;
-        for product in guesses.into_iter().take(MOST_GUESSES) {
-            let Some(matrices) = checkable(product, values, self.context) else { continue };
-            let [before, after] = [SAVED, 0]
-                .map(|number| hash_beside(self.context, &self.writes, matrices[2].range(), number));
-            if before? == after? && checker.passes(self.context, &matrices)? {
+impl Checksums {
+    /// The product that a launch has just computed. All memory must have been saved before it.
+    fn search(
+        &mut self,
+        context: &mut Context,
+        values: &Values,
+        kernel: &Kernel,
+    ) -> Result<Option<Product>> {
+        for product in search::guesses(context, values, kernel)? {
+            let Some(matrices) = checkable(product, values, context) else { continue };
+            if self.checker.passes(context, &matrices)? {
                 return Ok(Some(product));
             }
         }
@@ -156,117 +88,66 @@ impl Attempts<'_, '_> {
     }
 }
 
-fn checkable(product: Product, values: &Values, context: &Context) -> Option<[Matrix; 3]> {
-    product.matrices(values, &context.program.memory).filter(|[a, ..]| a.columns <= MOST_TERMS)
-}
-
-/// A hash of all that decides which elements a launch writes, apart from its pointers.
-fn hash_of_sizes(values: &Values, kernel: &Kernel) -> u64 {
-    let (shape, params) = (values.launch.shape, values.launch.params);
-    let bytes = search::non_pointer_parameters(values, kernel)
-        .into_iter()
-        .filter_map(|offset| params.get(offset).copied());
-    let sizes = [shape.grid, shape.block]
-        .into_iter()
-        .flat_map(|size| [size.x, size.y, size.z])
-        .flat_map(u32::to_le_bytes);
-    pages::hash(&Vec::from_iter(bytes.chain(sizes)))
-}
-
 impl Method for Checksums {
     fn launch(&mut self, context: &mut Context, request: Request) -> Result<()> {
-        let launch = request.launch;
-        let build = self
-            .builds
-            .entry(launch.code.id)
-            .or_insert_with(|| context.builds.add(launch.code.prepared.clone()))
-            .clone();
-        let (values, learned) = (Values::of(&launch), self.learned.get(&launch.code.id));
+        let (launch, code) = (request.launch, request.launch.code);
+        let make = || {
+            (
+                context.builds.add(code.prepared.clone()),
+                confine_stores(code.prepared).map(|body| context.builds.add(body)),
+            )
+        };
+        let (plain, confined) = self.builds.entry(code.id).or_insert_with(make).clone();
+        let (values, learned) =
+            (Values::of(&launch), self.learned.get(&code.id).copied().unwrap_or_default());
         // A slice of a launch computes only a part of the product.
-        let is_whole = !request.kernel.is_slice;
-        let mut product = request
-            .choice
-            .product
-            .or(learned.and_then(|learned| learned.product))
-            .filter(|_| is_whole);
-        let matrices = product.and_then(|product| checkable(product, &values, context));
-        let may_search = is_whole
+        let confined = confined.filter(|_| !request.kernel.is_slice);
+        let mut product = request.choice.product.or(learned.product).filter(|_| confined.is_some());
+        let mut matrices = product.and_then(|product| checkable(product, &values, context));
+        let mut attempts = Attempts::new(context, &request);
+        let verdict = confined
+            .as_deref()
+            .zip(matrices.as_ref())
+            .map(|(build, matrices)| attempts.run_confined(build, &mut self.checker, matrices))
+            .transpose()?;
+        let mut note = match verdict {
+            Some(Verdict::Passed) => None,
+            Some(Verdict::Confirmed) => Some("its check failed without a fault, so it ran twice"),
+            Some(Verdict::Strays) => {
+                Some("it writes more than the product, so it is stopped, and then runs twice")
+            }
+            None if product.is_some() => {
+                Some("the product doesn't fit its arguments and buffers, so it runs twice")
+            }
+            None => Some("it computes no product that is known, so it runs twice"),
+        };
+        let is_exact = matches!(verdict, None | Some(Verdict::Strays));
+        if is_exact {
+            attempts.run_until_equal(&plain)?;
+        }
+        let is_repeated = attempts.has_repeated();
+        if is_exact
+            && confined.is_some()
             && request.choice.product.is_none()
-            && learned.is_none_or(|learned| learned.failed_searches < MOST_SEARCHES);
-        let sizes = hash_of_sizes(&values, request.kernel);
-        let is_known = learned.is_some_and(|learned| learned.confined.contains(&sizes));
-
-        // Arguments can mislead about what a launch writes, so that is all memory until it has been seen. A product
-        // overwrites all that an earlier attempt has written, and needs a copy only if it also reads that.
-        let memory = &context.program.memory;
-        let (writes, is_saved) = match matrices.filter(|_| is_known) {
-            Some([.., c]) => {
-                let traced = request.kernel.outputs_and_whether_read(
-                    launch.params,
-                    launch.code.prepared,
-                    memory,
-                );
-                (vec![c.range()], traced.is_none_or(|(_, is_read)| is_read))
+            && learned.failed_searches < MOST_SEARCHES
+        {
+            let found = self.search(context, &values, request.kernel)?;
+            let failed_searches = learned.failed_searches + u32::from(found.is_none());
+            Arc::make_mut(&mut self.learned)
+                .insert(code.id, Learned { product: found, failed_searches });
+            if found.is_some() {
+                (product, note) = (found, None);
+                matrices = found.and_then(|product| checkable(product, &values, context));
             }
-            None => (memory.all(), true),
-        };
-        if is_saved {
-            context.save_in_mirror(&writes, SAVED)?;
-        }
-        let rest = |context: &Context| {
-            matrices
-                .filter(|_| !is_known)
-                .map(|[.., c]| hash_beside(context, &writes, c.range(), 0))
-                .transpose()
-        };
-        let before = rest(context)?;
-        let attempts = &mut Attempts {
-            context,
-            request: &request,
-            build: &build,
-            writes: writes.clone(),
-            is_saved,
-            results: Vec::new(),
-        };
-        attempts.run(false)?;
-        writes.iter().for_each(|range| attempts.context.launcher.before_report_read(range));
-        let is_confined = before == rest(attempts.context)?;
-        let mut is_checked = match matrices {
-            Some(matrices) if is_confined => self.checker.passes(attempts.context, &matrices)?,
-            _ => false,
-        };
-        let is_repeated = !is_checked;
-        if is_repeated {
-            attempts.repeat()?;
-        }
-        let searches = is_repeated && may_search && !(is_known && matrices.is_some());
-        if searches {
-            let found = attempts.search(&mut self.checker, &values)?;
-            (is_checked, product) = (found.is_some(), found.or(product));
-        }
-        if searches || is_checked && !is_known {
-            let learned = Arc::make_mut(&mut self.learned).entry(launch.code.id).or_default();
-            if learned.product != product || learned.confined.len() == MOST_CONFINED {
-                learned.confined.clear();
-            }
-            (learned.product, learned.failed_searches) =
-                (product, learned.failed_searches + u32::from(!is_checked));
-            learned.confined.extend(is_checked.then_some(sizes));
         }
 
-        let smallest_error = product
-            .and_then(|product| checkable(product, &values, context))
-            .map(|matrices| check::smallest_error(&matrices));
-        let note = product
-            .is_none()
-            .then(|| "it computes no product that is known, so it runs twice".into());
-        let row = KernelProtection::of(
-            Choice { product, ..request.choice },
-            KernelProtection { note, ..request.kernel.row() },
-        );
-        let (report, smallest_error) =
-            (&mut *context.report, smallest_error.map(|share| Bound::from(share as f32)));
-        let row = report.summary.row(row);
+        let smallest_error = matrices
+            .filter(|_| note.is_none())
+            .map(|matrices| Bound::from(check::smallest_error(&matrices) as f32));
+        let row = KernelProtection { note: note.map(str::to_owned), ..request.kernel.row() };
+        let report = &mut *context.report;
+        let row =
+            report.summary.row(KernelProtection::of(Choice { product, ..request.choice }, row));
         report.count_launch(row);
         let row = &mut report.summary.kernels[row];
         report.row_changes += u64::from(is_repeated || row.smallest_error < smallest_error);

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
-use strum::{Display, EnumString, VariantArray};
+use strum::{Display, EnumString};
 use warpguard_device::{Dim3, ElementType};
 use warpguard_runtime::PtxLaunch;
 
 /// The type of a matrix's elements. `tf32` is stored as `f32`, and is multiplied with fewer bits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString, VariantArray)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum Format {
     F32,
