@@ -52,7 +52,9 @@ fn cost_and_gain(model: &Value, taken: &[Option<&Value>]) -> (f64, f64) {
 
 fn slow_the_plan_for_the_network_is_optimal_and_meets_its_target(folder: &TestFolder) {
     let network = path_string(root().join("examples/cifar10/workload.toml"));
-    let summary = harden(folder, "--target 45% -n 2000 --cheapest", &[&network]).success().json();
+    let summary = harden(folder, "--target 45% -n 2000 --cheapest --protect dmr", &[&network])
+        .success()
+        .json();
     let (before, after) =
         (campaign_summary(folder, &summary["before"]), campaign_summary(folder, &summary["after"]));
     let rounds = number(&summary["verifications"]);
