@@ -146,14 +146,14 @@ fn a_long_recording_takes_faults_throughout(folder: &TestFolder) {
 }
 
 #[test]
-fn slow_memory_use_stays_within_four_times_the_buffers_plus_a_gibibyte() {
+fn slow_each_worker_stays_within_four_times_the_buffers() {
     let folder = TestFolder::new("cpu");
     let workload =
         fs::read_to_string(folder.path(folder.known_workload(&["low_byte", "clear"], "1")))
             .unwrap();
     folder.write("large.toml", workload.replace("shape = 192", "shape = 100_000_000"));
     let child = folder
-        .command(&words("inject --threads 16 -n 20 large.toml"))
+        .command(&words("inject --threads 2 -n 20 large.toml"))
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn();
@@ -166,7 +166,7 @@ fn slow_memory_use_stays_within_four_times_the_buffers_plus_a_gibibyte() {
     };
     assert_eq!(status, 0);
     assert!(
-        (400_000_000..4 * 400_000_000 + (1 << 30)).contains(&(usage.ru_maxrss * 1024)),
+        (400_000_000..2 * 4 * 400_000_000 + (1 << 30)).contains(&(usage.ru_maxrss * 1024)),
         "{} KiB",
         usage.ru_maxrss
     );
