@@ -9,9 +9,7 @@ use std::path::{Path, PathBuf};
 use warpguard_campaign::process::Program;
 use warpguard_error::{Error, Result};
 use warpguard_fault::{Duration, Group};
-use warpguard_results::{
-    CampaignPart, Combined, Fmeda, Goal, RawRates, Settings, Store, require_valid,
-};
+use warpguard_results::{CampaignPart, Combined, Fmeda, Goal, RawRates, Settings, Store};
 
 const MOST_INPUTS: usize = 1000;
 
@@ -202,9 +200,6 @@ pub fn inject_combined(
     }
     write_json(&folder.join(Combined::FILE), &summary)?;
     crate::report::report_new_results(&folder)?;
-    let refusal = match gate {
-        Some(gate) => require_valid(&summary.invalid, gate).err(),
-        None => prepared[0].1.requirements().require(&summary.invalid, session.strict).err(),
-    };
+    let refusal = prepared[0].1.requirements().require(&summary.invalid, session.strict).err();
     Ok(CombinedResult { summary, folder, notes, refusal })
 }

@@ -12,10 +12,10 @@
 //! its highest store address, in *units* of 256 bytes, which fit 32 bits.
 
 use crate::Prepared;
+use crate::address_units::{UNIT_BITS, unit};
 use crate::word_struct::word_struct;
 use std::collections::HashMap;
-use warpguard_device::ALIGN;
-use warpguard_device::layout::{BASE, END, RANGE_REPORT};
+use warpguard_device::layout::RANGE_REPORT;
 use warpguard_ir::{AccessKind, Base, Builder, Flow, Function, Instruction, Mma, Operand, Origin};
 use warpguard_ir::{Qualifier, Reg, Statement, ToOperand, Type, op, unless, when};
 
@@ -50,9 +50,6 @@ const LOWEST_LOAD: Reg = Reg::reserved("range_lowest_load", Type::B32);
 const HIGHEST_STORE: Reg = Reg::reserved("range_highest_store", Type::B32);
 /// The report's address.
 const REPORT: Reg = Reg::reserved("range_report", Type::B64);
-/// No two buffers share a unit, and 32 bits count all units of the arena.
-const UNIT_BITS: u32 = 8;
-const _: () = assert!(ALIGN >= 1 << UNIT_BITS && END - BASE <= 1 << (32 + UNIT_BITS));
 
 /// `None` if the kernel has no accumulator. With `clamp`, accumulators are also kept within the bound.
 pub fn check_ranges(prepared: &Prepared, clamp: bool) -> Option<Prepared> {
@@ -180,11 +177,6 @@ fn note_access(code: &mut Builder, instruction: &Instruction) {
     if access.kind != AccessKind::Write {
         code.push_if(is_made, op!(Min.U32, LOWEST_LOAD, LOWEST_LOAD, within));
     }
-}
-
-fn unit(code: &mut Builder, address: Reg) -> Reg {
-    let shifted = code.compute(op!(Shr.U64, address, UNIT_BITS));
-    code.compute(op!(Cvt.U32.U64, shifted))
 }
 
 /// Adds what the thread has found to the report.

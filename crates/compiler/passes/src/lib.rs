@@ -27,6 +27,7 @@
 //!   chooses the origin of what it adds, and so whether that has fault sites.
 //! - Names such as `layout::CONTROL` are fixed device addresses, from [`warpguard_device::layout`].
 
+mod address_units;
 mod alias;
 mod assembler_options;
 mod assumptions;

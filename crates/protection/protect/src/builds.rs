@@ -36,6 +36,13 @@ impl Builds {
         Arc::new(self.numbered(body))
     }
 
+    /// One of warpguard's own kernels, from the PTX text that defines it.
+    pub fn add_builtin(&mut self, ptx: &str, name: &str) -> Arc<Build> {
+        let module = warpguard_ptx::parse(ptx).expect("the tests parse it");
+        let body = warpguard_passes::prepare(&module, name, &Default::default());
+        self.add(body.expect("the tests prepare it"))
+    }
+
     pub fn add_replica(
         &mut self,
         Replica { body, prologue }: Replica,

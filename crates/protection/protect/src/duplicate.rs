@@ -107,9 +107,7 @@ impl Duplication {
         writes.iter().for_each(|range| self.unchecked.written.insert(range.clone()));
         Ok((saves, self.unchecked.latest_copy.filter(|_| needs_copy)))
     }
-}
 
-impl Duplication {
     /// With `are_unread`, it also checks that the launch reads none of its outputs.
     fn run(
         &mut self,

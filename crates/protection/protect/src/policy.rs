@@ -104,6 +104,11 @@ pub struct Policy {
     pub plant: Vec<Plant>,
 }
 
+/// Whether an option's regular expression matches the kernel. An option that is not given matches none.
+fn names_kernel(pattern: Option<&str>, kernel: &str) -> bool {
+    pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(kernel))
+}
+
 impl Policy {
     /// The longest [`stagger`](Self::stagger).
     pub const MAX_STAGGER: Duration = Duration::from_millis(10);
@@ -146,8 +151,12 @@ impl Policy {
 
     /// Whether the kernel with this mangled name may run unprotected if it can't be protected.
     pub fn allows_uncovered(&self, kernel: &str) -> bool {
-        let pattern = self.allow_uncovered.as_deref();
-        pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(kernel))
+        names_kernel(self.allow_uncovered.as_deref(), kernel)
+    }
+
+    /// Whether `--deterministic` names the kernel with this mangled name.
+    pub(crate) fn is_deterministic(&self, kernel: &str) -> bool {
+        names_kernel(self.deterministic.as_deref(), kernel)
     }
 
     /// The plan's entry for the kernel with this mangled name; `None` if there is no plan or no entry.

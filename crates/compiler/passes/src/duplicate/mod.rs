@@ -18,10 +18,9 @@
 
 mod rewriter;
 
+use crate::address_units::UNIT_BITS;
 use crate::{Prepared, assumptions};
 use std::ops::Range;
-use warpguard_device::ALIGN;
-use warpguard_device::layout::{BASE, END};
 use warpguard_ir::analysis::Scheduling;
 use warpguard_ir::{AccessKind, Flow, Instruction, Knowledge, Module, Opcode, Qualifier};
 use warpguard_ir::{Refusal, Special, Wait};
@@ -42,10 +41,6 @@ struct Traits {
     /// A thread may get data from another, or from its own code in another function.
     passes_data: bool,
 }
-
-/// Outputs are given in units of so many bits. No two buffers share one, and 32 bits tell all of the arena's apart.
-const UNIT_BITS: u32 = 8;
-const _: () = assert!(ALIGN >= 1 << UNIT_BITS && END - BASE <= 1 << (32 + UNIT_BITS));
 
 /// With an expectation of outputs, only the kernel itself may access global memory, and no function that it calls.
 pub fn duplicate(prepared: &Prepared, expectation: Expectation) -> Result<Prepared, Refusal> {

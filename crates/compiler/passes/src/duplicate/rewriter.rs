@@ -1,6 +1,7 @@
 //! Adds the shadows and the comparisons to one function.
 
-use super::{Expectation, Traits, UNIT_BITS, is_repeatable, passes_data};
+use super::{Expectation, Traits, is_repeatable, passes_data};
+use crate::address_units::unit;
 use std::collections::{HashMap, HashSet};
 use warpguard_device::layout::DUPLICATE_REPORT;
 use warpguard_ir::Type::{B16, B32, B64, Pred};
@@ -324,8 +325,7 @@ impl Rewriter {
             return;
         }
         let address = self.code.compute(op!(Add.S64, access.address.base, access.address.offset));
-        let shifted = self.code.compute(op!(Shr.U64, address, UNIT_BITS));
-        let unit = self.code.compute(op!(Cvt.U32.U64, shifted));
+        let unit = unit(&mut self.code, address);
         let is_inside = self.code.compute(op!(Mov.Pred, 0));
         for [first, count] in self.outputs.clone() {
             let index = self.code.compute(op!(Sub.U32, unit, first));

@@ -65,7 +65,7 @@ pub type OutvotedReplica = (usize, u32, u32);
 /// A trial whose fault has fired, and whose memory still differs from the fault-free run's.
 pub struct ActiveTrial {
     pub trial: usize,
-    /// It is boxed, since moving it from list to list would take a third of the host's time.
+    /// It is large, so it is boxed: an active trial is often moved from one list to another.
     pub evidence: Box<Evidence>,
     pub delta: Delta,
 }

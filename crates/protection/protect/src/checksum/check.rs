@@ -80,11 +80,7 @@ impl Checker {
         context: &mut Context,
         matrices @ [a, b, c]: &[Matrix; 3],
     ) -> Result<bool> {
-        let make = || {
-            let text = warpguard_ptx::parse(include_str!("check.ptx")).expect("the tests parse it");
-            let body = warpguard_passes::prepare(&text, "checksum", &Default::default());
-            context.builds.add(body.expect("the tests prepare it"))
-        };
+        let make = || context.builds.add_builtin(include_str!("check.ptx"), "checksum");
         let build = self.0.get_or_insert_with(make).clone();
         matrices.iter().for_each(|matrix| context.launcher.before_report_read(&matrix.range()));
         for (first, second) in [(b, None), (a, Some(c))] {

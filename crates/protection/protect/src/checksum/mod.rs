@@ -16,7 +16,7 @@ pub use product::Product;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::method::{Kind, Method, MethodState, Request};
-use crate::{Bound, Build, Choice, KernelProtection, Policy, Result, kernel_filter};
+use crate::{Bound, Build, Choice, KernelProtection, Policy, Result};
 use attempts::{Attempts, Verdict};
 use check::{Checker, MOST_TERMS};
 use product::{Matrix, Values};
@@ -54,14 +54,11 @@ struct Learned {
 }
 
 fn obstacle(kernel: &Kernel, policy: &Policy) -> Option<String> {
-    let pattern = policy.deterministic.as_deref();
-    let is_deterministic =
-        pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(&kernel.mangled));
     let why = kernel
         .traits
         .scheduling
         .describe()
-        .filter(|_| !is_deterministic)
+        .filter(|_| !policy.is_deterministic(&kernel.mangled))
         .or(kernel.traits.prints.then_some("it prints"))?;
     Some(format!("{why}, so checksum can't compare two runs of it; give it dmr in a plan"))
 }

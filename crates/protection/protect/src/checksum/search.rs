@@ -116,8 +116,8 @@ fn pointer_offsets(values: &Values, kernel: &Kernel) -> impl Iterator<Item = usi
     })
 }
 
-/// The bytes from the first to the last that the launch has changed; `None` if there are none, or they lie in several buffers.
-fn changed_bytes(context: &Context, buffers: &Buffers) -> Result<Option<Range<u64>>> {
+/// The bytes from the first to the last that the launch has changed; `None` if there are none.
+fn changed_bytes(context: &Context) -> Result<Option<Range<u64>>> {
     let hash = |range: &Range<u64>, offset| {
         context.device.hash_pages(range.start + offset, range.end - range.start)
     };
@@ -144,13 +144,7 @@ fn changed_bytes(context: &Context, buffers: &Buffers) -> Result<Option<Range<u6
                 .map(|(address, _)| address),
         );
     }
-    let changed = ends.first().zip(ends.last()).map(|(first, last)| *first..last + 1);
-    Ok(changed.filter(|changed| {
-        buffers
-            .0
-            .iter()
-            .any(|(buffer, _)| buffer.start <= changed.start && changed.end <= buffer.end)
-    }))
+    Ok(ends.first().zip(ends.last()).map(|(first, last)| *first..last + 1))
 }
 
 /// The products that the launch seems to have computed, and that hold all that it has changed. The largest come first.
@@ -169,10 +163,17 @@ pub fn guesses(context: &Context, values: &Values, kernel: &Kernel) -> Result<Ve
     {
         return Ok(Vec::new());
     }
+    let lies_in_one_buffer = |changed: &Range<u64>| {
+        pointers
+            .iter()
+            .any(|(_, buffer)| buffer.start <= changed.start && changed.end <= buffer.end)
+    };
+    let Some(changed) = changed_bytes(context)?.filter(lies_in_one_buffer) else {
+        return Ok(Vec::new());
+    };
     let fetch = |(_, buffer): &(Argument, Range<u64>)| Ok((buffer.clone(), context.read(buffer)?));
     let (buffers, sizes) =
         (Buffers(pointers.iter().map(fetch).collect::<Result<_>>()?), sizes(values, kernel));
-    let Some(changed) = changed_bytes(context, &buffers)? else { return Ok(Vec::new()) };
     let (mut found, mut terms) = (Vec::new(), 0);
     'all: for (((c, buffer), (&m, &n)), (input, output)) in
         pairs(pairs(&pointers, pairs(&sizes, &sizes)), FORMATS)

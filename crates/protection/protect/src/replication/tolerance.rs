@@ -1,9 +1,9 @@
 //! Finds the kernels whose replicas may differ without any fault, and where rounding may make them differ.
 
+use crate::Policy;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::method::Request;
-use crate::{Policy, kernel_filter};
 use std::collections::HashMap;
 use std::ops::Range;
 use warpguard_device::{ElementType, Tolerance};
@@ -39,9 +39,8 @@ fn adds_floats_in_any_order(kernel: &Kernel) -> bool {
 pub fn order_dependence(kernel: &Kernel, policy: &Policy) -> Option<String> {
     const CONSEQUENCE: &str = "so its copies may differ without any fault";
     const REMEDY: &str = "if its result is always the same, say so with --deterministic";
-    let pattern = policy.deterministic.as_deref();
     let scheduling = kernel.traits.scheduling;
-    if pattern.is_some() && kernel_filter(pattern).is_ok_and(|matches| matches(&kernel.mangled)) {
+    if policy.is_deterministic(&kernel.mangled) {
         None
     } else if scheduling.ordered_atomics {
         Some(format!(

@@ -66,11 +66,7 @@ pub struct Voter(Option<Arc<Build>>);
 
 impl Voter {
     fn build(&mut self, context: &mut Context) -> Arc<Build> {
-        let make = || {
-            let text = warpguard_ptx::parse(include_str!("vote.ptx")).expect("the tests parse it");
-            let body = warpguard_passes::prepare(&text, "compare", &Default::default());
-            context.builds.add(body.expect("the tests prepare it"))
-        };
+        let make = || context.builds.add_builtin(include_str!("vote.ptx"), "compare");
         self.0.get_or_insert_with(make).clone()
     }
 
